@@ -1,0 +1,22 @@
+# Every dependency is a system package; scripts/build installs them on Debian.
+
+find_package(Threads REQUIRED)
+find_package(absl CONFIG REQUIRED)
+find_package(Protobuf REQUIRED)
+find_package(gRPC CONFIG REQUIRED)
+find_package(CLI11 CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
+
+if(FANFOLD_BUILD_SERVER)
+  find_package(Eigen3 3.4 CONFIG REQUIRED)
+  find_package(hwy CONFIG REQUIRED)
+  find_package(TBB CONFIG REQUIRED)
+  find_package(spdlog CONFIG REQUIRED)
+  find_package(prometheus-cpp CONFIG REQUIRED)
+endif()
+
+if(FANFOLD_BUILD_TESTS)
+  find_package(GTest CONFIG REQUIRED)
+  find_package(benchmark CONFIG REQUIRED)
+  find_package(rapidcheck CONFIG REQUIRED)
+endif()

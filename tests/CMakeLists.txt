@@ -1,0 +1,13 @@
+# fanfold_test(NAME SOURCES a.cc ... LIBRARIES ...): one GoogleTest program, run as one CTest test.
+function(fanfold_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
+  add_executable(${name} ${arg_SOURCES})
+  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gmock GTest::gtest_main)
+  # Tests spend their time in the code under test, so their own is compiled for a quick build.
+  target_compile_options(${name} PRIVATE -O0)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600
+    ENVIRONMENT "FANFOLD_BIN_DIR=${PROJECT_BINARY_DIR}/bin;RC_PARAMS=seed=1")
+endfunction()
+
