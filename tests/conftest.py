@@ -1,0 +1,81 @@
+"""Fixtures that start real servers from FANFOLD_BIN_DIR, which is build/bin by default."""
+
+import itertools
+import tempfile
+import uuid
+from pathlib import Path
+
+import pytest
+
+from harness.server import BIN_DIR, Server
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--kills", type=int, default=5, help="how often to kill the server during checkpoints"
+    )
+
+
+@pytest.fixture(scope="session")
+def bin_dir():
+    return BIN_DIR
+
+
+@pytest.fixture(scope="session")
+def new_unix_target():
+    """Makes unused unix: targets. A path under tmp_path can be too long for a socket."""
+    numbers = itertools.count()
+    with tempfile.TemporaryDirectory(prefix="fanfold-") as directory:
+        yield lambda: f"unix:{Path(directory, f'{next(numbers)}.sock')}"
+
+
+@pytest.fixture
+def start_server(new_unix_target):
+    """Starts servers of the test's own, with Server's arguments, on TCP and unix: by default."""
+    servers = []
+
+    def start(*flags, **options):
+        options.setdefault("listen", ["127.0.0.1:0", new_unix_target()])
+        servers.append(Server(*flags, **options))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.kill()
+        print(server.log)
+
+
+@pytest.fixture(scope="session")
+def server(new_unix_target):
+    """One server with default flags, for every test that neither stops nor measures it."""
+    server = Server(listen=["127.0.0.1:0", new_unix_target()])
+    yield server
+    assert server.stop() == 0, server.log
+
+
+@pytest.fixture
+def connect():
+    """fanfold.connect, with the clients closed after the test."""
+    import fanfold
+
+    clients = []
+
+    def connect(*args, **options):
+        clients.append(fanfold.connect(*args, **options))
+        return clients[-1]
+
+    yield connect
+    for client in clients:
+        client.close()
+
+
+@pytest.fixture
+def client(server, connect):
+    """A TCP client of the common server, in a namespace of its own."""
+    return connect(server.tcp, namespace=uuid.uuid4().hex)
+
+
+@pytest.fixture(params=["tcp", "unix"])
+def each_client(request, server, connect):
+    """As `client`, once for each transport."""
+    return connect(getattr(server, request.param), namespace=uuid.uuid4().hex)

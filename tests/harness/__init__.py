@@ -1,0 +1,1 @@
+"""What the Python tests share. Fixtures are in conftest.py."""
