@@ -1,10 +1,21 @@
 # Sourced by the scripts beside this folder. Progress goes to stderr, so stdout stays a script's
 # result.
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2034
 
 set -euo pipefail
+shopt -s inherit_errexit
 
 root=$(cd "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/../.." && pwd)
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/fanfold
+
+# The toolchain, and what cmake/Dependencies.cmake looks for. gRPC's CMake package does not load
+# without its plugins, though none is used.
+build_packages=(
+  cmake g++ ninja-build
+  libabsl-dev libcli11-dev libeigen3-dev libgrpc++-dev libhwy-dev libprotobuf-dev libspdlog-dev
+  libtbb-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc
+  zlib1g-dev
+)
 
 say() { printf '==> %s\n' "$*" >&2; }
 
@@ -28,26 +39,30 @@ no_arguments() {
   esac
 }
 
+apt_get_as_root() {
+  local command=(env DEBIAN_FRONTEND=noninteractive apt-get -qq "$@")
+  ((EUID == 0)) || command=(sudo "${command[@]}")
+  "${command[@]}" >&2
+}
+
 # Installs those of the named Debian packages that are missing.
 install_packages() {
   if ! command -v apt-get >/dev/null; then
-    say "No apt-get here; assuming that the equivalents of these Debian packages exist: $*"
+    say "There is no apt-get, so install the equivalents of these yourself: $*"
     return
   fi
-  local package missing=() as_root=()
+  local package missing=()
   for package; do
-    [[ $(dpkg-query -Wf '${db:Status-Status}\n' "$package" 2>/dev/null) =~ (^|$'\n')installed ]] ||
+    [[ $(dpkg-query -Wf ' ${db:Status-Status}' "$package" 2>/dev/null) == *' installed'* ]] ||
       missing+=("$package")
   done
   ((${#missing[@]})) || return 0
-  if ((EUID != 0)); then
-    command -v sudo >/dev/null || die "no sudo; as root, run: apt-get install ${missing[*]}"
-    as_root=(sudo)
-  fi
   say "Installing Debian packages: ${missing[*]}"
-  "${as_root[@]}" apt-get update -qq >&2
-  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
-    apt-get install -qq --no-install-recommends "${missing[@]}" >&2
+  if ((EUID != 0)) && ! command -v sudo >/dev/null; then
+    die "there is no sudo; as root, run: apt-get update && apt-get install ${missing[*]}"
+  fi
+  apt_get_as_root update
+  apt_get_as_root install --no-install-recommends "${missing[@]}"
 }
 
 # How many compilers fit: one for each core, and for each 2 GiB that the machine or container has.
@@ -64,5 +79,3 @@ parallel_jobs() {
   jobs=$((bytes >> 31))
   echo $((jobs < 1 ? 1 : jobs < cores ? jobs : cores))
 }
-
-cache=${XDG_CACHE_HOME:-$HOME/.cache}/fanfold
