@@ -1,0 +1,92 @@
+"""Each workload's mathematics, over the functions that NumPy, PyTorch and JAX spell alike.
+
+This is the float64 reference, and what the compiling peers compile. Gradients are written out, so
+that no peer pays for a forward pass or a tape. `xp` is the framework's namespace.
+"""
+
+import functools
+import operator
+
+
+def reduced_axes(shape, target):
+    lead = len(shape) - len(target)
+    return tuple(i for i, n in enumerate(shape) if i < lead or target[i - lead] != n)
+
+
+def sum_to(xp, x, shape):
+    axes = reduced_axes(x.shape, shape)
+    return xp.reshape(xp.sum(x, axis=axes), tuple(shape)) if axes else x
+
+
+def _relu(xp, x):
+    return xp.relu(x) if hasattr(xp, "relu") else xp.maximum(x, 0)
+
+
+def _grad_add(xp, a, b, g):
+    return sum_to(xp, g, a.shape), sum_to(xp, g, b.shape)
+
+
+def _grad_mul(xp, a, b, g):
+    return sum_to(xp, g * b, a.shape), sum_to(xp, g * a, b.shape)
+
+
+def _grad_div(xp, a, b, g):
+    quotient = g / b
+    return sum_to(xp, quotient, a.shape), -sum_to(xp, quotient * a, b.shape) / b
+
+
+def _grad_squared_difference(xp, a, b, g):
+    half = g * (a - b)
+    return 2 * sum_to(xp, half, a.shape), -2 * sum_to(xp, half, b.shape)
+
+
+def _grad_clip(xp, x, lo, hi, g):
+    below, above = x < lo, x > hi
+    return (
+        xp.where(below | above, 0, g),
+        sum_to(xp, xp.where(below, g, 0), lo.shape),
+        sum_to(xp, xp.where(above, g, 0), hi.shape),
+    )
+
+
+def _grad_bias_tanh(xp, g, y, _one):
+    d = g * (1 - y * y)
+    return d, xp.sum(d, axis=0)
+
+
+FORMULAS = {
+    "add": lambda xp, a, b: a + b,
+    "add relu": lambda xp, a, b: _relu(xp, a + b),
+    "add_n": lambda xp, *terms: functools.reduce(operator.add, terms),
+    "sum_to": sum_to,
+    "add grad": _grad_add,
+    "mul grad": _grad_mul,
+    "div grad": _grad_div,
+    "squared_difference grad": _grad_squared_difference,
+    "clip grad": _grad_clip,
+    "mul sub mul sum_to": _grad_bias_tanh,
+}
+
+
+def kind(workload):
+    """The key of the workload's formula: its ops, each followed by its activation if it has one."""
+    words = [(n["op"], n["attributes"].get("activation")) for n in workload["nodes"]]
+    return " ".join(word for pair in words for word in pair if word)
+
+
+def bind(function, workload):
+    """Gives a sum its target shape, so that the function takes just the workload's inputs."""
+    if kind(workload) != "sum_to":
+        return function
+    shape = tuple(workload["nodes"][0]["attributes"]["shape"])
+    return lambda x: function(x, shape)
+
+
+def plain(xp, workload):
+    formula = FORMULAS[kind(workload)]
+    return bind(lambda *inputs: formula(xp, *inputs), workload)
+
+
+def with_tuned(xp, workload, tuned):
+    """The plain formula, and the framework's own faster spellings of it from the table `tuned`."""
+    return [plain(xp, workload), *(bind(f, workload) for f in tuned.get(kind(workload), ()))]

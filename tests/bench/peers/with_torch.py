@@ -1,0 +1,50 @@
+"""Eager PyTorch, with temporaries updated in place and with autograd's own backward kernels."""
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from bench import processes
+from bench.peers import formulas
+
+VERSION = torch.__version__
+torch.set_num_threads(processes.threads())
+
+
+def tensor(array):
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.tensor(array.view(np.int16)).view(torch.bfloat16)
+    return torch.tensor(array)
+
+
+def array(tensor):
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def _add_n(first, second, *rest):
+    total = first + second
+    for term in rest:
+        total += term
+    return total
+
+
+def _grad_squared_difference(a, b, g):
+    half = (a - b).mul_(g)
+    return 2 * half.sum_to_size(a.shape), -2 * half.sum_to_size(b.shape)
+
+
+def _grad_bias_tanh(g, y, _one):
+    d = torch.ops.aten.tanh_backward(g, y)
+    return d, d.sum(0)
+
+
+TUNED = {
+    "add relu": [lambda a, b: (a + b).relu_()],
+    "add_n": [_add_n],
+    "squared_difference grad": [_grad_squared_difference],
+    "mul sub mul sum_to": [_grad_bias_tanh],
+}
+
+
+def spellings(workload):
+    return formulas.with_tuned(torch, workload, TUNED)
