@@ -11,3 +11,5 @@ function(fanfold_test name)
     ENVIRONMENT "FANFOLD_BIN_DIR=${PROJECT_BINARY_DIR}/bin;RC_PARAMS=seed=1")
 endfunction()
 
+add_subdirectory(bench/serving)
+add_subdirectory(bench/bandwidth)

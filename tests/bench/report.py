@@ -29,14 +29,14 @@ class Target:
         return bool(COMPARISONS[self.comparison](self.value, self.bound))
 
 
-def _positive(kind):
-    def positive(text):
+def positive(kind):
+    def convert(text):
         if not 0 < (value := kind(text)) < math.inf:
             raise ValueError
         return value
 
-    positive.__name__ = f"positive {kind.__name__}"
-    return positive
+    convert.__name__ = f"positive {kind.__name__}"  # argparse's message names the type by this.
+    return convert
 
 
 def make_parser(suite, description, seconds):
@@ -45,18 +45,18 @@ def make_parser(suite, description, seconds):
     )
     parser.add_argument(
         "--threads",
-        type=_positive(int),
+        type=positive(int),
         default=processes.threads(),
         help="how many cores everything runs on (default: all)",
     )
     parser.add_argument(
         "--seconds",
-        type=_positive(float),
+        type=positive(float),
         default=seconds,
         help="how long to time each contender (default: %(default)s)",
     )
     parser.add_argument(
-        "--runs", type=_positive(int), default=1, help="report the median of this many runs"
+        "--runs", type=positive(int), default=1, help="report the median of this many runs"
     )
     parser.add_argument("--json", type=output_path, metavar="FILE", help="write the figures here")
     return parser

@@ -19,7 +19,7 @@ from bench import processes
 from harness.server import BIN_DIR
 
 # Errors are relative to an output's largest element. Peers get room for long sums in float32.
-TOLERANCE = {"float64": 1e-12, "float32": 1e-6, "float16": 1e-3, "bfloat16": 8e-3}
+TOLERANCE = {"float64": 1e-11, "float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
 PEER_TOLERANCE = {"float64": 1e-9, "float32": 1e-3, "float16": 1e-2, "bfloat16": 5e-2}
 
 

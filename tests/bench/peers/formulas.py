@@ -54,8 +54,21 @@ def _grad_bias_tanh(xp, g, y, _one):
     return d, xp.sum(d, axis=0)
 
 
+def _matmul(xp, a, b, transpose_a=False, transpose_b=False):
+    return (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
+
+
+def _apply_adam(xp, w, g, m, v, step, lr, beta1, beta2, epsilon, weight_decay):
+    m = (beta1 * m + (1 - beta1) * g) / (1 - beta1 ** (step + 1))
+    v = (beta2 * v + (1 - beta2) * g * g) / (1 - beta2 ** (step + 1))
+    return w * (1 - lr * weight_decay) - lr * m / (xp.sqrt(v) + epsilon)
+
+
 FORMULAS = {
     "add": lambda xp, a, b: a + b,
+    "mul": lambda xp, a, b: a * b,
+    "div": lambda xp, a, b: a / b,
+    "squared_difference": lambda xp, a, b: xp.square(a - b),
     "add relu": lambda xp, a, b: _relu(xp, a + b),
     "add_n": lambda xp, *terms: functools.reduce(operator.add, terms),
     "sum_to": sum_to,
@@ -65,6 +78,8 @@ FORMULAS = {
     "squared_difference grad": _grad_squared_difference,
     "clip grad": _grad_clip,
     "mul sub mul sum_to": _grad_bias_tanh,
+    "matmul": _matmul,
+    "apply_adam": _apply_adam,
 }
 
 
@@ -75,16 +90,14 @@ def kind(workload):
 
 
 def bind(function, workload):
-    """Gives a sum its target shape, so that the function takes just the workload's inputs."""
-    if kind(workload) != "sum_to":
-        return function
-    shape = tuple(workload["nodes"][0]["attributes"]["shape"])
-    return lambda x: function(x, shape)
+    """Gives the function the first node's attributes, so that it takes just the inputs."""
+    attributes = workload["nodes"][0]["attributes"]
+    settings = {name: value for name, value in attributes.items() if name != "activation"}
+    return lambda *inputs: function(*inputs, **settings)
 
 
 def plain(xp, workload):
-    formula = FORMULAS[kind(workload)]
-    return bind(lambda *inputs: formula(xp, *inputs), workload)
+    return bind(functools.partial(FORMULAS[kind(workload)], xp), workload)
 
 
 def with_tuned(xp, workload, tuned):

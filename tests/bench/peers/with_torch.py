@@ -1,5 +1,7 @@
 """Eager PyTorch, with temporaries updated in place and with autograd's own backward kernels."""
 
+import functools
+
 import ml_dtypes
 import numpy as np
 import torch
@@ -38,6 +40,19 @@ def _grad_bias_tanh(g, y, _one):
     return d, d.sum(0)
 
 
+@functools.lru_cache(maxsize=1)
+def _fused_adamw(w, g, m, v, step, lr, beta1, beta2, epsilon, weight_decay):
+    w.grad = g
+    optimizer = torch.optim.AdamW([w], lr, (beta1, beta2), epsilon, weight_decay, fused=True)
+    optimizer.state[w] = {"step": step.float(), "exp_avg": m, "exp_avg_sq": v}
+    return optimizer
+
+
+def _apply_adam(w, *others, **settings):
+    _fused_adamw(w, *others, **settings).step()
+    return w
+
+
 TUNED = {
     "add relu": [lambda a, b: (a + b).relu_()],
     "add_n": [_add_n],
@@ -47,4 +62,6 @@ TUNED = {
 
 
 def spellings(workload):
+    if formulas.kind(workload) == "apply_adam":
+        return [formulas.bind(_apply_adam, workload)]
     return formulas.with_tuned(torch, workload, TUNED)

@@ -1,0 +1,114 @@
+"""Seeded random workloads beside PyTorch and JAX, to find the shapes on which a kernel is slow.
+
+The peers' times include their Python dispatch, which is most of the smallest cases.
+"""
+
+import math
+import random
+import statistics
+
+from bench import contest, report
+from bench.report import Target
+from bench.workloads import node, tensor
+
+DTYPES = ["float32", "float64", "float16", "bfloat16"]
+PRIMES = [2, 3, 5, 7, 11, 13, 17, 31, 61, 127]
+FEWEST, MOST = 1_000, 64_000_000
+FLOOR = 0.8
+
+# Cases run in groups of about this many elements, which bounds their data on disk.
+GROUP_ELEMENTS = 100_000_000
+
+
+def _shape(rng):
+    """A log-uniform size, cut into small primes and one or two long odd extents."""
+    while True:
+        size, rank = FEWEST * (MOST / FEWEST) ** rng.random(), rng.randint(1, 8)
+        long = min(rank, rng.randint(1, 2))
+        shape = rng.choices(PRIMES, [1 / p for p in PRIMES], k=rank - long)
+        if long == 2:
+            shape.append(int((size / math.prod(shape)) ** rng.random()) | 1)
+        shape.append(int(size / math.prod(shape)) | 1)
+        rng.shuffle(shape)
+        if FEWEST <= math.prod(shape) <= min(MOST, 2 * size):
+            return shape
+
+
+def _broadcast_from(rng, shape):
+    while (smaller := [rng.choice([1, n]) for n in shape]) == shape:
+        pass
+    return smaller
+
+
+def make_case(seed, index):
+    rng = random.Random(f"{seed}.{index}")
+    shape, dtype = _shape(rng), rng.choice(DTYPES)
+    small = _broadcast_from(rng, shape)
+    kind = rng.choice(["forward", "sum", "backward"])
+    op = rng.choice(["add", "mul", "div", "squared_difference"])
+
+    # Terms of one sign keep sums clear of cancellation, but would overflow float16.
+    g = tensor("g", shape, dtype, range=[-1 if dtype == "float16" else 0, 1])
+    operands = [tensor("a", shape, dtype, range=[1, 2]), tensor("b", small, dtype, range=[0.5, 1])]
+    forward = node(op, ["a", "b"], ["y"])
+    if kind == "forward":
+        title, inputs, nodes = op, operands, [forward]
+    elif kind == "sum":
+        title, inputs, nodes = "sum_to", [g], [node("sum_to", ["g"], ["y"], shape=small)]
+    else:
+        title, inputs = f"grad {op}", [*operands, g]
+        nodes = [forward, node("grad", ["y", "g", "a", "b"], ["da", "db"])]
+    return {
+        "name": f"case{index}",
+        "title": f"{index}: {title} {dtype} {shape} {small}".replace(", ", ","),
+        "kind": f"{kind} {dtype}",
+        "inputs": inputs,
+        "nodes": nodes,
+        "outputs": nodes[-1]["outputs"],
+    }
+
+
+def _groups(cases):
+    group, elements = [], 0
+    for case in cases:
+        group.append(case)
+        elements += math.prod(case["inputs"][0]["shape"])
+        if elements >= GROUP_ELEMENTS or case is cases[-1]:
+            yield group
+            group, elements = [], 0
+
+
+def main():
+    parser = report.make_parser("sweep", __doc__, seconds=0.05)
+    parser.add_argument("--cases", type=report.positive(int), default=300, help="(default: 300)")
+    parser.add_argument("--only", type=int, nargs="+", metavar="N", help="run just these cases")
+    parser.add_argument("--seed", type=int, default=0)
+    options = report.parse(parser)
+
+    cases = [make_case(options.seed, index) for index in options.only or range(options.cases)]
+    contenders, rows = ["fanfold", "torch", "jax"], []
+    for group in _groups(cases):
+        report.progress(f"cases {len(rows) + 1} to {len(rows) + len(group)} of {len(cases)}")
+        versions, found = contest.run(group, contenders[1:], options)
+        for case, row in zip(group, found, strict=True):
+            rows.append(row | {"title": case["title"], "kind": case["kind"]})
+
+    rows.sort(key=lambda row: row["ratio"])
+    slow = sum(row["ratio"] < FLOOR for row in rows)
+    report.print_table(
+        ["The slowest cases (ms)", *contenders, "Faster peer / ours"],
+        [[r["title"], *contest.milliseconds(r, contenders), r["ratio"]] for r in rows[: slow + 10]],
+    )
+    kinds = sorted({row["kind"] for row in rows})
+    ratios = {kind: [row["ratio"] for row in rows if row["kind"] == kind] for kind in kinds}
+    report.print_table(
+        ["Kind", "Cases", "Geometric mean", "Lowest"],
+        [[k, len(r), statistics.geometric_mean(r), min(r)] for k, r in ratios.items()],
+    )
+    contest.print_versions(versions)
+    target = Target(f"Cases below {FLOOR}, of {len(rows)}", slow, "==", 0)
+    report.finish(options, [target], seed=options.seed, versions=versions, rows=rows)
+
+
+if __name__ == "__main__":
+    main()
