@@ -40,7 +40,7 @@ no_arguments() {
 }
 
 apt_get_as_root() {
-  local command=(env DEBIAN_FRONTEND=noninteractive apt-get -qq "$@")
+  local command=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o Dpkg::Use-Pty=0 "$@")
   ((EUID == 0)) || command=(sudo "${command[@]}")
   "${command[@]}" >&2
 }
