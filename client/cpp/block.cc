@@ -1,0 +1,49 @@
+#include "client/cpp/block.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+
+#include <system_error>
+
+#include "base/units.h"
+#include "client/cpp/fail.h"
+
+namespace fanfold::internal {
+
+Block::Block(Kind kind, size_t size) {
+  void* data = MAP_FAILED;
+  if (kind == Kind::kPrivate) {
+    data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  } else {
+    memfd_ = base::Fd(memfd_create("fanfold", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+    if (memfd_.valid() && ftruncate(memfd_.get(), size) == 0 &&
+        fcntl(memfd_.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) == 0) {
+      data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, memfd_.get(), 0);
+    }
+  }
+  if (data == MAP_FAILED) {
+    const std::string reason = std::generic_category().message(errno);
+    Fail(Code::kResourceExhausted, "the client cannot map ", base::FormatBytes(size), ": ", reason);
+  }
+  madvise(data, size, MADV_HUGEPAGE);
+  bytes_ = {static_cast<std::byte*>(data), size};
+}
+
+Block::~Block() {
+  for (const Attachment& attachment : attachments_) {
+    if (const auto socket = attachment.socket.lock()) socket->Release(attachment.token);
+  }
+  munmap(bytes_.data(), bytes_.size());
+}
+
+std::string Block::Token(const std::shared_ptr<RegionSocket>& socket) {
+  const std::lock_guard lock(mutex_);
+  for (const Attachment& attachment : attachments_) {
+    if (attachment.socket.lock() == socket) return attachment.token;
+  }
+  std::erase_if(attachments_, [](const Attachment& a) { return a.socket.expired(); });
+  attachments_.push_back({socket, socket->Attach(memfd_.get())});
+  return attachments_.back().token;
+}
+
+}  // namespace fanfold::internal

@@ -1,0 +1,53 @@
+// Mapped memory for large tensors.
+
+#ifndef FANFOLD_CLIENT_CPP_BLOCK_H_
+#define FANFOLD_CLIENT_CPP_BLOCK_H_
+
+#include <atomic>
+#include <cstddef>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/fd.h"
+#include "client/cpp/region_socket.h"
+
+namespace fanfold::internal {
+
+// Thread-safe.
+class Block {
+ public:
+  enum class Kind { kPrivate, kShared };
+
+  // Zeroed. Throws Error if the system refuses.
+  Block(Kind kind, size_t size);
+  ~Block();
+
+  std::span<std::byte> bytes() const { return bytes_; }
+
+  // What the server behind `socket` calls this shared block, which is attached on first use.
+  // Throws Error if the server refuses.
+  std::string Token(const std::shared_ptr<RegionSocket>& socket);
+
+  // Keeps the block from being used again, because a server may still be writing to it.
+  void Retire() { retired_ = true; }
+  bool retired() const { return retired_; }
+
+ private:
+  struct Attachment {
+    std::weak_ptr<RegionSocket> socket;
+    std::string token;
+  };
+
+  base::Fd memfd_;
+  std::span<std::byte> bytes_;
+  std::atomic<bool> retired_ = false;
+  std::mutex mutex_;
+  std::vector<Attachment> attachments_;
+};
+
+}  // namespace fanfold::internal
+
+#endif  // FANFOLD_CLIENT_CPP_BLOCK_H_

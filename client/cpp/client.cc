@@ -1,0 +1,188 @@
+#include "fanfold/client.h"
+
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
+#include "base/shape.h"
+#include "client/cpp/fail.h"
+#include "client/cpp/session.h"
+
+namespace fanfold {
+namespace {
+
+using internal::Graph;
+using internal::Request;
+
+std::vector<std::string> SplitTargets(const std::string& targets) {
+  std::vector<std::string> list = absl::StrSplit(targets, ',', absl::SkipWhitespace());
+  for (std::string& target : list) absl::StripAsciiWhitespace(&target);
+  return list;
+}
+
+// A graph of one node, whose operands x0, x1, ... become the request's inputs.
+std::shared_ptr<Graph> OpGraph(std::string op, std::vector<Operand> operands, Attributes attributes,
+                               Request& request) {
+  auto graph = std::make_shared<Graph>();
+  Graph::Node& node = graph->nodes.emplace_back();
+  node.inputs.reserve(operands.size());
+  request.inputs.reserve(operands.size() + 1);
+  for (size_t i = 0; i < operands.size(); ++i) {
+    node.inputs.push_back(base::Cat("x", i));
+    request.inputs.emplace_back(node.inputs.back(), std::move(operands[i]));
+  }
+  const size_t results = internal::ResultCount(op);
+  for (size_t i = 0; i < results; ++i) node.outputs.push_back(i == 0 ? "y" : base::Cat("y", i));
+  node.op = std::move(op);
+  node.attributes = std::move(attributes);
+  request.graph = graph;
+  return graph;
+}
+
+Request OpRequest(std::string op, std::vector<Operand> operands, Attributes attributes,
+                  CallOptions options) {
+  Request request{.options = std::move(options)};
+  const auto graph = OpGraph(std::move(op), std::move(operands), std::move(attributes), request);
+  graph->outputs = graph->nodes[0].outputs;
+  return request;
+}
+
+Request GradRequest(std::string op, std::vector<Operand> operands, std::optional<Operand> upstream,
+                    Attributes attributes, CallOptions options) {
+  Request request{.options = std::move(options)};
+  const auto graph = OpGraph(std::move(op), std::move(operands), std::move(attributes), request);
+  Graph::Node grad{.op = "grad", .inputs = {"y", upstream ? "upstream" : ""}};
+  for (const std::string& x : graph->nodes[0].inputs) {
+    grad.inputs.push_back(x);
+    grad.outputs.push_back("d" + x);
+  }
+  if (upstream) request.inputs.emplace_back("upstream", *std::move(upstream));
+  graph->outputs = grad.outputs;
+  graph->nodes.push_back(std::move(grad));
+  return request;
+}
+
+Request ProgramRequest(Request::Verb verb, const Program& program, Inputs inputs,
+                       CallOptions options) {
+  Request request{.verb = verb,
+                  .graph = internal::ProgramState::Snapshot(program),
+                  .options = std::move(options)};
+  const std::vector<std::string>& declared = request.graph->inputs;
+  for (const auto& [name, operand] : inputs) {
+    if (!std::ranges::binary_search(declared, name)) {
+      internal::FailInvalid("the program has no input ", base::Quote(name));
+    }
+  }
+  request.inputs = request.graph->constants;
+  for (const std::string& name : declared) {
+    const auto given = inputs.find(name);
+    if (given == inputs.end())
+      internal::FailInvalid("the input ", base::Quote(name), " is missing");
+    request.inputs.emplace_back(name, std::move(given->second));
+  }
+  return request;
+}
+
+Request PutRequest(Request::Verb verb, std::string name, Operand value, CallOptions options) {
+  Request request{.verb = verb, .options = std::move(options)};
+  request.inputs.emplace_back(std::move(name), std::move(value));
+  return request;
+}
+
+}  // namespace
+
+Client::Client(const std::string& targets, ClientOptions options)
+    : Client(SplitTargets(targets), std::move(options)) {}
+
+Client::Client(const std::vector<std::string>& targets, ClientOptions options)
+    : session_(std::make_shared<internal::Session>(targets, std::move(options))) {}
+
+Client& Client::operator=(Client&& other) noexcept {
+  Client replaced(std::move(other));
+  std::swap(session_, replaced.session_);
+  return *this;
+}
+
+Client::~Client() {
+  if (session_) session_->Close();
+}
+
+Result Client::Run(std::string op, std::vector<Operand> operands, Attributes attributes,
+                   CallOptions options) {
+  Request request =
+      OpRequest(std::move(op), std::move(operands), std::move(attributes), std::move(options));
+  return std::move(session_->Perform(std::move(request))->result);
+}
+
+Result Client::Run(const Program& program, Inputs inputs, CallOptions options) {
+  Request request =
+      ProgramRequest(Request::Verb::kRun, program, std::move(inputs), std::move(options));
+  return std::move(session_->Perform(std::move(request))->result);
+}
+
+Result Client::Grad(std::string op, std::vector<Operand> operands, std::optional<Operand> upstream,
+                    Attributes attributes, CallOptions options) {
+  Request request = GradRequest(std::move(op), std::move(operands), std::move(upstream),
+                                std::move(attributes), std::move(options));
+  return std::move(session_->Perform(std::move(request))->result);
+}
+
+Future Client::Submit(std::string op, std::vector<Operand> operands, Attributes attributes,
+                      CallOptions options) {
+  return session_->Submit(
+      OpRequest(std::move(op), std::move(operands), std::move(attributes), std::move(options)));
+}
+
+Future Client::Submit(const Program& program, Inputs inputs, CallOptions options) {
+  return session_->Submit(
+      ProgramRequest(Request::Verb::kRun, program, std::move(inputs), std::move(options)));
+}
+
+Future Client::SubmitGrad(std::string op, std::vector<Operand> operands,
+                          std::optional<Operand> upstream, Attributes attributes,
+                          CallOptions options) {
+  return session_->Submit(GradRequest(std::move(op), std::move(operands), std::move(upstream),
+                                      std::move(attributes), std::move(options)));
+}
+
+Explanation Client::Explain(const Program& program, Inputs inputs, CallOptions options) {
+  Request request =
+      ProgramRequest(Request::Verb::kExplain, program, std::move(inputs), std::move(options));
+  return std::move(*session_->Perform(std::move(request))->explanation);
+}
+
+Tensor Client::SharedEmpty(DType dtype, Shape shape) {
+  const int64_t size = internal::OrThrow(base::CheckedByteCount(dtype, shape));
+  const auto block = session_->Share(std::max<int64_t>(size, 1));
+  return Tensor::Wrap(dtype, std::move(shape), block->bytes().data(), block);
+}
+
+Resident Client::Put(std::string name, Operand value, CallOptions options) {
+  const auto call = session_->Perform(
+      PutRequest(Request::Verb::kPut, std::move(name), std::move(value), std::move(options)));
+  return std::move(call->result.updated[0]);
+}
+
+std::pair<Resident, bool> Client::PutIfAbsent(std::string name, Operand value,
+                                              CallOptions options) {
+  const auto call = session_->Perform(PutRequest(Request::Verb::kPutIfAbsent, std::move(name),
+                                                 std::move(value), std::move(options)));
+  return {std::move(call->result.updated[0]), call->stored};
+}
+
+Tensor Client::Get(std::string name, CallOptions options) {
+  return GetWithVersion(std::move(name), std::move(options)).first;
+}
+
+std::pair<Tensor, uint64_t> Client::GetWithVersion(std::string name, CallOptions options) {
+  const auto call = session_->Perform(
+      {.verb = Request::Verb::kGet, .name = std::move(name), .options = std::move(options)});
+  return {std::move(call->result.outputs[0]), call->version};
+}
+
+void Client::Delete(std::string name, CallOptions options) {
+  session_->Perform(
+      {.verb = Request::Verb::kDelete, .name = std::move(name), .options = std::move(options)});
+}
+
+}  // namespace fanfold

@@ -1,0 +1,68 @@
+// One attempt at a call: its message, the memory that it uses, and the way back from its reply.
+
+#ifndef FANFOLD_CLIENT_CPP_EXCHANGE_H_
+#define FANFOLD_CLIENT_CPP_EXCHANGE_H_
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "client/cpp/call.h"
+#include "client/cpp/memory.h"
+#include "fanfold/v1/runtime.pb.h"
+#include "proto/wire/chunks.h"
+
+namespace fanfold::internal {
+
+struct Exchange {
+  struct Region {
+    std::shared_ptr<Block> block;
+    std::string token;
+  };
+
+  std::shared_ptr<Call> call;
+  uint64_t tag = 0;
+
+  // A serialized StreamRequest with this one call. Such messages merge when they are joined.
+  std::string message;
+  wire::ChunkSender upload;
+  wire::ChunkReceiver download;
+
+  // What the server may read or write until it has replied.
+  std::vector<Region> regions;
+  std::shared_ptr<Block> output_space;
+
+  // Set where shared memory is in use: the request's key for Memory::RememberOutputSpace, and the
+  // space that it asked for.
+  std::optional<size_t> hash;
+  size_t expected_space = 0;
+
+  bool sent = false;
+  bool replied = false;
+};
+
+// The server aligns what it places in an output space to this, and staging does the same.
+constexpr size_t AlignedSize(size_t size) { return (size + 63) / 64 * 64; }
+
+// Serializes a call, using shared memory if there is a `socket`. Throws Error if the message would
+// be over the limit.
+std::unique_ptr<Exchange> Encode(std::shared_ptr<Call> call, uint64_t tag,
+                                 const std::string& name_space, Memory& memory,
+                                 const std::shared_ptr<RegionSocket>& socket);
+
+// Fills in the call's outcome, apart from the bytes that exchange.download then expects. Throws the
+// Error that the reply holds, or one of its own if the reply does not fit the call.
+void Decode(const v1::Reply& reply, Exchange& exchange, Memory& memory);
+
+Resident DecodeResident(const v1::TensorInfo& info);
+
+template <typename Repeated>
+auto ToVector(const Repeated& repeated) {
+  return std::vector(repeated.begin(), repeated.end());
+}
+
+}  // namespace fanfold::internal
+
+#endif  // FANFOLD_CLIENT_CPP_EXCHANGE_H_

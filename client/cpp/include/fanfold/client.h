@@ -1,0 +1,134 @@
+// The client of a Fanfold server. This header includes the rest of the API.
+//
+//   fanfold::Client client("127.0.0.1:50051");
+//   fanfold::Tensor y = client.Run("add", {x, b}, {{"activation", "relu"}});
+
+#ifndef FANFOLD_CLIENT_H_
+#define FANFOLD_CLIENT_H_
+
+#include <chrono>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "fanfold/dtype.h"
+#include "fanfold/error.h"
+#include "fanfold/operand.h"
+#include "fanfold/program.h"
+#include "fanfold/reports.h"
+#include "fanfold/result.h"
+#include "fanfold/tensor.h"
+
+namespace fanfold {
+
+struct ClientOptions {
+  // Separates resident names; not a security boundary.
+  std::string name_space = {};
+
+  // How long a host may stay silent while the client connects. A refusal fails at once.
+  std::chrono::milliseconds connect_timeout = std::chrono::seconds(5);
+
+  // How long a call that is safe to repeat keeps trying while no server is there.
+  std::chrono::milliseconds retry_window = {};
+
+  // Whether large tensors pass through shared memory to and from a unix: target.
+  bool shared_memory = true;
+
+  // Whether calls that are ready together go in one message.
+  bool pack_calls = true;
+};
+
+struct CallOptions {
+  // Past it the call fails with kDeadlineExceeded. By default there is none.
+  std::optional<std::chrono::nanoseconds> timeout = {};
+
+  // Where to write the results, in order; Tensor() leaves one to the client. Each must match its
+  // result in dtype and shape, and may overlap an input. After a failure the contents are
+  // undefined.
+  std::vector<Tensor> out = {};
+
+  // The version that each of these resident tensors must have, or 0 if it must not exist.
+  // Otherwise the call fails with kFailedPrecondition.
+  std::map<std::string, uint64_t> if_version = {};
+};
+
+// A program's inputs, by name.
+using Inputs = std::map<std::string, Operand>;
+
+// Any number of threads may use one client. Every failure throws Error.
+//
+// The client reconnects by itself. It repeats a call that a lost connection cut off, unless the
+// call writes a resident tensor or overwrites its own input: that fails with kUnavailable.
+class Client {
+ public:
+  // Connects to "HOST:PORT" or "unix:PATH", or to several of them separated by commas. Calls that
+  // involve a resident tensor go to the first, and the others to any. Throws kUnavailable if no
+  // server answers.
+  explicit Client(const std::string& targets, ClientOptions options = {});
+  explicit Client(const std::vector<std::string>& targets, ClientOptions options = {});
+
+  Client(Client&& other) noexcept = default;
+  Client& operator=(Client&& other) noexcept;
+
+  // Unfinished calls fail with kCancelled. Tensors and futures may outlive the client.
+  ~Client();
+
+  Result Run(std::string op, std::vector<Operand> operands, Attributes attributes = {},
+             CallOptions options = {});
+  Result Run(const Program& program, Inputs inputs = {}, CallOptions options = {});
+
+  // The gradient of `op` with respect to each operand, or Tensor() where there is none. `upstream`
+  // broadcasts to the shape of op's result, and is ones by default.
+  Result Grad(std::string op, std::vector<Operand> operands,
+              std::optional<Operand> upstream = std::nullopt, Attributes attributes = {},
+              CallOptions options = {});
+
+  // As Run and Grad, without waiting. Leave the operands' elements as they are until the future is
+  // done. A mistake that needs no server to see is thrown here, and any other by the future.
+  Future Submit(std::string op, std::vector<Operand> operands, Attributes attributes = {},
+                CallOptions options = {});
+  Future Submit(const Program& program, Inputs inputs = {}, CallOptions options = {});
+  Future SubmitGrad(std::string op, std::vector<Operand> operands,
+                    std::optional<Operand> upstream = std::nullopt, Attributes attributes = {},
+                    CallOptions options = {});
+
+  // Compiles a program without running it. The elements of large inputs are not read.
+  Explanation Explain(const Program& program, Inputs inputs = {}, CallOptions options = {});
+
+  // Zeroed memory that a server at a unix: target reads and writes in place, as it does any slice
+  // of it. Throws kFailedPrecondition if the client has no such target.
+  Tensor SharedEmpty(DType dtype, Shape shape);
+
+  Resident Put(std::string name, Operand value, CallOptions options = {});
+
+  // What the name holds afterwards, and whether this call stored it.
+  std::pair<Resident, bool> PutIfAbsent(std::string name, Operand value, CallOptions options = {});
+
+  Tensor Get(std::string name, CallOptions options = {});
+  std::pair<Tensor, uint64_t> GetWithVersion(std::string name, CallOptions options = {});
+  void Delete(std::string name, CallOptions options = {});
+
+  // These four ask the first target, and take only `timeout` from their options.
+
+  // The namespace's tensors, sorted by name.
+  std::vector<Resident> List(const CallOptions& options = {});
+
+  // Returns once a snapshot of all namespaces is durable.
+  CheckpointInfo Checkpoint(const CallOptions& options = {});
+
+  ServerInfo Info(const CallOptions& options = {});
+
+  // True if the server is serving, and false if it is draining.
+  bool Health(const CallOptions& options = {});
+
+ private:
+  std::shared_ptr<internal::Session> session_;
+};
+
+}  // namespace fanfold
+
+#endif  // FANFOLD_CLIENT_H_

@@ -1,0 +1,75 @@
+// What the server says about itself, a plan, or a checkpoint.
+
+#ifndef FANFOLD_REPORTS_H_
+#define FANFOLD_REPORTS_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "fanfold/tensor.h"
+
+namespace fanfold {
+
+struct ServerInfo {
+  struct Op {
+    std::string name;
+    // Its row in the table of ops: "shape", "binary", "mask", ...
+    std::string kind;
+    // A last operand that ends in "..." repeats, and one that ends in "?" is optional.
+    std::vector<std::string> operands;
+    std::vector<std::string> attributes;
+    int results = 0;
+  };
+
+  struct Limits {
+    int64_t max_message_bytes = 0;
+    int64_t memory_limit_bytes = 0;
+    int max_rank = 0;
+    int max_nodes = 0;
+    int max_name_bytes = 0;
+    int max_batch_size = 0;
+    int max_queue_size = 0;
+  };
+
+  std::string version;
+  // "cpu" or "cuda".
+  std::string device;
+  // The SIMD target in use, or the card's name.
+  std::string instruction_set;
+  int threads = 0;
+  std::vector<Op> ops;
+  std::vector<std::string> dtypes;
+  std::vector<std::string> features;
+  Limits limits;
+};
+
+struct Explanation {
+  struct Kernel {
+    // "fused", "matmul", "gather" or "scatter".
+    std::string kind;
+    Shape shape;
+    // The nodes that have work in it, by Value::name.
+    std::vector<std::string> nodes;
+    std::string summary;
+  };
+
+  // In the order in which they run.
+  std::vector<Kernel> kernels;
+  // Nodes that cost nothing, and nodes that lead to no output and no update.
+  std::vector<std::string> folded;
+  std::vector<std::string> dead;
+  int64_t peak_bytes = 0;
+  // All of the above as text, and as a Graphviz graph.
+  std::string text;
+  std::string dot;
+};
+
+struct CheckpointInfo {
+  int64_t tensors = 0;
+  int64_t bytes = 0;
+};
+
+}  // namespace fanfold
+
+#endif  // FANFOLD_REPORTS_H_

@@ -1,0 +1,168 @@
+#include "client/cpp/loop.h"
+
+#include <algorithm>
+
+namespace fanfold::internal {
+namespace {
+
+// After this long with no waiter, the loop's thread drives, so that an idle client answers pings
+// and sees its server go.
+constexpr auto kIdleAfter = std::chrono::milliseconds(20);
+
+}  // namespace
+
+gpr_timespec ToTimespec(Clock::time_point time) {
+  if (time == kNever) return gpr_inf_future(GPR_CLOCK_MONOTONIC);
+  const std::chrono::nanoseconds left = time - Clock::now();
+  return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
+                      gpr_time_from_nanos(std::max<int64_t>(left.count(), 0), GPR_TIMESPAN));
+}
+
+Loop::Loop()
+    : on_interrupt_([this](bool) {
+        const Lock lock(mutex_);
+        interrupting_ = false;
+      }),
+      thread_([this] { Serve(); }) {}
+
+Loop::~Loop() {
+  if (thread_.joinable()) Stop();
+  queue_.Shutdown();
+  void* tag = nullptr;
+  for (bool ok = false; queue_.Next(&tag, &ok);) {
+  }
+}
+
+void Loop::Stop() {
+  {
+    const Lock lock(mutex_);
+    stopping_ = true;
+    Interrupt();
+  }
+  thread_wanted_.notify_one();
+  thread_.join();
+}
+
+void Loop::Schedule(Clock::time_point time, const void* key, Task task) {
+  Lock lock(mutex_);
+  if (stopped_) {
+    lock.unlock();
+    return task();
+  }
+  tasks_.emplace(time, std::pair(key, std::move(task)));
+  if (time < polling_until_) Interrupt();
+  if (key == nullptr && !HasDriver()) FindSuccessor();
+}
+
+void Loop::Unschedule(Clock::time_point time, const void* key) {
+  const Lock lock(mutex_);
+  const auto [first, last] = tasks_.equal_range(time);
+  const auto found = std::find_if(first, last, [&](auto& t) { return t.second.first == key; });
+  if (found != last) tasks_.erase(found);
+}
+
+void Loop::Attend() {
+  if (OnDriver()) return;
+  const Lock lock(mutex_);
+  if (!HasDriver()) FindSuccessor();
+}
+
+void Loop::Raise(Signal& signal) {
+  Lock lock(mutex_);
+  expected_.fetch_sub(1, std::memory_order_relaxed);
+  signal.raised_.store(true, std::memory_order_release);
+  const std::vector<Task> tasks = std::move(signal.tasks_);
+  lock.unlock();
+  signal.changed_.notify_all();
+  for (const Task& task : tasks) task();
+}
+
+void Loop::After(Signal& signal, Task task) {
+  Lock lock(mutex_);
+  if (!signal.raised()) return signal.tasks_.push_back(std::move(task));
+  lock.unlock();
+  Post(std::move(task));
+}
+
+bool Loop::Await(Signal& signal, Clock::time_point deadline) {
+  const auto waits = [&] {
+    return !signal.raised() && (deadline == kNever || Clock::now() < deadline);
+  };
+  Lock lock(mutex_);
+  ++awaits_;
+  while (HasDriver() && waits()) {
+    waiting_.push_back(&signal);
+    if (deadline == kNever) {
+      signal.changed_.wait(lock);
+    } else {
+      signal.changed_.wait_until(lock, deadline);
+    }
+    waiting_.erase(std::ranges::find(waiting_, &signal));
+  }
+  if (HasDriver()) return signal.raised();
+  driver_ = std::this_thread::get_id();
+  while (waits()) Step(lock, deadline);
+  driver_ = std::thread::id();
+  FindSuccessor();
+  return signal.raised();
+}
+
+bool Loop::RunTaskDueBy(Lock& lock, Clock::time_point time) {
+  if (tasks_.empty() || tasks_.begin()->first > time) return false;
+  Task task = std::move(tasks_.extract(tasks_.begin()).mapped().second);
+  lock.unlock();
+  std::exchange(task, nullptr)();
+  lock.lock();
+  return true;
+}
+
+void Loop::Step(Lock& lock, Clock::time_point deadline) {
+  if (RunTaskDueBy(lock, Clock::now())) return;
+  if (!tasks_.empty()) deadline = std::min(deadline, tasks_.begin()->first);
+  polling_until_ = deadline;
+  lock.unlock();
+  void* tag = nullptr;
+  bool ok = false;
+  if (queue_.AsyncNext(&tag, &ok, ToTimespec(deadline)) == grpc::CompletionQueue::GOT_EVENT) {
+    (*static_cast<Event*>(tag))(ok);
+  }
+  lock.lock();
+}
+
+void Loop::Interrupt() {
+  if (interrupting_ || !HasDriver() || OnDriver()) return;
+  interrupting_ = true;
+  interrupt_.Set(&queue_, gpr_inf_past(GPR_CLOCK_MONOTONIC), &on_interrupt_);
+}
+
+void Loop::FindSuccessor() {
+  const auto waiter = std::ranges::find(waiting_, false, &Signal::raised);
+  if (waiter != waiting_.end()) return (*waiter)->changed_.notify_all();
+  const bool posted = !tasks_.empty() && tasks_.begin()->first == Clock::time_point();
+  if (!wanted_ && (posted || expected_.load(std::memory_order_relaxed) > 0)) {
+    wanted_ = true;
+    thread_wanted_.notify_one();
+  }
+}
+
+void Loop::Serve() {
+  Lock lock(mutex_);
+  while (!stopping_ || HasDriver()) {
+    const uint64_t awaits_before = awaits_;
+    thread_wanted_.wait_for(lock, kIdleAfter,
+                            [&] { return wanted_ || (stopping_ && !HasDriver()); });
+    const bool needed = std::exchange(wanted_, false) || awaits_ == awaits_before;
+    if (!needed || HasDriver()) continue;
+    driver_ = std::this_thread::get_id();
+    for (const uint64_t awaits = awaits_; awaits == awaits_ && !stopping_;) Step(lock, kNever);
+    driver_ = std::thread::id();
+    FindSuccessor();
+  }
+  driver_ = std::this_thread::get_id();
+  while (RunTaskDueBy(lock, kNever)) {
+  }
+  // The driver's seat stays taken: every signal has been raised, so nothing needs one again.
+  stopped_ = true;
+}
+
+}  // namespace fanfold::internal

@@ -1,0 +1,57 @@
+#include "fanfold/result.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_join.h"
+#include "client/cpp/fail.h"
+#include "client/cpp/session.h"
+
+namespace fanfold {
+
+const Tensor& Result::operator[](size_t index) const {
+  if (index >= outputs.size()) {
+    internal::FailInvalid("there is no output ", index, " among ", outputs.size());
+  }
+  return outputs[index];
+}
+
+const Tensor& Result::operator[](std::string_view name) const {
+  const auto found = std::ranges::find(names, name);
+  if (found == names.end()) {
+    internal::FailInvalid("there is no output ", base::Quote(name), " among [",
+                          absl::StrJoin(names, ", "), "]");
+  }
+  return outputs[found - names.begin()];
+}
+
+Result::operator Tensor() const {
+  if (outputs.size() != 1) {
+    internal::FailInvalid("the result has ", outputs.size(), " outputs: choose one with []");
+  }
+  return outputs[0];
+}
+
+bool Future::done() const { return call_->done.raised(); }
+
+bool Future::WaitFor(std::chrono::nanoseconds timeout) const {
+  return session_->Await(*call_, internal::DeadlineAfter(timeout));
+}
+
+const Result& Future::Get() const& {
+  if (const Error* failure = error()) throw Error(*failure);
+  return call_->result;
+}
+
+const Error* Future::error() const {
+  session_->Await(*call_);
+  return call_->error ? &*call_->error : nullptr;
+}
+
+void Future::Cancel() const { session_->Cancel(call_); }
+
+void Future::OnDone(std::function<void(const Future&)> callback) const {
+  session_->After(
+      *call_, [future = *this, callback = std::move(callback)]() noexcept { callback(future); });
+}
+
+}  // namespace fanfold

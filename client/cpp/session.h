@@ -1,0 +1,77 @@
+// The life of a call: choosing its target, sending it, trying again, and ending it.
+
+#ifndef FANFOLD_CLIENT_CPP_SESSION_H_
+#define FANFOLD_CLIENT_CPP_SESSION_H_
+
+#include <google/protobuf/message_lite.h>
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "client/cpp/call.h"
+#include "client/cpp/endpoint.h"
+
+namespace fanfold::internal {
+
+// What a Client and its Futures share. Thread-safe.
+class Session : public std::enable_shared_from_this<Session> {
+ public:
+  // Throws Error if no target answers.
+  Session(const std::vector<std::string>& targets, ClientOptions options);
+
+  // Ends every call, and the loop's thread.
+  void Close();
+
+  const ClientOptions& options() const { return options_; }
+
+  // Returns the finished call, or throws its Error.
+  std::shared_ptr<Call> Perform(Request request);
+  Future Submit(Request request);
+
+  bool Await(Call& call, Clock::time_point deadline = kNever);
+  void Cancel(const std::shared_ptr<Call>& call);
+  void After(Call& call, Loop::Task task) { loop_.After(call.done, std::move(task)); }
+
+  // A unary call to the first target, which must be safe to repeat. Returns the response's bytes.
+  std::string Ask(const std::string& method, const std::string& request,
+                  const CallOptions& options);
+
+  // A block that is already attached to a server.
+  std::shared_ptr<Block> Share(size_t size);
+
+ private:
+  size_t AskMemoryLimit();
+  std::string AskAny(size_t endpoints, const std::string& method, const std::string& request,
+                     Clock::time_point deadline);
+  void RefuseInCallback() const;
+  std::shared_ptr<Call> Start(Request request);
+  std::shared_ptr<Stream> ChooseStream(const Request& request);
+  void Dispatch(const std::shared_ptr<Call>& call);
+
+  // These run on the driver.
+  void Settle(const std::shared_ptr<Call>& call, Attempt attempt);
+  std::optional<Clock::time_point> NextAttempt(Call& call);
+  void Retry(const std::shared_ptr<Call>& call);
+  void Expire(Call& call);
+  void Finish(Call& call, std::optional<Error> error);
+  void TrimFromNowOn();
+
+  const ClientOptions options_;
+  Loop loop_;
+  std::deque<Endpoint> endpoints_;
+  Memory memory_;
+  const Stream::Host host_;
+  std::atomic<uint64_t> next_tag_ = 1;
+  std::atomic<size_t> turn_ = 0;
+  std::atomic<bool> closed_ = false;
+};
+
+// Parses what Session::Ask returned.
+void ParseResponse(const std::string& bytes, google::protobuf::MessageLite& response);
+
+}  // namespace fanfold::internal
+
+#endif  // FANFOLD_CLIENT_CPP_SESSION_H_
