@@ -1,1 +1,6 @@
 add_subdirectory(cpp)
+add_subdirectory(cli)
+add_subdirectory(load)
+if(PROJECT_IS_TOP_LEVEL)
+  add_subdirectory(examples)
+endif()

@@ -1,0 +1,20 @@
+# Installs the programs, the protocol, and the client library as the CMake package `fanfold`.
+
+include(CMakePackageConfigHelpers)
+
+install(TARGETS fanfold_cli fanfold-load)
+if(TARGET fanfold-server)
+  install(TARGETS fanfold-server)
+endif()
+
+# The client is a static library, so the ones that it links go with it.
+install(TARGETS fanfold_client fanfold_wire fanfold_proto fanfold_base EXPORT fanfold)
+install(DIRECTORY base/include/ client/cpp/include/ TYPE INCLUDE)
+install(DIRECTORY proto/fanfold DESTINATION ${CMAKE_INSTALL_DATADIR}/fanfold/proto)
+
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/fanfold)
+install(EXPORT fanfold NAMESPACE fanfold:: FILE fanfold-targets.cmake DESTINATION ${package_dir})
+write_basic_package_version_file(${PROJECT_BINARY_DIR}/fanfold-config-version.cmake
+  COMPATIBILITY SameMinorVersion)
+install(FILES cmake/fanfold-config.cmake ${PROJECT_BINARY_DIR}/fanfold-config-version.cmake
+  DESTINATION ${package_dir})

@@ -1,0 +1,48 @@
+// The subcommands of `fanfold`. Each returns the exit status, or throws Error.
+
+#ifndef FANFOLD_CLIENT_CLI_COMMANDS_H_
+#define FANFOLD_CLIENT_CLI_COMMANDS_H_
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "fanfold/client.h"
+
+namespace fanfold::cli {
+
+struct Command {
+  Client Connect() const;
+
+  std::string target;
+  ClientOptions client;
+  CallOptions call;
+  bool json = false;
+
+  // The op of run and grad, or the resident name of put and get.
+  std::string subject;
+  // Operands as typed, or the names to remove.
+  std::vector<std::string> arguments;
+  Attributes attributes;
+  std::optional<std::string> upstream;
+  std::vector<std::string> outputs;
+  bool if_absent = false;
+};
+
+// In tensor_commands.cc.
+int Run(const Command& command);
+int Grad(const Command& command);
+int Get(const Command& command);
+Operand ReadOperand(const std::string& text);
+
+// In server_commands.cc.
+int Put(const Command& command);
+int List(const Command& command);
+int Remove(const Command& command);
+int Checkpoint(const Command& command);
+int Info(const Command& command);
+int Health(const Command& command);
+
+}  // namespace fanfold::cli
+
+#endif  // FANFOLD_CLIENT_CLI_COMMANDS_H_

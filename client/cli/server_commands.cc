@@ -1,0 +1,142 @@
+// The subcommands whose results are reports.
+
+#include <algorithm>
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "base/shape.h"
+#include "base/units.h"
+#include "client/cli/commands.h"
+#include "client/cpp/fail.h"
+
+namespace fanfold::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+int Report(const Command& command, const Json& json, const std::string& text) {
+  std::cout << (command.json ? json.dump() + "\n" : text);
+  return 0;
+}
+
+int64_t BytesOf(const Resident& tensor) {
+  return internal::OrThrow(base::CheckedByteCount(tensor.dtype, tensor.shape));
+}
+
+Json ToJson(const Resident& tensor) {
+  return {{"name", tensor.name},
+          {"dtype", DTypeName(tensor.dtype)},
+          {"shape", tensor.shape},
+          {"bytes", BytesOf(tensor)},
+          {"version", tensor.version}};
+}
+
+// The name comes last, since it can be of any width, and is escaped, since it can be any text.
+std::string Table(const std::vector<Resident>& tensors) {
+  int width = 5;
+  for (const Resident& t : tensors) width = std::max<int>(width, base::FormatShape(t.shape).size());
+  constexpr auto kRow = "%-8s  %-*s  %10s  %20s  %s\n";
+  std::string table = absl::StrFormat(kRow, "DTYPE", width, "SHAPE", "SIZE", "VERSION", "NAME");
+  for (const Resident& t : tensors) {
+    absl::StrAppendFormat(&table, kRow, std::string(DTypeName(t.dtype)), width,
+                          base::FormatShape(t.shape), base::FormatBytes(BytesOf(t)),
+                          base::Cat(t.version), absl::Utf8SafeCEscape(t.name));
+  }
+  return table;
+}
+
+std::string Describe(const ServerInfo& info) {
+  std::string text;
+  const auto row = [&](const std::string& label, const std::string& value) {
+    absl::StrAppendFormat(&text, "%-17s %s\n", label, value);
+  };
+  row("version", info.version);
+  row("device", info.device);
+  row("instruction set", info.instruction_set);
+  row("threads", base::Cat(info.threads));
+  row("memory limit", base::FormatBytes(info.limits.memory_limit_bytes));
+  row("max batch size", base::Cat(info.limits.max_batch_size));
+  row("max queue size", base::Cat(info.limits.max_queue_size));
+  row("features", absl::StrJoin(info.features, " "));
+  row("dtypes", absl::StrJoin(info.dtypes, " "));
+  std::map<std::string, std::vector<std::string>> kinds;
+  for (const ServerInfo::Op& op : info.ops) kinds[op.kind].push_back(op.name);
+  for (const auto& [kind, names] : kinds) row(kind + " ops", absl::StrJoin(names, " "));
+  return text;
+}
+
+}  // namespace
+
+int Put(const Command& command) {
+  if (command.arguments.size() != 1) internal::FailInvalid("put takes a name and one value");
+  const Operand value = ReadOperand(command.arguments[0]);
+  Client client = command.Connect();
+  const auto [tensor, stored] =
+      command.if_absent ? client.PutIfAbsent(command.subject, value, command.call)
+                        : std::pair(client.Put(command.subject, value, command.call), true);
+  if (!stored) std::cerr << "fanfold: " << base::Quote(tensor.name) << " exists, and is kept\n";
+  Json json = ToJson(tensor);
+  json["stored"] = stored;
+  return Report(command, json, Table({tensor}));
+}
+
+int List(const Command& command) {
+  const std::vector<Resident> tensors = command.Connect().List(command.call);
+  Json json = Json::array();
+  for (const Resident& tensor : tensors) json.push_back(ToJson(tensor));
+  return Report(command, json, Table(tensors));
+}
+
+int Remove(const Command& command) {
+  if (command.arguments.empty()) internal::FailInvalid("rm needs a name");
+  Client client = command.Connect();
+  for (const std::string& name : command.arguments) client.Delete(name, command.call);
+  return Report(command, {{"removed", command.arguments}}, "");
+}
+
+int Checkpoint(const Command& command) {
+  const CheckpointInfo saved = command.Connect().Checkpoint(command.call);
+  return Report(command, {{"tensors", saved.tensors}, {"bytes", saved.bytes}},
+                base::Cat("saved ", saved.tensors, saved.tensors == 1 ? " tensor, " : " tensors, ",
+                          base::FormatBytes(saved.bytes), "\n"));
+}
+
+int Info(const Command& command) {
+  const ServerInfo info = command.Connect().Info(command.call);
+  Json ops = Json::array();
+  for (const ServerInfo::Op& op : info.ops) {
+    ops.push_back({{"name", op.name},
+                   {"kind", op.kind},
+                   {"operands", op.operands},
+                   {"attributes", op.attributes},
+                   {"results", op.results}});
+  }
+  const Json limits = {{"max_message_bytes", info.limits.max_message_bytes},
+                       {"memory_limit_bytes", info.limits.memory_limit_bytes},
+                       {"max_rank", info.limits.max_rank},
+                       {"max_nodes", info.limits.max_nodes},
+                       {"max_name_bytes", info.limits.max_name_bytes},
+                       {"max_batch_size", info.limits.max_batch_size},
+                       {"max_queue_size", info.limits.max_queue_size}};
+  const Json json = {{"version", info.version},
+                     {"device", info.device},
+                     {"instruction_set", info.instruction_set},
+                     {"threads", info.threads},
+                     {"features", info.features},
+                     {"dtypes", info.dtypes},
+                     {"limits", limits},
+                     {"ops", ops}};
+  return Report(command, json, Describe(info));
+}
+
+int Health(const Command& command) {
+  const bool serving = command.Connect().Health(command.call);
+  const std::string status = serving ? "SERVING" : "NOT_SERVING";
+  Report(command, {{"status", status}}, status + "\n");
+  return serving ? 0 : 1;
+}
+
+}  // namespace fanfold::cli

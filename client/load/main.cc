@@ -1,0 +1,210 @@
+// fanfold-load: its flags, and the sweep over levels of load.
+
+#include <unistd.h>
+
+#include <deque>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "base/shape.h"
+#include "client/cli/literal.h"
+#include "client/cli/program_main.h"
+#include "client/cpp/fail.h"
+#include "client/load/report.h"
+
+namespace fanfold::load {
+namespace {
+
+constexpr size_t kMostLevels = 1000;
+constexpr int kMostInFlight = 1 << 20;
+
+struct Flags {
+  std::string target = cli::DefaultTarget();
+  std::string workload = "small";
+  std::string op;
+  std::vector<std::string> inputs;
+  std::string dtype = "float32";
+  Attributes attributes;
+  bool grad = false;
+  std::string concurrency = "1";
+  std::optional<std::string> rate;
+  Level level;
+  int connections = 1;
+  bool no_packing = false;
+  bool no_shared_memory = false;
+  bool shared_buffers = false;
+  Format format = Format::kTable;
+};
+
+// A comma-separated list of numbers and of ranges START:END:STEP, where no STEP means doubling.
+std::vector<double> ParseSweep(const std::string& flag, const std::string& text, double most) {
+  std::vector<double> levels;
+  for (const absl::string_view item : absl::StrSplit(text, ',')) {
+    std::vector<double> range;
+    for (const absl::string_view part : absl::StrSplit(item, ':')) {
+      double& number = range.emplace_back();
+      if (!absl::SimpleAtod(part, &number) || !(number > 0 && number <= most)) {
+        throw CLI::ValidationError(
+            flag, base::Cat(base::Quote({part.data(), part.size()}),
+                            " is not a number above 0 and up to ", static_cast<int64_t>(most)));
+      }
+    }
+    const double end = range[range.size() > 1 ? 1 : 0];
+    if (range.size() > 3 || end < range[0]) {
+      throw CLI::ValidationError(flag, "a range is START:END or START:END:STEP, upward");
+    }
+    for (double level = range[0]; level <= end;) {
+      if (levels.size() == kMostLevels) {
+        throw CLI::ValidationError(flag, base::Cat("a sweep has at most ", kMostLevels, " levels"));
+      }
+      levels.push_back(level);
+      level += range.size() == 3 ? range[2] : level;
+    }
+  }
+  return levels;
+}
+
+std::vector<Level> LevelsOf(const Flags& flags) {
+  if (flags.level.duration.count() == 0) throw CLI::ValidationError("--duration", "it cannot be 0");
+  std::vector<Level> levels;
+  if (flags.rate) {
+    for (const double rate : ParseSweep("--rate", *flags.rate, 1e8)) {
+      levels.emplace_back(flags.level).rate = rate;
+    }
+    return levels;
+  }
+  for (const double count : ParseSweep("--concurrency", flags.concurrency, kMostInFlight)) {
+    if (count != std::floor(count)) throw CLI::ValidationError("--concurrency", "it must be whole");
+    levels.emplace_back(flags.level).concurrency = static_cast<int64_t>(count);
+  }
+  return levels;
+}
+
+WorkloadSpec SpecOf(const Flags& flags) {
+  if (flags.op.empty()) return NamedWorkload(flags.workload);
+  WorkloadSpec spec{absl::AsciiStrToLower(flags.op), flags.op, {}, flags.attributes, flags.grad};
+  for (const std::string& input : flags.inputs) {
+    const size_t colon = input.find(':');
+    const bool typed = colon != std::string::npos;
+    spec.inputs.push_back(
+        {internal::OrThrow(base::ParseDType(typed ? input.substr(0, colon) : flags.dtype)),
+         cli::ParseIntegers(typed ? input.substr(colon + 1) : input)});
+  }
+  return spec;
+}
+
+// Returns whether the run passes: it had right results, and no errors other than refusals.
+bool ReportTrouble(const Measurement& m) {
+  const auto say = [](int64_t count, const char* what, const std::string& example) {
+    if (count > 0) std::cerr << "fanfold-load: " << count << what << example << '\n';
+  };
+  say(m.wrong, " results were wrong", "");
+  say(m.refused, " requests were refused, the first with: ", m.first_refusal);
+  say(m.failed, " requests failed, the first with ", m.first_failure);
+  if (m.latency.count() + m.errors() == 0) {
+    std::cerr << "fanfold-load: no request began after the warm-up; raise --duration\n";
+  }
+  return m.wrong + m.failed == 0 && m.latency.count() > 0;
+}
+
+int Sweep(const Flags& flags) {
+  const std::vector<Level> levels = LevelsOf(flags);
+  const WorkloadSpec spec = SpecOf(flags);
+  const ClientOptions options{.shared_memory = !flags.no_shared_memory,
+                              .pack_calls = !flags.no_packing};
+  std::deque<Client> clients;
+  std::deque<Workload> workloads;
+  std::vector<const Workload*> connections(flags.connections);
+  for (const Workload*& connection : connections) {
+    Client& client = clients.emplace_back(flags.target, options);
+    connection = &workloads.emplace_back(spec, client, flags.shared_buffers);
+  }
+
+  const bool terminal = isatty(STDERR_FILENO) != 0;
+  const auto show = [&](const std::string& line) {
+    if (terminal) std::cerr << "\r\x1b[K" + line;
+  };
+  bool passed = true;
+  for (const Level& level : levels) {
+    const auto row = [&](const Measurement& m) {
+      return Row{spec.name, workloads.front().bytes(), level, m};
+    };
+    const Measurement measurement =
+        Measure(connections, level, [&](const Measurement& m) { show(FormatProgress(row(m))); });
+    show("");
+    std::cout << FormatRow(row(measurement), flags.format, &level == levels.data()) << std::flush;
+    passed &= ReportTrouble(measurement);
+  }
+  return passed ? 0 : 1;
+}
+
+void AddWorkloadFlags(CLI::App& app, Flags& flags) {
+  app.option_defaults()->group("What to send");
+  CLI::Option* named = app.add_option("--workload", flags.workload, "See below; by default small");
+  CLI::Option* op = app.add_option("--op", flags.op, "Any op instead")->excludes(named);
+  app.add_option("--input", "One for each operand, such as 8,8 or int32:8")
+      ->take_all()
+      ->each([&](const std::string& input) { flags.inputs.push_back(input); })
+      ->type_name("[DTYPE:]SHAPE")
+      ->needs(op);
+  app.add_option("--dtype", flags.dtype, "Of inputs that name none; by default float32")->needs(op);
+  app.add_option("--attr", "An attribute, such as axes=0,1")
+      ->take_all()
+      ->each([&](const std::string& a) { flags.attributes.push_back(cli::ParseAttribute(a)); })
+      ->type_name("NAME=VALUE")
+      ->needs(op);
+  app.add_flag("--grad", flags.grad, "The op's gradients, not its result")->needs(op);
+}
+
+void AddLoadFlags(CLI::App& app, Flags& flags) {
+  app.option_defaults()->group("How hard");
+  CLI::Option* concurrency =
+      app.add_option("--concurrency", flags.concurrency,
+                     "Requests in flight: 64, or a sweep such as 1,8,64 or 1:64 or 10:50:10");
+  CLI::Option* rate = app.add_option_function<std::string>(
+                             "--rate", [&](const std::string& text) { flags.rate = text; },
+                             "Requests begun each second whatever the replies, or a sweep")
+                          ->excludes(concurrency);
+  app.add_flag("--poisson", flags.level.poisson, "Random gaps between arrivals")->needs(rate);
+  app.add_option("--max-outstanding", flags.level.max_outstanding,
+                 "Arrivals past this many in flight wait in the client; by default 4096")
+      ->check(CLI::Range(1, kMostInFlight))
+      ->needs(rate);
+  cli::AddDuration(app, "--duration", flags.level.duration, "Of each level; by default 5s");
+  cli::AddDuration(app, "--warmup", flags.level.warmup, "Before each level; by default 1s");
+  cli::AddDuration(app, "--timeout", flags.level.call.timeout, "Of each request; by default none");
+}
+
+void AddTransportFlags(CLI::App& app, Flags& flags) {
+  app.option_defaults()->group("How to send it");
+  app.add_option("--connections", flags.connections, "Clients that share the load; by default 1")
+      ->check(CLI::Range(1, 256));
+  app.add_flag("--no-packing", flags.no_packing, "One call to a message");
+  CLI::Option* unshared =
+      app.add_flag("--no-shared-memory", flags.no_shared_memory, "Use only the socket over unix:");
+  app.add_flag("--shared-buffers", flags.shared_buffers, "Keep the inputs in shared memory")
+      ->excludes(unshared);
+}
+
+int Main(int argc, char** argv) {
+  CLI::App app("Measures a Fanfold server under load, and checks every result.", "fanfold-load");
+  app.footer("Workloads, in float32:\n" + DescribeWorkloads());
+  Flags flags;
+  app.add_option("--target", flags.target, cli::kTargetHelp);
+  CLI::Option* json = app.add_flag_callback(
+      "--json", [&] { flags.format = Format::kJson; }, "A line of JSON for each level");
+  app.add_flag_callback(
+         "--csv", [&] { flags.format = Format::kCsv; }, "CSV")
+      ->excludes(json);
+  AddWorkloadFlags(app, flags);
+  AddLoadFlags(app, flags);
+  AddTransportFlags(app, flags);
+  app.option_defaults()->group("Options");
+  return cli::RunProgram(app, argc, argv, [&] { return Sweep(flags); });
+}
+
+}  // namespace
+}  // namespace fanfold::load
+
+int main(int argc, char** argv) { return fanfold::load::Main(argc, argv); }

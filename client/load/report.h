@@ -1,0 +1,31 @@
+// Measurements as a table, JSON or CSV.
+
+#ifndef FANFOLD_CLIENT_LOAD_REPORT_H_
+#define FANFOLD_CLIENT_LOAD_REPORT_H_
+
+#include <cstddef>
+#include <string>
+
+#include "client/load/measure.h"
+
+namespace fanfold::load {
+
+enum class Format { kTable, kJson, kCsv };
+
+struct Row {
+  // A workload's name, or an op that the server knows, so it needs no escaping.
+  std::string workload;
+  size_t bytes_per_request;
+  const Level& level;
+  const Measurement& measurement;
+};
+
+// One line, which for the first row of a table or a CSV follows a line of headings.
+std::string FormatRow(const Row& row, Format format, bool first);
+
+// A short line with no newline, for a run that is not over.
+std::string FormatProgress(const Row& row);
+
+}  // namespace fanfold::load
+
+#endif  // FANFOLD_CLIENT_LOAD_REPORT_H_
