@@ -4,20 +4,14 @@ import statistics
 import sys
 import tempfile
 
-import numpy as np
-
 from bench import peers, report, workloads
-from bench.peers import formulas
 
 
 def run(chosen, peer_names, options):
     """Returns the peers' versions, and a row of results for each workload."""
     with tempfile.TemporaryDirectory(prefix="fanfold-bench-") as folder:
         report.progress("making inputs and float64 results")
-        for workload in chosen:
-            workloads.write_data(folder, workload, formulas.plain(np, workload))
-        workloads.save(folder, chosen)
-        workloads.settle(folder)
+        workloads.write_data(folder, chosen)
 
         versions, runs = {}, []
         for index in range(options.runs):

@@ -15,7 +15,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from bench import processes
+from bench import formulas, processes
 from harness.server import BIN_DIR
 
 # Errors are relative to an output's largest element. Peers get room for long sums in float32.
@@ -46,19 +46,20 @@ def _generate(workload, spec):
     return random.uniform(*spec.get("range", (-1, 1)), spec["shape"]).astype(_dtype(spec["dtype"]))
 
 
-def write_data(folder, workload, reference):
-    """Writes the inputs, and the outputs that `reference` computes from them in float64."""
-    inputs = []
-    for spec in workload["inputs"]:
-        array = _generate(workload, spec)
-        array.tofile(_path(folder, workload, spec["name"], "bin"))
-        inputs.append(array.astype(np.float64))
-    for name, array in zip(workload["outputs"], as_tuple(reference(*inputs)), strict=True):
-        np.save(_path(folder, workload, name, "npy"), array)
+def write_data(folder, workloads):
+    """Writes the list of workloads, their inputs, and their outputs as computed in float64."""
+    Path(folder, "workloads.json").write_text(json.dumps(workloads))
+    for workload in workloads:
+        inputs = []
+        for spec in workload["inputs"]:
+            array = _generate(workload, spec)
+            array.tofile(_path(folder, workload, spec["name"], "bin"))
+            inputs.append(array.astype(np.float64))
+        outputs = as_tuple(formulas.plain(np, workload)(*inputs))
+        for name, array in zip(workload["outputs"], outputs, strict=True):
+            np.save(_path(folder, workload, name, "npy"), array)
 
-
-def settle(folder):
-    """Finishes the kernel's write-back of the data now, or it would compete with a contender."""
+    # Left to the kernel, the write-back would compete with whoever is timed half a minute later.
     for path in Path(folder).iterdir():
         with path.open("rb") as file:
             os.fsync(file)
@@ -94,11 +95,6 @@ def error(folder, workload, outputs):
         largest = max(expected.max(), -expected.min(), np.finfo(np.float64).tiny)
         errors.append(np.abs(difference, out=difference).max() / largest)
     return float(np.nan_to_num(np.max(errors), nan=np.inf, posinf=np.inf))
-
-
-def save(folder, workloads):
-    """Writes the list of workloads where contenders look for it."""
-    Path(folder, "workloads.json").write_text(json.dumps(workloads))
 
 
 def load(folder):

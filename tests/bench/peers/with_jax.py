@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from bench.peers import formulas
+from bench import formulas
 
 VERSION = jax.__version__
 jax.config.update("jax_enable_x64", True)

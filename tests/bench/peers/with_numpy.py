@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bench.peers import formulas
+from bench import formulas
 
 VERSION = np.__version__
 tensor = array = np.asarray

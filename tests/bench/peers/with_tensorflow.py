@@ -4,8 +4,7 @@ import types
 
 import tensorflow as tf
 
-from bench import processes
-from bench.peers import formulas
+from bench import formulas, processes
 
 VERSION = tf.__version__
 tf.config.threading.set_intra_op_parallelism_threads(processes.threads())

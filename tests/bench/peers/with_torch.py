@@ -6,8 +6,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from bench import processes
-from bench.peers import formulas
+from bench import formulas, processes
 
 VERSION = torch.__version__
 torch.set_num_threads(processes.threads())

@@ -2,7 +2,7 @@
 
 import torch
 
-from bench.peers import formulas
+from bench import formulas
 from bench.peers.with_torch import VERSION, array, tensor
 
 __all__ = ["VERSION", "array", "spellings", "tensor"]
