@@ -29,6 +29,17 @@ def _add_n(first, second, *rest):
     return total
 
 
+_ones = functools.lru_cache(maxsize=1)(torch.ones)
+
+
+def _sum_to(x, shape):
+    """A product with ones where that is the same sum, since BLAS is faster on narrow rows."""
+    if x.ndim != 2 or x.itemsize < 4 or len(axes := formulas.reduced_axes(x.shape, shape)) != 1:
+        return x.sum_to_size(shape)
+    ones = _ones(x.shape[axes[0]], dtype=x.dtype)
+    return ones @ x if axes == (0,) else x @ ones
+
+
 def _grad_squared_difference(a, b, g):
     half = (a - b).mul_(g)
     return 2 * half.sum_to_size(a.shape), -2 * half.sum_to_size(b.shape)
@@ -55,6 +66,7 @@ def _apply_adam(w, *others, **settings):
 TUNED = {
     "add relu": [lambda a, b: (a + b).relu_()],
     "add_n": [_add_n],
+    "sum_to": [_sum_to],
     "squared_difference grad": [_grad_squared_difference],
     "mul sub mul sum_to": [_grad_bias_tanh],
 }
