@@ -13,3 +13,6 @@ endfunction()
 
 add_subdirectory(bench/serving)
 add_subdirectory(bench/bandwidth)
+add_subdirectory(support)
+add_subdirectory(client/cpp)
+add_subdirectory(client/load)

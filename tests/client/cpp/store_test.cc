@@ -1,0 +1,97 @@
+#include <filesystem>
+
+#include "tests/client/cpp/helpers.h"
+
+namespace fanfold::test {
+namespace {
+
+FANFOLD_OVER_EACH_TRANSPORT(Store);
+
+TEST_P(Store, PutsGetsListsAndDeletes) {
+  const Resident w = client_.Put("w \u00e9/..", Ramp(kLarge));
+  client_.Put("a", {1, 2});
+  EXPECT_THAT(w.shape, ElementsAre(kLarge));
+  EXPECT_TRUE(IsRamp(client_.Run("add", {w, 1}), kLarge, 1));
+  for (int i = 0; i < 2; ++i) EXPECT_TRUE(IsRamp(client_.Get(w.name), kLarge, 0));
+  const Tensor out = Ramp(kLarge, 9);
+  EXPECT_EQ(client_.GetWithVersion(w.name, {.out = {out}}).second, w.version);
+  EXPECT_TRUE(IsRamp(out, kLarge, 0));
+
+  const std::vector<Resident> listed = client_.List();
+  ASSERT_EQ(listed.size(), 2);
+  EXPECT_EQ(listed[0].dtype, DType::kInt64);
+  EXPECT_EQ(listed[1].name, w.name);
+  client_.Delete("a");
+  EXPECT_FAILS(client_.Get("a"), kNotFound, "\"a\"");
+  EXPECT_FAILS(client_.Delete("a"), kNotFound, "\"a\"");
+}
+
+TEST_P(Store, APutKeepsNothingOfItsStagingMemory) {
+  client_.Put("first", Ramp(kLarge));
+  client_.Put("second", Ramp(kLarge, 5));
+  EXPECT_TRUE(IsRamp(client_.Get("first"), kLarge, 0));
+}
+
+TEST_P(Store, NamespacesSeparateNames) {
+  client_.Put("w", 1);
+  Client other(TargetOf(CommonServer()), OwnNamespace());
+  EXPECT_THAT(other.List(), testing::IsEmpty());
+  EXPECT_FAILS(other.Run("neg", {Resident{"w"}}), kNotFound, "\"w\"");
+}
+
+TEST_P(Store, GuardsHoldBackWrites) {
+  const auto [first, stored] = client_.PutIfAbsent("w", Ramp(2));
+  const auto [kept, stored_again] = client_.PutIfAbsent("w", Ramp(3));
+  EXPECT_TRUE(stored);
+  EXPECT_FALSE(stored_again);
+  EXPECT_EQ(kept.version, first.version);
+
+  const CallOptions guard = {.if_version = {{"w", first.version}}};
+  const Result added = client_.Run("assign_add", {first, 1}, {}, guard);
+  ASSERT_EQ(added.updated.size(), 1);
+  EXPECT_NE(added.updated[0].version, first.version);
+  EXPECT_FAILS(client_.Run("assign_add", {first, 1}, {}, guard), kFailedPrecondition, "\"w\"");
+  EXPECT_FAILS(client_.Put("w", 0, guard), kFailedPrecondition, "\"w\"");
+  EXPECT_FAILS(client_.Delete("w", guard), kFailedPrecondition, "\"w\"");
+  EXPECT_TRUE(IsRamp(client_.Get("w"), 2, 1));
+}
+
+TEST_P(Store, SubmittedUpdatesRunInOrderEachWithTheSettingsOfItsTime) {
+  client_.Put("w", Floats({1}, {0}));
+  Program p;
+  const Value step = p.Op("apply_sgd", {Resident{"w"}, Floats({1}, {-1})});
+  p.Output("w", step);
+  std::vector<Future> futures;
+  for (int lr = 1; lr <= 100; ++lr) {
+    p.SetAttribute(step, {"lr", lr});
+    futures.push_back(client_.Submit(p));
+  }
+  for (int n = 1; n <= 100; ++n) {
+    EXPECT_THAT(Values(futures[n - 1].Get()), ElementsAre(n * (n + 1) / 2));
+  }
+}
+
+TEST(StoreOverTcp, ListsMoreThanOnePage) {
+  Client client(CommonServer().tcp(), {.name_space = "many"});
+  for (int i = 0; i < 2500; ++i) client.Put(std::to_string(10000 + i), i);
+  const std::vector<Resident> listed = client.List();
+  ASSERT_EQ(listed.size(), 2500);
+  EXPECT_EQ(listed.back().name, "12499");
+}
+
+TEST(StoreOverTcp, ACheckpointOutlivesTheServer) {
+  EXPECT_FAILS(Client(CommonServer().tcp()).Checkpoint(), kFailedPrecondition, "--state-dir");
+  const std::string state = testing::TempDir() + "fanfold-state-" + std::to_string(getpid());
+  {
+    ServerProcess server({"--state-dir=" + state});
+    Client client(server.tcp());
+    client.Put("w", Ramp(5));
+    EXPECT_EQ(client.Checkpoint().tensors, 1);
+    server.Restart();
+    EXPECT_TRUE(IsRamp(client.Get("w"), 5, 0));
+  }
+  std::filesystem::remove_all(state);
+}
+
+}  // namespace
+}  // namespace fanfold::test

@@ -1,0 +1,1 @@
+fanfold_test(histogram_test SOURCES histogram_test.cc)
