@@ -1,0 +1,151 @@
+"""NumPy views of PyTorch and JAX arrays, and the way back.
+
+A framework is looked up in sys.modules and never imported: whoever holds its arrays has done so.
+"""
+
+import sys
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from fanfold._errors import invalid
+
+Array = NDArray[Any]
+Kind = Literal["numpy", "torch", "jax"]
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "float32": np.dtype("<f4"),
+    "float64": np.dtype("<f8"),
+    "float16": np.dtype("<f2"),
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+    "int8": np.dtype("i1"),
+    "uint8": np.dtype("u1"),
+    "int32": np.dtype("<i4"),
+    "int64": np.dtype("<i8"),
+    "bool": np.dtype("?"),
+}
+
+# In either byte order.
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+DTYPE_NAMES |= {dtype.newbyteorder(): name for name, dtype in DTYPES.items() if dtype.kind in "fi"}
+
+
+def _unsupported(dtype: object) -> Exception:
+    return invalid(f"dtype {dtype} is not supported; use one of {', '.join(DTYPES)}")
+
+
+def is_torch_dtype(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "dtype", ()))
+
+
+def dtype_name(dtype: Any) -> str:
+    """The wire name of a name, or of a NumPy, PyTorch or JAX dtype."""
+    if is_torch_dtype(dtype):
+        name = str(dtype).removeprefix("torch.")
+    elif isinstance(dtype, str):
+        name = dtype.lower()
+    else:
+        try:
+            name = np.dtype(dtype).name if dtype is not None else ""
+        except TypeError:
+            name = ""
+    if name not in DTYPES:
+        raise _unsupported(dtype)
+    return name
+
+
+def _view_of_tensor(torch: Any, tensor: Any) -> Array:
+    if not tensor.is_cpu:
+        raise invalid(f"the tensor is on {tensor.device}; call .cpu() first")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise invalid("the tensor is sparse or nested; only dense tensors are supported")
+    try:
+        if tensor.dtype is torch.bfloat16:
+            tensor = tensor.detach().resolve_neg().view(torch.int16)
+            array: Array = tensor.numpy().view(DTYPES["bfloat16"])
+        else:
+            array = tensor.numpy(force=True)
+    except TypeError:
+        raise _unsupported(tensor.dtype) from None
+    return array
+
+
+def to_numpy(value: Any) -> tuple[Array, Kind]:
+    """A view of `value`, in its own layout and byte order, and the framework that it came from."""
+    kind: Kind = "numpy"
+    if type(value) is np.ndarray:
+        array = value
+    elif (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        array, kind = _view_of_tensor(torch, value), "torch"
+    elif (jax := sys.modules.get("jax")) and isinstance(value, jax.Array):
+        if isinstance(value, jax.core.Tracer):
+            raise invalid("the JAX array is being traced; use jax.pure_callback under jit or grad")
+        array, kind = np.asarray(value), "jax"
+    elif isinstance(value, np.ma.MaskedArray):
+        raise invalid("a masked array would lose its mask; call .filled() first")
+    elif hasattr(value, "__array__") and not isinstance(value, type):
+        array = np.asarray(value)
+    else:
+        raise invalid(f"expected an array, not {type(value).__name__}")
+    if array.dtype not in DTYPE_NAMES:
+        raise _unsupported(array.dtype)
+    return array, kind
+
+
+def from_numpy(array: Array, kind: Kind) -> Any:
+    """`array` as the framework's type, sharing its memory where the framework can."""
+    if kind == "numpy":
+        return array
+    framework = sys.modules[kind]
+    if kind == "jax":
+        return framework.device_put(array, framework.devices("cpu")[0])
+    if array.dtype == DTYPES["bfloat16"]:
+        return framework.from_numpy(array.view(np.int16)).view(framework.bfloat16)
+    return framework.from_numpy(array)
+
+
+def to_destination(value: Any) -> Array:
+    """A view through which a result can be written to `value`."""
+    array, kind = to_numpy(value)
+    if kind == "jax" or not array.flags.writeable:
+        raise invalid("out= is read-only")
+    if not (isinstance(value, np.ndarray) or (kind == "torch" and not value.is_neg())):
+        raise invalid(f"out= must be a NumPy array or a PyTorch tensor, not {type(value).__name__}")
+    if not array.flags.c_contiguous:
+        raise invalid("out= must be contiguous, in row-major order")
+    if not is_dense(array):
+        raise invalid("out= must be little-endian")
+    return array
+
+
+def wire_dtype(array: Array) -> np.dtype[Any]:
+    return DTYPES[DTYPE_NAMES[array.dtype]]
+
+
+def is_dense(array: Array) -> bool:
+    """Whether the array's memory is its wire form."""
+    return array.flags.c_contiguous and array.dtype == wire_dtype(array)
+
+
+def byte_view(array: Array) -> Array:
+    """Requires is_dense(array)."""
+    return array.reshape(-1).view(np.uint8)
+
+
+def wire_slabs(array: Array, limit: int = 8 << 20) -> Iterator[Array]:
+    """The array's wire form as consecutive byte arrays, copying at most `limit` bytes at once."""
+    if array.nbytes <= limit or is_dense(array):
+        yield byte_view(np.ascontiguousarray(array, wire_dtype(array)))
+    elif rows := limit // (array.nbytes // len(array)):
+        for start in range(0, len(array), rows):
+            yield from wire_slabs(array[start : start + rows], limit)
+    else:
+        for row in array:
+            yield from wire_slabs(row, limit)
+
+
+def describe(dtype: str, shape: Any) -> str:
+    return f"{dtype}[{','.join(map(str, shape))}]"

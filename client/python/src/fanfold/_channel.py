@@ -1,0 +1,87 @@
+"""gRPC channels, and the targets that they go to."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import quote
+
+import grpc
+
+from fanfold._errors import Error, from_rpc, invalid
+from fanfold._operands import check_text
+from fanfold._protocol import pb
+
+_OPTIONS = [
+    # The server bounds what it sends.
+    ("grpc.max_receive_message_length", -1),
+    # Without pings, a lost host is noticed after two hours.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    # A fixed window and large frames, as the server has.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 4 << 20),
+    ("grpc.http2.max_frame_size", 4 << 20),
+    # gRPC would buffer what is sent in order to repeat it; the client does its own retries.
+    ("grpc.enable_retries", 0),
+    # A new channel dials at once, and does not inherit the back-off of a failed one.
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+_grpc_owner: int | None = None
+
+
+def check_not_forked() -> None:
+    """gRPC's threads do not survive a fork, and a child that uses it can hang or crash."""
+    if _grpc_owner is not None and _grpc_owner != os.getpid():
+        raise Error(
+            grpc.StatusCode.FAILED_PRECONDITION,
+            "this process was forked after its parent connected, and gRPC does not survive a fork;"
+            ' use the "spawn" or "forkserver" start method, or connect only after forking',
+        )
+
+
+def parse_targets(target: str | Sequence[str] | None) -> list[str]:
+    if target is None:
+        target = os.environ.get("FANFOLD_TARGET") or "127.0.0.1:50051"
+    given = target.split(",") if isinstance(target, str) else target
+    if not isinstance(given, Sequence) or not given:
+        raise invalid(f"expected HOST:PORT, unix:PATH or a list of them, not {target!r}")
+    targets = [check_text(entry, "a target").strip() for entry in given]
+    for entry in targets:
+        if entry.startswith(("http://", "https://")) or ":" not in entry or entry.endswith(":"):
+            raise invalid(f"target {entry!r} is not HOST:PORT or unix:PATH")
+    return targets
+
+
+def unix_path(target: str) -> str | None:
+    return target.removeprefix("unix:").removeprefix("//") if target.startswith("unix:") else None
+
+
+def region_socket_path(target: str) -> str | None:
+    """Where the server takes shared memory, if this host and target can share any."""
+    path = unix_path(target)
+    return f"{path}.shm" if path and sys.platform == "linux" else None
+
+
+def open_channel(target: str) -> grpc.Channel:
+    global _grpc_owner
+    check_not_forked()
+    _grpc_owner = os.getpid()
+    if path := unix_path(target):
+        # gRPC reads a target as a URI, and would send the path as the :authority header.
+        options: list[Any] = [*_OPTIONS, ("grpc.default_authority", "localhost")]
+        return grpc.insecure_channel(f"unix:{quote(path)}", options)
+    return grpc.insecure_channel(target, _OPTIONS)
+
+
+def call_unary(
+    channel: grpc.Channel, target: str, method: str, request: bytes, timeout: float | None
+) -> Any:
+    stub: Any = channel.unary_unary(f"/fanfold.v1.Runtime/{method}")
+    try:
+        return getattr(pb, f"{method}Response").FromString(stub(request, timeout=timeout))
+    except grpc.RpcError as error:
+        raise from_rpc(error, target) from None

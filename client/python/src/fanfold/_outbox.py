@@ -1,0 +1,143 @@
+"""The sending half of a stream: calls packed into messages, and large tensors cut into chunks."""
+
+import collections
+import math
+import queue
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from fanfold._arrays import Array, wire_slabs
+from fanfold._protocol import field_key, pb, varint
+from fanfold._request import Payload, Request
+
+CHUNK_BYTES = 1 << 20
+
+# The server reserves memory when it sees a call, so large ones are announced only a few at a time.
+_MAX_UPLOADS = 2
+
+_CALLS = field_key(pb.StreamRequest, "calls")
+_CANCEL = field_key(pb.StreamRequest, "cancel")
+_CHUNK_TAG = field_key(pb.StreamRequest, "chunk_tag")
+_CHUNK = field_key(pb.StreamRequest, "chunk")
+_TAG = field_key(pb.Call, "tag")
+_TIMEOUT = field_key(pb.Call, "timeout_micros")
+_METHODS = {name: field_key(pb.Call, name) for name in ("run", "explain", "put", "get", "remove")}
+
+
+@dataclass(slots=True)
+class Outgoing:
+    tag: int
+    request: Request
+    payload: Payload
+    deadline: float
+    answered: bool = False  # The server refused it early, so the rest need not be sent.
+
+
+def _chunks(arrays: list[Array]) -> Iterator[list[memoryview]]:
+    """The arrays' joined bytes, as lists of pieces that add up to CHUNK_BYTES, but for the last."""
+    pieces, room = [], CHUNK_BYTES
+    for array in arrays:
+        for slab in wire_slabs(array):
+            rest = slab.data
+            while rest:
+                piece, rest = rest[:room], rest[room:]
+                pieces.append(piece)
+                room -= len(piece)
+                if not room:
+                    yield pieces
+                    pieces, room = [], CHUNK_BYTES
+    if pieces:
+        yield pieces
+
+
+class Outbox:
+    """Any thread, and any finalizer, may send, cancel and close. gRPC's thread runs frames()."""
+
+    def __init__(self, on_never_sent: Callable[[int], object]) -> None:
+        self._on_never_sent = on_never_sent
+        self._inbox: queue.SimpleQueue[Outgoing | int | None] = queue.SimpleQueue()
+        self._ready: collections.deque[Outgoing] = collections.deque()
+        self._held: dict[int, Outgoing] = {}  # Large calls that wait for their turn to upload.
+        self._uploads: dict[int, tuple[Outgoing, Iterator[list[memoryview]]]] = {}
+        self._cancelled: list[int] = []
+        self._closed = False
+
+    def send(self, call: Outgoing) -> None:
+        self._inbox.put(call)
+
+    def cancel(self, tag: int) -> None:
+        self._inbox.put(tag)
+
+    def close(self) -> None:
+        """Half-closes the stream once everything before this has been sent."""
+        self._inbox.put(None)
+
+    def frames(self) -> Iterator[bytes]:
+        """Each frame holds what was queued while the last one was being written."""
+        while True:
+            idle = not (self._ready or self._held or self._uploads)
+            if idle and self._closed:
+                return
+            self._read_inbox(block=idle)
+            if frame := self._next_frame():
+                yield frame
+                del frame
+
+    def _read_inbox(self, block: bool) -> None:
+        while block or not self._inbox.empty():
+            block = False
+            item = self._inbox.get()
+            if item is None:
+                self._closed = True
+            elif isinstance(item, int):
+                self._cancel(item)
+            elif item.payload.chunked and not item.request.resident:
+                self._held[item.tag] = item
+            else:
+                self._ready.append(item)
+
+    def _cancel(self, tag: int) -> None:
+        unsent = self._held.pop(tag, None)
+        if not unsent and (unsent := next((c for c in self._ready if c.tag == tag), None)):
+            self._ready = collections.deque(c for c in self._ready if c is not unsent)
+        if unsent:
+            self._on_never_sent(tag)
+        else:
+            self._uploads.pop(tag, None)
+            self._cancelled.append(tag)
+
+    def _next_frame(self) -> bytes:
+        parts: list[bytes | memoryview] = []
+        size = 0
+        if self._held and len(self._uploads) < _MAX_UPLOADS:
+            self._ready.append(self._held.pop(next(iter(self._held))))
+        while self._ready and (not parts or size + len(self._ready[0].payload.body) <= CHUNK_BYTES):
+            call = self._ready.popleft()
+            size += self._announce(call, parts)
+        if self._cancelled:
+            parts += [_CANCEL + varint(tag) for tag in self._cancelled]
+            self._cancelled.clear()
+        # A call of nearly the largest size leaves no room for a chunk.
+        if self._uploads and size <= 2 * CHUNK_BYTES:
+            self._add_chunk(parts)
+        return b"".join(parts)
+
+    def _announce(self, call: Outgoing, parts: list[bytes | memoryview]) -> int:
+        body = call.payload.body
+        head = _TAG + varint(call.tag)
+        if call.deadline < math.inf:
+            head += _TIMEOUT + varint(max(1, int((call.deadline - time.monotonic()) * 1e6)))
+        head += _METHODS[call.request.method] + varint(len(body))
+        parts += (_CALLS, varint(len(head) + len(body)), head, body)
+        if call.payload.chunked:
+            self._uploads[call.tag] = call, _chunks(call.payload.chunked)
+        return len(head) + len(body)
+
+    def _add_chunk(self, parts: list[bytes | memoryview]) -> None:
+        """Uploads take turns, so a short one does not wait for the end of a long one."""
+        tag = next(iter(self._uploads))
+        call, chunks = self._uploads.pop(tag)
+        if not call.answered and (pieces := next(chunks, None)):
+            parts += (_CHUNK_TAG, varint(tag), _CHUNK, varint(sum(map(len, pieces))), *pieces)
+            self._uploads[tag] = call, chunks

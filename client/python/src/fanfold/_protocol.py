@@ -1,0 +1,81 @@
+"""The protocol's messages, and framing by hand for the bytes that protobuf would copy.
+
+Serialized messages concatenate, so requests are joined from cached parts and array memory. Field
+numbers always come from the descriptors.
+"""
+
+from importlib import resources
+from types import SimpleNamespace
+from typing import Any
+
+from google.protobuf import descriptor_pb2, message_factory
+
+_VARINT = 0
+_LENGTH_DELIMITED = 2
+
+
+def _load() -> Any:
+    descriptors = resources.files("fanfold").joinpath("protocol.binpb").read_bytes()
+    files = descriptor_pb2.FileDescriptorSet.FromString(descriptors).file
+    # GetMessages does not use the default pool, where a user's own stubs of these files would be.
+    classes = message_factory.GetMessages(list(files))
+    return SimpleNamespace(**{name.rpartition(".")[2]: cls for name, cls in classes.items()})
+
+
+pb = _load()
+
+
+def varint(number: int) -> bytes:
+    encoded = bytearray()
+    while number > 0x7F:
+        encoded.append(number & 0x7F | 0x80)
+        number >>= 7
+    encoded.append(number)
+    return bytes(encoded)
+
+
+def field_key(message: Any, name: str) -> bytes:
+    """What precedes the value of a uint64, int64, bytes or message field."""
+    descriptor = message.DESCRIPTOR.fields_by_name[name]
+    integer = descriptor.type in (descriptor.TYPE_UINT64, descriptor.TYPE_INT64)
+    return varint(descriptor.number << 3 | (_VARINT if integer else _LENGTH_DELIMITED))
+
+
+def field(key: bytes, payload: bytes) -> bytes:
+    return b"".join((key, varint(len(payload)), payload))
+
+
+def serialize(message: Any, **fields: Any) -> bytes:
+    serialized: bytes = message(**fields).SerializeToString()
+    return serialized
+
+
+def _read_varint(data: bytes, position: int) -> tuple[int, int]:
+    number = shift = 0
+    while True:
+        byte = data[position]
+        position += 1
+        number |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return number, position
+        shift += 7
+
+
+def parse_frame(message: Any, frame: bytes) -> tuple[Any, bytes | memoryview]:
+    """Parses a stream's message, and returns its `chunk` apart, uncopied if that is worthwhile."""
+    if len(frame) > 1 << 14:
+        wanted = message.DESCRIPTOR.fields_by_name["chunk"].number << 3 | _LENGTH_DELIMITED
+        position = 0
+        while position < len(frame):
+            start = position
+            key, position = _read_varint(frame, position)
+            if key & 7 not in (_VARINT, _LENGTH_DELIMITED):
+                break
+            value, position = _read_varint(frame, position)
+            if key == wanted:
+                rest = frame[:start] + frame[position + value :]
+                return message.FromString(rest), memoryview(frame)[position : position + value]
+            if key & 7 == _LENGTH_DELIMITED:
+                position += value
+    parsed = message.FromString(frame)
+    return parsed, parsed.chunk

@@ -1,0 +1,91 @@
+"""What a server says about itself, its plans and its checkpoints."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How the server would run a program. Printing it shows the plan as text."""
+
+    __module__ = "fanfold"
+
+    @dataclass(frozen=True)
+    class Kernel:
+        kind: str
+        shape: tuple[int, ...]
+        nodes: tuple[str, ...]
+        summary: str
+
+    kernels: tuple[Kernel, ...]
+    folded: tuple[str, ...]
+    dead: tuple[str, ...]
+    peak_bytes: int
+    text: str = field(repr=False)
+    dot: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    """A server's build, device, ops (by name) and limits."""
+
+    __module__ = "fanfold"
+
+    @dataclass(frozen=True)
+    class Op:
+        operands: tuple[str, ...]
+        attributes: tuple[str, ...]
+        results: int
+        kind: str
+
+    @dataclass(frozen=True)
+    class Limits:
+        max_message_bytes: int
+        memory_limit_bytes: int
+        max_rank: int
+        max_nodes: int
+        max_name_bytes: int
+        max_batch_size: int
+        max_queue_size: int
+
+    version: str
+    device: str
+    instruction_set: str
+    threads: int
+    ops: dict[str, Op] = field(repr=False)
+    dtypes: tuple[str, ...]
+    features: tuple[str, ...]
+    limits: Limits
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What a durable checkpoint holds."""
+
+    __module__ = "fanfold"
+
+    tensors: int
+    bytes: int
+
+
+def _copy(cls: Any, message: Any, **converted: Any) -> Any:
+    """Fills a dataclass from the message's fields of the same names."""
+    values = {f.name: getattr(message, f.name) for f in fields(cls) if f.name not in converted}
+    plain = {k: v if isinstance(v, int | str) else tuple(v) for k, v in values.items()}
+    return cls(**plain, **converted)
+
+
+def to_plan(response: Any) -> Plan:
+    kernels = tuple(_copy(Plan.Kernel, kernel) for kernel in response.kernels)
+    plan: Plan = _copy(Plan, response, kernels=kernels)
+    return plan
+
+
+def to_server_info(response: Any) -> ServerInfo:
+    ops = {op.name: _copy(ServerInfo.Op, op) for op in response.ops}
+    limits = _copy(ServerInfo.Limits, response.limits)
+    info: ServerInfo = _copy(ServerInfo, response, ops=ops, limits=limits)
+    return info

@@ -1,0 +1,145 @@
+"""Chooses a server for each call, reconnects, and repeats what is safe to repeat."""
+
+import itertools
+import math
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import grpc
+
+from fanfold._call import Call
+from fanfold._channel import call_unary, check_not_forked
+from fanfold._errors import Error
+from fanfold._regions import Regions
+from fanfold._session import Session
+
+
+class _Server:
+    def __init__(self, target: str) -> None:
+        self.target = target
+        self.lock = threading.Lock()  # Held while connecting.
+        self.session: Session | None = None
+        self.shunned_until = -math.inf  # Until then, other servers are tried first.
+
+
+class Router:
+    def __init__(self, targets: Sequence[str], connect_timeout: float) -> None:
+        self.regions = Regions()
+        self._servers = [_Server(target) for target in targets]
+        self._connect_timeout = connect_timeout
+        self._turns = itertools.count()
+        self._sessions: list[Session] = []  # Retired ones too, which may still have open calls.
+        self._closed = False
+
+    def session(self, *, first: bool, deadline: float = math.inf) -> Session:
+        """A live connection: to the first server, or to whichever has its turn and answers."""
+        check_not_forked()
+        failures = []
+        for server in self._candidates(first):
+            session = server.session
+            if session and session.usable:
+                return session
+            try:
+                return self._connect(server, deadline)
+            except Error as error:
+                if error.code is not grpc.StatusCode.UNAVAILABLE:
+                    raise
+                failures.append(error.message)
+        raise Error(grpc.StatusCode.UNAVAILABLE, "; ".join(failures))
+
+    def start(self, call: Call) -> None:
+        """Sends the call. Every failure from here on is the call's outcome."""
+        call.attempts += 1
+        try:
+            while not self.session(first=call.request.resident, deadline=call.deadline).start(call):
+                pass
+        except Error as error:
+            call.fail(error)
+
+    def call_unary(self, method: str, request: bytes, deadline: float) -> Any:
+        """Calls the first server. The method must be safe to repeat."""
+        for last_attempt in (False, True):
+            session = self.session(first=True, deadline=deadline)
+            remaining = deadline - time.monotonic() if deadline < math.inf else None
+            try:
+                return call_unary(session.channel, session.target, method, request, remaining)
+            except ValueError:  # The session closed its channel meanwhile.
+                error = Error(grpc.StatusCode.UNAVAILABLE, f"{session.target}: connection lost")
+            except Error as failure:
+                error = failure
+            if last_attempt or (session.usable and error.code is not grpc.StatusCode.UNAVAILABLE):
+                break
+            session.retire()
+        raise error
+
+    def retire(self) -> None:
+        """Lets the open calls finish, and then disconnects. Safe in a finalizer."""
+        self._closed = True
+        for session in self._sessions:
+            session.retire()
+
+    def close(self) -> None:
+        self._closed = True
+        for session in self._sessions[:]:
+            session.abort()
+
+    def _candidates(self, first: bool) -> Sequence[_Server]:
+        if first or len(self._servers) == 1:
+            return self._servers[:1]
+        turn = next(self._turns) % len(self._servers)
+        now = time.monotonic()
+        rotated = self._servers[turn:] + self._servers[:turn]
+        return sorted(rotated, key=lambda server: server.shunned_until > now)
+
+    def _connect(self, server: _Server, deadline: float) -> Session:
+        started = time.monotonic()
+        limit = min(started + self._connect_timeout, deadline)
+        timed_out = Error(
+            grpc.StatusCode.DEADLINE_EXCEEDED if limit == deadline else grpc.StatusCode.UNAVAILABLE,
+            f"no answer from {server.target} within {max(0, limit - started):.3g} s",
+        )
+        if not server.lock.acquire(timeout=max(0, limit - started)):
+            raise timed_out
+        try:
+            self._check_open()
+            if server.session and server.session.usable:
+                return server.session
+            try:
+                session = Session(
+                    server.target, self.regions, limit - time.monotonic(), self._on_unavailable
+                )
+            except Error as error:
+                # A host that is slow to fail is tried less often.
+                now = time.monotonic()
+                server.shunned_until = now + max(1.0, 10 * (now - started))
+                raise _explain(error, timed_out) from None
+            server.session = session
+            self._sessions.append(session)
+            for old in [s for s in self._sessions if s.ended and s.target == server.target]:
+                self._sessions.remove(old)
+            if self._closed:
+                session.retire()
+            return session
+        finally:
+            server.lock.release()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise Error(grpc.StatusCode.FAILED_PRECONDITION, "the client is closed")
+
+    def _on_unavailable(self, call: Call, error: Error) -> None:
+        if not self._closed and call.attempts <= len(self._servers) and call.can_repeat():
+            self.start(call)
+        else:
+            call.fail(error)
+
+
+def _explain(error: Error, timed_out: Error) -> Error:
+    """Words a failed greeting for someone who may have mistyped the target."""
+    if error.code is grpc.StatusCode.DEADLINE_EXCEEDED:
+        return timed_out
+    if error.code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.UNIMPLEMENTED):
+        return Error(grpc.StatusCode.UNAVAILABLE, f"no Fanfold server at {error.message}")
+    return error

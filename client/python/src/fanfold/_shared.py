@@ -1,0 +1,81 @@
+"""One connection's use of shared memory: arrays used in place, and room for staging."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from fanfold._arrays import Array, is_dense
+from fanfold._errors import Error
+from fanfold._pool import Pool
+from fanfold._protocol import pb
+from fanfold._regions import Link, Region, Regions
+
+# The server puts no smaller output in RunRequest.output_space.
+SMALLEST_STAGED = 64 << 10
+
+
+def align(size: int) -> int:
+    return (size + 63) & ~63
+
+
+@dataclass(slots=True)
+class Space:
+    """A whole region, on loan from the pool for as long as `memory` or a view of it lives."""
+
+    memory: Array
+    token: bytes
+
+    def range(self, offset: int, length: int) -> Any:
+        return pb.SharedRange(region=self.token, offset=offset, length=length)
+
+
+class SharedMemory:
+    """Sharing only saves copies, so where it fails these methods say None and the stream serves."""
+
+    def __init__(
+        self, path: str, regions: Regions, memory_limit: int, on_garbage: Callable[[], object]
+    ) -> None:
+        self.link = Link(path, on_garbage)
+        self._regions = regions
+        # Regions count against the server's memory limit, which other clients need too.
+        self.pool = Pool(self._attach_new, memory_limit // 4)
+        self._output_bytes: dict[Hashable, int] = {}
+
+    def locate(self, array: Array) -> Any:
+        """The SharedRange that an array already occupies, or None."""
+        found = self._regions.find(array) if array.size and is_dense(array) else None
+        if found is None or found[1] % array.itemsize:
+            return None
+        try:
+            token = self.link.token(found[0])
+        except Error:
+            return None
+        return pb.SharedRange(region=token, offset=found[1], length=array.nbytes)
+
+    def borrow(self, size: int) -> Space | None:
+        memory = self.pool.borrow(size)
+        if memory is None:
+            return None
+        region: Region = memory.base.obj  # type: ignore[union-attr]
+        return Space(memory, region.tokens[self.link])
+
+    def expected_output_bytes(self, signature: Hashable, guess: int) -> int:
+        """What the last request like this one needed. Outputs that do not fit come in chunks."""
+        return self._output_bytes.get(signature, guess)
+
+    def remember_output_bytes(self, signature: Hashable, size: int) -> None:
+        if len(self._output_bytes) >= 4096:
+            self._output_bytes.clear()
+        self._output_bytes[signature] = size
+
+    def close(self) -> None:
+        self.link.close()
+        self.pool.close()
+
+    def _attach_new(self, size: int) -> Region | None:
+        try:
+            region = self._regions.create(size)
+            self.link.token(region)
+        except (OSError, Error):
+            return None
+        return region
