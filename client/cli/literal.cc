@@ -1,6 +1,7 @@
 #include "client/cli/literal.h"
 
 #include <array>
+#include <cmath>
 #include <optional>
 
 #include "absl/strings/ascii.h"
@@ -54,9 +55,20 @@ class LiteralParser {
     if (word.empty()) Refuse("a number is missing before ", base::Quote(scanner_.Rest()));
     const std::optional<Item> item = ParseItem(word);
     if (!item) Refuse(base::Quote(word), " is not a number");
+    if (const auto* number = std::get_if<double>(&*item)) RequireInRange(word, *number);
     if (depth != shape_.size()) Refuse("it mixes numbers and lists");
     kinds_[item->index()] = true;
     items_.push_back(*item);
+  }
+
+  // Either mistake would otherwise pass as a float with another value.
+  void RequireInRange(std::string_view word, double number) const {
+    if (word.find_first_not_of("+-0123456789") == std::string_view::npos) {
+      Refuse(word, " does not fit in int64; add .0 to make it a float");
+    }
+    if (std::isinf(number) && word.find_first_of("iI") == std::string_view::npos) {
+      Refuse(word, " does not fit in float64");
+    }
   }
 
   // An empty `closer` stands for the end of the text.

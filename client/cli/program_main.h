@@ -31,7 +31,7 @@ void AddDuration(CLI::App& app, const std::string& flag, Duration& duration,
                  const std::string& help) {
   const auto parse = [flag, &duration](const std::string& text) {
     const auto parsed = base::ParseDuration(text);
-    if (!parsed.ok()) throw CLI::ValidationError(flag, std::string(parsed.status().message()));
+    if (!parsed.ok()) throw CLI::ValidationError(flag, std::string{parsed.status().message()});
     duration = absl::ToChronoNanoseconds(*parsed);
   };
   app.add_option_function<std::string>(flag, parse, help)->type_name("DURATION");

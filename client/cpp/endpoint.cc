@@ -23,7 +23,7 @@ std::string CheckTarget(const std::string& target) {
       FailInvalid("the path of the target ", base::Quote(target), " must have 1 to ",
                   sizeof(sockaddr_un::sun_path) - 1, " bytes");
     }
-    return std::string(rest);
+    return {rest.begin(), rest.end()};
   }
   const size_t colon = target.rfind(':');
   int port = 0;

@@ -41,7 +41,7 @@ Session::Session(const std::vector<std::string>& targets, ClientOptions options)
       endpoints_(MakeEndpoints(targets, options_)),
       memory_(AskMemoryLimit()),
       host_{loop_, memory_, options_.pack_calls ? kCallsPerMessage : 1,
-            [this](const auto& call, Attempt attempt) { Settle(call, std::move(attempt)); }} {
+            std::bind_front(&Session::Settle, this)} {
   TrimFromNowOn();
 }
 

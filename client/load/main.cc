@@ -135,6 +135,7 @@ int Sweep(const Flags& flags) {
     show("");
     std::cout << FormatRow(row(measurement), flags.format, &level == levels.data()) << std::flush;
     passed &= ReportTrouble(measurement);
+    if (measurement.server_lost) break;
   }
   return passed ? 0 : 1;
 }

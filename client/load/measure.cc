@@ -35,7 +35,7 @@ class LoadRun {
       progress(so_far);
       lock.lock();
     }
-    const Clock::time_point end = server_lost_ ? Clock::now() : std::max(end_, last_reply_);
+    const Clock::time_point end = tally_.server_lost ? Clock::now() : std::max(end_, last_reply_);
     tally_.seconds = std::max(Seconds(end - start_).count(), 0.0);
     return tally_;
   }
@@ -65,7 +65,7 @@ class LoadRun {
       std::this_thread::sleep_until(due);
       std::unique_lock lock(mutex_);
       room_.wait_until(lock, end_, [&] { return outstanding_ <= level_.max_outstanding; });
-      if (server_lost_) return;
+      if (tally_.server_lost) return;
       if (outstanding_ > level_.max_outstanding || Clock::now() > end_ + kProgressEvery) {
         tally_.unsent = std::llround(Seconds(end_ - std::max(due, start_)).count() * level_.rate);
         return;
@@ -83,7 +83,7 @@ class LoadRun {
       const bool right = done.error() == nullptr && workload.IsRight(number, done.Get());
       std::unique_lock lock(mutex_);
       Record(done, right, due, now);
-      const bool again = level_.rate == 0 && now < end_ && !server_lost_;
+      const bool again = level_.rate == 0 && now < end_ && !tally_.server_lost;
       const size_t next = next_number_++;
       lock.unlock();
       again ? Send(workload, next, Clock::now()) : Leave();
@@ -102,7 +102,7 @@ class LoadRun {
     } else if (error->code() == Code::kResourceExhausted) {
       if (due >= start_ && tally_.refused++ == 0) tally_.first_refusal = error->what();
     } else {
-      server_lost_ |= error->code() == Code::kUnavailable;
+      tally_.server_lost |= error->code() == Code::kUnavailable;
       if (tally_.failed++ > 0) return;
       tally_.first_failure = base::Cat(CodeName(error->code()), ": ", error->what());
     }
@@ -125,7 +125,6 @@ class LoadRun {
   // Requests in flight, and one for the generator while it runs.
   int64_t outstanding_ = 1;
   size_t next_number_ = 0;
-  bool server_lost_ = false;
   Clock::time_point last_reply_;
   Measurement tally_;
 };

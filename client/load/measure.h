@@ -46,6 +46,8 @@ struct Measurement {
   std::string first_refusal;
   std::string first_failure;
 
+  bool server_lost = false;
+
   // Arrivals that were still waiting in the client at the end.
   int64_t unsent = 0;
 

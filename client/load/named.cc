@@ -25,12 +25,12 @@ Tensor WithRow(const Tensor& x, const Tensor& row, Op op) {
 
 // The sums of term(i) over the flat indices i of x that share a place on its last axis.
 template <typename Term>
-Tensor SumColumns(const Tensor& x, Shape shape, Term term) {
+Tensor SumColumns(const Tensor& x, const Shape& shape, Term term) {
   std::vector<double> sums(x.shape().back());
   for (size_t start = 0; start < x.size(); start += sums.size()) {
     for (size_t i = 0; i < sums.size(); ++i) sums[i] += term(start + i);
   }
-  return {std::move(shape), std::vector<float>(sums.begin(), sums.end())};
+  return {shape, std::vector<float>(sums.begin(), sums.end())};
 }
 
 std::vector<Tensor> AddReference(const std::vector<Tensor>& inputs) {

@@ -43,7 +43,7 @@ TEST_P(Connection, OnlyWhatIsSafeToRepeatIsRepeated) {
     Client client(TargetOf(server), {.retry_window = seconds(60)});
     client.Run("neg", {Ramp(kLarge)});
     server.Pause();
-    const Future future = submit(client);
+    Future future = submit(client);
     EXPECT_FALSE(future.WaitFor(milliseconds(20)));
     server.Restart();
     future.error();

@@ -51,12 +51,12 @@ class EachTransport : public ::testing::TestWithParam<std::string> {
 };
 
 #define FANFOLD_OVER_EACH_TRANSPORT(suite)                            \
-  using suite = EachTransport;                                        \
+  typedef EachTransport suite;                                        \
   INSTANTIATE_TEST_SUITE_P(, suite, ::testing::Values("tcp", "unix"), \
                            [](const auto& test) { return test.param; })
 
-inline Tensor Floats(Shape shape, std::vector<float> values) {
-  return {std::move(shape), std::move(values)};
+inline Tensor Floats(const Shape& shape, std::vector<float> values) {
+  return {shape, std::move(values)};
 }
 
 // Sets a float32 tensor to first, first + step, ...

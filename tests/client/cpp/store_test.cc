@@ -50,7 +50,8 @@ TEST_P(Store, GuardsHoldBackWrites) {
   const Result added = client_.Run("assign_add", {first, 1}, {}, guard);
   ASSERT_EQ(added.updated.size(), 1);
   EXPECT_NE(added.updated[0].version, first.version);
-  EXPECT_FAILS(client_.Run("assign_add", {first, 1}, {}, guard), kFailedPrecondition, "\"w\"");
+  EXPECT_FAILS(client_.Run("assign_add", {Resident{"w"}, 1}, {}, guard), kFailedPrecondition,
+               "\"w\"");
   EXPECT_FAILS(client_.Put("w", 0, guard), kFailedPrecondition, "\"w\"");
   EXPECT_FAILS(client_.Delete("w", guard), kFailedPrecondition, "\"w\"");
   EXPECT_TRUE(IsRamp(client_.Get("w"), 2, 1));

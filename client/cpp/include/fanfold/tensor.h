@@ -48,10 +48,10 @@ class Tensor {
 
   // Takes over `values`, which must have one entry for each element.
   template <typename T>
-  Tensor(Shape shape, std::vector<T> values) {
+  Tensor(const Shape& shape, std::vector<T> values) {
     static_assert(!std::is_same_v<T, bool>, "vector<bool> is packed: fill Empty(kBool, shape)");
     auto owner = std::make_shared<std::vector<T>>(std::move(values));
-    *this = Wrap(DTypeOf<T>(), std::move(shape), owner->data(), owner);
+    *this = Wrap(DTypeOf<T>(), shape, owner->data(), owner);
     RequireSize(owner->size());
   }
 
