@@ -1,0 +1,44 @@
+fanfold_library(fanfold_core
+  SOURCES core/buffer_pool.cc core/invocation.cc core/numbers.cc core/shape.cc
+  PUBLIC fanfold_base absl::inlined_vector absl::synchronization)
+
+fanfold_library(fanfold_ops
+  SOURCES ops/attributes.cc ops/binary_ops.cc ops/call.cc ops/fold.cc ops/graph.cc ops/mask_ops.cc
+          ops/op.cc ops/reduction_ops.cc ops/shape_ops.cc ops/sparse_ops.cc ops/trace.cc
+          ops/training_ops.cc ops/unary_ops.cc ops/update_ops.cc
+  PUBLIC fanfold_core absl::flat_hash_map absl::hash)
+
+fanfold_library(fanfold_compiler
+  SOURCES compiler/compile.cc compiler/explain.cc compiler/expression.cc compiler/fusion.cc
+          compiler/gradient.cc compiler/memory.cc compiler/plan_cache.cc compiler/storage.cc
+          compiler/structure.cc
+  PUBLIC fanfold_ops)
+
+set(simd_sources cpu/simd_folds.cc cpu/simd_moves.cc cpu/simd_steps.cc)
+fanfold_library(fanfold_cpu
+  SOURCES cpu/cpu_device.cc cpu/fused.cc cpu/grid.cc cpu/matmul.cc cpu/run_box.cc cpu/sparse.cc
+          cpu/tile_program.cc ${simd_sources}
+  PUBLIC fanfold_core
+  PRIVATE hwy::hwy TBB::tbb)
+# The two -fno flags let selects and sqrt vectorize; unlike fast-math they change no value.
+set_source_files_properties(${simd_sources} PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON
+  COMPILE_OPTIONS "-O3;-fno-math-errno;-fno-trapping-math;-Wno-unknown-pragmas"
+  COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
+
+function(fanfold_add_gemm name)
+  string(TOLOWER fanfold_gemm_${name} target)
+  add_library(${target} OBJECT cpu/gemm.cc)
+  target_link_libraries(${target} PRIVATE Eigen3::Eigen)
+  target_compile_options(${target} PRIVATE -Wno-uninitialized ${ARGN})
+  target_compile_definitions(${target} PRIVATE
+    FANFOLD_GEMM=${name}Gemm Eigen=Eigen${name} EIGEN_DONT_PARALLELIZE)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD OFF)
+  target_sources(fanfold_cpu PRIVATE $<TARGET_OBJECTS:${target}>)
+endfunction()
+
+fanfold_add_gemm(Baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  fanfold_add_gemm(Avx2 -mavx2 -mfma)
+  fanfold_add_gemm(Avx512 -mavx512f -mavx512dq -mavx512vl -mfma)
+endif()

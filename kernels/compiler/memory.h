@@ -1,0 +1,17 @@
+// Gives each stored term its slot.
+
+#ifndef FANFOLD_KERNELS_COMPILER_MEMORY_H_
+#define FANFOLD_KERNELS_COMPILER_MEMORY_H_
+
+#include "kernels/core/plan.h"
+#include "kernels/ops/graph.h"
+
+namespace fanfold::kernels {
+
+// Takes a plan whose kernels and results name terms where slots belong. Makes its slots and
+// arguments, and lets intermediates whose lives do not overlap share workspace.
+void AssignMemory(const Graph& graph, Plan& plan);
+
+}  // namespace fanfold::kernels
+
+#endif  // FANFOLD_KERNELS_COMPILER_MEMORY_H_

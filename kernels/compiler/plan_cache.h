@@ -1,0 +1,55 @@
+// Executables of the programs seen lately, so that a program sent again is not compiled again.
+
+#ifndef FANFOLD_KERNELS_COMPILER_PLAN_CACHE_H_
+#define FANFOLD_KERNELS_COMPILER_PLAN_CACHE_H_
+
+#include <list>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "kernels/core/device.h"
+#include "kernels/core/program.h"
+
+namespace fanfold::kernels {
+
+// Keyed by the program, its inputs' dtypes and shapes, and the values that Plan says it assumed.
+// Thread-safe. The least recently used go when the estimated size passes the capacity.
+class PlanCache {
+ public:
+  explicit PlanCache(const Device& device, int64_t capacity_bytes = 48 << 20)
+      : device_(device), capacity_(capacity_bytes) {}
+
+  // Null on a miss.
+  std::shared_ptr<const Executable> Find(const Program& program, std::span<const Input> inputs);
+
+  // Compiles, which can take a second, and keeps the result.
+  absl::StatusOr<std::shared_ptr<const Executable>> Add(const Program& program,
+                                                        std::span<const Input> inputs);
+
+ private:
+  struct Entry {
+    std::string key;
+    std::shared_ptr<const Executable> executable;
+    int64_t bytes;
+  };
+
+  std::shared_ptr<const Executable> Touch(std::string_view key)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Insert(const std::string& key, const std::shared_ptr<const Executable>& executable,
+              int64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const Device& device_;
+  const int64_t capacity_;
+  absl::Mutex mutex_;
+  std::list<Entry> entries_ ABSL_GUARDED_BY(mutex_);  // Most recent first.
+  absl::flat_hash_map<std::string_view, std::list<Entry>::iterator> by_key_ ABSL_GUARDED_BY(mutex_);
+  int64_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace fanfold::kernels
+
+#endif  // FANFOLD_KERNELS_COMPILER_PLAN_CACHE_H_

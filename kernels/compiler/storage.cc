@@ -1,0 +1,106 @@
+#include "kernels/compiler/storage.h"
+
+namespace fanfold::kernels {
+namespace {
+
+// The most operations in one stored term's expression.
+constexpr int kLargestExpression = 32;
+
+// An expression up to this size is computed again by each user, which costs less than a trip to
+// memory.
+constexpr int kRecomputed = 4;
+constexpr int kRecomputedScalar = 16;
+
+// A slow function is stored first if a broadcast would repeat it this many times.
+constexpr int64_t kSlowRepeats = 32;
+
+bool IsSlow(Primitive op) {
+  using enum Primitive;
+  return op == kExp || op == kLog || op == kTanh || op == kPow || op == kFloorDiv ||
+         op == kFloorMod;
+}
+
+// What fusing a term into its user would bring along.
+struct Expression {
+  int size = 0;
+  bool slow = false;
+};
+
+// Better to store than the views on top of it, which may be far larger. Long chains of views are
+// cut short, so that they too are bounded.
+TermId BeneathViews(const Graph& graph, const std::vector<bool>& stored, TermId term) {
+  for (int depth = 0; depth < 4 && !stored[term] && IsView(graph[term].op); ++depth)
+    term = graph[term].operands[0];
+  return term;
+}
+
+// Marks what must be stored whatever it costs, and counts each term's uses.
+std::vector<int> MarkRequired(const Graph& graph, std::span<const TermId> wanted,
+                              std::vector<bool>& stored) {
+  std::vector<int> uses(graph.size());
+  for (TermId term : wanted) {
+    if (graph[term].size() == 0) continue;
+    stored[term] = true;
+    ++uses[term];
+  }
+  for (TermId id = graph.size() - 1; id >= 0; --id) {
+    if (uses[id] == 0) continue;
+    const Term& term = graph[id];
+    if (term.op == Primitive::kLoad || IsReduction(term.op) || IsOpaque(term.op)) stored[id] = true;
+    if (term.op == Primitive::kConstant && term.size() > 1) stored[id] = true;
+    for (int i = 0; i < term.operands.size(); ++i) {
+      TermId operand = term.operands[i];
+      ++uses[operand];
+      if (IsReadStrided(term.op, i)) {
+        while (IsView(graph[operand].op) && !Regroups(graph, operand))
+          operand = graph[operand].operands[0];
+      }
+      if (IsOpaque(term.op) || Regroups(graph, id)) stored[StorageOf(graph, operand)] = true;
+    }
+  }
+  return uses;
+}
+
+}  // namespace
+
+TermId StorageOf(const Graph& graph, TermId term) {
+  return graph[term].op == Primitive::kReshape ? graph[term].operands[0] : term;
+}
+
+bool Regroups(const Graph& graph, TermId term) {
+  return graph[term].op == Primitive::kReshape &&
+         Squeeze(graph[term].shape) != Squeeze(graph[graph[term].operands[0]].shape);
+}
+
+std::vector<bool> ChooseStored(const Graph& graph, std::span<const TermId> wanted, bool fuse) {
+  std::vector<bool> stored(graph.size());
+  const std::vector<int> uses = MarkRequired(graph, wanted, stored);
+  std::vector<Expression> expressions(graph.size());
+  const auto source = [&](TermId term) { return BeneathViews(graph, stored, term); };
+  const auto fused = [&](TermId term) {
+    return stored[source(term)] ? Expression() : expressions[source(term)];
+  };
+
+  for (TermId id = 0; id < graph.size(); ++id) {
+    const Term& term = graph[id];
+    if (uses[id] == 0 || IsLeaf(term.op)) continue;
+    int size = 1;
+    for (TermId operand : term.operands) {
+      if (fused(operand).slow && term.size() / graph[operand].size() >= kSlowRepeats)
+        stored[source(operand)] = true;
+      size += fused(operand).size;
+    }
+    Expression& own = expressions[id] = {1, IsSlow(term.op)};
+    for (TermId operand : term.operands) {
+      if (size > kLargestExpression && fused(operand).size > 1) stored[source(operand)] = true;
+      own.size += fused(operand).size;
+      own.slow |= fused(operand).slow;
+    }
+    const bool costly =
+        fused(id).slow || fused(id).size > (term.size() == 1 ? kRecomputedScalar : kRecomputed);
+    if ((uses[id] > 1 && costly) || (!fuse && IsElementwise(term.op))) stored[source(id)] = true;
+  }
+  return stored;
+}
+
+}  // namespace fanfold::kernels

@@ -1,0 +1,36 @@
+// Which terms get memory. The rest are computed in registers, inside the kernels that use them.
+
+#ifndef FANFOLD_KERNELS_COMPILER_STORAGE_H_
+#define FANFOLD_KERNELS_COMPILER_STORAGE_H_
+
+#include <span>
+#include <vector>
+
+#include "kernels/ops/graph.h"
+
+namespace fanfold::kernels {
+
+// The term whose memory a dense `term` lies in: itself, without its reshapes.
+TermId StorageOf(const Graph& graph, TermId term);
+
+// Whether a reshape does more than add and remove axes of size 1, and so cannot be fused through.
+bool Regroups(const Graph& graph, TermId term);
+
+// Whether a kernel reads this operand of an opaque term through strides, and so needs no dense
+// copy.
+constexpr bool IsReadStrided(Primitive op, int operand) {
+  return op == Primitive::kMatmul || (op == Primitive::kScatterAdd && operand == 0);
+}
+
+// Whether a term's elements are in memory before any kernel runs.
+inline bool IsGiven(const Term& term) {
+  return term.op == Primitive::kLoad || (term.op == Primitive::kConstant && !IsFloat(term.dtype));
+}
+
+// By term: whether it is stored. Each stored term is a bounded expression of earlier ones. Terms
+// that `wanted` does not depend on are not stored.
+std::vector<bool> ChooseStored(const Graph& graph, std::span<const TermId> wanted, bool fuse);
+
+}  // namespace fanfold::kernels
+
+#endif  // FANFOLD_KERNELS_COMPILER_STORAGE_H_

@@ -1,0 +1,175 @@
+#include "kernels/compiler/structure.h"
+
+#include <algorithm>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/match.h"
+#include "base/status.h"
+
+namespace fanfold::kernels {
+namespace {
+
+using base::Invalid;
+using base::Quote;
+
+std::string LabelOf(const Node& node, size_t index) {
+  const Op* op = FindOp(node.op);
+  const std::string name = node.outputs.empty() ? base::Cat(index) : Quote(node.outputs[0]);
+  if (absl::EqualsIgnoreCase(node.op, "grad")) return base::Cat("node ", name, " (grad)");
+  return op == nullptr ? base::Cat("node ", name) : base::Cat("node ", name, " (", op->name, ")");
+}
+
+absl::Status CheckAttributeNames(const Node& node, std::span<const std::string_view> known) {
+  for (auto attribute = node.attributes.begin(); attribute != node.attributes.end(); ++attribute) {
+    if (std::ranges::find(known, attribute->name) == known.end()) {
+      std::string names;
+      for (std::string_view name : known) names += base::Cat(names.empty() ? "" : ", ", name);
+      return Invalid("unknown attribute ", Quote(attribute->name), "; it takes ",
+                     names.empty() ? "none" : names);
+    }
+    if (std::ranges::find(node.attributes.begin(), attribute, attribute->name, &Attribute::name) !=
+        attribute) {
+      return Invalid("attribute ", attribute->name, " is given twice");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckSignature(const Node& node, Structure::Step& step) {
+  if (absl::EqualsIgnoreCase(node.op, "grad")) {
+    if (node.inputs.size() < 3 || node.outputs.size() != node.inputs.size() - 2) {
+      return Invalid("takes the inputs (y, upstream, x...), and names one output for each x");
+    }
+    return CheckAttributeNames(node, {});
+  }
+  step.op = FindOp(node.op);
+  if (step.op == nullptr)
+    return Invalid("unknown op ", Quote(node.op), "; `fanfold info` lists the ops");
+  const Op& op = *step.op;
+  if (node.outputs.size() != op.results) {
+    return Invalid("has ", op.results, " result(s), but names ", node.outputs.size());
+  }
+  for (std::string_view name : op.attributes) {
+    if ((name == "shape" || name == "axes") && node.inputs.size() == op.operands.size() + 1) {
+      if (std::ranges::find(node.attributes, name, &Attribute::name) != node.attributes.end()) {
+        return Invalid(name, " is given both as an attribute and as an operand");
+      }
+      step.operand_attribute = name;
+    }
+  }
+  return CheckAttributeNames(node, op.attributes);
+}
+
+// Depth first, on a stack of its own, since a program may be one long chain.
+absl::Status SortNodes(const std::vector<int>& producers, Structure& structure) {
+  enum class Visit : uint8_t { kNew, kOpen, kDone };
+  std::vector<Visit> visits(structure.steps.size(), Visit::kNew);
+  std::vector<std::pair<int, size_t>> stack;  // A node, and its next operand.
+  const auto enter = [&](int node) {
+    if (visits[node] != Visit::kNew) return;
+    visits[node] = Visit::kOpen;
+    stack.emplace_back(node, 0);
+  };
+  for (int start = 0; start < visits.size(); ++start) {
+    for (enter(start); !stack.empty();) {
+      const int node = stack.back().first;
+      const auto& operands = structure.steps[node].operands;
+      if (stack.back().second == operands.size()) {
+        visits[node] = Visit::kDone;
+        structure.order.push_back(node);
+        stack.pop_back();
+        continue;
+      }
+      const int value = operands[stack.back().second++];
+      if (value == Structure::kOmitted || producers[value] < 0) continue;
+      if (visits[producers[value]] == Visit::kOpen) {
+        return Invalid(structure.labels[node], ": is part of a cycle, through ",
+                       structure.labels[producers[value]]);
+      }
+      enter(producers[value]);
+    }
+  }
+  return absl::OkStatus();
+}
+
+void TraceUses(const Program& program, size_t input_count, Structure& structure) {
+  std::vector<bool> used(structure.value_count);
+  std::vector<bool> is_shape(structure.value_count);
+  for (int output : structure.outputs) used[output] = true;
+  structure.live.resize(structure.steps.size());
+  for (auto node = structure.order.rbegin(); node != structure.order.rend(); ++node) {
+    const Structure::Step& step = structure.steps[*node];
+    const auto any_result = [&](const std::vector<bool>& flags) {
+      const auto first = flags.begin() + step.first_result;
+      return std::count(first, first + program.nodes[*node].outputs.size(), true) > 0;
+    };
+    const bool live = any_result(used) || (step.op != nullptr && step.op->kind == "update");
+    const bool from_shapes = step.op != nullptr && !step.op->operands.empty() &&
+                             (step.op->operands[0].role == Operand::Role::kShape ||
+                              (any_result(is_shape) && step.op->name != "shape"));
+    structure.live[*node] = live;
+    for (int value : step.operands) {
+      if (value == Structure::kOmitted) continue;
+      if (live) used[value] = true;
+      if (from_shapes) is_shape[value] = true;
+    }
+    if (!step.operand_attribute.empty()) is_shape[step.operands.back()] = true;
+  }
+  for (int input = 0; input < input_count; ++input) {
+    if (is_shape[input]) structure.shape_inputs.push_back(input);
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<Structure> CheckStructure(const Program& program, std::span<const Input> inputs) {
+  if (program.nodes.size() > kMaxNodes) {
+    return absl::ResourceExhaustedError(base::Cat(LabelOf(program.nodes[kMaxNodes], kMaxNodes),
+                                                  ": the program has ", program.nodes.size(),
+                                                  " nodes, over the limit of ", kMaxNodes));
+  }
+  Structure structure;
+  absl::flat_hash_map<std::string_view, int> values;
+  std::vector<int> producers;
+  const auto define = [&](const std::string& name, int producer) {
+    if (name.empty()) return Invalid("a value has no name");
+    if (!values.try_emplace(name, producers.size()).second)
+      return Invalid(Quote(name), " is defined twice");
+    producers.push_back(producer);
+    return absl::OkStatus();
+  };
+  for (const Input& input : inputs)
+    FANFOLD_RETURN_IF_ERROR(base::Annotate(define(input.name, -1), "inputs"));
+
+  structure.steps.resize(program.nodes.size());
+  for (int i = 0; i < program.nodes.size(); ++i) {
+    structure.labels.push_back(LabelOf(program.nodes[i], i));
+    structure.steps[i].first_result = static_cast<int>(producers.size());
+    absl::Status status = CheckSignature(program.nodes[i], structure.steps[i]);
+    for (const std::string& name : program.nodes[i].outputs) status.Update(define(name, i));
+    FANFOLD_RETURN_IF_ERROR(base::Annotate(status, structure.labels[i]));
+  }
+  structure.value_count = static_cast<int>(producers.size());
+
+  const auto undefined = [](std::string_view user, const std::string& name) {
+    return Invalid(user, ": ", Quote(name),
+                   " is missing: it is neither a given input nor a node's output");
+  };
+  for (int i = 0; i < program.nodes.size(); ++i) {
+    Structure::Step& step = structure.steps[i];
+    for (const std::string& name : program.nodes[i].inputs) {
+      const bool omitted = name.empty() && step.op == nullptr && step.operands.size() == 1;
+      if (!omitted && !values.contains(name)) return undefined(structure.labels[i], name);
+      step.operands.push_back(omitted ? Structure::kOmitted : values[name]);
+    }
+  }
+  for (const std::string& name : program.outputs) {
+    if (!values.contains(name)) return undefined("outputs", name);
+    structure.outputs.push_back(values[name]);
+  }
+  FANFOLD_RETURN_IF_ERROR(SortNodes(producers, structure));
+  TraceUses(program, inputs.size(), structure);
+  return structure;
+}
+
+}  // namespace fanfold::kernels

@@ -1,0 +1,43 @@
+// A program's graph, checked without regard to dtypes and shapes.
+
+#ifndef FANFOLD_KERNELS_COMPILER_STRUCTURE_H_
+#define FANFOLD_KERNELS_COMPILER_STRUCTURE_H_
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/core/program.h"
+#include "kernels/ops/op.h"
+
+namespace fanfold::kernels {
+
+// Values are numbered: the inputs first, then each node's outputs.
+struct Structure {
+  static constexpr int kOmitted = -1;  // A gradient's upstream.
+
+  struct Step {
+    const Op* op = nullptr;  // Null for a gradient.
+    absl::InlinedVector<int, 2> operands;
+    int first_result = 0;
+
+    // The attribute that the last operand stands for, if it does.
+    std::string_view operand_attribute;
+  };
+
+  std::vector<Step> steps;  // By node.
+  std::vector<int> order;   // Nodes, each after those that it uses.
+  std::vector<int> outputs;
+  int value_count = 0;
+  std::vector<std::string> labels;  // By node.
+  std::vector<bool> live;           // By node: an output or an update depends on it.
+  std::vector<int> shape_inputs;    // Inputs whose elements some shape depends on.
+};
+
+// Refuses unknown ops and attributes, names that are undefined or defined twice, and cycles.
+absl::StatusOr<Structure> CheckStructure(const Program& program, std::span<const Input> inputs);
+
+}  // namespace fanfold::kernels
+
+#endif  // FANFOLD_KERNELS_COMPILER_STRUCTURE_H_

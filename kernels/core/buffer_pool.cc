@@ -1,0 +1,145 @@
+#include "kernels/core/buffer_pool.h"
+
+#include <sys/mman.h>
+
+#include <bit>
+#include <cstdlib>
+
+#include "base/status.h"
+#include "base/units.h"
+
+namespace fanfold::kernels {
+namespace {
+
+constexpr int64_t kSmallestPooled = 64 << 10;
+constexpr int64_t kHugePage = 2 << 20;
+
+// Rounds up by at most 1/64, to whole pages of any size in use, so that near sizes share buffers.
+int64_t SizeClass(int64_t bytes) {
+  const auto step = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(bytes)) / 64);
+  return RoundUp(bytes, std::max<int64_t>(step, getpagesize()));
+}
+
+// Null if the kernel refuses.
+std::byte* MapPages(int64_t bytes) {
+  const int64_t slack = bytes >= kHugePage ? kHugePage : 0;
+  void* mapped =
+      mmap(nullptr, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) return nullptr;
+  auto* start = static_cast<std::byte*>(mapped);
+  if (slack == 0) return start;
+  const auto skip = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(start) % kHugePage);
+  if (skip > 0) munmap(start, skip);
+  munmap(start + skip + bytes, slack - skip);
+  madvise(start + skip, bytes, MADV_HUGEPAGE);
+  return start + skip;
+}
+
+}  // namespace
+
+BufferPool::Reservation& BufferPool::Reservation::operator=(Reservation&& other) noexcept {
+  std::swap(pool_, other.pool_);
+  std::swap(bytes_, other.bytes_);
+  return *this;
+}
+
+BufferPool::Reservation::~Reservation() {
+  if (pool_ != nullptr) pool_->held_ -= bytes_;
+}
+
+BufferPool::~BufferPool() {
+  while (UnmapOneIdle()) {
+  }
+}
+
+absl::StatusOr<Buffer> BufferPool::Allocate(int64_t bytes) {
+  if (bytes >= kSmallestPooled) return AllocatePages(bytes);
+  // glibc's aligned_alloc bypasses its per-thread cache, so this aligns by hand.
+  const int64_t padded = bytes + kAlignment;
+  FANFOLD_RETURN_IF_ERROR(Charge(padded));
+  auto* block = new std::byte[padded];
+  std::byte* aligned = block + -reinterpret_cast<uintptr_t>(block) % kAlignment;
+  return Buffer(aligned, [this, block, padded](std::byte*) {
+    delete[] block;
+    held_ -= padded;
+  });
+}
+
+absl::StatusOr<Buffer> BufferPool::AllocatePages(int64_t bytes) {
+  int64_t size = SizeClass(bytes);
+  std::byte* pages = nullptr;
+  {
+    absl::MutexLock lock(&mutex_);
+    // The last of equals was freed last, and is the likeliest to be in a cache.
+    if (auto fit = idle_.lower_bound(size); fit != idle_.end() && fit->first <= size + size / 8) {
+      fit = std::prev(idle_.upper_bound(fit->first));
+      std::tie(size, pages) = *fit;
+      idle_.erase(fit);
+      idle_bytes_ -= size;
+    }
+  }
+  if (pages == nullptr) {
+    FANFOLD_RETURN_IF_ERROR(Charge(size));
+    pages = MapPages(size);
+    if (pages == nullptr) {
+      held_ -= size;
+      return absl::ResourceExhaustedError(base::Cat("the system refused ", base::FormatBytes(size),
+                                                    "; --memory-limit is more than it can give"));
+    }
+  }
+  return Buffer(pages, [this, size](std::byte* freed) {
+    absl::MutexLock lock(&mutex_);
+    idle_.emplace(size, freed);
+    idle_bytes_ += size;
+  });
+}
+
+absl::StatusOr<Tensor> BufferPool::AllocateTensor(DType dtype, Shape shape) {
+  FANFOLD_ASSIGN_OR_RETURN(const int64_t bytes, base::CheckedByteCount(dtype, shape));
+  FANFOLD_ASSIGN_OR_RETURN(Buffer data, Allocate(bytes));
+  return Tensor{dtype, std::move(shape), std::move(data)};
+}
+
+absl::StatusOr<BufferPool::Reservation> BufferPool::Reserve(int64_t bytes) {
+  FANFOLD_RETURN_IF_ERROR(Charge(bytes));
+  Reservation reservation;
+  reservation.pool_ = this;
+  reservation.bytes_ = bytes;
+  return reservation;
+}
+
+absl::Status BufferPool::CheckRoom(int64_t bytes) const {
+  return bytes <= limit_ - used_bytes() ? absl::OkStatus() : Refusal(bytes);
+}
+
+absl::Status BufferPool::Charge(int64_t bytes) {
+  for (int64_t held = held_;;) {
+    if (bytes <= limit_ - held) {
+      if (held_.compare_exchange_weak(held, held + bytes)) return absl::OkStatus();
+      continue;
+    }
+    FANFOLD_RETURN_IF_ERROR(CheckRoom(bytes));
+    const bool freed = UnmapOneIdle();
+    held = held_;
+    if (!freed && bytes > limit_ - held) return Refusal(bytes);
+  }
+}
+
+absl::Status BufferPool::Refusal(int64_t bytes) const {
+  return absl::ResourceExhaustedError(base::Cat(
+      "needs ", base::FormatBytes(bytes), " of memory, with ", base::FormatBytes(used_bytes()),
+      " in use and a limit of ", base::FormatBytes(limit_), "; --memory-limit raises it"));
+}
+
+bool BufferPool::UnmapOneIdle() {
+  absl::MutexLock lock(&mutex_);
+  if (idle_.empty()) return false;
+  const auto [size, pages] = *idle_.rbegin();
+  idle_.erase(std::prev(idle_.end()));
+  munmap(pages, size);
+  held_ -= size;
+  idle_bytes_ -= size;
+  return true;
+}
+
+}  // namespace fanfold::kernels

@@ -1,0 +1,76 @@
+// Where plans run.
+
+#ifndef FANFOLD_KERNELS_CORE_DEVICE_H_
+#define FANFOLD_KERNELS_CORE_DEVICE_H_
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/status.h"
+#include "kernels/core/plan.h"
+
+namespace fanfold::kernels {
+
+// A plan made ready for one device. Immutable, so any number of runs may share it.
+struct Executable {
+  virtual ~Executable() = default;
+
+  Plan plan;
+  int64_t scratch_bytes = 0;
+
+  // A rough count of element operations, for scheduling.
+  double cost = 0;
+};
+
+// One run of an executable: its memory, and how it ended.
+struct Launch {
+  absl::InlinedVector<std::byte*, 6> slots;
+  std::byte* scratch = nullptr;
+
+  // If set, it is polled while the run lasts, and true ends the run as CANCELLED.
+  const std::atomic<bool>* stop = nullptr;
+
+  absl::Status status;
+};
+
+// Runs that share an executable. Each gives the bits that it would give alone.
+struct Batch {
+  std::shared_ptr<const Executable> executable;
+  std::vector<Launch*> launches;
+
+  // Called once, on any thread, when all have ended. It must not block.
+  std::function<void()> done;
+};
+
+// Thread-safe. It must outlive the batches that it was given.
+class Device {
+ public:
+  struct Description {
+    std::string name;
+    std::string instruction_set;
+    int threads = 0;
+  };
+
+  virtual ~Device() = default;
+
+  virtual Description Describe() const = 0;
+  virtual std::shared_ptr<const Executable> Prepare(Plan plan) const = 0;
+
+  // Returns at once. Batches in progress share the device evenly, whatever their sizes.
+  virtual void Submit(Batch batch) = 0;
+
+  // As Submit, but the calling thread works too, for as long as there is work left to start. A
+  // batch that costs less than waking a thread is finished, `done` included, before this returns.
+  virtual void Join(Batch batch) = 0;
+};
+
+// The cost up to which Join wakes no thread: some tens of microseconds.
+inline constexpr double kInlineCost = 1 << 18;
+
+}  // namespace fanfold::kernels
+
+#endif  // FANFOLD_KERNELS_CORE_DEVICE_H_

@@ -1,0 +1,53 @@
+// An executable bound to the memory of one request.
+
+#ifndef FANFOLD_KERNELS_CORE_INVOCATION_H_
+#define FANFOLD_KERNELS_CORE_INVOCATION_H_
+
+#include <memory>
+#include <span>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/status.h"
+#include "kernels/core/buffer_pool.h"
+#include "kernels/core/device.h"
+#include "kernels/core/program.h"
+
+namespace fanfold::kernels {
+
+// Use in order: Place any results, Bind, run launch() on the device, then read the results.
+class Invocation {
+ public:
+  explicit Invocation(std::shared_ptr<const Executable> executable);
+
+  // Has a result's slot written to the caller's memory. That may overlap an input only exactly, and
+  // only one in the slot's may_overwrite.
+  void Place(int slot, Buffer memory) { results_[slot] = std::move(memory); }
+  bool placed(int slot) const { return results_[slot] != nullptr; }
+
+  // Takes all other memory that the run needs, and checks and converts its arguments. The program
+  // and inputs must be ones that compile to this executable; the inputs must outlive the run.
+  absl::Status Bind(const Program& program, std::span<const Input> inputs, BufferPool& pool);
+
+  Launch& launch() { return launch_; }
+  const std::shared_ptr<const Executable>& executable() const { return executable_; }
+  const Plan& plan() const { return executable_->plan; }
+
+  // Requires a result that is not absent.
+  Tensor tensor(const Result& result) const {
+    return {plan().slots[result.slot].dtype, result.shape, results_[result.slot]};
+  }
+
+ private:
+  std::shared_ptr<const Executable> executable_;
+  absl::InlinedVector<Buffer, 4> results_;  // By slot.
+  Buffer workspace_;
+  Launch launch_;
+};
+
+// The inputs and results of one run; and those with its workspace and scratch.
+int64_t InputAndResultBytes(const Plan& plan);
+int64_t PeakBytes(const Executable& executable);
+
+}  // namespace fanfold::kernels
+
+#endif  // FANFOLD_KERNELS_CORE_INVOCATION_H_

@@ -1,0 +1,27 @@
+// Numbers as people write them, and their place in a tensor of some dtype.
+
+#ifndef FANFOLD_KERNELS_CORE_NUMBERS_H_
+#define FANFOLD_KERNELS_CORE_NUMBERS_H_
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "kernels/core/tensor.h"
+
+namespace fanfold::kernels {
+
+// Writes the numbers to `out` as `dtype`. Floats round; a number that an integer dtype or bool
+// cannot hold exactly is an error.
+absl::Status StoreNumbers(std::span<const double> numbers, DType dtype, std::byte* out);
+absl::Status StoreNumbers(std::span<const int64_t> numbers, DType dtype, std::byte* out);
+absl::Status StoreNumbers(std::span<const bool> numbers, DType dtype, std::byte* out);
+
+// A tensor's elements as double or int64_t.
+template <typename T>
+std::vector<T> LoadNumbers(const Tensor& tensor);
+
+}  // namespace fanfold::kernels
+
+#endif  // FANFOLD_KERNELS_CORE_NUMBERS_H_

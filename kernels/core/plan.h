@@ -1,0 +1,168 @@
+// A compiled program: kernels over numbered slots of memory. It knows no device.
+
+#ifndef FANFOLD_KERNELS_CORE_PLAN_H_
+#define FANFOLD_KERNELS_CORE_PLAN_H_
+
+#include <cstdint>
+#include <limits>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "absl/container/inlined_vector.h"
+#include "fanfold/dtype.h"
+#include "kernels/core/primitive.h"
+#include "kernels/core/shape.h"
+
+namespace fanfold::kernels {
+
+// How a kernel sees a slot: a stride in elements for each of its axes. 0 broadcasts an input, and
+// reduces into an output.
+struct Access {
+  static constexpr int kNoSlot = -1;  // For kIota.
+
+  int slot = 0;
+  DType dtype = DType::kFloat32;
+  Shape strides;
+};
+
+// One value of a fused kernel's expression.
+struct Instruction {
+  Primitive op = Primitive::kLoad;  // A leaf, or elementwise.
+  DType dtype = DType::kFloat32;
+  absl::InlinedVector<int, 4> operands;  // Earlier instructions.
+  int input = 0;                         // kLoad, and kIota, whose value is the access's offset.
+  int64_t bits = 0;                      // kConstant: an int64, or a double's bits.
+  int origin = 0;                        // The program's node, for messages.
+};
+
+// An expression evaluated at every point of `extents`, with each input read once.
+struct FusedKernel {
+  struct Output {
+    bool reduces() const { return IsReduction(ending); }
+
+    Access access;  // Dense over the axes that it keeps.
+    int value = 0;
+    Primitive ending = Primitive::kCast;  // A reduction, or kCast for a plain store.
+  };
+
+  Shape extents;  // Never empty or 0. Neighbours that every access treats as one axis are merged.
+  std::vector<Access> inputs;
+  std::vector<Instruction> code;
+  std::vector<Output> outputs;
+};
+
+// c[batch..., m, n] = a[batch..., m, k] b[batch..., k, n], in float32, float64 or int64. c is
+// dense.
+struct MatmulKernel {
+  Shape batch;
+  int64_t m = 0, n = 0, k = 0;
+  Access a, b;
+  int c = 0;
+};
+
+// out[i, :] = table[indices[i], :]. The int64 indices are in range, and in private memory.
+struct GatherKernel {
+  int64_t count = 0, row_bytes = 0;
+  int table = 0, indices = 0, out = 0;
+};
+
+// out = table, plus updates[i, :] at row indices[i], added in order of i in WideDType.
+struct ScatterKernel {
+  DType dtype = DType::kFloat32, out_dtype = DType::kFloat32;
+  int64_t rows = 0, count = 0, width = 0;
+  Access table;  // Over [rows, width].
+  int indices = 0, updates = 0, out = 0;
+};
+
+struct Kernel {
+  std::variant<FusedKernel, MatmulKernel, GatherKernel, ScatterKernel> work;
+  std::vector<int> origins;  // The program's nodes that have work here, ascending.
+};
+
+// Calls visit(slot, written) for each slot that a Kernel or const Kernel touches, reads first.
+template <typename AnyKernel, typename Visitor>
+void VisitSlots(AnyKernel& kernel, Visitor visit) {
+  if (auto* fused = std::get_if<FusedKernel>(&kernel.work)) {
+    for (auto& input : fused->inputs) {
+      if (input.slot != Access::kNoSlot) visit(input.slot, false);
+    }
+    for (auto& output : fused->outputs) visit(output.access.slot, true);
+  } else if (auto* matmul = std::get_if<MatmulKernel>(&kernel.work)) {
+    for (auto* slot : {&matmul->a.slot, &matmul->b.slot}) visit(*slot, false);
+    visit(matmul->c, true);
+  } else if (auto* gather = std::get_if<GatherKernel>(&kernel.work)) {
+    for (auto* slot : {&gather->table, &gather->indices}) visit(*slot, false);
+    visit(gather->out, true);
+  } else if (auto* scatter = std::get_if<ScatterKernel>(&kernel.work)) {
+    for (auto* slot : {&scatter->table.slot, &scatter->indices, &scatter->updates})
+      visit(*slot, false);
+    visit(scatter->out, true);
+  }
+}
+
+// Numbers that are converted, checked and written to a slot before the kernels run.
+struct Argument {
+  struct PlainInput {
+    int input;
+  };
+  struct Setting {
+    int attribute;  // Of the node `origin`.
+    double lowest, highest;
+    std::string requirement;  // Completes "NAME must be ".
+  };
+
+  std::variant<PlainInput, Setting, Shape> source;  // A Shape holds constants.
+  DType dtype = DType::kFloat32;
+  int origin = -1;
+  int slot = 0;
+};
+
+struct Slot {
+  enum class Kind : uint8_t { kInput, kResult, kWorkspace };
+
+  int64_t bytes() const { return ElementCount(shape) * ElementBytes(dtype); }
+
+  Kind kind = Kind::kWorkspace;
+  DType dtype = DType::kFloat32;
+  Shape shape;
+  int64_t position = 0;  // An input's index, or an offset in the workspace.
+
+  // For a result: inputs whose memory it may take exactly. Nothing reads them afterwards, and
+  // nothing can fail once it has been written to.
+  absl::InlinedVector<int, 4> may_overwrite;
+};
+
+struct Result {
+  static constexpr int kAbsent = -1;
+
+  int slot = kAbsent;  // Several results may share one.
+  Shape shape;
+  int updated_input = -1;
+};
+
+struct Plan {
+  std::vector<Slot> slots;
+  std::vector<Argument> arguments;
+  std::vector<Kernel> kernels;
+  std::vector<Result> outputs;
+  std::vector<Result> updates;
+  int64_t workspace_bytes = 0;
+
+  // For each of the program's nodes: how messages name it, and whether anything depends on it.
+  std::vector<std::string> labels;
+  std::vector<bool> live;
+
+  // What the plan assumed beyond dtypes and shapes: inputs whose elements served as shapes, and
+  // plain numbers that were tested for zero.
+  std::vector<int> folded_inputs;
+  std::vector<int> zero_tested_inputs;
+};
+
+// Byte counts saturate here, far past any limit, so that adding them cannot overflow.
+inline constexpr int64_t kTooManyBytes = int64_t{1} << 61;
+constexpr int64_t AddBytes(int64_t a, int64_t b) { return std::min(a + b, kTooManyBytes); }
+
+}  // namespace fanfold::kernels
+
+#endif  // FANFOLD_KERNELS_CORE_PLAN_H_

@@ -1,0 +1,35 @@
+// A dense, row-major array in host memory.
+
+#ifndef FANFOLD_KERNELS_CORE_TENSOR_H_
+#define FANFOLD_KERNELS_CORE_TENSOR_H_
+
+#include <cstddef>
+#include <memory>
+#include <span>
+
+#include "fanfold/dtype.h"
+#include "kernels/core/shape.h"
+
+namespace fanfold::kernels {
+
+// Bytes, and a share in whatever keeps them alive: the pool, or a client's region.
+using Buffer = std::shared_ptr<std::byte>;
+
+struct Tensor {
+  int64_t size() const { return ElementCount(shape); }
+  int64_t byte_count() const { return size() * ElementBytes(dtype); }
+  std::span<std::byte> bytes() const { return {data.get(), static_cast<size_t>(byte_count())}; }
+
+  template <typename T>
+  std::span<T> elements() const {
+    return {reinterpret_cast<T*>(data.get()), static_cast<size_t>(size())};
+  }
+
+  DType dtype = DType::kFloat32;
+  Shape shape;
+  Buffer data;  // Aligned at least to the element's size.
+};
+
+}  // namespace fanfold::kernels
+
+#endif  // FANFOLD_KERNELS_CORE_TENSOR_H_

@@ -1,0 +1,170 @@
+#include "kernels/cpu/cpu_device.h"
+
+#include <oneapi/tbb/global_control.h>
+#include <oneapi/tbb/task_arena.h>
+
+#include <thread>
+
+#include "absl/synchronization/mutex.h"
+#include "base/status.h"
+#include "kernels/cpu/phase.h"
+#include "kernels/cpu/simd.h"
+
+namespace fanfold::kernels {
+
+std::byte* cpu::ThreadWorkspace(int64_t bytes) {
+  struct alignas(64) Line {
+    std::byte bytes[64];
+  };
+  thread_local std::vector<Line> lines;
+  if (lines.size() * sizeof(Line) < bytes) lines.resize(CeilDiv(bytes, sizeof(Line)));
+  return reinterpret_cast<std::byte*>(lines.data());
+}
+
+namespace {
+
+struct CpuExecutable : Executable {
+  cpu::Phases phases;
+};
+
+// A batch in progress. Its tasks are numbered through all phases and launches. A thread takes the
+// next one below `open`; whoever ends a phase's last task opens the next, so no thread ever waits.
+struct Job {
+  explicit Job(Batch given) : batch(std::move(given)), failed(batch.launches.size()) {}
+
+  const CpuExecutable& executable() const {
+    return static_cast<const CpuExecutable&>(*batch.executable);
+  }
+
+  Batch batch;
+  std::vector<std::atomic<bool>> failed;  // By launch.
+  size_t next_phase = 0;
+  int64_t first = 0;  // The open phase's first task.
+  std::atomic<int64_t> open = 0;
+  std::atomic<int> helpers = 0;  // Queued or working.
+  alignas(64) std::atomic<int64_t> taken = 0;
+  std::atomic<int64_t> ended = 0;
+};
+
+class CpuDevice final : public Device {
+ public:
+  // The arena keeps no slot for a caller, and the limit counts one, so `threads` workers remain.
+  explicit CpuDevice(int threads)
+      : threads_(threads),
+        limit_(tbb::global_control::max_allowed_parallelism, threads + 1),
+        arena_(threads, 0) {}
+
+  ~CpuDevice() override {
+    while (enqueued_ > 0) std::this_thread::yield();
+  }
+
+  Description Describe() const override { return {"cpu", cpu::InstructionSet(), threads_}; }
+
+  std::shared_ptr<const Executable> Prepare(Plan plan) const override {
+    auto executable = std::make_shared<CpuExecutable>();
+    for (const Kernel& kernel : plan.kernels) {
+      std::visit([&](const auto& work) { cpu::AppendPhases(work, executable->phases); },
+                 kernel.work);
+    }
+    for (const auto& phase : executable->phases) {
+      executable->scratch_bytes = std::max(executable->scratch_bytes, phase->scratch_bytes);
+      executable->cost += kPhaseCost + phase->cost;
+    }
+    executable->plan = std::move(plan);
+    return executable;
+  }
+
+  void Submit(Batch batch) override {
+    Enqueue([this, job = std::make_shared<Job>(std::move(batch))] { Start(job); });
+  }
+
+  void Join(Batch batch) override { Start(std::make_shared<Job>(std::move(batch))); }
+
+ private:
+  static constexpr double kPhaseCost = 1024;
+
+  // A thread gives its turn to other jobs after about this much work.
+  static constexpr double kTurnCost = 2 * kInlineCost;
+
+  template <typename Work>
+  void Enqueue(Work work) {
+    ++enqueued_;
+    ++waiting_;
+    arena_.enqueue([this, work = std::make_shared<std::optional<Work>>(std::move(work))] {
+      --waiting_;
+      (**work)();
+      work->reset();
+      --enqueued_;
+    });
+  }
+
+  void Start(const std::shared_ptr<Job>& job) {
+    if (OpenNextPhase(job)) Work(job);
+  }
+
+  // False if there was none, and the batch is done.
+  bool OpenNextPhase(const std::shared_ptr<Job>& job) {
+    const cpu::Phases& phases = job->executable().phases;
+    const auto launches = static_cast<int64_t>(job->batch.launches.size());
+    if (job->next_phase == phases.size()) {
+      std::exchange(job->batch.done, nullptr)();
+      return false;
+    }
+    const cpu::Phase& phase = *phases[job->next_phase++];
+    job->first = job->open;
+    job->open += phase.tasks * launches;
+    if (phase.cost * launches <= kInlineCost) return true;
+    const int64_t wanted = std::min<int64_t>(threads_, phase.tasks * launches) - 1;
+    for (int64_t i = job->helpers; i < wanted; ++i) AddHelper(job);
+    return true;
+  }
+
+  void AddHelper(const std::shared_ptr<Job>& job) {
+    ++job->helpers;
+    Enqueue([this, job] {
+      --job->helpers;
+      Work(job);
+    });
+  }
+
+  void Work(const std::shared_ptr<Job>& job) {
+    double spent = 0;
+    for (int64_t task = job->taken; task < job->open;) {
+      if (spent > kTurnCost && waiting_ > job->helpers) return AddHelper(job);
+      if (!job->taken.compare_exchange_weak(task, task + 1)) continue;
+      const int64_t end = job->open;
+      spent += RunTask(*job, task - job->first);
+      if (++job->ended == end && !OpenNextPhase(job)) return;
+      task = job->taken;
+    }
+  }
+
+  // Returns its cost.
+  static double RunTask(Job& job, int64_t index) {
+    const cpu::Phase& phase = *job.executable().phases[job.next_phase - 1];
+    Launch& launch = *job.batch.launches[index / phase.tasks];
+    std::atomic<bool>& failed = job.failed[index / phase.tasks];
+    if (failed) return 0;
+    if (launch.stop != nullptr && *launch.stop) {
+      if (!failed.exchange(true)) launch.status = absl::CancelledError("the request was cancelled");
+      return 0;
+    }
+    const std::optional<cpu::Fault> fault = phase.Run(index % phase.tasks, launch);
+    if (fault && !failed.exchange(true)) {
+      launch.status = base::Invalid(job.executable().plan.labels[fault->origin], ": ", fault->what);
+    }
+    return phase.cost / phase.tasks;
+  }
+
+  const int threads_;
+  const tbb::global_control limit_;
+  tbb::task_arena arena_;
+  std::atomic<int64_t> enqueued_ = 0;  // Waiting or running.
+  std::atomic<int64_t> waiting_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> MakeCpuDevice(int threads) { return std::make_unique<CpuDevice>(threads); }
+
+}  // namespace fanfold::kernels

@@ -1,0 +1,17 @@
+// The CPU: oneTBB threads that run SIMD kernels.
+
+#ifndef FANFOLD_KERNELS_CPU_CPU_DEVICE_H_
+#define FANFOLD_KERNELS_CPU_CPU_DEVICE_H_
+
+#include <memory>
+
+#include "kernels/core/device.h"
+
+namespace fanfold::kernels {
+
+// Destroying it waits for the batches in progress.
+std::unique_ptr<Device> MakeCpuDevice(int threads);
+
+}  // namespace fanfold::kernels
+
+#endif  // FANFOLD_KERNELS_CPU_CPU_DEVICE_H_

@@ -1,0 +1,61 @@
+// How a fused kernel's points are cut into boxes, one for each task, and boxes into tiles.
+// It depends on shapes alone, and so does the order of every sum.
+
+#ifndef FANFOLD_KERNELS_CPU_GRID_H_
+#define FANFOLD_KERNELS_CPU_GRID_H_
+
+#include <cstdint>
+
+#include "kernels/core/plan.h"
+#include "kernels/cpu/simd.h"
+
+namespace fanfold::kernels::cpu {
+
+// A tile is `chunk` steps along the axis `cut`, with all of each later axis: [N,3] has tiles of
+// [96,3], and [N,1024] has tiles of [256].
+struct Tiling {
+  int64_t size() const { return chunk * inner; }
+
+  // Where a tile's elements lie under `strides`. Runs shorter than `shortest` become single
+  // elements.
+  Runs RunsOf(const Shape& extents, const Shape& strides, int64_t shortest) const;
+
+  int cut = 0;
+  int64_t chunk = 1;
+  int64_t inner = 1;  // The elements in one step.
+};
+
+struct Grid {
+  int64_t tasks() const { return ElementCount(counts); }
+
+  // How many boxes fold into each element of a reduction. If several, each leaves partial sums.
+  int64_t Splits(const FusedKernel::Output& output) const;
+
+  // The accumulators that one box needs.
+  int64_t Footprint(const FusedKernel::Output& output) const;
+
+  Tiling tiling;
+  Shape box;     // Its extents; the last one along an axis may be shorter.
+  Shape counts;  // Boxes along each axis.
+
+  // Whether partial sums stay a small share of the tensors, with enough tasks to go round. If not,
+  // reductions along different axes are better done in a pass each.
+  bool economical = true;
+};
+
+Grid PlanGrid(const FusedKernel& kernel, int64_t tile_size);
+
+// The elements of an output.
+int64_t OutputSize(const FusedKernel& kernel, const FusedKernel::Output& output);
+
+// The bytes of all inputs and outputs.
+int64_t TrafficBytes(const FusedKernel& kernel);
+
+// Whether a reduction's tiles are first folded on top of each other, and the result into the
+// accumulators. That turns narrow columns, as in [N,3] to [3], into wide ones.
+bool StacksTiles(const FusedKernel& kernel, const Tiling& tiling,
+                 const FusedKernel::Output& output);
+
+}  // namespace fanfold::kernels::cpu
+
+#endif  // FANFOLD_KERNELS_CPU_GRID_H_

@@ -1,0 +1,157 @@
+// Matrix products, as blocks of the result whose sizes depend on shapes alone.
+
+#include <hwy/targets.h>
+
+#include <algorithm>
+
+#include "kernels/core/arithmetic.h"
+#include "kernels/cpu/gemm.h"
+#include "kernels/cpu/phase.h"
+
+namespace fanfold::kernels::cpu {
+namespace {
+
+void MultiplyIntegers(const Gemm<int64_t>& g) {
+  for (int64_t i = 0; i < g.m; ++i) {
+    for (int64_t p = 0; p < g.k; ++p) {
+      const auto a = Wrapping(g.a[i * g.a_row + p * g.a_column]);
+      for (int64_t j = 0; j < g.n; ++j)
+        g.c[i * g.c_row + j] += a * g.b[p * g.b_row + j * g.b_column];
+    }
+  }
+}
+
+GemmFunctions BestGemm() {
+#if HWY_ARCH_X86_64
+  if ((hwy::SupportedTargets() & HWY_AVX3) != 0) return Avx512Gemm();
+  if ((hwy::SupportedTargets() & HWY_AVX2) != 0) return Avx2Gemm();
+#endif
+  return BaselineGemm();
+}
+
+// If neither stride is 1, as under a broadcast, points the operand at a dense copy.
+template <typename T>
+void MakeUnitStride(const T*& data, int64_t& row, int64_t& column, int64_t rows, int64_t columns,
+                    T* copy) {
+  if (row == 1 || column == 1) return;
+  for (int64_t i = 0; i < rows; ++i) {
+    for (int64_t j = 0; j < columns; ++j) copy[i * columns + j] = data[i * row + j * column];
+  }
+  data = copy;
+  row = columns;
+  column = 1;
+}
+
+template <typename T>
+class MatmulPhase final : public Phase {
+ public:
+  MatmulPhase(MatmulKernel kernel, void (*multiply)(const Gemm<T>&))
+      : kernel_(std::move(kernel)), multiply_(multiply) {
+    FoldBatchIntoRows();
+    const auto [m, n, k] = std::tie(kernel_.m, kernel_.n, kernel_.k);
+    const int64_t matrices = ElementCount(kernel_.batch);
+    cost = static_cast<double>(matrices) *
+           (kCallCost + (m + 8.0) * (n + 8.0) * k * (std::is_integral_v<T> ? 8 : 0.4));
+    // Each block packs its own operands, so small blocks are made only while tasks are scarce.
+    rows_ = m;
+    columns_ = n;
+    const auto blocks = [&] {
+      return matrices * CeilDiv(kernel_.m, rows_) * CeilDiv(kernel_.n, columns_);
+    };
+    while (true) {
+      const int64_t longest = std::max(rows_, columns_);
+      const bool scarce =
+          cost / blocks() > kInlineCost &&
+          (blocks() < 2 ? longest >= 64
+                        : blocks() < 64 && longest > 384 && rows_ * columns_ > 256 * 512);
+      if (longest <= kGemmBlock && !scarce) break;
+      if (rows_ >= columns_) {
+        rows_ = RoundUp(CeilDiv(rows_, 2), 4);
+      } else {
+        columns_ = RoundUp(CeilDiv(columns_, 2), 8);
+      }
+    }
+    blocks_ = blocks();
+    blocks_per_task_ = std::max<int64_t>(1, static_cast<int64_t>(kInlineCost / (cost / blocks_)));
+    tasks = CeilDiv(blocks_, blocks_per_task_);
+  }
+
+  std::optional<Fault> Run(int64_t task, const Launch& launch) const override {
+    const int64_t end = std::min(blocks_, (task + 1) * blocks_per_task_);
+    for (int64_t block = task * blocks_per_task_; block < end; ++block) RunBlock(block, launch);
+    return std::nullopt;
+  }
+
+ private:
+  static constexpr double kCallCost = 2048;
+
+  // [B,M,K] by one [K,N] is [B*M,K] by [K,N].
+  void FoldBatchIntoRows() {
+    Shape& a = kernel_.a.strides;
+    Shape& b = kernel_.b.strides;
+    while (!kernel_.batch.empty() && b.end()[-3] == 0 &&
+           (kernel_.m == 1 || a.end()[-3] == kernel_.m * a.end()[-2])) {
+      a.erase(kernel_.m == 1 ? a.end() - 2 : a.end() - 3);
+      b.erase(b.end() - 3);
+      kernel_.m *= kernel_.batch.back();
+      kernel_.batch.pop_back();
+    }
+  }
+
+  void RunBlock(int64_t block, const Launch& launch) const {
+    const auto& [batch, m, n, k, a, b, c] = kernel_;
+    const int64_t across = CeilDiv(n, columns_);
+    const int64_t down = CeilDiv(m, rows_);
+    const int64_t column = block % across * columns_;
+    const int64_t row = block / across % down * rows_;
+    const int64_t matrix = block / across / down;
+    const int64_t rows = std::min(rows_, m - row);
+    const int64_t columns = std::min(columns_, n - column);
+    const auto* left = reinterpret_cast<const T*>(launch.slots[a.slot]) +
+                       OffsetOf(matrix, batch, a.strides) + row * a.strides.end()[-2];
+    const auto* right = reinterpret_cast<const T*>(launch.slots[b.slot]) +
+                        OffsetOf(matrix, batch, b.strides) + column * b.strides.back();
+    T* out = reinterpret_cast<T*>(launch.slots[c]) + (matrix * m + row) * n + column;
+    for (int64_t i = 0; i < rows; ++i) std::fill_n(out + i * n, columns, T{0});
+
+    const int64_t depth = CeilDiv(k, CeilDiv(k, kGemmDepth));
+    auto* workspace = reinterpret_cast<T*>(
+        ThreadWorkspace((kGemmWorkspace + (rows + columns) * depth) * sizeof(T)));
+    for (int64_t p = 0; p < k; p += depth) {
+      Gemm<T> g{rows,
+                columns,
+                std::min(depth, k - p),
+                left + p * a.strides.back(),
+                a.strides.end()[-2],
+                a.strides.back(),
+                right + p * b.strides.end()[-2],
+                b.strides.end()[-2],
+                b.strides.back(),
+                out,
+                n,
+                workspace};
+      MakeUnitStride(g.a, g.a_row, g.a_column, g.m, g.k, workspace + kGemmWorkspace);
+      MakeUnitStride(g.b, g.b_row, g.b_column, g.k, g.n, workspace + kGemmWorkspace + rows * depth);
+      multiply_(g);
+    }
+  }
+
+  MatmulKernel kernel_;
+  void (*const multiply_)(const Gemm<T>&);
+  int64_t rows_ = 0, columns_ = 0;  // Of a block.
+  int64_t blocks_ = 0, blocks_per_task_ = 1;
+};
+
+}  // namespace
+
+void AppendPhases(const MatmulKernel& kernel, Phases& phases) {
+  if (kernel.a.dtype == DType::kFloat32) {
+    phases.push_back(std::make_unique<MatmulPhase<float>>(kernel, BestGemm().f32));
+  } else if (kernel.a.dtype == DType::kFloat64) {
+    phases.push_back(std::make_unique<MatmulPhase<double>>(kernel, BestGemm().f64));
+  } else {
+    phases.push_back(std::make_unique<MatmulPhase<int64_t>>(kernel, MultiplyIntegers));
+  }
+}
+
+}  // namespace fanfold::kernels::cpu

@@ -1,0 +1,48 @@
+// The unit of parallel work on the CPU.
+
+#ifndef FANFOLD_KERNELS_CPU_PHASE_H_
+#define FANFOLD_KERNELS_CPU_PHASE_H_
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "kernels/core/device.h"
+
+namespace fanfold::kernels::cpu {
+
+// Why a task could not finish: FailureOf some primitive, and the program's node.
+struct Fault {
+  std::string_view what;
+  int origin;
+};
+
+// Tasks that may run in any order, on any threads. Their number and their results depend on shapes
+// alone. A kernel is one phase or several, each starting when the one before has ended.
+class Phase {
+ public:
+  virtual ~Phase() = default;
+  virtual std::optional<Fault> Run(int64_t task, const Launch& launch) const = 0;
+
+  int64_t tasks = 1;
+  int64_t scratch_bytes = 0;  // Of Launch::scratch, which lasts from phase to phase of a kernel.
+  double cost = 0;            // As Executable::cost.
+};
+
+using Phases = std::vector<std::unique_ptr<const Phase>>;
+
+// Each appends a kernel's phases.
+void AppendPhases(const FusedKernel& kernel, Phases& phases);
+void AppendPhases(const MatmulKernel& kernel, Phases& phases);
+void AppendPhases(const GatherKernel& kernel, Phases& phases);
+void AppendPhases(const ScatterKernel& kernel, Phases& phases);
+
+// Memory of the calling thread, aligned to a cache line and valid until its next call. Tasks ask
+// for no more than about a megabyte, whatever the tensors' sizes.
+std::byte* ThreadWorkspace(int64_t bytes);
+
+}  // namespace fanfold::kernels::cpu
+
+#endif  // FANFOLD_KERNELS_CPU_PHASE_H_

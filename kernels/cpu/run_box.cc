@@ -1,0 +1,271 @@
+// The interpreter: walks one box tile by tile.
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/cpu/tile_program.h"
+
+namespace fanfold::kernels::cpu {
+namespace {
+
+class BoxRunner {
+ public:
+  BoxRunner(const TileProgram& program, int64_t task, const Launch& launch)
+      : program_(program),
+        tiling_(program.grid.tiling),
+        launch_(launch),
+        workspace_(ThreadWorkspace(program.workspace_bytes)),
+        origin_(program.extents.size()),
+        extents_(program.extents.size()),
+        operands_(program.accesses.size()),
+        values_(program.registers.size()),
+        sum_strides_(program.reductions.size()) {
+    const Grid& grid = program.grid;
+    for (size_t axis = extents_.size(); axis-- > 0; task /= grid.counts[axis]) {
+      origin_[axis] = task % grid.counts[axis] * grid.box[axis];
+      extents_[axis] = std::min(grid.box[axis], program.extents[axis] - origin_[axis]);
+    }
+    for (size_t value = 0; value < values_.size(); ++value) values_[value] = Register(value);
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      const Access& access = program.accesses[i];
+      operands_[i] = {access.slot == Access::kNoSlot ? nullptr : launch.slots[access.slot],
+                      access.strides.data(), Dot(origin_, access.strides)};
+    }
+    // An output that replaces an input is in the cache already, and gains nothing by streaming.
+    for (const TileProgram::Store& store : program.stores) {
+      Operand& output = operands_[store.operand];
+      output.streamed =
+          store.streamed && std::ranges::count(operands_, output.base, &Operand::base) == 1;
+    }
+  }
+
+  std::optional<Fault> Run() {
+    for (size_t i = 0; i < program_.reductions.size(); ++i)
+      StartSums(program_.reductions[i], sum_strides_[i]);
+    static const Runs kRepeated{0, 0, {0}};
+    for (const TileProgram::Constant& constant : program_.constants) {
+      constant.fill(reinterpret_cast<const std::byte*>(&constant.element), kRepeated, kStrip,
+                    values_[constant.value]);
+    }
+    for (const TileProgram::Load& load : program_.loads) {
+      if (load.mode == TileProgram::Load::Mode::kUniform) LoadTile(load, kStrip);
+    }
+    if (!Compute(program_.invariants, kStrip) || !WalkBox()) return fault_;
+    for (const TileProgram::Reduction& reduction : program_.reductions) WriteSums(reduction);
+    if (std::ranges::any_of(operands_, &Operand::streamed)) FinishStreaming();
+    return std::nullopt;
+  }
+
+ private:
+  // A tensor, or a reduction's accumulators.
+  struct Operand {
+    std::byte* base = nullptr;
+    const int64_t* strides = nullptr;
+    int64_t offset = 0;  // Of the current tile, in elements.
+    int64_t step = 0;    // To the next tile of the row.
+
+    // What an input's register holds, so that a repeating tile is gathered once.
+    int64_t held_offset = -1, held_count = 0;
+    bool streamed = false;
+  };
+
+  static int64_t Dot(const Shape& a, const Shape& b) {
+    int64_t sum = 0;
+    for (size_t axis = 0; axis < a.size(); ++axis) sum += a[axis] * b[axis];
+    return sum;
+  }
+
+  std::byte* Register(size_t value) const { return workspace_ + program_.registers[value]; }
+
+  void Move(int axis, int64_t steps) {
+    for (Operand& operand : operands_) operand.offset += steps * operand.strides[axis];
+  }
+
+  void StartSums(const TileProgram::Reduction& reduction, Shape& strides) {
+    strides = program_.accesses[reduction.operand].strides;
+    int64_t count = 1;
+    for (size_t axis = strides.size(); axis-- > 0;) {
+      if (strides[axis] != 0) strides[axis] = std::exchange(count, count * extents_[axis]);
+    }
+    operands_[reduction.operand] = {workspace_ + reduction.sums_offset, strides.data()};
+    ResetSums(reduction.op, reduction.dtype, count, workspace_ + reduction.sums_offset);
+  }
+
+  // The outermost axis that divides into strands with little left over, or -1.
+  int StrandAxis() const {
+    if (!program_.folds_in_place) return -1;
+    const bool stacks = std::ranges::any_of(program_.reductions,
+                                            [](const auto& r) { return r.unstack != nullptr; });
+    for (int axis = stacks ? tiling_.cut : 0; axis <= tiling_.cut; ++axis) {
+      const int64_t units = extents_[axis] / (axis == tiling_.cut ? tiling_.chunk : 1);
+      if (units >= kStrands && units % kStrands * 4 <= units) return axis;
+    }
+    return -1;
+  }
+
+  bool WalkBox() {
+    for (Operand& operand : operands_) operand.step = operand.strides[tiling_.cut] * tiling_.chunk;
+    Shape extents = extents_;
+    if (const int axis = StrandAxis(); axis >= 0) {
+      const int64_t unit = axis == tiling_.cut ? tiling_.chunk : 1;
+      strand_axis_ = axis;
+      strand_length_ = extents[axis] = extents[axis] / (kStrands * unit) * unit;
+      if (!Walk(extents, 0)) return false;
+      Move(axis, kStrands * strand_length_);
+      extents[axis] = extents_[axis] - kStrands * std::exchange(strand_length_, 0);
+      if (extents[axis] == 0) return true;
+    }
+    return Walk(extents, 0);
+  }
+
+  // Leaves the operands where it found them.
+  bool Walk(const Shape& extents, int axis) {
+    if (axis == tiling_.cut) return WalkRow(extents[axis]);
+    for (int64_t i = 0; i < extents[axis]; ++i) {
+      if (!Walk(extents, axis + 1)) return false;
+      Move(axis, i + 1 < extents[axis] ? 1 : -i);
+    }
+    return true;
+  }
+
+  bool WalkRow(int64_t extent) {
+    const int64_t stacked = std::min(extent, tiling_.chunk) * tiling_.inner;
+    for (const TileProgram::Reduction& r : program_.reductions) {
+      if (r.unstack != nullptr) ResetSums(r.op, r.dtype, stacked, workspace_ + r.stack_offset);
+    }
+    for (int64_t done = 0;; done += tiling_.chunk) {
+      if (!RunTile(std::min(tiling_.chunk, extent - done) * tiling_.inner)) return false;
+      if (done + tiling_.chunk >= extent) {
+        if (done > 0) Move(tiling_.cut, -done);
+        break;
+      }
+      for (Operand& operand : operands_) operand.offset += operand.step;
+    }
+    for (const TileProgram::Reduction& r : program_.reductions) {
+      if (r.unstack != nullptr)
+        r.unstack(workspace_ + r.stack_offset, stacked, r.runs, {}, At(r.operand, 8));
+    }
+    return true;
+  }
+
+  std::byte* At(int operand, int64_t element_bytes) const {
+    return operands_[operand].base + operands_[operand].offset * element_bytes;
+  }
+
+  bool RunTile(int64_t count) {
+    for (const TileProgram::Load& load : program_.loads) LoadTile(load, count);
+    for (const TileProgram::Store& store : program_.stores) {
+      if (!store.direct || operands_[store.operand].streamed) continue;
+      values_[store.value] =
+          count % kStrip == 0 ? At(store.operand, store.element_bytes) : Register(store.value);
+    }
+    if (!Compute(program_.computes, count)) return false;
+    for (const TileProgram::Store& store : program_.stores) {
+      std::byte* destination = At(store.operand, store.element_bytes);
+      if (operands_[store.operand].streamed) {
+        program_.stream(values_[store.value], count * store.element_bytes, destination);
+      } else if (destination != values_[store.value]) {
+        std::memcpy(destination, values_[store.value], count * store.element_bytes);
+      }
+    }
+    for (const TileProgram::Reduction& r : program_.reductions) {
+      Strands strands;
+      if (strand_length_ > 0) {
+        strands = {kStrands,
+                   strand_length_ * operands_[program_.loads[0].operand].strides[strand_axis_],
+                   strand_length_ * operands_[r.operand].strides[strand_axis_]};
+      }
+      if (r.unstack != nullptr) {
+        r.fold(values_[r.value], count, Contiguous(), strands, workspace_ + r.stack_offset);
+      } else {
+        r.fold(values_[r.value], count, r.runs, strands, At(r.operand, 8));
+      }
+    }
+    return true;
+  }
+
+  void LoadTile(const TileProgram::Load& load, int64_t count) {
+    using Mode = TileProgram::Load::Mode;
+    Operand& input = operands_[load.operand];
+    if (load.mode == Mode::kInPlace) {
+      // Steps read whole strips, which at the tensor's end are not all there.
+      const bool inside =
+          input.offset + RoundUp(count, kStrip) <= load.tensor_size || program_.folds_in_place;
+      values_[load.value] = inside ? At(load.operand, load.element_bytes) : Register(load.value);
+      if (inside) return;
+    }
+    if (load.mode == Mode::kUniform) count = kStrip;
+    if (input.offset == input.held_offset && count <= input.held_count) return;
+    input.held_offset = input.offset;
+    input.held_count = count;
+    if (load.mode != Mode::kIota)
+      return load.gather(At(load.operand, load.element_bytes), load.runs, count,
+                         values_[load.value]);
+    auto* out = reinterpret_cast<int64_t*>(values_[load.value]);
+    const int64_t length = load.runs.length == 0 ? count : load.runs.length;
+    for (int64_t run = 0; run * length < count; ++run) {
+      for (int64_t i = 0; i < length; ++i)
+        *out++ = input.offset + load.runs.starts[run] + i * load.runs.stride;
+    }
+  }
+
+  bool Compute(const std::vector<TileProgram::Compute>& computes, int64_t count) {
+    std::byte* const* values = values_.data();
+    for (const TileProgram::Compute& compute : computes) {
+      if (compute.step.function(compute.step, values, compute.uniform ? kStrip : count)) continue;
+      fault_ = compute.fault;
+      return false;
+    }
+    return true;
+  }
+
+  // To the output, or to this box's split of the partial sums.
+  void WriteSums(const TileProgram::Reduction& reduction) {
+    const Access& output = program_.accesses[reduction.operand];
+    int64_t split = 0;
+    int64_t length = 1;  // Of the runs that are contiguous in the output.
+    Shape runs(extents_.size(), 1);
+    for (size_t axis = 0; axis < extents_.size(); ++axis) {
+      if (output.strides[axis] == 0)
+        split = split * program_.grid.counts[axis] + origin_[axis] / program_.grid.box[axis];
+    }
+    for (size_t axis = extents_.size(); axis-- > 0;) {
+      if (output.strides[axis] == length) {
+        length *= extents_[axis];
+      } else if (output.strides[axis] != 0) {
+        runs[axis] = extents_[axis];
+      }
+    }
+    const bool partial = reduction.splits > 1;
+    const int64_t bytes = partial ? 8 : ElementBytes(output.dtype);
+    std::byte* base = partial
+                          ? launch_.scratch + reduction.scratch_offset + split * reduction.size * 8
+                          : launch_.slots[output.slot];
+    base += Dot(origin_, output.strides) * bytes;
+    for (int64_t run = 0, count = ElementCount(runs); run < count; ++run) {
+      reduction.round(workspace_ + reduction.sums_offset + run * length * 8, length,
+                      partial ? 1 : reduction.divisor,
+                      base + OffsetOf(run, runs, output.strides) * bytes);
+    }
+  }
+
+  const TileProgram& program_;
+  const Tiling tiling_;
+  const Launch& launch_;
+  std::byte* const workspace_;
+  Shape origin_, extents_;
+  absl::InlinedVector<Operand, 12> operands_;
+  absl::InlinedVector<std::byte*, 32> values_;
+  absl::InlinedVector<Shape, 2> sum_strides_;
+  int strand_axis_ = 0;
+  int64_t strand_length_ = 0;  // 0 while tiles go one at a time.
+  Fault fault_{};
+};
+
+}  // namespace
+
+std::optional<Fault> RunBox(const TileProgram& program, int64_t task, const Launch& launch) {
+  return BoxRunner(program, task, launch).Run();
+}
+
+}  // namespace fanfold::kernels::cpu

@@ -1,0 +1,104 @@
+// A fused kernel as the loops to run on each tile, with a place in the thread's workspace for each
+// value and accumulator.
+
+#ifndef FANFOLD_KERNELS_CPU_TILE_PROGRAM_H_
+#define FANFOLD_KERNELS_CPU_TILE_PROGRAM_H_
+
+#include <vector>
+
+#include "kernels/cpu/grid.h"
+#include "kernels/cpu/phase.h"
+#include "kernels/cpu/simd.h"
+
+namespace fanfold::kernels::cpu {
+
+// An "operand" indexes `accesses`, and a "value" the kernel's code.
+struct TileProgram {
+  struct Load {
+    enum class Mode : uint8_t {
+      kInPlace,  // The tile is contiguous in the tensor, and is read there.
+      kUniform,  // One element serves the whole tile.
+      kGathered,
+      kIota,
+    };
+
+    Mode mode = Mode::kInPlace;
+    int operand = 0, value = 0;
+    int64_t element_bytes = 0;
+    int64_t tensor_size = 0;
+    Runs runs;
+    GatherFunction gather = nullptr;
+  };
+
+  struct Constant {
+    int value = 0;
+    int64_t element = 0;  // In its dtype, in the first bytes.
+    GatherFunction fill = nullptr;
+  };
+
+  struct Compute {
+    Step step;
+    bool uniform = false;
+    Fault fault;
+  };
+
+  struct Store {
+    int operand = 0, value = 0;
+    int64_t element_bytes = 0;
+    bool direct = false;  // The value's step may write whole strips straight to the tensor.
+    bool streamed = false;
+  };
+
+  struct Reduction {
+    int operand = 0, value = 0;
+    Primitive op = Primitive::kSum;
+    DType dtype = DType::kFloat32;  // The result's.
+    double divisor = 1;
+    Runs runs;
+    FoldFunction fold = nullptr;
+    RoundFunction round = nullptr;
+    int64_t sums_offset = 0;
+
+    // See StacksTiles. Set, it is `fold` that stacks tiles, and this that folds the stack.
+    FoldFunction unstack = nullptr;
+    int64_t stack_offset = 0;
+
+    // With several splits, each has `size` partial sums in the scratch, and `round` only copies.
+    int64_t size = 0, splits = 1;
+    int64_t scratch_offset = 0;
+  };
+
+  Shape extents;
+  Grid grid;
+  std::vector<Access> accesses;    // Inputs, then outputs.
+  std::vector<int64_t> registers;  // By value: an offset in the workspace.
+  std::vector<Constant> constants;
+  std::vector<Load> loads;
+  std::vector<Compute> invariants;  // The same for every tile, and so run once.
+  std::vector<Compute> computes;
+  std::vector<Store> stores;
+  std::vector<Reduction> reductions;
+  StreamFunction stream = nullptr;
+
+  // The kernel only folds one tensor where it lies, so tiles need no padding and can go in strands.
+  bool folds_in_place = false;
+
+  int64_t workspace_bytes = 0;
+  int64_t scratch_bytes = 0;
+  double cost_per_element = 0;
+};
+
+TileProgram LowerToTiles(FusedKernel kernel);
+
+// Runs one box of the grid.
+std::optional<Fault> RunBox(const TileProgram& program, int64_t task, const Launch& launch);
+
+// The layout of a tile that is one run.
+inline const Runs& Contiguous() {
+  static const Runs kRuns{0, 1, {0}};
+  return kRuns;
+}
+
+}  // namespace fanfold::kernels::cpu
+
+#endif  // FANFOLD_KERNELS_CPU_TILE_PROGRAM_H_

@@ -1,0 +1,68 @@
+#include "kernels/ops/call.h"
+
+#include "kernels/core/scalar.h"
+#include "kernels/ops/trace.h"
+
+namespace fanfold::kernels {
+
+Graph& Call::graph() const { return trace().graph(); }
+Value Call::FailWith(absl::Status status) const { return trace().Fail(std::move(status)); }
+bool Call::failed() const { return !trace().status().ok(); }
+
+Value Call::Wrap(TermId term, std::optional<DType> dtype) const {
+  return trace().Wrap(term, dtype.value_or(operands_[0].dtype()));
+}
+
+Value Call::List(const Shape& values) const {
+  return Wrap(graph().Integers(values, DType::kInt64, {static_cast<int64_t>(values.size())}),
+              DType::kInt64);
+}
+
+Value Call::Setting(std::string_view name, double fallback, Argument::Setting allowed) const {
+  for (size_t i = 0; i < attributes_.size(); ++i) {
+    if (attributes_[i].name != name) continue;
+    allowed.attribute = static_cast<int>(i);
+    return Wrap(graph().AddArgument({std::move(allowed), DType::kFloat64}, {}), DType::kFloat64);
+  }
+  return Wrap(graph().Scalar(fallback, DType::kFloat64), DType::kFloat64);
+}
+
+DType Call::GetDType(std::optional<DType> fallback) const {
+  if (fallback && Find<std::string>("dtype") == nullptr) return *fallback;
+  const absl::StatusOr<DType> dtype = base::ParseDType(Require<std::string>("dtype"));
+  if (!dtype.ok()) FailWith(dtype.status());
+  return dtype.value_or(DType::kFloat32);
+}
+
+int Call::Axis(int64_t axis, int rank) const {
+  if (axis >= -rank && axis < rank) return static_cast<int>(axis < 0 ? axis + rank : axis);
+  Fail("axis ", axis, " is out of range for shape ", FormatShape(operands_[0].shape()));
+  return 0;
+}
+
+bool Call::CheckShape(const Shape& shape) const {
+  if (const auto count = base::CheckedElementCount(shape); !count.ok()) FailWith(count.status());
+  return !failed();
+}
+
+Shape Call::BroadcastShape() const {
+  Shape shape;
+  for (Value operand : operands_) {
+    absl::StatusOr<Shape> wider = BroadcastShapes(shape, operand.shape());
+    if (!wider.ok()) FailWith(wider.status());
+    shape = std::move(wider).value_or(Shape());
+  }
+  return CheckShape(shape) ? shape : Shape();
+}
+
+Value Call::Elementwise(Primitive primitive, const Values& operands) const {
+  const Call checked(*op_, operands, {});
+  checked.BroadcastShape();
+  if (failed()) return operands[0];
+  TermIds terms;
+  for (Value operand : operands) terms.push_back(operand.term());
+  const DType dtype = IsComparison(primitive) ? DType::kBool : operands.back().dtype();
+  return Wrap(graph().Elementwise(primitive, ComputeDType(dtype), terms), dtype);
+}
+
+}  // namespace fanfold::kernels

@@ -1,0 +1,98 @@
+#include "kernels/ops/fold.h"
+
+#include "kernels/core/arithmetic.h"
+#include "kernels/core/scalar.h"
+
+namespace fanfold::kernels {
+namespace {
+
+// The element of `shape` that element `index` of `wider` broadcasts from, or reduces to.
+int64_t BroadcastIndex(int64_t index, const Shape& wider, const Shape& shape) {
+  const Shape padded = PadToRank(shape, wider.size());
+  Shape strides = DenseStrides(padded);
+  for (size_t axis = 0; axis < padded.size(); ++axis) {
+    if (padded[axis] == 1) strides[axis] = 0;
+  }
+  return OffsetOf(index, wider, strides);
+}
+
+std::optional<int64_t> FoldBinary(Primitive op, int64_t a, int64_t b) {
+  return VisitBinary(op, [&]<Primitive P>() -> std::optional<int64_t> {
+    if (!InDomain<P>(a, b)) return std::nullopt;
+    return EvaluateBinary<P>(a, b);
+  });
+}
+
+int64_t FoldReduction(const Term& term, const Term& x, int64_t index) {
+  const Primitive step =
+      term.op == Primitive::kSum
+          ? Primitive::kAdd
+          : (term.op == Primitive::kMax ? Primitive::kMaximum : Primitive::kMinimum);
+  std::optional<int64_t> result;
+  for (int64_t i = 0; i < x.size(); ++i) {
+    if (BroadcastIndex(i, x.shape, term.shape) != index) continue;
+    result = result ? FoldBinary(step, *result, x.data[i]) : x.data[i];
+  }
+  return result.value_or(0);
+}
+
+std::optional<int64_t> FoldElement(const Graph& graph, const Term& term, int64_t index) {
+  using enum Primitive;
+  const Term& x = graph[term.operands[0]];
+  const auto operand = [&](int i) {
+    const Term& source = graph[term.operands[i]];
+    return source.data[BroadcastIndex(index, term.shape, source.shape)];
+  };
+  if (IsReduction(term.op)) return FoldReduction(term, x, index);
+  switch (term.op) {
+    case kReshape:
+      return x.data[index];
+    case kTranspose: {
+      const Shape dense = DenseStrides(x.shape);
+      Shape strides;
+      for (int64_t axis : term.data) strides.push_back(dense[axis]);
+      return x.data[OffsetOf(index, term.shape, strides)];
+    }
+    case kGather: {
+      const int64_t width = term.shape[1];
+      return x.data[graph[term.operands[1]].data[index / width] * width + index % width];
+    }
+    case kBroadcast:
+    case kCast:
+      return operand(0);
+    case kNeg:
+      return EvaluateUnary<kNeg>(operand(0));
+    case kAbs:
+      return EvaluateUnary<kAbs>(operand(0));
+    case kSelect:
+      return operand(operand(0) != 0 ? 1 : 2);
+    case kMatmul:
+    case kScatterAdd:
+      return std::nullopt;
+    default:
+      return FoldBinary(term.op, operand(0), operand(1));
+  }
+}
+
+}  // namespace
+
+std::optional<Shape> FoldIntegers(const Graph& graph, const Term& term) {
+  if (IsLeaf(term.op) || IsFloat(term.dtype) || term.size() == 0 ||
+      term.size() > Graph::kLargestFolded) {
+    return std::nullopt;
+  }
+  for (TermId operand : term.operands) {
+    if (graph[operand].op != Primitive::kConstant || IsFloat(graph[operand].dtype))
+      return std::nullopt;
+  }
+  Shape values;
+  for (int64_t i = 0; i < term.size(); ++i) {
+    const std::optional<int64_t> value = FoldElement(graph, term, i);
+    if (!value) return std::nullopt;
+    values.push_back(VisitDType(
+        term.dtype, [&]<typename T>(T) { return Convert<int64_t>(Convert<T>(*value)); }));
+  }
+  return values;
+}
+
+}  // namespace fanfold::kernels

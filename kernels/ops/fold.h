@@ -1,0 +1,18 @@
+// Shape arithmetic at compile time.
+
+#ifndef FANFOLD_KERNELS_OPS_FOLD_H_
+#define FANFOLD_KERNELS_OPS_FOLD_H_
+
+#include <optional>
+
+#include "kernels/ops/graph.h"
+
+namespace fanfold::kernels {
+
+// The elements of a small integer term whose operands are all integer constants. Nothing for any
+// other term, or for one that would fail, which is left to fail when it runs.
+std::optional<Shape> FoldIntegers(const Graph& graph, const Term& term);
+
+}  // namespace fanfold::kernels
+
+#endif  // FANFOLD_KERNELS_OPS_FOLD_H_

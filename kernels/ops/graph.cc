@@ -1,0 +1,230 @@
+#include "kernels/ops/graph.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+#include "absl/hash/hash.h"
+#include "kernels/core/scalar.h"
+#include "kernels/ops/fold.h"
+
+namespace fanfold::kernels {
+namespace {
+
+auto Identity(const Term& term) {
+  return std::tie(term.op, term.dtype, term.shape, term.operands, term.data);
+}
+
+}  // namespace
+
+TermId Graph::Add(Term term) {
+  if (term.size() == 0 && term.op != Primitive::kBroadcast)
+    return Filled(0, term.dtype, term.shape);
+  if (std::optional<Shape> values = FoldIntegers(*this, term)) {
+    term = {Primitive::kConstant, term.dtype, term.shape, {}, *std::move(values)};
+  }
+  if (simplify_) {
+    // Terms whose hashes collide just stay apart.
+    const auto [twin, added] = by_hash_.try_emplace(absl::HashOf(Identity(term)), size());
+    if (!added && Identity(terms_[twin->second]) == Identity(term)) return twin->second;
+  }
+  term.origin = origin_;
+  terms_.push_back(std::move(term));
+  return size() - 1;
+}
+
+TermId Graph::Filled(double value, DType dtype, const Shape& shape) {
+  return Broadcast(Scalar(value, dtype), shape);
+}
+
+TermId Graph::SkipViews(TermId x) const {
+  while (IsView(terms_[x].op)) x = terms_[x].operands[0];
+  return x;
+}
+
+TermId Graph::Input(int index, DType dtype, const Shape& shape) {
+  return Add({Primitive::kLoad, dtype, shape, {}, {index}});
+}
+
+TermId Graph::AddArgument(Argument argument, const Shape& shape) {
+  if (ElementCount(shape) == 0) return Filled(0, argument.dtype, shape);
+  argument.origin = origin_;
+  arguments_.push_back(std::move(argument));
+  return Input(-static_cast<int>(arguments_.size()), arguments_.back().dtype, shape);
+}
+
+TermId Graph::Scalar(double value, DType dtype) {
+  const int64_t bits =
+      IsFloat(dtype)
+          ? std::bit_cast<int64_t>(value)
+          : VisitDType(dtype, [&]<typename T>(T) { return Convert<int64_t>(Convert<T>(value)); });
+  return Add({Primitive::kConstant, dtype, {}, {}, {dtype == DType::kBool ? bits != 0 : bits}});
+}
+
+TermId Graph::Integers(Shape values, DType dtype, const Shape& shape) {
+  return Add({Primitive::kConstant, dtype, shape, {}, std::move(values)});
+}
+
+TermId Graph::Iota(int64_t count) { return Add({Primitive::kIota, DType::kInt64, {count}}); }
+
+std::optional<Shape> Graph::ConstantIntegers(TermId x) const {
+  if (terms_[x].size() == 0) return Shape();
+  if (terms_[x].op != Primitive::kConstant || IsFloat(terms_[x].dtype)) return std::nullopt;
+  return terms_[x].data;
+}
+
+TermId Graph::Elementwise(Primitive op, DType dtype, const TermIds& operands) {
+  Shape shape;
+  for (TermId operand : operands) shape = *BroadcastShapes(shape, terms_[operand].shape);
+  // Broadcasting after the arithmetic leaves the least to compute, and to store if it must be
+  // stored.
+  TermIds sources = operands;
+  Shape source_shape;
+  for (TermId& source : sources) {
+    if (simplify_ && ElementCount(shape) > 0 && terms_[source].op == Primitive::kBroadcast) {
+      source = terms_[source].operands[0];
+    }
+    source_shape = *BroadcastShapes(source_shape, terms_[source].shape);
+  }
+  return Broadcast(Add({op, dtype, source_shape, sources}), shape);
+}
+
+TermId Graph::Cast(TermId x, DType dtype) {
+  const DType from = terms_[x].dtype;
+  if (from == dtype) return x;
+  if (dtype == DType::kBool) return Elementwise(Primitive::kNotEqual, dtype, {x, Scalar(0, from)});
+  return Elementwise(Primitive::kCast, dtype, {x});
+}
+
+TermId Graph::Copy(TermId x) {
+  return Add({Primitive::kCast, terms_[x].dtype, terms_[x].shape, {x}});
+}
+
+TermId Graph::AddN(std::span<const TermId> addends) {
+  const DType dtype = terms_[addends[0]].dtype;
+  Shape shape;
+  TermIds level;
+  for (TermId addend : addends) {
+    shape = *BroadcastShapes(shape, terms_[addend].shape);
+    const Term& source = terms_[SkipViews(addend)];
+    const bool zero = source.op == Primitive::kConstant && source.data == Shape{0};
+    if (!zero || !simplify_) level.push_back(addend);
+  }
+  if (level.empty() || ElementCount(shape) == 0) return Filled(0, dtype, shape);
+  if (!IsFloat(dtype)) {
+    TermId sum = level[0];
+    for (size_t i = 1; i < level.size(); ++i)
+      sum = Elementwise(Primitive::kAdd, dtype, {sum, level[i]});
+    return Broadcast(sum, shape);
+  }
+  while (level.size() > kMaxAddends) {
+    TermIds sums;
+    for (size_t i = 0; i < level.size(); i += kMaxAddends) {
+      const TermIds group(level.begin() + i,
+                          level.begin() + std::min(i + kMaxAddends, level.size()));
+      sums.push_back(Elementwise(Primitive::kAddN, DType::kFloat64, group));
+    }
+    level = sums;
+  }
+  return Broadcast(Elementwise(Primitive::kAddN, dtype, level), shape);
+}
+
+TermId Graph::Narrow(TermId x, DType dtype) {
+  if (!IsHalf(dtype)) return x;
+  std::vector<TermId> views;
+  TermId source = x;
+  for (; IsView(terms_[source].op); source = terms_[source].operands[0]) views.push_back(source);
+  Term term = terms_[source];
+  if (term.op == Primitive::kCast && terms_[term.operands[0]].dtype == dtype) {
+    source = term.operands[0];
+  } else if (IsReduction(term.op) || term.op == Primitive::kAddN ||
+             term.op == Primitive::kScatterAdd) {
+    term.dtype = dtype;
+    source = Add(term);
+  } else {
+    return Cast(x, dtype);
+  }
+  for (auto view = views.rbegin(); view != views.rend(); ++view) {
+    term = terms_[*view];
+    term.dtype = dtype;
+    term.operands = {source};
+    source = Add(term);
+  }
+  return source;
+}
+
+TermId Graph::Broadcast(TermId x, const Shape& shape) {
+  const Term& term = terms_[x];
+  if (term.shape == shape) return x;
+  if (term.op == Primitive::kBroadcast) return Broadcast(term.operands[0], shape);
+  if (term.size() == ElementCount(shape)) return Reshape(x, shape);
+  return Add({Primitive::kBroadcast, term.dtype, shape, {x}});
+}
+
+TermId Graph::Reshape(TermId x, const Shape& shape) {
+  const Term& term = terms_[x];
+  if (term.shape == shape) return x;
+  if (term.op == Primitive::kReshape) return Reshape(term.operands[0], shape);
+  if (term.op == Primitive::kBroadcast && terms_[term.operands[0]].size() == 1) {
+    return Broadcast(Reshape(term.operands[0], {}), shape);
+  }
+  return Add({Primitive::kReshape, term.dtype, shape, {x}});
+}
+
+TermId Graph::Transpose(TermId x, const Shape& permutation) {
+  const Term& term = terms_[x];
+  Shape shape;
+  Shape moved;  // The axes that hold more than one element, in their new order.
+  for (int64_t axis : permutation) {
+    shape.push_back(term.shape[axis]);
+    if (term.shape[axis] != 1) moved.push_back(axis);
+  }
+  if (std::is_sorted(moved.begin(), moved.end())) return Reshape(x, shape);
+  if (term.op != Primitive::kTranspose)
+    return Add({Primitive::kTranspose, term.dtype, shape, {x}, permutation});
+  Shape composed;
+  for (int64_t axis : permutation) composed.push_back(term.data[axis]);
+  return Transpose(term.operands[0], composed);
+}
+
+TermId Graph::Reduce(Primitive op, TermId x, const Shape& shape) {
+  const Term& term = terms_[x];
+  if (term.shape == shape) return x;
+  if (term.size() == 0) {
+    using Limits = std::numeric_limits<double>;
+    const double extreme = op == Primitive::kMax ? -Limits::infinity() : Limits::infinity();
+    return Filled(
+        op == Primitive::kSum ? 0 : (op == Primitive::kMean ? Limits::quiet_NaN() : extreme),
+        term.dtype, shape);
+  }
+  return Add({op, term.dtype, shape, {ElementBytes(term.dtype) == 1 ? Cast(x, DType::kInt32) : x}});
+}
+
+TermId Graph::Matmul(TermId a, TermId b) {
+  Shape shape = terms_[a].shape;
+  const int64_t depth = std::exchange(shape.back(), terms_[b].shape.back());
+  if (depth == 0) return Filled(0, terms_[a].dtype, shape);
+  return Add({Primitive::kMatmul, terms_[a].dtype, shape, {a, b}});
+}
+
+TermId Graph::Gather(TermId table, TermId indices) {
+  const Term& term = terms_[table];
+  // Converting only the chosen rows spares a pass over the whole table.
+  const Term& source = term.op == Primitive::kReshape ? terms_[term.operands[0]] : term;
+  if (source.op == Primitive::kCast && IsHalf(terms_[source.operands[0]].dtype) &&
+      terms_[source.operands[0]].op == Primitive::kLoad) {
+    return Cast(Gather(Reshape(source.operands[0], term.shape), indices), term.dtype);
+  }
+  const Shape shape = {terms_[indices].size(), term.shape[1]};
+  return Add({Primitive::kGather, term.dtype, shape, {table, indices}});
+}
+
+TermId Graph::ScatterAdd(TermId table, TermId indices, TermId updates) {
+  if (terms_[updates].size() == 0) return table;
+  return Add({Primitive::kScatterAdd,
+              terms_[table].dtype,
+              terms_[table].shape,
+              {table, indices, updates}});
+}
+
+}  // namespace fanfold::kernels

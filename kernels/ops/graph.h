@@ -1,0 +1,101 @@
+// The graph of primitives that ops' formulas write, simplified as it is built.
+
+#ifndef FANFOLD_KERNELS_OPS_GRAPH_H_
+#define FANFOLD_KERNELS_OPS_GRAPH_H_
+
+#include <deque>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/inlined_vector.h"
+#include "kernels/core/plan.h"
+
+namespace fanfold::kernels {
+
+// An index into a Graph. A term's operands always come before it.
+using TermId = int;
+using TermIds = absl::InlinedVector<TermId, 4>;
+
+struct Term {
+  int64_t size() const { return ElementCount(shape); }
+
+  Primitive op = Primitive::kLoad;
+  DType dtype = DType::kFloat32;
+  Shape shape;
+  TermIds operands;
+
+  // kLoad: {input}, or {-1 - argument}. kConstant: its integers, or the bits of one double.
+  // kTranspose: the permutation.
+  Shape data;
+
+  int origin = -1;  // The first of the program's nodes that needed it.
+};
+
+// Callers check shapes and dtypes; the graph assumes them. Integer constants are always folded,
+// since shapes depend on them, and so are empty tensors, which no kernel then meets.
+class Graph {
+ public:
+  // Constants of more elements are computed by kernels.
+  static constexpr int64_t kLargestFolded = 256;
+
+  // With `simplify`, equal terms are shared and zeros are dropped from sums.
+  explicit Graph(bool simplify) : simplify_(simplify) {}
+
+  // The reference stays valid as the graph grows.
+  const Term& operator[](TermId id) const { return terms_[id]; }
+  int size() const { return static_cast<int>(terms_.size()); }
+  const std::vector<Argument>& arguments() const { return arguments_; }
+
+  // The program's node that new terms belong to.
+  int origin() const { return origin_; }
+  void set_origin(int origin) { origin_ = origin; }
+
+  TermId Input(int index, DType dtype, const Shape& shape);
+  TermId AddArgument(Argument argument, const Shape& shape);
+  TermId Scalar(double value, DType dtype);
+  TermId Integers(Shape values, DType dtype, const Shape& shape);
+  TermId Iota(int64_t count);
+
+  // `dtype` is the result's.
+  TermId Elementwise(Primitive op, DType dtype, const TermIds& operands);
+  TermId Cast(TermId x, DType dtype);
+  TermId AddN(std::span<const TermId> addends);
+
+  // A cast that is never simplified away: a term with memory of its own.
+  TermId Copy(TermId x);
+
+  // Rounds a float32 intermediate to 16 bits. A sum is rounded straight from its accumulator.
+  TermId Narrow(TermId x, DType dtype);
+
+  TermId Broadcast(TermId x, const Shape& shape);
+  TermId Reshape(TermId x, const Shape& shape);
+  TermId Transpose(TermId x, const Shape& permutation);
+
+  // `shape` has x's rank, and 1 on each reduced axis.
+  TermId Reduce(Primitive op, TermId x, const Shape& shape);
+
+  // Operands as in MatmulKernel, with equal batch axes; GatherKernel; and ScatterKernel.
+  TermId Matmul(TermId a, TermId b);
+  TermId Gather(TermId table, TermId indices);
+  TermId ScatterAdd(TermId table, TermId indices, TermId updates);
+
+  // The elements of an integer constant.
+  std::optional<Shape> ConstantIntegers(TermId x) const;
+
+ private:
+  TermId Add(Term term);
+  TermId Filled(double value, DType dtype, const Shape& shape);
+  TermId SkipViews(TermId x) const;
+
+  const bool simplify_;
+  int origin_ = -1;
+  std::deque<Term> terms_;
+  std::vector<Argument> arguments_;
+  absl::flat_hash_map<size_t, TermId> by_hash_;
+};
+
+}  // namespace fanfold::kernels
+
+#endif  // FANFOLD_KERNELS_OPS_GRAPH_H_

@@ -1,0 +1,114 @@
+// Ops that fold axes, or several tensors, into one.
+
+#include <numeric>
+
+#include "kernels/ops/call.h"
+
+namespace fanfold::kernels {
+namespace {
+
+struct Reduction {
+  Shape axes;
+  Shape kept;    // The operand's shape with 1 on each reduced axis.
+  Shape result;  // The same, without those axes unless keepdims.
+  int64_t count = 1;
+};
+
+Reduction DescribeReduction(const Call& c) {
+  const Shape& shape = c[0].shape();
+  Shape all(shape.size());
+  std::iota(all.begin(), all.end(), 0);
+  Reduction reduction{c.Get("axes", all), shape};
+  std::vector<bool> reduced(shape.size());
+  for (int64_t given : reduction.axes) {
+    const int axis = c.Axis(given, c[0].rank());
+    if (!c.failed() && reduced[axis])
+      c.Fail("axes ", FormatShape(reduction.axes), " name axis ", axis, " twice");
+    if (c.failed()) break;
+    reduced[axis] = true;
+    reduction.count *= std::exchange(reduction.kept[axis], 1);
+  }
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (!reduced[axis] || c.Get("keepdims", false))
+      reduction.result.push_back(reduction.kept[axis]);
+  }
+  return reduction;
+}
+
+template <Primitive P>
+Value Reduce(Call& c) {
+  const Reduction reduction = DescribeReduction(c);
+  return c.Wrap(
+      c.graph().Reshape(c.graph().Reduce(P, c[0].term(), reduction.kept), reduction.result));
+}
+
+// Where the sum could overflow, quotients and remainders by the count are summed apart.
+Value IntegerMean(Call& c) {
+  const Reduction reduction = DescribeReduction(c);
+  if (reduction.count == 0)
+    return c.Fail("the mean of no integers is undefined; the shape is ", FormatShape(c[0].shape()));
+  const auto sum = [&](Value x) {
+    return Reshape(ReduceOver("sum", x, reduction.axes), reduction.result);
+  };
+  const Value x = Cast(c[0], DType::kInt64);
+  const Value count = Reshape(c.List({reduction.count}), {});
+  const int64_t bits = 8 * ElementBytes(c[0].dtype());
+  if (bits < 64 && reduction.count <= int64_t{1} << (63 - bits))
+    return Cast(sum(x) / count, c[0].dtype());
+  if (reduction.count > 3'000'000'000)
+    return c.Fail("an int32 or int64 mean is limited to 3e9 elements each");
+  const Value quotients = x / count;
+  const Value remainders = sum(x - quotients * count);
+  const Value floor = sum(quotients) + Apply("floor_div", {remainders, count});
+  const Value inexact = 0 < Apply("floor_mod", {remainders, count});
+  return Cast(Where((floor < 0) & inexact, floor + 1, floor), c[0].dtype());
+}
+
+Value SpreadEvenly(const Call& c, Value g, Value /*y*/, int /*i*/) {
+  return BroadcastTo(Reshape(g, DescribeReduction(c).kept), c[0].shape());
+}
+
+Value SplitAmongTies(const Call& c, Value g, Value y, int /*i*/) {
+  const Reduction reduction = DescribeReduction(c);
+  const Value tied = Equal(c[0], Reshape(y, reduction.kept));
+  const Value ties = ReduceOver("sum", Keep(tied, g.Like(1)), reduction.axes);
+  return Keep(tied, Reshape(g, reduction.kept) / ties);
+}
+
+Value AddN(Call& c) {
+  c.BroadcastShape();
+  if (c.failed()) return c[0];
+  TermIds addends;
+  for (Value operand : c.operands()) addends.push_back(operand.term());
+  return c.Wrap(c.graph().AddN(addends));
+}
+
+}  // namespace
+
+std::vector<Op> ReductionOps() {
+  using enum Primitive;
+  const std::vector<std::string_view> axes = {"axes", "keepdims"};
+  return {
+      {"sum", {"x"}, Domain::kNumbers, axes, Reduce<kSum>, SpreadEvenly},
+      {"mean",
+       {"x"},
+       Domain::kNumbers,
+       axes,
+       [](Call& c) { return IsFloat(c[0].dtype()) ? Reduce<kMean>(c) : IntegerMean(c); },
+       [](const Call& c, Value g, Value y, int i) {
+         return SpreadEvenly(c, g / g.Like(DescribeReduction(c).count), y, i);
+       }},
+      {"max", {"x"}, Domain::kAny, axes, Reduce<kMax>, SplitAmongTies},
+      {"min", {"x"}, Domain::kAny, axes, Reduce<kMin>, SplitAmongTies},
+      {"all", {"x"}, Domain::kBools, axes, Reduce<kMin>},
+      {"any", {"x"}, Domain::kBools, axes, Reduce<kMax>},
+      {"add_n",
+       {"x..."},
+       Domain::kNumbers,
+       {},
+       AddN,
+       [](const Call&, Value g, Value, int) { return g; }},
+  };
+}
+
+}  // namespace fanfold::kernels

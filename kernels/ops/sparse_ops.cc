@@ -1,0 +1,110 @@
+// Ops that read or add to the rows that indices choose.
+
+#include <algorithm>
+
+#include "kernels/ops/call.h"
+
+namespace fanfold::kernels {
+namespace {
+
+// x seen as a table of rows, and the row that each index tuple names.
+struct RowChoice {
+  Shape table;     // {rows, width}
+  Shape selected;  // The shape of what the indices select from x.
+  int64_t count = 0;
+  TermId rows = 0;  // Checked, and so a private copy of what the client sent.
+};
+
+// The last axis of c[1] holds coordinates along the first axes of c[0].
+RowChoice ChooseRows(const Call& c) {
+  const Shape& shape = c[0].shape();
+  const Shape& indices = c[1].shape();
+  if (indices.empty() || indices.back() > c[0].rank()) {
+    c.Fail("indices of shape ", FormatShape(indices), " must end in an axis of at most ",
+           c[0].rank(), " coordinates, to index shape ", FormatShape(shape));
+    return {};
+  }
+  const Shape indexed(shape.begin(), shape.begin() + indices.back());
+  RowChoice choice{{ElementCount(indexed), ElementCount(std::span(shape).subspan(indexed.size()))},
+                   {indices.begin(), indices.end() - 1}};
+  choice.count = ElementCount(choice.selected);
+  choice.selected.insert(choice.selected.end(), shape.begin() + indexed.size(), shape.end());
+  if (choice.count > 0 && choice.table[0] == 0)
+    c.Fail("an index is out of range: shape ", FormatShape(shape), " is empty");
+  if (!c.CheckShape(choice.selected)) return {};
+  const Value checked =
+      c.Elementwise(Primitive::kCheckIndex, {Cast(c[1], DType::kInt64), c.List(indexed)});
+  choice.rows =
+      Reshape(ReduceOver("sum", checked * c.List(DenseStrides(indexed)), {-1}), {choice.count})
+          .term();
+  return choice;
+}
+
+Value GatherNd(Call& c) {
+  const RowChoice choice = ChooseRows(c);
+  if (c.failed()) return c[0];
+  Graph& graph = c.graph();
+  return c.Wrap(graph.Reshape(graph.Gather(graph.Reshape(c[0].term(), choice.table), choice.rows),
+                              choice.selected));
+}
+
+Value ScatterNdAdd(Call& c) {
+  const RowChoice choice = ChooseRows(c);
+  if (c.failed()) return c[0];
+  if (!BroadcastsTo(c[2].shape(), choice.selected)) {
+    return c.Fail("updates of shape ", FormatShape(c[2].shape()), " do not fit the shape ",
+                  FormatShape(choice.selected), " that the indices select");
+  }
+  Graph& graph = c.graph();
+  const TermId updates =
+      graph.Reshape(graph.Broadcast(c[2].term(), choice.selected), {choice.count, choice.table[1]});
+  const TermId sum =
+      graph.ScatterAdd(graph.Reshape(c[0].term(), choice.table), choice.rows, updates);
+  return c.Wrap(graph.Reshape(sum, c[0].shape()));
+}
+
+Value ScatterIntoZeros(const Shape& shape, Value indices, Value updates) {
+  return Apply("scatter_nd_add", {BroadcastTo(updates.Like(0), shape), indices, updates});
+}
+
+// The ids need not be sorted.
+Value SegmentSum(Call& c) {
+  const Shape& shape = c[0].shape();
+  const Shape& ids = c[1].shape();
+  if (ids.size() > shape.size() || !std::equal(ids.begin(), ids.end(), shape.begin())) {
+    return c.Fail("ids of shape ", FormatShape(ids), " must match the first axes of shape ",
+                  FormatShape(shape));
+  }
+  Shape result = {c.Require<int64_t>("num_segments")};
+  result.insert(result.end(), shape.begin() + ids.size(), shape.end());
+  return ScatterIntoZeros(result, Apply("expand_dims", {c[1]}, {{"axis", int64_t{-1}}}), c[0]);
+}
+
+}  // namespace
+
+std::vector<Op> SparseOps() {
+  const Operand indices = {"indices", Operand::Role::kIndex};
+  return {
+      {"gather_nd",
+       {"x", indices},
+       Domain::kAny,
+       {},
+       GatherNd,
+       [](const Call& c, Value g, Value, int) { return ScatterIntoZeros(c[0].shape(), c[1], g); }},
+      {"scatter_nd_add",
+       {"x", indices, "updates"},
+       Domain::kNumbers,
+       {},
+       ScatterNdAdd,
+       [](const Call& c, Value g, Value, int i) {
+         return i == 0 ? g : Apply("gather_nd", {g, c[1]});
+       }},
+      {"segment_sum",
+       {"x", {"ids", Operand::Role::kIndex}},
+       Domain::kNumbers,
+       {"num_segments"},
+       SegmentSum},
+  };
+}
+
+}  // namespace fanfold::kernels

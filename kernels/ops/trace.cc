@@ -1,0 +1,224 @@
+#include "kernels/ops/trace.h"
+
+#include <algorithm>
+
+#include "kernels/core/numbers.h"
+#include "kernels/core/scalar.h"
+
+namespace fanfold::kernels {
+namespace {
+
+using Role = Operand::Role;
+
+absl::Status CheckOperandCount(const Op& op, size_t count) {
+  const std::string_view last = op.operands.back().name;
+  const size_t most = op.operands.size();
+  const size_t least = last.ends_with('?') ? most - 1 : most;
+  if (count >= least && (count <= most || last.ends_with("..."))) return absl::OkStatus();
+  std::string names;
+  for (const Operand& operand : op.operands)
+    names += base::Cat(names.empty() ? "" : ", ", operand.name);
+  return base::Invalid("takes the operands (", names, "), but was given ", count);
+}
+
+absl::Status CheckDomain(Domain domain, DType dtype) {
+  const auto needs = [&](const char* what) {
+    return base::Invalid("needs ", what, ", not ", DTypeName(dtype));
+  };
+  if (domain == Domain::kNumbers && dtype == DType::kBool) return needs("numbers");
+  if (domain == Domain::kFloats && !IsFloat(dtype)) return needs("a float dtype");
+  if (domain == Domain::kBools && dtype != DType::kBool) return needs("bool");
+  return absl::OkStatus();
+}
+
+DType DefaultDType(DType held) { return IsFloat(held) ? DType::kFloat32 : held; }
+
+}  // namespace
+
+DType Value::dtype() const { return (*trace_)[id_].dtype; }
+TermId Value::term() const { return (*trace_)[id_].term; }
+const Shape& Value::shape() const { return trace_->graph()[term()].shape; }
+
+Value Value::Like(double number) const {
+  return trace_->Wrap(trace_->graph().Scalar(number, ComputeDType(dtype())), dtype());
+}
+
+Value Apply(std::string_view op, Values operands, std::vector<Attribute> attributes) {
+  Trace& trace = operands[0].trace();
+  return trace.Apply(*FindOp(op), std::move(operands), std::move(attributes))[0];
+}
+
+bool IsPlainZero(const Tensor& tensor) {
+  return tensor.size() == 1 && tensor.data != nullptr &&
+         std::ranges::all_of(tensor.bytes(), [](std::byte b) { return b == std::byte{0}; });
+}
+
+Trace::Trace(std::span<const Input> inputs, bool simplify) : inputs_(inputs), graph_(simplify) {
+  Wrap(graph_.Scalar(0, DType::kFloat32), DType::kFloat32);  // What Fail returns.
+}
+
+Value Trace::Fail(absl::Status status) {
+  status_.Update(std::move(status));
+  return {this, 0};
+}
+
+Value Trace::Record(Entry entry) {
+  if (size() >= kMaxEntries || graph_.size() >= kMaxEntries) {
+    return Fail(absl::ResourceExhaustedError(base::Cat(
+        "the program and its gradients expand past the limit of ", kMaxEntries, " values")));
+  }
+  entries_.push_back(std::move(entry));
+  return {this, size() - 1};
+}
+
+Value Trace::Wrap(TermId term, DType dtype) { return Record({term, dtype}); }
+
+Value Trace::Alias(Value value) {
+  return Record({.term = value.term(), .dtype = value.dtype(), .same_as = value});
+}
+
+Value Trace::AddInput(int index, bool fold) {
+  const auto& [dtype, shape, data] = inputs_[index].tensor;
+  const bool plain = inputs_[index].kind == Input::Kind::kPlain;
+  TermId term = 0;
+  if (fold && CanFold(inputs_[index].tensor) && (data || ElementCount(shape) == 0)) {
+    const std::vector<int64_t> values = LoadNumbers<int64_t>(inputs_[index].tensor);
+    term = graph_.Integers(Shape(values.begin(), values.end()), dtype, shape);
+  } else if (!plain) {
+    // A bool from outside may be any byte.
+    const TermId stored = graph_.Input(index, dtype == DType::kBool ? DType::kUInt8 : dtype, shape);
+    term = graph_.Cast(stored, ComputeDType(dtype));
+  }
+  return Record({.term = term, .dtype = dtype, .input = index, .plain = plain});
+}
+
+Values Trace::Uses(Value value) const {
+  if (!entries_[value.id()].plain) return {value};
+  const auto found = uses_.find(entries_[value.id()].input);
+  return found == uses_.end() ? Values() : found->second;
+}
+
+Value Trace::Typed(Value value, std::optional<DType> wanted) {
+  const Entry& entry = entries_[value.id()];
+  if (!entry.plain) return value;
+  const DType dtype = wanted.value_or(DefaultDType(entry.dtype));
+  for (Value use : Uses(value)) {
+    if (use.dtype() == dtype) return use;
+  }
+  // A number is a 16-bit tensor's operand as that dtype holds it.
+  const Shape& shape = inputs_[entry.input].tensor.shape;
+  TermId term = graph_.AddArgument({Argument::PlainInput{entry.input}, dtype}, shape);
+  // The argument stays, to check that the constant fits.
+  if (entry.term != 0 && IsInteger(dtype)) term = graph_.Cast(entry.term, dtype);
+  const Value typed = Wrap(graph_.Cast(term, ComputeDType(dtype)), dtype);
+  uses_[entry.input].push_back(typed);
+  return typed;
+}
+
+// Fills of zero are what sums can drop, so those alone are told apart from other plain numbers.
+Value Trace::TypedFill(Value value, DType dtype) {
+  const Entry& entry = entries_[value.id()];
+  if (!entry.plain) return value;
+  zero_tested_.push_back(entry.input);
+  const Value typed = Typed(value, dtype);
+  if (!IsPlainZero(inputs_[entry.input].tensor)) return typed;
+  const TermId zero = graph_.Reshape(graph_.Scalar(0, ComputeDType(dtype)), typed.shape());
+  return Record({.term = zero, .dtype = dtype, .same_as = typed});
+}
+
+void Trace::TypeOperands(const Op& op, Values& operands, const std::vector<Attribute>& attributes) {
+  const auto spec = [&](size_t i) -> const Operand& {
+    return op.operands[std::min(i, op.operands.size() - 1)];
+  };
+  std::optional<DType> given;
+  DType suggested = DType::kBool;  // Floats come first among dtypes, and bool last.
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (spec(i).role != Role::kData) continue;
+    const DType dtype = operands[i].dtype();
+    if (entries_[operands[i].id()].plain) {
+      suggested = std::min(suggested, DefaultDType(dtype));
+    } else if (given.value_or(dtype) != dtype) {
+      Fail(base::Invalid("operands have different dtypes, ", DTypeName(*given), " and ",
+                         DTypeName(dtype), "; cast one"));
+    } else {
+      given = dtype;
+    }
+  }
+  const DType data = given.value_or(op.domain == Domain::kBools ? DType::kBool : suggested);
+  for (size_t i = 0; i < operands.size(); ++i) {
+    Value& operand = operands[i];
+    const auto expect = [&](bool holds, const char* what) {
+      if (!holds)
+        Fail(base::Invalid(spec(i).name, " must be ", what, ", not ", DTypeName(operand.dtype())));
+    };
+    switch (spec(i).role) {
+      case Role::kData:
+        operand = Typed(operand, data);
+        status_.Update(CheckDomain(op.domain, data));
+        break;
+      case Role::kCondition:
+        operand = Typed(operand, DType::kBool);
+        expect(operand.dtype() == DType::kBool, "bool");
+        break;
+      case Role::kIndex:
+      case Role::kShape:
+        operand = Typed(operand, DType::kInt64);
+        expect(IsInteger(operand.dtype()), "integers");
+        break;
+      case Role::kConverted:
+        operand = Typed(operand, operand.dtype());
+        break;
+      case Role::kFill:
+        operand = TypedFill(operand,
+                            Call(op, operands, attributes).GetDType(DefaultDType(operand.dtype())));
+        break;
+    }
+  }
+}
+
+Values Trace::Apply(const Op& op, Values operands, std::vector<Attribute> attributes) {
+  status_.Update(CheckOperandCount(op, operands.size()));
+  if (status_.ok()) TypeOperands(op, operands, attributes);
+  if (!status_.ok()) return Values(op.results, Value(this, 0));
+
+  Call call(op, std::move(operands), std::move(attributes));
+  Value result = op.formula(call);
+  const Value second = call.second_result;
+  const auto activation = call.Get<std::string>("activation", "none");
+  if (op.derivative == nullptr) {
+    result = Alias(result);
+  } else {
+    result = Record({.term = result.term(), .dtype = result.dtype(), .call = std::move(call)});
+  }
+  if (activation == "relu" || activation == "relu6" || activation == "relu_n1_to_1" ||
+      activation == "tanh") {
+    result = kernels::Apply(activation, {result});
+  } else if (activation != "none") {
+    Fail(base::Invalid("unknown activation ", base::Quote(activation),
+                       "; use none, relu, relu6, relu_n1_to_1 or tanh"));
+  }
+  if (!status_.ok()) return Values(op.results, Value(this, 0));
+  return second ? Values{result, second} : Values{result};
+}
+
+Value Trace::AddUpdate(Value target, Value value) {
+  if (!status_.ok()) return value;
+  const int index = entries_[target.id()].input;
+  if (index < 0 || inputs_[index].kind != Input::Kind::kResident) {
+    return Fail(base::Invalid("can update only a resident tensor, given directly as an input"));
+  }
+  const std::string& name = inputs_[index].resident_name;
+  if (!updated_names_.try_emplace(name, index).second) {
+    return Fail(base::Invalid("resident tensor ", base::Quote(name), " is updated twice"));
+  }
+  if (!BroadcastsTo(value.shape(), target.shape())) {
+    return Fail(base::Invalid("a value of shape ", FormatShape(value.shape()), " does not fit ",
+                              base::Quote(name), ", of shape ", FormatShape(target.shape())));
+  }
+  const TermId stored =
+      graph_.Broadcast(graph_.Narrow(value.term(), target.dtype()), target.shape());
+  updates_.push_back({index, stored});
+  return Wrap(graph_.Cast(stored, ComputeDType(target.dtype())), target.dtype());
+}
+
+}  // namespace fanfold::kernels

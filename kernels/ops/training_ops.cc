@@ -1,0 +1,141 @@
+// What a classifier needs beyond elementwise ops and reductions.
+
+#include <numeric>
+
+#include "kernels/core/scalar.h"
+#include "kernels/ops/call.h"
+
+namespace fanfold::kernels {
+namespace {
+
+Value SwapLastAxes(Value x) {
+  Shape permutation(x.rank());
+  std::iota(permutation.begin(), permutation.end(), 0);
+  std::swap(permutation[x.rank() - 1], permutation[x.rank() - 2]);
+  return Apply("transpose", {x}, {{"perm", permutation}});
+}
+
+Shape BatchAxes(const Shape& shape) { return {shape.begin(), shape.end() - 2}; }
+
+Shape WithMatrix(Shape batch, int64_t rows, int64_t columns) {
+  batch.insert(batch.end(), {rows, columns});
+  return batch;
+}
+
+// Operand i as it enters the product.
+Value Factor(const Call& c, int i) {
+  return c.Get(i == 0 ? "transpose_a" : "transpose_b", false) ? SwapLastAxes(c[i]) : c[i];
+}
+
+Value Matmul(Call& c) {
+  const auto mismatch = [&](const auto&... why) {
+    return c.Fail("cannot multiply shapes ", FormatShape(c[0].shape()), " and ",
+                  FormatShape(c[1].shape()), ": ", why...);
+  };
+  if (c[0].rank() < 2 || c[1].rank() < 2) return mismatch("each needs at least 2 axes");
+  const Value a = Factor(c, 0);
+  const Value b = Factor(c, 1);
+  if (c.failed()) return a;
+  const int64_t m = a.shape()[a.rank() - 2];
+  const int64_t k = a.shape().back();
+  const int64_t n = b.shape().back();
+  if (b.shape()[b.rank() - 2] != k)
+    return mismatch("the inner sizes are ", k, " and ", b.shape()[b.rank() - 2]);
+  const absl::StatusOr<Shape> batch = BroadcastShapes(BatchAxes(a.shape()), BatchAxes(b.shape()));
+  if (!batch.ok()) return mismatch("their batch axes do not broadcast");
+  for (auto [rows, columns] : {std::pair{m, n}, {m, k}, {k, n}}) {
+    if (!c.CheckShape(WithMatrix(*batch, rows, columns))) return a;
+  }
+
+  Graph& graph = c.graph();
+  const DType dtype = a.dtype();
+  const auto operand = [&](Value x, int64_t rows, int64_t columns) {
+    const TermId rounded = graph.Narrow(x.term(), dtype);
+    const TermId wide = graph.Cast(rounded, IsFloat(dtype) ? ComputeDType(dtype) : DType::kInt64);
+    return graph.Broadcast(wide, WithMatrix(*batch, rows, columns));
+  };
+  return c.Wrap(graph.Cast(graph.Matmul(operand(a, m, k), operand(b, k, n)), ComputeDType(dtype)));
+}
+
+// The product x^T y, summed to `shape`. Where all batch axes are summed they join the inner axis,
+// so that no product is stored for each batch entry.
+Value SummedProduct(Value x, Value y, const Shape& shape) {
+  if (ElementCount(BatchAxes(shape)) == 1 && BatchAxes(x.shape()) == BatchAxes(y.shape())) {
+    const int64_t rows = ElementCount(std::span(x.shape()).first(x.rank() - 1));
+    x = Reshape(x, {rows, x.shape().back()});
+    y = Reshape(y, {rows, y.shape().back()});
+    return Reshape(Apply("matmul", {x, y}, {{"transpose_a", true}}), shape);
+  }
+  return Apply("matmul", {x, y}, {{"transpose_a", true}});
+}
+
+// Each case gives the gradient in its operand's own layout, with no transpose left to store.
+Value MatmulDerivative(const Call& c, Value g, Value /*y*/, int i) {
+  const Value other = Factor(c, 1 - i);
+  if (c.failed()) return g;
+  const bool transposed = c.Get(i == 0 ? "transpose_a" : "transpose_b", false);
+  const Value left = i == 0 ? SwapLastAxes(g) : other;
+  const Value right = i == 0 ? SwapLastAxes(other) : g;
+  if (c.failed()) return g;
+  return transposed ? SummedProduct(right, left, c[i].shape())
+                    : SummedProduct(left, right, c[i].shape());
+}
+
+// The lowest index that holds the maximum. A NaN counts as the maximum.
+Value Argmax(Call& c) {
+  const Value x = c[0];
+  const int axis = c.Axis(c.Get<int64_t>("axis", -1), x.rank());
+  if (c.failed()) return x;
+  const int64_t size = x.shape()[axis];
+  if (size == 0) return c.Fail("axis ", axis, " of shape ", FormatShape(x.shape()), " is empty");
+  Shape along(x.rank() - axis, 1);
+  along[0] = size;
+  const Value index = Reshape(c.Wrap(c.graph().Iota(size), DType::kInt64), along);
+  const Value best = Equal(x, ReduceOver("max", x, {axis})) | Apply("not_equal", {x, x});
+  return Apply("min", {Where(best, index, index.Like(size))}, {{"axes", Shape{axis}}});
+}
+
+Shape SoftmaxAxis(const Call& c) { return {c.Axis(c.Get<int64_t>("axis", -1), c[0].rank())}; }
+
+Value LogSoftmax(Call& c) {
+  const Shape axis = SoftmaxAxis(c);
+  const Value shifted = c[0] - ReduceOver("max", c[0], axis);
+  return shifted - Apply("log", {ReduceOver("sum", Apply("exp", {shifted}), axis)});
+}
+
+Value OneHot(Call& c) {
+  const auto depth = c.Require<int64_t>("depth");
+  if (!c.CheckShape({depth})) return c[0];
+  if (depth == 0 && ElementCount(c[0].shape()) > 0)
+    return c.Fail("an index is out of range: depth is 0");
+  const Value index = c.Elementwise(Primitive::kCheckIndex,
+                                    {Cast(c[0], DType::kInt64), Reshape(c.List({depth}), {})});
+  const Value column = Apply("expand_dims", {index}, {{"axis", int64_t{-1}}});
+  return Cast(Equal(column, c.Wrap(c.graph().Iota(depth), DType::kInt64)),
+              c.GetDType(DType::kFloat32));
+}
+
+}  // namespace
+
+std::vector<Op> TrainingOps() {
+  return {
+      {"matmul",
+       {"a", "b"},
+       Domain::kNumbers,
+       {"transpose_a", "transpose_b"},
+       Matmul,
+       MatmulDerivative},
+      {"argmax", {"x"}, Domain::kAny, {"axis"}, Argmax},
+      {"log_softmax",
+       {"x"},
+       Domain::kFloats,
+       {"axis"},
+       LogSoftmax,
+       [](const Call& c, Value g, Value y, int) {
+         return g - Apply("exp", {y}) * ReduceOver("sum", g, SoftmaxAxis(c));
+       }},
+      {"one_hot", {{"indices", Operand::Role::kIndex}}, Domain::kAny, {"depth", "dtype"}, OneHot},
+  };
+}
+
+}  // namespace fanfold::kernels

@@ -1,0 +1,169 @@
+// Times compiled programs on the CPU device, from taking their memory to having their results.
+//
+//   fanfold-kernel-bench --workloads=FILE [--data=DIR] [--threads=N] [Google Benchmark's flags]
+//
+// With --data, inputs come from DIR/WORKLOAD.INPUT.bin and results go to DIR/WORKLOAD.OUTPUT.out.
+
+#include <benchmark/benchmark.h>
+
+#include <algorithm>
+#include <chrono>
+#include <fstream>
+#include <iostream>
+#include <nlohmann/json.hpp>
+#include <random>
+#include <thread>
+
+#include "base/status.h"
+#include "kernels/compiler/compile.h"
+#include "kernels/core/invocation.h"
+#include "kernels/core/scalar.h"
+#include "kernels/cpu/cpu_device.h"
+
+namespace fanfold::kernels {
+namespace {
+
+using nlohmann::json;
+
+template <typename T>
+T ValueOf(absl::StatusOr<T> result) {
+  if (!result.ok()) throw std::runtime_error(result.status().ToString());
+  return *std::move(result);
+}
+
+template <typename List>
+List ListOf(const json& list) {
+  const auto items = list.get<std::vector<typename List::value_type>>();
+  return {items.begin(), items.end()};
+}
+
+Attribute::Value AttributeOf(const json& value) {
+  if (value.is_array()) return ListOf<Shape>(value);
+  if (value.is_string()) return value.get<std::string>();
+  if (value.is_boolean()) return value.get<bool>();
+  return value.get<double>();
+}
+
+Program ProgramOf(const json& workload) {
+  Program program{{}, ListOf<decltype(Program::outputs)>(workload["outputs"])};
+  for (const json& given : workload["nodes"]) {
+    Node& node = program.nodes.emplace_back(
+        Node{given["op"], ListOf<decltype(Node::inputs)>(given["inputs"]),
+             ListOf<decltype(Node::outputs)>(given["outputs"])});
+    const json attributes = given.value("attributes", json::object());
+    for (const auto& [name, value] : attributes.items())
+      node.attributes.push_back({name, AttributeOf(value)});
+  }
+  return program;
+}
+
+Input InputOf(const json& given, const std::string& prefix, BufferPool& pool) {
+  const std::string name = given["name"];
+  const Tensor tensor = ValueOf(pool.AllocateTensor(
+      ValueOf(base::ParseDType(given["dtype"].get<std::string>())), ListOf<Shape>(given["shape"])));
+  if (prefix.empty() || given.contains("value")) {
+    const auto range =
+        given.value("range", std::array{given.value("value", -1.0), given.value("value", 1.0)});
+    std::minstd_rand random(std::hash<std::string>()(name));
+    VisitDType(tensor.dtype, [&]<typename T>(T) {
+      for (T& element : tensor.elements<T>())
+        element = Convert<T>(range[0] + (range[1] - range[0]) * (random() * 0x1p-31));
+    });
+  } else if (!std::ifstream(prefix + name + ".bin", std::ios::binary)
+                  .read(reinterpret_cast<char*>(tensor.data.get()), tensor.byte_count())) {
+    throw std::runtime_error("cannot read " + prefix + name + ".bin");
+  }
+  return {name, tensor,
+          given.value("resident", false) ? Input::Kind::kResident : Input::Kind::kTensor, name};
+}
+
+Invocation RunOnce(Device& device, const std::shared_ptr<const Executable>& executable,
+                   const Program& program, std::span<const Input> inputs, BufferPool& pool) {
+  Invocation invocation(executable);
+  for (const Result& update : executable->plan.updates) {
+    if (std::ranges::count(executable->plan.slots[update.slot].may_overwrite,
+                           update.updated_input) > 0) {
+      invocation.Place(update.slot, inputs[update.updated_input].tensor.data);
+    }
+  }
+  absl::Status status = invocation.Bind(program, inputs, pool);
+  if (status.ok()) {
+    std::atomic<bool> done = false;
+    device.Join({executable, {&invocation.launch()}, [&] { done = true; }});
+    while (!done) std::this_thread::yield();
+    status = invocation.launch().status;
+  }
+  if (!status.ok()) throw std::runtime_error(status.ToString());
+  return invocation;
+}
+
+void Measure(benchmark::State& state, const json& workload, const std::string& data,
+             Device& device) {
+  const std::string prefix =
+      data.empty() ? "" : base::Cat(data, "/", workload["name"].get<std::string>(), ".");
+  BufferPool pool(kTooManyBytes);
+  const Program program = ProgramOf(workload);
+  std::vector<Input> inputs;
+  for (const json& input : workload["inputs"]) inputs.push_back(InputOf(input, prefix, pool));
+  const auto executable = device.Prepare(ValueOf(Compile(program, inputs)));
+  {
+    const Invocation first = RunOnce(device, executable, program, inputs, pool);
+    for (size_t i = 0; i < program.outputs.size() && !prefix.empty(); ++i) {
+      const Tensor output = first.tensor(first.plan().outputs[i]);
+      std::ofstream(prefix + program.outputs[i] + ".out", std::ios::binary)
+          .write(reinterpret_cast<const char*>(output.data.get()), output.byte_count());
+    }
+  }
+  std::vector<double> micros;
+  for ([[maybe_unused]] auto iteration : state) {
+    const auto start = std::chrono::steady_clock::now();
+    RunOnce(device, executable, program, inputs, pool);
+    micros.push_back(
+        std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
+            .count());
+  }
+  std::ranges::sort(micros);
+  state.counters["median_us"] = micros[micros.size() / 2];
+  state.counters["io_bytes"] = static_cast<double>(InputAndResultBytes(executable->plan));
+  state.counters["peak_bytes"] = static_cast<double>(PeakBytes(*executable));
+  state.SetBytesProcessed(state.iterations() * InputAndResultBytes(executable->plan));
+}
+
+int Main(int argc, char** argv) {
+  benchmark::Initialize(&argc, argv);
+  std::map<std::string, std::string> flags = {
+      {"--workloads", ""},
+      {"--data", ""},
+      {"--threads", std::to_string(std::thread::hardware_concurrency())}};
+  for (const std::string flag : std::span(argv + 1, argc - 1)) {
+    const size_t equals = flag.find('=');
+    if (!flags.contains(flag.substr(0, equals))) throw std::runtime_error("unknown flag " + flag);
+    flags[flag.substr(0, equals)] = flag.substr(equals + 1);
+  }
+  std::ifstream file(flags["--workloads"]);
+  if (!file)
+    throw std::runtime_error(
+        "--workloads must name a file such as tests/bench/kernels/workloads.json");
+  const std::unique_ptr<Device> device = MakeCpuDevice(std::stoi(flags["--threads"]));
+  benchmark::AddCustomContext("instruction_set", device->Describe().instruction_set);
+  for (const json& workload : json::parse(file)) {
+    const auto measure = [workload, &flags, &device](benchmark::State& state) {
+      Measure(state, workload, flags["--data"], *device);
+    };
+    benchmark::RegisterBenchmark(workload["name"].get<std::string>().c_str(), measure)
+        ->UseRealTime()
+        ->Unit(benchmark::kMicrosecond);
+  }
+  benchmark::RunSpecifiedBenchmarks();
+  return 0;
+}
+
+}  // namespace
+}  // namespace fanfold::kernels
+
+int main(int argc, char** argv) try {
+  return fanfold::kernels::Main(argc, argv);
+} catch (const std::exception& error) {
+  std::cerr << "fanfold-kernel-bench: " << error.what() << '\n';
+  return 1;
+}
