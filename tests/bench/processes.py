@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from harness.server import environment
+from harness.server import ROOT, environment
 
 # Without these, a framework spends most of its time faulting in the pages of each fresh output.
 WARM_ALLOCATOR = {
@@ -25,7 +25,9 @@ def keep_to_cores(count):
 
 
 def python_environment():
-    settings = environment(OMP_NUM_THREADS=str(threads()), **WARM_ALLOCATOR)
+    settings = environment(
+        PYTHONPATH=str(ROOT / "tests"), OMP_NUM_THREADS=str(threads()), **WARM_ALLOCATOR
+    )
     return {name: value for name, value in settings.items() if not name.startswith("OPENBLAS_")}
 
 
@@ -40,5 +42,5 @@ def run(command, env=None):
 
 def call(function, **arguments):
     """Calls "module:function" in a new interpreter with a warm allocator; JSON in and out."""
-    command = [sys.executable, "-m", "bench.worker", function, json.dumps(arguments)]
+    command = [sys.executable, "-P", "-m", "bench.worker", function, json.dumps(arguments)]
     return run(command, python_environment())
