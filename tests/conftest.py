@@ -9,6 +9,8 @@ import pytest
 
 from harness.server import BIN_DIR, Server
 
+pytest.register_assert_rewrite("harness.checks", "harness.raw")
+
 
 def pytest_addoption(parser):
     parser.addoption(

@@ -1,5 +1,6 @@
 """Real server processes on loopback."""
 
+import contextlib
 import os
 import re
 import signal
@@ -115,3 +116,17 @@ class Server:
 
     def mapped_regions(self):
         return Path(f"/proc/{self.process.pid}/maps").read_text().count("/memfd:")
+
+    @contextlib.contextmanager
+    def paused(self):
+        """Stops the process, so that calls stay open for as long as the test needs."""
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+    def cpu_seconds(self):
+        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")

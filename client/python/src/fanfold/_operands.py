@@ -69,7 +69,7 @@ def _to_plain(value: Any) -> Plain:
         if first[0] is first:
             raise invalid("the list contains itself")
         first = first[0]
-    if isinstance(first, Handle) or getattr(first, "ndim", 0):
+    if isinstance(first, Handle) or (hasattr(first, "ndim") and first.ndim > 0):
         raise invalid("a list of arrays is ambiguous: pass each as an operand, or stack them")
     try:
         array = np.array(value)

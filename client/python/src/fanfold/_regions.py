@@ -16,6 +16,7 @@ import numpy as np
 
 from fanfold._arrays import Array
 from fanfold._errors import Error, from_wire
+from fanfold._memfd import sealed_memfd
 from fanfold._protocol import pb, serialize
 
 _ANSWER_SECONDS = 5.0
@@ -37,15 +38,12 @@ class Regions:
         self._sorted: list[tuple[int, weakref.ref[Region]]] = []  # Replaced, never changed.
 
     def create(self, size: int) -> Region:
-        import fcntl  # Not on Windows, where no Link opens.
-
-        with contextlib.ExitStack() as on_failure:
-            fd = os.memfd_create("fanfold", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-            on_failure.callback(os.close, fd)
-            os.ftruncate(fd, size)
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        fd = sealed_memfd(size)
+        try:
             region = Region(fd, size)
-            on_failure.pop_all()
+        except BaseException:
+            os.close(fd)
+            raise
         weakref.finalize(region, os.close, fd).atexit = False
         region.fd = fd
         region.address = np.frombuffer(region, np.uint8).ctypes.data

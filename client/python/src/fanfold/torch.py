@@ -41,7 +41,7 @@ def function(client: Client, program: Program) -> Callable[..., Any]:
                 f" and {list(kwargs)} by name"
             )
         values = [inputs[name] for name in remote.inputs]
-        results = _Run.apply(remote, remote.versions_to_hold(values), *values)  # type: ignore[no-untyped-call]
+        results = _Run.apply(remote, remote.versions_to_hold(values), *values)
         return results[0] if len(results) == 1 else dict(zip(remote.outputs, results, strict=True))
 
     return call
@@ -111,6 +111,6 @@ class _Run(torch.autograd.Function):
         if seeded:
             backward = ctx.remote.backward(seeded, wanted)
             seeds = [upstreams[i] for i in seeded]
-            results = _Run.apply(backward, ctx.versions, *values, *seeds)  # type: ignore[no-untyped-call]
+            results = _Run.apply(backward, ctx.versions, *values, *seeds)
             gradients = dict(zip(wanted, results, strict=True))
         return None, None, *(gradients.get(i) for i in range(len(values)))

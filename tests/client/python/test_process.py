@@ -1,0 +1,97 @@
+"""Ctrl-C, forks and exits, each in an interpreter of its own."""
+
+import signal
+import subprocess
+import sys
+import textwrap
+
+from harness.server import PATIENCE, environment, wait_until
+
+
+def python(script, *args):
+    source = "import os, sys, numpy as np, fanfold\n" + textwrap.dedent(script)
+    return subprocess.Popen(
+        [sys.executable, "-c", source, *args],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=environment(),
+    )
+
+
+def output_of(process):
+    stdout, stderr = process.communicate(timeout=PATIENCE)
+    assert process.returncode == 0, stderr
+    return stdout.strip()
+
+
+def test_ctrl_c_cancels_the_call_and_leaves_the_client_usable(start_server):
+    server = start_server("--max-batch-delay=1h")
+    script = """
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        client = fanfold.connect(sys.argv[1])
+        try:
+            client.run("neg", np.float32(1))
+        except KeyboardInterrupt:
+            sys.stdin.read()
+            print(len(client.explain("neg", np.float32([1, 2])).kernels))
+    """
+    process = python(script, server.tcp)
+    wait_until(lambda: server.metric("fanfold_queue_depth") == 1)
+    process.send_signal(signal.SIGINT)
+    wait_until(lambda: server.metric("fanfold_queue_depth") == 0)
+    assert output_of(process) == "1"
+
+
+def test_exits_in_silence_with_calls_open(server):
+    script = """
+        clients = [fanfold.connect(target) for target in sys.argv[1:]]
+        x = np.ones(1 << 20, "f4")
+        kept = [client.run("neg", x) for client in clients], clients[1].shared_empty(4)
+        futures = [client.submit("neg", x) for client in clients for _ in range(20)]
+    """
+    process = python(script, server.tcp, server.unix)
+    assert process.communicate(timeout=PATIENCE) == ("", "")
+    assert process.returncode == 0
+
+
+def test_a_forked_child_is_told_and_keeps_its_arrays(server):
+    script = """
+        client = fanfold.connect(sys.argv[1])
+        x = np.ones(1 << 20, "f4")
+        y, buffer = client.run("add", x, 1), client.shared_empty(1)
+        read_end, write_end = os.pipe()
+        if os.fork() == 0:
+            for attempt in (lambda: client.run("neg", 1), lambda: fanfold.connect(sys.argv[1])):
+                try:
+                    attempt()
+                except fanfold.Error as error:
+                    print(error.code.name, "spawn" in error.message)
+            del buffer
+            os.read(read_end, 1)
+            print(y.min(), y.max(), flush=True)
+            os._exit(0)
+        del y
+        later = [client.run("add", x, 5) for _ in range(4)]
+        os.write(write_end, b".")
+        assert os.wait()[1] == 0
+        buffer[0] = 3
+        print(client.run("neg", buffer))
+    """
+    told = ["FAILED_PRECONDITION True"] * 2
+    assert output_of(python(script, server.unix)).splitlines() == [*told, "2.0 2.0", "[-3.]"]
+
+
+def test_children_forked_before_connecting_work_and_no_framework_is_imported(server):
+    script = """
+        import multiprocessing
+
+        def work(i):
+            return int(fanfold.connect(sys.argv[1]).run("neg", i))
+
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            print(pool.map(work, range(3)), work(7), {"torch", "jax"} & set(sys.modules))
+    """
+    assert output_of(python(script, server.tcp)) == "[0, -1, -2] -7 set()"
