@@ -1,43 +1,50 @@
 """Fanfold's kernels and their peers on one list of workloads, with the same data and cores."""
 
+import contextlib
 import statistics
 import sys
-import tempfile
 
-from bench import peers, report, workloads
-
-
-def run(chosen, peer_names, options):
-    """Returns the peers' versions, and a row of results for each workload."""
-    with tempfile.TemporaryDirectory(prefix="fanfold-bench-") as folder:
-        report.progress("making inputs and float64 results")
-        workloads.write_data(folder, chosen)
-
-        versions, runs = {}, []
-        for index in range(options.runs):
-            report.progress(f"run {index + 1} of {options.runs}: fanfold")
-            runs.append({"fanfold": workloads.time_fanfold(folder, options.seconds)})
-            for peer in peer_names:
-                report.progress(f"run {index + 1} of {options.runs}: {peer}")
-                versions[peer], runs[-1][peer] = peers.time_peer(peer, folder, options.seconds)
-    return versions, [_row(workload["name"], runs, peer_names) for workload in chosen]
+from bench import processes, report, workloads
 
 
-def _row(name, runs, peer_names):
-    right = [who for who in runs[0] if all(run[who][name] for run in runs)]
-    seconds = {who: statistics.median(run[who][name]["seconds"] for run in runs) for who in right}
-    best = min((peer for peer in peer_names if peer in right), key=seconds.get, default=None)
+def run(chosen, peers, seconds, runs=1):
+    """Returns the peers' versions, and a row of results for each workload.
+
+    Contenders take turns on each workload, so that a slow spell of the machine falls on them all.
+    """
+    with contextlib.ExitStack() as stack:
+        workers = {peer: stack.enter_context(processes.worker()) for peer in peers}
+        versions = {peer: call("bench.peers:version", peer=peer) for peer, call in workers.items()}
+        rows = []
+        for workload in chosen:
+            report.progress(f"{workload['name']}, {len(rows) + 1} of {len(chosen)}")
+            with workloads.data(workload) as folder:
+                turns = [_take_turns(workers, folder, seconds) for _ in range(runs)]
+            rows.append(_row(workload["name"], turns))
+    return versions, rows
+
+
+def _take_turns(workers, folder, seconds):
+    results = {"fanfold": workloads.time_fanfold(folder, seconds)}
+    for peer, call in workers.items():
+        results[peer] = call("bench.peers:measure", peer=peer, folder=folder, seconds=seconds)
+    return results
+
+
+def _row(name, turns):
+    right = [who for who in turns[0] if all(turn[who] for turn in turns)]
+    seconds = {who: statistics.median(turn[who]["seconds"] for turn in turns) for who in right}
+    best = min((who for who in right if who != "fanfold"), key=seconds.get, default=None)
     if best is None:
         sys.exit(f"No peer gave a right result on {name}")
-    ours = runs[0]["fanfold"][name]
     return {
         "name": name,
         "seconds": seconds,
-        "errors": {who: runs[0][who][name]["error"] for who in right},
+        "errors": {who: turns[0][who]["error"] for who in right},
         "fastest_peer": best,
         "ratio": seconds[best] / seconds["fanfold"],
-        "io_bytes": ours["io_bytes"],
-        "peak_bytes": ours["peak_bytes"],
+        "io_bytes": turns[0]["fanfold"]["io_bytes"],
+        "peak_bytes": turns[0]["fanfold"]["peak_bytes"],
     }
 
 

@@ -1,11 +1,14 @@
 """Running contenders, each in a process of its own."""
 
+import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
+import tempfile
 
-from harness.server import ROOT, environment
+from harness.server import environment
 
 # Without these, a framework spends most of its time faulting in the pages of each fresh output.
 WARM_ALLOCATOR = {
@@ -24,23 +27,54 @@ def keep_to_cores(count):
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
 
 
-def python_environment():
-    settings = environment(
-        PYTHONPATH=str(ROOT / "tests"), OMP_NUM_THREADS=str(threads()), **WARM_ALLOCATOR
-    )
+def _python_environment():
+    settings = environment(OMP_NUM_THREADS=str(threads()), **WARM_ALLOCATOR)
     return {name: value for name, value in settings.items() if not name.startswith("OPENBLAS_")}
 
 
-def run(command, env=None):
+def run(command):
     """Returns the JSON that the command prints. Its stderr is shown only if it fails."""
     command = [str(word) for word in command]
-    done = subprocess.run(command, env=env or environment(), capture_output=True, text=True)
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True)
     if done.returncode != 0:
         sys.exit(f"{' '.join(command)} exited with {done.returncode}:\n{done.stdout}{done.stderr}")
     return json.loads(done.stdout)
 
 
-def call(function, **arguments):
-    """Calls "module:function" in a new interpreter with a warm allocator; JSON in and out."""
-    command = [sys.executable, "-P", "-m", "bench.worker", function, json.dumps(arguments)]
-    return run(command, python_environment())
+@contextlib.contextmanager
+def worker():
+    """An interpreter with a warm allocator, as a function that calls "module:function" in it.
+
+    Arguments and results are JSON. Between calls the process is stopped, because thread pools spin
+    for a while after their work and would slow the next contender.
+    """
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", "bench.worker"],
+            env=_python_environment(),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+        ) as process,
+    ):
+
+        def call(function, **arguments):
+            process.send_signal(signal.SIGCONT)
+            print(json.dumps([function, arguments]), file=process.stdin, flush=True)
+            if not (answer := process.stdout.readline()):
+                log.seek(0)
+                sys.exit(f"{function} exited with {process.wait()}:\n{log.read()}")
+            process.send_signal(signal.SIGSTOP)
+            return json.loads(answer)
+
+        try:
+            yield call
+        finally:
+            process.kill()
+
+
+def call_once(function, **arguments):
+    with worker() as call:
+        return call(function, **arguments)

@@ -16,9 +16,6 @@ PRIMES = [2, 3, 5, 7, 11, 13, 17, 31, 61, 127]
 FEWEST, MOST = 1_000, 64_000_000
 FLOOR = 0.8
 
-# Cases run in groups of about this many elements, which bounds their data on disk.
-GROUP_ELEMENTS = 100_000_000
-
 
 def _shape(rng):
     """A log-uniform size, cut into small primes and one or two long odd extents."""
@@ -68,16 +65,6 @@ def make_case(seed, index):
     }
 
 
-def _groups(cases):
-    group, elements = [], 0
-    for case in cases:
-        group.append(case)
-        elements += math.prod(case["inputs"][0]["shape"])
-        if elements >= GROUP_ELEMENTS or case is cases[-1]:
-            yield group
-            group, elements = [], 0
-
-
 def main():
     parser = report.make_parser("sweep", __doc__, seconds=0.05)
     parser.add_argument("--cases", type=report.positive(int), default=300, help="(default: 300)")
@@ -86,12 +73,10 @@ def main():
     options = report.parse(parser)
 
     cases = [make_case(options.seed, index) for index in options.only or range(options.cases)]
-    contenders, rows = ["fanfold", "torch", "jax"], []
-    for group in _groups(cases):
-        report.progress(f"cases {len(rows) + 1} to {len(rows) + len(group)} of {len(cases)}")
-        versions, found = contest.run(group, contenders[1:], options)
-        for case, row in zip(group, found, strict=True):
-            rows.append(row | {"title": case["title"], "kind": case["kind"]})
+    contenders = ["fanfold", "torch", "jax"]
+    versions, rows = contest.run(cases, contenders[1:], options.seconds, options.runs)
+    for case, row in zip(cases, rows, strict=True):
+        row.update(title=case["title"], kind=case["kind"])
 
     rows.sort(key=lambda row: row["ratio"])
     slow = sum(row["ratio"] < FLOOR for row in rows)

@@ -1,6 +1,7 @@
 """The benchmarks report a time only for a right result."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,37 +12,31 @@ CASES = (sweep.make_case(0, index) for index in range(100))
 SMALL = [case for case in CASES if math.prod(case["inputs"][0]["shape"]) < 100_000]
 
 
-def test_kernels_match_the_formulas_on_the_sweeps_small_cases(tmp_path):
-    workloads.write_data(tmp_path, SMALL)
-    results = workloads.time_fanfold(tmp_path, 0.001)
-    assert list(results) == [case["name"] for case in SMALL]
+@pytest.mark.parametrize("case", SMALL, ids=lambda case: case["title"])
+def test_kernels_match_the_formulas_on_the_sweeps_small_cases(case):
+    with workloads.data(case) as folder:
+        error = workloads.time_fanfold(folder, 0.001)["error"]
+    assert error <= workloads.TOLERANCE[workloads.dtype_of(case)]
 
 
-@pytest.fixture
-def spoil(tmp_path):
-    """Writes one case's data, with a change to one element of what is expected."""
-
-    def spoil(change):
-        case = SMALL[0]
-        workloads.write_data(tmp_path, [case])
-        path = tmp_path / f"{case['name']}.{case['outputs'][-1]}.npy"
-        expected = np.load(path)
-        expected.flat[-1] += change * np.abs(expected).max()
-        np.save(path, expected)
-        return case["name"]
-
-    return spoil
+def spoil(folder, change):
+    """Changes one element of one expected output, by this share of the largest."""
+    path = min(Path(folder).glob("*.npy"))
+    expected = np.load(path)
+    expected.flat[-1] += change * np.abs(expected).max()
+    np.save(path, expected)
 
 
 @pytest.mark.parametrize("change", [0.2, np.nan])
-def test_a_wrong_kernel_stops_the_benchmark(tmp_path, spoil, change):
-    name = spoil(change)
-    with pytest.raises(SystemExit, match=f"{name} is wrong"):
-        workloads.time_fanfold(tmp_path, 0.001)
+def test_a_wrong_kernel_stops_the_benchmark(change):
+    with workloads.data(SMALL[0]) as folder:
+        spoil(folder, change)
+        with pytest.raises(SystemExit, match="is wrong"):
+            workloads.time_fanfold(folder, 0.001)
 
 
-@pytest.mark.parametrize("change", [0, 0.2])
-def test_a_wrong_peer_gets_no_time(tmp_path, spoil, change):
-    name = spoil(change)
-    _, results = peers.time_peer("numpy", tmp_path, 0.001)
-    assert (results[name] is None) == (change != 0)
+def test_a_wrong_peer_gets_no_time():
+    with workloads.data(SMALL[0]) as folder:
+        assert peers.measure("numpy", folder, 0.001)["seconds"] > 0
+        spoil(folder, 0.2)
+        assert peers.measure("numpy", folder, 0.001) is None

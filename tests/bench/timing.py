@@ -1,14 +1,24 @@
 """The one statistic that every contender is given."""
 
+import resource
 import statistics
 import time
 
 
 def median_seconds(function, seconds):
     """The median time of single calls over about `seconds`, after a fifth of that as warm-up."""
-    function()  # It may compile.
+    _settle_allocator(function)
     _time_calls(function, seconds / 5, at_least=2)
     return statistics.median(_time_calls(function, seconds, at_least=5))
+
+
+def _settle_allocator(function):
+    """Calls until fresh pages stop arriving: malloc needs some calls to reuse an aligned block."""
+    for _ in range(12):
+        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        function()
+        if resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults < 16:
+            break
 
 
 def _time_calls(function, seconds, at_least):

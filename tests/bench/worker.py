@@ -1,4 +1,4 @@
-"""The other side of processes.call."""
+"""The other side of processes.worker."""
 
 import json
 import os
@@ -6,7 +6,8 @@ import pkgutil
 import sys
 
 if __name__ == "__main__":
-    # Whatever a framework prints must stay out of the result.
-    with os.fdopen(os.dup(1), "w") as result:
+    # Whatever a framework prints must stay out of the answers.
+    with os.fdopen(os.dup(1), "w") as answers:
         os.dup2(2, 1)
-        json.dump(pkgutil.resolve_name(sys.argv[1])(**json.loads(sys.argv[2])), result)
+        for function, arguments in map(json.loads, sys.stdin):
+            print(json.dumps(pkgutil.resolve_name(function)(**arguments)), file=answers, flush=True)

@@ -6,9 +6,10 @@ NAME.INPUT.bin is an input, NAME.OUTPUT.npy is what float64 gives for an output,
 NAME.OUTPUT.out is what Fanfold gave.
 """
 
+import contextlib
 import json
-import os
 import sys
+import tempfile
 import zlib
 from pathlib import Path
 
@@ -46,23 +47,24 @@ def _generate(workload, spec):
     return random.uniform(*spec.get("range", (-1, 1)), spec["shape"]).astype(_dtype(spec["dtype"]))
 
 
-def write_data(folder, workloads):
-    """Writes the list of workloads, their inputs, and their outputs as computed in float64."""
-    Path(folder, "workloads.json").write_text(json.dumps(workloads))
-    for workload in workloads:
-        inputs = []
-        for spec in workload["inputs"]:
-            array = _generate(workload, spec)
-            array.tofile(_path(folder, workload, spec["name"], "bin"))
-            inputs.append(array.astype(np.float64))
-        outputs = as_tuple(formulas.plain(np, workload)(*inputs))
-        for name, array in zip(workload["outputs"], outputs, strict=True):
-            np.save(_path(folder, workload, name, "npy"), array)
+@contextlib.contextmanager
+def data(workload):
+    """A temporary folder with the workload, its inputs, and its outputs as computed in float64."""
+    with tempfile.TemporaryDirectory(prefix="fanfold-bench-") as folder:
+        Path(folder, "workloads.json").write_text(json.dumps([workload]))
+        _write_arrays(folder, workload)
+        yield folder
 
-    # Left to the kernel, the write-back would compete with whoever is timed half a minute later.
-    for path in Path(folder).iterdir():
-        with path.open("rb") as file:
-            os.fsync(file)
+
+def _write_arrays(folder, workload):
+    inputs = []
+    for spec in workload["inputs"]:
+        array = _generate(workload, spec)
+        array.tofile(_path(folder, workload, spec["name"], "bin"))
+        inputs.append(array.astype(np.float64))
+    outputs = as_tuple(formulas.plain(np, workload)(*inputs))
+    for name, array in zip(workload["outputs"], outputs, strict=True):
+        np.save(_path(folder, workload, name, "npy"), array)
 
 
 def as_tuple(outputs):
@@ -102,7 +104,7 @@ def load(folder):
 
 
 def time_fanfold(folder, seconds):
-    """Times the kernels alone, with no server, and exits if a result is wrong."""
+    """Times a data folder's workload, with no server, and exits if the result is wrong."""
     report = processes.run(
         [
             BIN_DIR / "fanfold-kernel-bench",
@@ -113,23 +115,19 @@ def time_fanfold(folder, seconds):
             "--benchmark_format=json",
         ]
     )
-    counters = {entry["name"].split("/")[0]: entry for entry in report["benchmarks"]}
-    results = {}
-    for workload in load(folder):
-        name, dtype = workload["name"], dtype_of(workload)
-        entry = counters[name]
-        if entry.get("error_occurred"):
-            sys.exit(f"Fanfold failed on {name}: {entry['error_message']}")
-        paths = [_path(folder, workload, output, "out") for output in workload["outputs"]]
-        found = error(folder, workload, [np.fromfile(path, _dtype(dtype)) for path in paths])
-        for path in paths:
-            path.unlink()
-        if found > TOLERANCE[dtype]:
-            sys.exit(f"Fanfold's result on {name} is wrong: its relative error is {found:.3g}")
-        results[name] = {
-            "seconds": entry["median_us"] / 1e6,
-            "error": found,
-            "io_bytes": entry["io_bytes"],
-            "peak_bytes": entry["peak_bytes"],
-        }
-    return results
+    (workload,), (entry,) = load(folder), report["benchmarks"]
+    name, dtype = workload["name"], dtype_of(workload)
+    if entry.get("error_occurred"):
+        sys.exit(f"Fanfold failed on {name}: {entry['error_message']}")
+    paths = [_path(folder, workload, output, "out") for output in workload["outputs"]]
+    found = error(folder, workload, [np.fromfile(path, _dtype(dtype)) for path in paths])
+    for path in paths:
+        path.unlink()
+    if found > TOLERANCE[dtype]:
+        sys.exit(f"Fanfold's result on {name} is wrong: its relative error is {found:.3g}")
+    return {
+        "seconds": entry["median_us"] / 1e6,
+        "error": found,
+        "io_bytes": entry["io_bytes"],
+        "peak_bytes": entry["peak_bytes"],
+    }

@@ -11,14 +11,14 @@ from harness.server import BIN_DIR
 
 def main():
     every = workloads.load(Path(__file__).parent)
-    parser = report.make_parser("kernels", __doc__, seconds=0.3)
+    parser = report.make_parser("kernels", __doc__, seconds=0.25)
     report.add_choice(parser, "--rows", [workload["name"] for workload in every])
     report.add_choice(parser, "--peers", peers.MODULES)
     parser.add_argument("--chart", type=report.output_path, metavar="FILE", help="draw an SVG here")
     options = report.parse(parser)
 
     chosen = [workload for workload in every if workload["name"] in options.rows]
-    versions, rows = contest.run(chosen, options.peers, options)
+    versions, rows = contest.run(chosen, options.peers, options.seconds, options.runs)
     probe = [BIN_DIR / "fanfold-bandwidth", options.threads]
     bandwidth = statistics.median(processes.run(probe) for _ in range(options.runs))
 

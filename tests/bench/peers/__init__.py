@@ -5,9 +5,10 @@ and `spellings(workload)`, which returns callables that each compute the workloa
 result. A peer's time is that of its fastest spelling that gives the right answer.
 """
 
+import functools
 import importlib
 
-from bench import processes, workloads
+from bench import workloads
 from bench.timing import median_seconds
 
 MODULES = {
@@ -19,23 +20,22 @@ MODULES = {
 }
 
 
-def time_peer(peer, folder, seconds):
-    """Returns the peer's version, and its result by workload: None where it is always wrong."""
-    return processes.call(f"{__name__}:_measure", peer=peer, folder=str(folder), seconds=seconds)
+def _module(peer):
+    return importlib.import_module(f"{__name__}.{MODULES[peer]}")
 
 
-def _measure(peer, folder, seconds):
-    module = importlib.import_module(f"{__name__}.{MODULES[peer]}")
-    results = {}
-    for workload in workloads.load(folder):
-        inputs = [module.tensor(array) for array in workloads.read_inputs(folder, workload)]
-        right = []
-        for spelling in module.spellings(workload):
-            outputs = [module.array(output) for output in workloads.as_tuple(spelling(*inputs))]
-            error = workloads.error(folder, workload, outputs)
-            del outputs
-            if error <= workloads.PEER_TOLERANCE[workloads.dtype_of(workload)]:
-                time = median_seconds(lambda f=spelling, inputs=inputs: f(*inputs), seconds)
-                right.append({"seconds": time, "error": error})
-        results[workload["name"]] = min(right, key=lambda r: r["seconds"], default=None)
-    return module.VERSION, results
+def version(peer):
+    return _module(peer).VERSION
+
+
+def measure(peer, folder, seconds):
+    """Times a data folder's workload. Returns None if no spelling is right."""
+    module, (workload,) = _module(peer), workloads.load(folder)
+    inputs = [module.tensor(array) for array in workloads.read_inputs(folder, workload)]
+    right = []
+    for spelling in module.spellings(workload):
+        run = functools.partial(spelling, *inputs)
+        error = workloads.error(folder, workload, map(module.array, workloads.as_tuple(run())))
+        if error <= workloads.PEER_TOLERANCE[workloads.dtype_of(workload)]:
+            right.append({"seconds": median_seconds(run, seconds), "error": error})
+    return min(right, key=lambda result: result["seconds"], default=None)

@@ -37,7 +37,9 @@ def _throughput(options):
 
     def torch_rpc(transport):
         settings = {"shapes": [[8, 8], [8]], "seconds": options.seconds, "concurrency": 64}
-        return processes.call("bench.serving.torch_rpc:measure", transport=transport, **settings)
+        return processes.call_once(
+            "bench.serving.torch_rpc:measure", transport=transport, **settings
+        )
 
     with serving() as server:
         batched = small(server)

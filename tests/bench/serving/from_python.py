@@ -1,7 +1,5 @@
 """The checks that the Python client drives."""
 
-import tempfile
-
 import numpy as np
 
 import fanfold
@@ -41,18 +39,17 @@ def _kernel_seconds(seconds):
         "nodes": [node("add", ["x", "b"], ["y"])],
         "outputs": ["y"],
     }
-    with tempfile.TemporaryDirectory(prefix="fanfold-bench-") as folder:
-        workloads.write_data(folder, [add])
-        return workloads.time_fanfold(folder, seconds)["add"]["seconds"]
+    with workloads.data(add) as folder:
+        return workloads.time_fanfold(folder, seconds)["seconds"]
 
 
 def _large(options):
     def torch_rpc(transport):
         settings = {"transport": transport, "shapes": SHAPES, "seconds": options.seconds}
-        return processes.call("bench.serving.torch_rpc:measure", **settings)
+        return processes.call_once("bench.serving.torch_rpc:measure", **settings)
 
     with serving() as server:
-        tcp, unix, shared, small = processes.call(
+        tcp, unix, shared, small = processes.call_once(
             f"{__name__}:time_client", tcp=server.tcp, unix=server.unix, seconds=options.seconds
         )
     seconds = {

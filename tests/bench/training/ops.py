@@ -1,8 +1,6 @@
 """apply_adam and matmul, the kernels alone, beside eager PyTorch's."""
 
-import tempfile
-
-from bench import peers, workloads
+from bench import contest
 from bench.checks import Check
 from bench.report import Target
 from bench.workloads import node, tensor
@@ -49,14 +47,11 @@ PRODUCTS = [
 
 def _beside_torch(chosen, bound):
     def measure(options):
-        with tempfile.TemporaryDirectory(prefix="fanfold-bench-") as folder:
-            workloads.write_data(folder, chosen)
-            ours = workloads.time_fanfold(folder, options.seconds)
-            _, theirs = peers.time_peer("torch", folder, options.seconds)
+        _, rows = contest.run(chosen, ["torch"], options.seconds)
         return {
-            f"{name}, {who}: ms": 1e3 * results[name]["seconds"]
-            for name in ours
-            for who, results in [("Fanfold", ours), ("PyTorch", theirs)]
+            f"{row['name']}, {who}: ms": 1e3 * row["seconds"][who]
+            for row in rows
+            for who in ["fanfold", "torch"]
         }
 
     def targets(*times):

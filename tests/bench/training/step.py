@@ -60,7 +60,7 @@ def _step(_options):
     example = [BIN_DIR / "fanfold-example-train", "--epochs", EPOCHS, "--json"]
     with serving() as server:
         tcp, unix = (processes.run([*example, target]) for target in (server.tcp, server.unix))
-    local = processes.call(f"{__name__}:train_locally")
+    local = processes.call_once(f"{__name__}:train_locally")
     return {
         "step, Fanfold over TCP: us": tcp["median_step_us"],
         "step, Fanfold over unix: us": unix["median_step_us"],
