@@ -11,6 +11,8 @@ from harness.server import ROOT, environment
 
 pytestmark = pytest.mark.install
 
+OLDEST_PROTOBUF = "protobuf==3.20.3"
+
 USE = """
 import sys, numpy as np, fanfold
 assert fanfold.__file__.startswith(sys.argv[1]), fanfold.__file__
@@ -58,9 +60,9 @@ def test_from_a_path_into_an_empty_environment(checkout, server, tmp_path):
     run(python, "-I", "-c", USE, tmp_path, server.tcp, server.unix)
 
 
-def test_from_a_git_url(checkout, server, tmp_path):
+def test_from_a_git_url_beside_the_oldest_protobuf(checkout, server, tmp_path):
     url = f"git+{checkout.as_uri()}#subdirectory=client/python"
-    pip("install", "--no-build-isolation", "--no-deps", "--target", tmp_path, url)
+    pip("install", "--no-build-isolation", "--no-deps", "--target", tmp_path, url, OLDEST_PROTOBUF)
     assert_works(tmp_path, server)
 
 

@@ -86,7 +86,7 @@ class Call(Future[Any]):
         request = self.request
         inputs = [operand for _, operand in request.inputs if isinstance(operand, np.ndarray)]
         overlaps = any(np.may_share_memory(a, b) for a in request.out.values() for b in inputs)
-        return not (request.updates or overlaps)
+        return not (self.ended or request.updates or overlaps)
 
     def _end(self) -> bool:
         with self.lock:

@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import quote
 
 import grpc
+import numpy as np
 
 from fanfold._errors import Error, from_rpc, invalid
 from fanfold._operands import check_text
@@ -70,6 +71,9 @@ def open_channel(target: str) -> grpc.Channel:
     global _grpc_owner
     check_not_forked()
     _grpc_owner = os.getpid()
+    # Once it has freed a block this large, glibc keeps smaller ones instead of returning them to
+    # the kernel. gRPC allocates several for each chunk, and takes half as long again on cold ones.
+    np.empty(30 << 20, np.uint8)
     if path := unix_path(target):
         # gRPC reads a target as a URI, and would send the path as the :authority header.
         options: list[Any] = [*_OPTIONS, ("grpc.default_authority", "localhost")]
@@ -81,7 +85,13 @@ def call_unary(
     channel: grpc.Channel, target: str, method: str, request: bytes, timeout: float | None
 ) -> Any:
     stub: Any = channel.unary_unary(f"/fanfold.v1.Runtime/{method}")
+    # The blocking form outlasts its deadline while a write to a stalled server is stuck.
+    future = stub.future(request, timeout=timeout)
     try:
-        return getattr(pb, f"{method}Response").FromString(stub(request, timeout=timeout))
+        return getattr(pb, f"{method}Response").FromString(future.result(timeout))
+    except grpc.FutureTimeoutError:
+        raise Error(grpc.StatusCode.DEADLINE_EXCEEDED, f"{target}: no answer in time") from None
     except grpc.RpcError as error:
         raise from_rpc(error, target) from None
+    finally:
+        future.cancel()

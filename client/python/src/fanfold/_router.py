@@ -55,7 +55,7 @@ class Router:
         try:
             while not self.session(first=call.request.resident, deadline=call.deadline).start(call):
                 pass
-        except Error as error:
+        except Exception as error:
             call.fail(error)
 
     def call_unary(self, method: str, request: bytes, deadline: float) -> Any:

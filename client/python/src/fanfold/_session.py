@@ -30,6 +30,9 @@ from fanfold._shared import SharedMemory
 _WARM_RESULT_BYTES = 2 << 30
 _FRAMING_BYTES = 64 << 10
 
+# gRPC closes a connection only after its last write, which a stalled server holds up.
+_CLOSE_SECONDS = 1.0
+
 
 class ServiceThread(threading.Thread):
     """Completes calls, so it runs the callbacks of futures and must never wait for a call."""
@@ -70,7 +73,6 @@ class Session:
         self._lock = threading.Lock()  # Orders new exchanges against the end of the stream.
         self._exchanges: dict[int, _Exchange] = {}
         self.ended = False
-        self._aborted = False
         self._next_deadline = math.inf
         self._chores: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._buffers = Pool(functools.partial(np.empty, dtype=np.uint8), _WARM_RESULT_BYTES)
@@ -125,11 +127,14 @@ class Session:
         """Fails the open calls, and waits for the connection to close."""
         if os.getpid() != self._pid:
             return
-        self._aborted = True
-        self.usable = False
+        with self._lock:
+            self.usable = False
+            exchanges = list(self._exchanges.values())
+        for exchange in exchanges:
+            exchange.call.fail(Error(grpc.StatusCode.CANCELLED, "the client was closed"))
         self._stream.cancel()
         if not isinstance(threading.current_thread(), ServiceThread):
-            self._reader.join()
+            self._reader.join(_CLOSE_SECONDS)
 
     def _withdraw(self, tag: int) -> None:
         if tag in self._exchanges:
@@ -214,18 +219,16 @@ class Session:
         self._buffers.close()
         if self.shared:
             self.shared.close()
-        self.channel.close()
         # gRPC reports a server that cancels its streams on the way out as CANCELLED.
         lost = error.code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
         for exchange in orphans:
-            if self._aborted:
-                exchange.call.fail(Error(grpc.StatusCode.CANCELLED, "the client was closed"))
-            elif lost:
+            if lost:
                 unknown = "; the call's updates may or may not have been made"
                 message = error.message + (unknown if exchange.outgoing.request.updates else "")
                 self._on_unavailable(exchange.call, Error(grpc.StatusCode.UNAVAILABLE, message))
             else:
                 exchange.call.fail(Error(error.code, error.message))
+        self.channel.close()
         _open_sessions.discard(self)
 
     def _keep_house(self) -> None:
