@@ -107,6 +107,13 @@ def test_regions_are_reused_and_given_back(start_server, connect):
     wait_until(lambda: server.mapped_regions() == staging)
 
 
+def test_idle_staging_gives_way_to_what_needs_the_room(start_server, connect):
+    client = connect(start_server("--memory-limit=128MiB").unix)
+    staged, large = np.ones(24 << 20, "i1"), np.ones(112 << 20, "i1")
+    assert [client.run("max", x) for x in (staged, large, staged)] == [1, 1, 1]
+    assert client.shared_empty(large.shape, large.dtype).size == large.size
+
+
 def test_kept_results_use_up_neither_the_servers_memory_nor_descriptors(start_server, connect):
     client = connect(start_server("--memory-limit=64MiB").unix)
     descriptors = len(os.listdir("/proc/self/fd"))

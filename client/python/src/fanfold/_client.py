@@ -196,7 +196,7 @@ class Client:
         except (OSError, OverflowError) as error:
             message = f"cannot allocate {describe(name, sizes)} in shared memory: {error}"
             raise Error(grpc.StatusCode.RESOURCE_EXHAUSTED, message) from None
-        session.shared.link.token(region)
+        session.shared.attach(region)
         array = np.ndarray(sizes, DTYPES[name], np.frombuffer(region, np.uint8))
         return from_numpy(array, "torch" if is_torch_dtype(dtype) else "numpy")
 

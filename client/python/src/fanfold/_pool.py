@@ -54,11 +54,11 @@ class Pool:
             lent = self._lent.values()
             return 2 * len(lent) > _MAX_BLOCKS or 2 * sum(lent) > self._capacity
 
-    def trim(self) -> None:
-        """Frees the blocks that have not been used for IDLE_SECONDS."""
+    def trim(self, idle_seconds: float = IDLE_SECONDS) -> None:
+        """Frees the blocks that have not been used for so long."""
         with self._lock:
             self._collect()
-            stale = time.monotonic() - IDLE_SECONDS
+            stale = time.monotonic() - idle_seconds
             self._idle = [(block, since) for block, since in self._idle if since > stale]
 
     def close(self) -> None:

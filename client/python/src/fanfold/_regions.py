@@ -119,15 +119,19 @@ class Link:
             else:
                 self._socket.send(request)
             self._unanswered += 1
-            # An exchange that timed out or was interrupted has left its answer ahead of this one.
-            while self._unanswered:
+            while True:
                 packet = self._socket.recv(1 << 16)
                 if not packet:
                     raise ConnectionResetError("the server closed the socket")
                 self._unanswered -= 1
+                response = pb.RegionResponse.FromString(packet)
+                if not self._unanswered:
+                    return response
+                # This answers an exchange that timed out or was interrupted.
+                if response.region:
+                    self._discard(response.region)
         except OSError as error:
             raise Error(grpc.StatusCode.UNAVAILABLE, f"cannot share memory: {error}") from None
-        return pb.RegionResponse.FromString(packet)
 
 
 _links: weakref.WeakSet[Link] = weakref.WeakSet()

@@ -4,6 +4,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
+import grpc
+
 from fanfold._arrays import Array, is_dense
 from fanfold._errors import Error
 from fanfold._pool import Pool
@@ -30,7 +32,7 @@ class Space:
 
 
 class SharedMemory:
-    """Sharing only saves copies, so where it fails these methods say None and the stream serves."""
+    """Sharing only saves copies, so where it fails for a request, the stream serves."""
 
     def __init__(
         self, path: str, regions: Regions, memory_limit: int, on_garbage: Callable[[], object]
@@ -52,9 +54,20 @@ class SharedMemory:
             return None
         return pb.SharedRange(region=token, offset=found[1], length=array.nbytes)
 
+    def attach(self, region: Region) -> None:
+        """Registers a region that the user asked for, or raises."""
+        try:
+            self.link.token(region)
+        except Error as error:
+            if error.code is not grpc.StatusCode.RESOURCE_EXHAUSTED:
+                raise
+            self._make_room()
+            self.link.token(region)
+
     def borrow(self, size: int) -> Space | None:
         memory = self.pool.borrow(size)
         if memory is None:
+            self._make_room()
             return None
         region: Region = memory.base.obj  # type: ignore[union-attr]
         return Space(memory, region.tokens[self.link])
@@ -71,6 +84,11 @@ class SharedMemory:
     def close(self) -> None:
         self.link.close()
         self.pool.close()
+
+    def _make_room(self) -> None:
+        """Idle blocks must not be the reason that the server refuses something large."""
+        self.pool.trim(idle_seconds=0)
+        self.link.release_garbage()
 
     def _attach_new(self, size: int) -> Region | None:
         try:
