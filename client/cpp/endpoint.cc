@@ -43,13 +43,14 @@ Endpoint::Endpoint(std::string target, const ClientOptions& options)
   if (!path.empty() && options.shared_memory) region_path_ = path + ".shm";
 }
 
-// A channel that has failed waits a second or more before it dials again; a new one does not.
+// A channel that has failed waits ever longer before it dials again; a new one does not.
 const std::shared_ptr<grpc::Channel>& Endpoint::Channel() {
   if (channel_ && channel_->GetState(false) != GRPC_CHANNEL_TRANSIENT_FAILURE) return channel_;
   grpc::ChannelArguments arguments;
   for (const auto& [name, value] : wire::ChannelSettings()) arguments.SetInt(name, value);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  // Despite its name, this is the time allowed for an attempt to connect.
+  // Despite their names, the larger of these is the time allowed for an attempt to connect.
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS,
                    std::clamp<int64_t>(options_.connect_timeout.count(), 100, INT32_MAX));
   channel_ = grpc::CreateCustomChannel(target_, grpc::InsecureChannelCredentials(), arguments);

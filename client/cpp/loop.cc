@@ -129,6 +129,13 @@ void Loop::Step(Lock& lock, Clock::time_point deadline) {
   lock.lock();
 }
 
+void Loop::RunDeferred(Lock& lock) {
+  if (RunTaskDueBy(lock, Clock::now())) return;
+  lock.unlock();
+  for (const Task& task : std::exchange(deferred_, {})) task();
+  lock.lock();
+}
+
 void Loop::Interrupt() {
   if (interrupting_ || !HasDriver() || OnDriver()) return;
   interrupting_ = true;
@@ -154,13 +161,16 @@ void Loop::Serve() {
     const bool needed = std::exchange(wanted_, false) || awaits_ == awaits_before;
     if (!needed || HasDriver()) continue;
     driver_ = std::this_thread::get_id();
-    for (const uint64_t awaits = awaits_; awaits == awaits_ && !stopping_;) Step(lock, kNever);
+    for (const uint64_t awaits = awaits_; awaits == awaits_ && !stopping_;) {
+      deferred_.empty() ? Step(lock, kNever) : RunDeferred(lock);
+    }
     driver_ = std::thread::id();
     FindSuccessor();
   }
   driver_ = std::this_thread::get_id();
   while (RunTaskDueBy(lock, kNever)) {
   }
+  RunDeferred(lock);
   // The driver's seat stays taken: every signal has been raised, so nothing needs one again.
   stopped_ = true;
 }

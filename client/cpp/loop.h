@@ -57,6 +57,9 @@ class Loop {
 
   void Post(Task task) { Schedule({}, nullptr, std::move(task)); }
 
+  // Runs `task` when the loop's own thread next drives and has nothing due. On the driver only.
+  void Defer(Task task) { deferred_.push_back(std::move(task)); }
+
   // Runs `task` at `time`, unless Unschedule is called first with the same time and key.
   void Schedule(Clock::time_point time, const void* key, Task task);
   void Unschedule(Clock::time_point time, const void* key);
@@ -83,6 +86,7 @@ class Loop {
   bool HasDriver() const { return driver_.load() != std::thread::id(); }
   bool RunTaskDueBy(Lock& lock, Clock::time_point time);
   void Step(Lock& lock, Clock::time_point deadline);
+  void RunDeferred(Lock& lock);
   void Interrupt();
   void FindSuccessor();
   void Serve();
@@ -90,6 +94,8 @@ class Loop {
   grpc::CompletionQueue queue_;
   std::atomic<int64_t> expected_ = 0;
   std::atomic<std::thread::id> driver_;  // Written under mutex_.
+
+  std::vector<Task> deferred_;  // The driver's own.
 
   std::mutex mutex_;
   std::multimap<Clock::time_point, std::pair<const void*, Task>> tasks_;

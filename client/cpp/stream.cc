@@ -80,6 +80,7 @@ bool Stream::Cancel(uint64_t tag) {
 
 void Stream::Close() {
   context_.TryCancel();
+  Listen();
   host_.loop.Await(finished_);
 }
 
@@ -89,14 +90,38 @@ void Stream::Flush(Lock& lock) {
   const grpc::ByteBuffer message = outbox_.NextMessage();
   lock.unlock();
   call_->Write(message, &on_written_);
+  Listen();
+}
+
+void Stream::Listen() {
+  Lock lock(mutex_);
+  if (!connected() || std::exchange(reading_, true)) return;
+  lock.unlock();
+  call_->Read(&incoming_, &on_read_);
+}
+
+// A read that starts after a message has arrived makes gRPC send a window update by itself, which
+// costs about as much as a request. After a write, the update has gone along with that. So the read
+// waits for the next write where it can: with no reply owed, it only serves to see the stream end.
+void Stream::ListenSoon() {
+  const Lock lock(mutex_);
+  if (reading_) return;
+  if (!exchanges_.empty()) return host_.loop.Post([self = shared_from_this()] { self->Listen(); });
+  if (std::exchange(listen_deferred_, true)) return;
+  host_.loop.Defer([self = shared_from_this()] {
+    self->listen_deferred_ = false;
+    self->Listen();
+  });
 }
 
 void Stream::OnStarted(bool ok) {
   was_connected_ = ok;
-  if (ok) call_->Read(&incoming_, &on_read_);
   Lock lock(mutex_);
   if (!ok) return Break(lock);
   state_ = State::kOpen;
+  lock.unlock();
+  Listen();
+  lock.lock();
   Flush(lock);
 }
 
@@ -109,14 +134,14 @@ void Stream::OnWritten() {
 }
 
 void Stream::OnRead(bool ok) {
-  if (!ok) {
-    Lock lock(mutex_);
-    return Break(lock);
-  }
   grpc::ByteBuffer frame;
   frame.Swap(&incoming_);
-  call_->Read(&incoming_, &on_read_);
+  Lock lock(mutex_);
+  if (!ok) return Break(lock);
+  reading_ = false;
+  lock.unlock();
   Deliver(frame);
+  ListenSoon();
 }
 
 void Stream::Break(Lock& lock) {

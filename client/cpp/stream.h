@@ -3,6 +3,7 @@
 #ifndef FANFOLD_CLIENT_CPP_STREAM_H_
 #define FANFOLD_CLIENT_CPP_STREAM_H_
 
+#include <grpcpp/channel.h>
 #include <grpcpp/generic/generic_stub.h>
 
 #include <atomic>
@@ -71,6 +72,9 @@ class Stream : public std::enable_shared_from_this<Stream> {
 
   // Writes the next message, if there is one and its turn has come. May release the lock.
   void Flush(Lock& lock);
+  // Starts a read, unless one is under way.
+  void Listen();
+  void ListenSoon();
   void OnStarted(bool ok);
   void OnWritten();
   void OnRead(bool ok);
@@ -98,6 +102,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
   std::unordered_map<uint64_t, std::unique_ptr<Exchange>> exchanges_;
   Outbox outbox_;
   bool writing_ = false;
+  bool reading_ = false;
   bool flush_posted_ = false;
 
   // The driver's own.
@@ -107,6 +112,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
   std::vector<char> arena_block_;
   grpc::Status status_;
   bool was_connected_ = false;
+  bool listen_deferred_ = false;
   std::optional<Error> protocol_error_;
 };
 
