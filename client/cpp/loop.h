@@ -86,6 +86,9 @@ class Loop {
   bool HasDriver() const { return driver_.load() != std::thread::id(); }
   bool RunTaskDueBy(Lock& lock, Clock::time_point time);
   void Step(Lock& lock, Clock::time_point deadline);
+  // Each handles at most one event, and returns whether it did.
+  bool HandleNext(gpr_timespec deadline);
+  bool Spin();
   void RunDeferred(Lock& lock);
   void Interrupt();
   void FindSuccessor();
@@ -95,7 +98,10 @@ class Loop {
   std::atomic<int64_t> expected_ = 0;
   std::atomic<std::thread::id> driver_;  // Written under mutex_.
 
-  std::vector<Task> deferred_;  // The driver's own.
+  // The driver's own.
+  std::vector<Task> deferred_;
+  int spin_penalty_ = 0;
+  int spins_to_skip_ = 0;
 
   std::mutex mutex_;
   std::multimap<Clock::time_point, std::pair<const void*, Task>> tasks_;
