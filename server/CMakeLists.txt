@@ -1,0 +1,31 @@
+find_package(ZLIB REQUIRED)
+find_path(FANFOLD_GRPC_PROTO_DIR grpc/health/v1/health.proto PATHS /usr/share/grpc-proto REQUIRED)
+
+set(health ${CMAKE_CURRENT_BINARY_DIR}/generated/grpc/health/v1/health)
+set(health_sources ${health}.pb.cc ${health}.pb.h ${health}.grpc.pb.cc ${health}.grpc.pb.h)
+file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/generated)
+add_custom_command(OUTPUT ${health_sources}
+  COMMAND protobuf::protoc -I ${FANFOLD_GRPC_PROTO_DIR} --cpp_out generated --grpc_out generated
+          --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin> grpc/health/v1/health.proto)
+fanfold_library(fanfold_health SOURCES ${health_sources} PUBLIC gRPC::grpc++ protobuf::libprotobuf)
+target_include_directories(fanfold_health SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR}/generated)
+target_compile_options(fanfold_health PRIVATE -O0)
+set_target_properties(fanfold_health PROPERTIES UNITY_BUILD OFF)
+
+# What the server is made of, apart from the protocol.
+fanfold_library(fanfold_services
+  SOURCES address.cc metrics/metrics.cc scheduler/scheduler.cc shm/regions.cc
+          store/checkpoint_file.cc store/checkpointer.cc store/store.cc
+  PUBLIC fanfold_core
+  PRIVATE nlohmann_json::nlohmann_json prometheus-cpp::pull spdlog::spdlog ZLIB::ZLIB)
+
+fanfold_library(fanfold_rpc
+  SOURCES rpc/inbox.cc rpc/info_request.cc rpc/outbox.cc rpc/placement.cc rpc/region_listener.cc
+          rpc/request.cc rpc/rpc_server.cc rpc/run_request.cc rpc/session.cc rpc/store_request.cc
+          rpc/tensor_codec.cc
+  PUBLIC fanfold_compiler fanfold_services
+  PRIVATE fanfold_health fanfold_wire gRPC::grpc++_reflection)
+
+add_executable(fanfold-server machine.cc main.cc options.cc)
+target_link_libraries(fanfold-server PRIVATE fanfold_cpu fanfold_rpc fanfold_wire CLI11::CLI11 spdlog::spdlog)
+target_compile_options(fanfold-server PRIVATE -O1)

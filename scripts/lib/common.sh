@@ -14,6 +14,7 @@ build_packages=(
   cmake g++ ninja-build
   libabsl-dev libcli11-dev libeigen3-dev libgrpc++-dev libhwy-dev libprotobuf-dev libspdlog-dev
   libtbb-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc
+  grpc-proto
   zlib1g-dev
 )
 

@@ -1,0 +1,128 @@
+// fanfold-server: puts the parts together, serves until SIGINT or SIGTERM, and stops in order.
+
+#include <grpc/support/log.h>
+#include <spdlog/sinks/stdout_color_sinks.h>
+#include <spdlog/spdlog.h>
+#include <sys/stat.h>
+
+#include <csignal>
+
+#include "base/status.h"
+#include "base/units.h"
+#include "kernels/cpu/cpu_device.h"
+#include "proto/wire/transport.h"
+#include "server/address.h"
+#include "server/options.h"
+#include "server/rpc/rpc_server.h"
+
+namespace fanfold::server {
+namespace {
+
+constexpr int kChoreThreads = 2;
+
+// Blocked before any thread starts, so that only sigwait sees them.
+sigset_t BlockStopSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGINT);
+  sigaddset(&signals, SIGTERM);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  return signals;
+}
+
+void ConfigureProcess() {
+  spdlog::set_default_logger(spdlog::stderr_color_mt("fanfold"));
+  spdlog::set_pattern("%Y-%m-%dT%H:%M:%S.%eZ %^%l%$ %v", spdlog::pattern_time_type::utc);
+  gpr_set_log_function(
+      [](gpr_log_func_args* log) { spdlog::warn("gRPC: {}", base::Quote(log->message)); });
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  wire::KeepAllocatorWarm();
+  umask(S_IRWXG | S_IRWXO);  // Sockets and checkpoints are their owner's alone.
+  // Both are reported by the call that causes them.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+}
+
+absl::Status ServeMetrics(const std::string& address, Services& services) {
+  FANFOLD_RETURN_IF_ERROR(CheckBindable(address));
+  const auto read_levels = [&services] {
+    const kernels::BufferPool& pool = services.pool;
+    const Store::Totals store = services.store.totals();
+    return Metrics::Levels{services.scheduler.depth(), pool.used_bytes(), pool.idle_bytes(),
+                           pool.limit_bytes(),         store.tensors,     store.bytes,
+                           services.regions.count()};
+  };
+  FANFOLD_ASSIGN_OR_RETURN(
+      const int port,
+      services.metrics.Serve(address, services.device.Describe().name, read_levels));
+  spdlog::info("metrics on {}", WithPort(address, port));
+  return absl::OkStatus();
+}
+
+absl::Status ServeUntilSignal(const Options& options, const sigset_t& signals, Services& services) {
+  absl::StatusOr<std::unique_ptr<RpcServer>> rpc = RpcServer::Start(options.listen, services);
+  FANFOLD_RETURN_IF_ERROR(base::Annotate(rpc.status(), "--listen"));
+  absl::Status status;
+  if (options.metrics_listen)
+    status = base::Annotate(ServeMetrics(*options.metrics_listen, services),
+                            "--metrics-listen (off disables it)");
+  if (status.ok()) {
+    for (const std::string& address : (*rpc)->addresses()) spdlog::info("listening on {}", address);
+    spdlog::info("ready");
+    int signal = 0;
+    sigwait(&signals, &signal);
+    spdlog::info("stopping on {}", signal == SIGINT ? "SIGINT" : "SIGTERM");
+  }
+  (*rpc)->Drain(options.drain_timeout);
+  if (status.ok() && services.checkpointer != nullptr)
+    status = services.checkpointer->Save().status();
+  services.metrics.StopServing();
+  return status;
+}
+
+absl::Status Serve(const Options& options, const sigset_t& signals) {
+  if (options.device == "cuda")
+    return absl::UnavailableError("--device cuda: this build has no CUDA device");
+  kernels::BufferPool pool(options.memory_limit);
+  Metrics metrics;
+  Store store(pool);
+  Regions regions(pool);
+  const std::unique_ptr<kernels::Device> device = kernels::MakeCpuDevice(options.threads);
+  kernels::PlanCache plans(*device);
+  Scheduler scheduler(
+      *device, metrics,
+      {options.max_batch_size,
+       absl::ToChronoNanoseconds(std::min(options.max_batch_delay, absl::Hours(24))),
+       options.max_queue_size});
+  spdlog::info("fanfold-server {} on the {} ({}), {} threads, memory limit {}", FANFOLD_VERSION,
+               device->Describe().name, device->Describe().instruction_set, options.threads,
+               base::FormatBytes(options.memory_limit));
+
+  std::unique_ptr<Checkpointer> checkpointer;
+  if (options.state_dir) {
+    auto opened =
+        Checkpointer::Open(*options.state_dir, options.checkpoint_interval, store, pool, metrics);
+    FANFOLD_RETURN_IF_ERROR(base::Annotate(opened.status(), "--state-dir"));
+    checkpointer = *std::move(opened);
+  }
+  Chores chores(kChoreThreads);
+  const bool shares_memory = std::ranges::any_of(
+      options.listen, [](const std::string& address) { return UnixPathOf(address).has_value(); });
+  Services services{pool,    *device, plans,        scheduler, chores, store, checkpointer.get(),
+                    regions, metrics, shares_memory};
+  return ServeUntilSignal(options, signals, services);
+}
+
+}  // namespace
+}  // namespace fanfold::server
+
+int main(int argc, char** argv) {
+  namespace server = fanfold::server;
+  const std::variant<server::Options, int> parsed = server::ParseOptions(argc, argv);
+  if (const int* exit_status = std::get_if<int>(&parsed)) return *exit_status;
+  const sigset_t signals = server::BlockStopSignals();
+  server::ConfigureProcess();
+  const absl::Status status = server::Serve(std::get<server::Options>(parsed), signals);
+  if (!status.ok()) spdlog::error("{}", std::string(status.message()));
+  return status.ok() ? 0 : 1;
+}

@@ -1,0 +1,172 @@
+#include "server/metrics/metrics.h"
+
+#include <prometheus/counter.h>
+#include <prometheus/exposer.h>
+#include <prometheus/histogram.h>
+#include <prometheus/metric_family.h>
+#include <prometheus/registry.h>
+
+#include <array>
+#include <atomic>
+
+#include "base/status.h"
+
+namespace fanfold::server {
+namespace {
+
+using prometheus::Counter;
+using prometheus::Histogram;
+
+double Seconds(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
+
+Histogram::BucketBoundaries TimeBuckets() {
+  return {1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3,
+          0.01, 0.025,  0.05, 0.1,  0.25,   0.5,  1,    2.5,    10};
+}
+
+class LevelCollector final : public prometheus::Collectable {
+ public:
+  LevelCollector(std::string device, std::function<Metrics::Levels()> read)
+      : device_(std::move(device)), read_(std::move(read)) {}
+
+  std::vector<prometheus::MetricFamily> Collect() const override {
+    const Metrics::Levels levels = read_();
+    const auto gauge = [&](const char* name, const char* help, int64_t value,
+                           bool by_device = false) {
+      prometheus::ClientMetric metric;
+      metric.gauge.value = static_cast<double>(value);
+      if (by_device) metric.label.push_back({"device", device_});
+      return prometheus::MetricFamily{name, help, prometheus::MetricType::Gauge, {metric}};
+    };
+    return {
+        gauge("fanfold_queue_depth", "Requests that are accepted and not yet running.",
+              levels.queue_depth),
+        gauge("fanfold_memory_bytes", "Memory in use by tensors, scratch and shared regions.",
+              levels.memory_bytes, true),
+        gauge("fanfold_pooled_bytes", "Idle buffers kept for reuse.", levels.idle_bytes, true),
+        gauge("fanfold_memory_limit_bytes", "The limit on memory in use and pooled.",
+              levels.limit_bytes, true),
+        gauge("fanfold_resident_tensors", "Resident tensors in all namespaces.",
+              levels.resident_tensors),
+        gauge("fanfold_resident_bytes", "The size of those tensors.", levels.resident_bytes),
+        gauge("fanfold_shared_regions", "Registered shared-memory regions.", levels.shared_regions),
+    };
+  }
+
+ private:
+  const std::string device_;
+  const std::function<Metrics::Levels()> read_;
+};
+
+}  // namespace
+
+struct Metrics::State {
+  static constexpr size_t kCodes = static_cast<size_t>(absl::StatusCode::kUnauthenticated) + 1;
+
+  prometheus::Family<Counter>& CounterFamily(const char* name, const char* help) const {
+    return prometheus::BuildCounter().Name(name).Help(help).Register(*registry);
+  }
+  prometheus::Family<Histogram>& HistogramFamily(const char* name, const char* help) const {
+    return prometheus::BuildHistogram().Name(name).Help(help).Register(*registry);
+  }
+
+  // One series for each value of a label, in order.
+  template <typename T, typename Values = std::initializer_list<std::string_view>,
+            typename... Extra>
+  static std::vector<T*> Series(prometheus::Family<T>& family, const char* label,
+                                const Values& values, const Extra&... extra) {
+    std::vector<T*> series;
+    series.reserve(values.size());
+    for (std::string_view value : values)
+      series.push_back(&family.Add({{label, std::string(value)}}, extra...));
+    return series;
+  }
+
+  Counter& Requests(Method method, absl::StatusCode code) {
+    std::atomic<Counter*>& counter =
+        requests[static_cast<size_t>(method)][static_cast<size_t>(code)];
+    if (counter == nullptr) {
+      counter =
+          &request_family.Add({{"method", std::string(kMethodNames[static_cast<size_t>(method)])},
+                               {"code", absl::StatusCodeToString(code)}});
+    }
+    return *counter;
+  }
+
+  const std::shared_ptr<prometheus::Registry> registry = std::make_shared<prometheus::Registry>();
+  prometheus::Family<Counter>& request_family =
+      CounterFamily("fanfold_requests_total", "Requests that have ended, unary or on a stream.");
+  std::array<std::array<std::atomic<Counter*>, kCodes>, kMethodNames.size()> requests{};
+  const std::vector<Histogram*> request_seconds =
+      Series(HistogramFamily("fanfold_request_seconds", "From a request's arrival to its result."),
+             "method", kMethodNames, TimeBuckets());
+  Histogram& queue_seconds =
+      HistogramFamily("fanfold_queue_seconds", "How long a program waited for the device.")
+          .Add({}, TimeBuckets());
+  Histogram& batch_size =
+      HistogramFamily("fanfold_batch_size", "Requests in each batch.")
+          .Add({}, Histogram::BucketBoundaries{1, 2, 4, 8, 16, 32, 64, 128, 256});
+  const std::vector<Histogram*> stages = Series(
+      HistogramFamily("fanfold_stage_seconds",
+                      "Each chunked upload, compilation, batch, chunked download and checkpoint."),
+      "stage", {"receive", "compile", "kernel", "send", "checkpoint"}, TimeBuckets());
+  const std::vector<Counter*> refusals =
+      Series(CounterFamily("fanfold_refusals_total", "Requests refused for a limit."), "reason",
+             {"memory", "queue", "size", "draining"});
+  const std::vector<Counter*> bytes =
+      Series(CounterFamily("fanfold_moved_bytes_total",
+                           "Messages on the wire, and tensors in shared memory."),
+             "path", {"wire_in", "wire_out", "shared_in", "shared_out"});
+  const std::vector<Counter*> lookups = Series(
+      CounterFamily("fanfold_plan_cache_lookups_total", "Programs looked up; a miss is compiled."),
+      "result", {"miss", "hit"});
+  const std::vector<Counter*> checkpoints =
+      Series(CounterFamily("fanfold_checkpoints_total", "Attempts to write a checkpoint."),
+             "outcome", {"failed", "ok"});
+
+  std::shared_ptr<prometheus::Collectable> levels;
+  std::unique_ptr<prometheus::Exposer> exposer;
+};
+
+Metrics::Metrics() : state_(std::make_unique<State>()) {
+  state_->Requests(Method::kRun, absl::StatusCode::kOk);
+}
+Metrics::~Metrics() = default;
+
+absl::StatusOr<int> Metrics::Serve(const std::string& address, const std::string& device,
+                                   std::function<Levels()> read_levels) {
+  try {
+    state_->exposer = std::make_unique<prometheus::Exposer>(address);
+  } catch (const std::exception& error) {
+    return absl::UnavailableError(base::Cat("cannot listen on ", address, ": ", error.what()));
+  }
+  state_->levels = std::make_shared<LevelCollector>(device, std::move(read_levels));
+  state_->exposer->RegisterCollectable(state_->registry);
+  state_->exposer->RegisterCollectable(state_->levels);
+  return state_->exposer->GetListeningPorts().front();
+}
+
+void Metrics::StopServing() { state_->exposer.reset(); }
+
+void Metrics::CountRequest(Method method, absl::StatusCode code, Clock::duration time) {
+  state_->Requests(method, code).Increment();
+  state_->request_seconds[static_cast<size_t>(method)]->Observe(Seconds(time));
+}
+
+void Metrics::CountRefusal(Refusal reason) {
+  state_->refusals[static_cast<size_t>(reason)]->Increment();
+}
+void Metrics::CountQueueTime(Clock::duration time) { state_->queue_seconds.Observe(Seconds(time)); }
+void Metrics::CountBatch(size_t size) { state_->batch_size.Observe(static_cast<double>(size)); }
+void Metrics::CountStage(Stage stage, Clock::duration time) {
+  state_->stages[static_cast<size_t>(stage)]->Observe(Seconds(time));
+}
+void Metrics::CountBytes(Traffic traffic, int64_t bytes) {
+  state_->bytes[static_cast<size_t>(traffic)]->Increment(static_cast<double>(bytes));
+}
+void Metrics::CountPlanLookup(bool hit) { state_->lookups[hit ? 1 : 0]->Increment(); }
+void Metrics::CountCheckpoint(bool succeeded) {
+  state_->checkpoints[succeeded ? 1 : 0]->Increment();
+}
+
+}  // namespace fanfold::server

@@ -1,0 +1,62 @@
+// What the server counts, for Prometheus. No label holds a name that a user chose.
+
+#ifndef FANFOLD_SERVER_METRICS_METRICS_H_
+#define FANFOLD_SERVER_METRICS_METRICS_H_
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+
+namespace fanfold::server {
+
+using Clock = std::chrono::steady_clock;
+
+// In the order of Call's `request` field.
+enum class Method : uint8_t { kRun, kExplain, kPut, kGet, kDelete, kList, kCheckpoint, kInfo };
+inline constexpr std::array<std::string_view, 8> kMethodNames = {
+    "Run", "Explain", "Put", "Get", "Delete", "List", "Checkpoint", "Info"};
+
+enum class Stage : uint8_t { kReceive, kCompile, kKernel, kSend, kCheckpoint };
+enum class Refusal : uint8_t { kMemory, kQueue, kSize, kDraining };
+enum class Traffic : uint8_t { kWireIn, kWireOut, kSharedIn, kSharedOut };
+
+// Thread-safe.
+class Metrics {
+ public:
+  // What is read when the metrics are scraped.
+  struct Levels {
+    int64_t queue_depth = 0;
+    int64_t memory_bytes = 0, idle_bytes = 0, limit_bytes = 0;
+    int64_t resident_tensors = 0, resident_bytes = 0;
+    int64_t shared_regions = 0;
+  };
+
+  Metrics();
+  ~Metrics();
+
+  // Serves /metrics at HOST:PORT until StopServing, and returns the port.
+  absl::StatusOr<int> Serve(const std::string& address, const std::string& device,
+                            std::function<Levels()> read_levels);
+  void StopServing();
+
+  void CountRequest(Method method, absl::StatusCode code, Clock::duration time);
+  void CountRefusal(Refusal reason);
+  void CountQueueTime(Clock::duration time);
+  void CountBatch(size_t size);
+  void CountStage(Stage stage, Clock::duration time);
+  void CountBytes(Traffic traffic, int64_t bytes);
+  void CountPlanLookup(bool hit);
+  void CountCheckpoint(bool succeeded);
+
+ private:
+  struct State;
+  const std::unique_ptr<State> state_;
+};
+
+}  // namespace fanfold::server
+
+#endif  // FANFOLD_SERVER_METRICS_METRICS_H_

@@ -1,0 +1,159 @@
+#include "server/options.h"
+
+#include <CLI/CLI.hpp>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "base/status.h"
+#include "base/units.h"
+#include "server/address.h"
+#include "server/machine.h"
+
+namespace fanfold::server {
+namespace {
+
+// Every flag is read as text, so that a bad value gives one kind of error wherever it came from.
+class Flags {
+ public:
+  Flags() { app_.set_version_flag("--version", "fanfold-server " FANFOLD_VERSION); }
+
+  // `apply` is called with each comma-separated value if `list`, and otherwise with the last one.
+  void Add(const std::string& name, const std::string& type, const std::string& fallback,
+           const std::string& help, std::function<absl::Status(const std::string&)> apply,
+           bool list = false) {
+    const std::string variable =
+        "FANFOLD_" + absl::AsciiStrToUpper(absl::StrReplaceAll(name, {{"-", "_"}}));
+    CLI::Option* option =
+        app_.add_option("--" + name)->description(help)->envname(variable)->default_str(fallback);
+    option->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)->type_name(type);
+    if (type.empty()) option->expected(0);
+    appliers_.emplace_back([=, apply = std::move(apply)] {
+      std::vector<std::string> values = option->results();
+      if (values.empty() && !fallback.empty()) values = {fallback};
+      if (!list && values.size() > 1) values = {values.back()};
+      absl::Status status;
+      for (const std::string& value : values) {
+        for (absl::string_view item :
+             list ? absl::StrSplit(value, ',') : std::vector<absl::string_view>{value}) {
+          status.Update(apply(std::string(absl::StripAsciiWhitespace(item))));
+        }
+      }
+      return base::Annotate(status, base::Cat("--", name, " (", variable, ")"));
+    });
+  }
+
+  // An exit status, unless the server should start.
+  std::optional<int> Parse(int argc, char** argv) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::ParseError& error) {
+      return app_.exit(error) == 0 ? 0 : 2;
+    }
+    for (const auto& apply : appliers_) {
+      if (const absl::Status status = apply(); !status.ok()) {
+        std::cerr << "fanfold-server: " << status.message() << '\n';
+        return 2;
+      }
+    }
+    return std::nullopt;
+  }
+
+ private:
+  CLI::App app_{"Runs broadcast and gradient kernels for gRPC clients.", "fanfold-server"};
+  std::vector<std::function<absl::Status()>> appliers_;
+};
+
+auto Count(int& out, int most) {
+  return [&out, most](const std::string& text) {
+    const bool valid = absl::SimpleAtoi(text, &out) && out >= 1 && out <= most;
+    return valid ? absl::OkStatus()
+                 : base::Invalid(base::Quote(text), " is not a whole number from 1 to ", most);
+  };
+}
+
+auto Duration(absl::Duration& out) {
+  return [&out](const std::string& text) -> absl::Status {
+    FANFOLD_ASSIGN_OR_RETURN(out, base::ParseDuration(text));
+    return absl::OkStatus();
+  };
+}
+
+}  // namespace
+
+std::variant<Options, int> ParseOptions(int argc, char** argv) {
+  using Text = const std::string&;
+  Options options;
+  bool insecure = false;
+  Flags flags;
+  flags.Add("insecure", "", "",
+            "Allow listening beyond loopback, with no encryption and no authentication",
+            [&](Text text) {
+              return absl::SimpleAtob(text, &insecure)
+                         ? absl::OkStatus()
+                         : base::Invalid(base::Quote(text), " is not true or false");
+            });
+  flags.Add(
+      "listen", "ADDRESS", "127.0.0.1:50051",
+      "HOST:PORT or unix:PATH; repeat it, or separate with commas",
+      [&](Text text) -> absl::Status {
+        options.listen.push_back(text);
+        FANFOLD_ASSIGN_OR_RETURN(const bool local, IsLocalAddress(text));
+        return local || insecure
+                   ? absl::OkStatus()
+                   : base::Invalid(base::Quote(text),
+                                   " is beyond loopback, where anyone who reaches it could use the "
+                                   "server; pass --insecure to allow that");
+      },
+      true);
+  flags.Add("metrics-listen", "ADDRESS", "127.0.0.1:9464",
+            "HOST:PORT for Prometheus metrics, or off", [&](Text text) {
+              if (text == "off" || text.empty()) return absl::OkStatus();
+              options.metrics_listen = text;
+              return UnixPathOf(text) ? base::Invalid("must be HOST:PORT or off")
+                                      : IsLocalAddress(text).status();
+            });
+  flags.Add("device", "auto|cpu|cuda", "auto", "Where kernels run", [&](Text text) {
+    options.device = absl::AsciiStrToLower(text);
+    const bool known =
+        options.device == "auto" || options.device == "cpu" || options.device == "cuda";
+    return known ? absl::OkStatus() : base::Invalid(base::Quote(text), " is not auto, cpu or cuda");
+  });
+  flags.Add("threads", "N", base::Cat(AllowedCpus()), "Threads that run kernels",
+            Count(options.threads, 1024));
+  flags.Add("memory-limit", "SIZE", base::Cat(AllowedMemoryBytes() / 2 >> 20, "MiB"),
+            "The most memory for tensors, scratch and shared regions",
+            [&](Text text) -> absl::Status {
+              FANFOLD_ASSIGN_OR_RETURN(options.memory_limit, base::ParseBytes(text));
+              const bool sane =
+                  options.memory_limit >= 1 << 20 && options.memory_limit <= int64_t{1} << 50;
+              return sane ? absl::OkStatus()
+                          : base::Invalid(base::Quote(text), " is not from 1MiB to 1024TiB");
+            });
+  flags.Add("max-batch-size", "N", "64", "The most requests in one batch; 1 turns batching off",
+            Count(options.max_batch_size, 1 << 16));
+  flags.Add("max-batch-delay", "DURATION", "0us",
+            "How long a request may wait for its batch to fill", Duration(options.max_batch_delay));
+  flags.Add("max-queue-size", "N", "1024",
+            "The most requests that are accepted and not yet running",
+            Count(options.max_queue_size, 1 << 24));
+  flags.Add("state-dir", "DIR", "", "Where checkpoints of resident tensors are kept",
+            [&](Text text) {
+              options.state_dir = text;
+              return text.empty() ? base::Invalid("is empty") : absl::OkStatus();
+            });
+  flags.Add("checkpoint-interval", "DURATION", "", "The time between checkpoints", [&](Text text) {
+    FANFOLD_RETURN_IF_ERROR(Duration(options.checkpoint_interval)(text));
+    if (options.checkpoint_interval == absl::ZeroDuration())
+      return base::Invalid("must be more than 0");
+    return options.state_dir ? absl::OkStatus() : base::Invalid("needs --state-dir");
+  });
+  flags.Add("drain-timeout", "DURATION", "30s",
+            "How long accepted requests may take after SIGINT or SIGTERM",
+            Duration(options.drain_timeout));
+  if (const std::optional<int> exit_status = flags.Parse(argc, argv)) return *exit_status;
+  return options;
+}
+
+}  // namespace fanfold::server

@@ -1,0 +1,35 @@
+// The server's settings, from flags and FANFOLD_* environment variables.
+
+#ifndef FANFOLD_SERVER_OPTIONS_H_
+#define FANFOLD_SERVER_OPTIONS_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "absl/time/time.h"
+
+namespace fanfold::server {
+
+struct Options {
+  std::vector<std::string> listen;
+  std::optional<std::string> metrics_listen;
+  std::string device;
+  int threads = 0;
+  int64_t memory_limit = 0;
+  int max_batch_size = 0;
+  absl::Duration max_batch_delay;
+  int max_queue_size = 0;
+  std::optional<std::string> state_dir;
+  absl::Duration checkpoint_interval = absl::InfiniteDuration();
+  absl::Duration drain_timeout;
+};
+
+// The options, or the exit status once help or an error has been printed.
+std::variant<Options, int> ParseOptions(int argc, char** argv);
+
+}  // namespace fanfold::server
+
+#endif  // FANFOLD_SERVER_OPTIONS_H_

@@ -1,0 +1,129 @@
+#include "server/rpc/inbox.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/status.h"
+
+namespace fanfold::server {
+
+absl::Status Inbox::Accept(const v1::Call& call, std::shared_ptr<Caller> caller,
+                           Clock::time_point now, Clock::time_point deadline) {
+  const bool known = call.request_case() != v1::Call::REQUEST_NOT_SET;
+  const auto method =
+      known ? static_cast<Method>(call.request_case() - v1::Call::kRun) : Method::kInfo;
+  Request::Origin origin{services_, std::move(caller), method, call.tag(), now, deadline};
+  const auto make = method <= Method::kExplain
+                        ? MakeRunRequest
+                        : (method == Method::kInfo ? MakeInfoRequest : MakeStoreRequest);
+  const std::shared_ptr<Request> request = make(std::move(origin));
+  {
+    absl::MutexLock lock(&mutex_);
+    if (!open_.try_emplace(call.tag(), request).second)
+      return base::Invalid("tag ", call.tag(), " is still in use");
+  }
+  if (!known) {
+    request->Stop(base::Invalid("the call holds no request that this server knows"));
+  } else if (request->Accept(call)) {
+    if (request->upload().missing_bytes() == 0 &&
+        (unstarted_.empty() || request->claims().empty())) {
+      request->Start();
+    } else {
+      unstarted_.push_back(request);
+      if (request->upload().missing_bytes() == 0) StartReady();
+    }
+  }
+  return absl::OkStatus();
+}
+
+void Inbox::StartReady() {
+  std::set<Key> blocked;
+  std::vector<std::shared_ptr<Request>> ready;
+  std::erase_if(unstarted_, [&](const std::shared_ptr<Request>& request) {
+    const bool waits = request->upload().missing_bytes() > 0 ||
+                       std::ranges::any_of(request->claims(), [&](const auto& claim) {
+                         return blocked.contains(claim.first);
+                       });
+    if (!waits) ready.push_back(request);
+    for (const auto& [key, claim] : request->claims()) {
+      if (waits) blocked.insert(key);
+    }
+    return !waits;
+  });
+  for (const auto& request : ready) request->Start();
+}
+
+void Inbox::Receive(uint64_t tag, wire::Chunk& chunk) {
+  const auto found = std::ranges::find_if(
+      unstarted_, [&](const auto& request) { return request->origin().tag == tag; });
+  if (found == unstarted_.end()) return;
+  const std::shared_ptr<Request> request = *found;
+  if (const absl::Status status = request->upload().Receive(chunk); !status.ok())
+    return Stop(request, status);
+  if (request->upload().missing_bytes() > 0) return;
+  services_.metrics.CountStage(Stage::kReceive, Clock::now() - request->origin().arrival);
+  StartReady();
+}
+
+void Inbox::Stop(const std::shared_ptr<Request>& request, absl::Status why) {
+  const bool was_unstarted = std::erase(unstarted_, request) > 0;
+  request->Stop(std::move(why));
+  if (was_unstarted) StartReady();
+}
+
+void Inbox::Cancel(uint64_t tag) {
+  if (const auto request = Find(tag))
+    Stop(request, absl::CancelledError("the request was cancelled"));
+}
+
+void Inbox::EndUploads() {
+  for (const auto& request : std::deque(unstarted_)) {
+    const size_t missing = request->upload().missing_bytes();
+    if (missing > 0)
+      Stop(request, base::Invalid("the stream ended with ", missing,
+                                  " bytes of the request's chunks still missing"));
+  }
+}
+
+void Inbox::StopAll(const absl::Status& why) {
+  unstarted_.clear();
+  for (const auto& request : All()) request->Stop(why);
+}
+
+Clock::time_point Inbox::Expire(Clock::time_point now) {
+  auto next = Clock::time_point::max();
+  for (const auto& request : All()) {
+    if (request->origin().deadline <= now) {
+      Stop(request, DeadlineExceeded());
+    } else {
+      next = std::min(next, request->origin().deadline);
+    }
+  }
+  return next;
+}
+
+std::shared_ptr<Request> Inbox::Find(uint64_t tag) const {
+  absl::MutexLock lock(&mutex_);
+  const auto found = open_.find(tag);
+  return found == open_.end() ? nullptr : found->second;
+}
+
+std::vector<std::shared_ptr<Request>> Inbox::All() const {
+  absl::MutexLock lock(&mutex_);
+  std::vector<std::shared_ptr<Request>> all;
+  all.reserve(open_.size());
+  for (const auto& [tag, request] : open_) all.push_back(request);
+  return all;
+}
+
+void Inbox::Forget(uint64_t tag) {
+  absl::MutexLock lock(&mutex_);
+  open_.erase(tag);
+}
+
+bool Inbox::empty() const {
+  absl::MutexLock lock(&mutex_);
+  return open_.empty();
+}
+
+}  // namespace fanfold::server

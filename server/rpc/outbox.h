@@ -1,0 +1,67 @@
+// The replies that one caller is owed, as messages.
+
+#ifndef FANFOLD_SERVER_RPC_OUTBOX_H_
+#define FANFOLD_SERVER_RPC_OUTBOX_H_
+
+#include <google/protobuf/arena.h>
+
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "server/rpc/request.h"
+
+namespace fanfold::server {
+
+// An arena whose first block outlives Reset, so that a message of small calls allocates little.
+class MessageArena {
+ public:
+  template <typename Message>
+  Message& Fresh() {
+    arena_.Reset();
+    return *google::protobuf::Arena::CreateMessage<Message>(&arena_);
+  }
+
+ private:
+  static constexpr size_t kBytes = 64 << 10;
+
+  const std::unique_ptr<char[]> block_{new char[kBytes]};
+  google::protobuf::Arena arena_{block_.get(), kBytes};
+};
+
+// Not thread-safe. Replies go ahead of chunks, and downloads take turns, so that no result waits
+// for a larger one.
+class Outbox {
+ public:
+  explicit Outbox(Metrics& metrics) : metrics_(metrics) {}
+
+  void Add(std::shared_ptr<Request> finished) { finished_.push_back(std::move(finished)); }
+  size_t size() const { return finished_.size() + downloads_.size(); }
+  bool empty() const { return size() == 0; }
+  void Clear();
+
+  // The next StreamResponse. Requires !empty().
+  grpc::ByteBuffer NextStreamFrame();
+
+  // The one reply of a unary call: its response message, or its failure.
+  absl::StatusOr<grpc::ByteBuffer> TakeUnaryFrame();
+
+ private:
+  struct Download {
+    std::shared_ptr<Request> request;
+    wire::ChunkSender chunks;
+    Clock::time_point start;
+  };
+
+  // Returns its size.
+  size_t WriteNextReply(v1::Reply& reply);
+
+  Metrics& metrics_;
+  MessageArena arena_;
+  std::deque<std::shared_ptr<Request>> finished_;
+  std::deque<Download> downloads_;
+};
+
+}  // namespace fanfold::server
+
+#endif  // FANFOLD_SERVER_RPC_OUTBOX_H_

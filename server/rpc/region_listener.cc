@@ -1,0 +1,130 @@
+#include "server/rpc/region_listener.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <cstring>
+#include <filesystem>
+#include <list>
+#include <set>
+
+#include "base/status.h"
+#include "fanfold/v1/tensor.pb.h"
+#include "server/address.h"
+
+namespace fanfold::server {
+namespace {
+
+// One client's socket, and the regions that end with it.
+class RegionOwner {
+ public:
+  RegionOwner(base::Fd socket, Regions& regions) : socket_(std::move(socket)), regions_(regions) {}
+  ~RegionOwner() {
+    for (const std::string& token : tokens_) regions_.Release(token);
+  }
+
+  int fd() const { return socket_.get(); }
+
+  // False if the client has gone, or does not read its answers.
+  bool AnswerPacket() {
+    std::array<char, 256> packet{};
+    iovec buffer{packet.data(), packet.size()};
+    // The kernel closes any descriptors that do not fit.
+    alignas(cmsghdr) std::array<char, CMSG_LEN(sizeof(int))> control{};
+    msghdr message{.msg_iov = &buffer,
+                   .msg_iovlen = 1,
+                   .msg_control = control.data(),
+                   .msg_controllen = control.size()};
+    const ssize_t size = recvmsg(fd(), &message, MSG_CMSG_CLOEXEC);
+    int passed = -1;
+    if (const cmsghdr* header = CMSG_FIRSTHDR(&message);
+        size >= 0 && header != nullptr && header->cmsg_type == SCM_RIGHTS) {
+      std::memcpy(&passed, CMSG_DATA(header), sizeof(passed));
+    }
+    const base::Fd memory(passed);
+    if (size <= 0) return false;
+
+    v1::RegionRequest request;
+    v1::RegionResponse response;
+    const bool whole = (message.msg_flags & (MSG_TRUNC | MSG_CTRUNC)) == 0 &&
+                       request.ParseFromArray(packet.data(), static_cast<int>(size));
+    const absl::Status status =
+        whole ? Answer(request, memory, response)
+              : base::Invalid("a packet must be one RegionRequest, with at most one descriptor");
+    response.set_code(static_cast<int>(status.code()));
+    response.set_message(std::string(status.message()));
+    // An empty packet would read as the end of the connection.
+    if (response.ByteSizeLong() == 0) response.set_region(request.release());
+    const std::string bytes = response.SerializeAsString();
+    return send(fd(), bytes.data(), bytes.size(), MSG_NOSIGNAL) == bytes.size();
+  }
+
+ private:
+  absl::Status Answer(const v1::RegionRequest& request, const base::Fd& memory,
+                      v1::RegionResponse& response) {
+    if (request.has_release()) {
+      if (tokens_.erase(request.release()) == 0)
+        return absl::NotFoundError("this socket registered no such region");
+      regions_.Release(request.release());
+      return absl::OkStatus();
+    }
+    if (!request.attach() || !memory.valid())
+      return base::Invalid(
+          "a request must release a region, or attach one and carry its descriptor");
+    FANFOLD_ASSIGN_OR_RETURN(*response.mutable_region(), regions_.Attach(memory.get()));
+    tokens_.insert(response.region());
+    return absl::OkStatus();
+  }
+
+  const base::Fd socket_;
+  Regions& regions_;
+  std::set<std::string> tokens_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<RegionListener>> RegionListener::Start(const std::string& path,
+                                                                      Regions& regions) {
+  if (std::error_code ignored; std::filesystem::is_socket(path, ignored)) unlink(path.c_str());
+  const sockaddr_un address = UnixSocketAddress(path);
+  base::Fd listener(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (bind(listener.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) != 0 ||
+      listen(listener.get(), SOMAXCONN) != 0) {
+    return absl::ErrnoToStatus(errno, "cannot listen on " + path);
+  }
+  return std::make_unique<RegionListener>(path, std::move(listener), regions);
+}
+
+RegionListener::RegionListener(std::string path, base::Fd listener, Regions& regions)
+    : path_(std::move(path)),
+      listener_(std::move(listener)),
+      regions_(regions),
+      thread_([this] { Serve(); }) {}
+
+RegionListener::~RegionListener() {
+  unlink(path_.c_str());
+  shutdown(listener_.get(), SHUT_RDWR);  // Wakes the thread with POLLHUP.
+}
+
+void RegionListener::Serve() {
+  std::list<RegionOwner> owners;
+  while (true) {
+    std::vector<pollfd> fds = {{listener_.get(), POLLIN}};
+    for (const RegionOwner& owner : owners) fds.push_back({owner.fd(), POLLIN});
+    if (poll(fds.data(), fds.size(), -1) < 0) continue;
+    if ((fds[0].revents & POLLHUP) != 0) return;
+    auto polled = fds.begin();
+    owners.remove_if(
+        [&](RegionOwner& owner) { return (++polled)->revents != 0 && !owner.AnswerPacket(); });
+    if (fds[0].revents == 0) continue;
+    if (base::Fd client(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+        client.valid()) {
+      owners.emplace_back(std::move(client), regions_);
+    } else {
+      std::this_thread::sleep_for(
+          std::chrono::milliseconds(10));  // Out of descriptors, most likely.
+    }
+  }
+}
+
+}  // namespace fanfold::server

@@ -1,0 +1,157 @@
+#include "server/rpc/request.h"
+
+#include "absl/strings/match.h"
+#include "base/status.h"
+#include "base/units.h"
+
+namespace fanfold::server {
+namespace {
+
+// Every refusal names the flag that raises its limit, where there is one.
+Refusal ReasonOf(const absl::Status& status) {
+  if (absl::StrContains(status.message(), "--memory-limit")) return Refusal::kMemory;
+  return absl::StrContains(status.message(), "--max-queue-size") ? Refusal::kQueue : Refusal::kSize;
+}
+
+}  // namespace
+
+absl::Status DeadlineExceeded() {
+  return absl::DeadlineExceededError("the request's timeout passed");
+}
+
+Request::~Request() { origin_.caller->held_bytes -= held_bytes_; }
+
+bool Request::Accept(const v1::Call& call) {
+  const absl::Status status = [&]() -> absl::Status {
+    if (services().draining) {
+      services().metrics.CountRefusal(Refusal::kDraining);
+      return absl::UnavailableError("the server is stopping");
+    }
+    if (call.timeout_micros() < 0) return base::Invalid("timeout_micros is negative");
+    // These two are answered at once, and are how one looks into an overloaded server.
+    if (origin_.method != Method::kInfo && origin_.method != Method::kList) {
+      FANFOLD_ASSIGN_OR_RETURN(place_, services().scheduler.Admit(origin_.caller->account));
+    }
+    return Decode(call);
+  }();
+  if (!status.ok()) Finish(status);
+  return status.ok();
+}
+
+void Request::Start() {
+  started_ = true;
+  if (transaction_.claims.empty()) return Execute();
+  transaction_.on_granted = [self = shared_from_this()] {
+    self->OnGranted();
+    self->services().scheduler.Dispatch();
+  };
+  services().store.Begin(transaction_);
+}
+
+void Request::OnGranted() {
+  granted_ = true;
+  if (const absl::Status live = CheckLive(Clock::now()); !live.ok()) return Finish(live);
+  for (const auto& [claim, version] : guards_) {
+    if (claim->resident.version == version) continue;
+    return Finish(absl::FailedPreconditionError(
+        base::Cat("resident tensor ", base::Quote(claim->key.name), " is at version ",
+                  claim->resident.version,
+                  claim->resident.version == 0 ? " (it does not exist)" : "", ", not ", version)));
+  }
+  Execute();
+}
+
+void Request::Stop(absl::Status why) {
+  if (stopped_) return;
+  stop_status_ = std::move(why);
+  stopped_ = true;
+  if (!started_ || (!transaction_.claims.empty() && services().store.Withdraw(transaction_)))
+    return Finish(stop_status_);
+  Interrupt();
+}
+
+absl::Status Request::CheckLive(Clock::time_point now) const {
+  if (stopped_) return stop_status_;
+  return now < origin_.deadline ? absl::OkStatus() : DeadlineExceeded();
+}
+
+void Request::Finish(absl::Status status) {
+  const std::shared_ptr<Request> self = shared_from_this();
+  place_.reset();
+  // First, so that the next writer finds itself the only holder of the tensors.
+  Release();
+  for (auto& [key, claim] : transaction_.claims) claim.resident.tensor.data.reset();
+  if (granted_ && status.ok()) {
+    status = services().store.Commit(transaction_);
+  } else if (granted_) {
+    services().store.Abort(transaction_);
+  }
+  if (absl::IsResourceExhausted(status) && origin_.method != Method::kCheckpoint)
+    services().metrics.CountRefusal(ReasonOf(status));
+  services().metrics.CountRequest(origin_.method, status.code(), Clock::now() - origin_.arrival);
+  if (!status.ok()) origin_.caller->held_bytes -= std::exchange(held_bytes_, 0);
+  status_ = std::move(status);
+  origin_.caller->OnFinished(self);
+}
+
+void Request::WriteReply(v1::Reply& reply, wire::ChunkSender& chunks) {
+  reply.set_tag(origin_.tag);
+  if (status_.ok()) return WriteResponse(reply, chunks);
+  reply.set_code(static_cast<int>(status_.code()));
+  reply.set_message(std::string(status_.message()));
+}
+
+void Request::Later(std::function<void()> work) {
+  services().chores.Post([self = shared_from_this(), work = std::move(work)] {
+    const absl::Status live = self->CheckLive(Clock::now());
+    live.ok() ? work() : self->Finish(live);
+  });
+}
+
+absl::StatusOr<Store::Claim*> Request::Claim(const std::string& name_space, const std::string& name,
+                                             bool writes) {
+  if (name.empty()) return base::Invalid("a resident tensor's name cannot be empty");
+  if (std::max(name.size(), name_space.size()) > kMaxNameBytes) {
+    return base::Invalid("a resident tensor's name and its namespace are each limited to ",
+                         kMaxNameBytes, " bytes");
+  }
+  Store::Claim& claim = transaction_.Add({name_space, name});
+  claim.writes |= writes;
+  return &claim;
+}
+
+absl::Status Request::Guard(const std::string& name_space,
+                            const google::protobuf::RepeatedPtrField<v1::VersionGuard>& guards) {
+  for (const v1::VersionGuard& guard : guards) {
+    FANFOLD_ASSIGN_OR_RETURN(const Store::Claim* claim, Claim(name_space, guard.name(), false));
+    guards_.emplace_back(claim, guard.version());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Request::CheckExists(const Store::Claim& claim) {
+  if (claim.resident.version != 0) return absl::OkStatus();
+  const std::string where =
+      claim.key.name_space.empty() ? "" : " in namespace " + base::Quote(claim.key.name_space);
+  return absl::NotFoundError(
+      base::Cat("there is no resident tensor ", base::Quote(claim.key.name), where));
+}
+
+absl::Status Request::Hold(int64_t bytes) {
+  const int64_t others = origin_.caller->held_bytes - held_bytes_;
+  const int64_t share = services().pool.limit_bytes() / 4 * 3;
+  // One large request may take it all, and small ones that come with it do not count as crowding.
+  if (others > share / 8 && bytes > wire::kSmallestChunked &&
+      others + held_bytes_ + bytes > share) {
+    return absl::ResourceExhaustedError(base::Cat(
+        "needs ", base::FormatBytes(bytes), " while this stream's other requests hold ",
+        base::FormatBytes(others),
+        ", and one stream may hold three quarters of the memory; --memory-limit raises it"));
+  }
+  FANFOLD_RETURN_IF_ERROR(services().pool.CheckRoom(bytes));
+  held_bytes_ += bytes;
+  origin_.caller->held_bytes += bytes;
+  return absl::OkStatus();
+}
+
+}  // namespace fanfold::server

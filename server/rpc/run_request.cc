@@ -1,0 +1,260 @@
+// Run and Explain: decode, find the plan, take memory, queue, and answer.
+
+#include <algorithm>
+#include <cstring>
+
+#include "absl/container/flat_hash_set.h"
+#include "base/status.h"
+#include "kernels/compiler/explain.h"
+#include "kernels/ops/trace.h"
+#include "server/rpc/placement.h"
+#include "server/rpc/request.h"
+
+namespace fanfold::server {
+namespace {
+
+using kernels::Input;
+
+kernels::Attribute::Value DecodeValue(const v1::Attribute& given) {
+  switch (given.value_case()) {
+    case v1::Attribute::kInteger:
+      return given.integer();
+    case v1::Attribute::kNumber:
+      return given.number();
+    case v1::Attribute::kFlag:
+      return given.flag();
+    case v1::Attribute::kText:
+      return given.text();
+    default:
+      return kernels::Shape(given.ints().begin(), given.ints().end());
+  }
+}
+
+kernels::Program DecodeProgram(const v1::Program& given) {
+  kernels::Program program{{}, {given.outputs().begin(), given.outputs().end()}};
+  program.nodes.reserve(given.nodes_size());
+  for (const v1::Node& node : given.nodes()) {
+    program.nodes.push_back({node.op(),
+                             {node.inputs().begin(), node.inputs().end()},
+                             {node.outputs().begin(), node.outputs().end()}});
+    for (const v1::Attribute& attribute : node.attributes())
+      program.nodes.back().attributes.push_back({attribute.name(), DecodeValue(attribute)});
+  }
+  return program;
+}
+
+// Every operand of an update, which is all that can be known before compiling.
+absl::flat_hash_set<std::string_view> MaybeUpdated(const kernels::Program& program) {
+  absl::flat_hash_set<std::string_view> names;
+  for (const kernels::Node& node : program.nodes) {
+    const kernels::Op* op = kernels::FindOp(node.op);
+    if (op != nullptr && op->kind == "update") names.insert(node.inputs.begin(), node.inputs.end());
+  }
+  return names;
+}
+
+class RunRequest final : public Request, public Scheduler::Job {
+ public:
+  using Request::Request;
+
+ private:
+  bool explains() const { return origin_.method == Method::kExplain; }
+
+  absl::Status Decode(const v1::Call& call) override {
+    const v1::RunRequest& request = explains() ? call.explain() : call.run();
+    FANFOLD_RETURN_IF_ERROR(CheckCounts(request));
+    program_ = DecodeProgram(request.program());
+    inputs_.reserve(request.inputs_size());
+    for (const v1::Tensor& given : request.inputs()) {
+      const absl::Status status =
+          DecodeInput(given, request.name_space(), inputs_.emplace_back(Input{given.name()}));
+      if (!status.ok()) return base::Annotate(status, "input " + base::Quote(given.name()));
+    }
+    if (!residents_.empty() && !explains()) {
+      const auto updated = MaybeUpdated(program_);
+      for (const auto& [input, claim] : residents_)
+        claim->writes |= updated.contains(inputs_[input].name);
+    }
+    const bool all_typed = request.encoding() == v1::ENCODING_UNSPECIFIED &&
+                           std::ranges::all_of(request.inputs(), IsTypedList);
+    writer_.emplace(request.encoding() == v1::ENCODING_LIST || all_typed, on_stream());
+    FANFOLD_RETURN_IF_ERROR(Guard(request.name_space(), request.if_version()));
+    return placement_.Decode(request, inputs_, services());
+  }
+
+  static absl::Status CheckCounts(const v1::RunRequest& request) {
+    const v1::Program& program = request.program();
+    if (program.nodes_size() > kernels::kMaxNodes) {
+      const v1::Node& extra = program.nodes(kernels::kMaxNodes);
+      return absl::ResourceExhaustedError(
+          base::Cat("node ", base::Quote(extra.outputs().empty() ? "" : extra.outputs(0)),
+                    ": the program has ", program.nodes_size(), " nodes, over the limit of ",
+                    kernels::kMaxNodes));
+    }
+    if (std::max(request.inputs_size(), program.outputs_size()) <= 2 * kernels::kMaxNodes)
+      return absl::OkStatus();
+    return absl::ResourceExhaustedError(base::Cat(
+        "a program may have at most ", 2 * kernels::kMaxNodes, " inputs, and as many outputs"));
+  }
+
+  absl::Status DecodeInput(const v1::Tensor& given, const std::string& name_space, Input& input) {
+    if (given.has_resident()) {
+      input.kind = Input::Kind::kResident;
+      input.resident_name = given.resident();
+      FANFOLD_ASSIGN_OR_RETURN(Store::Claim * claim, Claim(name_space, given.resident(), false));
+      residents_.emplace_back(&input - inputs_.data(), claim);
+      return absl::OkStatus();
+    }
+    kernels::Tensor& tensor = input.tensor;
+    FANFOLD_ASSIGN_OR_RETURN(tensor, DescribeTensor(given));
+    if (given.dtype().empty()) input.kind = Input::Kind::kPlain;
+    if (explains() && IsTypedList(given) && given.floats().empty() && given.ints().empty() &&
+        given.bools().empty())
+      return absl::OkStatus();
+    if (given.chunked()) FANFOLD_RETURN_IF_ERROR(Hold(tensor.byte_count()));
+    FANFOLD_RETURN_IF_ERROR(ReceiveTensor(given, tensor, upload_if_stream(), services()));
+    if (!given.has_shared()) return absl::OkStatus();
+    services().metrics.CountBytes(Traffic::kSharedIn, tensor.byte_count());
+    if (kernels::Trace::CanFold(tensor)) {
+      // It may become a shape, and part of a cached plan's key, so the client must not change it.
+      FANFOLD_ASSIGN_OR_RETURN(const kernels::Buffer copy,
+                               services().pool.Allocate(tensor.byte_count()));
+      std::memcpy(copy.get(), tensor.data.get(), tensor.byte_count());
+      tensor.data = copy;
+    }
+    return absl::OkStatus();
+  }
+
+  void Execute() override {
+    for (const auto& [input, claim] : residents_) {
+      if (const absl::Status exists = CheckExists(*claim); !exists.ok()) return Finish(exists);
+      inputs_[input].tensor = claim->resident.tensor;
+    }
+    for (const auto& [input, claim] : residents_) claim->resident.tensor.data.reset();
+    if (auto executable = explains() ? nullptr : services().plans.Find(program_, inputs_)) {
+      services().metrics.CountPlanLookup(true);
+      return Queue(std::move(executable));
+    }
+    Later([this] {
+      const auto executable = FindOrCompile();
+      if (!executable.ok()) return Finish(executable.status());
+      if (explains()) {
+        explanation_ = std::make_unique<kernels::Explanation>(
+            kernels::Explain(**executable, program_, inputs_));
+        return Finish(absl::OkStatus());
+      }
+      Queue(*executable);
+      services().scheduler.Dispatch();
+    });
+  }
+
+  // A request just ahead may have compiled the same program meanwhile.
+  absl::StatusOr<std::shared_ptr<const kernels::Executable>> FindOrCompile() {
+    auto found = services().plans.Find(program_, inputs_);
+    services().metrics.CountPlanLookup(found != nullptr);
+    if (found) return found;
+    const Clock::time_point start = Clock::now();
+    auto compiled = services().plans.Add(program_, inputs_);
+    services().metrics.CountStage(Stage::kCompile, Clock::now() - start);
+    return compiled;
+  }
+
+  absl::Status TakeMemory() {
+    const kernels::Plan& plan = invocation().plan();
+    FANFOLD_ASSIGN_OR_RETURN(outputs_, placement_.PlaceOutputs(program_, inputs_, invocation()));
+    int64_t sent_bytes = 0;
+    for (const Outgoing& output : outputs_) {
+      if (!output.shared) sent_bytes = kernels::AddBytes(sent_bytes, output.tensor.byte_count());
+    }
+    if (!PlaceUpdates(inputs_, invocation())) invocation().launch().stop = &stopped_;
+    FANFOLD_RETURN_IF_ERROR(base::Annotate(Hold(sent_bytes), "the result"));
+    for (const Outgoing& output : outputs_) FANFOLD_RETURN_IF_ERROR(writer_->CheckFits(output));
+    for (const kernels::Result& update : plan.updates) {
+      const Input& target = inputs_[update.updated_input];
+      FANFOLD_RETURN_IF_ERROR(
+          writer_->CheckFits({target.resident_name, false, target.tensor, Outgoing::Shared()}));
+    }
+    return invocation().Bind(program_, inputs_, services().pool);
+  }
+
+  void Queue(std::shared_ptr<const kernels::Executable> executable) {
+    invocation_ = std::make_unique<kernels::Invocation>(std::move(executable));
+    if (const absl::Status status = TakeMemory(); !status.ok()) return Finish(status);
+    services().scheduler.Enqueue({shared_from_this(), this}, std::move(place_));
+    if (stopped_) Interrupt();
+  }
+
+  void Interrupt() override {
+    services().scheduler.Withdraw(origin_.caller->account, *this, stop_status_);
+  }
+  kernels::Invocation& invocation() override { return *invocation_; }
+  absl::Status CheckWanted(Clock::time_point now) override { return CheckLive(now); }
+
+  void OnEnded(absl::Status status, const Scheduler::Timing& timing) override {
+    timing_ = timing;
+    if (!status.ok()) return Finish(absl::IsCancelled(status) ? stop_status_ : std::move(status));
+    Placement::Deliver(invocation(), outputs_, services().metrics);
+    for (const kernels::Result& update : invocation().plan().updates) {
+      Store::Claim* claim =
+          std::ranges::lower_bound(residents_, update.updated_input, {}, &ResidentInput::first)
+              ->second;
+      claim->replacement = invocation().tensor(update);
+      updated_.push_back(claim);
+    }
+    Finish(absl::OkStatus());
+  }
+
+  void Release() override {
+    invocation_.reset();
+    inputs_.clear();
+    placement_ = {};
+  }
+
+  void WriteResponse(v1::Reply& reply, wire::ChunkSender& chunks) override {
+    if (explains()) return WriteExplanation(*reply.mutable_explain());
+    v1::RunResponse& response = *reply.mutable_run();
+    for (Outgoing& output : outputs_)
+      writer_->Write(std::move(output), *response.add_outputs(), chunks);
+    for (const Store::Claim* claim : updated_)
+      WriteTensorInfo(claim->key.name, claim->resident, *response.add_updated());
+    response.set_kernel_nanos(std::chrono::nanoseconds(timing_.kernel).count());
+    response.set_queue_nanos(std::chrono::nanoseconds(timing_.queued).count());
+    response.set_batch_size(timing_.batch_size);
+  }
+
+  void WriteExplanation(v1::ExplainResponse& response) const {
+    for (const kernels::Explanation::Kernel& kernel : explanation_->kernels) {
+      v1::ExplainResponse::Kernel& out = *response.add_kernels();
+      out.set_kind(kernel.kind);
+      out.mutable_shape()->Add(kernel.shape.begin(), kernel.shape.end());
+      out.mutable_nodes()->Add(kernel.nodes.begin(), kernel.nodes.end());
+      out.set_summary(kernel.summary);
+    }
+    response.mutable_folded()->Add(explanation_->folded.begin(), explanation_->folded.end());
+    response.mutable_dead()->Add(explanation_->dead.begin(), explanation_->dead.end());
+    response.set_peak_bytes(explanation_->peak_bytes);
+    response.set_text(explanation_->text);
+    response.set_dot(explanation_->dot);
+  }
+
+  using ResidentInput = std::pair<int, Store::Claim*>;
+
+  kernels::Program program_;
+  std::vector<Input> inputs_;
+  std::vector<ResidentInput> residents_;  // By input.
+  Placement placement_;
+  std::unique_ptr<kernels::Invocation> invocation_;
+  std::optional<TensorWriter> writer_;
+  std::vector<Outgoing> outputs_;
+  std::vector<const Store::Claim*> updated_;
+  Scheduler::Timing timing_;
+  std::unique_ptr<kernels::Explanation> explanation_;
+};
+
+}  // namespace
+
+std::shared_ptr<Request> MakeRunRequest(Request::Origin origin) {
+  return std::make_shared<RunRequest>(std::move(origin));
+}
+
+}  // namespace fanfold::server

@@ -1,0 +1,34 @@
+// What requests are served with.
+
+#ifndef FANFOLD_SERVER_RPC_SERVICES_H_
+#define FANFOLD_SERVER_RPC_SERVICES_H_
+
+#include <atomic>
+
+#include "kernels/compiler/plan_cache.h"
+#include "server/metrics/metrics.h"
+#include "server/scheduler/chores.h"
+#include "server/scheduler/scheduler.h"
+#include "server/shm/regions.h"
+#include "server/store/checkpointer.h"
+#include "server/store/store.h"
+
+namespace fanfold::server {
+
+struct Services {
+  kernels::BufferPool& pool;
+  const kernels::Device& device;
+  kernels::PlanCache& plans;
+  Scheduler& scheduler;
+  Chores& chores;
+  Store& store;
+  Checkpointer* checkpointer;  // Null without a state directory.
+  Regions& regions;
+  Metrics& metrics;
+  bool shares_memory;
+  std::atomic<bool> draining = false;
+};
+
+}  // namespace fanfold::server
+
+#endif  // FANFOLD_SERVER_RPC_SERVICES_H_

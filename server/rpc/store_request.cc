@@ -1,0 +1,197 @@
+// The calls that reach the store without running a kernel.
+
+#include <cstring>
+
+#include "base/status.h"
+#include "kernels/core/numbers.h"
+#include "server/rpc/request.h"
+#include "server/rpc/tensor_codec.h"
+
+namespace fanfold::server {
+namespace {
+
+class PutRequest final : public Request {
+ public:
+  using Request::Request;
+
+ private:
+  absl::Status Decode(const v1::Call& call) override {
+    const v1::PutRequest& request = call.put();
+    if_absent_ = request.if_absent();
+    FANFOLD_ASSIGN_OR_RETURN(claim_, Claim(request.name_space(), request.tensor().name(), true));
+    FANFOLD_RETURN_IF_ERROR(
+        base::Annotate(DecodeTensor(request.tensor()), "tensor " + base::Quote(claim_->key.name)));
+    return Guard(request.name_space(), request.if_version());
+  }
+
+  absl::Status DecodeTensor(const v1::Tensor& given) {
+    if (given.has_resident())
+      return base::Invalid(
+          "cannot be put from a resident tensor; a program can assign one to another");
+    FANFOLD_ASSIGN_OR_RETURN(tensor_, DescribeTensor(given));
+    if (given.dtype().empty() && IsFloat(tensor_.dtype)) tensor_.dtype = DType::kFloat32;
+    if (given.chunked()) FANFOLD_RETURN_IF_ERROR(Hold(tensor_.byte_count()));
+    FANFOLD_RETURN_IF_ERROR(ReceiveTensor(given, tensor_, upload_if_stream(), services()));
+    if (given.has_shared()) {
+      shared_ = tensor_.data;
+      FANFOLD_ASSIGN_OR_RETURN(tensor_.data, services().pool.Allocate(tensor_.byte_count()));
+    }
+    return absl::OkStatus();
+  }
+
+  void Execute() override {
+    stores_ = !if_absent_ || claim_->resident.version == 0;
+    if (stores_) claim_->replacement = tensor_;
+    if (!stores_ || !shared_) return Finish(absl::OkStatus());
+    Later([this] {
+      std::memcpy(tensor_.data.get(), shared_.get(), tensor_.byte_count());
+      services().metrics.CountBytes(Traffic::kSharedIn, tensor_.byte_count());
+      Finish(absl::OkStatus());
+    });
+  }
+
+  void Release() override { tensor_.data = shared_ = nullptr; }
+
+  void WriteResponse(v1::Reply& reply, wire::ChunkSender& /*chunks*/) override {
+    WriteTensorInfo(claim_->key.name, claim_->resident, *reply.mutable_put()->mutable_info());
+    reply.mutable_put()->set_stored(stores_);
+  }
+
+  Store::Claim* claim_ = nullptr;
+  kernels::Tensor tensor_;
+  kernels::Buffer shared_;
+  bool if_absent_ = false, stores_ = false;
+};
+
+class GetRequest final : public Request {
+ public:
+  using Request::Request;
+
+ private:
+  absl::Status Decode(const v1::Call& call) override {
+    const v1::GetRequest& request = call.get();
+    writer_.emplace(request.encoding() == v1::ENCODING_LIST, on_stream());
+    FANFOLD_ASSIGN_OR_RETURN(claim_, Claim(request.name_space(), request.name(), false));
+    return request.has_output_space() ? space_.Open(request.output_space(), services())
+                                      : absl::OkStatus();
+  }
+
+  void Execute() override {
+    absl::Status status = CheckExists(*claim_);
+    result_ = {claim_->key.name, false, claim_->resident.tensor,
+               space_.Take(claim_->resident.tensor.byte_count())};
+    status.Update(writer_->CheckFits(result_));
+    if (!status.ok() || !result_.shared) return Finish(status);
+    Later([this, target = result_.shared->memory] {
+      std::memcpy(target.get(), result_.tensor.data.get(), result_.tensor.byte_count());
+      services().metrics.CountBytes(Traffic::kSharedOut, result_.tensor.byte_count());
+      result_.tensor.data.reset();
+      Finish(absl::OkStatus());
+    });
+  }
+
+  void WriteResponse(v1::Reply& reply, wire::ChunkSender& chunks) override {
+    writer_->Write(std::move(result_), *reply.mutable_get()->mutable_tensor(), chunks);
+    reply.mutable_get()->set_version(claim_->resident.version);
+  }
+
+  Store::Claim* claim_ = nullptr;
+  OutputSpace space_;
+  std::optional<TensorWriter> writer_;
+  Outgoing result_;
+};
+
+class DeleteRequest final : public Request {
+ public:
+  using Request::Request;
+
+ private:
+  absl::Status Decode(const v1::Call& call) override {
+    FANFOLD_ASSIGN_OR_RETURN(claim_, Claim(call.remove().name_space(), call.remove().name(), true));
+    return Guard(call.remove().name_space(), call.remove().if_version());
+  }
+
+  void Execute() override {
+    claim_->erase = true;
+    Finish(CheckExists(*claim_));
+  }
+
+  void WriteResponse(v1::Reply& reply, wire::ChunkSender& /*chunks*/) override {
+    reply.mutable_remove();
+  }
+
+  Store::Claim* claim_ = nullptr;
+};
+
+class ListRequest final : public Request {
+ public:
+  using Request::Request;
+
+ private:
+  static constexpr size_t kPage = 1000;
+
+  absl::Status Decode(const v1::Call& call) override {
+    after_ = {call.list().name_space(), call.list().after()};
+    return absl::OkStatus();
+  }
+
+  void Execute() override { Finish(absl::OkStatus()); }
+
+  // Listed only now, so that replies which wait to be read hold nothing.
+  void WriteResponse(v1::Reply& reply, wire::ChunkSender& /*chunks*/) override {
+    auto found = services().store.List(after_, kPage + 1);
+    v1::ListResponse& response = *reply.mutable_list();
+    response.set_more(found.size() > kPage);
+    if (response.more()) found.pop_back();
+    for (const auto& [name, resident] : found)
+      WriteTensorInfo(name, resident, *response.add_tensors());
+  }
+
+  Key after_;
+};
+
+class CheckpointRequest final : public Request {
+ public:
+  using Request::Request;
+
+ private:
+  absl::Status Decode(const v1::Call& /*call*/) override {
+    if (services().checkpointer != nullptr) return absl::OkStatus();
+    return absl::FailedPreconditionError(
+        "the server has nowhere to write a checkpoint; start it with --state-dir");
+  }
+
+  void Execute() override {
+    services().checkpointer->Request(
+        [this, self = shared_from_this()](const Checkpointer::Result& result) {
+          totals_ = result.value_or(Store::Totals());
+          Finish(result.status());
+        });
+  }
+
+  void WriteResponse(v1::Reply& reply, wire::ChunkSender& /*chunks*/) override {
+    reply.mutable_checkpoint()->set_tensors(totals_.tensors);
+    reply.mutable_checkpoint()->set_bytes(totals_.bytes);
+  }
+
+  Store::Totals totals_;
+};
+
+}  // namespace
+
+std::shared_ptr<Request> MakeStoreRequest(Request::Origin origin) {
+  switch (origin.method) {
+    case Method::kPut:
+      return std::make_shared<PutRequest>(std::move(origin));
+    case Method::kGet:
+      return std::make_shared<GetRequest>(std::move(origin));
+    case Method::kDelete:
+      return std::make_shared<DeleteRequest>(std::move(origin));
+    case Method::kList:
+      return std::make_shared<ListRequest>(std::move(origin));
+    default:
+      return std::make_shared<CheckpointRequest>(std::move(origin));
+  }
+}
+
+}  // namespace fanfold::server

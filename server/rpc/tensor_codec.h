@@ -1,0 +1,71 @@
+// Tensors between their wire form and memory.
+
+#ifndef FANFOLD_SERVER_RPC_TENSOR_CODEC_H_
+#define FANFOLD_SERVER_RPC_TENSOR_CODEC_H_
+
+#include "absl/status/statusor.h"
+#include "fanfold/v1/runtime.pb.h"
+#include "proto/wire/chunks.h"
+#include "server/rpc/services.h"
+
+namespace fanfold::server {
+
+// The dtype and shape alone, checked. A plain number is described as it is held.
+absl::StatusOr<kernels::Tensor> DescribeTensor(const v1::Tensor& given);
+
+// Whether its elements are given in a typed list, or it has none and no other source.
+bool IsTypedList(const v1::Tensor& given);
+
+// Gives a described tensor its memory. A chunked one is filled later, through `upload`, which is
+// null where there is no stream. A shared one stays in the client's region.
+absl::Status ReceiveTensor(const v1::Tensor& given, kernels::Tensor& tensor,
+                           wire::ChunkReceiver* upload, Services& services);
+
+// A result, and where the client finds it.
+struct Outgoing {
+  struct Shared {
+    std::string region;
+    uint64_t offset = 0;
+    kernels::Buffer memory;
+  };
+
+  std::string name;
+  bool absent = false;
+  kernels::Tensor tensor;
+  std::optional<Shared> shared;
+};
+
+// Hands out RunRequest.output_space.
+class OutputSpace {
+ public:
+  absl::Status Open(const v1::SharedRange& range, Services& services);
+  std::span<std::byte> bytes() const { return {start_.memory.get(), length_}; }
+
+  // Nothing if a tensor of that size is too small to be worth it, or does not fit.
+  std::optional<Outgoing::Shared> Take(int64_t bytes);
+
+ private:
+  Outgoing::Shared start_;
+  size_t length_ = 0, used_ = 0;
+};
+
+// Writes the results of one reply.
+class TensorWriter {
+ public:
+  TensorWriter(bool as_lists, bool on_stream) : as_lists_(as_lists), on_stream_(on_stream) {}
+
+  // Fails if, with those before it, the result would not fit in a message. It needs no data.
+  absl::Status CheckFits(const Outgoing& result);
+
+  void Write(Outgoing result, v1::Tensor& out, wire::ChunkSender& chunks);
+
+ private:
+  const bool as_lists_, on_stream_;
+  int64_t promised_ = 0, written_ = 0;
+};
+
+void WriteTensorInfo(const std::string& name, const Resident& resident, v1::TensorInfo& out);
+
+}  // namespace fanfold::server
+
+#endif  // FANFOLD_SERVER_RPC_TENSOR_CODEC_H_

@@ -1,0 +1,232 @@
+#include "server/scheduler/scheduler.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+
+namespace fanfold::server {
+namespace {
+
+// The most that a batch in each lane may cost: about 30 us, 1 ms and 30 ms of one core. Anything
+// dearer runs alone, in the last lane.
+constexpr std::array<double, Scheduler::kLanes - 1> kLaneCosts = {
+    kernels::kInlineCost, 32 * kernels::kInlineCost, 1024 * kernels::kInlineCost};
+
+const kernels::Executable& ExecutableOf(Scheduler::Job& job) {
+  return *job.invocation().executable();
+}
+
+size_t LaneOf(Scheduler::Job& job) {
+  return std::ranges::lower_bound(kLaneCosts, ExecutableOf(job).cost) - kLaneCosts.begin();
+}
+
+}  // namespace
+
+Scheduler::Scheduler(kernels::Device& device, Metrics& metrics, Limits limits)
+    : device_(device),
+      metrics_(metrics),
+      limits_(limits),
+      batches_per_lane_(std::max(2, device.Describe().threads)),
+      delaying_(limits.max_batch_delay > Clock::duration::zero()) {
+  if (delaying_) timer_ = std::jthread([this] { DispatchWhenDue(); });
+}
+
+Scheduler::~Scheduler() {
+  StopDelaying();
+  absl::MutexLock lock(&mutex_);
+  const auto idle = [this] {
+    return std::ranges::all_of(lanes_, [](const Lane& lane) { return lane.running == 0; });
+  };
+  mutex_.Await(absl::Condition(&idle));
+}
+
+absl::Status Scheduler::QueueFull() const {
+  return absl::ResourceExhaustedError(base::Cat("the queue is full, at ", limits_.max_queue_size,
+                                                " requests; --max-queue-size raises it"));
+}
+
+void Scheduler::Vacate(Account& account) {
+  --account.places_;
+  --depth_;
+}
+
+absl::StatusOr<Scheduler::Place> Scheduler::Admit(Account& account) {
+  ++account.places_;
+  Place place(&account, {this});
+  if (++depth_ <= limits_.max_queue_size) return place;
+
+  std::shared_ptr<Job> evicted;
+  {
+    absl::MutexLock lock(&mutex_);
+    Account* heaviest = &account;
+    size_t its_lane = 0;
+    for (size_t lane = kLanes; lane-- > 0;) {
+      for (Account* other : lanes_[lane].turns) {
+        if (other->places_ > heaviest->places_)
+          std::tie(heaviest, its_lane) = std::pair(other, lane);
+      }
+    }
+    if (heaviest == &account) return QueueFull();
+    evicted = Remove(*heaviest, its_lane, heaviest->queues_[its_lane].size() - 1);
+  }
+  evicted->OnEnded(QueueFull(), {});
+  return place;
+}
+
+void Scheduler::Enqueue(std::shared_ptr<Job> job, Place place) {
+  const size_t lane = LaneOf(*job);
+  job->enqueued_ = Clock::now();
+  bool full = false;
+  {
+    absl::MutexLock lock(&mutex_);
+    auto& queue = place->queues_[lane];
+    if (queue.empty()) lanes_[lane].turns.push_back(place.get());
+    job->queue_place_ = std::move(place);
+    queue.push_back(std::move(job));
+    full = queue.size() >= limits_.max_batch_size || depth_ >= limits_.max_queue_size;
+  }
+  if (full) Dispatch();
+}
+
+std::shared_ptr<Scheduler::Job> Scheduler::Remove(Account& account, size_t lane, size_t index) {
+  auto& queue = account.queues_[lane];
+  std::shared_ptr<Job> job = std::move(queue[index]);
+  queue.erase(queue.begin() + index);
+  if (queue.empty()) std::erase(lanes_[lane].turns, &account);
+  job->queue_place_.reset();
+  return job;
+}
+
+void Scheduler::Withdraw(Account& account, Job& job, absl::Status status) {
+  std::shared_ptr<Job> withdrawn;
+  {
+    absl::MutexLock lock(&mutex_);
+    if (!job.queue_place_) return;
+    const size_t lane = LaneOf(job);
+    const auto& queue = account.queues_[lane];
+    withdrawn = Remove(account, lane,
+                       std::ranges::find(queue, &job, &std::shared_ptr<Job>::get) - queue.begin());
+  }
+  withdrawn->OnEnded(std::move(status), {});
+}
+
+Scheduler::Jobs Scheduler::TakeBatch(size_t lane) {
+  std::deque<Account*>& turns = lanes_[lane].turns;
+  if (lane > 0 && lanes_[lane].running >= batches_per_lane_) return {};
+  for (size_t tries = turns.size(); tries > 0; --tries) {
+    Job& first = *turns.front()->queues_[lane].front();
+    const kernels::Executable& executable = ExecutableOf(first);
+    const bool merges = lane < kLaneCosts.size() && executable.plan.updates.empty();
+    const auto most = static_cast<size_t>(
+        merges ? std::min<double>(limits_.max_batch_size, kLaneCosts[lane] / executable.cost) : 1);
+
+    // One position at a time across the connections, so that none fills the batch ahead of the
+    // rest.
+    absl::InlinedVector<std::pair<Account*, size_t>, 64> chosen;
+    bool more = true;
+    for (size_t index = 0; more && index < 2 * most; ++index) {
+      more = false;
+      for (Account* account : turns) {
+        if (index >= account->queues_[lane].size() || chosen.size() == most) continue;
+        more = true;
+        if (&ExecutableOf(*account->queues_[lane][index]) == &executable)
+          chosen.emplace_back(account, index);
+      }
+    }
+    turns.push_back(turns.front());
+    turns.pop_front();
+    if (const auto due = first.enqueued_ + limits_.max_batch_delay;
+        delaying_ && chosen.size() < most && Clock::now() < due) {
+      due_ = std::min(due_, due);
+      due_changed_.Signal();
+      continue;
+    }
+    Jobs jobs(chosen.size());
+    for (size_t i = chosen.size(); i-- > 0;)
+      jobs[i] = Remove(*chosen[i].first, lane, chosen[i].second);
+    if (lane > 0) ++lanes_[lane].running;
+    return jobs;
+  }
+  return {};
+}
+
+void Scheduler::Dispatch() {
+  while (true) {
+    Jobs jobs;
+    size_t lane = kLanes;
+    {
+      // Dearest first, since handing those to the device takes no time.
+      absl::MutexLock lock(&mutex_);
+      while (jobs.empty() && lane > 0) jobs = TakeBatch(--lane);
+    }
+    if (jobs.empty()) return;
+    Launch(lane, std::move(jobs));
+  }
+}
+
+void Scheduler::Launch(size_t lane, Jobs jobs) {
+  const Clock::time_point start = Clock::now();
+  std::erase_if(jobs, [&](const std::shared_ptr<Job>& job) {
+    const absl::Status status = job->CheckWanted(start);
+    if (!status.ok()) job->OnEnded(status, {});
+    return !status.ok();
+  });
+  if (jobs.empty()) {
+    absl::MutexLock lock(&mutex_);
+    if (lane > 0) --lanes_[lane].running;
+    return;
+  }
+  kernels::Batch batch{jobs[0]->invocation().executable()};
+  batch.launches.reserve(jobs.size());
+  for (const auto& job : jobs) batch.launches.push_back(&job->invocation().launch());
+  batch.done = [this, lane, start, jobs = std::move(jobs)] {
+    const Clock::duration kernel = Clock::now() - start;
+    metrics_.CountBatch(jobs.size());
+    metrics_.CountStage(Stage::kKernel, kernel);
+    for (const auto& job : jobs) {
+      metrics_.CountQueueTime(start - job->enqueued_);
+      job->OnEnded(job->invocation().launch().status,
+                   {start - job->enqueued_, kernel, static_cast<int>(jobs.size())});
+    }
+    if (lane > 0) OnBatchEnded(lane);
+  };
+  lane == 0 ? device_.Join(std::move(batch)) : device_.Submit(std::move(batch));
+}
+
+void Scheduler::OnBatchEnded(size_t lane) {
+  {
+    absl::MutexLock lock(&mutex_);
+    --lanes_[lane].running;
+    // Otherwise the destructor may be waiting for just this.
+    if (lanes_[lane].turns.empty()) return;
+    ++lanes_[0].running;
+  }
+  Dispatch();
+  absl::MutexLock lock(&mutex_);
+  --lanes_[0].running;
+}
+
+void Scheduler::StopDelaying() {
+  {
+    absl::MutexLock lock(&mutex_);
+    delaying_ = false;
+    due_changed_.Signal();
+  }
+  Dispatch();
+}
+
+void Scheduler::DispatchWhenDue() {
+  absl::MutexLock lock(&mutex_);
+  while (delaying_) {
+    if (Clock::now() < due_) {
+      due_changed_.WaitWithTimeout(&mutex_, absl::FromChrono(due_ - Clock::now()));
+      continue;
+    }
+    due_ = Clock::time_point::max();
+    mutex_.Unlock();
+    Dispatch();
+    mutex_.Lock();
+  }
+}
+
+}  // namespace fanfold::server

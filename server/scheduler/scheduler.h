@@ -1,0 +1,127 @@
+// The queue in front of the device: admission, batching and fairness.
+
+#ifndef FANFOLD_SERVER_SCHEDULER_SCHEDULER_H_
+#define FANFOLD_SERVER_SCHEDULER_SCHEDULER_H_
+
+#include <array>
+#include <deque>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+#include "kernels/core/invocation.h"
+#include "server/metrics/metrics.h"
+
+namespace fanfold::server {
+
+// Thread-safe. Work is sorted by cost into lanes that never wait for each other. The cheapest lane
+// runs on the thread that calls Dispatch, since waking another would take longer. Within a lane,
+// connections take turns, and a batch gathers the jobs of any of them that share its plan.
+class Scheduler {
+ public:
+  static constexpr size_t kLanes = 4;
+
+  struct Limits {
+    int max_batch_size = 64;
+    Clock::duration max_batch_delay{};
+    int max_queue_size = 1024;
+  };
+
+  struct Timing {
+    Clock::duration queued{}, kernel{};
+    int batch_size = 0;
+  };
+
+  class Job;
+
+  // One connection's share of the queue. It must outlive its places and jobs.
+  class Account {
+    friend class Scheduler;
+    std::atomic<int> places_ = 0;
+    std::array<std::deque<std::shared_ptr<Job>>, kLanes> queues_;
+  };
+
+  struct GiveUpPlace {
+    void operator()(Account* account) const { scheduler->Vacate(*account); }
+    Scheduler* scheduler;
+  };
+
+  // A request holds one from when it is accepted until it runs.
+  using Place = std::unique_ptr<Account, GiveUpPlace>;
+
+  class Job {
+   public:
+    virtual ~Job() = default;
+    virtual kernels::Invocation& invocation() = 0;
+
+    // Not OK if the job should no longer start.
+    virtual absl::Status CheckWanted(Clock::time_point now) = 0;
+
+    // Called once, on any thread and with no lock held, whether or not the job ran.
+    virtual void OnEnded(absl::Status status, const Timing& timing) = 0;
+
+   private:
+    friend class Scheduler;
+    Place queue_place_;
+    Clock::time_point enqueued_;
+  };
+
+  Scheduler(kernels::Device& device, Metrics& metrics, Limits limits);
+
+  // Requires that no job is queued.
+  ~Scheduler();
+
+  // When the queue is full, refuses; or, if another connection holds more of it, ends that one's
+  // newest job.
+  absl::StatusOr<Place> Admit(Account& account);
+
+  // The job starts at some later Dispatch, so that jobs which arrive together can share a batch.
+  void Enqueue(std::shared_ptr<Job> job, Place place);
+
+  // Starts every batch that is due and has room.
+  void Dispatch();
+
+  // Ends the job with `status` if it is still queued.
+  void Withdraw(Account& account, Job& job, absl::Status status);
+
+  // From now on no batch waits to fill.
+  void StopDelaying();
+
+  const Limits& limits() const { return limits_; }
+  int depth() const { return depth_; }
+
+ private:
+  using Jobs = std::vector<std::shared_ptr<Job>>;
+
+  struct Lane {
+    std::deque<Account*> turns;  // Those with jobs here.
+    int running = 0;
+  };
+
+  void Vacate(Account& account);
+  absl::Status QueueFull() const;
+  std::shared_ptr<Job> Remove(Account& account, size_t lane, size_t index)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Jobs TakeBatch(size_t lane) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Launch(size_t lane, Jobs jobs);
+  void OnBatchEnded(size_t lane);
+  void DispatchWhenDue();
+
+  kernels::Device& device_;
+  Metrics& metrics_;
+  const Limits limits_;
+  const int batches_per_lane_;
+  std::atomic<int> depth_ = 0;
+
+  absl::Mutex mutex_;
+  std::array<Lane, kLanes> lanes_ ABSL_GUARDED_BY(mutex_);
+  bool delaying_ ABSL_GUARDED_BY(mutex_);
+  Clock::time_point due_ ABSL_GUARDED_BY(mutex_) = Clock::time_point::max();
+  absl::CondVar due_changed_;
+  std::jthread timer_;
+};
+
+}  // namespace fanfold::server
+
+#endif  // FANFOLD_SERVER_SCHEDULER_SCHEDULER_H_

@@ -1,0 +1,26 @@
+// The checkpoint format: a safetensors file, described in docs/resident-tensors.md.
+
+#ifndef FANFOLD_SERVER_STORE_CHECKPOINT_FILE_H_
+#define FANFOLD_SERVER_STORE_CHECKPOINT_FILE_H_
+
+#include <filesystem>
+#include <map>
+
+#include "absl/status/statusor.h"
+#include "server/store/store.h"
+
+namespace fanfold::server {
+
+using Snapshot = std::map<Key, Resident>;
+
+// Writes and syncs a new file.
+absl::Status WriteCheckpoint(const std::filesystem::path& path, const Snapshot& snapshot);
+
+// DATA_LOSS if the file is damaged. Its sizes are checked against its length before memory is
+// taken.
+absl::StatusOr<Snapshot> ReadCheckpoint(const std::filesystem::path& path,
+                                        kernels::BufferPool& pool);
+
+}  // namespace fanfold::server
+
+#endif  // FANFOLD_SERVER_STORE_CHECKPOINT_FILE_H_

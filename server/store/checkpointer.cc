@@ -1,0 +1,125 @@
+#include "server/store/checkpointer.h"
+
+#include <fcntl.h>
+#include <spdlog/spdlog.h>
+#include <sys/file.h>
+
+#include <future>
+
+#include "base/status.h"
+#include "base/units.h"
+#include "server/store/checkpoint_file.h"
+
+namespace fanfold::server {
+namespace {
+
+constexpr const char* kCheckpointName = "checkpoint.safetensors";
+constexpr const char* kPartialName = "checkpoint.partial";
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Checkpointer>> Checkpointer::Open(
+    const std::filesystem::path& directory, absl::Duration interval, Store& store,
+    kernels::BufferPool& pool, Metrics& metrics) {
+  std::error_code error;
+  std::filesystem::create_directories(directory, error);
+  if (error) return absl::ErrnoToStatus(error.value(), "cannot make " + directory.string());
+  base::Fd lock(open(directory.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (!lock.valid() || access(directory.c_str(), W_OK) != 0)
+    return absl::ErrnoToStatus(errno, "cannot write to " + directory.string());
+  if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0) {
+    return absl::ErrnoToStatus(errno, directory.string() + " is in use by another server");
+  }
+  std::unique_ptr<Checkpointer> checkpointer(
+      new Checkpointer(directory, std::move(lock), store, metrics));
+
+  const std::filesystem::path path = directory / kCheckpointName;
+  if (std::filesystem::symlink_status(path, error).type() !=
+      std::filesystem::file_type::not_found) {
+    absl::StatusOr<Snapshot> snapshot = ReadCheckpoint(path, pool);
+    FANFOLD_RETURN_IF_ERROR(base::Annotate(snapshot.status(), path.string()));
+    for (auto& [key, resident] : *snapshot)
+      FANFOLD_RETURN_IF_ERROR(
+          base::Annotate(store.Restore(key, std::move(resident)), path.string()));
+    checkpointer->saved_ = store.totals();
+    spdlog::info("restored {} tensors, {}, from {}", snapshot->size(),
+                 base::FormatBytes(store.totals().bytes), base::Quote(path.string()));
+  }
+  std::filesystem::remove(directory / kPartialName, error);
+  checkpointer->thread_ = std::jthread(&Checkpointer::Serve, checkpointer.get(), interval);
+  return checkpointer;
+}
+
+Checkpointer::Checkpointer(std::filesystem::path directory, base::Fd lock, Store& store,
+                           Metrics& metrics)
+    : directory_(std::move(directory)), lock_(std::move(lock)), store_(store), metrics_(metrics) {}
+
+Checkpointer::~Checkpointer() {
+  absl::MutexLock lock(&mutex_);
+  stopping_ = true;
+}
+
+void Checkpointer::Request(std::function<void(Result)> done) {
+  absl::MutexLock lock(&mutex_);
+  waiting_.push_back(std::move(done));
+}
+
+Checkpointer::Result Checkpointer::Save() {
+  const auto promise = std::make_shared<std::promise<Result>>();
+  Request([promise](Result result) { promise->set_value(std::move(result)); });
+  return promise->get_future().get();
+}
+
+void Checkpointer::Serve(absl::Duration interval) {
+  while (true) {
+    mutex_.LockWhenWithTimeout(absl::Condition(this, &Checkpointer::HasNews), interval);
+    const auto waiting = std::exchange(waiting_, {});
+    const bool stop = stopping_ && waiting.empty();
+    mutex_.Unlock();
+    if (stop) return;
+    const Result result = Write();
+    if (!result.ok())
+      spdlog::error("the checkpoint failed, and the last one is kept: {}",
+                    std::string(result.status().message()));
+    for (const auto& done : waiting) done(result);
+  }
+}
+
+Checkpointer::Result Checkpointer::Write() {
+  // Read before the snapshot, so that a commit in between is at worst saved twice.
+  Store::Totals totals{.generation = store_.totals().generation};
+  std::error_code ignored;
+  if (saved_ && saved_->generation == totals.generation &&
+      std::filesystem::exists(directory_ / kCheckpointName, ignored))
+    return *saved_;
+
+  const Clock::time_point start = Clock::now();
+  const auto granted = std::make_shared<std::promise<void>>();
+  Store::Transaction transaction{.on_granted = [granted] { granted->set_value(); }};
+  store_.BeginSnapshot(transaction);
+  granted->get_future().wait();
+  Snapshot snapshot;
+  for (auto& [key, claim] : transaction.claims) {
+    if (claim.resident.version == 0) continue;
+    ++totals.tensors;
+    totals.bytes += claim.resident.tensor.byte_count();
+    snapshot.emplace(key, std::move(claim.resident));
+  }
+
+  const std::filesystem::path partial = directory_ / kPartialName;
+  absl::Status status = WriteCheckpoint(partial, snapshot);
+  if (status.ok() && (rename(partial.c_str(), (directory_ / kCheckpointName).c_str()) != 0 ||
+                      fsync(lock_.get()) != 0)) {
+    status = absl::ErrnoToStatus(errno, "cannot rename " + partial.string());
+  }
+  metrics_.CountCheckpoint(status.ok());
+  if (!status.ok()) {
+    std::filesystem::remove(partial, ignored);
+    return status;
+  }
+  metrics_.CountStage(Stage::kCheckpoint, Clock::now() - start);
+  saved_ = totals;
+  return totals;
+}
+
+}  // namespace fanfold::server

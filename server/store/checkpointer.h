@@ -1,0 +1,62 @@
+// Keeps the store in a state directory.
+
+#ifndef FANFOLD_SERVER_STORE_CHECKPOINTER_H_
+#define FANFOLD_SERVER_STORE_CHECKPOINTER_H_
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "base/fd.h"
+#include "server/metrics/metrics.h"
+#include "server/store/store.h"
+
+namespace fanfold::server {
+
+// Thread-safe. A checkpoint is written beside the last, synced, and renamed over it, so a crash or
+// a failure at any moment leaves a whole one.
+class Checkpointer {
+ public:
+  using Result = absl::StatusOr<Store::Totals>;
+
+  // Makes and locks the directory, and restores its checkpoint into the empty store. One that
+  // cannot be read is an error, and is left as it is.
+  static absl::StatusOr<std::unique_ptr<Checkpointer>> Open(const std::filesystem::path& directory,
+                                                            absl::Duration interval, Store& store,
+                                                            kernels::BufferPool& pool,
+                                                            Metrics& metrics);
+  ~Checkpointer();
+
+  // Calls `done` once all that was committed before this call is durable. Requests that wait
+  // together share one checkpoint.
+  void Request(std::function<void(Result)> done);
+
+  // As Request, and waits.
+  Result Save();
+
+ private:
+  Checkpointer(std::filesystem::path directory, base::Fd lock, Store& store, Metrics& metrics);
+  bool HasNews() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return stopping_ || !waiting_.empty(); }
+  void Serve(absl::Duration interval);
+  Result Write();
+
+  const std::filesystem::path directory_;
+  const base::Fd lock_;  // The directory itself.
+  Store& store_;
+  Metrics& metrics_;
+  std::optional<Store::Totals> saved_;
+
+  absl::Mutex mutex_;
+  std::vector<std::function<void(Result)>> waiting_ ABSL_GUARDED_BY(mutex_);
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  std::jthread thread_;
+};
+
+}  // namespace fanfold::server
+
+#endif  // FANFOLD_SERVER_STORE_CHECKPOINTER_H_

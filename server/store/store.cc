@@ -1,0 +1,146 @@
+#include "server/store/store.h"
+
+#include "absl/time/clock.h"
+#include "base/status.h"
+
+namespace fanfold::server {
+
+// Versions start from the clock, so that those given after the last checkpoint of a crashed server
+// are not given again.
+Store::Store(kernels::BufferPool& pool)
+    : pool_(pool), last_version_(absl::ToUnixMicros(absl::Now())) {}
+
+absl::Status Store::Set(const Key& key, Entry& entry, Resident resident) {
+  constexpr int64_t kEntryBytes = 512;
+  if (entry.resident.version == 0) {
+    FANFOLD_ASSIGN_OR_RETURN(entry.overhead,
+                             pool_.Reserve(kEntryBytes + key.name_space.size() + key.name.size()));
+  } else {
+    --totals_.tensors;
+    totals_.bytes -= entry.resident.tensor.byte_count();
+  }
+  entry.resident = std::move(resident);
+  if (entry.resident.version != 0) {
+    ++totals_.tensors;
+    totals_.bytes += entry.resident.tensor.byte_count();
+  }
+  ++totals_.generation;
+  return absl::OkStatus();
+}
+
+absl::Status Store::Restore(const Key& key, Resident resident) {
+  absl::MutexLock lock(&mutex_);
+  last_version_ = std::max(last_version_, resident.version);
+  return Set(key, entries_[key], std::move(resident));
+}
+
+void Store::Join(Transaction& transaction) {
+  for (const auto& [key, claim] : transaction.claims) {
+    std::vector<Transaction*>& line = entries_[key].line;
+    if (!line.empty()) ++transaction.lines_ahead;
+    line.push_back(&transaction);
+  }
+  if (transaction.lines_ahead == 0) ready_.push_back(&transaction);
+  Grant();
+}
+
+void Store::Begin(Transaction& transaction) {
+  absl::MutexLock lock(&mutex_);
+  Join(transaction);
+}
+
+void Store::BeginSnapshot(Transaction& transaction) {
+  absl::MutexLock lock(&mutex_);
+  for (const auto& [key, entry] : entries_) transaction.Add(key);
+  Join(transaction);
+}
+
+void Store::Leave(Transaction& transaction, const Key& key) {
+  const auto entry = entries_.find(key);
+  std::vector<Transaction*>& line = entry->second.line;
+  const bool was_first = line.front() == &transaction;
+  std::erase(line, &transaction);
+  if (line.empty()) {
+    if (entry->second.resident.version == 0) entries_.erase(entry);
+  } else if (was_first && --line.front()->lines_ahead == 0) {
+    ready_.push_back(line.front());
+  }
+}
+
+// One thread at a time runs the callbacks, in a loop, so a line of transactions that each end at
+// once does not become a recursion.
+void Store::Grant() {
+  if (std::exchange(granting_, true)) return;
+  while (!ready_.empty()) {
+    Transaction& transaction = *ready_.front();
+    ready_.pop_front();
+    for (auto& [key, claim] : transaction.claims) {
+      claim.resident = entries_[key].resident;
+      if (!claim.writes) Leave(transaction, key);
+    }
+    std::function<void()> on_granted = std::exchange(transaction.on_granted, nullptr);
+    mutex_.Unlock();
+    std::exchange(on_granted, nullptr)();
+    mutex_.Lock();
+  }
+  granting_ = false;
+}
+
+bool Store::Withdraw(Transaction& transaction) {
+  std::function<void()> on_granted;  // Destroyed after the lock is released.
+  absl::MutexLock lock(&mutex_);
+  if (transaction.lines_ahead == 0) return false;
+  for (const auto& [key, claim] : transaction.claims) Leave(transaction, key);
+  transaction.lines_ahead = 0;
+  on_granted = std::exchange(transaction.on_granted, nullptr);
+  Grant();
+  return true;
+}
+
+// Only a new name can fail, and only a put, which writes one name, makes one.
+absl::Status Store::Commit(Transaction& transaction) {
+  absl::MutexLock lock(&mutex_);
+  absl::Status status;
+  for (auto& [key, claim] : transaction.claims) {
+    if (!claim.writes) continue;
+    if (claim.replacement || claim.erase) {
+      claim.resident =
+          claim.erase ? Resident()
+                      : Resident{*std::exchange(claim.replacement, std::nullopt), ++last_version_};
+      status.Update(Set(key, entries_[key], claim.resident));
+      if (claim.erase) entries_[key].overhead = {};
+    }
+    claim.resident.tensor.data.reset();
+    Leave(transaction, key);
+  }
+  Grant();
+  return status;
+}
+
+void Store::Abort(Transaction& transaction) {
+  for (auto& [key, claim] : transaction.claims) {
+    claim.replacement.reset();
+    claim.erase = false;
+  }
+  Commit(transaction).IgnoreError();
+}
+
+std::vector<std::pair<std::string, Resident>> Store::List(const Key& after, size_t count) const {
+  absl::MutexLock lock(&mutex_);
+  std::vector<std::pair<std::string, Resident>> found;
+  for (auto it = entries_.upper_bound(after);
+       it != entries_.end() && it->first.name_space == after.name_space && found.size() < count;
+       ++it) {
+    const auto& [tensor, version] = it->second.resident;
+    if (version != 0)
+      found.emplace_back(it->first.name, Resident{{tensor.dtype, tensor.shape}, version});
+  }
+  return found;
+}
+
+Store::Totals Store::totals() const {
+  absl::MutexLock lock(&mutex_);
+  return totals_;
+}
+
+}  // namespace fanfold::server

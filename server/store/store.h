@@ -1,0 +1,113 @@
+// Resident tensors, and the order in which requests reach them.
+
+#ifndef FANFOLD_SERVER_STORE_STORE_H_
+#define FANFOLD_SERVER_STORE_STORE_H_
+
+#include <compare>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+#include "kernels/core/buffer_pool.h"
+
+namespace fanfold::server {
+
+inline constexpr int kMaxNameBytes = 1024;
+
+struct Key {
+  auto operator<=>(const Key&) const = default;
+
+  std::string name_space, name;
+};
+
+struct Resident {
+  kernels::Tensor tensor;
+  uint64_t version = 0;  // 0 if there is no such tensor.
+};
+
+// Thread-safe, and never blocks. Each name has a line, which transactions join in one global order,
+// so they cannot deadlock. One at the head of all its lines gets its snapshot, leaves the lines of
+// the names it only reads, and leaves the others when it ends.
+class Store {
+ public:
+  struct Claim {
+    Key key;
+    bool writes = false;
+
+    // The snapshot. Before Commit, a writer sets `replacement`, or `erase`, or neither.
+    Resident resident;
+    std::optional<kernels::Tensor> replacement;
+    bool erase = false;
+  };
+
+  struct Transaction {
+    // The claim on `key`, added if there is none. Only before Begin.
+    Claim& Add(const Key& key) { return claims.try_emplace(key, Claim{key}).first->second; }
+
+    std::map<Key, Claim> claims;
+
+    // Called once the snapshot is taken, on any thread, with no lock held. It must not block.
+    std::function<void()> on_granted;
+
+    size_t lines_ahead = 0;  // The store's.
+  };
+
+  struct Totals {
+    int64_t tensors = 0, bytes = 0;
+    uint64_t generation = 0;  // Changes with every commit.
+  };
+
+  explicit Store(kernels::BufferPool& pool);
+
+  // Before serving.
+  absl::Status Restore(const Key& key, Resident resident);
+
+  // The transaction must last until Withdraw succeeds, or until Commit or Abort.
+  void Begin(Transaction& transaction);
+
+  // Claims every name, to read.
+  void BeginSnapshot(Transaction& transaction);
+
+  // Takes a transaction out of line unless it was granted already, and says whether it did.
+  bool Withdraw(Transaction& transaction);
+
+  // Applies all changes or, if the budget has no room for a new name, none. The claims then hold
+  // the new residents.
+  absl::Status Commit(Transaction& transaction);
+  void Abort(Transaction& transaction);
+
+  // At most `count` tensors, without their data, whose names sort after after.name.
+  std::vector<std::pair<std::string, Resident>> List(const Key& after, size_t count) const;
+
+  Totals totals() const;
+
+ private:
+  struct Entry {
+    Resident resident;
+    kernels::BufferPool::Reservation overhead;
+    std::vector<Transaction*> line;
+  };
+
+  absl::Status Set(const Key& key, Entry& entry, Resident resident)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Join(Transaction& transaction) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Leave(Transaction& transaction, const Key& key) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Grant() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  kernels::BufferPool& pool_;
+  mutable absl::Mutex mutex_;
+  std::map<Key, Entry> entries_ ABSL_GUARDED_BY(mutex_);  // Those with a tensor or a line.
+  std::deque<Transaction*> ready_ ABSL_GUARDED_BY(mutex_);
+  bool granting_ ABSL_GUARDED_BY(mutex_) = false;
+  uint64_t last_version_ ABSL_GUARDED_BY(mutex_);
+  Totals totals_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace fanfold::server
+
+#endif  // FANFOLD_SERVER_STORE_STORE_H_
