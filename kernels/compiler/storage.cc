@@ -31,7 +31,7 @@ struct Expression {
 TermId BeneathViews(const Graph& graph, const std::vector<bool>& stored, TermId term) {
   for (int depth = 0; depth < 4 && !stored[term] && IsView(graph[term].op); ++depth)
     term = graph[term].operands[0];
-  return term;
+  return StorageOf(graph, term);
 }
 
 // Marks what must be stored whatever it costs, and counts each term's uses.

@@ -28,12 +28,14 @@ int64_t FoldReduction(const Term& term, const Term& x, int64_t index) {
       term.op == Primitive::kSum
           ? Primitive::kAdd
           : (term.op == Primitive::kMax ? Primitive::kMaximum : Primitive::kMinimum);
-  std::optional<int64_t> result;
-  for (int64_t i = 0; i < x.size(); ++i) {
-    if (BroadcastIndex(i, x.shape, term.shape) != index) continue;
-    result = result ? FoldBinary(step, *result, x.data[i]) : x.data[i];
-  }
-  return result.value_or(0);
+  Shape reduced = x.shape;
+  for (size_t axis = 0; axis < reduced.size(); ++axis) reduced[axis] /= term.shape[axis];
+  const Shape strides = DenseStrides(x.shape);
+  const int64_t* first = x.data.data() + OffsetOf(index, term.shape, strides);
+  int64_t result = *first;
+  for (int64_t i = 1; i < ElementCount(reduced); ++i)
+    result = *FoldBinary(step, result, first[OffsetOf(i, reduced, strides)]);
+  return result;
 }
 
 std::optional<int64_t> FoldElement(const Graph& graph, const Term& term, int64_t index) {

@@ -107,7 +107,8 @@ TermId Graph::AddN(std::span<const TermId> addends) {
   for (TermId addend : addends) {
     shape = *BroadcastShapes(shape, terms_[addend].shape);
     const Term& source = terms_[SkipViews(addend)];
-    const bool zero = source.op == Primitive::kConstant && source.data == Shape{0};
+    const bool zero = source.op == Primitive::kConstant &&
+                      std::ranges::all_of(source.data, [](int64_t bits) { return bits == 0; });
     if (!zero || !simplify_) level.push_back(addend);
   }
   if (level.empty() || ElementCount(shape) == 0) return Filled(0, dtype, shape);
@@ -145,10 +146,13 @@ TermId Graph::Narrow(TermId x, DType dtype) {
     return Cast(x, dtype);
   }
   for (auto view = views.rbegin(); view != views.rend(); ++view) {
-    term = terms_[*view];
-    term.dtype = dtype;
-    term.operands = {source};
-    source = Add(term);
+    const Term& step = terms_[*view];
+    if (step.op == Primitive::kTranspose) {
+      source = Transpose(source, step.data);
+    } else {
+      source = step.op == Primitive::kReshape ? Reshape(source, step.shape)
+                                              : Broadcast(source, step.shape);
+    }
   }
   return source;
 }
