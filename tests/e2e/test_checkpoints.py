@@ -139,7 +139,7 @@ def test_a_checkpoint_past_the_memory_limit_stops_the_start(start, connect):
 
 def test_a_full_disk_fails_the_checkpoint_and_keeps_the_last_good_one(start, connect, tmp_path):
     # A limit on file size makes write() fail as a full disk does, and needs no privileges.
-    server = start(prefix=["env", "--ignore-signal=XFSZ", "prlimit", "--fsize=100000"])
+    server = start(prefix=["prlimit", "--fsize=100000"])
     client = connect(server.tcp)
     client.put("small", 1)
     client.checkpoint()

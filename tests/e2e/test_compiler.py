@@ -90,5 +90,5 @@ def test_new_numbers_and_settings_do_not_compile_again(start_server, connect):
         assert client.run("mul", np.float32([2]), i / 2) == i
         client.run("apply_sgd", w, np.float32([1]), lr=i / 2)
     assert client.get(w) == 92.5
-    assert server.metric("fanfold_plan_cache_total", result="miss") == 2
-    assert server.metric("fanfold_plan_cache_total", result="hit") == 8
+    assert server.metric("fanfold_plan_cache_lookups_total", result="miss") == 2
+    assert server.metric("fanfold_plan_cache_lookups_total", result="hit") == 8

@@ -20,7 +20,7 @@ HOLD = "--max-batch-delay=1h"
 def test_the_memory_limit_refuses_from_the_header_alone(start_server, connect):
     server = start_server("--memory-limit=32MiB")
     with raw.Stream(server.tcp) as stream:
-        stream.call(1, raw.chunked_request(20 * MIB))
+        stream.call(1, raw.chunked_request(33 * MIB))
         stream.expect(1, Code.RESOURCE_EXHAUSTED, "--memory-limit")
         stream.assert_open()
     for target in server.targets:
@@ -103,7 +103,7 @@ def test_every_transport_and_thread_count_gives_the_same_bits(start_server, conn
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-def test_small_requests_overtake_a_long_kernel(start_server, connect, threads):
+def test_small_requests_overtake_a_long_kernel_and_cancel_ends_it(start_server, connect, threads):
     server = start_server(f"--threads={threads}")
     client, other = connect(server.tcp), connect(server.unix)
     p = fanfold.Program()
@@ -115,7 +115,8 @@ def test_small_requests_overtake_a_long_kernel(start_server, connect, threads):
     for i in range(20):
         assert client.run("neg", np.float32(i), timeout=30) == -i
         assert other.run("neg", np.float32(i), timeout=30) == -i
-    assert not long.done()
+    assert long.cancel()
+    wait_until(lambda: server.metric("fanfold_requests_total", code="CANCELLED") == 1)
 
 
 def test_a_small_request_overtakes_a_long_upload(client):

@@ -55,6 +55,8 @@ def test_grad_has_none_where_there_is_no_gradient_and_ones_for_upstream(client):
     assert dc is None
     assert_same(dx, np.float32([1, 0]))
     assert_same(dy, np.float32(1))
+    with invalid("does not exist"):
+        client.grad("neg", np.int32([1]), out=(np.zeros(1, "i4"),))
 
 
 @pytest.mark.parametrize("shape", SHAPES)

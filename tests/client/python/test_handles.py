@@ -57,6 +57,15 @@ def test_updates_give_new_handles(client):
     assert results["new"] == [-3] and results.updated == {"w": client.handle("w")}
 
 
+def test_a_mismatched_out_fails_before_any_update(each_client):
+    w = each_client.put("w", np.int32([1]))
+    p = fanfold.Program()
+    p.output(new=p.assign_add(w, 1))
+    with invalid("new", "[2]"):
+        each_client.run(p, out={"new": np.empty(2, "i4")})
+    assert each_client.list() == [w]
+
+
 def test_handle_finds_exactly_the_name(client):
     names = ["\0", "a", "a\0", "a\U0010ffff", "a\U0010ffffz", "b", "ba", "\ud7ff", "\ue000"]
     handles = [client.put(name, np.int8(1)) for name in names]

@@ -45,7 +45,7 @@ def test_several_outputs_and_inputs_without_gradients(client):
     assert y["best"] == x.argmax() and not y["best"].requires_grad
     (y["a"] + y["b"]).sum().backward()
     torch.testing.assert_close(x.grad, n + 0.5 * x.detach().exp())
-    assert unused.grad is None
+    assert not unused.grad.any()
     (only_a,) = torch.autograd.grad(f(x, n, 0.5, unused)["a"].sum(), x)
     assert only_a.tolist() == [1, 2, 3]
 

@@ -133,7 +133,7 @@ class Binder:
             for name, value in graph.aliases.items():
                 array = results.arrays[value]
                 if array is None or named_outs.get(name) is not None:
-                    outputs[name] = None if array is None else named_outs[name]
+                    outputs[name] = named_outs.get(name)
                 else:
                     outputs[name] = from_numpy(array.copy() if value in taken else array, kind)
                     taken.add(value)

@@ -81,17 +81,10 @@ def open_channel(target: str) -> grpc.Channel:
     return grpc.insecure_channel(target, _OPTIONS)
 
 
-def call_unary(
-    channel: grpc.Channel, target: str, method: str, request: bytes, timeout: float | None
-) -> Any:
-    stub: Any = channel.unary_unary(f"/fanfold.v1.Runtime/{method}")
-    # The blocking form outlasts its deadline while a write to a stalled server is stuck.
-    future = stub.future(request, timeout=timeout)
+def greet(channel: grpc.Channel, target: str, timeout: float) -> Any:
+    """The server's InfoResponse. Unlike a stream, a unary call has a deadline for connecting."""
+    stub: Any = channel.unary_unary("/fanfold.v1.Runtime/Info")
     try:
-        return getattr(pb, f"{method}Response").FromString(future.result(timeout))
-    except grpc.FutureTimeoutError:
-        raise Error(grpc.StatusCode.DEADLINE_EXCEEDED, f"{target}: no answer in time") from None
+        return pb.InfoResponse.FromString(stub(b"", timeout=timeout))
     except grpc.RpcError as error:
         raise from_rpc(error, target) from None
-    finally:
-        future.cancel()

@@ -4,6 +4,7 @@ import builtins
 import math
 import operator
 import threading
+import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -264,22 +265,23 @@ class Client:
 
     def checkpoint(self, *, timeout: float | None = None) -> Checkpoint:
         """Saves all namespaces under the server's --state-dir, and returns once that is durable."""
-        response = self._router.call_unary("Checkpoint", b"", to_deadline(timeout))
+        response = self._wait(Request("checkpoint", b"", resident=True), timeout).response
         return Checkpoint(response.tensors, response.bytes)
 
     def info(self, *, timeout: float | None = None) -> ServerInfo:
         """Describes the first server."""
-        return to_server_info(self._router.call_unary("Info", b"", to_deadline(timeout)))
+        return to_server_info(self._wait(Request("info", b"", resident=True), timeout).response)
 
     def _list(self, after: str, timeout: float | None) -> Iterator[Any]:
         deadline = to_deadline(timeout)
         while True:
-            request = serialize(pb.ListRequest, name_space=self.namespace, after=after)
-            page = self._router.call_unary("List", request, deadline)
+            head = serialize(pb.ListRequest, name_space=self.namespace, after=after)
+            page = self._wait(Request("list", head, resident=True), timeout).response
             yield from page.tensors
             if not page.more:
                 return
             after = page.tensors[-1].name
+            timeout = max(0.0, deadline - time.monotonic())
 
     def _wait(self, request: Request, timeout: float | None) -> Results:
         if isinstance(threading.current_thread(), ServiceThread):

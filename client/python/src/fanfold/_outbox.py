@@ -4,12 +4,13 @@ import collections
 import math
 import queue
 import time
+import typing
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from fanfold._arrays import Array, wire_slabs
 from fanfold._protocol import field_key, pb, varint
-from fanfold._request import Payload, Request
+from fanfold._request import Method, Payload, Request
 
 CHUNK_BYTES = 1 << 20
 
@@ -22,7 +23,7 @@ _CHUNK_TAG = field_key(pb.StreamRequest, "chunk_tag")
 _CHUNK = field_key(pb.StreamRequest, "chunk")
 _TAG = field_key(pb.Call, "tag")
 _TIMEOUT = field_key(pb.Call, "timeout_micros")
-_METHODS = {name: field_key(pb.Call, name) for name in ("run", "explain", "put", "get", "remove")}
+_METHODS = {name: field_key(pb.Call, name) for name in typing.get_args(Method)}
 
 
 @dataclass(slots=True)

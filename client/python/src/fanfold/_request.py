@@ -13,6 +13,8 @@ from fanfold._operands import Operand, Plain, Resident
 from fanfold._protocol import field_key, pb, serialize, varint
 from fanfold._shared import SMALLEST_STAGED, SharedMemory, Space, align
 
+Method = Literal["run", "explain", "put", "get", "remove", "list", "checkpoint", "info"]
+
 # Up to these sizes, the copies that protobuf makes cost less than another message.
 _MAX_INLINE_TENSOR = 128 << 10
 _MAX_INLINE_TOTAL = 1 << 20
@@ -31,12 +33,12 @@ _WITH_OUTPUT_SPACE = {"run": pb.RunRequest, "get": pb.GetRequest}
 class Request:
     """A call on the stream, in a form that can be sent to any server, and again."""
 
-    method: Literal["run", "explain", "put", "get", "remove"]
+    method: Method
     head: bytes  # The request's message, serialized without tensors.
     inputs: Sequence[tuple[str, Operand]] = ()
     outputs: Sequence[str] = ()
     out: Mapping[str, Array] = field(default_factory=dict)  # By output name.
-    resident: bool = False  # It touches the store: it goes to the first server, and in order.
+    resident: bool = False  # It goes to the first server, in the order made.
     updates: bool = False
 
 
@@ -127,6 +129,11 @@ def encode(request: Request, shared: SharedMemory | None) -> Payload:
         ranges = _place_inputs(arrays, shared, payload)
         if request.outputs:
             parts += _place_outputs(request, arrays, shared, payload)
+
+    if request.out and request.method == "run":
+        # With no source, a destination is only checked, which then precedes any update.
+        unplaced = request.out.keys() - payload.in_place
+        parts += [_tensor(_DESTINATIONS, name, request.out[name]) for name in unplaced]
 
     key = _INPUT_KEYS.get(request.method, b"")
     room = _MAX_INLINE_TOTAL

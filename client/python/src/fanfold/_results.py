@@ -2,7 +2,6 @@
 
 import collections
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import grpc
@@ -37,8 +36,6 @@ class Results:
         if not request.outputs:
             return
         tensors = [response.tensor] if request.method == "get" else response.outputs
-        if request.out:
-            _check_destinations(request, tensors)
 
         large_bytes = 0
         for name, tensor in zip(request.outputs, tensors, strict=True):
@@ -47,6 +44,8 @@ class Results:
             if source == "absent" or name in payload.in_place:
                 self.arrays[name] = None if source == "absent" else out
                 continue
+            if out is not None:
+                _check_destination(out, tensor)
             dtype, shape = DTYPES[tensor.dtype], tuple(tensor.shape)
             if source == "chunked":
                 array = _allocate(shape, dtype, buffers) if out is None else out
@@ -84,16 +83,11 @@ class Results:
             data = data[count:]
 
 
-def _check_destinations(request: Request, tensors: Sequence[Any]) -> None:
-    for name, tensor in zip(request.outputs, tensors, strict=True):
-        out = request.out.get(name)
-        if out is None or tensor.absent:
-            continue
-        given = describe(DTYPE_NAMES[out.dtype], out.shape)
-        needed = describe(tensor.dtype, tensor.shape)
-        if given != needed:
-            committed = "; the program's updates were made" if request.updates else ""
-            raise invalid(f"out= is {given}, but {name!r} is {needed}{committed}")
+def _check_destination(out: Array, tensor: Any) -> None:
+    given = describe(DTYPE_NAMES[out.dtype], out.shape)
+    needed = describe(tensor.dtype, tensor.shape)
+    if given != needed:
+        raise invalid(f"out= is {given}, but the tensor is {needed}")
 
 
 def _allocate(shape: tuple[int, ...], dtype: np.dtype[Any], buffers: Pool) -> Array:

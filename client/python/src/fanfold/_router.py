@@ -5,12 +5,11 @@ import math
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import grpc
 
 from fanfold._call import Call
-from fanfold._channel import call_unary, check_not_forked
+from fanfold._channel import check_not_forked
 from fanfold._errors import Error
 from fanfold._regions import Regions
 from fanfold._session import Session
@@ -57,22 +56,6 @@ class Router:
                 pass
         except Exception as error:
             call.fail(error)
-
-    def call_unary(self, method: str, request: bytes, deadline: float) -> Any:
-        """Calls the first server. The method must be safe to repeat."""
-        for last_attempt in (False, True):
-            session = self.session(first=True, deadline=deadline)
-            remaining = deadline - time.monotonic() if deadline < math.inf else None
-            try:
-                return call_unary(session.channel, session.target, method, request, remaining)
-            except ValueError:  # The session closed its channel meanwhile.
-                error = Error(grpc.StatusCode.UNAVAILABLE, f"{session.target}: connection lost")
-            except Error as failure:
-                error = failure
-            if last_attempt or (session.usable and error.code is not grpc.StatusCode.UNAVAILABLE):
-                break
-            session.retire()
-        raise error
 
     def retire(self) -> None:
         """Lets the open calls finish, and then disconnects. Safe in a finalizer."""

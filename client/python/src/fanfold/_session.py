@@ -17,7 +17,7 @@ import grpc
 import numpy as np
 
 from fanfold._call import Call
-from fanfold._channel import call_unary, open_channel, region_socket_path
+from fanfold._channel import greet, open_channel, region_socket_path
 from fanfold._errors import Error, from_rpc, from_wire
 from fanfold._outbox import Outbox, Outgoing
 from fanfold._pool import IDLE_SECONDS, Pool
@@ -54,16 +54,16 @@ class Session:
         self,
         target: str,
         regions: Regions,
-        timeout: float | None,
+        timeout: float,
         on_unavailable: Callable[[Call, Error], object],
     ) -> None:
         """Connects or raises. `on_unavailable` gets the calls that the server left unserved."""
         self.target = target
-        self.channel = open_channel(target)
+        self._channel = open_channel(target)
         try:
-            info = call_unary(self.channel, target, "Info", b"", timeout)
+            info = greet(self._channel, target, timeout)
         except BaseException:
-            self.channel.close()
+            self._channel.close()
             raise
         self.usable = True
         self._on_unavailable = on_unavailable
@@ -85,7 +85,7 @@ class Session:
                 self.shared = SharedMemory(path, regions, info.limits.memory_limit_bytes, wake)
 
         self._outbox = Outbox(lambda tag: self._exchanges.pop(tag, None))
-        stub: Any = self.channel.stream_stream("/fanfold.v1.Runtime/Stream")
+        stub: Any = self._channel.stream_stream("/fanfold.v1.Runtime/Stream")
         self._stream = stub(self._outbox.frames())
         self._reader = ServiceThread(target=self._read, name="fanfold-reader", daemon=True)
         _open_sessions.add(self)
@@ -228,7 +228,7 @@ class Session:
                 self._on_unavailable(exchange.call, Error(grpc.StatusCode.UNAVAILABLE, message))
             else:
                 exchange.call.fail(Error(error.code, error.message))
-        self.channel.close()
+        self._channel.close()
         _open_sessions.discard(self)
 
     def _keep_house(self) -> None:
