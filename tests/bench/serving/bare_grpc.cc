@@ -17,6 +17,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/synchronization/mutex.h"
 #include "proto/wire/chunks.h"
 #include "proto/wire/transport.h"
 
@@ -127,6 +128,8 @@ void Call(size_t size, const std::string& port, std::chrono::duration<double> du
 int main(int argc, char** argv) try {
   const std::vector<std::string> words(argv + 1, argv + argc);
   fanfold::wire::KeepAllocatorWarm();
+  // As the server does: Debian's Abseil checks every lock for cycles, gRPC's included.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   if (words.size() == 2 && words[0] == "serve") {
     fanfold::Serve(std::stoul(words[1]));
   } else if (words.size() == 4 && words[0] == "call") {

@@ -1,4 +1,7 @@
-"""How long `explain` takes, as the client sees it, on deep programs that no cache has seen."""
+"""The first run of deep programs that no cache has seen, as the client times it.
+
+That bounds the compile time from above: it also sends the program and runs it, on tiny tensors.
+"""
 
 import itertools
 import statistics
@@ -33,7 +36,7 @@ def _compile(_options):
         shapes = {"x": (next(batch_sizes), 16), "w": (16, 16), "b": (16,)}
         inputs = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
         start = time.perf_counter()
-        client.explain(program, inputs=inputs)
+        client.run(program, inputs=inputs)
         return time.perf_counter() - start
 
     figures = {}
@@ -41,8 +44,8 @@ def _compile(_options):
         for nodes in NODES:
             program = _deep_network(nodes)
             times = [seconds(client, program) for _ in range(3)]
-            figures[f"compile {nodes:,} nodes and their gradient: ms"] = 1e3 * statistics.median(
-                times
+            figures[f"first run of {nodes:,} nodes and their gradient: ms"] = (
+                1e3 * statistics.median(times)
             )
     return figures
 
@@ -50,9 +53,9 @@ def _compile(_options):
 COMPILE = Check(
     _compile,
     lambda _small, middle, large: [
-        Target("compile 7,000 nodes, ms", middle, "<", 1000),
+        Target("compile and run 7,000 nodes, ms", middle, "<", 1000),
         Target(
-            "compile time a node, at 60,000 over at 7,000",
+            "time a node, at 60,000 over at 7,000",
             (large / NODES[2]) / (middle / NODES[1]),
             "<=",
             2,
