@@ -13,6 +13,10 @@ if(FANFOLD_BUILD_SERVER)
   find_package(TBB CONFIG REQUIRED)
   find_package(spdlog CONFIG REQUIRED)
   find_package(prometheus-cpp CONFIG REQUIRED)
+  # Optional. -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON leaves it out.
+  if(NOT CMAKE_CROSSCOMPILING)
+    find_package(CUDAToolkit 12)
+  endif()
 endif()
 
 if(FANFOLD_BUILD_TESTS)

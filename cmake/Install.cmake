@@ -4,7 +4,12 @@ include(CMakePackageConfigHelpers)
 
 install(TARGETS fanfold_cli fanfold-load)
 if(TARGET fanfold-server)
+  file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+  set_target_properties(fanfold-server PROPERTIES INSTALL_RPATH $ORIGIN/${bin_to_lib})
   install(TARGETS fanfold-server)
+endif()
+if(TARGET fanfold_cuda)
+  install(TARGETS fanfold_cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 endif()
 
 # The client is a static library, so the ones that it links go with it.

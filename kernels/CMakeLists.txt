@@ -1,5 +1,5 @@
 fanfold_library(fanfold_core
-  SOURCES core/buffer_pool.cc core/invocation.cc core/numbers.cc core/shape.cc
+  SOURCES core/buffer_pool.cc core/invocation.cc core/numbers.cc core/restrict.cc core/shape.cc
   PUBLIC fanfold_base absl::inlined_vector absl::synchronization)
 
 fanfold_library(fanfold_ops
@@ -42,3 +42,5 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   fanfold_add_gemm(Avx2 -mavx2 -mfma)
   fanfold_add_gemm(Avx512 -mavx512f -mavx512dq -mavx512vl -mfma)
 endif()
+
+add_subdirectory(cuda)

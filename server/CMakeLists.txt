@@ -15,9 +15,9 @@ set_target_properties(fanfold_health PROPERTIES UNITY_BUILD OFF)
 # What the server is made of, apart from the protocol.
 fanfold_library(fanfold_services
   SOURCES address.cc metrics/metrics.cc scheduler/scheduler.cc shm/regions.cc
-          store/checkpoint_file.cc store/checkpointer.cc store/store.cc
+          store/checkpoint_file.cc store/checkpointer.cc store/residence.cc store/store.cc
   PUBLIC fanfold_core
-  PRIVATE nlohmann_json::nlohmann_json prometheus-cpp::pull spdlog::spdlog ZLIB::ZLIB)
+  PRIVATE fanfold_ops nlohmann_json::nlohmann_json prometheus-cpp::pull spdlog::spdlog ZLIB::ZLIB)
 
 fanfold_library(fanfold_rpc
   SOURCES rpc/inbox.cc rpc/info_request.cc rpc/outbox.cc rpc/placement.cc rpc/region_listener.cc
@@ -27,5 +27,6 @@ fanfold_library(fanfold_rpc
   PRIVATE fanfold_health fanfold_wire gRPC::grpc++_reflection)
 
 add_executable(fanfold-server machine.cc main.cc options.cc)
-target_link_libraries(fanfold-server PRIVATE fanfold_cpu fanfold_rpc fanfold_wire CLI11::CLI11 spdlog::spdlog)
+target_link_libraries(fanfold-server PRIVATE
+  fanfold_cpu fanfold_cuda_loader fanfold_rpc fanfold_wire CLI11::CLI11 spdlog::spdlog)
 target_compile_options(fanfold-server PRIVATE -O1)

@@ -4,12 +4,14 @@
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <csignal>
 
 #include "base/status.h"
 #include "base/units.h"
 #include "kernels/cpu/cpu_device.h"
+#include "kernels/cuda/cuda_device.h"
 #include "proto/wire/transport.h"
 #include "server/address.h"
 #include "server/options.h"
@@ -43,14 +45,31 @@ void ConfigureProcess() {
   std::signal(SIGXFSZ, SIG_IGN);
 }
 
+absl::StatusOr<std::unique_ptr<kernels::Device>> OpenDevice(const Options& options) {
+  if (options.device == "cpu") return kernels::MakeCpuDevice(options.threads);
+  // A lost device stops the server as a signal does, so the health check fails while it drains.
+  auto cuda = kernels::LoadCudaDevice(
+      {.memory_limit = options.device_memory_limit, .on_lost = [] { kill(getpid(), SIGTERM); }});
+  if (cuda.ok()) return cuda;
+  if (options.device == "cuda") return base::Annotate(cuda.status(), "--device cuda");
+  spdlog::info("using the CPU: {}", std::string(cuda.status().message()));
+  return kernels::MakeCpuDevice(options.threads);
+}
+
 absl::Status ServeMetrics(const std::string& address, Services& services) {
   FANFOLD_RETURN_IF_ERROR(CheckBindable(address));
   const auto read_levels = [&services] {
     const kernels::BufferPool& pool = services.pool;
     const Store::Totals store = services.store.totals();
-    return Metrics::Levels{services.scheduler.depth(), pool.used_bytes(), pool.idle_bytes(),
-                           pool.limit_bytes(),         store.tensors,     store.bytes,
-                           services.regions.count()};
+    const kernels::DeviceMemory* device = services.device.memory();
+    return Metrics::Levels{services.scheduler.depth(),
+                           pool.used_bytes(),
+                           pool.idle_bytes(),
+                           pool.limit_bytes(),
+                           store.tensors,
+                           store.bytes,
+                           services.regions.count(),
+                           device != nullptr ? std::optional(device->usage()) : std::nullopt};
   };
   FANFOLD_ASSIGN_OR_RETURN(
       const int port,
@@ -71,9 +90,11 @@ absl::Status ServeUntilSignal(const Options& options, const sigset_t& signals, S
     spdlog::info("ready");
     int signal = 0;
     sigwait(&signals, &signal);
-    spdlog::info("stopping on {}", signal == SIGINT ? "SIGINT" : "SIGTERM");
+    if (services.device.Health().ok())
+      spdlog::info("stopping on {}", signal == SIGINT ? "SIGINT" : "SIGTERM");
   }
   (*rpc)->Drain(options.drain_timeout);
+  status.Update(services.device.Health());
   if (status.ok() && services.checkpointer != nullptr)
     status = services.checkpointer->Save().status();
   services.metrics.StopServing();
@@ -81,13 +102,12 @@ absl::Status ServeUntilSignal(const Options& options, const sigset_t& signals, S
 }
 
 absl::Status Serve(const Options& options, const sigset_t& signals) {
-  if (options.device == "cuda")
-    return absl::UnavailableError("--device cuda: this build has no CUDA device");
   kernels::BufferPool pool(options.memory_limit);
   Metrics metrics;
   Store store(pool);
   Regions regions(pool);
-  const std::unique_ptr<kernels::Device> device = kernels::MakeCpuDevice(options.threads);
+  FANFOLD_ASSIGN_OR_RETURN(const std::unique_ptr<kernels::Device> device, OpenDevice(options));
+  const Residence residence(pool, device->memory());
   kernels::PlanCache plans(*device);
   Scheduler scheduler(
       *device, metrics,
@@ -100,15 +120,16 @@ absl::Status Serve(const Options& options, const sigset_t& signals) {
 
   std::unique_ptr<Checkpointer> checkpointer;
   if (options.state_dir) {
-    auto opened =
-        Checkpointer::Open(*options.state_dir, options.checkpoint_interval, store, pool, metrics);
+    auto opened = Checkpointer::Open(*options.state_dir, options.checkpoint_interval, store,
+                                     residence, metrics);
     FANFOLD_RETURN_IF_ERROR(base::Annotate(opened.status(), "--state-dir"));
     checkpointer = *std::move(opened);
   }
   Chores chores(kChoreThreads);
   const bool shares_memory = std::ranges::any_of(
       options.listen, [](const std::string& address) { return UnixPathOf(address).has_value(); });
-  Services services{pool,    *device, plans,        scheduler, chores, store, checkpointer.get(),
+  Services services{pool,    *device, plans,        scheduler,
+                    chores,  store,   residence,    checkpointer.get(),
                     regions, metrics, shares_memory};
   return ServeUntilSignal(options, signals, services);
 }

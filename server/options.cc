@@ -73,6 +73,15 @@ auto Count(int& out, int most) {
   };
 }
 
+auto Size(int64_t& out) {
+  return [&out](const std::string& text) -> absl::Status {
+    FANFOLD_ASSIGN_OR_RETURN(out, base::ParseBytes(text));
+    const bool sane = out >= 1 << 20 && out <= int64_t{1} << 50;
+    return sane ? absl::OkStatus()
+                : base::Invalid(base::Quote(text), " is not from 1MiB to 1024TiB");
+  };
+}
+
 auto Duration(absl::Duration& out) {
   return [&out](const std::string& text) -> absl::Status {
     FANFOLD_ASSIGN_OR_RETURN(out, base::ParseDuration(text));
@@ -123,14 +132,10 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
   flags.Add("threads", "N", base::Cat(AllowedCpus()), "Threads that run kernels",
             Count(options.threads, 1024));
   flags.Add("memory-limit", "SIZE", base::Cat(AllowedMemoryBytes() / 2 >> 20, "MiB"),
-            "The most memory for tensors, scratch and shared regions",
-            [&](Text text) -> absl::Status {
-              FANFOLD_ASSIGN_OR_RETURN(options.memory_limit, base::ParseBytes(text));
-              const bool sane =
-                  options.memory_limit >= 1 << 20 && options.memory_limit <= int64_t{1} << 50;
-              return sane ? absl::OkStatus()
-                          : base::Invalid(base::Quote(text), " is not from 1MiB to 1024TiB");
-            });
+            "The most memory for tensors, scratch and shared regions", Size(options.memory_limit));
+  flags.Add("device-memory-limit", "SIZE", "",
+            "The most GPU memory for tensors and scratch; by default, 90% of what is free",
+            Size(options.device_memory_limit));
   flags.Add("max-batch-size", "N", "64", "The most requests in one batch; 1 turns batching off",
             Count(options.max_batch_size, 1 << 16));
   flags.Add("max-batch-delay", "DURATION", "0us",

@@ -19,6 +19,7 @@ struct Options {
   std::string device;
   int threads = 0;
   int64_t memory_limit = 0;
+  int64_t device_memory_limit = 0;  // 0 leaves it to the device.
   int max_batch_size = 0;
   absl::Duration max_batch_delay;
   int max_queue_size = 0;

@@ -11,6 +11,7 @@
 
 #include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
+#include "kernels/core/device_memory.h"
 #include "kernels/core/plan.h"
 
 namespace fanfold::kernels {
@@ -22,6 +23,9 @@ struct Executable {
   Plan plan;
   int64_t scratch_bytes = 0;
 
+  // Whether it runs in the device's own memory. The host's workspace then holds only arguments.
+  bool in_device_memory = false;
+
   // A rough count of element operations, for scheduling.
   double cost = 0;
 };
@@ -30,6 +34,10 @@ struct Executable {
 struct Launch {
   absl::InlinedVector<std::byte*, 6> slots;
   std::byte* scratch = nullptr;
+
+  // By slot, if the executable is in_device_memory: the inputs and results that lie there already,
+  // and null for the rest. Such a result is also copied to `slots`, unless that is null.
+  std::vector<std::byte*> device_slots;
 
   // If set, it is polled while the run lasts, and true ends the run as CANCELLED.
   const std::atomic<bool>* stop = nullptr;
@@ -66,6 +74,12 @@ class Device {
   // As Submit, but the calling thread works too, for as long as there is work left to start. A
   // batch that costs less than waking a thread is finished, `done` included, before this returns.
   virtual void Join(Batch batch) = 0;
+
+  // Null if kernels work on host memory.
+  virtual DeviceMemory* memory() { return nullptr; }
+
+  // Once it is not OK, the device and its memory are lost until the process ends.
+  virtual absl::Status Health() const { return absl::OkStatus(); }
 };
 
 // The cost up to which Join wakes no thread: some tens of microseconds.

@@ -38,6 +38,16 @@ absl::Status StoreArgument(const Argument& argument, const Program& program,
                       out);
 }
 
+// Arguments lie at the start of the workspace.
+int64_t ArgumentBytes(const Plan& plan) {
+  int64_t bytes = 0;
+  for (const Argument& argument : plan.arguments) {
+    const Slot& slot = plan.slots[argument.slot];
+    if (slot.kind == Slot::Kind::kWorkspace) bytes = std::max(bytes, slot.position + slot.bytes());
+  }
+  return bytes;
+}
+
 }  // namespace
 
 Invocation::Invocation(std::shared_ptr<const Executable> executable)
@@ -49,7 +59,10 @@ absl::Status Invocation::Bind(const Program& program, std::span<const Input> inp
   const auto needs_memory = [&](size_t i) {
     return slots[i].kind == Slot::Kind::kResult && !results_[i];
   };
-  const int64_t private_bytes = AddBytes(plan().workspace_bytes, executable_->scratch_bytes);
+  const bool on_device = executable_->in_device_memory;
+  const int64_t private_bytes = on_device
+                                    ? ArgumentBytes(plan())
+                                    : AddBytes(plan().workspace_bytes, executable_->scratch_bytes);
   int64_t bytes = private_bytes;
   for (size_t i = 0; i < slots.size(); ++i) {
     if (needs_memory(i)) bytes = AddBytes(bytes, slots[i].bytes());
@@ -59,7 +72,7 @@ absl::Status Invocation::Bind(const Program& program, std::span<const Input> inp
   if (private_bytes > 0) {
     FANFOLD_ASSIGN_OR_RETURN(workspace_, pool.Allocate(private_bytes));
   }
-  launch_.scratch = workspace_.get() + plan().workspace_bytes;
+  if (!on_device) launch_.scratch = workspace_.get() + plan().workspace_bytes;
   launch_.slots.resize(slots.size());
   for (size_t i = 0; i < slots.size(); ++i) {
     if (needs_memory(i)) {
@@ -73,7 +86,8 @@ absl::Status Invocation::Bind(const Program& program, std::span<const Input> inp
         launch_.slots[i] = results_[i].get();
         break;
       case Slot::Kind::kWorkspace:
-        launch_.slots[i] = workspace_.get() + slots[i].position;
+        if (slots[i].position < private_bytes)
+          launch_.slots[i] = workspace_.get() + slots[i].position;
         break;
     }
   }
@@ -82,6 +96,23 @@ absl::Status Invocation::Bind(const Program& program, std::span<const Input> inp
         StoreArgument(argument, program, inputs, launch_.slots[argument.slot]);
     if (!status.ok())
       return argument.origin < 0 ? status : base::Annotate(status, plan().labels[argument.origin]);
+  }
+  return on_device ? BindDeviceSlots(inputs, pool) : absl::OkStatus();
+}
+
+absl::Status Invocation::BindDeviceSlots(std::span<const Input> inputs, BufferPool& pool) {
+  const std::vector<Slot>& slots = plan().slots;
+  launch_.device_slots.resize(slots.size());
+  for (size_t i = 0; i < slots.size(); ++i) {
+    if (OnDevice(slots[i].kind == Slot::Kind::kInput ? inputs[slots[i].position].tensor.data
+                                                     : results_[i]))
+      launch_.device_slots[i] = std::exchange(launch_.slots[i], nullptr);
+  }
+  for (const Result& output : plan().outputs) {
+    if (output.slot == Result::kAbsent || !OnDevice(results_[output.slot])) continue;
+    copies_.resize(slots.size());
+    FANFOLD_ASSIGN_OR_RETURN(copies_[output.slot], pool.Allocate(slots[output.slot].bytes()));
+    launch_.slots[output.slot] = copies_[output.slot].get();
   }
   return absl::OkStatus();
 }

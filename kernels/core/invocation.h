@@ -20,7 +20,7 @@ class Invocation {
   explicit Invocation(std::shared_ptr<const Executable> executable);
 
   // Has a result's slot written to the caller's memory. That may overlap an input only exactly, and
-  // only one in the slot's may_overwrite.
+  // only one in the slot's may_overwrite. It may be OnDevice unless the slot is an argument's.
   void Place(int slot, Buffer memory) { results_[slot] = std::move(memory); }
   bool placed(int slot) const { return results_[slot] != nullptr; }
 
@@ -32,14 +32,19 @@ class Invocation {
   const std::shared_ptr<const Executable>& executable() const { return executable_; }
   const Plan& plan() const { return executable_->plan; }
 
-  // Requires a result that is not absent.
+  // Requires a result that is not absent. An output is always in host memory.
   Tensor tensor(const Result& result) const {
-    return {plan().slots[result.slot].dtype, result.shape, results_[result.slot]};
+    const bool copied = !copies_.empty() && result.updated_input < 0 && copies_[result.slot];
+    return {plan().slots[result.slot].dtype, result.shape,
+            copied ? copies_[result.slot] : results_[result.slot]};
   }
 
  private:
+  absl::Status BindDeviceSlots(std::span<const Input> inputs, BufferPool& pool);
+
   std::shared_ptr<const Executable> executable_;
   absl::InlinedVector<Buffer, 4> results_;  // By slot.
+  std::vector<Buffer> copies_;  // By slot, or empty: outputs that were placed on the device.
   Buffer workspace_;
   Launch launch_;
 };

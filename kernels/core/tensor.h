@@ -1,4 +1,4 @@
-// A dense, row-major array in host memory.
+// A dense, row-major array.
 
 #ifndef FANFOLD_KERNELS_CORE_TENSOR_H_
 #define FANFOLD_KERNELS_CORE_TENSOR_H_
@@ -12,7 +12,8 @@
 
 namespace fanfold::kernels {
 
-// Bytes, and a share in whatever keeps them alive: the pool, or a client's region.
+// Bytes, and a share in whatever keeps them alive: the pool, a client's region, or a device.
+// Only a resident tensor's can be OnDevice, where the host cannot read them.
 using Buffer = std::shared_ptr<std::byte>;
 
 struct Tensor {

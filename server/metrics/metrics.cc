@@ -31,29 +31,50 @@ class LevelCollector final : public prometheus::Collectable {
 
   std::vector<prometheus::MetricFamily> Collect() const override {
     const Metrics::Levels levels = read_();
+    using Usage = kernels::DeviceMemory::Usage;
     const auto gauge = [&](const char* name, const char* help, int64_t value,
-                           bool by_device = false) {
-      prometheus::ClientMetric metric;
-      metric.gauge.value = static_cast<double>(value);
-      if (by_device) metric.label.push_back({"device", device_});
-      return prometheus::MetricFamily{name, help, prometheus::MetricType::Gauge, {metric}};
+                           int64_t Usage::*on_device = nullptr) {
+      prometheus::MetricFamily family{name, help, prometheus::MetricType::Gauge, {{}}};
+      family.metric[0].gauge.value = static_cast<double>(value);
+      if (on_device != nullptr) family.metric[0].label = {{"device", "cpu"}};
+      if (on_device != nullptr && levels.device) {
+        family.metric.emplace_back().label = {{"device", device_}};
+        family.metric[1].gauge.value = static_cast<double>((*levels.device).*on_device);
+      }
+      return family;
     };
-    return {
+    std::vector<prometheus::MetricFamily> families = {
         gauge("fanfold_queue_depth", "Requests that are accepted and not yet running.",
               levels.queue_depth),
         gauge("fanfold_memory_bytes", "Memory in use by tensors, scratch and shared regions.",
-              levels.memory_bytes, true),
-        gauge("fanfold_pooled_bytes", "Idle buffers kept for reuse.", levels.idle_bytes, true),
+              levels.memory_bytes, &Usage::used_bytes),
+        gauge("fanfold_pooled_bytes", "Idle buffers kept for reuse.", levels.idle_bytes,
+              &Usage::idle_bytes),
         gauge("fanfold_memory_limit_bytes", "The limit on memory in use and pooled.",
-              levels.limit_bytes, true),
+              levels.limit_bytes, &Usage::limit_bytes),
         gauge("fanfold_resident_tensors", "Resident tensors in all namespaces.",
               levels.resident_tensors),
         gauge("fanfold_resident_bytes", "The size of those tensors.", levels.resident_bytes),
         gauge("fanfold_shared_regions", "Registered shared-memory regions.", levels.shared_regions),
     };
+    if (levels.device) families.push_back(DeviceSeconds(*levels.device));
+    return families;
   }
 
  private:
+  prometheus::MetricFamily DeviceSeconds(const kernels::DeviceMemory::Usage& usage) const {
+    prometheus::MetricFamily family{"fanfold_device_seconds_total",
+                                    "What batches spent on the GPU, summed over its streams.",
+                                    prometheus::MetricType::Counter};
+    for (const auto& [stage, seconds] :
+         {std::pair("upload", usage.upload_seconds), std::pair("compute", usage.compute_seconds),
+          std::pair("download", usage.download_seconds)}) {
+      family.metric.emplace_back().label = {{"device", device_}, {"stage", stage}};
+      family.metric.back().counter.value = seconds;
+    }
+    return family;
+  }
+
   const std::string device_;
   const std::function<Metrics::Levels()> read_;
 };

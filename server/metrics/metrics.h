@@ -6,10 +6,12 @@
 #include <chrono>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "kernels/core/device_memory.h"
 
 namespace fanfold::server {
 
@@ -33,6 +35,7 @@ class Metrics {
     int64_t memory_bytes = 0, idle_bytes = 0, limit_bytes = 0;
     int64_t resident_tensors = 0, resident_bytes = 0;
     int64_t shared_regions = 0;
+    std::optional<kernels::DeviceMemory::Usage> device;  // If it has memory of its own.
   };
 
   Metrics();

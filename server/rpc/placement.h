@@ -38,6 +38,9 @@ class Placement {
 // short.
 bool PlaceUpdates(std::span<const kernels::Input> inputs, kernels::Invocation& invocation);
 
+// Gives the other updates the device's own memory, where their tensors belong there.
+absl::Status KeepUpdatesOnDevice(const Residence& residence, kernels::Invocation& invocation);
+
 }  // namespace fanfold::server
 
 #endif  // FANFOLD_SERVER_RPC_PLACEMENT_H_

@@ -9,7 +9,7 @@ namespace {
 
 // Every refusal names the flag that raises its limit, where there is one.
 Refusal ReasonOf(const absl::Status& status) {
-  if (absl::StrContains(status.message(), "--memory-limit")) return Refusal::kMemory;
+  if (absl::StrContains(status.message(), "-memory-limit")) return Refusal::kMemory;
   return absl::StrContains(status.message(), "--max-queue-size") ? Refusal::kQueue : Refusal::kSize;
 }
 

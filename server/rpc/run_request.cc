@@ -174,6 +174,7 @@ class RunRequest final : public Request, public Scheduler::Job {
       FANFOLD_RETURN_IF_ERROR(
           writer_->CheckFits({target.resident_name, false, target.tensor, Outgoing::Shared()}));
     }
+    FANFOLD_RETURN_IF_ERROR(KeepUpdatesOnDevice(services().residence, invocation()));
     return invocation().Bind(program_, inputs_, services().pool);
   }
 

@@ -11,17 +11,19 @@
 #include "server/scheduler/scheduler.h"
 #include "server/shm/regions.h"
 #include "server/store/checkpointer.h"
+#include "server/store/residence.h"
 #include "server/store/store.h"
 
 namespace fanfold::server {
 
 struct Services {
   kernels::BufferPool& pool;
-  const kernels::Device& device;
+  kernels::Device& device;
   kernels::PlanCache& plans;
   Scheduler& scheduler;
   Chores& chores;
   Store& store;
+  const Residence& residence;
   Checkpointer* checkpointer;  // Null without a state directory.
   Regions& regions;
   Metrics& metrics;

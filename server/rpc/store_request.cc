@@ -1,7 +1,5 @@
 // The calls that reach the store without running a kernel.
 
-#include <cstring>
-
 #include "base/status.h"
 #include "kernels/core/numbers.h"
 #include "server/rpc/request.h"
@@ -32,9 +30,10 @@ class PutRequest final : public Request {
     if (given.dtype().empty() && IsFloat(tensor_.dtype)) tensor_.dtype = DType::kFloat32;
     if (given.chunked()) FANFOLD_RETURN_IF_ERROR(Hold(tensor_.byte_count()));
     FANFOLD_RETURN_IF_ERROR(ReceiveTensor(given, tensor_, upload_if_stream(), services()));
-    if (given.has_shared()) {
-      shared_ = tensor_.data;
-      FANFOLD_ASSIGN_OR_RETURN(tensor_.data, services().pool.Allocate(tensor_.byte_count()));
+    shared_ = given.has_shared();
+    if (shared_ || services().residence.BelongsOnDevice(tensor_)) {
+      source_ = tensor_.data;
+      FANFOLD_ASSIGN_OR_RETURN(tensor_.data, services().residence.Allocate(tensor_));
     }
     return absl::OkStatus();
   }
@@ -42,15 +41,14 @@ class PutRequest final : public Request {
   void Execute() override {
     stores_ = !if_absent_ || claim_->resident.version == 0;
     if (stores_) claim_->replacement = tensor_;
-    if (!stores_ || !shared_) return Finish(absl::OkStatus());
+    if (!stores_ || !source_) return Finish(absl::OkStatus());
     Later([this] {
-      std::memcpy(tensor_.data.get(), shared_.get(), tensor_.byte_count());
-      services().metrics.CountBytes(Traffic::kSharedIn, tensor_.byte_count());
-      Finish(absl::OkStatus());
+      if (shared_) services().metrics.CountBytes(Traffic::kSharedIn, tensor_.byte_count());
+      Finish(services().residence.Copy(source_, tensor_.data, tensor_.byte_count()));
     });
   }
 
-  void Release() override { tensor_.data = shared_ = nullptr; }
+  void Release() override { tensor_.data = source_ = nullptr; }
 
   void WriteResponse(v1::Reply& reply, wire::ChunkSender& /*chunks*/) override {
     WriteTensorInfo(claim_->key.name, claim_->resident, *reply.mutable_put()->mutable_info());
@@ -59,8 +57,8 @@ class PutRequest final : public Request {
 
   Store::Claim* claim_ = nullptr;
   kernels::Tensor tensor_;
-  kernels::Buffer shared_;
-  bool if_absent_ = false, stores_ = false;
+  kernels::Buffer source_;  // If the tensor arrives somewhere other than where it stays.
+  bool shared_ = false, if_absent_ = false, stores_ = false;
 };
 
 class GetRequest final : public Request {
@@ -81,13 +79,22 @@ class GetRequest final : public Request {
     result_ = {claim_->key.name, false, claim_->resident.tensor,
                space_.Take(claim_->resident.tensor.byte_count())};
     status.Update(writer_->CheckFits(result_));
-    if (!status.ok() || !result_.shared) return Finish(status);
-    Later([this, target = result_.shared->memory] {
-      std::memcpy(target.get(), result_.tensor.data.get(), result_.tensor.byte_count());
-      services().metrics.CountBytes(Traffic::kSharedOut, result_.tensor.byte_count());
-      result_.tensor.data.reset();
-      Finish(absl::OkStatus());
-    });
+    if (!status.ok() || !(result_.shared || kernels::OnDevice(result_.tensor.data)))
+      return Finish(status);
+    Later([this] { Finish(CopyOut()); });
+  }
+
+  // To the client's region, or from the device to the host.
+  absl::Status CopyOut() {
+    const kernels::Buffer resident = std::move(result_.tensor.data);
+    const int64_t bytes = result_.tensor.byte_count();
+    if (result_.shared) {
+      services().metrics.CountBytes(Traffic::kSharedOut, bytes);
+      return services().residence.Copy(resident, result_.shared->memory, bytes);
+    }
+    FANFOLD_RETURN_IF_ERROR(Hold(bytes));
+    FANFOLD_ASSIGN_OR_RETURN(result_.tensor.data, services().pool.Allocate(bytes));
+    return services().residence.Copy(resident, result_.tensor.data, bytes);
   }
 
   void WriteResponse(v1::Reply& reply, wire::ChunkSender& chunks) override {

@@ -35,7 +35,7 @@ Key KeyOf(const std::string& stored) {
 }
 
 // Over each tensor's description and bytes, in the order of the keys.
-std::string Checksum(const Snapshot& snapshot) {
+absl::StatusOr<std::string> Checksum(const Snapshot& snapshot, const Residence& residence) {
   uLong crc = 0;
   for (const auto& [key, resident] : snapshot) {
     const kernels::Tensor& tensor = resident.tensor;
@@ -43,8 +43,11 @@ std::string Checksum(const Snapshot& snapshot) {
         base::Cat(StoredName(key), " ", DTypeName(tensor.dtype), base::FormatShape(tensor.shape),
                   " ", resident.version, "\n");
     crc = crc32_z(crc, reinterpret_cast<const Bytef*>(text.data()), text.size());
-    if (tensor.size() > 0)
-      crc = crc32_z(crc, reinterpret_cast<const Bytef*>(tensor.data.get()), tensor.byte_count());
+    if (tensor.size() == 0) continue;
+    FANFOLD_RETURN_IF_ERROR(residence.Read(tensor, [&](std::span<std::byte> piece) {
+      crc = crc32_z(crc, reinterpret_cast<const Bytef*>(piece.data()), piece.size());
+      return absl::OkStatus();
+    }));
   }
   return base::Cat(crc);
 }
@@ -55,7 +58,7 @@ absl::Status Damaged(std::string_view why) {
 
 // Throws json::exception if the header lacks something.
 absl::StatusOr<Snapshot> ReadTensors(json header, FILE* file, int64_t data_start,
-                                     int64_t data_bytes, kernels::BufferPool& pool) {
+                                     int64_t data_bytes, const Residence& residence) {
   const json metadata = header.at("__metadata__");
   header.erase("__metadata__");
   if (const auto format = metadata.at("fanfold_format").get<std::string>(); format != kFormat) {
@@ -80,22 +83,25 @@ absl::StatusOr<Snapshot> ReadTensors(json header, FILE* file, int64_t data_start
     unclaimed -= bytes;
     Resident& resident = snapshot[KeyOf(name)];
     resident.version = versions.at(name).get<uint64_t>();
-    FANFOLD_ASSIGN_OR_RETURN(resident.tensor,
-                             pool.AllocateTensor(dtype, {shape.begin(), shape.end()}));
-    if (fseeko(file, data_start + begin, SEEK_SET) != 0 ||
-        fread(resident.tensor.data.get(), 1, bytes, file) != bytes) {
-      return absl::ErrnoToStatus(errno, "cannot be read");
-    }
+    resident.tensor = {dtype, {shape.begin(), shape.end()}};
+    FANFOLD_ASSIGN_OR_RETURN(resident.tensor.data, residence.Allocate(resident.tensor));
+    const bool found = fseeko(file, data_start + begin, SEEK_SET) == 0;
+    FANFOLD_RETURN_IF_ERROR(residence.Fill(resident.tensor, [&](std::span<std::byte> piece) {
+      return found && fread(piece.data(), 1, piece.size(), file) == piece.size()
+                 ? absl::OkStatus()
+                 : absl::ErrnoToStatus(errno != 0 ? errno : EIO, "cannot be read");
+    }));
   }
   if (unclaimed != 0) return Damaged("it holds bytes of no tensor");
-  if (metadata.at("fanfold_crc32") != Checksum(snapshot))
-    return Damaged("its checksum does not match");
+  FANFOLD_ASSIGN_OR_RETURN(const std::string checksum, Checksum(snapshot, residence));
+  if (metadata.at("fanfold_crc32") != checksum) return Damaged("its checksum does not match");
   return snapshot;
 }
 
 }  // namespace
 
-absl::Status WriteCheckpoint(const std::filesystem::path& path, const Snapshot& snapshot) {
+absl::Status WriteCheckpoint(const std::filesystem::path& path, const Snapshot& snapshot,
+                             const Residence& residence) {
   // Widest elements first, so that every tensor is aligned for readers that map the file.
   std::vector<const kernels::Tensor*> order;
   json header = json::object();
@@ -113,9 +119,10 @@ absl::Status WriteCheckpoint(const std::filesystem::path& path, const Snapshot& 
       offset += tensor.byte_count();
     }
   }
+  FANFOLD_ASSIGN_OR_RETURN(const std::string checksum, Checksum(snapshot, residence));
   header["__metadata__"] = {{"fanfold_format", kFormat},
                             {"fanfold_versions", versions.dump()},
-                            {"fanfold_crc32", Checksum(snapshot)}};
+                            {"fanfold_crc32", checksum}};
   std::string text = header.dump();
   text.resize(kernels::RoundUp(text.size(), 8), ' ');
   const uint64_t length = text.size();
@@ -127,16 +134,21 @@ absl::Status WriteCheckpoint(const std::filesystem::path& path, const Snapshot& 
   const auto write = [&](const void* data, size_t bytes) {
     return fwrite(data, 1, bytes, file.get()) == bytes;
   };
-  const bool written =
-      file && write(&length, sizeof(length)) && write(text.data(), length) &&
-      std::ranges::all_of(
-          order, [&](const kernels::Tensor* t) { return write(t->data.get(), t->byte_count()); }) &&
-      fflush(file.get()) == 0 && fsync(fileno(file.get())) == 0;
-  return written ? absl::OkStatus() : absl::ErrnoToStatus(errno, "cannot write " + path.string());
+  const auto check = [&](bool written) {
+    return written ? absl::OkStatus() : absl::ErrnoToStatus(errno, "cannot write " + path.string());
+  };
+  FANFOLD_RETURN_IF_ERROR(
+      check(file && write(&length, sizeof(length)) && write(text.data(), length)));
+  for (const kernels::Tensor* tensor : order) {
+    FANFOLD_RETURN_IF_ERROR(residence.Read(*tensor, [&](std::span<std::byte> piece) {
+      return check(write(piece.data(), piece.size()));
+    }));
+  }
+  return check(fflush(file.get()) == 0 && fsync(fileno(file.get())) == 0);
 }
 
 absl::StatusOr<Snapshot> ReadCheckpoint(const std::filesystem::path& path,
-                                        kernels::BufferPool& pool) {
+                                        const Residence& residence) {
   const File file(fopen(path.c_str(), "rbe"), fclose);
   if (!file || fseeko(file.get(), 0, SEEK_END) != 0)
     return absl::ErrnoToStatus(errno, "cannot be read");
@@ -152,7 +164,7 @@ absl::StatusOr<Snapshot> ReadCheckpoint(const std::filesystem::path& path,
     return absl::ErrnoToStatus(errno, "cannot be read");
   try {
     const auto data_start = static_cast<int64_t>(sizeof(length) + length);
-    return ReadTensors(json::parse(text), file.get(), data_start, size - data_start, pool);
+    return ReadTensors(json::parse(text), file.get(), data_start, size - data_start, residence);
   } catch (const json::exception& error) {
     return Damaged(base::Cat("its header is not valid: ", base::Quote(error.what())));
   }

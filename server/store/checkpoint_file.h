@@ -7,6 +7,7 @@
 #include <map>
 
 #include "absl/status/statusor.h"
+#include "server/store/residence.h"
 #include "server/store/store.h"
 
 namespace fanfold::server {
@@ -14,12 +15,13 @@ namespace fanfold::server {
 using Snapshot = std::map<Key, Resident>;
 
 // Writes and syncs a new file.
-absl::Status WriteCheckpoint(const std::filesystem::path& path, const Snapshot& snapshot);
+absl::Status WriteCheckpoint(const std::filesystem::path& path, const Snapshot& snapshot,
+                             const Residence& residence);
 
 // DATA_LOSS if the file is damaged. Its sizes are checked against its length before memory is
 // taken.
 absl::StatusOr<Snapshot> ReadCheckpoint(const std::filesystem::path& path,
-                                        kernels::BufferPool& pool);
+                                        const Residence& residence);
 
 }  // namespace fanfold::server
 

@@ -20,7 +20,7 @@ constexpr const char* kPartialName = "checkpoint.partial";
 
 absl::StatusOr<std::unique_ptr<Checkpointer>> Checkpointer::Open(
     const std::filesystem::path& directory, absl::Duration interval, Store& store,
-    kernels::BufferPool& pool, Metrics& metrics) {
+    const Residence& residence, Metrics& metrics) {
   std::error_code error;
   std::filesystem::create_directories(directory, error);
   if (error) return absl::ErrnoToStatus(error.value(), "cannot make " + directory.string());
@@ -31,12 +31,12 @@ absl::StatusOr<std::unique_ptr<Checkpointer>> Checkpointer::Open(
     return absl::ErrnoToStatus(errno, directory.string() + " is in use by another server");
   }
   std::unique_ptr<Checkpointer> checkpointer(
-      new Checkpointer(directory, std::move(lock), store, metrics));
+      new Checkpointer(directory, std::move(lock), store, residence, metrics));
 
   const std::filesystem::path path = directory / kCheckpointName;
   if (std::filesystem::symlink_status(path, error).type() !=
       std::filesystem::file_type::not_found) {
-    absl::StatusOr<Snapshot> snapshot = ReadCheckpoint(path, pool);
+    absl::StatusOr<Snapshot> snapshot = ReadCheckpoint(path, residence);
     FANFOLD_RETURN_IF_ERROR(base::Annotate(snapshot.status(), path.string()));
     for (auto& [key, resident] : *snapshot)
       FANFOLD_RETURN_IF_ERROR(
@@ -51,8 +51,12 @@ absl::StatusOr<std::unique_ptr<Checkpointer>> Checkpointer::Open(
 }
 
 Checkpointer::Checkpointer(std::filesystem::path directory, base::Fd lock, Store& store,
-                           Metrics& metrics)
-    : directory_(std::move(directory)), lock_(std::move(lock)), store_(store), metrics_(metrics) {}
+                           const Residence& residence, Metrics& metrics)
+    : directory_(std::move(directory)),
+      lock_(std::move(lock)),
+      store_(store),
+      residence_(residence),
+      metrics_(metrics) {}
 
 Checkpointer::~Checkpointer() {
   absl::MutexLock lock(&mutex_);
@@ -107,7 +111,7 @@ Checkpointer::Result Checkpointer::Write() {
   }
 
   const std::filesystem::path partial = directory_ / kPartialName;
-  absl::Status status = WriteCheckpoint(partial, snapshot);
+  absl::Status status = WriteCheckpoint(partial, snapshot, residence_);
   if (status.ok() && (rename(partial.c_str(), (directory_ / kCheckpointName).c_str()) != 0 ||
                       fsync(lock_.get()) != 0)) {
     status = absl::ErrnoToStatus(errno, "cannot rename " + partial.string());

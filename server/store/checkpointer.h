@@ -14,6 +14,7 @@
 #include "absl/synchronization/mutex.h"
 #include "base/fd.h"
 #include "server/metrics/metrics.h"
+#include "server/store/residence.h"
 #include "server/store/store.h"
 
 namespace fanfold::server {
@@ -28,7 +29,7 @@ class Checkpointer {
   // cannot be read is an error, and is left as it is.
   static absl::StatusOr<std::unique_ptr<Checkpointer>> Open(const std::filesystem::path& directory,
                                                             absl::Duration interval, Store& store,
-                                                            kernels::BufferPool& pool,
+                                                            const Residence& residence,
                                                             Metrics& metrics);
   ~Checkpointer();
 
@@ -40,7 +41,8 @@ class Checkpointer {
   Result Save();
 
  private:
-  Checkpointer(std::filesystem::path directory, base::Fd lock, Store& store, Metrics& metrics);
+  Checkpointer(std::filesystem::path directory, base::Fd lock, Store& store,
+               const Residence& residence, Metrics& metrics);
   bool HasNews() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return stopping_ || !waiting_.empty(); }
   void Serve(absl::Duration interval);
   Result Write();
@@ -48,6 +50,7 @@ class Checkpointer {
   const std::filesystem::path directory_;
   const base::Fd lock_;  // The directory itself.
   Store& store_;
+  const Residence& residence_;
   Metrics& metrics_;
   std::optional<Store::Totals> saved_;
 

@@ -1,0 +1,47 @@
+// A device's own memory, which the host cannot read.
+
+#ifndef FANFOLD_KERNELS_CORE_DEVICE_MEMORY_H_
+#define FANFOLD_KERNELS_CORE_DEVICE_MEMORY_H_
+
+#include <functional>
+
+#include "absl/status/statusor.h"
+#include "kernels/core/tensor.h"
+
+namespace fanfold::kernels {
+
+// Thread-safe.
+class DeviceMemory {
+ public:
+  // The deleter of every Buffer that Allocate gives, by which OnDevice knows them.
+  struct Release {
+    void operator()(std::byte* bytes) const { free(bytes); }
+    std::function<void(std::byte*)> free;
+  };
+
+  struct Usage {
+    int64_t used_bytes = 0, idle_bytes = 0, limit_bytes = 0;
+
+    // What batches have spent, by the device's clock. Batches that overlap each count in full.
+    double upload_seconds = 0, compute_seconds = 0, download_seconds = 0;
+  };
+
+  virtual ~DeviceMemory() = default;
+
+  // Requires more than 0 bytes. RESOURCE_EXHAUSTED past the limit, at once.
+  virtual absl::StatusOr<Buffer> Allocate(int64_t bytes) = 0;
+
+  // These return once the bytes have arrived.
+  virtual absl::Status Upload(std::span<const std::byte> host, std::byte* device) = 0;
+  virtual absl::Status Download(const std::byte* device, std::span<std::byte> host) = 0;
+
+  virtual Usage usage() const = 0;
+};
+
+inline bool OnDevice(const Buffer& buffer) {
+  return std::get_deleter<DeviceMemory::Release>(buffer) != nullptr;
+}
+
+}  // namespace fanfold::kernels
+
+#endif  // FANFOLD_KERNELS_CORE_DEVICE_MEMORY_H_

@@ -1,0 +1,17 @@
+// For a device that runs a fused kernel in several passes.
+
+#ifndef FANFOLD_KERNELS_CORE_RESTRICT_H_
+#define FANFOLD_KERNELS_CORE_RESTRICT_H_
+
+#include <vector>
+
+#include "kernels/core/plan.h"
+
+namespace fanfold::kernels {
+
+// The kernel with only these outputs, and only the code and inputs that they need.
+FusedKernel Restrict(const FusedKernel& kernel, std::vector<FusedKernel::Output> outputs);
+
+}  // namespace fanfold::kernels
+
+#endif  // FANFOLD_KERNELS_CORE_RESTRICT_H_

@@ -1,0 +1,66 @@
+// Where a batch lies on the card, and what is copied there and back.
+
+#ifndef FANFOLD_KERNELS_CUDA_BATCH_MEMORY_H_
+#define FANFOLD_KERNELS_CUDA_BATCH_MEMORY_H_
+
+#include <span>
+#include <vector>
+
+#include "kernels/cuda/card_memory.h"
+#include "kernels/cuda/executable.h"
+
+namespace fanfold::kernels::cuda {
+
+// Packed, it is one allocation:
+//
+//   inputs and arguments of every run | fault words | results of every run | workspace | scratch
+//   '------------------- one upload ---------------'
+//                                     '------------- one download --------'
+//
+// The runs follow each other on one stream, so they share the workspace and scratch.
+class BatchMemory {
+ public:
+  static constexpr int kNoOwner = -1;
+
+  // The executable and launches must outlive it.
+  BatchMemory(const CudaExecutable& executable, std::span<Launch* const> launches, bool pack)
+      : executable_(executable), launches_(launches), pack_(pack) {}
+
+  // Destroy it only once the stream has finished.
+  absl::Status Allocate(CardMemory& memory, CUstream stream);
+
+  RunAddresses addresses(size_t run) const {
+    return {slots_[run], scratch_, faults_address_ + sizeof(uint32_t) * run};
+  }
+  std::span<const Piece> uploads() const { return uploads_; }
+
+  // Each is owned by its run. The fault words come first, so they are known before a result lands.
+  std::span<const Piece> downloads() const { return downloads_; }
+  uint32_t fault(size_t run) const { return faults_[run]; }
+
+ private:
+  struct Range {
+    uint64_t* address;
+    int64_t bytes;
+    std::byte* host = nullptr;
+    bool up = false, down = false;
+    int owner = kNoOwner;
+  };
+
+  std::vector<Range> ListRanges();
+  absl::Status Place(std::span<const Range> ranges, CardMemory& memory, CUstream stream);
+
+  const CudaExecutable& executable_;
+  const std::span<Launch* const> launches_;
+  const bool pack_;
+
+  std::vector<Buffer> allocations_;
+  std::vector<std::vector<uint64_t>> slots_;  // By run.
+  uint64_t workspace_ = 0, scratch_ = 0, faults_address_ = 0;
+  std::vector<uint32_t> faults_;
+  std::vector<Piece> uploads_, downloads_;
+};
+
+}  // namespace fanfold::kernels::cuda
+
+#endif  // FANFOLD_KERNELS_CUDA_BATCH_MEMORY_H_

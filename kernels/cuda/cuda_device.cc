@@ -1,0 +1,130 @@
+// The module's entry point, and the streams that share out its batches.
+
+#include "kernels/cuda/cuda_device.h"
+
+#include <deque>
+#include <thread>
+
+#include "kernels/cuda/batch_runner.h"
+
+namespace fanfold::kernels::cuda {
+namespace {
+
+// Streams, each with a thread, that take batches from one queue. Destroying it finishes them.
+class StreamPool {
+ public:
+  ~StreamPool() {
+    absl::MutexLock lock(&mutex_);
+    stopping_ = true;
+  }
+
+  void Add(std::unique_ptr<BatchRunner> runner) {
+    threads_.emplace_back([this, runner = std::move(runner)] {
+      while (std::optional<Batch> batch = Take()) {
+        runner->Run(static_cast<const CudaExecutable&>(*batch->executable),
+                    std::move(batch->launches));
+        batch->done();
+      }
+    });
+  }
+
+  void Post(Batch batch) {
+    absl::MutexLock lock(&mutex_);
+    batches_.push_back(std::move(batch));
+  }
+
+ private:
+  bool HasNews() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return stopping_ || !batches_.empty(); }
+
+  std::optional<Batch> Take() {
+    absl::MutexLock lock(&mutex_, absl::Condition(this, &StreamPool::HasNews));
+    if (batches_.empty()) return std::nullopt;
+    std::optional<Batch> batch = std::move(batches_.front());
+    batches_.pop_front();
+    return batch;
+  }
+
+  absl::Mutex mutex_;
+  std::deque<Batch> batches_ ABSL_GUARDED_BY(mutex_);
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  std::vector<std::jthread> threads_;
+};
+
+class CudaDevice final : public Device {
+ public:
+  explicit CudaDevice(const std::shared_ptr<Context>& context)
+      : context_(context), memory_(std::make_shared<CardMemory>(context)), modules_(context) {}
+
+  ~CudaDevice() override { context_->OnLost(nullptr); }
+
+  absl::Status Open(const CudaOptions& options) {
+    for (int i = 0; i < 3 * kOverlap; ++i) {
+      const bool urgent = i < kOverlap;
+      auto runner = std::make_unique<BatchRunner>(context_, *memory_, options.pack);
+      FANFOLD_RETURN_IF_ERROR(runner->Open(urgent));
+      (urgent ? short_ : long_).Add(std::move(runner));
+    }
+    // After the streams, so that it sees what they leave free.
+    FANFOLD_RETURN_IF_ERROR(memory_->Open(options.memory_limit));
+    FANFOLD_RETURN_IF_ERROR(LoadAKernel());
+    context_->OnLost(options.on_lost);
+    return Health();
+  }
+
+  Description Describe() const override {
+    return {"cuda", base::Cat(context_->name(), ", sm_", context_->architecture()), kOverlap};
+  }
+
+  std::shared_ptr<const Executable> Prepare(Plan plan) const override {
+    return MakeExecutable(std::move(plan), modules_);
+  }
+
+  void Submit(Batch batch) override {
+    StreamPool& pool = batch.executable->cost <= kShortCost ? short_ : long_;
+    pool.Post(std::move(batch));
+  }
+
+  void Join(Batch batch) override { Submit(std::move(batch)); }
+
+  DeviceMemory* memory() override { return memory_.get(); }
+  absl::Status Health() const override { return context_->Health(); }
+
+ private:
+  // Batches of one size class in progress: one copying in, one computing and one copying out.
+  static constexpr int kOverlap = 3;
+
+  // Up to about a millisecond. Such batches have streams of their own, so long ones never hold
+  // them up.
+  static constexpr double kShortCost = 32 * kInlineCost;
+
+  // An NVRTC that is incomplete, or does not suit the card or driver, is found before any request.
+  absl::Status LoadAKernel() {
+    const Shape shape = {2};
+    const Plan plan{{{Slot::Kind::kInput, DType::kFloat32, shape},
+                     {Slot::Kind::kResult, DType::kFloat32, shape}},
+                    {},
+                    {{DenseCopy(shape, {0, DType::kFloat32, {1}}, 1)}}};
+    const auto executable = MakeExecutable(plan, modules_);
+    FANFOLD_RETURN_IF_ERROR(executable->status);
+    return std::get<std::shared_ptr<Module>>(executable->runners[0])->Function().status();
+  }
+
+  const std::shared_ptr<Context> context_;
+  const std::shared_ptr<CardMemory> memory_;
+  mutable Modules modules_;
+  StreamPool short_, long_;
+};
+
+absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(const CudaOptions& options) {
+  FANFOLD_ASSIGN_OR_RETURN(const std::shared_ptr<Context> context, Context::Open());
+  auto device = std::make_unique<CudaDevice>(context);
+  FANFOLD_RETURN_IF_ERROR(device->Open(options));
+  return device;
+}
+
+}  // namespace
+}  // namespace fanfold::kernels::cuda
+
+extern "C" __attribute__((visibility("default")))
+const fanfold::kernels::CudaModule fanfold_cuda_module = {FANFOLD_VERSION,
+                                                          fanfold::kernels::cuda::OpenCudaDevice};

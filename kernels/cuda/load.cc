@@ -1,0 +1,22 @@
+#include <dlfcn.h>
+
+#include "base/status.h"
+#include "kernels/cuda/cuda_device.h"
+
+namespace fanfold::kernels {
+
+absl::StatusOr<std::unique_ptr<Device>> LoadCudaDevice(const CudaOptions& options) {
+  // Never closed: buffers and executables run its code when they are destroyed.
+  void* library = dlopen("libfanfold_cuda.so", RTLD_NOW | RTLD_LOCAL);
+  const auto* module = static_cast<const CudaModule*>(
+      library != nullptr ? dlsym(library, kCudaModuleSymbol) : nullptr);
+  if (module == nullptr)
+    return absl::UnavailableError(base::Cat("cannot load the CUDA module: ", dlerror()));
+  if (std::string_view(module->version) != FANFOLD_VERSION) {
+    return absl::FailedPreconditionError(base::Cat("libfanfold_cuda.so is from Fanfold ",
+                                                   module->version, ", not " FANFOLD_VERSION));
+  }
+  return module->open(options);
+}
+
+}  // namespace fanfold::kernels
