@@ -92,14 +92,11 @@ void AddCommon(CLI::App& app, Command& command) {
 
 // CLI11 would split "[1,2]" and take "-inf" for a flag, so operands are what it leaves unparsed.
 std::vector<std::string> Unparsed(const CLI::App& app) {
-  std::vector<std::string> arguments;
-  bool flags_ended = false;
-  for (const std::string& argument : app.remaining()) {
-    if (argument == "--" && !std::exchange(flags_ended, true)) continue;
-    if (!flags_ended && argument.size() > 1 && argument[0] == '-' && !LooksLikeLiteral(argument)) {
+  std::vector<std::string> arguments = app.remaining();
+  for (const std::string& argument : arguments) {
+    if (argument.size() > 1 && argument[0] == '-' && !LooksLikeLiteral(argument)) {
       throw CLI::ValidationError("unknown flag " + base::Quote(argument));
     }
-    arguments.push_back(argument);
   }
   return arguments;
 }
@@ -142,10 +139,16 @@ int Main(int argc, char** argv) {
       ->type_name("OPERAND");
   put->add_flag("--if-absent", command.if_absent, "Keep a tensor that already has the name");
 
-  return RunProgram(app, argc, argv, [&] {
+  char** const end = argv + argc;
+  char** const dashes = std::find(argv, end, std::string_view("--"));
+  return RunProgram(app, static_cast<int>(dashes - argv), argv, [&] {
     if (app.get_subcommands().empty()) throw CLI::RequiredError("A subcommand");
     const CLI::App* chosen = app.get_subcommands().front();
     command.arguments = Unparsed(*chosen);
+    if (dashes != end) command.arguments.insert(command.arguments.end(), dashes + 1, end);
+    if (!command.arguments.empty() && !chosen->get_allow_extras()) {
+      throw CLI::ExtrasError(command.arguments);
+    }
     if (const auto timeout = command.call.timeout) {
       command.client.connect_timeout = std::chrono::ceil<std::chrono::milliseconds>(*timeout);
     }

@@ -107,6 +107,9 @@ int Grad(const Command& command) {
   if (command.upstream) upstream = ReadOperand(*command.upstream);
   Result result = command.Connect().Grad(command.subject, std::move(operands), std::move(upstream),
                                          command.attributes, command.call);
+  if (std::ranges::none_of(result.outputs, &Tensor::operator bool)) {
+    std::cerr << "fanfold: only floats have gradients; write a literal as 2.0 rather than 2\n";
+  }
   return Emit(command, std::move(result.outputs));
 }
 

@@ -65,15 +65,13 @@ class Decoder {
   }
 
   Tensor ReadTensor(const v1::Tensor& tensor, Tensor target) {
-    if (tensor.absent()) {
-      if (target) FailOut(target, "a gradient that does not exist");
-      return {};
-    }
+    if (tensor.absent()) return {};
     const DType dtype = OrThrow(base::ParseDType(tensor.dtype()));
     Shape shape = ToVector(tensor.shape());
     const size_t size = OrThrow(base::CheckedByteCount(dtype, shape));
     if (target && (target.dtype() != dtype || target.shape() != shape)) {
-      FailOut(target, base::Cat(DTypeName(dtype), " ", base::FormatShape(shape)));
+      FailInvalid("out is ", DTypeName(target.dtype()), " ", base::FormatShape(target.shape()),
+                  ", but the result is ", DTypeName(dtype), " ", base::FormatShape(shape));
     }
 
     const std::span<const std::byte> source =
@@ -103,12 +101,6 @@ class Decoder {
       FailMalformed("a range outside its region");
     }
     return bytes.subspan(range.offset(), range.length());
-  }
-
-  [[noreturn]] void FailOut(const Tensor& out, const std::string& found) const {
-    FailInvalid("out[", call_.result.outputs.size(), "] is ", DTypeName(out.dtype()), " ",
-                base::FormatShape(out.shape()), ", but the result is ", found,
-                call_.result.updated.empty() ? "" : "; the program's updates were made");
   }
 
   Exchange& exchange_;

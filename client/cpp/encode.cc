@@ -126,15 +126,19 @@ class Encoder {
     }
     if (request_.verb == Verb::kExplain) return;
     const std::vector<Tensor>& targets = request_.options.out;
+    size_t placed = 0;
     for (size_t i = 0; i < targets.size(); ++i) {
-      const Exchange::Region* region = RegionOf(targets[i]);
-      if (region == nullptr) continue;
+      if (!targets[i]) continue;
+      // Even an ordinary one is described, so that a mismatch fails before any update is made.
       v1::Tensor& destination = *out.add_destinations();
       destination.set_name(request_.graph->outputs[i]);
       WriteHeader(targets[i], destination);
-      WriteRange(*region, targets[i].bytes(), *destination.mutable_shared());
+      if (const Exchange::Region* region = RegionOf(targets[i])) {
+        WriteRange(*region, targets[i].bytes(), *destination.mutable_shared());
+        ++placed;
+      }
     }
-    if (out.destinations_size() < request_.graph->outputs.size()) OfferOutputSpace(out);
+    if (placed < request_.graph->outputs.size()) OfferOutputSpace(out);
   }
 
   void WritePut(v1::PutRequest& out) {

@@ -124,6 +124,10 @@ void Program::Output(const std::string& name, const Value& value) {
   if (std::ranges::find(graph.output_names, name) != graph.output_names.end()) {
     internal::FailInvalid("the program already has an output ", base::Quote(name));
   }
+  // A destination is given by the value's name, so each output needs a name of its own.
+  if (std::ranges::find(graph.outputs, value_name) != graph.outputs.end()) {
+    value_name = Op("stop_gradient", {value}).name();
+  }
   graph.outputs.push_back(std::move(value_name));
   graph.output_names.push_back(name);
 }

@@ -71,10 +71,7 @@ bool RegionSocket::Ask(const v1::RegionRequest& request, int memfd, v1::RegionRe
       SendPacket(socket_.get(), request.SerializeAsString(), memfd)) {
     std::array<char, 4096> packet;
     const auto size = TEMP_FAILURE_RETRY(recv(socket_.get(), packet.data(), packet.size(), 0));
-    // The answer to a release is an empty packet, which looks like a closed socket. Mistaking one
-    // for the other does no harm, since closing releases the region too.
-    const bool answered = size > 0 || (size == 0 && request.has_release());
-    if (answered && response.ParseFromArray(packet.data(), size)) return true;
+    if (size > 0 && response.ParseFromArray(packet.data(), size)) return true;
     if (size >= 0) errno = ECONNRESET;
   }
   failure_ = std::generic_category().message(errno);

@@ -56,6 +56,15 @@ TEST_P(Programs, ExplainShowsOneKernelForABroadcastsBackward) {
   EXPECT_THAT(plan.dot, testing::HasSubstr("digraph"));
 }
 
+TEST_P(Programs, OneValueMayBeSeveralOutputs) {
+  Program p;
+  const Value y = p.Input("x") + 1;
+  for (const char* name : {"a", "b", "c"}) p.Output(name, y);
+  const std::vector<Tensor> out = {Ramp(kLarge), Ramp(kLarge), Tensor()};
+  const Result result = client_.Run(p, {{"x", Ramp(kLarge)}}, {.out = out});
+  for (const Tensor& each : {out[0], out[1], result["c"]}) EXPECT_TRUE(IsRamp(each, kLarge, 1));
+}
+
 TEST_P(Programs, MultiOpGivesEachResult) {
   Program p;
   const std::vector<Value> axes = p.MultiOp("broadcast_gradient_args", {p.Input("s"), {3, 1}});

@@ -102,6 +102,8 @@ TEST_P(Running, RefusesAnOutThatDoesNotMatch) {
   EXPECT_FAILS(client_.Run("neg", {x}, {}, {.out = {few}}), kInvalidArgument, "[3]");
   EXPECT_FAILS(client_.Run("neg", {x}, {}, {.out = {x, few}}), kInvalidArgument, "1 results");
   EXPECT_FAILS(client_.Grad("mul", {x, x}, x, {}, {.out = {x, x}}), kInvalidArgument, "overlap");
+  const CallOptions for_the_mask = {.out = {few, Tensor(), Tensor()}};
+  EXPECT_FAILS(client_.Grad("where", {true, x, x}, x, {}, for_the_mask), kInvalidArgument, "dx0");
   EXPECT_TRUE(IsRamp(few, 3, 0));
   EXPECT_TRUE(IsRamp(client_.Run("neg", {x}), kLarge, 0, -1));
 }

@@ -57,6 +57,13 @@ TEST_P(Store, GuardsHoldBackWrites) {
   EXPECT_TRUE(IsRamp(client_.Get("w"), 2, 1));
 }
 
+TEST_P(Store, AWrongOutFailsBeforeTheUpdate) {
+  const Resident w = client_.Put("w", Ramp(2));
+  EXPECT_FAILS(client_.Run("assign_add", {w, 1}, {}, {.out = {Ramp(3)}}), kInvalidArgument, "[3]");
+  EXPECT_FAILS(client_.Get("w", {.out = {Ramp(3)}}), kInvalidArgument, "[3]");
+  EXPECT_TRUE(IsRamp(client_.Get("w"), 2, 0));
+}
+
 TEST_P(Store, SubmittedUpdatesRunInOrderEachWithTheSettingsOfItsTime) {
   client_.Put("w", Floats({1}, {0}));
   Program p;
