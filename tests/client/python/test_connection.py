@@ -124,9 +124,10 @@ def test_a_list_shares_calls_and_keeps_residents_on_the_first(start_server, conn
         client.get("w")
 
 
-def test_timeouts_hold_when_the_server_is_stalled(start_server, connect):
+@pytest.mark.parametrize("transport", ["tcp", "unix"])
+def test_timeouts_hold_when_the_server_is_stalled(start_server, connect, transport):
     server = start_server()
-    client = connect(server.tcp)
+    client = connect(getattr(server, transport))
     x, out = sample(1 << 23), np.zeros(4, "f4")
     with server.paused():
         patient = client.submit("neg", 1, timeout=3600)

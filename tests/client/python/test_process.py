@@ -45,6 +45,27 @@ def test_ctrl_c_cancels_the_call_and_leaves_the_client_usable(start_server):
     assert output_of(process) == "1"
 
 
+def test_interrupts_at_random_moments_never_corrupt_a_later_call(server):
+    script = """
+        import random, signal
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        moments = random.Random(0)
+        client = fanfold.connect(sys.argv[1])
+        interrupts = 0
+        for i in range(400):
+            x = np.full(moments.randrange(1, 200_000), i)
+            try:
+                signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-6, 5e-4))
+                client.run("neg", client.shared_empty(1) if i % 2 else x)
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                interrupts += 1
+            assert (client.run("neg", x) == -i).all()
+        print(interrupts > 0)
+    """
+    assert output_of(python(script, server.unix)) == "True"
+
+
 def test_exits_in_silence_with_calls_open(server):
     script = """
         clients = [fanfold.connect(target) for target in sys.argv[1:]]

@@ -3,6 +3,7 @@
 import builtins
 import math
 import operator
+import queue
 import threading
 import time
 import weakref
@@ -22,7 +23,7 @@ from fanfold._arrays import (
     to_destination,
 )
 from fanfold._binding import Binder, Outputs, Versions
-from fanfold._call import Call, to_deadline
+from fanfold._call import Call, CallFuture, Outcome, to_deadline
 from fanfold._channel import parse_targets
 from fanfold._errors import Error, invalid
 from fanfold._operands import Handle, Resident, to_operand
@@ -144,9 +145,7 @@ class Client:
         callbacks run on the client's own thread: they may submit, but must not wait.
         """
         request, finish = self._binder.run("run", op, operands, inputs, out, if_version, attributes)
-        call = Call(request, timeout, finish)
-        self._router.start(call)
-        return call
+        return CallFuture(request, timeout, finish, self._router.start)
 
     def grad(
         self,
@@ -287,16 +286,20 @@ class Client:
         if isinstance(threading.current_thread(), ServiceThread):
             message = "a future's callback must not wait for a call; use submit"
             raise Error(grpc.StatusCode.FAILED_PRECONDITION, message)
-        call = Call(request, timeout, None)
+        mailbox: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
+        call = Call(request, timeout, mailbox.put)
         try:
             self._router.start(call)
-            results: Results = call.result()
+            outcome = mailbox.get()
         except BaseException:
             call.cancel()
             raise
+        if isinstance(outcome, Results):
+            return outcome
+        try:
+            raise outcome
         finally:
-            del call  # Its exception's traceback would hold it, and the operands, in a cycle.
-        return results
+            del outcome  # Or the error and this frame would hold each other, and the operands.
 
 
 def _to_shape(shape: Any) -> tuple[int, ...]:

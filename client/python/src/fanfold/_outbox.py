@@ -32,6 +32,7 @@ class Outgoing:
     request: Request
     payload: Payload
     deadline: float
+    announced: bool = False
     answered: bool = False  # The server refused it early, so the rest need not be sent.
 
 
@@ -57,7 +58,9 @@ class Outbox:
 
     def __init__(self, on_never_sent: Callable[[int], object]) -> None:
         self._on_never_sent = on_never_sent
-        self._inbox: queue.SimpleQueue[Outgoing | int | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[tuple[Callable[[Outgoing], None], Outgoing] | None] = (
+            queue.SimpleQueue()
+        )
         self._ready: collections.deque[Outgoing] = collections.deque()
         self._held: dict[int, Outgoing] = {}  # Large calls that wait for their turn to upload.
         self._uploads: dict[int, tuple[Outgoing, Iterator[list[memoryview]]]] = {}
@@ -65,10 +68,10 @@ class Outbox:
         self._closed = False
 
     def send(self, call: Outgoing) -> None:
-        self._inbox.put(call)
+        self._inbox.put((self._queue, call))
 
-    def cancel(self, tag: int) -> None:
-        self._inbox.put(tag)
+    def cancel(self, call: Outgoing) -> None:
+        self._inbox.put((self._cancel, call))
 
     def close(self) -> None:
         """Half-closes the stream once everything before this has been sent."""
@@ -91,22 +94,24 @@ class Outbox:
             item = self._inbox.get()
             if item is None:
                 self._closed = True
-            elif isinstance(item, int):
-                self._cancel(item)
-            elif item.payload.chunked and not item.request.resident:
-                self._held[item.tag] = item
             else:
-                self._ready.append(item)
+                action, call = item
+                action(call)
 
-    def _cancel(self, tag: int) -> None:
-        unsent = self._held.pop(tag, None)
-        if not unsent and (unsent := next((c for c in self._ready if c.tag == tag), None)):
-            self._ready = collections.deque(c for c in self._ready if c is not unsent)
-        if unsent:
-            self._on_never_sent(tag)
+    def _queue(self, call: Outgoing) -> None:
+        if call.payload.chunked and not call.request.resident:
+            self._held[call.tag] = call
         else:
-            self._uploads.pop(tag, None)
-            self._cancelled.append(tag)
+            self._ready.append(call)
+
+    def _cancel(self, call: Outgoing) -> None:
+        if call.announced:
+            self._uploads.pop(call.tag, None)
+            self._cancelled.append(call.tag)
+        else:
+            self._held.pop(call.tag, None)
+            self._ready = collections.deque(other for other in self._ready if other is not call)
+            self._on_never_sent(call.tag)
 
     def _next_frame(self) -> bytes:
         parts: list[bytes | memoryview] = []
@@ -125,6 +130,7 @@ class Outbox:
         return b"".join(parts)
 
     def _announce(self, call: Outgoing, parts: list[bytes | memoryview]) -> int:
+        call.announced = True
         body = call.payload.body
         head = _TAG + varint(call.tag)
         if call.deadline < math.inf:

@@ -27,7 +27,7 @@ class Pool:
         self._capacity = capacity
         self._lock = threading.Lock()
         self._idle: list[tuple[Any, float]] = []  # With the time of return, oldest first.
-        self._lent: dict[int, int] = {}  # Sizes, by id.
+        self._lent: dict[int, weakref.ref[Any]] = {}  # By id.
         # Finalizers run on any thread at any point, so they take no lock and only append here.
         self._returned: collections.deque[tuple[Any, float]] = collections.deque()
         _pools.add(self)
@@ -41,7 +41,7 @@ class Pool:
                 block = self._make(size)
             if block is None:
                 return None
-            self._lent[id(block)] = len(block)
+            self._lent[id(block)] = weakref.ref(block)
             # Views name this array as their base, since the memoryview ends NumPy's search for one.
             lease = np.frombuffer(memoryview(block), np.uint8)
             weakref.finalize(lease, self._give_back, block).atexit = False
@@ -51,7 +51,7 @@ class Pool:
         """Whether so much is lent that results should be copied out, not handed to the user."""
         with self._lock:
             self._collect()
-            lent = self._lent.values()
+            lent = self._lent_sizes()
             return 2 * len(lent) > _MAX_BLOCKS or 2 * sum(lent) > self._capacity
 
     def trim(self, idle_seconds: float = IDLE_SECONDS) -> None:
@@ -79,6 +79,16 @@ class Pool:
             if self._lent.pop(id(entry[0]), None):
                 self._idle.append(entry)
 
+    def _lent_sizes(self) -> list[int]:
+        """Also forgets blocks whose return a KeyboardInterrupt cut short."""
+        sizes = []
+        for key, reference in list(self._lent.items()):
+            if (block := reference()) is None:
+                self._lent.pop(key, None)
+            else:
+                sizes.append(len(block))
+        return sizes
+
     def _take_idle(self, size: int) -> Any:
         for i in reversed(range(len(self._idle))):
             if size <= len(self._idle[i][0]) <= 2 * size:
@@ -88,7 +98,7 @@ class Pool:
     def _make(self, size: int) -> Any:
         step = max(4096, 1 << size.bit_length() >> 4)
         size = -(-size // step) * step
-        room = self._capacity - sum(self._lent.values()) - size
+        room = self._capacity - sum(self._lent_sizes()) - size
         if room < 0 or len(self._lent) >= _MAX_BLOCKS:
             return None
         while (

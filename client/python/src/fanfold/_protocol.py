@@ -26,6 +26,8 @@ pb = _load()
 
 
 def varint(number: int) -> bytes:
+    if number <= 0x7F:
+        return number.to_bytes(1, "little")
     encoded = bytearray()
     while number > 0x7F:
         encoded.append(number & 0x7F | 0x80)

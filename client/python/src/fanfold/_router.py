@@ -35,8 +35,13 @@ class Router:
     def session(self, *, first: bool, deadline: float = math.inf) -> Session:
         """A live connection: to the first server, or to whichever has its turn and answers."""
         check_not_forked()
+        if first or len(self._servers) == 1:
+            session = self._servers[0].session
+            return (
+                session if session and session.usable else self._connect(self._servers[0], deadline)
+            )
         failures = []
-        for server in self._candidates(first):
+        for server in self._in_turn():
             session = server.session
             if session and session.usable:
                 return session
@@ -68,9 +73,7 @@ class Router:
         for session in self._sessions[:]:
             session.abort()
 
-    def _candidates(self, first: bool) -> Sequence[_Server]:
-        if first or len(self._servers) == 1:
-            return self._servers[:1]
+    def _in_turn(self) -> Sequence[_Server]:
         turn = next(self._turns) % len(self._servers)
         now = time.monotonic()
         rotated = self._servers[turn:] + self._servers[:turn]
@@ -123,6 +126,6 @@ def _explain(error: Error, timed_out: Error) -> Error:
     """Words a failed greeting for someone who may have mistyped the target."""
     if error.code is grpc.StatusCode.DEADLINE_EXCEEDED:
         return timed_out
-    if error.code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.UNIMPLEMENTED):
+    if error.code.name in ("UNAVAILABLE", "UNIMPLEMENTED", "CANCELLED"):
         return Error(grpc.StatusCode.UNAVAILABLE, f"no Fanfold server at {error.message}")
     return error

@@ -81,8 +81,7 @@ class Session:
         if (path := region_socket_path(target)) and "shared_memory" in info.features:
             # A proxy, or a container that is given only the gRPC socket, has no PATH.shm.
             with contextlib.suppress(OSError):
-                wake = functools.partial(self._chores.put, None)
-                self.shared = SharedMemory(path, regions, info.limits.memory_limit_bytes, wake)
+                self.shared = SharedMemory(path, regions, info.limits.memory_limit_bytes)
 
         self._outbox = Outbox(lambda tag: self._exchanges.pop(tag, None))
         stub: Any = self._channel.stream_stream("/fanfold.v1.Runtime/Stream")
@@ -137,8 +136,8 @@ class Session:
             self._reader.join(_CLOSE_SECONDS)
 
     def _withdraw(self, tag: int) -> None:
-        if tag in self._exchanges:
-            self._outbox.cancel(tag)
+        if exchange := self._exchanges.get(tag):
+            self._outbox.cancel(exchange.outgoing)
 
     def _read(self) -> None:
         error = Error(grpc.StatusCode.UNAVAILABLE, f"{self.target}: the server ended the stream")
@@ -241,7 +240,6 @@ class Session:
             self._buffers.trim()
             if self.shared:
                 self.shared.pool.trim()
-                self.shared.link.release_garbage()
 
     def _expire_calls(self) -> None:
         now = time.monotonic()

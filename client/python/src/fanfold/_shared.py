@@ -1,6 +1,6 @@
 """One connection's use of shared memory: arrays used in place, and room for staging."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +8,17 @@ import grpc
 
 from fanfold._arrays import Array, is_dense
 from fanfold._errors import Error
+from fanfold._link import Link
 from fanfold._pool import Pool
 from fanfold._protocol import pb
-from fanfold._regions import Link, Region, Regions
+from fanfold._regions import Region, Regions
 
 # The server puts no smaller output in RunRequest.output_space.
 SMALLEST_STAGED = 64 << 10
+
+# For the server to register a region: where the stream can serve instead, and where it cannot.
+_OPTIONAL_WAIT_SECONDS = 1.0
+_REQUIRED_WAIT_SECONDS = 30.0
 
 
 def align(size: int) -> int:
@@ -34,10 +39,8 @@ class Space:
 class SharedMemory:
     """Sharing only saves copies, so where it fails for a request, the stream serves."""
 
-    def __init__(
-        self, path: str, regions: Regions, memory_limit: int, on_garbage: Callable[[], object]
-    ) -> None:
-        self.link = Link(path, on_garbage)
+    def __init__(self, path: str, regions: Regions, memory_limit: int) -> None:
+        self._link = Link(path)
         self._regions = regions
         # Regions count against the server's memory limit, which other clients need too.
         self.pool = Pool(self._attach_new, memory_limit // 4)
@@ -49,7 +52,7 @@ class SharedMemory:
         if found is None or found[1] % array.itemsize:
             return None
         try:
-            token = self.link.token(found[0])
+            token = self._link.token(found[0], _OPTIONAL_WAIT_SECONDS)
         except Error:
             return None
         return pb.SharedRange(region=token, offset=found[1], length=array.nbytes)
@@ -57,12 +60,12 @@ class SharedMemory:
     def attach(self, region: Region) -> None:
         """Registers a region that the user asked for, or raises."""
         try:
-            self.link.token(region)
+            self._link.token(region, _REQUIRED_WAIT_SECONDS)
         except Error as error:
             if error.code is not grpc.StatusCode.RESOURCE_EXHAUSTED:
                 raise
             self._make_room()
-            self.link.token(region)
+            self._link.token(region, _REQUIRED_WAIT_SECONDS)
 
     def borrow(self, size: int) -> Space | None:
         memory = self.pool.borrow(size)
@@ -70,7 +73,7 @@ class SharedMemory:
             self._make_room()
             return None
         region: Region = memory.base.obj  # type: ignore[union-attr]
-        return Space(memory, region.tokens[self.link])
+        return Space(memory, region.tokens[self._link])
 
     def expected_output_bytes(self, signature: Hashable, guess: int) -> int:
         """What the last request like this one needed. Outputs that do not fit come in chunks."""
@@ -82,18 +85,18 @@ class SharedMemory:
         self._output_bytes[signature] = size
 
     def close(self) -> None:
-        self.link.close()
+        self._link.close()
         self.pool.close()
 
     def _make_room(self) -> None:
         """Idle blocks must not be the reason that the server refuses something large."""
         self.pool.trim(idle_seconds=0)
-        self.link.release_garbage()
+        self._link.flush(_OPTIONAL_WAIT_SECONDS)
 
     def _attach_new(self, size: int) -> Region | None:
         try:
             region = self._regions.create(size)
-            self.link.token(region)
+            self._link.token(region, _OPTIONAL_WAIT_SECONDS)
         except (OSError, Error):
             return None
         return region
