@@ -17,7 +17,7 @@ fanfold_library(fanfold_compiler
 set(simd_sources cpu/simd_folds.cc cpu/simd_moves.cc cpu/simd_steps.cc)
 fanfold_library(fanfold_cpu
   SOURCES cpu/cpu_device.cc cpu/fused.cc cpu/grid.cc cpu/matmul.cc cpu/run_box.cc cpu/sparse.cc
-          cpu/tile_program.cc ${simd_sources}
+          cpu/tile_program.cc cpu/traffic.cc ${simd_sources}
   PUBLIC fanfold_core
   PRIVATE hwy::hwy TBB::tbb)
 # The two -fno flags let selects and sqrt vectorize; unlike fast-math they change no value.

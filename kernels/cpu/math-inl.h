@@ -60,6 +60,22 @@ HWY_INLINE hn::Vec<D> LoadWide(D d, const T* at) {
   }
 }
 
+template <class D, typename T>
+HWY_INLINE void LoadTwoWide(D d, const T* at, hn::Vec<D>& first, hn::Vec<D>& second) {
+  if constexpr (std::is_same_v<T, BFloat16> && hn::MaxLanes(D()) == 4) {
+    // Interleaving with zeros is one instruction, where promoting and shifting are two.
+    // The calls are unqualified because the scalar target does not declare them.
+    const hn::Repartition<uint16_t, hn::Rebind<float, D>> d16;
+    const hn::Rebind<float, D> d32;
+    const auto bits = hn::LoadU(d16, &at->bits);
+    first = hn::PromoteTo(d, hn::BitCast(d32, InterleaveLower(d16, hn::Zero(d16), bits)));
+    second = hn::PromoteTo(d, hn::BitCast(d32, InterleaveUpper(d16, hn::Zero(d16), bits)));
+  } else {
+    first = LoadWide(d, at);
+    second = LoadWide(d, at + hn::Lanes(d));
+  }
+}
+
 template <typename From, typename To>
 HWY_INLINE void ConvertAll(const From* HWY_RESTRICT in, int64_t count, To* HWY_RESTRICT out) {
   for (int64_t i = 0; i < count; ++i) {

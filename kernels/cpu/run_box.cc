@@ -17,8 +17,8 @@ class BoxRunner {
         workspace_(ThreadWorkspace(program.workspace_bytes)),
         origin_(program.extents.size()),
         extents_(program.extents.size()),
-        operands_(program.accesses.size()),
-        values_(program.registers.size()),
+        operand_storage_(program.accesses.size()),
+        value_storage_(program.registers.size()),
         sum_strides_(program.reductions.size()) {
     const Grid& grid = program.grid;
     for (size_t axis = extents_.size(); axis-- > 0; task /= grid.counts[axis]) {
@@ -29,7 +29,8 @@ class BoxRunner {
     for (size_t i = 0; i < operands_.size(); ++i) {
       const Access& access = program.accesses[i];
       operands_[i] = {access.slot == Access::kNoSlot ? nullptr : launch.slots[access.slot],
-                      access.strides.data(), Dot(origin_, access.strides)};
+                      access.strides.data(), ElementBytes(access.dtype),
+                      Dot(origin_, access.strides)};
     }
     // An output that replaces an input is in the cache already, and gains nothing by streaming.
     for (const TileProgram::Store& store : program.stores) {
@@ -61,8 +62,10 @@ class BoxRunner {
   struct Operand {
     std::byte* base = nullptr;
     const int64_t* strides = nullptr;
+    int64_t element_bytes = 0;
     int64_t offset = 0;  // Of the current tile, in elements.
     int64_t step = 0;    // To the next tile of the row.
+    int64_t gap = 0;     // To the same tile of the next strand.
 
     // What an input's register holds, so that a repeating tile is gathered once.
     int64_t held_offset = -1, held_count = 0;
@@ -87,34 +90,47 @@ class BoxRunner {
     for (size_t axis = strides.size(); axis-- > 0;) {
       if (strides[axis] != 0) strides[axis] = std::exchange(count, count * extents_[axis]);
     }
-    operands_[reduction.operand] = {workspace_ + reduction.sums_offset, strides.data()};
+    operands_[reduction.operand] = {workspace_ + reduction.sums_offset, strides.data(), 8};
     ResetSums(reduction.op, reduction.dtype, count, workspace_ + reduction.sums_offset);
   }
 
   // The outermost axis that divides into strands with little left over, or -1.
   int StrandAxis() const {
-    if (!program_.folds_in_place) return -1;
-    const bool stacks = std::ranges::any_of(program_.reductions,
-                                            [](const auto& r) { return r.unstack != nullptr; });
-    for (int axis = stacks ? tiling_.cut : 0; axis <= tiling_.cut; ++axis) {
+    const int64_t strands = program_.strands;
+    for (int axis = 0; axis <= tiling_.cut && strands > 1; ++axis) {
+      // Strands share a row's stack, which for float64 must stay within the grid's longest chain.
+      const auto spoils_stack = [&](const TileProgram::Reduction& r) {
+        return r.unstack != nullptr && axis != tiling_.cut &&
+               (operands_[r.operand].strides[axis] != 0 || r.dtype == DType::kFloat64);
+      };
+      if (std::ranges::any_of(program_.reductions, spoils_stack)) continue;
       const int64_t units = extents_[axis] / (axis == tiling_.cut ? tiling_.chunk : 1);
-      if (units >= kStrands && units % kStrands * 4 <= units) return axis;
+      if (units >= strands && units % strands * 4 <= units) return axis;
     }
     return -1;
   }
 
+  void SetStrands(int64_t strands, int axis, int64_t length) {
+    strands_ = strands;
+    turns_ = program_.folds_in_place ? 1 : strands;
+    for (Operand& operand : operands_) {
+      operand.gap = operand.strides[axis] * length;
+      operand.step = operand.strides[tiling_.cut] * tiling_.chunk - (turns_ - 1) * operand.gap;
+    }
+  }
+
   bool WalkBox() {
-    for (Operand& operand : operands_) operand.step = operand.strides[tiling_.cut] * tiling_.chunk;
     Shape extents = extents_;
     if (const int axis = StrandAxis(); axis >= 0) {
       const int64_t unit = axis == tiling_.cut ? tiling_.chunk : 1;
-      strand_axis_ = axis;
-      strand_length_ = extents[axis] = extents[axis] / (kStrands * unit) * unit;
+      const int64_t length = extents[axis] = extents[axis] / (program_.strands * unit) * unit;
+      SetStrands(program_.strands, axis, length);
       if (!Walk(extents, 0)) return false;
-      Move(axis, kStrands * strand_length_);
-      extents[axis] = extents_[axis] - kStrands * std::exchange(strand_length_, 0);
+      Move(axis, program_.strands * length);
+      extents[axis] = extents_[axis] - program_.strands * length;
       if (extents[axis] == 0) return true;
     }
+    SetStrands(1, 0, 0);
     return Walk(extents, 0);
   }
 
@@ -134,73 +150,85 @@ class BoxRunner {
       if (r.unstack != nullptr) ResetSums(r.op, r.dtype, stacked, workspace_ + r.stack_offset);
     }
     for (int64_t done = 0;; done += tiling_.chunk) {
-      if (!RunTile(std::min(tiling_.chunk, extent - done) * tiling_.inner)) return false;
-      if (done + tiling_.chunk >= extent) {
-        if (done > 0) Move(tiling_.cut, -done);
-        break;
+      const int64_t count = std::min(tiling_.chunk, extent - done) * tiling_.inner;
+      for (int64_t strand = 1;; ++strand) {
+        if (!RunTile(count)) return false;
+        if (strand == turns_) break;
+        for (Operand& operand : operands_) operand.offset += operand.gap;
       }
       for (Operand& operand : operands_) operand.offset += operand.step;
+      if (done + tiling_.chunk >= extent) {
+        Move(tiling_.cut, -done - tiling_.chunk);
+        break;
+      }
     }
     for (const TileProgram::Reduction& r : program_.reductions) {
       if (r.unstack != nullptr)
-        r.unstack(workspace_ + r.stack_offset, stacked, r.runs, {}, At(r.operand, 8));
+        r.unstack(workspace_ + r.stack_offset, stacked, r.runs, {}, At(r.operand));
     }
     return true;
   }
 
-  std::byte* At(int operand, int64_t element_bytes) const {
-    return operands_[operand].base + operands_[operand].offset * element_bytes;
+  std::byte* At(int operand) const {
+    return operands_[operand].base + operands_[operand].offset * operands_[operand].element_bytes;
+  }
+
+  Prefetch PrefetchOf(const TileProgram::Lookahead& lookahead) const {
+    if (lookahead.bytes == 0) return {reinterpret_cast<uintptr_t>(workspace_), 0};
+    return {reinterpret_cast<uintptr_t>(At(lookahead.operand)) + lookahead.distance,
+            static_cast<uintptr_t>(lookahead.bytes)};
   }
 
   bool RunTile(int64_t count) {
     for (const TileProgram::Load& load : program_.loads) LoadTile(load, count);
     for (const TileProgram::Store& store : program_.stores) {
       if (!store.direct || operands_[store.operand].streamed) continue;
-      values_[store.value] =
-          count % kStrip == 0 ? At(store.operand, store.element_bytes) : Register(store.value);
+      values_[store.value] = count % kStrip == 0 ? At(store.operand) : Register(store.value);
     }
     if (!Compute(program_.computes, count)) return false;
     for (const TileProgram::Store& store : program_.stores) {
-      std::byte* destination = At(store.operand, store.element_bytes);
+      std::byte* destination = At(store.operand);
       if (operands_[store.operand].streamed) {
-        program_.stream(values_[store.value], count * store.element_bytes, destination);
+        program_.stream(values_[store.value], count * store.element_bytes, destination,
+                        PrefetchOf(store.lookahead));
       } else if (destination != values_[store.value]) {
         std::memcpy(destination, values_[store.value], count * store.element_bytes);
       }
     }
     for (const TileProgram::Reduction& r : program_.reductions) {
       Strands strands;
-      if (strand_length_ > 0) {
-        strands = {kStrands,
-                   strand_length_ * operands_[program_.loads[0].operand].strides[strand_axis_],
-                   strand_length_ * operands_[r.operand].strides[strand_axis_]};
-      }
+      if (program_.folds_in_place)
+        strands = {strands_, operands_[0].gap, operands_[r.operand].gap, program_.fold_lookahead};
       if (r.unstack != nullptr) {
         r.fold(values_[r.value], count, Contiguous(), strands, workspace_ + r.stack_offset);
       } else {
-        r.fold(values_[r.value], count, r.runs, strands, At(r.operand, 8));
+        r.fold(values_[r.value], count, r.runs, strands, At(r.operand));
       }
     }
     return true;
   }
 
-  void LoadTile(const TileProgram::Load& load, int64_t count) {
+  [[gnu::always_inline]] void LoadTile(const TileProgram::Load& load, int64_t count) {
     using Mode = TileProgram::Load::Mode;
     Operand& input = operands_[load.operand];
     if (load.mode == Mode::kInPlace) {
       // Steps read whole strips, which at the tensor's end are not all there.
       const bool inside =
           input.offset + RoundUp(count, kStrip) <= load.tensor_size || program_.folds_in_place;
-      values_[load.value] = inside ? At(load.operand, load.element_bytes) : Register(load.value);
+      values_[load.value] = inside ? At(load.operand) : Register(load.value);
       if (inside) return;
     }
     if (load.mode == Mode::kUniform) count = kStrip;
-    if (input.offset == input.held_offset && count <= input.held_count) return;
+    if (input.offset != input.held_offset || count > input.held_count) GatherTile(load, count);
+  }
+
+  [[gnu::noinline]] void GatherTile(const TileProgram::Load& load, int64_t count) {
+    using Mode = TileProgram::Load::Mode;
+    Operand& input = operands_[load.operand];
     input.held_offset = input.offset;
     input.held_count = count;
     if (load.mode != Mode::kIota)
-      return load.gather(At(load.operand, load.element_bytes), load.runs, count,
-                         values_[load.value]);
+      return load.gather(At(load.operand), load.runs, count, values_[load.value]);
     auto* out = reinterpret_cast<int64_t*>(values_[load.value]);
     const int64_t length = load.runs.length == 0 ? count : load.runs.length;
     for (int64_t run = 0; run * length < count; ++run) {
@@ -212,7 +240,9 @@ class BoxRunner {
   bool Compute(const std::vector<TileProgram::Compute>& computes, int64_t count) {
     std::byte* const* values = values_.data();
     for (const TileProgram::Compute& compute : computes) {
-      if (compute.step.function(compute.step, values, compute.uniform ? kStrip : count)) continue;
+      if (compute.step.function(compute.step, values, compute.uniform ? kStrip : count,
+                                PrefetchOf(compute.lookahead)))
+        continue;
       fault_ = compute.fault;
       return false;
     }
@@ -254,11 +284,14 @@ class BoxRunner {
   const Launch& launch_;
   std::byte* const workspace_;
   Shape origin_, extents_;
-  absl::InlinedVector<Operand, 12> operands_;
-  absl::InlinedVector<std::byte*, 32> values_;
+  absl::InlinedVector<Operand, 12> operand_storage_;
+  absl::InlinedVector<std::byte*, 32> value_storage_;
+  // Indexing these takes no branch.
+  const std::span<Operand> operands_{operand_storage_};
+  const std::span<std::byte*> values_{value_storage_};
   absl::InlinedVector<Shape, 2> sum_strides_;
-  int strand_axis_ = 0;
-  int64_t strand_length_ = 0;  // 0 while tiles go one at a time.
+  int64_t strands_ = 1;
+  int64_t turns_ = 1;  // The calls to RunTile that cover the strands.
   Fault fault_{};
 };
 

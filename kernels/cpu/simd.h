@@ -16,13 +16,31 @@ namespace fanfold::kernels::cpu {
 
 std::string InstructionSet();
 
+inline constexpr int64_t kLine = 64;  // The bytes in a cache line.
+
 // Elementwise loops work in whole strips, so they read and write up to the next multiple of this.
 inline constexpr int64_t kStrip = 32;
+
+// Memory that a loop asks for as it goes, for a later tile. Requests spread evenly over a tile's
+// loops keep memory busy; in bursts they only stall.
+struct Prefetch {
+  static constexpr int64_t kMostBytes = 128;
+
+  void Next() {
+    __builtin_prefetch(reinterpret_cast<const void*>(address));
+    __builtin_prefetch(reinterpret_cast<const void*>(address + bytes / 2));
+    address += bytes;
+  }
+
+  uintptr_t address = 0;  // It need not be valid.
+  uintptr_t bytes = 0;    // For each strip.
+};
 
 // One elementwise primitive. Its operands and result are indices into a table of pointers.
 struct Step {
   // False if an operand is outside the primitive's domain.
-  using Function = bool (*)(const Step& step, std::byte* const* values, int64_t count);
+  using Function = bool (*)(const Step& step, std::byte* const* values, int64_t count,
+                            Prefetch prefetch);
 
   Function function = nullptr;
   uint16_t result = 0;
@@ -35,6 +53,11 @@ struct Step {
 
 // `operand` is the last operand's dtype.
 Step::Function ChooseStep(Primitive op, DType operand, DType result);
+
+// Two primitives in one loop, rounding as they would apart: `outer`, whose operand at `position` is
+// the result of `inner`. The step's operands are inner's, then the others of outer's, all of
+// `dtype`. Null if there is no such loop.
+Step::Function ChoosePairedStep(Primitive inner, Primitive outer, int position, DType dtype);
 
 // Where a tile's elements lie in a tensor: runs of `length` elements, `stride` apart within a run.
 struct Runs {
@@ -49,7 +72,9 @@ using GatherFunction = void (*)(const std::byte* source, const Runs& runs, int64
 GatherFunction ChooseGather(int64_t element_bytes);
 
 // A memcpy that bypasses the caches. Call FinishStreaming before another thread reads the result.
-using StreamFunction = void (*)(const std::byte* source, int64_t bytes, std::byte* destination);
+// `prefetch` advances for each cache line.
+using StreamFunction = void (*)(const std::byte* source, int64_t bytes, std::byte* destination,
+                                Prefetch prefetch);
 StreamFunction ChooseStream();
 void FinishStreaming();
 
@@ -61,6 +86,7 @@ struct Strands {
   int64_t count = 1;
   int64_t tile_gap = 0;
   int64_t sum_gap = 0;
+  int64_t lookahead = 0;  // From each element to the one to prefetch.
 };
 
 // Folds exactly `count` elements into WideDType accumulators, laid out as `runs` with a stride of 0

@@ -17,12 +17,21 @@
 HWY_BEFORE_NAMESPACE();
 namespace fanfold::kernels::cpu::HWY_NAMESPACE {
 
+template <typename Wide>
+Wide Identity(Primitive join) {
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  if (join == Primitive::kAdd) return 0;
+  return Convert<Wide>(join == Primitive::kMaximum ? -kInfinity : kInfinity);
+}
+
 // P is kAdd, kMaximum or kMinimum.
 template <Primitive P, typename T>
 struct Folder {
   using Wide = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
   using D = hn::CappedTag<Wide, 8>;
   using V = hn::Vec<D>;
+  static constexpr int64_t kLanes = hn::MaxLanes(D());
+  static constexpr int64_t kLineLength = std::max<int64_t>(kLine / sizeof(T), 2 * kLanes);
 
   static HWY_INLINE Wide Join(Wide sum, T x) { return EvaluateBinary<P>(sum, Convert<Wide>(x)); }
 
@@ -55,28 +64,34 @@ struct Folder {
   }
 
   // [length] into [length], for S tiles in turn at each position.
-  template <int S, bool kSharedSums>
-  static HWY_INLINE void Columns(const T* in, int64_t length, int64_t tile_gap, int64_t sum_gap,
+  template <int S>
+  static HWY_INLINE void Columns(const T* in, int64_t length, int64_t gap, int64_t lookahead,
                                  Wide* sums) {
     const D d;
-    const int64_t lanes = hn::Lanes(d);
     int64_t i = 0;
-#pragma GCC unroll 2
-    for (; i + lanes <= length; i += lanes) {
-      if constexpr (kSharedSums) {
-        V sum = hn::LoadU(d, sums + i);
-        for (int s = 0; s < S; ++s) sum = Join(sum, in + s * tile_gap + i);
-        hn::StoreU(sum, d, sums + i);
-      } else {
+    for (; i + kLineLength <= length; i += kLineLength) {
+      for (int s = 0; s < S && S > 1; ++s) __builtin_prefetch(in + s * gap + i + lookahead);
+      for (int64_t k = 0; k < kLineLength; k += 2 * kLanes) {
+        const int64_t j = i + k;
+        V first = hn::LoadU(d, sums + j);
+        V second = hn::LoadU(d, sums + j + kLanes);
         for (int s = 0; s < S; ++s) {
-          Wide* at = sums + s * sum_gap + i;
-          hn::StoreU(Join(hn::LoadU(d, at), in + s * tile_gap + i), d, at);
+          V x, y;
+          LoadTwoWide(d, in + s * gap + j, x, y);
+          first = Join(first, x);
+          second = Join(second, y);
         }
+        hn::StoreU(first, d, sums + j);
+        hn::StoreU(second, d, sums + j + kLanes);
       }
     }
-    for (; i < length; ++i) {
-      for (int s = 0; s < S; ++s)
-        sums[s * sum_gap + i] = Join(sums[s * sum_gap + i], in[s * tile_gap + i]);
+    for (; i + kLanes <= length; i += kLanes) {
+      V sum = hn::LoadU(d, sums + i);
+      for (int s = 0; s < S; ++s) sum = Join(sum, in + s * gap + i);
+      hn::StoreU(sum, d, sums + i);
+    }
+    for (int j = 0; j < kLanes - 1 && i + j < length; ++j) {
+      for (int s = 0; s < S; ++s) sums[i + j] = Join(sums[i + j], in[s * gap + i + j]);
     }
   }
 
@@ -101,23 +116,29 @@ struct Folder {
     Finish(a, in + i, in + length, sum);
   }
 
-  static HWY_INLINE void FourRows(const T* in, int64_t length, int64_t gap, int64_t sum_gap,
-                                  Wide* sums) {
+  // Row, for kStrands tiles at once.
+  static HWY_INLINE void Rows(const T* in, int64_t length, const Strands& strands, Wide* sums) {
     const D d;
-    const int64_t lanes = hn::Lanes(d);
-    V a = LoadWide(d, in), b = LoadWide(d, in + gap), c = LoadWide(d, in + 2 * gap),
-      e = LoadWide(d, in + 3 * gap);
-    int64_t i = lanes;
-    for (; i + lanes <= length; i += lanes) {
-      a = Join(a, in + i);
-      b = Join(b, in + gap + i);
-      c = Join(c, in + 2 * gap + i);
-      e = Join(e, in + 3 * gap + i);
+    const int64_t gap = strands.tile_gap;
+    V rows[kStrands];
+    for (int s = 0; s < kStrands; ++s) rows[s] = hn::Set(d, Identity<Wide>(P));
+    int64_t i = 0;
+    for (; i + kLineLength <= length; i += kLineLength) {
+      for (int s = 0; s < kStrands; ++s) {
+        __builtin_prefetch(in + s * gap + i + strands.lookahead);
+        for (int64_t j = 0; j < kLineLength; j += 2 * kLanes) {
+          V x, y;
+          LoadTwoWide(d, in + s * gap + i + j, x, y);
+          rows[s] = Join(rows[s], Join(x, y));
+        }
+      }
     }
-    Finish(a, in + i, in + length, sums[0]);
-    Finish(b, in + gap + i, in + gap + length, sums[sum_gap]);
-    Finish(c, in + 2 * gap + i, in + 2 * gap + length, sums[2 * sum_gap]);
-    Finish(e, in + 3 * gap + i, in + 3 * gap + length, sums[3 * sum_gap]);
+    for (; i + kLanes <= length; i += kLanes) {
+      for (int s = 0; s < kStrands; ++s) rows[s] = Join(rows[s], in + s * gap + i);
+    }
+#pragma GCC unroll 4
+    for (int s = 0; s < kStrands; ++s)
+      Finish(rows[s], in + s * gap + i, in + s * gap + length, sums[s * strands.sum_gap]);
   }
 
   static void Fold(const std::byte* tile, int64_t count, const Runs& runs, const Strands& strands,
@@ -125,16 +146,22 @@ struct Folder {
     const auto* in = reinterpret_cast<const T*>(tile);
     const T* const end = in + count;
     const int64_t length = runs.length == 0 ? count : runs.length;
-    const auto [tiles, gap, sum_gap] = strands;
+    const auto [tiles, gap, sum_gap, lookahead] = strands;
     const bool columns = runs.stride == 1;
-    for (const int64_t* start = runs.starts.data(); in < end; in += length) {
-      Wide* sums = reinterpret_cast<Wide*>(accumulators) + *start++;
-      if (columns && tiles == 1) {
-        Columns<1, true>(in, length, 0, 0, sums);
-      } else if (columns && sum_gap == 0) {
-        Columns<kStrands, true>(in, length, gap, 0, sums);
+    for (const int64_t* start = runs.starts.data(); in < end; in += length, ++start) {
+      Wide* sums = reinterpret_cast<Wide*>(accumulators) + *start;
+      // Runs that share accumulators go together as strands do, to load and store those once.
+      const bool neighbours =
+          columns && tiles == 1 && in + kStrands * length <= end &&
+          std::all_of(start, start + kStrands, [&](int64_t s) { return s == *start; });
+      if (neighbours || (columns && tiles > 1 && sum_gap == 0)) {
+        Columns<kStrands>(in, length, neighbours ? length : gap, lookahead, sums);
+        if (neighbours) {
+          in += (kStrands - 1) * length;
+          start += kStrands - 1;
+        }
       } else if (columns) {
-        Columns<kStrands, false>(in, length, gap, sum_gap, sums);
+        for (int s = 0; s < tiles; ++s) Columns<1>(in + s * gap, length, 0, 0, sums + s * sum_gap);
       } else if (length < 8) {
         for (int s = 0; s < tiles; ++s) {
           Wide sum = sums[s * sum_gap];
@@ -144,33 +171,41 @@ struct Folder {
       } else if (tiles == 1) {
         Row(in, length, *sums);
       } else {
-        FourRows(in, length, gap, sum_gap, sums);
+        Rows(in, length, strands, sums);
       }
     }
   }
 };
 
-// [rows, kLength] into [rows], which the compiler vectorizes across the rows.
+// [rows, kLength] into [rows], with a row in each lane.
 template <int kLength>
 void SumShortRows(const std::byte* tile, int64_t count, const Runs& /*runs*/,
                   const Strands& strands, std::byte* accumulators) {
-  constexpr int64_t kRowsAtOnce = 16;
-  const auto sum_rows = [&](int64_t first, int64_t rows) HWY_ATTR {
-    for (int s = 0; s < strands.count; ++s) {
-      const float* HWY_RESTRICT in =
-          reinterpret_cast<const float*>(tile) + s * strands.tile_gap + first * kLength;
-      double* HWY_RESTRICT sums =
-          reinterpret_cast<double*>(accumulators) + s * strands.sum_gap + first;
-      for (int64_t row = 0; row < rows; ++row) {
-        double sum = sums[row];
-        for (int i = 0; i < kLength; ++i) sum += in[row * kLength + i];
-        sums[row] = sum;
-      }
-    }
-  };
+  const hn::CappedTag<double, 8> d;
+  const hn::Rebind<float, decltype(d)> narrow;
+  const auto* in = reinterpret_cast<const float*>(tile);
+  auto* sums = reinterpret_cast<double*>(accumulators);
+  const auto [tiles, gap, sum_gap, lookahead] = strands;
+  const int64_t rows = count / kLength;
   int64_t row = 0;
-  for (; row + kRowsAtOnce <= count / kLength; row += kRowsAtOnce) sum_rows(row, kRowsAtOnce);
-  sum_rows(row, count / kLength - row);
+  for (; row + hn::Lanes(d) <= rows; row += hn::Lanes(d)) {
+    for (int s = 0; s < tiles; ++s) {
+      const float* at = in + s * gap + row * kLength;
+      __builtin_prefetch(at + lookahead);
+      hn::Vec<decltype(narrow)> x[4];
+      if constexpr (kLength == 2) hn::LoadInterleaved2(narrow, at, x[0], x[1]);
+      if constexpr (kLength == 3) hn::LoadInterleaved3(narrow, at, x[0], x[1], x[2]);
+      if constexpr (kLength == 4) hn::LoadInterleaved4(narrow, at, x[0], x[1], x[2], x[3]);
+      auto sum = hn::LoadU(d, sums + s * sum_gap + row);
+      for (int i = 0; i < kLength; ++i) sum = hn::Add(sum, hn::PromoteTo(d, x[i]));
+      hn::StoreU(sum, d, sums + s * sum_gap + row);
+    }
+  }
+  for (; row < rows; ++row) {
+    for (int s = 0; s < tiles; ++s) {
+      for (int i = 0; i < kLength; ++i) sums[s * sum_gap + row] += in[s * gap + row * kLength + i];
+    }
+  }
 }
 
 template <typename T>

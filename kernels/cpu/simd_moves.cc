@@ -51,12 +51,12 @@ GatherFunction ChooseGather(int64_t element_bytes) {
 }
 
 // Only whole cache lines are streamed: a partial one would be read from memory after all.
-void Stream(const std::byte* source, int64_t bytes, std::byte* destination) {
-  constexpr int64_t kLine = 64;
+void Stream(const std::byte* source, int64_t bytes, std::byte* destination, Prefetch prefetch) {
   const hn::CappedTag<uint32_t, kLine / 4> d;
   int64_t at = std::min<int64_t>(bytes, -reinterpret_cast<uintptr_t>(destination) % kLine);
   if (at > 0) std::memcpy(destination, source, at);
   for (; at + kLine <= bytes; at += kLine) {
+    prefetch.Next();
     for (size_t i = 0; i < kLine / 4; i += hn::Lanes(d)) {
       hn::Stream(hn::LoadU(d, reinterpret_cast<const uint32_t*>(source + at) + i), d,
                  reinterpret_cast<uint32_t*>(destination + at) + i);

@@ -30,9 +30,11 @@ HWY_INLINE Cursor<T> OperandOf(const Step& step, std::byte* const* values, int i
 
 // The result may be an operand exactly, which ivdep allows.
 template <typename Result, typename Body, typename... T>
-HWY_INLINE bool Map(std::byte* result, int64_t count, Body body, Cursor<T>... in) {
+HWY_INLINE bool Map(std::byte* result, int64_t count, Prefetch prefetch, Body body,
+                    Cursor<T>... in) {
   auto* out = reinterpret_cast<Result*>(result);
   for (const Result* end = out + count; out < end; out += kStrip) {
+    prefetch.Next();
 #pragma GCC ivdep
     for (int i = 0; i < kStrip; ++i) out[i] = body(in.at[i]...);
     ((in.at += in.advance), ...);
@@ -41,7 +43,7 @@ HWY_INLINE bool Map(std::byte* result, int64_t count, Body body, Cursor<T>... in
 }
 
 template <typename From, typename To>
-bool CastStep(const Step& step, std::byte* const* values, int64_t count) {
+bool CastStep(const Step& step, std::byte* const* values, int64_t count, Prefetch prefetch) {
   if constexpr (kIsHalf<From> || kIsHalf<To>) {
     // The vectorizer takes integers, but not structs that hold one.
     using In = std::conditional_t<kIsHalf<From>, uint16_t, From>;
@@ -53,23 +55,23 @@ bool CastStep(const Step& step, std::byte* const* values, int64_t count) {
         return Convert<To>(From{x});
       }
     };
-    return Map<Out>(values[step.result], count, body, OperandOf<In>(step, values, 0));
+    return Map<Out>(values[step.result], count, prefetch, body, OperandOf<In>(step, values, 0));
   } else {
     return Map<To>(
-        values[step.result], count, [](From x) { return Convert<To>(x); },
+        values[step.result], count, prefetch, [](From x) { return Convert<To>(x); },
         OperandOf<From>(step, values, 0));
   }
 }
 
 template <Primitive P, typename T>
-bool UnaryStep(const Step& step, std::byte* const* values, int64_t count) {
+bool UnaryStep(const Step& step, std::byte* const* values, int64_t count, Prefetch prefetch) {
   return Map<T>(
-      values[step.result], count, [](T x) { return EvaluateUnary<P>(x); },
+      values[step.result], count, prefetch, [](T x) { return EvaluateUnary<P>(x); },
       OperandOf<T>(step, values, 0));
 }
 
 template <Primitive P, typename T>
-bool BinaryStep(const Step& step, std::byte* const* values, int64_t count) {
+bool BinaryStep(const Step& step, std::byte* const* values, int64_t count, Prefetch prefetch) {
   const Cursor<T> a = OperandOf<T>(step, values, 0);
   const Cursor<T> b = OperandOf<T>(step, values, 1);
   constexpr bool kLibm =
@@ -90,25 +92,47 @@ bool BinaryStep(const Step& step, std::byte* const* values, int64_t count) {
   } else {
     using Result = std::conditional_t<IsComparison(P), uint8_t, T>;
     return Map<Result>(
-        values[step.result], count, [](T x, T y) -> Result { return EvaluateBinary<P>(x, y); }, a,
-        b);
+        values[step.result], count, prefetch,
+        [](T x, T y) -> Result { return EvaluateBinary<P>(x, y); }, a, b);
   }
 }
 
 template <typename T>
-bool SelectStep(const Step& step, std::byte* const* values, int64_t count) {
+bool SelectStep(const Step& step, std::byte* const* values, int64_t count, Prefetch prefetch) {
   return Map<T>(
-      values[step.result], count, [](uint8_t mask, T x, T y) { return mask != 0 ? x : y; },
-      OperandOf<uint8_t>(step, values, 0), OperandOf<T>(step, values, 1),
-      OperandOf<T>(step, values, 2));
+      values[step.result], count, prefetch,
+      [](uint8_t mask, T x, T y) { return mask != 0 ? x : y; }, OperandOf<uint8_t>(step, values, 0),
+      OperandOf<T>(step, values, 1), OperandOf<T>(step, values, 2));
 }
 
 template <Primitive P, typename T>
-bool MathStep(const Step& step, std::byte* const* values, int64_t count) {
+bool ComparingSelectStep(const Step& step, std::byte* const* values, int64_t count,
+                         Prefetch prefetch) {
+  return Map<T>(
+      values[step.result], count, prefetch,
+      [](T a, T b, T x, T y) { return EvaluateBinary<P>(a, b) ? x : y; },
+      OperandOf<T>(step, values, 0), OperandOf<T>(step, values, 1), OperandOf<T>(step, values, 2),
+      OperandOf<T>(step, values, 3));
+}
+
+template <Primitive kInner, Primitive kOuter, int kPosition>
+bool PairedStep(const Step& step, std::byte* const* values, int64_t count, Prefetch prefetch) {
+  const auto body = [](float a, float b, float other) {
+    const float inner = EvaluateBinary<kInner>(a, b);
+    return kPosition == 0 ? EvaluateBinary<kOuter>(inner, other)
+                          : EvaluateBinary<kOuter>(other, inner);
+  };
+  return Map<float>(values[step.result], count, prefetch, body, OperandOf<float>(step, values, 0),
+                    OperandOf<float>(step, values, 1), OperandOf<float>(step, values, 2));
+}
+
+template <Primitive P, typename T>
+bool MathStep(const Step& step, std::byte* const* values, int64_t count, Prefetch prefetch) {
   const hn::CappedTag<T, kStrip> d;
   Cursor<T> in = OperandOf<T>(step, values, 0);
   auto* out = reinterpret_cast<T*>(values[step.result]);
   for (const T* end = out + count; out < end; out += kStrip, in.at += in.advance) {
+    prefetch.Next();
     for (size_t i = 0; i < kStrip; i += hn::Lanes(d)) {
       const auto x = hn::LoadU(d, in.at + i);
       if constexpr (P == Primitive::kExp) hn::StoreU(TotalExp(d, x), d, out + i);
@@ -120,11 +144,12 @@ bool MathStep(const Step& step, std::byte* const* values, int64_t count) {
 }
 
 template <typename T, typename Result>
-bool AddNStep(const Step& step, std::byte* const* values, int64_t count) {
+bool AddNStep(const Step& step, std::byte* const* values, int64_t count, Prefetch prefetch) {
   const hn::CappedTag<double, kStrip / 4> d;
   const size_t lanes = hn::Lanes(d);
   auto* out = reinterpret_cast<Result*>(values[step.result]);
   for (int64_t strip = 0; strip * kStrip < count; ++strip, out += kStrip) {
+    prefetch.Next();
     alignas(64) double sums[kStrip];
     for (size_t i = 0; i < kStrip; i += 4 * lanes) {
       auto s0 = hn::Zero(d), s1 = s0, s2 = s0, s3 = s0;
@@ -176,6 +201,33 @@ Step::Function ChooseStep(Primitive op, DType operand, DType result) {
   });
 }
 
+template <Primitive kInner>
+Step::Function ChooseOuter(Primitive outer, int position) {
+  using enum Primitive;
+  if (outer == kAdd) return PairedStep<kInner, kAdd, 0>;
+  if (outer == kMul) return PairedStep<kInner, kMul, 0>;
+  if (outer == kSub)
+    return position == 0 ? PairedStep<kInner, kSub, 0> : PairedStep<kInner, kSub, 1>;
+  if (outer == kDiv && position == 0) return PairedStep<kInner, kDiv, 0>;
+  if (outer == kMaximum && position == 0) return PairedStep<kInner, kMaximum, 0>;
+  return nullptr;
+}
+
+Step::Function ChoosePairedStep(Primitive inner, Primitive outer, int position, DType dtype) {
+  using enum Primitive;
+  if (IsComparison(inner) && outer == kSelect && position == 0 && IsFloat(dtype)) {
+    return VisitBinary<kLess>(inner, [&]<Primitive P>() -> Step::Function {
+      return dtype == DType::kFloat32 ? ComparingSelectStep<P, float>
+                                      : ComparingSelectStep<P, double>;
+    });
+  }
+  if (dtype != DType::kFloat32) return nullptr;
+  if (inner == kAdd) return ChooseOuter<kAdd>(outer, position);
+  if (inner == kSub) return ChooseOuter<kSub>(outer, position);
+  if (inner == kMul) return ChooseOuter<kMul>(outer, position);
+  return inner == kDiv ? ChooseOuter<kDiv>(outer, position) : nullptr;
+}
+
 }  // namespace fanfold::kernels::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -183,9 +235,14 @@ HWY_AFTER_NAMESPACE();
 namespace fanfold::kernels::cpu {
 
 HWY_EXPORT(ChooseStep);
+HWY_EXPORT(ChoosePairedStep);
 
 Step::Function ChooseStep(Primitive op, DType operand, DType result) {
   return HWY_DYNAMIC_DISPATCH(ChooseStep)(op, operand, result);
+}
+
+Step::Function ChoosePairedStep(Primitive inner, Primitive outer, int position, DType dtype) {
+  return HWY_DYNAMIC_DISPATCH(ChoosePairedStep)(inner, outer, position, dtype);
 }
 
 }  // namespace fanfold::kernels::cpu

@@ -9,12 +9,17 @@
 namespace fanfold::kernels::cpu {
 namespace {
 
-// Small enough that memory stays busy while a tile is computed, and large enough to pay for a call.
-constexpr int64_t kTileSize = 256;
-constexpr int64_t kFoldedTileSize = 1024;
-
-// A smaller output is left in the caches for whoever reads it next.
-constexpr int64_t kSmallestStreamed = 32'000'000;
+// Small enough that a tile of each tensor, and those being prefetched, fit in L1, and large enough
+// to pay for a call.
+int64_t TileSize(const FusedKernel& kernel, bool folds_in_place) {
+  if (std::ranges::count(kernel.outputs, DType::kFloat64, [&](const FusedKernel::Output& output) {
+        return kernel.code[output.value].dtype;
+      }) > 0)
+    return 256;
+  if (folds_in_place) return 1024;
+  const Shape dense = DenseStrides(kernel.extents);
+  return std::ranges::count(kernel.inputs, dense, &Access::strides) > 3 ? 256 : 512;
+}
 
 double CostOf(const Instruction& instruction) {
   using enum Primitive;
@@ -48,14 +53,14 @@ class TileLowering {
         kernel_.code.size() == 1 && kernel_.code[0].op == Primitive::kLoad &&
         kernel_.inputs[kernel_.code[0].input].strides == DenseStrides(kernel_.extents) &&
         std::ranges::all_of(kernel_.outputs, &FusedKernel::Output::reduces);
-    const bool wide_tiles = program_.folds_in_place && kernel_.code[0].dtype != DType::kFloat64;
     program_.extents = kernel_.extents;
-    program_.grid = PlanGrid(kernel_, wide_tiles ? kFoldedTileSize : kTileSize);
+    program_.grid = PlanGrid(kernel_, TileSize(kernel_, program_.folds_in_place));
     program_.accesses = kernel_.inputs;
     program_.stream = ChooseStream();
   }
 
   TileProgram Lower() && {
+    CountUses();
     for (int value = 0; value < kernel_.code.size(); ++value) AddValue(value);
     for (FusedKernel::Output& output : kernel_.outputs) {
       if (variation_[output.value] != Variation::kElement) output.value = Expand(output.value);
@@ -63,7 +68,11 @@ class TileLowering {
       output.reduces() ? AddReduction(output) : AddStore(output);
       program_.cost_per_element += 1;
     }
+    std::erase_if(program_.computes, [&](const TileProgram::Compute& compute) {
+      return uses_[compute.step.result] == 0;
+    });
     AssignRegisters();
+    PlanTraffic(TrafficBytes(kernel_), program_);
     return std::move(program_);
   }
 
@@ -124,11 +133,46 @@ class TileLowering {
     return size == 1 ? Variation::kNothing : Variation::kTile;
   }
 
+  void CountUses() {
+    uses_.resize(kernel_.code.size());
+    overtaken_.resize(kernel_.code.size());
+    for (const Instruction& instruction : kernel_.code) {
+      for (int operand : instruction.operands) ++uses_[operand];
+    }
+    for (const FusedKernel::Output& output : kernel_.outputs) ++uses_[output.value];
+  }
+
+  // Takes over the work of an operand that nothing else needs, if one loop can do both. A
+  // comparison is always taken, since packing and unpacking its bytes costs more than comparing
+  // again. The values in between are overtaken: an input that one of them may replace is now read
+  // after it.
+  Step::Function Pair(int value) {
+    Instruction& outer = kernel_.code[value];
+    for (int position = 0; position < outer.operands.size(); ++position) {
+      const int taken = outer.operands[position];
+      const Instruction& inner = kernel_.code[taken];
+      if (inner.operands.size() != 2 || variation_[taken] != Variation::kElement ||
+          kernel_.code[inner.operands[0]].dtype != outer.dtype ||
+          (uses_[taken] > 1 && !IsComparison(inner.op)))
+        continue;
+      const Step::Function function = ChoosePairedStep(inner.op, outer.op, position, outer.dtype);
+      if (function == nullptr) continue;
+      outer.operands.erase(outer.operands.begin() + position);
+      outer.operands.insert(outer.operands.begin(), inner.operands.begin(), inner.operands.end());
+      --uses_[taken];
+      std::fill(overtaken_.begin() + taken + 1, overtaken_.begin() + value, true);
+      return function;
+    }
+    return nullptr;
+  }
+
   Variation AddCompute(int value, Variation variation) {
     const Instruction& instruction = kernel_.code[value];
-    Step step{ChooseStep(instruction.op, kernel_.code[instruction.operands.back()].dtype,
-                         instruction.dtype),
-              static_cast<uint16_t>(value)};
+    Step step{Pair(value), static_cast<uint16_t>(value)};
+    if (step.function == nullptr) {
+      step.function = ChooseStep(instruction.op, kernel_.code[instruction.operands.back()].dtype,
+                                 instruction.dtype);
+    }
     for (int operand : instruction.operands) {
       step.operands[step.arity] = operand;
       step.advance[step.arity++] = variation_[operand] == Variation::kElement ? kStrip : 0;
@@ -143,6 +187,8 @@ class TileLowering {
   // A copy of a uniform value that fills the tile.
   int Expand(int value) {
     kernel_.code.push_back({Primitive::kCast, kernel_.code[value].dtype, {value}});
+    uses_.push_back(1);
+    overtaken_.push_back(false);
     const int copy = static_cast<int>(kernel_.code.size()) - 1;
     variation_.push_back(AddCompute(copy, Variation::kElement));
     return copy;
@@ -152,9 +198,9 @@ class TileLowering {
     const int64_t bytes = ElementBytes(output.access.dtype);
     const bool taken =
         std::ranges::count(program_.stores, output.value, &TileProgram::Store::value) > 0;
-    program_.stores.push_back({last_operand(), output.value, bytes,
-                               !taken && !IsLeaf(kernel_.code[output.value].op),
-                               OutputSize(kernel_, output) * bytes >= kSmallestStreamed});
+    program_.stores.push_back(
+        {last_operand(), output.value, bytes,
+         !taken && !overtaken_[output.value] && !IsLeaf(kernel_.code[output.value].op)});
   }
 
   void AddReduction(const FusedKernel::Output& output) {
@@ -205,7 +251,9 @@ class TileLowering {
         free[ElementBytes(code[operand].dtype)].push_back(program_.registers[operand]);
       }
       const int64_t bytes = ElementBytes(code[value].dtype);
-      if (shared(value) && !free[bytes].empty()) {
+      if (shared(value) && uses_[value] == 0) {
+        program_.registers.push_back(0);
+      } else if (shared(value) && !free[bytes].empty()) {
         program_.registers.push_back(free[bytes].back());
         free[bytes].pop_back();
       } else {
@@ -218,6 +266,8 @@ class TileLowering {
   }
 
   FusedKernel kernel_;
+  std::vector<int> uses_;
+  std::vector<bool> overtaken_;  // See Pair.
   std::vector<Variation> variation_;
   TileProgram program_;
 };

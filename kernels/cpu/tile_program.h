@@ -36,10 +36,17 @@ struct TileProgram {
     GatherFunction fill = nullptr;
   };
 
+  // A loop's Prefetch, from the place of an operand's current tile.
+  struct Lookahead {
+    int operand = 0;
+    int64_t distance = 0, bytes = 0;  // No bytes, no prefetch.
+  };
+
   struct Compute {
     Step step;
     bool uniform = false;
     Fault fault;
+    Lookahead lookahead;
   };
 
   struct Store {
@@ -47,6 +54,7 @@ struct TileProgram {
     int64_t element_bytes = 0;
     bool direct = false;  // The value's step may write whole strips straight to the tensor.
     bool streamed = false;
+    Lookahead lookahead;
   };
 
   struct Reduction {
@@ -83,12 +91,20 @@ struct TileProgram {
   // The kernel only folds one tensor where it lies, so tiles need no padding and can go in strands.
   bool folds_in_place = false;
 
+  // Tiles are taken from `strands` places in turn, or all at once by folds in place.
+  int64_t strands = 1;
+  int64_t fold_lookahead = 0;  // As in Strands.
+
   int64_t workspace_bytes = 0;
   int64_t scratch_bytes = 0;
   double cost_per_element = 0;
 };
 
 TileProgram LowerToTiles(FusedKernel kernel);
+
+// The last stage of lowering: chooses strands, lookaheads and streamed stores for a kernel whose
+// tensors total `bytes`.
+void PlanTraffic(int64_t bytes, TileProgram& program);
 
 // Runs one box of the grid.
 std::optional<Fault> RunBox(const TileProgram& program, int64_t task, const Launch& launch);
