@@ -1,0 +1,89 @@
+// What every skeleton needs: indices, faults and conversions.
+//
+// This folder is CUDA C++ in which every function is a device function. A skeleton takes the struct
+// that LaunchWriter prints, and its comment lists the members that it reads.
+
+#ifndef FANFOLD_KERNELS_CUDA_CODEGEN_DEVICE_COMMON_H_
+#define FANFOLD_KERNELS_CUDA_CODEGEN_DEVICE_COMMON_H_
+
+#include "kernels/core/arithmetic.h"
+#include "kernels/core/scalar.h"
+
+namespace fanfold::kernels {
+
+// The card's own instructions, which round as the portable bodies do at a tenth of the cost.
+#ifdef __CUDA_ARCH__
+template <>
+inline float Convert<float>(Float16 value) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+}
+
+template <>
+inline Float16 Convert<Float16>(float value) {
+  uint16_t bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return {bits};
+}
+
+template <>
+inline BFloat16 Convert<BFloat16>(float value) {
+  uint16_t bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return {bits};
+}
+#endif
+
+namespace cuda {
+
+constexpr uint32_t kBlockThreads = 256;
+constexpr uint32_t kWarpThreads = 32;
+
+template <typename T>
+using Wide = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
+
+// A thread takes item FirstItem(), and then every GridThreads()-th.
+inline uint32_t FirstItem() { return blockIdx.x * kBlockThreads + threadIdx.x; }
+inline uint32_t GridThreads() { return gridDim.x * kBlockThreads; }
+
+template <typename Index>
+struct Axis {
+  // Removes this axis, the innermost left, from a flat index, and returns the coordinate along it.
+  // A 32-bit index must be below 2^31.
+  Index Take(Index& flat) const {
+    const Index whole = flat;
+    if constexpr (sizeof(Index) == 4) {
+      flat = (__umulhi(whole, reciprocal) + whole) >> shift;
+    } else {
+      flat = whole / size;
+    }
+    return whole - flat * size;
+  }
+
+  alignas(8) Index size;
+  alignas(8) uint32_t reciprocal;
+  uint32_t shift;
+};
+
+// The places where a plan can fail have codes that count down from 2^32 - 1, and a run's word keeps
+// the highest that was raised. So the report does not depend on which thread came first.
+struct Faults {
+  bool InAnEarlierLaunch() const { return first_code != ~0U && *word > first_code; }
+
+  // `place` counts this launch's checks.
+  template <Primitive P, typename T>
+  T Checked(T a, T b, uint32_t place) const {
+    if (InDomain<P>(a, b)) return EvaluateBinary<P>(a, b);
+    if (*word < first_code - place) atomicMax(word, first_code - place);
+    return 0;
+  }
+
+  uint32_t* word;
+  uint32_t first_code;
+};
+
+}  // namespace cuda
+}  // namespace fanfold::kernels
+
+#endif  // FANFOLD_KERNELS_CUDA_CODEGEN_DEVICE_COMMON_H_

@@ -1,0 +1,157 @@
+// The skeleton of a fused kernel that reduces, and the ways in which threads join their sums.
+//
+// The axes that stay are flattened into `kept`, and the others into `swept`. A block is laid out as
+// [groups, depth, width], where `depth` threads share one kept pack and take turns along `swept`:
+//
+//   rows            [K, S] -> [K]        width 1; depth from a warp to the block
+//   short rows      [K, 4] -> [K]        width 1; depth 1, or a part of a warp
+//   columns         [S, K] -> [K]        width 32; depth up to 8
+//   narrow columns  [S, 3] -> [3]        width 3; depth 85
+//   middle axes     [A, S, B] -> [A, B]  as columns, narrow or not, with groups along A
+//
+// A long sweep is cut into chunks, whose sums another launch adds. A transposing copy uses the same
+// tiles with no sums, so that both its reads and its writes fill whole sectors.
+
+#ifndef FANFOLD_KERNELS_CUDA_CODEGEN_DEVICE_REDUCE_H_
+#define FANFOLD_KERNELS_CUDA_CODEGEN_DEVICE_REDUCE_H_
+
+#include "kernels/cuda/codegen/device/pack.h"
+
+namespace fanfold::kernels::cuda {
+
+// A thread's place among the `depth` that share its sums.
+struct Seat {
+  uint32_t width, depth;
+  uint32_t turn;  // Below depth, unless the thread is left over in its block.
+};
+
+// One buffer for all of a kernel's sums, whatever their types.
+template <int kCells>
+__forceinline__ uint64_t* SharedCells() {
+  __shared__ uint64_t cells[kCells];
+  return cells;
+}
+
+// kStep is kAdd, kMaximum or kMinimum, and W is double or int64_t. Every thread of a block must
+// call a Join, which leaves the result with the first turn.
+template <Primitive kStep, typename W, int kLanes>
+class Accumulator {
+ public:
+  __forceinline__ Accumulator() {
+    constexpr uint64_t kInfinity = 0x7FFUL << 52, kMinus = 1UL << 63;
+    constexpr uint64_t kBits =
+        kStep == Primitive::kAdd ? 0 : kInfinity | (kStep == Primitive::kMaximum ? kMinus : 0);
+#pragma unroll
+    for (W& sum : sums_) sum = Convert<W>(__builtin_bit_cast(double, kBits));
+  }
+
+  // With one lane here, all lanes of a pack fold into it.
+  template <typename T>
+  __forceinline__ void Add(int lane, T value) {
+    W& sum = sums_[lane % kLanes];
+    sum = EvaluateBinary<kStep>(sum, Convert<W>(value));
+  }
+
+  // Over aligned runs of `threads`, a power of two. Only the whole warp need call this.
+  __forceinline__ void JoinInWarp(uint32_t threads) {
+    for (uint32_t distance = threads / 2; distance > 0; distance /= 2) {
+#pragma unroll
+      for (int j = 0; j < kLanes; ++j) Add(j, __shfl_xor_sync(~0U, sums_[j], distance));
+    }
+  }
+
+  // Requires a width of 1, and a depth that is a power of two.
+  __forceinline__ void JoinRow(const Seat& seat) {
+    JoinInWarp(seat.depth < kWarpThreads ? seat.depth : kWarpThreads);
+    if (seat.depth <= kWarpThreads) return;
+    constexpr int kWarps = kBlockThreads / kWarpThreads;
+    uint64_t* const cells = SharedCells<kWarps * kLanes>() + threadIdx.x / kWarpThreads;
+    if (threadIdx.x % kWarpThreads == 0) Publish(cells, kWarps);
+    __syncthreads();
+    if (seat.turn == 0) {
+      for (uint32_t warp = 1; warp < seat.depth / kWarpThreads; ++warp)
+        Absorb(cells + warp, kWarps);
+    }
+    __syncthreads();
+  }
+
+  __forceinline__ void JoinColumn(const Seat& seat) {
+    if (seat.depth == 1) return;
+    uint64_t* const cells = SharedCells<kBlockThreads * kLanes>() + threadIdx.x;
+    for (uint32_t live = seat.depth; live > 1;) {
+      const uint32_t half = (live + 1) / 2;
+      if (seat.turn >= half && seat.turn < live) Publish(cells, kBlockThreads);
+      __syncthreads();
+      if (seat.turn + half < live) Absorb(cells + half * seat.width, kBlockThreads);
+      live = half;
+    }
+    __syncthreads();
+  }
+
+  __forceinline__ void Divide(double count) {
+#pragma unroll
+    for (W& sum : sums_) sum /= count;
+  }
+
+  template <typename T, typename Index>
+  __forceinline__ void Store(T* at, Index gap, int count) const {
+    typename Pack<T, kLanes>::Lanes rounded;
+#pragma unroll
+    for (int j = 0; j < kLanes; ++j) rounded.lane[j] = Convert<T>(sums_[j]);
+    Pack<T, kLanes>::Store(rounded, at, gap, count);
+  }
+
+ private:
+  __forceinline__ void Publish(uint64_t* cells, int gap) const {
+#pragma unroll
+    for (int j = 0; j < kLanes; ++j) cells[j * gap] = __builtin_bit_cast(uint64_t, sums_[j]);
+  }
+
+  __forceinline__ void Absorb(const uint64_t* cells, int gap) {
+#pragma unroll
+    for (int j = 0; j < kLanes; ++j) Add(j, __builtin_bit_cast(W, cells[j * gap]));
+  }
+
+  W sums_[kLanes];
+};
+
+// Fetch and Use are as for Map, with kUnroll packs in flight. p.Join(seat, sums) joins every sum,
+// and p.Write(kept, chunk, sums) stores them. A task is one of `tiles` over one chunk.
+template <typename P>
+__forceinline__ void Reduce(const P& p) {
+  using Index = typename P::Index;
+  Index group = threadIdx.x;
+  const Index column = p.width.Take(group);
+  const Index turn = p.depth.Take(group);
+  const bool seated = group < p.groups;
+  const Seat seat{static_cast<uint32_t>(p.width.size), static_cast<uint32_t>(p.depth.size),
+                  seated ? static_cast<uint32_t>(turn) : kBlockThreads};
+
+  for (Index task = blockIdx.x; task < p.tasks; task += gridDim.x) {
+    Index chunk = task;
+    const Index kept = (p.tiles.Take(chunk) * p.groups + group) * seat.width + column;
+    const bool busy = seated && kept < p.kept_packs;
+    const Index start = chunk * p.chunk_packs;
+    const Index end = p.swept_packs - start < p.chunk_packs ? p.swept_packs : start + p.chunk_packs;
+
+    typename P::Sums sums;
+#pragma unroll 1
+    for (Index swept = start + turn; busy && swept < end; swept += P::kUnroll * seat.depth) {
+      typename P::Point points[P::kUnroll];
+#pragma unroll
+      for (int u = 0; u < P::kUnroll; ++u) {
+        if (swept + u * seat.depth < end) p.Fetch(kept, swept + u * seat.depth, points[u]);
+      }
+#pragma unroll
+      for (int u = 0; u < P::kUnroll; ++u) {
+        if (swept + u * seat.depth < end) p.Use(points[u], sums);
+      }
+    }
+    p.Join(seat, sums);
+    if (busy && turn == 0) p.Write(kept, chunk, sums);
+  }
+}
+
+}  // namespace fanfold::kernels::cuda
+
+#endif  // FANFOLD_KERNELS_CUDA_CODEGEN_DEVICE_REDUCE_H_

@@ -1,0 +1,75 @@
+// From a plan to launches of CUDA source. Nothing here depends on a card, or needs the toolkit.
+
+#ifndef FANFOLD_KERNELS_CUDA_CODEGEN_LOWER_H_
+#define FANFOLD_KERNELS_CUDA_CODEGEN_LOWER_H_
+
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "kernels/core/plan.h"
+
+namespace fanfold::kernels::cuda {
+
+// Every source defines this function, which takes one parameter. It is launched in one dimension,
+// in blocks of this size, with no dynamic shared memory.
+inline constexpr char kEntryPoint[] = "fanfold_kernel";
+inline constexpr int kBlockThreads = 256;
+
+// The device addresses of one run.
+struct RunAddresses {
+  std::span<const uint64_t> slots;  // Each aligned to its element; 16 bytes is faster.
+  uint64_t scratch = 0;             // Aligned to 16 bytes. It may hold anything.
+  uint64_t fault = 0;               // A uint32_t that starts as 0. Unused if nothing can fail.
+};
+
+struct KernelLaunch {
+  // A word of the parameter to which one of the run's addresses is added.
+  struct Relocation {
+    static constexpr int kScratch = -1, kFault = -2;
+
+    int word = 0;
+    int base = 0;  // A slot, or one of the above.
+  };
+
+  // The bytes of the kernel's parameter.
+  std::vector<uint64_t> Parameter(const RunAddresses& addresses) const;
+
+  // It holds no size, stride or constant, so many launches share one.
+  std::string source;
+  uint32_t blocks = 0;
+  std::vector<uint64_t> words;
+  std::vector<Relocation> relocations;
+};
+
+struct LoweredPlan {
+  // How a run ended, given its fault word after the last step.
+  absl::Status StatusOf(uint32_t fault) const;
+
+  // To be run in order. After a fault, later launches write nothing, so a run that fails leaves
+  // the inputs in Slot::may_overwrite as they were.
+  std::vector<std::variant<KernelLaunch, MatmulKernel>> steps;
+  int64_t scratch_bytes = 0;
+  std::vector<absl::Status> faults;  // Empty if nothing can fail.
+};
+
+struct LowerOptions {
+  // The products that stay a MatmulKernel, for a library. The rest, of any dtype and strides, get a
+  // plain tiled kernel.
+  std::function<bool(const MatmulKernel&)> leave_matmul;
+
+  // Tests lower these, so that small tensors take the paths of large ones.
+  int64_t most_blocks = 1 << 22;
+  int64_t largest_narrow_index = INT32_MAX;
+  int64_t fewest_packed_elements = 1 << 13;
+};
+
+LoweredPlan Lower(const Plan& plan, const LowerOptions& options = {});
+
+}  // namespace fanfold::kernels::cuda
+
+#endif  // FANFOLD_KERNELS_CUDA_CODEGEN_LOWER_H_

@@ -1,0 +1,81 @@
+#include "kernels/cuda/codegen/nvrtc.h"
+
+#include <nvrtc.h>
+
+#include <memory>
+#include <vector>
+
+#include "base/status.h"
+#include "kernels/cuda/codegen/headers.h"
+
+namespace fanfold::kernels::cuda {
+namespace {
+
+// A contracted multiply-add would give a fused kernel other bits than its unfused steps. Division,
+// square roots and subnormals are exact by default.
+std::vector<std::string> NvrtcOptions(int architecture) {
+  return {base::Cat("--gpu-architecture=sm_", architecture), "--std=c++20", "--fmad=false",
+          "--device-as-default-execution-space", "--ptxas-options=--verbose"};
+}
+
+absl::Status NvrtcStatus(nvrtcResult result) {
+  if (result == NVRTC_SUCCESS) return absl::OkStatus();
+  return absl::InternalError(base::Cat("NVRTC failed with ", nvrtcGetErrorString(result)));
+}
+
+absl::StatusOr<std::string> ReadProduct(nvrtcProgram program,
+                                        nvrtcResult (*get_size)(nvrtcProgram, size_t*),
+                                        nvrtcResult (*get)(nvrtcProgram, char*)) {
+  size_t size = 0;
+  FANFOLD_RETURN_IF_ERROR(NvrtcStatus(get_size(program, &size)));
+  std::string bytes(size, '\0');
+  FANFOLD_RETURN_IF_ERROR(NvrtcStatus(get(program, bytes.data())));
+  return bytes;
+}
+
+}  // namespace
+
+absl::StatusOr<Compilation> CompileSource(const std::string& source, int architecture) {
+  std::vector<const char*> texts;
+  std::vector<const char*> names;
+  for (const Header& header : Headers()) {
+    texts.push_back(header.text);
+    names.push_back(header.name);
+  }
+  nvrtcProgram program = nullptr;
+  FANFOLD_RETURN_IF_ERROR(
+      NvrtcStatus(nvrtcCreateProgram(&program, source.c_str(), "kernel.cu",
+                                     static_cast<int>(names.size()), texts.data(), names.data())));
+  const std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> owner(&program,
+                                                                            nvrtcDestroyProgram);
+
+  const std::vector<std::string> options = NvrtcOptions(architecture);
+  std::vector<const char*> arguments;
+  arguments.reserve(options.size());
+  for (const std::string& option : options) arguments.push_back(option.c_str());
+  const absl::Status status = NvrtcStatus(
+      nvrtcCompileProgram(program, static_cast<int>(arguments.size()), arguments.data()));
+
+  Compilation compilation;
+  FANFOLD_ASSIGN_OR_RETURN(compilation.log,
+                           ReadProduct(program, nvrtcGetProgramLogSize, nvrtcGetProgramLog));
+  std::erase(compilation.log, '\0');
+  if (!status.ok()) return absl::InternalError(base::Cat(status.message(), ":\n", compilation.log));
+  FANFOLD_ASSIGN_OR_RETURN(compilation.ptx, ReadProduct(program, nvrtcGetPTXSize, nvrtcGetPTX));
+  std::erase(compilation.ptx, '\0');
+  FANFOLD_ASSIGN_OR_RETURN(compilation.cubin,
+                           ReadProduct(program, nvrtcGetCUBINSize, nvrtcGetCUBIN));
+  return compilation;
+}
+
+absl::StatusOr<std::string> CompilerIdentity(int architecture) {
+  int major = 0;
+  int minor = 0;
+  FANFOLD_RETURN_IF_ERROR(NvrtcStatus(nvrtcVersion(&major, &minor)));
+  std::string identity = base::Cat("NVRTC ", major, ".", minor, "\n");
+  for (const std::string& option : NvrtcOptions(architecture)) identity += option + "\n";
+  for (const Header& header : Headers()) identity += base::Cat(header.name, "\n", header.text);
+  return identity;
+}
+
+}  // namespace fanfold::kernels::cuda

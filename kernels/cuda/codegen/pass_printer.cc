@@ -1,0 +1,362 @@
+#include "kernels/cuda/codegen/pass_printer.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <numeric>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
+#include "kernels/core/scalar.h"
+
+namespace fanfold::kernels::cuda {
+namespace {
+
+using base::Cat;
+
+// Such as Primitive::kFloorDiv.
+std::string Enumerator(Primitive op) {
+  std::string name = "Primitive::k";
+  char previous = '_';
+  for (char c : PrimitiveName(op)) {
+    if (c != '_') name += previous == '_' ? absl::ascii_toupper(c) : c;
+    previous = c;
+  }
+  return name;
+}
+
+std::string AccumulatorType(const FusedKernel::Output& output, int lanes) {
+  Primitive step = Primitive::kAdd;
+  if (output.ending == Primitive::kMax) step = Primitive::kMaximum;
+  if (output.ending == Primitive::kMin) step = Primitive::kMinimum;
+  return Cat("Accumulator<", Enumerator(step), ", ", TypeName(WideDType(output.access.dtype)), ", ",
+             lanes, ">");
+}
+
+std::string PackType(const Access& access) {
+  return Cat("Pack<", TypeName(access.dtype), ", kLanes>");
+}
+
+int64_t ConstantWord(const Instruction& constant) {
+  return VisitDType(constant.dtype, [&]<typename T>(T) {
+    const T value = IsFloat(constant.dtype) ? Convert<T>(std::bit_cast<double>(constant.bits))
+                                            : Convert<T>(constant.bits);
+    int64_t word = 0;
+    std::memcpy(&word, &value, sizeof(value));
+    return word;
+  });
+}
+
+int64_t LargestIndex(const FusedKernel& kernel, const Layout& layout) {
+  // An output is dense, and so lies within the points.
+  int64_t largest = std::max(ElementCount(kernel.extents), ElementCount(layout.packs));
+  for (const Access& input : kernel.inputs)
+    largest = std::max(largest, Reach(kernel.extents, input.strides));
+  return largest;
+}
+
+// In the source, in3 and out3 are tensors, x3 and y3 their values for one pack, and v3 an
+// instruction's value for one lane. Accesses with equal strides share one offset, such as at3.
+class PassPrinter {
+ public:
+  PassPrinter(const Pass& pass, const Layout& layout, Lowering& lowering)
+      : pass_(pass),
+        kernel_(pass.kernel),
+        layout_(layout),
+        out_(lowering, layout.is_map ? "map.h" : "reduce.h", LargestIndex(kernel_, layout)) {}
+
+  void Print(const MeanCounts& counts) {
+    PrintFields();
+    PrintTypes();
+    PrintFetch();
+    PrintUse();
+    if (layout_.is_map) return out_.Finish("Map", CeilDiv(layout_.kept_packs, kBlockThreads));
+    PrintTiles();
+    PrintJoin();
+    PrintWrite(counts);
+    out_.Finish("Reduce", layout_.tiles * layout_.chunks);
+  }
+
+ private:
+  bool Crosses(const FusedKernel::Output& output) const {
+    return output.reduces() && !pass_.Accumulates(output);
+  }
+
+  size_t OffsetNumber(const Access& access) const {
+    return std::ranges::find(offsets_, access.strides) - offsets_.begin();
+  }
+  std::string At(const Access& access) const { return Cat("point.at", OffsetNumber(access)); }
+  std::string Gap(const Access& access) const {
+    const int64_t gap = layout_.LaneGap(access.strides);
+    return gap <= 1 ? Cat(gap) : Cat("gap", OffsetNumber(access));
+  }
+
+  // Whether an input is one value for the whole pack.
+  bool Uniform(const Access& input) const { return layout_.LaneGap(input.strides) == 0; }
+
+  void PrintFields() {
+    const int64_t extent = kernel_.extents[layout_.pack_axis];
+    const int64_t packs = layout_.axis_packs;
+    const int64_t lanes = layout_.lanes;
+    if (layout_.adjacent) {
+      out_.Field("LaneCounts<Index>", "counts", {extent / lanes, packs, lanes, extent % lanes});
+    } else {
+      out_.Field("LaneCounts<Index>", "counts",
+                 {extent % packs, packs, extent / packs + 1, extent / packs});
+    }
+    out_.Index("kept_packs", layout_.kept_packs);
+    for (const std::vector<int>* axes : {&layout_.kept_axes, &layout_.swept_axes}) {
+      for (size_t i = 1; i < axes->size(); ++i)
+        out_.Axis(Cat("axis", (*axes)[i]), layout_.packs[(*axes)[i]]);
+    }
+    for (size_t i = 0; i < kernel_.inputs.size(); ++i) {
+      const Access& input = kernel_.inputs[i];
+      AddOffset(input);
+      if (input.slot != Access::kNoSlot)
+        out_.Pointer(Cat("const ", TypeName(input.dtype)), Cat("in", i), input.slot);
+    }
+    for (size_t i = 0; i < kernel_.outputs.size(); ++i) {
+      const Access& access = kernel_.outputs[i].access;
+      if (!kernel_.outputs[i].reduces()) AddOffset(access);
+      out_.Pointer(TypeName(access.dtype), Cat("out", i), access.slot);
+    }
+  }
+
+  void AddOffset(const Access& access) {
+    if (OffsetNumber(access) < offsets_.size()) return;
+    offsets_.push_back(access.strides);
+    const int64_t gap = layout_.LaneGap(access.strides);
+    if (gap > 1) out_.Index(Gap(access), gap);
+  }
+
+  void PrintTypes() {
+    out_.Line("static constexpr int kLanes = ", layout_.lanes, ";");
+    out_.Line("struct Point {");
+    out_.Line("  int count;");
+    if (pass_.crossed) out_.Line("  Index warp;");
+    for (size_t i = 0; i < offsets_.size(); ++i) out_.Line("  Index at", i, ";");
+    for (size_t i = 0; i < kernel_.inputs.size(); ++i) {
+      const Access& input = kernel_.inputs[i];
+      if (input.slot == Access::kNoSlot) continue;
+      out_.Line("  ", Uniform(input) ? Cat(TypeName(input.dtype)) : PackType(input), " x", i, ";");
+    }
+    out_.Line("};");
+    out_.Line("struct Sums {");
+    ForEachSum([&](size_t i, const FusedKernel::Output& output) {
+      const int lanes = layout_.KeepsLanes() ? layout_.lanes : 1;
+      out_.Line("  ", AccumulatorType(output, lanes), " y", i, ";");
+    });
+    out_.Line("};");
+  }
+
+  template <typename Visitor>
+  void ForEachSum(Visitor visit) const {
+    for (size_t i = 0; i < kernel_.outputs.size(); ++i) {
+      if (pass_.Accumulates(kernel_.outputs[i])) visit(i, kernel_.outputs[i]);
+    }
+  }
+
+  void PrintCoordinates(const std::vector<int>& axes, std::string_view flat) {
+    for (size_t i = axes.size(); i-- > 0;) {
+      out_.Line("  [[maybe_unused]] const Index i", axes[i], " = ",
+                i == 0 ? Cat(flat) : Cat("axis", axes[i], ".Take(", flat, ")"), ";");
+    }
+  }
+
+  // The terms of an offset over these axes, with fields for its strides.
+  std::string OffsetTerms(std::string_view name, const Shape& strides,
+                          const std::vector<int>& axes) {
+    std::string terms;
+    for (int axis : axes) {
+      out_.Index(Cat(name, "_stride", axis), strides[axis]);
+      terms += Cat(" + i", axis, " * ", name, "_stride", axis);
+    }
+    return terms;
+  }
+
+  void PrintFetch() {
+    out_.Line("__forceinline__ void Fetch(Index kept, Index swept, Point& point) const {");
+    const size_t rank = kernel_.extents.size();
+    PrintCoordinates(layout_.kept_axes, "kept");
+    PrintCoordinates(layout_.swept_axes, "swept");
+    std::vector<int> axes(rank);
+    std::iota(axes.begin(), axes.end(), 0);
+    for (size_t i = 0; i < offsets_.size(); ++i) {
+      out_.Line("  point.at", i, " = 0",
+                OffsetTerms(Cat("at", i), layout_.PackStrides(offsets_[i]), axes), ";");
+    }
+    if (layout_.lanes == 1 && !pass_.crossed) {
+      out_.Line("  point.count = 1;");
+    } else {
+      out_.Line("  point.count = counts.At(i", layout_.pack_axis, ");");
+    }
+    if (pass_.crossed) {
+      const auto crossing = std::ranges::find_if(
+          kernel_.outputs, [&](const FusedKernel::Output& output) { return Crosses(output); });
+      axes.pop_back();
+      out_.Line("  point.warp = i", rank - 1, " / kWarpThreads",
+                OffsetTerms("warp", crossing->access.strides, axes), ";");
+      out_.Line("  if (point.count == 0) return;");
+    }
+    PrintLoads();
+    out_.Line("}");
+  }
+
+  // One branch serves all contiguous inputs, so that their loads are in flight together.
+  void PrintLoads() {
+    std::string aligned, whole, by_lane;
+    for (size_t i = 0; i < kernel_.inputs.size(); ++i) {
+      const Access& input = kernel_.inputs[i];
+      if (input.slot == Access::kNoSlot) continue;
+      const std::string address = Cat("in", i, " + ", At(input));
+      const std::string load =
+          Cat("point.x", i, ".Load(", address, ", ", Gap(input), ", point.count);");
+      if (Uniform(input)) {
+        out_.Line("  point.x", i, " = in", i, "[", At(input), "];");
+      } else if (layout_.LaneGap(input.strides) > 1) {
+        out_.Line("  ", load);
+      } else {
+        aligned += Cat(" && point.x", i, ".Aligned(", address, ")");
+        whole += Cat("\n      point.x", i, ".LoadWhole(", address, ");");
+        by_lane += Cat("\n      ", load);
+      }
+    }
+    if (aligned.empty()) return;
+    out_.Line("  if (point.count == kLanes", aligned, ") {", whole);
+    out_.Line("  } else {", by_lane);
+    out_.Line("  }");
+  }
+
+  void PrintUse() {
+    out_.Line("__forceinline__ void Use(const Point& point, Sums& sums) const {");
+    std::string folds, stores, crossings;
+    for (size_t i = 0; i < kernel_.outputs.size(); ++i) {
+      const FusedKernel::Output& output = kernel_.outputs[i];
+      const Access& access = output.access;
+      if (!output.reduces()) {
+        out_.Line("  ", PackType(access), "::Lanes y", i, ";");
+        folds += Cat("\n        y", i, ".lane[j] = v", output.value, ";");
+        stores += Cat("\n      ", PackType(access), "::Store(y", i, ", out", i, " + ", At(access),
+                      ", ", Gap(access), ", point.count);");
+        continue;
+      }
+      folds += Cat("\n        if (j < point.count) ", Crosses(output) ? "y" : "sums.y", i,
+                   ".Add(j, v", output.value, ");");
+      if (!Crosses(output)) continue;
+      out_.Line("  ", AccumulatorType(output, 1), " y", i, ";");
+      crossings += Cat("\n    y", i, ".JoinInWarp(kWarpThreads);",
+                       "\n    if (threadIdx.x % kWarpThreads == 0) y", i, ".Store(out", i,
+                       " + point.warp, 0, 1);");
+    }
+    out_.Line(pass_.crossed ? "  if (point.count > 0) {" : "  {");
+    for (size_t i = 0; i < kernel_.inputs.size(); ++i) {
+      if (kernel_.inputs[i].slot != Access::kNoSlot && !Uniform(kernel_.inputs[i]))
+        out_.Line("    const auto x", i, " = point.x", i, ".Unpack();");
+    }
+    out_.Line("#pragma unroll");
+    out_.Line("    for (int j = 0; j < kLanes; ++j) {");
+    for (size_t i = 0; i < kernel_.code.size(); ++i)
+      out_.Line("      const ", TypeName(kernel_.code[i].dtype), " v", i, " = ", Value(i), ";");
+    out_.Line(folds);
+    out_.Line("    }", stores);
+    out_.Line("  }", crossings);
+    out_.Line("}");
+  }
+
+  std::string Value(size_t index) {
+    const Instruction& instruction = kernel_.code[index];
+    const Primitive op = instruction.op;
+    const std::string_view type = TypeName(instruction.dtype);
+    std::vector<std::string> operands;
+    for (int operand : instruction.operands) operands.push_back(Cat("v", operand));
+    const std::string all = absl::StrJoin(operands, ", ");
+    switch (op) {
+      case Primitive::kLoad:
+        return Uniform(kernel_.inputs[instruction.input]) ? Cat("point.x", instruction.input)
+                                                          : Cat("x", instruction.input, ".lane[j]");
+      case Primitive::kConstant:
+        out_.Field(type, Cat("constant", index), {ConstantWord(instruction)});
+        return Cat("constant", index);
+      case Primitive::kIota: {
+        const Access& input = kernel_.inputs[instruction.input];
+        return Cat(At(input), " + LaneOffset(j, point.count, ", Gap(input), ")");
+      }
+      case Primitive::kCast:
+        return Cat("Convert<", type, ">(", all, ")");
+      case Primitive::kNeg:
+      case Primitive::kAbs:
+      case Primitive::kSqrt:
+        return Cat("EvaluateUnary<", Enumerator(op), ">(", all, ")");
+      case Primitive::kExp:
+      case Primitive::kLog:
+      case Primitive::kTanh:
+        return Cat("std::", PrimitiveName(op), "(", all, ")");
+      case Primitive::kSelect:
+        return Cat(operands[0], " != 0 ? ", operands[1], " : ", operands[2]);
+      case Primitive::kAddN:
+        return Cat("Convert<", type, ">(0.0 + ", absl::StrJoin(operands, " + "), ")");
+      default:
+        if (FailureOf(op, instruction.dtype).empty())
+          return Cat("EvaluateBinary<", Enumerator(op), ">(", all, ")");
+        return Cat("faults.Checked<", Enumerator(op), ">(", all, ", ", out_.AddFault(instruction),
+                   ")");
+    }
+  }
+
+  void PrintTiles() {
+    out_.Line("static constexpr int kUnroll = ", layout_.unroll, ";");
+    out_.Index("swept_packs", layout_.swept_packs);
+    out_.Index("chunk_packs", layout_.chunk_packs);
+    out_.Index("tasks", layout_.tiles * layout_.chunks);
+    out_.Index("groups", layout_.groups);
+    out_.Axis("tiles", layout_.tiles);
+    out_.Axis("depth", layout_.depth);
+    out_.Axis("width", layout_.width);
+  }
+
+  void PrintJoin() {
+    out_.Line("__forceinline__ void Join(const Seat& seat, Sums& sums) const {");
+    ForEachSum([&](size_t i, const FusedKernel::Output&) {
+      out_.Line("  sums.y", i, layout_.width == 1 ? ".JoinRow(seat);" : ".JoinColumn(seat);");
+    });
+    out_.Line("}");
+  }
+
+  void PrintWrite(const MeanCounts& counts) {
+    out_.Line("__forceinline__ void Write(Index kept, Index chunk, Sums& sums) const {");
+    const Shape& strides = pass_.sum_strides;
+    if (!strides.empty()) {
+      PrintCoordinates(layout_.kept_axes, "kept");
+      out_.Index("sum_count", Reach(kernel_.extents, strides) + 1);
+      out_.Index("sum_gap", layout_.LaneGap(strides));
+      out_.Line("  const Index at = chunk * sum_count",
+                OffsetTerms("sum", layout_.PackStrides(strides), layout_.kept_axes), ";");
+      out_.Line("  const int count = ",
+                layout_.KeepsLanes() ? Cat("counts.At(i", layout_.pack_axis, ")") : "1", ";");
+    }
+    ForEachSum([&](size_t i, const FusedKernel::Output& output) {
+      if (output.ending == Primitive::kMean) {
+        const auto count = static_cast<double>(counts.at(output.access.slot));
+        out_.Field("double", Cat("divisor", i), {std::bit_cast<int64_t>(count)});
+        out_.Line("  sums.y", i, ".Divide(divisor", i, ");");
+      }
+      out_.Line("  sums.y", i, ".Store(out", i, " + at, sum_gap, count);");
+    });
+    out_.Line("}");
+  }
+
+  const Pass& pass_;
+  const FusedKernel& kernel_;
+  const Layout& layout_;
+  LaunchWriter out_;
+  std::vector<Shape> offsets_;
+};
+
+}  // namespace
+
+void PrintPass(const Pass& pass, const Layout& layout, const MeanCounts& counts,
+               Lowering& lowering) {
+  PassPrinter(pass, layout, lowering).Print(counts);
+}
+
+}  // namespace fanfold::kernels::cuda

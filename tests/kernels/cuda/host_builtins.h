@@ -1,0 +1,52 @@
+// What NVRTC gives a kernel without any #include, for the host's compiler. HostKernel puts this
+// before the source.
+
+#ifndef FANFOLD_TESTS_KERNELS_CUDA_HOST_BUILTINS_H_
+#define FANFOLD_TESTS_KERNELS_CUDA_HOST_BUILTINS_H_
+
+#include "tests/kernels/cuda/host_thread.h"
+
+#define __global__ __attribute__((used))
+#define __grid_constant__
+#define __launch_bounds__(threads)
+#define __forceinline__ inline
+#define __shared__ static  // One block runs at a time.
+
+static fanfold::kernels::test::HostThread* host_thread;
+
+#define threadIdx host_thread->thread
+#define blockIdx host_thread->block
+#define gridDim host_thread->grid
+
+#define __syncthreads() host_thread->barrier()
+
+template <typename T>
+T __shfl_xor_sync(unsigned mask, T value, unsigned distance) {
+  return __builtin_bit_cast(
+      T, host_thread->shuffle(mask, __builtin_bit_cast(unsigned long, value), distance));
+}
+
+inline unsigned __umulhi(unsigned a, unsigned b) { return static_cast<unsigned long>(a) * b >> 32; }
+
+inline void atomicMax(unsigned* word, unsigned value) {
+  if (*word < value) *word = value;
+}
+
+#define FANFOLD_UNARY(name)                                     \
+  inline float name(float x) { return __builtin_##name##f(x); } \
+  inline double name(double x) { return __builtin_##name(x); }
+#define FANFOLD_BINARY(name)                                                \
+  inline float name(float x, float y) { return __builtin_##name##f(x, y); } \
+  inline double name(double x, double y) { return __builtin_##name(x, y); }
+
+FANFOLD_UNARY(exp)
+FANFOLD_UNARY(fabs)
+FANFOLD_UNARY(floor)
+FANFOLD_UNARY(log)
+FANFOLD_UNARY(sqrt)
+FANFOLD_UNARY(tanh)
+FANFOLD_BINARY(copysign)
+FANFOLD_BINARY(fmod)
+FANFOLD_BINARY(pow)
+
+#endif  // FANFOLD_TESTS_KERNELS_CUDA_HOST_BUILTINS_H_
