@@ -80,6 +80,16 @@ class Tracer {
   std::vector<bool> absent_;
 };
 
+// The term whose memory is a result's. A client may write to that memory during the run, so it is
+// never a term that could also hold unchecked row numbers, or the bounds and strides of indices.
+TermId ResultTerm(Graph& graph, TermId value) {
+  const TermId stored = StorageOf(graph, value);
+  const Term& term = graph[stored];
+  if (term.op == Primitive::kLoad) return graph.Copy(stored);
+  const bool constant = term.op == Primitive::kConstant || term.op == Primitive::kBroadcast;
+  return constant && term.dtype == DType::kInt64 ? graph.Unshared(stored) : stored;
+}
+
 }  // namespace
 
 absl::StatusOr<Plan> Compile(const Program& program, std::span<const Input> inputs,
@@ -100,8 +110,7 @@ absl::StatusOr<Plan> Compile(const Program& program, std::span<const Input> inpu
   Plan plan;
   std::vector<TermId> wanted;
   const auto want = [&](TermId term, int updated_input) {
-    TermId stored = StorageOf(graph, term);
-    if (graph[stored].op == Primitive::kLoad) stored = graph.Copy(stored);
+    const TermId stored = ResultTerm(graph, term);
     wanted.push_back(stored);
     return Result{stored, graph[term].shape, updated_input};
   };

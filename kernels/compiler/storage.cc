@@ -26,12 +26,10 @@ struct Expression {
   bool slow = false;
 };
 
-// Better to store than the views on top of it, which may be far larger. Long chains of views are
-// cut short, so that they too are bounded.
+// Better to store than the views on top of it, which may be far larger.
 TermId BeneathViews(const Graph& graph, const std::vector<bool>& stored, TermId term) {
-  for (int depth = 0; depth < 4 && !stored[term] && IsView(graph[term].op); ++depth)
-    term = graph[term].operands[0];
-  return StorageOf(graph, term);
+  while (!stored[term] && IsView(graph[term].op)) term = graph[term].operands[0];
+  return term;
 }
 
 // Marks what must be stored whatever it costs, and counts each term's uses.

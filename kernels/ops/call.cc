@@ -34,6 +34,12 @@ DType Call::GetDType(std::optional<DType> fallback) const {
   return dtype.value_or(DType::kFloat32);
 }
 
+int64_t Call::RequireSize(std::string_view name) const {
+  const auto size = Require<int64_t>(name);
+  if (size < 0) Fail(name, " must not be negative, but is ", size);
+  return size;
+}
+
 int Call::Axis(int64_t axis, int rank) const {
   if (axis >= -rank && axis < rank) return static_cast<int>(axis < 0 ? axis + rank : axis);
   Fail("axis ", axis, " is out of range for shape ", FormatShape(operands_[0].shape()));

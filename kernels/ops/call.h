@@ -51,6 +51,9 @@ class Call {
   // A `dtype` attribute.
   DType GetDType(std::optional<DType> fallback) const;
 
+  // A required attribute that is the size of an axis.
+  int64_t RequireSize(std::string_view name) const;
+
   // `axis` counted from the front.
   int Axis(int64_t axis, int rank) const;
 

@@ -23,6 +23,8 @@ TermId Graph::Add(Term term) {
   if (std::optional<Shape> values = FoldIntegers(*this, term)) {
     term = {Primitive::kConstant, term.dtype, term.shape, {}, *std::move(values)};
   }
+  if (IsView(term.op) && CountViews(term.operands[0]) == kMostStackedViews)
+    term.operands[0] = Copy(term.operands[0]);
   if (simplify_) {
     // Terms whose hashes collide just stay apart.
     const auto [twin, added] = by_hash_.try_emplace(absl::HashOf(Identity(term)), size());
@@ -40,6 +42,10 @@ TermId Graph::Filled(double value, DType dtype, const Shape& shape) {
 TermId Graph::SkipViews(TermId x) const {
   while (IsView(terms_[x].op)) x = terms_[x].operands[0];
   return x;
+}
+
+int Graph::CountViews(TermId x) const {
+  return IsView(terms_[x].op) ? 1 + CountViews(terms_[x].operands[0]) : 0;
 }
 
 TermId Graph::Input(int index, DType dtype, const Shape& shape) {
@@ -98,6 +104,11 @@ TermId Graph::Cast(TermId x, DType dtype) {
 
 TermId Graph::Copy(TermId x) {
   return Add({Primitive::kCast, terms_[x].dtype, terms_[x].shape, {x}});
+}
+
+TermId Graph::Unshared(TermId x) {
+  terms_.push_back(terms_[x]);
+  return size() - 1;
 }
 
 TermId Graph::AddN(std::span<const TermId> addends) {

@@ -40,6 +40,9 @@ class Graph {
   // Constants of more elements are computed by kernels.
   static constexpr int64_t kLargestFolded = 256;
 
+  // A longer chain of views is broken by a Copy, so that looking through views takes constant time.
+  static constexpr int kMostStackedViews = 8;
+
   // With `simplify`, equal terms are shared and zeros are dropped from sums.
   explicit Graph(bool simplify) : simplify_(simplify) {}
 
@@ -66,6 +69,9 @@ class Graph {
   // A cast that is never simplified away: a term with memory of its own.
   TermId Copy(TermId x);
 
+  // An equal term that nothing else uses.
+  TermId Unshared(TermId x);
+
   // Rounds a float32 intermediate to 16 bits. A sum is rounded straight from its accumulator.
   TermId Narrow(TermId x, DType dtype);
 
@@ -88,6 +94,7 @@ class Graph {
   TermId Add(Term term);
   TermId Filled(double value, DType dtype, const Shape& shape);
   TermId SkipViews(TermId x) const;
+  int CountViews(TermId x) const;
 
   const bool simplify_;
   int origin_ = -1;

@@ -23,11 +23,11 @@ struct Operand {
     kFill,       // A plain number takes the `dtype` attribute.
   };
 
-  Operand(const char* name, Role role = Role::kData)
-      : name(name), role(role) {}  // NOLINT(google-explicit-constructor)
+  // NOLINTNEXTLINE(google-explicit-constructor): the table lists most operands by name alone.
+  Operand(const char* name, Role role = Role::kData) : name(name), role(role) {}
 
-  std::string_view
-      name;  // A last operand is optional if this ends in "?", and repeats if in "...".
+  // A last operand is optional if this ends in "?", and repeats if in "...".
+  std::string_view name;
   Role role;
 };
 

@@ -71,6 +71,9 @@ Value ReshapeFormula(Call& c) {
   Shape shape = given;
   auto* const inferred = std::ranges::find(shape, -1);
   if (inferred != shape.end()) *inferred = 1;
+  if (std::ranges::any_of(shape, [](int64_t size) { return size < 0; })) {
+    return c.Fail("shape ", FormatShape(given), " has a negative size, other than one -1");
+  }
   if (!c.CheckShape(shape)) return c[0];
   const int64_t known = ElementCount(shape);
   if (inferred != shape.end() && known > 0) *inferred = count / known;

@@ -75,7 +75,7 @@ Value SegmentSum(Call& c) {
     return c.Fail("ids of shape ", FormatShape(ids), " must match the first axes of shape ",
                   FormatShape(shape));
   }
-  Shape result = {c.Require<int64_t>("num_segments")};
+  Shape result = {c.RequireSize("num_segments")};
   result.insert(result.end(), shape.begin() + ids.size(), shape.end());
   return ScatterIntoZeros(result, Apply("expand_dims", {c[1]}, {{"axis", int64_t{-1}}}), c[0]);
 }

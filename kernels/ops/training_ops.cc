@@ -104,7 +104,7 @@ Value LogSoftmax(Call& c) {
 }
 
 Value OneHot(Call& c) {
-  const auto depth = c.Require<int64_t>("depth");
+  const int64_t depth = c.RequireSize("depth");
   if (!c.CheckShape({depth})) return c[0];
   if (depth == 0 && ElementCount(c[0].shape()) > 0)
     return c.Fail("an index is out of range: depth is 0");
