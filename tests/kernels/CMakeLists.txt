@@ -1,0 +1,17 @@
+# The references do most of these tests' work, so unlike the tests they are optimized.
+fanfold_library(fanfold_kernel_testing
+  SOURCES support/array.cc support/device.cc support/property.cc support/request.cc support/run.cc
+          reference/elementwise_models.cc reference/model.cc reference/reduction_models.cc
+          reference/shape_models.cc reference/training_models.cc reference/update_models.cc
+  PUBLIC fanfold_compiler
+  PRIVATE fanfold_cpu hwy::hwy rapidcheck GTest::gtest)
+target_compile_options(fanfold_kernel_testing PRIVATE -O1)
+
+fanfold_test(kernels_test
+  SOURCES compiler/errors_test.cc compiler/long_programs_test.cc compiler/memory_test.cc
+          compiler/passes_test.cc compiler/plan_cache_test.cc compiler/random_programs_test.cc
+          core/buffer_pool_test.cc device/layouts_test.cc device/repeatable_test.cc
+          ops/floats_test.cc ops/gradient_rules_test.cc ops/integers_test.cc ops/known_faults_test.cc
+          ops/reference_test.cc ops/tensorflow_shapes_test.cc
+  LIBRARIES fanfold_kernel_testing)
+target_compile_definitions(kernels_test PRIVATE FANFOLD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")

@@ -1,0 +1,22 @@
+// The device under test. The rest of the suite knows it only through these.
+
+#ifndef FANFOLD_TESTS_KERNELS_SUPPORT_DEVICE_H_
+#define FANFOLD_TESTS_KERNELS_SUPPORT_DEVICE_H_
+
+#include <functional>
+#include <memory>
+
+#include "kernels/core/device.h"
+
+namespace fanfold::kernels::test {
+
+// Keep one at a time: the thread limits of CPU devices that live together combine to the lowest.
+std::unique_ptr<Device> MakeTestDevice(int threads = 2);
+
+// Calls `body` once with each of the device's instruction sets that this machine has, best first.
+// Failures inside it name the set.
+void OnEveryTarget(const std::function<void()>& body);
+
+}  // namespace fanfold::kernels::test
+
+#endif  // FANFOLD_TESTS_KERNELS_SUPPORT_DEVICE_H_
