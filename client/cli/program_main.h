@@ -9,6 +9,7 @@
 #include <iostream>
 #include <string>
 
+#include "absl/synchronization/mutex.h"
 #include "base/units.h"
 #include "fanfold/error.h"
 #include "proto/wire/transport.h"
@@ -41,6 +42,8 @@ void AddDuration(CLI::App& app, const std::string& flag, Duration& duration,
 template <typename Body>
 int RunProgram(CLI::App& app, int argc, char** argv, Body body) {
   wire::KeepAllocatorWarm();
+  // Debian builds Abseil with this debugging aid on, which slows each of gRPC's locks.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   try {
     app.set_version_flag("--version", FANFOLD_VERSION);
     app.parse(argc, argv);

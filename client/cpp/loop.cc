@@ -9,9 +9,6 @@ namespace {
 // and sees its server go.
 constexpr auto kIdleAfter = std::chrono::milliseconds(20);
 
-constexpr auto kSpinFor = std::chrono::microseconds(120);
-constexpr int kMostSpinsSkipped = 255;
-
 }  // namespace
 
 gpr_timespec ToTimespec(Clock::time_point time) {
@@ -124,7 +121,10 @@ void Loop::Step(Lock& lock, Clock::time_point deadline) {
   if (!tasks_.empty()) deadline = std::min(deadline, tasks_.begin()->first);
   polling_until_ = deadline;
   lock.unlock();
-  if (!Spin()) HandleNext(ToTimespec(deadline));
+  // With more calls in flight the server has better use for the core.
+  const bool lone_call = expected_.load(std::memory_order_relaxed) == 1;
+  const auto poll = [this] { return HandleNext(gpr_inf_past(GPR_CLOCK_MONOTONIC)); };
+  if (!lone_call || !spinner_.Spin(poll)) HandleNext(ToTimespec(deadline));
   lock.lock();
 }
 
@@ -134,26 +134,6 @@ bool Loop::HandleNext(gpr_timespec deadline) {
   if (queue_.AsyncNext(&tag, &ok, deadline) != grpc::CompletionQueue::GOT_EVENT) return false;
   (*static_cast<Event*>(tag))(ok);
   return true;
-}
-
-// Falling asleep and being woken takes a fifth of a loopback round trip, so the reply to a lone
-// call is polled for. Where replies take longer, or the server needs this core, that fails, and
-// each failure doubles the number of waits that go without.
-bool Loop::Spin() {
-  if (expected_.load(std::memory_order_relaxed) != 1) return false;
-  if (spins_to_skip_ > 0) {
-    --spins_to_skip_;
-    return false;
-  }
-  const gpr_timespec at_once = gpr_inf_past(GPR_CLOCK_MONOTONIC);
-  if (HandleNext(at_once)) return true;
-  for (const Clock::time_point end = Clock::now() + kSpinFor; Clock::now() < end;) {
-    if (!HandleNext(at_once)) continue;
-    spin_penalty_ /= 2;
-    return true;
-  }
-  spins_to_skip_ = spin_penalty_ = std::min(2 * spin_penalty_ + 1, kMostSpinsSkipped);
-  return false;
 }
 
 void Loop::RunDeferred(Lock& lock) {

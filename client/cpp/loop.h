@@ -21,6 +21,7 @@
 #include <vector>
 
 #include "client/cpp/clock.h"
+#include "proto/wire/spinner.h"
 
 namespace fanfold::internal {
 
@@ -86,9 +87,8 @@ class Loop {
   bool HasDriver() const { return driver_.load() != std::thread::id(); }
   bool RunTaskDueBy(Lock& lock, Clock::time_point time);
   void Step(Lock& lock, Clock::time_point deadline);
-  // Each handles at most one event, and returns whether it did.
+  // Returns whether there was an event by the deadline.
   bool HandleNext(gpr_timespec deadline);
-  bool Spin();
   void RunDeferred(Lock& lock);
   void Interrupt();
   void FindSuccessor();
@@ -100,8 +100,7 @@ class Loop {
 
   // The driver's own.
   std::vector<Task> deferred_;
-  int spin_penalty_ = 0;
-  int spins_to_skip_ = 0;
+  wire::Spinner spinner_;
 
   std::mutex mutex_;
   std::multimap<Clock::time_point, std::pair<const void*, Task>> tasks_;
