@@ -20,9 +20,9 @@ fanfold_library(fanfold_services
   PRIVATE nlohmann_json::nlohmann_json prometheus-cpp::pull spdlog::spdlog ZLIB::ZLIB)
 
 fanfold_library(fanfold_rpc
-  SOURCES rpc/inbox.cc rpc/info_request.cc rpc/outbox.cc rpc/placement.cc rpc/region_listener.cc
-          rpc/request.cc rpc/rpc_server.cc rpc/run_request.cc rpc/session.cc rpc/store_request.cc
-          rpc/tensor_codec.cc
+  SOURCES rpc/inbox.cc rpc/info_request.cc rpc/outbox.cc rpc/placement.cc rpc/poller.cc
+          rpc/region_listener.cc rpc/request.cc rpc/rpc_server.cc rpc/run_request.cc
+          rpc/session.cc rpc/store_request.cc rpc/tensor_codec.cc
   PUBLIC fanfold_compiler fanfold_services
   PRIVATE fanfold_health fanfold_wire gRPC::grpc++_reflection)
 

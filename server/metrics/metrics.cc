@@ -146,7 +146,13 @@ absl::StatusOr<int> Metrics::Serve(const std::string& address, const std::string
   return state_->exposer->GetListeningPorts().front();
 }
 
-void Metrics::StopServing() { state_->exposer.reset(); }
+// The HTTP server takes two seconds to stop, so it is emptied and left to end with the process.
+void Metrics::StopServing() {
+  if (state_->exposer == nullptr) return;
+  prometheus::Exposer* exposer = state_->exposer.release();
+  exposer->RemoveCollectable(state_->levels);
+  exposer->RemoveCollectable(state_->registry);
+}
 
 void Metrics::CountRequest(Method method, absl::StatusCode code, Clock::duration time) {
   state_->Requests(method, code).Increment();

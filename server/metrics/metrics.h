@@ -38,7 +38,7 @@ class Metrics {
   Metrics();
   ~Metrics();
 
-  // Serves /metrics at HOST:PORT until StopServing, and returns the port.
+  // Serves /metrics at HOST:PORT, and returns the port. StopServing is for when the process ends.
   absl::StatusOr<int> Serve(const std::string& address, const std::string& device,
                             std::function<Levels()> read_levels);
   void StopServing();

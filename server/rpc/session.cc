@@ -24,7 +24,6 @@ Session::Session(Services& services, std::optional<Method> method)
 }
 
 void Session::Handle(Event::Kind kind, bool ok) {
-  if (kind == Event::Kind::kRead) return OnRead(ok);
   if (kind == Event::Kind::kClosed || (kind == Event::Kind::kWritten && !ok))
     Abandon(absl::CancelledError("the client has gone"));
   absl::MutexLock lock(&mutex_);
@@ -38,7 +37,7 @@ void Session::Handle(Event::Kind kind, bool ok) {
   Advance();
 }
 
-void Session::OnRead(bool ok) {
+int Session::TakeMessage(bool ok) {
   last_read_ = Clock::now();
   bool wanted = false;
   {
@@ -56,11 +55,17 @@ void Session::OnRead(bool ok) {
   }
   frame_.Clear();
   if (!status.ok()) Abandon(status);
-  services_.scheduler.Dispatch();
 
   absl::MutexLock lock(&mutex_);
-  reading_ = corked_ = false;
+  reading_ = false;
   reads_ended_ = !ok || !is_stream;
+  Advance();
+  return std::exchange(calls_taken_, 0);
+}
+
+void Session::Uncork() {
+  absl::MutexLock lock(&mutex_);
+  corked_ = false;
   Advance();
 }
 
@@ -93,6 +98,7 @@ absl::Status Session::Accept(const v1::Call& call, Clock::time_point now,
   const bool limited = timeout.count() > 0 && timeout < std::chrono::years(1);
   const Clock::time_point deadline = limited ? now + timeout : Clock::time_point::max();
   next_deadline_ = std::min(next_deadline_, deadline);
+  ++calls_taken_;
   return inbox_.Accept(call, shared_from_this(), now, deadline);
 }
 
@@ -123,10 +129,10 @@ void Session::Tick(Clock::time_point now) {
 }
 
 void Session::Advance() {
-  if (!open_ || finished_ || corked_) return;
-  if (!writing_ && !outbox_.empty()) Write();
+  if (!open_ || finished_) return;
+  if (!writing_ && !corked_ && !outbox_.empty()) Write();
   const bool drained = services_.draining && is_stream && !reads_ended_;
-  if (!writing_ && (!failure_.ok() || ((reads_ended_ || drained) && inbox_.empty()))) {
+  if (!writing_ && !corked_ && (!failure_.ok() || ((reads_ended_ || drained) && inbox_.empty()))) {
     writing_ = finished_ = true;
     write_started_ = Clock::now();
     stream_.Finish(

@@ -36,6 +36,12 @@ class Session final : public Caller, public std::enable_shared_from_this<Session
   Event& arrived() { return arrived_; }
   std::optional<Method> method() const { return method_; }
 
+  // For kRead. Returns how many calls the message held. Their replies gather until Uncork, which
+  // should follow a Scheduler::Dispatch.
+  int TakeMessage(bool ok);
+  void Uncork();
+
+  // For the other events.
   void Handle(Event::Kind kind, bool ok);
 
   // Expires requests, and ends a session that has stalled or should drain.
@@ -50,7 +56,6 @@ class Session final : public Caller, public std::enable_shared_from_this<Session
   void OnFinished(std::shared_ptr<Request> request) override;
 
  private:
-  void OnRead(bool ok);
   absl::Status TakeStreamFrame(Clock::time_point now);
   absl::Status TakeUnaryFrame(Clock::time_point now);
   absl::Status Accept(const v1::Call& call, Clock::time_point now,
@@ -72,6 +77,7 @@ class Session final : public Caller, public std::enable_shared_from_this<Session
   MessageArena arena_;
   Inbox inbox_;
   Clock::time_point next_deadline_ = Clock::time_point::max();
+  int calls_taken_ = 0;  // From the current message.
   bool awaited_ = true;  // No RPC has arrived yet.
 
   mutable absl::Mutex mutex_;
@@ -79,8 +85,7 @@ class Session final : public Caller, public std::enable_shared_from_this<Session
   bool open_ ABSL_GUARDED_BY(mutex_) = false;  // Between kArrived and kClosed.
   bool reading_ ABSL_GUARDED_BY(mutex_) = false;
   bool writing_ ABSL_GUARDED_BY(mutex_) = false;
-  bool corked_ ABSL_GUARDED_BY(mutex_) =
-      false;  // A message is being taken, and its replies gather.
+  bool corked_ ABSL_GUARDED_BY(mutex_) = false;
   bool reads_ended_ ABSL_GUARDED_BY(mutex_) = false;
   bool finished_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);

@@ -33,11 +33,7 @@ Scheduler::Scheduler(kernels::Device& device, Metrics& metrics, Limits limits)
 
 Scheduler::~Scheduler() {
   StopDelaying();
-  absl::MutexLock lock(&mutex_);
-  const auto idle = [this] {
-    return std::ranges::all_of(lanes_, [](const Lane& lane) { return lane.running == 0; });
-  };
-  mutex_.Await(absl::Condition(&idle));
+  while (!idle()) std::this_thread::yield();
 }
 
 absl::Status Scheduler::QueueFull() const {
@@ -190,20 +186,18 @@ void Scheduler::Launch(size_t lane, Jobs jobs) {
     }
     if (lane > 0) OnBatchEnded(lane);
   };
-  lane == 0 ? device_.Join(std::move(batch)) : device_.Submit(std::move(batch));
+  if (lane == 0) return device_.Join(std::move(batch));
+  ++running_;
+  device_.Submit(std::move(batch));
 }
 
 void Scheduler::OnBatchEnded(size_t lane) {
   {
     absl::MutexLock lock(&mutex_);
     --lanes_[lane].running;
-    // Otherwise the destructor may be waiting for just this.
-    if (lanes_[lane].turns.empty()) return;
-    ++lanes_[0].running;
   }
   Dispatch();
-  absl::MutexLock lock(&mutex_);
-  --lanes_[0].running;
+  --running_;
 }
 
 void Scheduler::StopDelaying() {

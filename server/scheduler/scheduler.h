@@ -91,6 +91,9 @@ class Scheduler {
   const Limits& limits() const { return limits_; }
   int depth() const { return depth_; }
 
+  // Whether the device has none of its batches.
+  bool idle() const { return running_ == 0; }
+
  private:
   using Jobs = std::vector<std::shared_ptr<Job>>;
 
@@ -113,6 +116,7 @@ class Scheduler {
   const Limits limits_;
   const int batches_per_lane_;
   std::atomic<int> depth_ = 0;
+  std::atomic<int> running_ = 0;  // Submitted batches, until their last use of the scheduler.
 
   absl::Mutex mutex_;
   std::array<Lane, kLanes> lanes_ ABSL_GUARDED_BY(mutex_);

@@ -132,7 +132,10 @@ absl::Status WriteCheckpoint(const std::filesystem::path& path, const Snapshot& 
       std::ranges::all_of(
           order, [&](const kernels::Tensor* t) { return write(t->data.get(), t->byte_count()); }) &&
       fflush(file.get()) == 0 && fsync(fileno(file.get())) == 0;
-  return written ? absl::OkStatus() : absl::ErrnoToStatus(errno, "cannot write " + path.string());
+  if (written) return absl::OkStatus();
+  const absl::Status failure = absl::ErrnoToStatus(errno, "cannot write " + path.string());
+  // Abseil's code for a file over its size limit means something else to clients.
+  return absl::IsOutOfRange(failure) ? absl::ResourceExhaustedError(failure.message()) : failure;
 }
 
 absl::StatusOr<Snapshot> ReadCheckpoint(const std::filesystem::path& path,

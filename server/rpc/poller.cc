@@ -1,0 +1,119 @@
+#include "server/rpc/poller.h"
+
+#include "base/status.h"
+
+namespace fanfold::server {
+namespace {
+
+constexpr std::chrono::milliseconds kLongestTick{100};
+constexpr std::chrono::milliseconds kShortestTick{1};
+
+// Gathering more would save little, and leave clients idle while their replies are held.
+constexpr int kMostGathered = 24;
+
+}  // namespace
+
+RuntimeService::RuntimeService() {
+  for (std::string_view method : kMethodNames) Add(method);
+  Add("Stream");
+}
+
+void RuntimeService::Add(std::string_view method) {
+  const std::string& path = paths_.emplace_back(base::Cat("/fanfold.v1.Runtime/", method));
+  AddMethod(new grpc::internal::RpcServiceMethod(
+      path.c_str(), grpc::internal::RpcMethod::BIDI_STREAMING, nullptr));
+  MarkMethodRaw(static_cast<int>(paths_.size()) - 1);
+}
+
+void RuntimeService::Await(Session& session, grpc::ServerCompletionQueue& queue) {
+  const std::optional<Method> method = session.method();
+  const int index = method ? static_cast<int>(*method) : static_cast<int>(kMethodNames.size());
+  RequestAsyncBidiStreaming(index, &session.context(), &session.stream(), &queue, &queue,
+                            &session.arrived());
+}
+
+Poller::~Poller() {
+  queue_->Shutdown();
+  void* tag = nullptr;
+  for (bool ok = false; queue_->Next(&tag, &ok);) {
+  }
+}
+
+void Poller::Start() {
+  for (size_t method = 0; method < kMethodNames.size(); ++method)
+    Await(static_cast<Method>(method));
+  Await(std::nullopt);
+  thread_ = std::thread([this] { Poll(); });
+}
+
+void Poller::Await(std::optional<Method> method) {
+  const auto session = std::make_shared<Session>(services_, method);
+  sessions_[session.get()] = session;
+  service_.Await(*session, *queue_);
+}
+
+void Poller::Poll() {
+  const int most = std::min(kMostGathered, services_.scheduler.limits().max_batch_size);
+  const auto poll = [this] { return HandleNext(gpr_inf_past(GPR_CLOCK_MONOTONIC)); };
+  while (!sessions_.empty()) {
+    const Clock::time_point now = Clock::now();
+    if (now >= next_tick_) Tick(now);
+    // While kernels run, they have a better use for the core.
+    if (!services_.scheduler.idle() || !spinner_.Spin(poll)) {
+      const std::chrono::nanoseconds wait = next_tick_ - now;
+      HandleNext(gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
+                              gpr_time_from_nanos(wait.count(), GPR_TIMESPAN)));
+    }
+    while (gathered_ > 0 && gathered_ < most && poll()) {
+    }
+    Flush();
+  }
+}
+
+bool Poller::HandleNext(gpr_timespec deadline) {
+  void* tag = nullptr;
+  bool ok = false;
+  if (queue_->AsyncNext(&tag, &ok, deadline) != grpc::CompletionQueue::GOT_EVENT) return false;
+  const auto [session, kind] = *static_cast<Session::Event*>(tag);
+  if (kind == Session::Event::Kind::kRead) {
+    corked_.push_back(session->shared_from_this());
+    // A chunk took long enough that nothing should wait for another.
+    const int calls = session->TakeMessage(ok);
+    gathered_ += calls > 0 ? calls : kMostGathered;
+    next_tick_ =
+        std::min(next_tick_, std::max(session->next_deadline(), last_tick_ + kShortestTick));
+    return true;
+  }
+  if (kind == Session::Event::Kind::kArrived && ok) {
+    ++rpcs_;
+    Await(session->method());
+  }
+  if (kind == Session::Event::Kind::kClosed) --rpcs_;
+  session->Handle(kind, ok);
+  if (session->ended()) sessions_.erase(session);
+  return true;
+}
+
+void Poller::Flush() {
+  services_.scheduler.Dispatch();
+  for (const std::shared_ptr<Session>& session : corked_) {
+    session->Uncork();
+    if (session->ended()) sessions_.erase(session.get());
+  }
+  corked_.clear();
+  gathered_ = 0;
+}
+
+void Poller::Tick(Clock::time_point now) {
+  Clock::time_point next = now + (services_.draining ? kShortestTick : kLongestTick);
+  absl::erase_if(sessions_, [&](const auto& entry) {
+    entry.first->Tick(now);
+    next = std::min(next, entry.first->next_deadline());
+    return entry.first->ended();
+  });
+  last_tick_ = now;
+  next_tick_ = std::max(next, now + kShortestTick);
+  services_.scheduler.Dispatch();
+}
+
+}  // namespace fanfold::server

@@ -1,0 +1,74 @@
+// One completion queue, its thread and its sessions.
+//
+// gRPC's callback API is not used: in 1.51 it starts polling threads of its own, which cost each
+// message a thread switch, and sleep for 100 ms after an idle second.
+
+#ifndef FANFOLD_SERVER_RPC_POLLER_H_
+#define FANFOLD_SERVER_RPC_POLLER_H_
+
+#include <grpcpp/impl/service_type.h>
+
+#include <list>
+#include <thread>
+
+#include "proto/wire/spinner.h"
+#include "server/rpc/session.h"
+
+namespace fanfold::server {
+
+// Every method is taken as a stream of raw frames; on the wire a unary call is one.
+class RuntimeService final : public grpc::Service {
+ public:
+  RuntimeService();
+
+  // Asks for the next RPC of the session's method.
+  void Await(Session& session, grpc::ServerCompletionQueue& queue);
+
+ private:
+  void Add(std::string_view method);
+
+  std::list<std::string> paths_;
+};
+
+// Takes the messages that have already arrived, from any connection, and only then dispatches and
+// answers. So requests that arrive together share a batch and a reply, and none waits for company.
+class Poller {
+ public:
+  Poller(std::unique_ptr<grpc::ServerCompletionQueue> queue, RuntimeService& service,
+         Services& services)
+      : queue_(std::move(queue)), service_(service), services_(services) {}
+
+  // After the server has shut down.
+  ~Poller();
+
+  void Start();
+
+  // The thread ends when the server has shut down and the last session has ended.
+  void Join() { thread_.join(); }
+
+  int rpcs() const { return rpcs_; }
+
+ private:
+  void Await(std::optional<Method> method);
+  void Poll();
+
+  // Returns whether there was an event by the deadline.
+  bool HandleNext(gpr_timespec deadline);
+  void Flush();
+  void Tick(Clock::time_point now);
+
+  const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  RuntimeService& service_;
+  Services& services_;
+  absl::flat_hash_map<Session*, std::shared_ptr<Session>> sessions_;
+  std::vector<std::shared_ptr<Session>> corked_;
+  int64_t gathered_ = 0;  // Calls since the last Flush.
+  Clock::time_point last_tick_, next_tick_;
+  wire::Spinner spinner_;
+  std::atomic<int> rpcs_ = 0;
+  std::thread thread_;
+};
+
+}  // namespace fanfold::server
+
+#endif  // FANFOLD_SERVER_RPC_POLLER_H_

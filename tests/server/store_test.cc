@@ -1,0 +1,91 @@
+#include "server/store/store.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <list>
+
+namespace fanfold::server {
+namespace {
+
+class StoreTest : public testing::Test {
+ protected:
+  // Each letter is a name to read, or in upper case to write.
+  Store::Transaction& Begin(const std::string& names) {
+    Store::Transaction& transaction = transactions_.emplace_back();
+    for (char name : names)
+      transaction.Add({"", {static_cast<char>(std::tolower(name))}}).writes =
+          std::isupper(name) != 0;
+    transaction.on_granted = [this, names] { granted_.push_back(names); };
+    store_.Begin(transaction);
+    return transaction;
+  }
+
+  void Write(Store::Transaction& transaction) {
+    for (auto& [key, claim] : transaction.claims)
+      claim.replacement = *pool_.AllocateTensor(DType::kInt8, {1});
+    ASSERT_TRUE(store_.Commit(transaction).ok());
+  }
+
+  static uint64_t VersionOf(Store::Transaction& transaction, const char* name) {
+    return transaction.claims.at({"", name}).resident.version;
+  }
+
+  kernels::BufferPool pool_{1 << 20};
+  Store store_{pool_};
+  std::list<Store::Transaction> transactions_;
+  std::vector<std::string> granted_;
+};
+
+TEST_F(StoreTest, AReaderSeesAllOfAnEarlierWriteAndHoldsUpNoLaterOne) {
+  Store::Transaction& writer = Begin("AB");
+  Store::Transaction& reader = Begin("ab");
+  Begin("B");
+  Begin("c");
+  EXPECT_THAT(granted_, testing::ElementsAre("AB", "c"));
+  Write(writer);
+  EXPECT_THAT(granted_, testing::ElementsAre("AB", "c", "ab", "B"));
+  for (const char* name : {"a", "b"}) {
+    EXPECT_NE(VersionOf(reader, name), 0);
+    EXPECT_EQ(VersionOf(reader, name), VersionOf(writer, name));
+  }
+}
+
+TEST_F(StoreTest, WithdrawingFreesThoseBehind) {
+  Store::Transaction& holder = Begin("A");
+  Store::Transaction& waiter = Begin("AB");
+  Begin("B");
+  EXPECT_FALSE(store_.Withdraw(holder));
+  EXPECT_TRUE(store_.Withdraw(waiter));
+  EXPECT_THAT(granted_, testing::ElementsAre("A", "B"));
+}
+
+TEST_F(StoreTest, AnAbortChangesNothing) {
+  Store::Transaction& first = Begin("A");
+  Write(first);
+  Store::Transaction& aborted = Begin("A");
+  aborted.claims.begin()->second.erase = true;
+  store_.Abort(aborted);
+  EXPECT_EQ(VersionOf(Begin("a"), "a"), VersionOf(first, "a"));
+  EXPECT_EQ(store_.totals().tensors, 1);
+}
+
+TEST_F(StoreTest, ALongLineThatEndsAtOnceIsNoRecursion) {
+  Store::Transaction& holder = Begin("A");
+  int depth = 0;
+  int deepest = 0;
+  for (int i = 0; i < 100; ++i) {
+    Store::Transaction& next = Begin("A");
+    next.on_granted = [&] {
+      deepest = std::max(deepest, ++depth);
+      Write(next);
+      --depth;
+    };
+  }
+  Write(holder);
+  EXPECT_EQ(deepest, 1);
+  EXPECT_EQ(store_.totals().generation, 101);
+}
+
+}  // namespace
+}  // namespace fanfold::server
