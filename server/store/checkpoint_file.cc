@@ -135,7 +135,10 @@ absl::Status WriteCheckpoint(const std::filesystem::path& path, const Snapshot& 
     return fwrite(data, 1, bytes, file.get()) == bytes;
   };
   const auto check = [&](bool written) {
-    return written ? absl::OkStatus() : absl::ErrnoToStatus(errno, "cannot write " + path.string());
+    if (written) return absl::OkStatus();
+    const absl::Status failure = absl::ErrnoToStatus(errno, "cannot write " + path.string());
+    // Abseil's code for a file over its size limit means something else to clients.
+    return absl::IsOutOfRange(failure) ? absl::ResourceExhaustedError(failure.message()) : failure;
   };
   FANFOLD_RETURN_IF_ERROR(
       check(file && write(&length, sizeof(length)) && write(text.data(), length)));
