@@ -6,3 +6,12 @@ target_compile_definitions(fanfold_host_kernel PRIVATE
   FANFOLD_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
   FANFOLD_HOST_COMPILER="${CMAKE_CXX_COMPILER}"
   FANFOLD_HOST_KERNEL_DIR="${CMAKE_CURRENT_BINARY_DIR}/host_kernels")
+
+# Only the tests of NVRTC need the toolkit.
+fanfold_test(cuda_codegen_test
+  SOURCES host_kernel_test.cc lower_test.cc skeletons_test.cc
+  LIBRARIES fanfold_host_kernel fanfold_kernel_testing)
+if(TARGET fanfold_cuda_nvrtc)
+  target_sources(cuda_codegen_test PRIVATE cubin_cache_test.cc nvrtc_test.cc)
+  target_link_libraries(cuda_codegen_test PRIVATE fanfold_cuda_nvrtc)
+endif()
