@@ -1,8 +1,5 @@
 fanfold_library(fanfold_cuda_loader SOURCES load.cc PUBLIC fanfold_core PRIVATE ${CMAKE_DL_LIBS})
 
-if(NOT EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/codegen/CMakeLists.txt) # TEMP
-  return() # TEMP
-endif() # TEMP
 add_subdirectory(codegen)
 
 if(NOT TARGET CUDA::cuda_driver OR NOT TARGET CUDA::cublas OR NOT TARGET CUDA::nvrtc)

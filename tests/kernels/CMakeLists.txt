@@ -3,7 +3,7 @@ fanfold_library(fanfold_kernel_testing
   SOURCES support/array.cc support/device.cc support/property.cc support/request.cc support/run.cc
           reference/elementwise_models.cc reference/model.cc reference/reduction_models.cc
           reference/shape_models.cc reference/training_models.cc reference/update_models.cc
-  PUBLIC fanfold_compiler
+  PUBLIC fanfold_compiler fanfold_cuda_loader
   PRIVATE fanfold_cpu hwy::hwy rapidcheck GTest::gtest)
 target_compile_options(fanfold_kernel_testing PRIVATE -O1)
 
@@ -15,3 +15,6 @@ fanfold_test(kernels_test
           ops/reference_test.cc ops/tensorflow_shapes_test.cc
   LIBRARIES fanfold_kernel_testing)
 target_compile_definitions(kernels_test PRIVATE FANFOLD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+
+add_subdirectory(cuda)
+add_subdirectory(cuda_device)

@@ -2,6 +2,9 @@
 //
 //   fanfold-kernel-bench --workloads=FILE [--data=DIR] [--threads=N] [Google Benchmark's flags]
 //
+// With --device=cuda, inputs and results lie on the card, and median_us is the kernels' time
+// between CUDA events.
+//
 // With --data, inputs come from DIR/WORKLOAD.INPUT.bin and results go to DIR/WORKLOAD.OUTPUT.out.
 
 #include <benchmark/benchmark.h>
@@ -19,6 +22,7 @@
 #include "kernels/core/invocation.h"
 #include "kernels/core/scalar.h"
 #include "kernels/cpu/cpu_device.h"
+#include "kernels/cuda/cuda_device.h"
 
 namespace fanfold::kernels {
 namespace {
@@ -77,8 +81,17 @@ Input InputOf(const json& given, const std::string& prefix, BufferPool& pool) {
           given.value("resident", false) ? Input::Kind::kResident : Input::Kind::kTensor, name};
 }
 
+void MoveToDevice(Tensor& tensor, DeviceMemory& memory) {
+  Buffer moved = ValueOf(memory.Allocate(tensor.byte_count()));
+  const absl::Status status = memory.Upload(tensor.bytes(), moved.get());
+  if (!status.ok()) throw std::runtime_error(status.ToString());
+  tensor.data = std::move(moved);
+}
+
+// Unless `fetch`, results stay in the device's own memory if it has any.
 Invocation RunOnce(Device& device, const std::shared_ptr<const Executable>& executable,
-                   const Program& program, std::span<const Input> inputs, BufferPool& pool) {
+                   const Program& program, std::span<const Input> inputs, BufferPool& pool,
+                   bool fetch) {
   Invocation invocation(executable);
   for (const Result& update : executable->plan.updates) {
     if (std::ranges::count(executable->plan.slots[update.slot].may_overwrite,
@@ -86,7 +99,16 @@ Invocation RunOnce(Device& device, const std::shared_ptr<const Executable>& exec
       invocation.Place(update.slot, inputs[update.updated_input].tensor.data);
     }
   }
+  const bool keep = !fetch && executable->in_device_memory;
+  for (int i = 0; keep && i < executable->plan.slots.size(); ++i) {
+    const Slot& slot = executable->plan.slots[i];
+    if (slot.kind == Slot::Kind::kResult && !invocation.placed(i))
+      invocation.Place(i, ValueOf(device.memory()->Allocate(slot.bytes())));
+  }
   absl::Status status = invocation.Bind(program, inputs, pool);
+  for (size_t i = 0; keep && status.ok() && i < executable->plan.slots.size(); ++i) {
+    if (invocation.launch().device_slots[i] != nullptr) invocation.launch().slots[i] = nullptr;
+  }
   if (status.ok()) {
     std::atomic<bool> done = false;
     device.Join({executable, {&invocation.launch()}, [&] { done = true; }});
@@ -106,21 +128,27 @@ void Measure(benchmark::State& state, const json& workload, const std::string& d
   std::vector<Input> inputs;
   for (const json& input : workload["inputs"]) inputs.push_back(InputOf(input, prefix, pool));
   const auto executable = device.Prepare(ValueOf(Compile(program, inputs)));
+  DeviceMemory* const memory = device.memory();
+  for (Input& input : inputs) {
+    if (memory != nullptr) MoveToDevice(input.tensor, *memory);
+  }
   {
-    const Invocation first = RunOnce(device, executable, program, inputs, pool);
+    const Invocation first = RunOnce(device, executable, program, inputs, pool, /*fetch=*/true);
     for (size_t i = 0; i < program.outputs.size() && !prefix.empty(); ++i) {
       const Tensor output = first.tensor(first.plan().outputs[i]);
       std::ofstream(prefix + program.outputs[i] + ".out", std::ios::binary)
           .write(reinterpret_cast<const char*>(output.data.get()), output.byte_count());
     }
   }
+  const auto now = [&] {
+    const std::chrono::duration<double> host = std::chrono::steady_clock::now().time_since_epoch();
+    return memory != nullptr ? memory->usage().compute_seconds : host.count();
+  };
   std::vector<double> micros;
   for ([[maybe_unused]] auto iteration : state) {
-    const auto start = std::chrono::steady_clock::now();
-    RunOnce(device, executable, program, inputs, pool);
-    micros.push_back(
-        std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
-            .count());
+    const double start = now();
+    RunOnce(device, executable, program, inputs, pool, /*fetch=*/false);
+    micros.push_back(1e6 * (now() - start));
   }
   std::ranges::sort(micros);
   state.counters["median_us"] = micros[micros.size() / 2];
@@ -134,6 +162,7 @@ int Main(int argc, char** argv) {
   std::map<std::string, std::string> flags = {
       {"--workloads", ""},
       {"--data", ""},
+      {"--device", "cpu"},
       {"--threads", std::to_string(std::thread::hardware_concurrency())}};
   for (const std::string flag : std::span(argv + 1, argc - 1)) {
     const size_t equals = flag.find('=');
@@ -144,7 +173,11 @@ int Main(int argc, char** argv) {
   if (!file)
     throw std::runtime_error(
         "--workloads must name a file such as tests/bench/kernels/workloads.json");
-  const std::unique_ptr<Device> device = MakeCpuDevice(std::stoi(flags["--threads"]));
+  if (flags["--device"] != "cpu" && flags["--device"] != "cuda")
+    throw std::runtime_error("--device must be cpu or cuda");
+  const std::unique_ptr<Device> device = flags["--device"] == "cuda"
+                                             ? ValueOf(LoadCudaDevice({}))
+                                             : MakeCpuDevice(std::stoi(flags["--threads"]));
   benchmark::AddCustomContext("instruction_set", device->Describe().instruction_set);
   for (const json& workload : json::parse(file)) {
     const auto measure = [workload, &flags, &device](benchmark::State& state) {

@@ -10,6 +10,10 @@
 
 namespace fanfold::kernels::test {
 
+// Whether the environment variable FANFOLD_TEST_DEVICE is `cuda`, or `cuda-or-skip`, under which a
+// machine with no card exits with 77. Otherwise the CPU is tested.
+bool TestsCuda();
+
 // Keep one at a time: the thread limits of CPU devices that live together combine to the lowest.
 std::unique_ptr<Device> MakeTestDevice(int threads = 2);
 

@@ -60,6 +60,9 @@ struct RunOptions {
 
   // The run is the last of a submitted batch of this many, if not 1. The others have zeroed inputs.
   int batch = 1;
+
+  // If not the device under test.
+  std::shared_ptr<Device> device;
 };
 
 struct Outcome {

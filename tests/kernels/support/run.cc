@@ -82,7 +82,7 @@ class WatchedRun {
       if (plan.slots[i].kind == Slot::Kind::kResult) invocation_.Place(i, MemoryFor(plan.slots[i]));
     }
     FANFOLD_RETURN_IF_ERROR(invocation_.Bind(request_.program, inputs_, pool));
-    PoisonWorkspace();
+    if (!invocation_.executable()->in_device_memory) PoisonWorkspace();
     return absl::OkStatus();
   }
 
@@ -151,7 +151,8 @@ absl::StatusOr<Outcome> TryRun(const Request& request, const RunOptions& options
   FANFOLD_ASSIGN_OR_RETURN(Plan plan, Compile(request.program, request.inputs, {options.optimize}));
   BufferPool pool(int64_t{4} << 30);
   absl::Notification done;
-  const std::unique_ptr<Device> device = MakeTestDevice(options.threads);
+  const std::shared_ptr<Device> device =
+      options.device ? options.device : MakeTestDevice(options.threads);
   Batch batch{device->Prepare(std::move(plan)), {}, [&] { done.Notify(); }};
   std::deque<WatchedRun> runs;
   for (int i = 1; i <= options.batch; ++i) {

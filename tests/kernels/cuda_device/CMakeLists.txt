@@ -1,0 +1,34 @@
+# Without the toolkit or a card, the tests that need one are listed as skipped.
+if(NOT TARGET fanfold_cuda)
+  add_test(NAME cuda_needs_the_toolkit COMMAND sh -c "exit 77")
+  set_tests_properties(cuda_needs_the_toolkit PROPERTIES SKIP_RETURN_CODE 77)
+  return()
+endif()
+
+# One library under the names of three, which LD_LIBRARY_PATH puts in place of the real ones.
+set(fake_dir ${PROJECT_BINARY_DIR}/tests/fake-cuda)
+configure_file(fake/versions.map.in versions.map @ONLY)
+add_library(fanfold_fake_cuda MODULE fake/card.cc fake/cublas.cc fake/driver.cc fake/nvrtc.cc)
+target_link_libraries(fanfold_fake_cuda PRIVATE fanfold_host_kernel fanfold_core CUDA::toolkit)
+target_compile_options(fanfold_fake_cuda PRIVATE -O1)
+target_link_options(fanfold_fake_cuda PRIVATE LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/versions.map)
+set_target_properties(fanfold_fake_cuda PROPERTIES
+  OUTPUT_NAME cuda SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY ${fake_dir})
+file(MAKE_DIRECTORY ${fake_dir})
+foreach(name cublas nvrtc)
+  file(CREATE_LINK libcuda.so.1 ${fake_dir}/lib${name}.so.${CUDAToolkit_VERSION_MAJOR} SYMBOLIC)
+endforeach()
+
+fanfold_test(cuda_device_test SOURCES device_test.cc driver_test.cc LIBRARIES fanfold_kernel_testing)
+add_dependencies(cuda_device_test fanfold_cuda fanfold_fake_cuda)
+add_test(NAME cuda_conformance_test COMMAND kernels_test)
+set(simulated LD_LIBRARY_PATH=${fake_dir} XDG_CACHE_HOME=${fake_dir}/cache)
+set_tests_properties(cuda_device_test PROPERTIES ENVIRONMENT "${simulated}")
+# Each new kernel is compiled for the host, so the properties draw a share of their usual cases.
+set_tests_properties(cuda_conformance_test PROPERTIES TIMEOUT 600
+  ENVIRONMENT "${simulated};FANFOLD_TEST_DEVICE=cuda;RC_PARAMS=seed=1 max_success=2")
+
+add_test(NAME card_device_test COMMAND cuda_device_test --gtest_filter=Cuda.*)
+add_test(NAME card_conformance_test COMMAND kernels_test)
+set_tests_properties(card_device_test card_conformance_test PROPERTIES SKIP_RETURN_CODE 77
+  TIMEOUT 1800 ENVIRONMENT "FANFOLD_TEST_DEVICE=cuda-or-skip;RC_PARAMS=seed=1 max_success=10")
