@@ -5,7 +5,10 @@ include(CMakePackageConfigHelpers)
 install(TARGETS fanfold_cli fanfold-load)
 if(TARGET fanfold-server)
   file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
-  set_target_properties(fanfold-server PROPERTIES INSTALL_RPATH $ORIGIN/${bin_to_lib})
+  # Where the CUDA module is, built and installed. A path for the build alone would be padded with
+  # an empty entry, which means the working directory.
+  set_target_properties(fanfold-server PROPERTIES
+    INSTALL_RPATH "$ORIGIN/../lib;$ORIGIN/${bin_to_lib}" BUILD_WITH_INSTALL_RPATH ON)
   install(TARGETS fanfold-server)
 endif()
 if(TARGET fanfold_cuda)

@@ -11,6 +11,8 @@ function(fanfold_test name)
     ENVIRONMENT "FANFOLD_BIN_DIR=${PROJECT_BINARY_DIR}/bin;RC_PARAMS=seed=1")
 endfunction()
 
+set(CMAKE_BUILD_RPATH ${PROJECT_BINARY_DIR}/lib)  # Where the CUDA module is.
+
 add_subdirectory(bench/serving)
 add_subdirectory(bench/bandwidth)
 add_subdirectory(support)

@@ -16,5 +16,5 @@ target_link_libraries(fanfold_cuda PRIVATE
 target_link_options(fanfold_cuda PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined LINKER:--as-needed)
 set_target_properties(fanfold_cuda PROPERTIES
   CXX_VISIBILITY_PRESET hidden
-  INSTALL_RPATH ${CUDAToolkit_LIBRARY_DIR}
+  INSTALL_RPATH ${CUDAToolkit_LIBRARY_DIR} BUILD_WITH_INSTALL_RPATH ON
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)

@@ -43,7 +43,8 @@ TEST_F(Cuda, AnUpdateStaysOnTheCardAndCanBeAnOutputToo) {
 TEST_F(Cuda, ARunThatFailsLeavesItsResidentTensor) {
   Request r;
   const Name w = r.Resident(List(kF32, {1, 2}));
-  const Name rows = r.Op("gather", {r.Given(List(kF32, {5, 6})), r.Given(List(kI64, {0, 2}))});
+  const Name rows =
+      r.Op("gather_nd", {r.Given(List(kF32, {5, 6})), r.Given(Shaped(kI64, {2, 1}, {0, 2}))});
   r.OpWithResults(0, "assign", {w, r.Op("add", {w, rows})});
   Job& job = RunAlone(r);
   ASSERT_EQ(job.invocation.tensor(job.invocation.plan().updates[0]).data,

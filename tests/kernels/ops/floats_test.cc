@@ -265,7 +265,7 @@ void ExpectLikeLibm(const char* op, Number (*function)(Number), Number ulps) {
   }
 }
 
-TEST(Libm, Exp) { ExpectLikeLibm("exp", expl, 1.5); }
+TEST(Libm, Exp) { ExpectLikeLibm("exp", expl, TestsCuda() ? 2.5 : 1.5); }
 TEST(Libm, Log) { ExpectLikeLibm("log", logl, 4); }
 TEST(Libm, Tanh) { ExpectLikeLibm("tanh", tanhl, 4); }
 TEST(Libm, Sqrt) { ExpectLikeLibm("sqrt", sqrtl, 0.501); }

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "tests/kernels/reference/model.h"
+#include "tests/kernels/support/device.h"
 
 namespace fanfold::kernels::test {
 namespace {
@@ -58,12 +59,17 @@ void RestrictToDomain(const std::string& op, const Draw& draw, Arrays& operands)
   }
 }
 
-// In ulps of float32 or float64.
+// In ulps of float32 or float64. CUDA documents wider bounds for pow and exp, from the rounded
+// result.
 Tolerance ToleranceOf(const std::string& op, DType dtype) {
-  static const std::map<std::string, Number> kUlps = {
-      {"pow", 1},   {"floor_div", 2}, {"squared_difference", 3},
-      {"rsqrt", 2}, {"exp", 2},       {"log", 4},
-      {"tanh", 5},  {"sigmoid", 4}};
+  static const std::map<std::string, Number> kUlps = {{"pow", TestsCuda() ? 4.5 : 1},
+                                                      {"floor_div", 2},
+                                                      {"squared_difference", 3},
+                                                      {"rsqrt", 2},
+                                                      {"exp", TestsCuda() ? 2.5 : 2},
+                                                      {"log", 4},
+                                                      {"tanh", 5},
+                                                      {"sigmoid", 4}};
   if (!kUlps.contains(op)) return {};
   // Where a sigmoid is subnormal, exp(-x) overflows and it gives 0.
   const Number smallest = op == "sigmoid" ? Ulp(dtype, 0) / Ulp(dtype, 1) : 0;
