@@ -84,7 +84,8 @@ class GridPlanner {
                     RunLength(grid) >= std::min<int64_t>(RunLength(grid_), 256);
            });
     Shrink(accumulators, kFewAccumulators, [&](const Grid& grid) {
-      return PartialShare(grid) <= PartialShare(grid_) && RunLength(grid) >= 2048;
+      return PartialShare(grid) <= PartialShare(grid_) && RunLength(grid) >= 2048 &&
+             ElementCount(grid.box) >= 4 * kSmallestBox;
     });
     grid_.economical = PartialShare(grid_) <= kPartialShare &&
                        grid_.tasks() >= std::min<int64_t>(total / kLargestBox, 4);

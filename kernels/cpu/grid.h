@@ -12,7 +12,7 @@
 namespace fanfold::kernels::cpu {
 
 // A tile is `chunk` steps along the axis `cut`, with all of each later axis: [N,3] has tiles of
-// [96,3], and [N,1024] has tiles of [256].
+// [192,3], and [N,1024] has tiles of [512].
 struct Tiling {
   int64_t size() const { return chunk * inner; }
 

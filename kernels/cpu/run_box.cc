@@ -163,10 +163,20 @@ class BoxRunner {
       }
     }
     for (const TileProgram::Reduction& r : program_.reductions) {
-      if (r.unstack != nullptr)
-        r.unstack(workspace_ + r.stack_offset, stacked, r.runs, {}, At(r.operand));
+      if (r.unstack != nullptr) Unstack(r, std::min(extent, tiling_.chunk));
     }
     return true;
+  }
+
+  // Halving first leaves few of the short runs, which are slow.
+  void Unstack(const TileProgram::Reduction& r, int64_t steps) {
+    std::byte* stack = workspace_ + r.stack_offset;
+    while (steps > 1) {
+      const int64_t half = steps / 2;
+      steps -= half;
+      r.unstack(stack + steps * tiling_.inner * 8, half * tiling_.inner, Contiguous(), {}, stack);
+    }
+    r.unstack(stack, tiling_.inner, r.runs, {}, At(r.operand));
   }
 
   std::byte* At(int operand) const {
@@ -222,6 +232,7 @@ class BoxRunner {
     if (input.offset != input.held_offset || count > input.held_count) GatherTile(load, count);
   }
 
+  // Out of line, so that LoadTile is small enough to inline.
   [[gnu::noinline]] void GatherTile(const TileProgram::Load& load, int64_t count) {
     using Mode = TileProgram::Load::Mode;
     Operand& input = operands_[load.operand];

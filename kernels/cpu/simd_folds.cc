@@ -141,12 +141,37 @@ struct Folder {
       Finish(rows[s], in + s * gap + i, in + s * gap + length, sums[s * strands.sum_gap]);
   }
 
+  // Runs of fewer than 8 elements, which are too short for vectors.
+  static HWY_NOINLINE void ShortRuns(const T* in, int64_t count, int64_t length, const Runs& runs,
+                                     Wide* accumulators) {
+    const int64_t* start = runs.starts.data();
+    for (const T* end = in + count; in < end; in += length) {
+      Wide* sums = accumulators + *start++;
+      if (runs.stride == 1) {
+        for (int i = 0; i < 7 && i < length; ++i) {
+          sums[i] = Join(sums[i], in[i]);
+        }
+      } else {
+        Wide sum = Convert<Wide>(in[0]);
+        for (int i = 1; i < 7 && i < length; ++i) sum = Join(sum, in[i]);
+        *sums = EvaluateBinary<P>(*sums, sum);
+      }
+    }
+  }
+
   static void Fold(const std::byte* tile, int64_t count, const Runs& runs, const Strands& strands,
                    std::byte* accumulators) {
     const auto* in = reinterpret_cast<const T*>(tile);
     const T* const end = in + count;
     const int64_t length = runs.length == 0 ? count : runs.length;
     const auto [tiles, gap, sum_gap, lookahead] = strands;
+    if (length < 8) {
+      for (int s = 0; s < tiles; ++s) {
+        ShortRuns(in + s * gap, count, length, runs,
+                  reinterpret_cast<Wide*>(accumulators) + s * sum_gap);
+      }
+      return;
+    }
     const bool columns = runs.stride == 1;
     for (const int64_t* start = runs.starts.data(); in < end; in += length, ++start) {
       Wide* sums = reinterpret_cast<Wide*>(accumulators) + *start;
@@ -162,12 +187,6 @@ struct Folder {
         }
       } else if (columns) {
         for (int s = 0; s < tiles; ++s) Columns<1>(in + s * gap, length, 0, 0, sums + s * sum_gap);
-      } else if (length < 8) {
-        for (int s = 0; s < tiles; ++s) {
-          Wide sum = sums[s * sum_gap];
-          for (int i = 0; i < length; ++i) sum = Join(sum, in[s * gap + i]);
-          sums[s * sum_gap] = sum;
-        }
       } else if (tiles == 1) {
         Row(in, length, *sums);
       } else {

@@ -63,6 +63,42 @@ bool CastStep(const Step& step, std::byte* const* values, int64_t count, Prefetc
   }
 }
 
+// These targets convert float16 in hardware. Highway's fallback on others is wrong for infinity and
+// NaN.
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+template <typename From, typename To>
+HWY_INLINE bool CastFloat16(const Step& step, std::byte* const* values, int64_t count,
+                            Prefetch prefetch) {
+  const hn::ScalableTag<float> wide;
+  const hn::Rebind<hwy::float16_t, decltype(wide)> narrow;
+  Cursor<From> in = OperandOf<From>(step, values, 0);
+  auto* out = reinterpret_cast<To*>(values[step.result]);
+  for (const To* end = out + count; out < end; out += kStrip, in.at += in.advance) {
+    prefetch.Next();
+    for (size_t i = 0; i < kStrip; i += hn::Lanes(wide)) {
+      if constexpr (std::is_same_v<From, float>) {
+        hn::StoreU(hn::DemoteTo(narrow, hn::LoadU(wide, in.at + i)), narrow, out + i);
+      } else {
+        hn::StoreU(hn::PromoteTo(wide, hn::LoadU(narrow, in.at + i)), wide, out + i);
+      }
+    }
+  }
+  return true;
+}
+
+template <>
+bool CastStep<Float16, float>(const Step& step, std::byte* const* values, int64_t count,
+                              Prefetch prefetch) {
+  return CastFloat16<hwy::float16_t, float>(step, values, count, prefetch);
+}
+
+template <>
+bool CastStep<float, Float16>(const Step& step, std::byte* const* values, int64_t count,
+                              Prefetch prefetch) {
+  return CastFloat16<float, hwy::float16_t>(step, values, count, prefetch);
+}
+#endif
+
 template <Primitive P, typename T>
 bool UnaryStep(const Step& step, std::byte* const* values, int64_t count, Prefetch prefetch) {
   return Map<T>(
