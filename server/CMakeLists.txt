@@ -16,7 +16,7 @@ set_target_properties(fanfold_health PROPERTIES UNITY_BUILD OFF)
 fanfold_library(fanfold_services
   SOURCES address.cc metrics/metrics.cc scheduler/scheduler.cc shm/regions.cc
           store/checkpoint_file.cc store/checkpointer.cc store/store.cc
-  PUBLIC fanfold_core
+  PUBLIC fanfold_core absl::flat_hash_map
   PRIVATE nlohmann_json::nlohmann_json prometheus-cpp::pull spdlog::spdlog ZLIB::ZLIB)
 
 fanfold_library(fanfold_rpc

@@ -11,6 +11,10 @@ constexpr std::chrono::milliseconds kShortestTick{1};
 // Gathering more would save little, and leave clients idle while their replies are held.
 constexpr int kMostGathered = 24;
 
+// Looking for company costs a lone call a fifth of its time, so after finding none, this many go
+// without.
+constexpr int kLoneCalls = 16;
+
 }  // namespace
 
 RuntimeService::RuntimeService() {
@@ -53,7 +57,6 @@ void Poller::Await(std::optional<Method> method) {
 }
 
 void Poller::Poll() {
-  const int most = std::min(kMostGathered, services_.scheduler.limits().max_batch_size);
   const auto poll = [this] { return HandleNext(gpr_inf_past(GPR_CLOCK_MONOTONIC)); };
   while (!sessions_.empty()) {
     const Clock::time_point now = Clock::now();
@@ -64,10 +67,19 @@ void Poller::Poll() {
       HandleNext(gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
                               gpr_time_from_nanos(wait.count(), GPR_TIMESPAN)));
     }
-    while (gathered_ > 0 && gathered_ < most && poll()) {
-    }
+    if (gathered_ > 0) Gather();
     Flush();
   }
+}
+
+void Poller::Gather() {
+  if (gathered_ == 1 && --lone_calls_ > 0) return;
+  const int most = std::min(kMostGathered, services_.scheduler.limits().max_batch_size);
+  while (gathered_ < most) {
+    corked_.back()->ReadOn();
+    if (!HandleNext(gpr_inf_past(GPR_CLOCK_MONOTONIC))) break;
+  }
+  lone_calls_ = gathered_ == 1 ? kLoneCalls : 0;
 }
 
 bool Poller::HandleNext(gpr_timespec deadline) {

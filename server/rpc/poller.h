@@ -54,6 +54,7 @@ class Poller {
 
   // Returns whether there was an event by the deadline.
   bool HandleNext(gpr_timespec deadline);
+  void Gather();
   void Flush();
   void Tick(Clock::time_point now);
 
@@ -63,6 +64,7 @@ class Poller {
   absl::flat_hash_map<Session*, std::shared_ptr<Session>> sessions_;
   std::vector<std::shared_ptr<Session>> corked_;
   int64_t gathered_ = 0;  // Calls since the last Flush.
+  int lone_calls_ = 0;
   Clock::time_point last_tick_, next_tick_;
   wire::Spinner spinner_;
   std::atomic<int> rpcs_ = 0;

@@ -59,8 +59,12 @@ int Session::TakeMessage(bool ok) {
   absl::MutexLock lock(&mutex_);
   reading_ = false;
   reads_ended_ = !ok || !is_stream;
-  Advance();
   return std::exchange(calls_taken_, 0);
+}
+
+void Session::ReadOn() {
+  absl::MutexLock lock(&mutex_);
+  Read();
 }
 
 void Session::Uncork() {
@@ -129,10 +133,10 @@ void Session::Tick(Clock::time_point now) {
 }
 
 void Session::Advance() {
-  if (!open_ || finished_) return;
-  if (!writing_ && !corked_ && !outbox_.empty()) Write();
+  if (!open_ || finished_ || corked_) return;
+  if (!writing_ && !outbox_.empty()) Write();
   const bool drained = services_.draining && is_stream && !reads_ended_;
-  if (!writing_ && !corked_ && (!failure_.ok() || ((reads_ended_ || drained) && inbox_.empty()))) {
+  if (!writing_ && (!failure_.ok() || ((reads_ended_ || drained) && inbox_.empty()))) {
     writing_ = finished_ = true;
     write_started_ = Clock::now();
     stream_.Finish(
@@ -140,10 +144,16 @@ void Session::Advance() {
                                         : failure_),
         &written_);
   }
-  if (!reading_ && !reads_ended_ && !finished_ && failure_.ok() && outbox_.size() < kMostUnsent) {
-    reading_ = true;
-    stream_.Read(&frame_, &read_);
-  }
+  // After the write, which carries the window update that a read would otherwise send by itself.
+  Read();
+}
+
+void Session::Read() {
+  if (!open_ || reading_ || reads_ended_ || finished_ || !failure_.ok() ||
+      outbox_.size() >= kMostUnsent)
+    return;
+  reading_ = true;
+  stream_.Read(&frame_, &read_);
 }
 
 void Session::Write() {

@@ -41,6 +41,9 @@ class Session final : public Caller, public std::enable_shared_from_this<Session
   int TakeMessage(bool ok);
   void Uncork();
 
+  // Asks for the next message without waiting for Uncork.
+  void ReadOn();
+
   // For the other events.
   void Handle(Event::Kind kind, bool ok);
 
@@ -64,6 +67,7 @@ class Session final : public Caller, public std::enable_shared_from_this<Session
 
   // Starts whichever of a write, a read and the finish is due.
   void Advance() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Read() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Write() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Services& services_;

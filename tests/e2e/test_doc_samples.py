@@ -1,0 +1,43 @@
+"""The samples in the README and the server's pages run as written, on a server of the test's."""
+
+import json
+import re
+import subprocess
+
+import numpy as np
+
+from harness.server import PATIENCE, ROOT
+
+
+def sample(page, language, word, server):
+    blocks = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    (block,) = (block for block in blocks if word in block)
+    return block.replace("127.0.0.1:50051", server.tcp)
+
+
+def grpcurl_outputs(page, server):
+    command = sample(page, "sh", "grpcurl", server)
+    reply = json.loads(subprocess.check_output(["bash", "-c", command], timeout=PATIENCE))
+    return [output["floats"] for output in reply["outputs"]]
+
+
+def run_python(page, server):
+    names = {}
+    exec(sample(page, "python", "connect", server), names)
+    return names
+
+
+def test_the_grpcurl_lines(server):
+    assert grpcurl_outputs("README.md", server) == [[11, 22, 13, 24]]
+    assert grpcurl_outputs("docs/protocol.md", server) == [[10, 20, 10, 20], [4, 6]]
+
+
+def test_the_readme_in_python(server):
+    names = run_python("README.md", server)
+    with names["client"]:
+        assert (names["ds"] == 512).all()
+
+
+def test_training_a_resident_tensor(server):
+    with run_python("docs/resident-tensors.md", server)["client"] as client:
+        np.testing.assert_allclose(client.get("w"), [1, 2, 3], rtol=1e-5)
