@@ -120,8 +120,8 @@ inline auto EvaluateBinary(T a, T b) {
   if constexpr (P == kFloorDiv) return FloorDivide(a, b);
   if constexpr (P == kFloorMod) return FloorModulo(a, b);
   if constexpr (P == kPow) return Power(a, b);
-  if constexpr (P == kMaximum) return a != a ? a : (a > b ? a : b);
-  if constexpr (P == kMinimum) return a != a ? a : (a < b ? a : b);
+  if constexpr (P == kMaximum) return a != a ? a : (a > b ? a : b);  // NOLINT(misc-redundant-*)
+  if constexpr (P == kMinimum) return a != a ? a : (a < b ? a : b);  // NOLINT(misc-redundant-*)
   if constexpr (P == kCheckIndex) return a;
   if constexpr (P == kLess) return a < b;
   if constexpr (P == kLessEqual) return a <= b;

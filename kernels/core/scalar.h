@@ -71,7 +71,7 @@ inline To Convert(From value) {
     using Limits = std::numeric_limits<To>;
     const bool over = value >= static_cast<From>(Limits::max());
     const From low = static_cast<From>(Limits::min());
-    const From safe = over || value != value ? 0 : (value < low ? low : value);
+    const From safe = over || value != value ? 0 : (value < low ? low : value);  // NOLINT(misc-*)
     return over ? Limits::max() : static_cast<To>(safe);
   } else {
     return static_cast<To>(value);

@@ -55,7 +55,7 @@ absl::StatusOr<Attribute> NormalizeAttribute(const Attribute& attribute) {
       return must_be("a number");
     case AttributeType::kFlag:
       if (std::holds_alternative<bool>(value)) return attribute;
-      if (integer == 0 || integer == 1) return Attribute{name, integer == 1};
+      if (integer && *integer >= 0 && *integer <= 1) return Attribute{name, *integer == 1};
       return must_be("true or false");
     case AttributeType::kText:
       break;

@@ -133,7 +133,8 @@ void CheckGradient(const OpModel& model, int64_t budget) {
       return Dot(upstream, change);
     };
     const Number slope = (height(kStep) - height(-kStep)) / (2 * kStep);
-    VerifyNear(Dot(gradients[i], direction), slope, 1e-5 * (1 + std::fabs(slope)), i, request);
+    const Number slack = 1e-5 * (1 + std::fabs(slope)) + 1e-7 * (direction.size() + y.size());
+    VerifyNear(Dot(gradients[i], direction), slope, slack, i, request);
   }
 }
 

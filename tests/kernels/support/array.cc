@@ -151,7 +151,8 @@ Array Decode(const Tensor& tensor) {
 std::string Mismatch(const Array& actual, const Array& reference, Tolerance tolerance) {
   const auto describe = [&](const auto&... pieces) {
     std::ostringstream out;
-    (out << std::setprecision(20) << ... << pieces);
+    out << std::setprecision(20);
+    (out << ... << pieces);
     out << "\n  got      " << actual << "\n  expected " << reference;
     return out.str();
   };
