@@ -30,7 +30,7 @@ absl::StatusOr<int64_t> ParseBytes(const std::string& text) {
       number * scale >= 0x1p62) {
     return Invalid(Quote(text), " is not a size such as 512MiB or 2GiB");
   }
-  return static_cast<int64_t>(number * scale);
+  return std::llround(number * scale);
 }
 
 absl::StatusOr<absl::Duration> ParseDuration(const std::string& text) {
