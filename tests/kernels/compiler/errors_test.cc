@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include "base/status.h"
 #include "kernels/ops/op.h"
 #include "tests/kernels/support/property.h"
 
@@ -38,7 +39,7 @@ struct Mistake {
 void ExpectRefused(const std::vector<Mistake>& mistakes) {
   for (const auto& [op, operands, attributes, message] : mistakes) {
     EXPECT_EQ(StatusOf(WithInputs({{op, {operands.begin(), operands.end()}, {"y"}, attributes}})),
-              "INVALID_ARGUMENT: node \"y\" (" + op + "): " + message);
+              base::Cat("INVALID_ARGUMENT: node \"y\" (", op, "): ", message));
   }
 }
 

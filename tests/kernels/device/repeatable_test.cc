@@ -114,7 +114,7 @@ TEST_F(Launches, InManyBatchesAtOnceAllEndBeforeTheDeviceDoes) {
     device.reset();
     EXPECT_EQ(ended, kBatches);
     for (int i = 0; i < kBatches; ++i)
-      EXPECT_EQ(ResultOf(i), Scalar(kI32, 840 / (1 + i % 8) * kSize));
+      EXPECT_EQ(ResultOf(i), Scalar(kI32, 840.0 / (1 + i % 8) * kSize));
   }
 }
 
