@@ -70,12 +70,12 @@ int LaunchWriter::AddFault(const Instruction& instruction) {
 }
 
 void LaunchWriter::Finish(std::string_view skeleton, int64_t tasks) {
-  launch_.source +=
-      base::Cat(members_, "};\n", "static_assert(sizeof(Parameter) == ", 8 * launch_.words.size(),
-                " && kBlockThreads == ", kBlockThreads, ");\n",
-                "extern \"C\" __global__ void __launch_bounds__(kBlockThreads)\n", kEntryPoint,
-                "(const __grid_constant__ Parameter p) {\n",
-                "  if (!p.faults.InAnEarlierLaunch()) ", skeleton, "(p);\n}\n}\n");
+  launch_.source += base::Cat(
+      members_, "};\n", "static_assert(sizeof(Parameter) == ", 8 * launch_.words.size(),
+      " && kBlockThreads == ", kBlockThreads, ");\n",
+      "extern \"C\" __global__ void __launch_bounds__(kBlockThreads, FANFOLD_FEWEST_BLOCKS)\n",
+      kEntryPoint, "(const __grid_constant__ Parameter p) {\n",
+      "  if (!p.faults.InAnEarlierLaunch()) ", skeleton, "(p);\n}\n}\n");
   launch_.blocks = std::clamp<int64_t>(tasks, 1, lowering_.options.most_blocks);
   lowering_.lowered.steps.emplace_back(std::move(launch_));
 }

@@ -106,8 +106,9 @@ void ChooseTiles(bool transposes, Layout& layout) {
   layout.tiles = CeilDiv(layout.kept_packs, layout.groups * layout.width);
 
   const int64_t run = CeilDiv(swept, depth);
-  const int64_t to_fill_card = std::min(kWantedThreads / kBlockThreads / layout.tiles,
-                                        run / (transposes ? kShortestRun : kShortestSplitRun));
+  const int64_t worth_cutting = transposes ? run / kShortestRun : (run - 1) / kShortestSplitRun;
+  const int64_t to_fill_card =
+      std::min(kWantedThreads / kBlockThreads / layout.tiles, worth_cutting);
   layout.chunk_packs = depth * CeilDiv(run, std::max(CeilDiv(run, kLongestRun), to_fill_card));
   layout.chunks = CeilDiv(swept, layout.chunk_packs);
 }
@@ -154,7 +155,7 @@ Layout ChooseLayout(const Pass& pass, const LowerOptions& options) {
   layout.is_map = !sums && !transposed;
   if (!layout.is_map) {
     ChooseTiles(transposed.has_value(), layout);
-    layout.unroll = ChooseUnroll(kernel, layout);
+    layout.unroll = layout.swept_packs == 1 ? 1 : ChooseUnroll(kernel, layout);
   }
   return layout;
 }

@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "base/status.h"
 #include "kernels/cuda/codegen/headers.h"
 
@@ -33,9 +34,8 @@ absl::StatusOr<std::string> ReadProduct(nvrtcProgram program,
   return bytes;
 }
 
-}  // namespace
-
-absl::StatusOr<Compilation> CompileSource(const std::string& source, int architecture) {
+absl::StatusOr<Compilation> RunNvrtc(const std::string& source, int architecture,
+                                     int fewest_blocks) {
   std::vector<const char*> texts;
   std::vector<const char*> names;
   for (const Header& header : Headers()) {
@@ -49,7 +49,8 @@ absl::StatusOr<Compilation> CompileSource(const std::string& source, int archite
   const std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> owner(&program,
                                                                             nvrtcDestroyProgram);
 
-  const std::vector<std::string> options = NvrtcOptions(architecture);
+  std::vector<std::string> options = NvrtcOptions(architecture);
+  options.push_back(base::Cat("-DFANFOLD_FEWEST_BLOCKS=", fewest_blocks));
   std::vector<const char*> arguments;
   arguments.reserve(options.size());
   for (const std::string& option : options) arguments.push_back(option.c_str());
@@ -66,6 +67,16 @@ absl::StatusOr<Compilation> CompileSource(const std::string& source, int archite
   FANFOLD_ASSIGN_OR_RETURN(compilation.cubin,
                            ReadProduct(program, nvrtcGetCUBINSize, nvrtcGetCUBIN));
   return compilation;
+}
+
+}  // namespace
+
+// Left to itself, the assembler fits more blocks on a multiprocessor, which suits most kernels, but
+// it spills in a few large ones. Told that one block will do, it keeps everything in registers.
+absl::StatusOr<Compilation> CompileSource(const std::string& source, int architecture) {
+  FANFOLD_ASSIGN_OR_RETURN(Compilation compilation, RunNvrtc(source, architecture, 0));
+  if (absl::StrContains(compilation.log, " 0 bytes spill stores")) return compilation;
+  return RunNvrtc(source, architecture, 1);
 }
 
 absl::StatusOr<std::string> CompilerIdentity(int architecture) {

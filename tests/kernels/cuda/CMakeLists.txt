@@ -2,6 +2,8 @@ fanfold_library(fanfold_host_kernel
   SOURCES host_grid.cc host_kernel.cc
   PUBLIC fanfold_cuda_codegen
   PRIVATE ${CMAKE_DL_LIBS})
+# It changes how the system's headers are read.
+set_source_files_properties(host_grid.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_definitions(fanfold_host_kernel PRIVATE
   FANFOLD_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
   FANFOLD_HOST_COMPILER="${CMAKE_CXX_COMPILER}"

@@ -8,7 +8,7 @@
 
 #define __global__ __attribute__((used))
 #define __grid_constant__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(threads, blocks)
 #define __forceinline__ inline
 #define __shared__ static  // One block runs at a time.
 

@@ -46,7 +46,7 @@ class Nvrtc : public testing::Test {
     EXPECT_THAT(compiled->log, HasSubstr(" 0 bytes stack frame, 0 bytes spill stores"));
     EXPECT_THAT(compiled->log, Not(HasSubstr("warning")));
     EXPECT_FALSE(
-        testing::Value(compiled->ptx, testing::ContainsRegex("(atom|red)\\.[a-z.]*f[36]")));
+        testing::Value(compiled->ptx, testing::ContainsRegex("\\s(atom|red)\\.[a-z.]*f[136]")));
     EXPECT_TRUE(compiled->cubin.starts_with("\177ELF"));
   }
 

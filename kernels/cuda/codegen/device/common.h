@@ -11,7 +11,7 @@
 
 namespace fanfold::kernels {
 
-// The card's own instructions, which round as the portable bodies do at a tenth of the cost.
+// The card's own instructions, which round as the portable bodies do in one step.
 #ifdef __CUDA_ARCH__
 template <>
 inline float Convert<float>(Float16 value) {

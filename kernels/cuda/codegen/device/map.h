@@ -15,6 +15,7 @@ __forceinline__ void Map(const P& p) {
     typename P::Point point;
     typename P::Sums none;
     p.Fetch(pack, 0, point);
+    KeepLoadsBeforeStores();
     p.Use(point, none);
   }
 }

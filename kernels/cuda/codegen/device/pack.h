@@ -25,6 +25,9 @@ __forceinline__ Index LaneOffset(int lane, int count, Index gap) {
   return lane < count ? lane * gap : 0;
 }
 
+// An input and a result of different types may share memory, which a compiler need not expect.
+__forceinline__ void KeepLoadsBeforeStores() { asm volatile("" ::: "memory"); }
+
 template <typename T, int kLanes>
 class Pack {
  public:

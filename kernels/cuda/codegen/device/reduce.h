@@ -142,6 +142,7 @@ __forceinline__ void Reduce(const P& p) {
       for (int u = 0; u < P::kUnroll; ++u) {
         if (swept + u * seat.depth < end) p.Fetch(kept, swept + u * seat.depth, points[u]);
       }
+      KeepLoadsBeforeStores();
 #pragma unroll
       for (int u = 0; u < P::kUnroll; ++u) {
         if (swept + u * seat.depth < end) p.Use(points[u], sums);
