@@ -21,14 +21,20 @@ endforeach()
 
 fanfold_test(cuda_device_test SOURCES device_test.cc driver_test.cc LIBRARIES fanfold_kernel_testing)
 add_dependencies(cuda_device_test fanfold_cuda fanfold_fake_cuda)
-add_test(NAME cuda_conformance_test COMMAND kernels_test)
 set(simulated LD_LIBRARY_PATH=${fake_dir} XDG_CACHE_HOME=${fake_dir}/cache)
 set_tests_properties(cuda_device_test PROPERTIES ENVIRONMENT "${simulated}")
-# Each new kernel is compiled for the host, so the properties draw a share of their usual cases.
-set_tests_properties(cuda_conformance_test PROPERTIES TIMEOUT 600
-  ENVIRONMENT "${simulated};FANFOLD_TEST_DEVICE=cuda;RC_PARAMS=seed=1 max_success=2")
+
+# The suite, less its tests of the compiler and the host's memory. Each new kernel is compiled for the
+# host, so the properties draw a share of their usual cases, and two halves run side by side.
+set(conformance kernels_test
+  --gtest_filter=-BufferPool.*:Cache.*:Errors.*:Explain.*:Folding.*:Fusion.*:LongPrograms.*:OpTable.*)
+foreach(half 0 1)
+  add_test(NAME cuda_conformance_test_${half} COMMAND ${conformance})
+  set_tests_properties(cuda_conformance_test_${half} PROPERTIES TIMEOUT 900 ENVIRONMENT
+    "${simulated};FANFOLD_TEST_DEVICE=cuda;RC_PARAMS=seed=1 max_success=2;GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=${half}")
+endforeach()
 
 add_test(NAME card_device_test COMMAND cuda_device_test --gtest_filter=Cuda.*)
-add_test(NAME card_conformance_test COMMAND kernels_test)
+add_test(NAME card_conformance_test COMMAND ${conformance})
 set_tests_properties(card_device_test card_conformance_test PROPERTIES SKIP_RETURN_CODE 77
   TIMEOUT 1800 ENVIRONMENT "FANFOLD_TEST_DEVICE=cuda-or-skip;RC_PARAMS=seed=1 max_success=10")
