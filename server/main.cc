@@ -1,5 +1,6 @@
 // fanfold-server: puts the parts together, serves until SIGINT or SIGTERM, and stops in order.
 
+#include <grpc/grpc.h>
 #include <grpc/support/log.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
@@ -37,6 +38,7 @@ void ConfigureProcess() {
       [](gpr_log_func_args* log) { spdlog::warn("gRPC: {}", base::Quote(log->message)); });
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   wire::KeepAllocatorWarm();
+  grpc_init();  // Never undone, since a kernel thread may drop the last hold on an RPC.
   umask(S_IRWXG | S_IRWXO);  // Sockets and checkpoints are their owner's alone.
   // Both are reported by the call that causes them.
   std::signal(SIGPIPE, SIG_IGN);

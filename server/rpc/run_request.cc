@@ -63,6 +63,7 @@ class RunRequest final : public Request, public Scheduler::Job {
   absl::Status Decode(const v1::Call& call) override {
     const v1::RunRequest& request = explains() ? call.explain() : call.run();
     FANFOLD_RETURN_IF_ERROR(CheckCounts(request));
+    FANFOLD_RETURN_IF_ERROR(ReserveForProgram(request));
     program_ = DecodeProgram(request.program());
     inputs_.reserve(request.inputs_size());
     for (const v1::Tensor& given : request.inputs()) {
@@ -95,6 +96,17 @@ class RunRequest final : public Request, public Scheduler::Job {
       return absl::OkStatus();
     return absl::ResourceExhaustedError(base::Cat(
         "a program may have at most ", 2 * kernels::kMaxNodes, " inputs, and as many outputs"));
+  }
+
+  // A queue full of large programs takes as much memory as one full of tensors.
+  absl::Status ReserveForProgram(const v1::RunRequest& request) {
+    size_t bytes =
+        request.program().ByteSizeLong() + request.program().nodes_size() * sizeof(kernels::Node);
+    for (const v1::Tensor& input : request.inputs()) bytes += sizeof(Input) + input.name().size();
+    absl::StatusOr<kernels::BufferPool::Reservation> reservation = services().pool.Reserve(bytes);
+    FANFOLD_RETURN_IF_ERROR(base::Annotate(reservation.status(), "the program"));
+    program_memory_ = *std::move(reservation);
+    return absl::OkStatus();
   }
 
   absl::Status DecodeInput(const v1::Tensor& given, const std::string& name_space, Input& input) {
@@ -206,7 +218,9 @@ class RunRequest final : public Request, public Scheduler::Job {
 
   void Release() override {
     invocation_.reset();
-    inputs_.clear();
+    inputs_ = std::vector<Input>();
+    program_ = {};
+    program_memory_ = {};
     placement_ = {};
   }
 
@@ -240,6 +254,7 @@ class RunRequest final : public Request, public Scheduler::Job {
   using ResidentInput = std::pair<int, Store::Claim*>;
 
   kernels::Program program_;
+  kernels::BufferPool::Reservation program_memory_;
   std::vector<Input> inputs_;
   std::vector<ResidentInput> residents_;  // By input.
   Placement placement_;

@@ -20,7 +20,7 @@ namespace fanfold::server {
 inline constexpr int kMaxNameBytes = 1024;
 
 struct Key {
-  auto operator<=>(const Key&) const = default;
+  auto operator<=>(const Key&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm.
 
   std::string name_space, name;
 };
