@@ -93,7 +93,18 @@ int List(const Command& command) {
 int Remove(const Command& command) {
   if (command.arguments.empty()) internal::FailInvalid("rm needs a name");
   Client client = command.Connect();
-  for (const std::string& name : command.arguments) client.Delete(name, command.call);
+  int status = 0;
+  for (const std::string& name : command.arguments) {
+    try {
+      client.Delete(name, command.call);
+    } catch (const Error& error) {
+      // As with rm(1), a missing name does not spare the ones after it.
+      if (error.code() != Code::kNotFound) throw;
+      std::cerr << "fanfold: " << CodeName(error.code()) << ": " << error.what() << '\n';
+      status = 1;
+    }
+  }
+  if (status != 0) return status;
   return Report(command, {{"removed", command.arguments}}, "");
 }
 

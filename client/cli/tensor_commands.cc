@@ -108,7 +108,8 @@ int Grad(const Command& command) {
   Result result = command.Connect().Grad(command.subject, std::move(operands), std::move(upstream),
                                          command.attributes, command.call);
   if (std::ranges::none_of(result.outputs, &Tensor::operator bool)) {
-    std::cerr << "fanfold: only floats have gradients; write a literal as 2.0 rather than 2\n";
+    internal::FailInvalid(
+        "no operand has a gradient: only floats do, so write a literal as 2.0 rather than 2");
   }
   return Emit(command, std::move(result.outputs));
 }

@@ -55,6 +55,17 @@ class Tracer {
     return trace_.status();
   }
 
+  // For a node that takes indices, the shapes that a bad one should be reported with.
+  std::string IndexContext(const Structure::Step& step) {
+    if (step.op == nullptr ||
+        (step.op->kind != "sparse" && step.op->operands[0].role != Operand::Role::kIndex))
+      return "";
+    std::string context = " from";
+    for (int operand : step.operands)
+      context += " " + FormatShape(trace_.Uses(values_[operand])[0].shape());
+    return base::Cat(context, " to ", FormatShape(values_[step.first_result].shape()));
+  }
+
   // The term that holds a value in its own dtype; nothing for an absent gradient.
   std::optional<TermId> OutputTerm(int index) {
     if (absent_[index]) return std::nullopt;
@@ -103,6 +114,7 @@ absl::StatusOr<Plan> Compile(const Program& program, std::span<const Input> inpu
     graph.set_origin(node);
     FANFOLD_RETURN_IF_ERROR(base::Annotate(
         tracer.AddNode(program.nodes[node], structure.steps[node]), structure.labels[node]));
+    structure.labels[node] += tracer.IndexContext(structure.steps[node]);
   }
   graph.set_origin(-1);
 

@@ -32,6 +32,8 @@ std::string DotLabel(const std::string& text) {
 std::vector<std::string> DescribeSlots(const Plan& plan, const Program& program,
                                        std::span<const Input> inputs) {
   std::vector<std::string> names(plan.slots.size());
+  std::vector<const Shape*> shapes(
+      plan.slots.size());  // Where an output's differs from its slot's.
   for (const Argument& argument : plan.arguments) {
     std::string& name = names[argument.slot] = "constant";
     if (const auto* plain = std::get_if<Argument::PlainInput>(&argument.source))
@@ -43,13 +45,16 @@ std::vector<std::string> DescribeSlots(const Plan& plan, const Program& program,
   for (const Result& update : plan.updates)
     names[update.slot] = Cat("new ", inputs[update.updated_input].name);
   for (size_t i = 0; i < plan.outputs.size(); ++i) {
-    if (plan.outputs[i].slot != Result::kAbsent) names[plan.outputs[i].slot] = program.outputs[i];
+    if (plan.outputs[i].slot != Result::kAbsent) {
+      names[plan.outputs[i].slot] = program.outputs[i];
+      shapes[plan.outputs[i].slot] = &plan.outputs[i].shape;
+    }
   }
   for (size_t i = 0; i < names.size(); ++i) {
     const Slot& slot = plan.slots[i];
     if (slot.kind == Slot::Kind::kInput) names[i] = inputs[slot.position].name;
     names[i] = Cat(names[i].empty() ? Cat("%", i) : Printable(names[i]), " ", DTypeName(slot.dtype),
-                   FormatShape(slot.shape));
+                   FormatShape(shapes[i] != nullptr ? *shapes[i] : slot.shape));
   }
   return names;
 }

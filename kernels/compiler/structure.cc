@@ -52,7 +52,9 @@ absl::Status CheckSignature(const Node& node, Structure::Step& step) {
   for (std::string_view name : op.attributes) {
     if ((name == "shape" || name == "axes") && node.inputs.size() == op.operands.size() + 1) {
       if (std::ranges::find(node.attributes, name, &Attribute::name) != node.attributes.end()) {
-        return Invalid(name, " is given both as an attribute and as an operand");
+        return Invalid(
+            name,
+            " is given both as an attribute and as an operand; a list is one value, such as 3,2");
       }
       step.operand_attribute = name;
     }

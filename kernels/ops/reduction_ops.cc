@@ -1,5 +1,6 @@
 // Ops that fold axes, or several tensors, into one.
 
+#include <cmath>
 #include <numeric>
 
 #include "kernels/ops/call.h"
@@ -72,7 +73,8 @@ Value SplitAmongTies(const Call& c, Value g, Value y, int /*i*/) {
   const Reduction reduction = DescribeReduction(c);
   const Value tied = Equal(c[0], Reshape(y, reduction.kept));
   const Value ties = ReduceOver("sum", Keep(tied, g.Like(1)), reduction.axes);
-  return Keep(tied, Reshape(g, reduction.kept) / ties);
+  // Nothing ties with a NaN, which would otherwise leave a diverged run with gradients of 0.
+  return Where(tied, Reshape(g, reduction.kept) / ties, Keep(IsZero(ties), g.Like(std::nan(""))));
 }
 
 Value AddN(Call& c) {

@@ -201,11 +201,13 @@ Values Trace::Apply(const Op& op, Values operands, std::vector<Attribute> attrib
   return second ? Values{result, second} : Values{result};
 }
 
-Value Trace::AddUpdate(Value target, Value value) {
+Value Trace::AddUpdate(Value target, std::string_view operand, Value value) {
   if (!status_.ok()) return value;
   const int index = entries_[target.id()].input;
   if (index < 0 || inputs_[index].kind != Input::Kind::kResident) {
-    return Fail(base::Invalid("can update only a resident tensor, given directly as an input"));
+    return Fail(
+        base::Invalid("can update only a resident tensor, given directly as an input, which ",
+                      operand, " is not"));
   }
   const std::string& name = inputs_[index].resident_name;
   if (!updated_names_.try_emplace(name, index).second) {

@@ -66,7 +66,7 @@ class Trace {
   Values Uses(Value value) const;
 
   // Makes `value` the new content of `target`, a resident input. Returns it as it will be stored.
-  Value AddUpdate(Value target, Value value);
+  Value AddUpdate(Value target, std::string_view operand, Value value);
 
   Value Fail(absl::Status status);
 

@@ -11,7 +11,10 @@
 namespace fanfold::kernels {
 namespace {
 
-Value Update(Value target, Value value) { return target.trace().AddUpdate(target, value); }
+Value Update(const Call& c, int operand, Value value) {
+  const std::string_view name = c.op()->operands[operand].name;
+  return c.trace().AddUpdate(c[operand], name.substr(0, name.find('?')), value);
+}
 
 Argument::Setting NotNegative() {
   return {0, 0, std::numeric_limits<double>::max(), "finite and not negative"};
@@ -45,10 +48,10 @@ Value ApplySgd(Call& c) {
   Value direction = c[1];
   if (has_velocity) {
     const Value velocity = momentum * c[2] + c[1];
-    Update(c[2], velocity);
+    Update(c, 2, velocity);
     direction = nesterov ? c[1] + momentum * velocity : velocity;
   }
-  return Update(c[0], c[0] - Coefficient(c, c.Setting("lr", 1e-3, NotNegative())) * direction);
+  return Update(c, 0, c[0] - Coefficient(c, c.Setting("lr", 1e-3, NotNegative())) * direction);
 }
 
 Value ApplyAdam(Call& c) {
@@ -68,36 +71,36 @@ Value ApplyAdam(Call& c) {
   const Value decay = c.Setting("weight_decay", 0, NotNegative());
   const auto k = [&](Value setting) { return Coefficient(c, setting); };
 
-  const Value step = Cast(Reshape(Update(c[4], c[4] + 1), {}), DType::kFloat64);
+  const Value step = Cast(Reshape(Update(c, 4, c[4] + 1), {}), DType::kFloat64);
   const Value correction1 = 1 - Apply("pow", {beta1, step});
   const Value root_correction2 = Apply("sqrt", {1 - Apply("pow", {beta2, step})});
   const Value g = c[1];
   const Value m = c[2] + k(1 - beta1) * (g - c[2]);
   const Value v = k(beta2) * c[3] + k(1 - beta2) * g * g;
-  Update(c[2], m);
-  Update(c[3], v);
+  Update(c, 2, m);
+  Update(c, 3, v);
   // PyTorch adds epsilon to the corrected root of v, and TensorFlow to the uncorrected one.
   const Value offset = convention == "pytorch" ? epsilon * root_correction2 : epsilon;
   const Value change =
       k(lr * root_correction2 / correction1) * m / (Apply("sqrt", {v}) + k(offset));
-  return Update(c[0], k(1 - lr * decay) * c[0] - change);
+  return Update(c, 0, k(1 - lr * decay) * c[0] - change);
 }
 
 }  // namespace
 
 std::vector<Op> UpdateOps() {
   return {
-      {"assign", {"w", "x"}, Domain::kAny, {}, [](Call& c) { return Update(c[0], c[1]); }},
+      {"assign", {"w", "x"}, Domain::kAny, {}, [](Call& c) { return Update(c, 0, c[1]); }},
       {"assign_add",
        {"w", "x"},
        Domain::kNumbers,
        {},
-       [](Call& c) { return Update(c[0], c[0] + c[1]); }},
+       [](Call& c) { return Update(c, 0, c[0] + c[1]); }},
       {"assign_sub",
        {"w", "x"},
        Domain::kNumbers,
        {},
-       [](Call& c) { return Update(c[0], c[0] - c[1]); }},
+       [](Call& c) { return Update(c, 0, c[0] - c[1]); }},
       {"apply_sgd", {"w", "g", "v?"}, Domain::kFloats, {"lr", "momentum", "nesterov"}, ApplySgd},
       {"apply_adam",
        {"w", "g", "m", "v", {"step", Operand::Role::kIndex}},

@@ -56,6 +56,9 @@ absl::Status Damaged(std::string_view why) {
 // Throws json::exception if the header lacks something.
 absl::StatusOr<Snapshot> ReadTensors(json header, FILE* file, int64_t data_start,
                                      int64_t data_bytes, kernels::BufferPool& pool) {
+  if (!header.contains("/__metadata__/fanfold_format"_json_pointer))
+    return absl::DataLossError(
+        "is damaged, or is no Fanfold checkpoint: its metadata has no fanfold_format");
   const json metadata = header.at("__metadata__");
   header.erase("__metadata__");
   if (const auto format = metadata.at("fanfold_format").get<std::string>(); format != kFormat) {
@@ -132,10 +135,7 @@ absl::Status WriteCheckpoint(const std::filesystem::path& path, const Snapshot& 
       std::ranges::all_of(
           order, [&](const kernels::Tensor* t) { return write(t->data.get(), t->byte_count()); }) &&
       fflush(file.get()) == 0 && fsync(fileno(file.get())) == 0;
-  if (written) return absl::OkStatus();
-  const absl::Status failure = absl::ErrnoToStatus(errno, "cannot write " + path.string());
-  // Abseil's code for a file over its size limit means something else to clients.
-  return absl::IsOutOfRange(failure) ? absl::ResourceExhaustedError(failure.message()) : failure;
+  return written ? absl::OkStatus() : absl::ErrnoToStatus(errno, "cannot write " + path.string());
 }
 
 absl::StatusOr<Snapshot> ReadCheckpoint(const std::filesystem::path& path,

@@ -79,8 +79,7 @@ void Checkpointer::Serve(absl::Duration interval) {
     if (stop) return;
     const Result result = Write();
     if (!result.ok())
-      spdlog::error("the checkpoint failed, and the last one is kept: {}",
-                    std::string(result.status().message()));
+      spdlog::error("the checkpoint failed: {}", std::string(result.status().message()));
     for (const auto& done : waiting) done(result);
   }
 }
@@ -115,7 +114,10 @@ Checkpointer::Result Checkpointer::Write() {
   metrics_.CountCheckpoint(status.ok());
   if (!status.ok()) {
     std::filesystem::remove(partial, ignored);
-    return status;
+    // The codes that errno maps to, such as NOT_FOUND, mean other things to clients.
+    const bool full = absl::IsResourceExhausted(status) || absl::IsOutOfRange(status);
+    return full ? absl::ResourceExhaustedError(status.message())
+                : absl::InternalError(status.message());
   }
   metrics_.CountStage(Stage::kCheckpoint, Clock::now() - start);
   saved_ = totals;

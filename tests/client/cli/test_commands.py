@@ -106,9 +106,7 @@ def test_an_operand_with_no_gradient(fanfold_command, tmp_path):
 
 
 def test_integer_literals_have_no_gradients(fanfold_command):
-    done = fanfold_command("grad", "mul", "2", "3")
-    assert done.stdout == "no gradient\n" * 2
-    assert "2.0" in done.stderr
+    assert "2.0" in fanfold_command("grad", "mul", "2", "3", status=1).stderr
 
 
 def test_a_file_named_like_a_number_is_ambiguous(fanfold_command, tmp_path):
@@ -141,7 +139,9 @@ def test_resident_tensors(fanfold_command):
     assert report("ls", "--namespace", "elsewhere") == []
     fanfold_command("rm", "w", odd)
     assert report("ls") == []
-    assert "NOT_FOUND" in fanfold_command("rm", "w", status=1).stderr
+    fanfold_command("put", "after", "1")
+    assert "NOT_FOUND" in fanfold_command("rm", "w", "after", status=1).stderr
+    assert report("ls") == []
 
 
 def test_checkpoint(fanfold_command, start_server, tmp_path):

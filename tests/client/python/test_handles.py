@@ -89,7 +89,7 @@ def test_malformed_names_and_versions_are_named(client):
     for call, word in [
         (lambda: client.put(b"w", 1), "bytes"),
         (lambda: client.get("\udc80"), "Unicode"),
-        (lambda: client.put("v", w), "assign"),
+        (lambda: client.put("v", w), "get it first"),
         (lambda: client.run("neg", w, if_version=3), "dict"),
         (lambda: client.run("neg", w, if_version={"w": -1}), "-1"),
         (lambda: client.run("assign", w, 1, out=np.empty((), "f4")), "out="),

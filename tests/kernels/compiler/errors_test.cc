@@ -168,7 +168,7 @@ TEST(Errors, InAttributes) {
       {"reshape",
        {"x", "ints"},
        {{"shape", Shape{6}}},
-       "shape is given both as an attribute and as an operand"},
+       "shape is given both as an attribute and as an operand; a list is one value, such as 3,2"},
       {"reshape", {"x"}, {}, "attribute shape is required"},
       {"cast", {"x"}, {}, "attribute dtype is required"},
       {"sum", {"x"}, {{"axes", 0.5}}, "attribute axes must be a list of integers"},
@@ -184,7 +184,10 @@ TEST(Errors, InAttributes) {
 
 TEST(Errors, InUpdates) {
   ExpectRefused({
-      {"assign", {"x", "x"}, {}, "can update only a resident tensor, given directly as an input"},
+      {"assign",
+       {"x", "x"},
+       {},
+       "can update only a resident tensor, given directly as an input, which w is not"},
       {"assign",
        {"w", "row"},
        {},

@@ -54,6 +54,12 @@ TEST_P(GradientRule, AReductionSplitsAmongTies) {
             Shaped(GetParam(), {2, 4}, {0, 0.5, 0, 0.5, 0, 0, 0, 0}));
 }
 
+TEST_P(GradientRule, AReductionOfANanHasNanGradients) {
+  const Array x = Shaped(GetParam(), {2, 2}, {1, kNan, 1, 2});
+  EXPECT_EQ(EvalGrad("max", {x}, One(1), {{"axes", Shape{1}}})[0],
+            Shaped(GetParam(), {2, 2}, {kNan, kNan, 0, 1}));
+}
+
 TEST_P(GradientRule, PowIsFiniteWhereItsFormulaIsNot) {
   EXPECT_EQ(EvalGrad("pow", {Row({0, 1, -2}), One(0)}, One(1))[0], Row({0, 0, 0}));
   const Outcome d = EvalGrad("pow", {Row({0, -2, 0}), Row({2, 3, 1})}, One(1));

@@ -69,8 +69,10 @@ TEST(Integers, AnIndexOutOfRangeFailsTheRequest) {
          {OneOp("gather_nd", {table, rows}), OneOp("scatter_nd_add", {table, rows, table}),
           OneOp("segment_sum", {table, ids}, {{"num_segments", 3.0}}),
           OneOp("one_hot", {ids}, {{"depth", 3.0}})}) {
-      EXPECT_EQ(StatusOf(request), "INVALID_ARGUMENT: node \"n0\" (" + request.program.nodes[0].op +
-                                       "): an index is out of range");
+      EXPECT_THAT(
+          StatusOf(request),
+          testing::MatchesRegex("INVALID_ARGUMENT: node \"n0\" \\(" + request.program.nodes[0].op +
+                                "\\) from \\[3.* to \\[3,.*: an index is out of range"));
     }
   }
   // The flat position is in range, but the second coordinate is not.

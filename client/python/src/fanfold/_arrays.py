@@ -89,7 +89,8 @@ def to_numpy(value: Any) -> tuple[Array, Kind]:
     elif hasattr(value, "__array__") and not isinstance(value, type):
         array = np.asarray(value)
     else:
-        raise invalid(f"expected an array, not {type(value).__name__}")
+        hint = "; client.handle(name) stands for a resident one" if isinstance(value, str) else ""
+        raise invalid(f"expected an array, not {type(value).__name__}{hint}")
     if array.dtype not in DTYPE_NAMES:
         raise _unsupported(array.dtype)
     return array, kind

@@ -212,7 +212,7 @@ class Client:
         """Stores a tensor on the server. With `if_absent`, one that is already there is kept."""
         operand, kind = to_operand(value)
         if isinstance(operand, Resident):
-            raise invalid('put takes an array; to copy a resident tensor, run "assign"')
+            raise invalid("put takes an array; to copy a resident tensor, get it first")
         guards = self._binder.guards(if_version)
         head = serialize(
             pb.PutRequest, name_space=self.namespace, if_absent=bool(if_absent), if_version=guards
