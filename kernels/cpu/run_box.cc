@@ -48,9 +48,7 @@ class BoxRunner {
       constant.fill(reinterpret_cast<const std::byte*>(&constant.element), kRepeated, kStrip,
                     values_[constant.value]);
     }
-    for (const TileProgram::Load& load : program_.loads) {
-      if (load.mode == TileProgram::Load::Mode::kUniform) LoadTile(load, kStrip);
-    }
+    for (const TileProgram::Load& scalar : program_.scalars) GatherTile(scalar, kStrip);
     if (!Compute(program_.invariants, kStrip) || !WalkBox()) return fault_;
     for (const TileProgram::Reduction& reduction : program_.reductions) WriteSums(reduction);
     if (std::ranges::any_of(operands_, &Operand::streamed)) FinishStreaming();
@@ -113,9 +111,11 @@ class BoxRunner {
   void SetStrands(int64_t strands, int axis, int64_t length) {
     strands_ = strands;
     turns_ = program_.folds_in_place ? 1 : strands;
+    moving_.clear();
     for (Operand& operand : operands_) {
       operand.gap = operand.strides[axis] * length;
       operand.step = operand.strides[tiling_.cut] * tiling_.chunk - (turns_ - 1) * operand.gap;
+      if (operand.gap != 0 || operand.step != 0) moving_.push_back(&operand);
     }
   }
 
@@ -154,9 +154,9 @@ class BoxRunner {
       for (int64_t strand = 1;; ++strand) {
         if (!RunTile(count)) return false;
         if (strand == turns_) break;
-        for (Operand& operand : operands_) operand.offset += operand.gap;
+        for (Operand* operand : moving_) operand->offset += operand->gap;
       }
-      for (Operand& operand : operands_) operand.offset += operand.step;
+      for (Operand* operand : moving_) operand->offset += operand->step;
       if (done + tiling_.chunk >= extent) {
         Move(tiling_.cut, -done - tiling_.chunk);
         break;
@@ -300,6 +300,7 @@ class BoxRunner {
   // Indexing these takes no branch.
   const std::span<Operand> operands_{operand_storage_};
   const std::span<std::byte*> values_{value_storage_};
+  absl::InlinedVector<Operand*, 12> moving_;  // Along a row.
   absl::InlinedVector<Shape, 2> sum_strides_;
   int64_t strands_ = 1;
   int64_t turns_ = 1;  // The calls to RunTile that cover the strands.

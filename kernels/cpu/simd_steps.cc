@@ -162,6 +162,15 @@ bool PairedStep(const Step& step, std::byte* const* values, int64_t count, Prefe
                     OperandOf<float>(step, values, 1), OperandOf<float>(step, values, 2));
 }
 
+// The denominator of a normalization.
+bool SqrtAddStep(const Step& step, std::byte* const* values, int64_t count, Prefetch prefetch) {
+  const auto body = [](float a, float other) {
+    return EvaluateBinary<Primitive::kAdd>(EvaluateUnary<Primitive::kSqrt>(a), other);
+  };
+  return Map<float>(values[step.result], count, prefetch, body, OperandOf<float>(step, values, 0),
+                    OperandOf<float>(step, values, 1));
+}
+
 template <Primitive P, typename T>
 bool MathStep(const Step& step, std::byte* const* values, int64_t count, Prefetch prefetch) {
   const hn::CappedTag<T, kStrip> d;
@@ -258,6 +267,7 @@ Step::Function ChoosePairedStep(Primitive inner, Primitive outer, int position, 
     });
   }
   if (dtype != DType::kFloat32) return nullptr;
+  if (inner == kSqrt && outer == kAdd) return SqrtAddStep;
   if (inner == kAdd) return ChooseOuter<kAdd>(outer, position);
   if (inner == kSub) return ChooseOuter<kSub>(outer, position);
   if (inner == kMul) return ChooseOuter<kMul>(outer, position);

@@ -128,13 +128,15 @@ class TileLowering {
     if (load.runs.length == 0 && load.runs.stride <= 1)
       load.mode = load.runs.stride == 0 ? Mode::kUniform : Mode::kInPlace;
     if (instruction.op == Primitive::kIota) load.mode = Mode::kIota;
-    program_.loads.push_back(load);
-    if (load.mode != Mode::kUniform) return Variation::kElement;
-    return size == 1 ? Variation::kNothing : Variation::kTile;
+    const bool scalar = load.mode == Mode::kUniform && size == 1;
+    (scalar ? program_.scalars : program_.loads).push_back(load);
+    if (scalar) return Variation::kNothing;
+    return load.mode == Mode::kUniform ? Variation::kTile : Variation::kElement;
   }
 
   void CountUses() {
     uses_.resize(kernel_.code.size());
+    paired_.resize(kernel_.code.size());
     overtaken_.resize(kernel_.code.size());
     for (const Instruction& instruction : kernel_.code) {
       for (int operand : instruction.operands) ++uses_[operand];
@@ -151,7 +153,7 @@ class TileLowering {
     for (int position = 0; position < outer.operands.size(); ++position) {
       const int taken = outer.operands[position];
       const Instruction& inner = kernel_.code[taken];
-      if (inner.operands.size() != 2 || variation_[taken] != Variation::kElement ||
+      if (IsLeaf(inner.op) || paired_[taken] || variation_[taken] != Variation::kElement ||
           kernel_.code[inner.operands[0]].dtype != outer.dtype ||
           (uses_[taken] > 1 && !IsComparison(inner.op)))
         continue;
@@ -160,6 +162,7 @@ class TileLowering {
       outer.operands.erase(outer.operands.begin() + position);
       outer.operands.insert(outer.operands.begin(), inner.operands.begin(), inner.operands.end());
       --uses_[taken];
+      paired_[value] = true;
       std::fill(overtaken_.begin() + taken + 1, overtaken_.begin() + value, true);
       return function;
     }
@@ -267,7 +270,7 @@ class TileLowering {
 
   FusedKernel kernel_;
   std::vector<int> uses_;
-  std::vector<bool> overtaken_;  // See Pair.
+  std::vector<bool> paired_, overtaken_;  // See Pair.
   std::vector<Variation> variation_;
   TileProgram program_;
 };

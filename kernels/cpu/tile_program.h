@@ -81,6 +81,7 @@ struct TileProgram {
   std::vector<Access> accesses;    // Inputs, then outputs.
   std::vector<int64_t> registers;  // By value: an offset in the workspace.
   std::vector<Constant> constants;
+  std::vector<Load> scalars;  // Tensors of one element, loaded once.
   std::vector<Load> loads;
   std::vector<Compute> invariants;  // The same for every tile, and so run once.
   std::vector<Compute> computes;

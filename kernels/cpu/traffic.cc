@@ -13,15 +13,22 @@ constexpr int64_t kSmallestDistant = 1 << 19;
 // A kernel that moves fewer bytes leaves its outputs in the caches, for whoever reads them next.
 constexpr int64_t kSmallestStreamed = 48'000'000;
 
-constexpr int64_t kLookaheadBytes = 2048;
+// How far ahead to prefetch, in bytes.
+constexpr int64_t kStepLookahead = 1024;
+constexpr int64_t kFoldLookahead = 2048;
+constexpr int64_t kLongestShortRun = 8192;
+
+// With more inputs, the processor's own prefetcher keeps memory busy, and ours gets in its way.
+constexpr size_t kMostPrefetchedInputs = 3;
 
 // The elements from a tile to the one to prefetch, which after a short run is in the box's next
 // run.
-int64_t PrefetchDistance(const Grid& grid, const Access& access) {
-  const int64_t along = kLookaheadBytes / ElementBytes(access.dtype);
+int64_t PrefetchDistance(const Grid& grid, const Access& access, int64_t lookahead) {
+  const int64_t along = lookahead / ElementBytes(access.dtype);
   int axis = static_cast<int>(grid.box.size()) - 1;
   while (axis > 0 && grid.counts[axis] == 1) --axis;
-  if (grid.box[axis] * access.strides[axis] > 4 * along) return along;
+  if (grid.box[axis] * access.strides[axis] * ElementBytes(access.dtype) > kLongestShortRun)
+    return along;
   while (--axis >= 0) {
     if (grid.box[axis] > 1) return access.strides[axis];
   }
@@ -46,7 +53,7 @@ void SharePrefetches(const std::vector<int>& operands, TileProgram& program) {
   for (size_t first = 0; first < operands.size(); ++first) {
     const Access& access = program.accesses[operands[first]];
     const int64_t bytes = ElementBytes(access.dtype);
-    int64_t distance = PrefetchDistance(program.grid, access) * bytes;
+    int64_t distance = PrefetchDistance(program.grid, access, kStepLookahead) * bytes;
     for (size_t i = first; i < loops.size(); i += operands.size()) {
       const int64_t share = CeilDiv(tile * bytes, CeilDiv(loops.size() - first, operands.size()));
       *loops[i].lookahead = {operands[first], std::exchange(distance, distance + share),
@@ -61,7 +68,7 @@ void PlanTraffic(int64_t bytes, TileProgram& program) {
   using Mode = TileProgram::Load::Mode;
   if (program.folds_in_place) {
     program.strands = kStrands;
-    program.fold_lookahead = PrefetchDistance(program.grid, program.accesses[0]);
+    program.fold_lookahead = PrefetchDistance(program.grid, program.accesses[0], kFoldLookahead);
     return;
   }
   std::vector<int> distant;
@@ -73,14 +80,13 @@ void PlanTraffic(int64_t bytes, TileProgram& program) {
   }
   // A lone input is read in two places, unless that would mean gathering a repeating tile again.
   if (distant.size() == 1 && !gathers) program.strands = 2;
-  // With many inputs, an output is likely to replace one of them.
-  const bool prefetches_outputs = distant.size() < 4;
+  const bool prefetches = distant.size() <= kMostPrefetchedInputs;
   for (TileProgram::Store& store : program.stores) {
     if (ElementCount(program.extents) * store.element_bytes < kSmallestDistant) continue;
     store.streamed = bytes >= kSmallestStreamed;
-    if (!store.streamed && prefetches_outputs) distant.push_back(store.operand);
+    if (!store.streamed) distant.push_back(store.operand);
   }
-  SharePrefetches(distant, program);
+  if (prefetches) SharePrefetches(distant, program);
 }
 
 }  // namespace fanfold::kernels::cpu
