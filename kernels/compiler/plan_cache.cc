@@ -98,15 +98,15 @@ absl::StatusOr<std::shared_ptr<const Executable>> PlanCache::Add(const Program& 
   std::shared_ptr<const Executable> executable = device_.Prepare(std::move(plan));
   PlanKey key(program, inputs);
   absl::MutexLock lock(&mutex_);
-  Insert(key.bytes(), executable, bytes);
-  if (key.AddAssumptions(executable->plan, inputs)) Insert(key.bytes(), executable, bytes);
+  std::shared_ptr<const Executable> kept = Insert(key.bytes(), executable, bytes);
+  if (key.AddAssumptions(executable->plan, inputs)) kept = Insert(key.bytes(), executable, bytes);
   // The newest program stays whatever its size, under both of its keys.
   while (bytes_ > capacity_ && entries_.size() > 2) {
     bytes_ -= entries_.back().bytes;
     by_key_.erase(entries_.back().key);
     entries_.pop_back();
   }
-  return executable;
+  return kept;
 }
 
 std::shared_ptr<const Executable> PlanCache::Touch(std::string_view key) {
@@ -116,12 +116,13 @@ std::shared_ptr<const Executable> PlanCache::Touch(std::string_view key) {
   return found->second->executable;
 }
 
-void PlanCache::Insert(const std::string& key, const std::shared_ptr<const Executable>& executable,
-                       int64_t bytes) {
-  if (Touch(key)) return;
+std::shared_ptr<const Executable> PlanCache::Insert(
+    const std::string& key, const std::shared_ptr<const Executable>& executable, int64_t bytes) {
+  if (auto earlier = Touch(key)) return earlier;
   entries_.push_front({key, executable, bytes + static_cast<int64_t>(key.size())});
   by_key_.emplace(entries_.front().key, entries_.begin());
   bytes_ += entries_.front().bytes;
+  return executable;
 }
 
 }  // namespace fanfold::kernels

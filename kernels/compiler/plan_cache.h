@@ -26,7 +26,8 @@ class PlanCache {
   // Null on a miss.
   std::shared_ptr<const Executable> Find(const Program& program, std::span<const Input> inputs);
 
-  // Compiles, which can take a second, and keeps the result.
+  // Compiles, which can take a second, and keeps the result. Threads that add one program at once
+  // get the same executable, so that their requests can share a batch.
   absl::StatusOr<std::shared_ptr<const Executable>> Add(const Program& program,
                                                         std::span<const Input> inputs);
 
@@ -39,8 +40,9 @@ class PlanCache {
 
   std::shared_ptr<const Executable> Touch(std::string_view key)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Insert(const std::string& key, const std::shared_ptr<const Executable>& executable,
-              int64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::shared_ptr<const Executable> Insert(const std::string& key,
+                                           const std::shared_ptr<const Executable>& executable,
+                                           int64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Device& device_;
   const int64_t capacity_;

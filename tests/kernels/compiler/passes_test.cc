@@ -237,7 +237,7 @@ TEST(Explain, NamesKernelsNodesAndMemory) {
             "1 kernel, peak memory 1.062 KiB (inputs and results 1.062 KiB)\n"
             "1. fused over [32,8]\n"
             "   nodes: n1, n3\n"
-            "   reads i1 float32[32,8], i0 float32[8]; writes sum into n3 float32[1,8]\n"
+            "   reads i1 float32[32,8], i0 float32[8]; writes sum into n3 float32[8]\n"
             "folded: n0\n"
             "dead: n2\n");
   EXPECT_EQ(explanation.peak_bytes, 4 * (256 + 8 + 8));

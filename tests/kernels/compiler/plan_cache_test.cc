@@ -37,6 +37,11 @@ class Cache : public testing::Test {
   PlanCache cache_{*device_, 64 << 10};
 };
 
+TEST_F(Cache, AProgramCompiledTwiceHasOneExecutable) {
+  const auto first = Add(Negation(3));
+  EXPECT_EQ(Add(Negation(3)), first);
+}
+
 TEST_F(Cache, HitsOnlyForTheSameProgramDTypesAndShapes) {
   const Array x = Full(kF32, {2, 2}, 1);
   const Request request = OneOp("sum", {x}, {{"axes", Shape{0}}});
