@@ -109,5 +109,27 @@ TEST(Workspace, HoldsNoFullSizeTemporaryForAReducedBroadcast) {
   EXPECT_EQ(Prepare(r)->plan.workspace_bytes, 4096 * 4096 * 4);
 }
 
+// The CPU repeats a comparison inside each select that uses it, which is later than the plan has
+// it.
+TEST(InPlaceSelect, AComparisonSeesAnInputThatIsThenReplaced) {
+  Request r;
+  const Name a = r.Resident(Noise(kF32, {64, 64}, Style::kCoarse, 1));
+  const Name b = r.Resident(Noise(kF32, {64, 64}, Style::kCoarse, 2));
+  const Name negated = r.Op("assign", {a, r.Op("neg", {b})});
+  r.Output({r.Op("where", {r.Op("less", {a, b}), negated, b})});
+  EXPECT_EQ(Execute(r, {.in_place = true}), Execute(r));
+}
+
+TEST(InPlaceSelect, OneMaskServesTwoSelects) {
+  Request r;
+  const Name x = r.Resident(Noise(kF32, {64, 64}, Style::kCoarse, 1));
+  const Name y = r.Resident(Noise(kF32, {64, 64}, Style::kCoarse, 2));
+  const Name g = r.Resident(Noise(kF32, {64, 64}, Style::kCoarse, 3));
+  const Name mask = r.Op("less", {x, y});
+  r.Output(
+      {r.Op("where", {mask, g, r.Op("neg", {g})}), r.Op("where", {mask, r.Op("neg", {g}), g})});
+  EXPECT_EQ(Execute(r, {.in_place = true}), Execute(r));
+}
+
 }  // namespace
 }  // namespace fanfold::kernels::test

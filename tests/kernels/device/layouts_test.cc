@@ -132,7 +132,7 @@ TEST(Layouts, WideTransposes) {
 
 // Rows of an odd length start at every position in a cache line.
 TEST(Layouts, AnOutputLargeEnoughToBeStreamed) {
-  const Array column = Noise(kF64, {4'201, 1}, Style::kCoarse, 1);
+  const Array column = Noise(kF64, {6'201, 1}, Style::kCoarse, 1);
   const Array row = Noise(kF64, {1'001}, Style::kCoarse, 2);
   VerifyOnEveryTarget(OneOp("mul", {column, row}), {Product(column, row)});
 }
