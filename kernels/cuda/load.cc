@@ -11,7 +11,9 @@ absl::StatusOr<std::unique_ptr<Device>> LoadCudaDevice(const CudaOptions& option
   const auto* module = static_cast<const CudaModule*>(
       library != nullptr ? dlsym(library, kCudaModuleSymbol) : nullptr);
   if (module == nullptr)
-    return absl::UnavailableError(base::Cat("cannot load the CUDA module: ", dlerror()));
+    return absl::UnavailableError(
+        base::Cat("cannot load the CUDA module: ", dlerror(),
+                  "; it needs NVIDIA's driver, and a build that found the CUDA toolkit"));
   if (std::string_view(module->version) != FANFOLD_VERSION) {
     return absl::FailedPreconditionError(base::Cat("libfanfold_cuda.so is from Fanfold ",
                                                    module->version, ", not " FANFOLD_VERSION));
