@@ -18,7 +18,10 @@ int64_t TileSize(const FusedKernel& kernel, bool folds_in_place) {
     return 256;
   if (folds_in_place) return 1024;
   const Shape dense = DenseStrides(kernel.extents);
-  return std::ranges::count(kernel.inputs, dense, &Access::strides) > 3 ? 256 : 512;
+  const auto tensors = std::ranges::count(kernel.inputs, dense, &Access::strides);
+  if (tensors <= 3) return 512;
+  // Memory idles while a long expression is computed, so its tiles must pass quickly.
+  return kernel.code.size() > 2 * tensors ? 128 : 256;
 }
 
 double CostOf(const Instruction& instruction) {

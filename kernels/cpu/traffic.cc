@@ -18,7 +18,8 @@ constexpr int64_t kStepLookahead = 1024;
 constexpr int64_t kFoldLookahead = 2048;
 constexpr int64_t kLongestShortRun = 8192;
 
-// With more inputs, the processor's own prefetcher keeps memory busy, and ours gets in its way.
+// With more inputs and little to compute, the processor's own prefetcher keeps memory busy, and
+// ours gets in its way.
 constexpr size_t kMostPrefetchedInputs = 3;
 
 // The elements from a tile to the one to prefetch, which after a short run is in the box's next
@@ -80,7 +81,8 @@ void PlanTraffic(int64_t bytes, TileProgram& program) {
   }
   // A lone input is read in two places, unless that would mean gathering a repeating tile again.
   if (distant.size() == 1 && !gathers) program.strands = 2;
-  const bool prefetches = distant.size() <= kMostPrefetchedInputs;
+  const bool prefetches =
+      distant.size() <= std::max(kMostPrefetchedInputs, program.computes.size());
   for (TileProgram::Store& store : program.stores) {
     if (ElementCount(program.extents) * store.element_bytes < kSmallestDistant) continue;
     store.streamed = bytes >= kSmallestStreamed;
