@@ -28,7 +28,9 @@ size_t Outbox::WriteNextReply(v1::Reply& reply) {
     reply.set_message("the explanation is over the message limit of " +
                       base::FormatBytes(wire::kMaxMessageBytes));
   }
-  if (!download.chunks.done()) {
+  if (download.chunks.done()) {
+    download.request->EndHold();
+  } else {
     download.start = Clock::now();
     downloads_.push_back(std::move(download));
   }
@@ -47,6 +49,7 @@ grpc::ByteBuffer Outbox::NextStreamFrame() {
   message.set_chunk_tag(download.request->origin().tag);
   grpc::ByteBuffer frame = download.chunks.NextFrame(message);
   if (download.chunks.done()) {
+    download.request->EndHold();
     metrics_.CountStage(Stage::kSend, Clock::now() - download.start);
   } else {
     downloads_.push_back(std::move(download));

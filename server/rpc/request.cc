@@ -19,7 +19,7 @@ absl::Status DeadlineExceeded() {
   return absl::DeadlineExceededError("the request's timeout passed");
 }
 
-Request::~Request() { origin_.caller->held_bytes -= held_bytes_; }
+Request::~Request() { EndHold(); }
 
 bool Request::Accept(const v1::Call& call) {
   const absl::Status status = [&]() -> absl::Status {
@@ -89,7 +89,7 @@ void Request::Finish(absl::Status status) {
   if (absl::IsResourceExhausted(status) && origin_.method != Method::kCheckpoint)
     services().metrics.CountRefusal(ReasonOf(status));
   services().metrics.CountRequest(origin_.method, status.code(), Clock::now() - origin_.arrival);
-  if (!status.ok()) origin_.caller->held_bytes -= std::exchange(held_bytes_, 0);
+  if (!status.ok()) EndHold();
   status_ = std::move(status);
   origin_.caller->OnFinished(self);
 }

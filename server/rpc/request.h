@@ -55,6 +55,10 @@ class Request : public std::enable_shared_from_this<Request> {
   // Once finished.
   void WriteReply(v1::Reply& reply, wire::ChunkSender& chunks);
 
+  // Returns its share of the caller's memory. Call it before the reply's last frame leaves, or the
+  // client's next request could find that share still taken.
+  void EndHold() { origin_.caller->held_bytes -= std::exchange(held_bytes_, 0); }
+
   const Origin& origin() const { return origin_; }
   wire::ChunkReceiver& upload() { return upload_; }
 
