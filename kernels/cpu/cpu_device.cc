@@ -51,8 +51,11 @@ class CpuDevice final : public Device {
   // The arena keeps no slot for a caller, and the limit counts one, so `threads` workers remain.
   explicit CpuDevice(int threads)
       : threads_(threads),
-        limit_(tbb::global_control::max_allowed_parallelism, threads + 1),
+        limit_(std::in_place, tbb::global_control::max_allowed_parallelism, threads + 1),
         arena_(threads, 0) {}
+
+  // With one thread Join asks for no helper. The limit is process-wide, so this sets none.
+  CpuDevice() : threads_(1), arena_(1, 0) {}
 
   ~CpuDevice() override {
     while (enqueued_ > 0) std::this_thread::yield();
@@ -157,7 +160,7 @@ class CpuDevice final : public Device {
   }
 
   const int threads_;
-  const tbb::global_control limit_;
+  const std::optional<tbb::global_control> limit_;
   tbb::task_arena arena_;
   std::atomic<int64_t> enqueued_ = 0;  // Waiting or running.
   std::atomic<int64_t> waiting_ = 0;
@@ -166,5 +169,7 @@ class CpuDevice final : public Device {
 }  // namespace
 
 std::unique_ptr<Device> MakeCpuDevice(int threads) { return std::make_unique<CpuDevice>(threads); }
+
+std::unique_ptr<Device> MakeInlineCpuDevice() { return std::make_unique<CpuDevice>(); }
 
 }  // namespace fanfold::kernels

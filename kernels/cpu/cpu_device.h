@@ -12,6 +12,10 @@ namespace fanfold::kernels {
 // Destroying it waits for the batches in progress.
 std::unique_ptr<Device> MakeCpuDevice(int threads);
 
+// For callers with threads of their own, who use only Join: it finishes any batch on the calling
+// thread.
+std::unique_ptr<Device> MakeInlineCpuDevice();
+
 }  // namespace fanfold::kernels
 
 #endif  // FANFOLD_KERNELS_CPU_CPU_DEVICE_H_
