@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(fanfold VERSION 0.1.0 LANGUAGES C CXX)
+project(fanfold VERSION 0.1.0 DESCRIPTION "Tensor runtime behind one gRPC port" LANGUAGES C CXX)
 
 option(FANFOLD_BUILD_SERVER "Build the kernels and the server, not only the client" ${PROJECT_IS_TOP_LEVEL})
 option(FANFOLD_BUILD_TESTS "Build the tests and benchmarks" OFF)
@@ -8,6 +8,7 @@ option(FANFOLD_WERROR "Treat warnings as errors" OFF)
 include(GNUInstallDirs)
 include(cmake/Settings.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/Sanitizers.cmake)
 
 add_subdirectory(base)
 add_subdirectory(proto)
@@ -22,3 +23,6 @@ if(FANFOLD_BUILD_TESTS)
 endif()
 
 include(cmake/Install.cmake)
+if(PROJECT_IS_TOP_LEVEL)
+  include(cmake/Package.cmake)
+endif()

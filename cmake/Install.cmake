@@ -2,6 +2,8 @@
 
 include(CMakePackageConfigHelpers)
 
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME main)
+
 install(TARGETS fanfold_cli fanfold-load)
 if(TARGET fanfold-server)
   file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
@@ -12,13 +14,14 @@ if(TARGET fanfold-server)
   install(TARGETS fanfold-server)
 endif()
 if(TARGET fanfold_cuda)
-  install(TARGETS fanfold_cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+  install(TARGETS fanfold_cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR} COMPONENT cuda)
 endif()
 
 # The client is a static library, so the ones that it links go with it.
 install(TARGETS fanfold_client fanfold_wire fanfold_proto fanfold_base EXPORT fanfold)
 install(DIRECTORY base/include/ client/cpp/include/ TYPE INCLUDE)
 install(DIRECTORY proto/fanfold DESTINATION ${CMAKE_INSTALL_DATADIR}/fanfold/proto)
+install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DATADIR}/doc/fanfold RENAME copyright)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/fanfold)
 install(EXPORT fanfold NAMESPACE fanfold:: FILE fanfold-targets.cmake DESTINATION ${package_dir})

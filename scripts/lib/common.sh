@@ -17,6 +17,8 @@ build_packages=(
   grpc-proto
   zlib1g-dev
 )
+# CPack finds the dependencies of a .deb with these.
+deb_tools=(dpkg-dev file)
 
 say() { printf '==> %s\n' "$*" >&2; }
 
