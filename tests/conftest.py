@@ -7,9 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from harness.server import BIN_DIR, Server
+from harness.network import Network, NotPermitted
+from harness.server import BIN_DIR, PATIENCE, Server
 
-pytest.register_assert_rewrite("harness.checks", "harness.raw")
+pytest.register_assert_rewrite(
+    "harness.checks", "harness.raw", "harness.raw_rounds", "harness.rounds"
+)
 
 
 def pytest_addoption(parser):
@@ -81,3 +84,29 @@ def client(server, connect):
 def each_client(request, server, connect):
     """As `client`, once for each transport."""
     return connect(getattr(server, request.param), namespace=uuid.uuid4().hex)
+
+
+@pytest.fixture
+def job_name():
+    return uuid.uuid4().hex
+
+
+@pytest.fixture
+def join(connect, job_name):
+    """Joins job_name once for each target, as ranks from 0, each with a client of its own."""
+
+    def join(targets, **options):
+        options = {"world_size": len(targets), "timeout": PATIENCE} | options
+        return [connect(t).join(job_name, rank=rank, **options) for rank, t in enumerate(targets)]
+
+    return join
+
+
+@pytest.fixture
+def network():
+    try:
+        network = Network()
+    except NotPermitted as error:
+        pytest.skip(f"network namespaces are not permitted here: {error}")
+    with network:
+        yield network

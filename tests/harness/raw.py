@@ -63,11 +63,13 @@ def assert_serving(target):
 class Stream:
     """A Runtime.Stream on a connection of its own. It reads only when asked to."""
 
+    METHOD, REQUEST, RESPONSE = "/fanfold.v1.Runtime/Stream", pb.StreamRequest, pb.StreamResponse
+
     def __init__(self, target):
         self._channel = channel(target)
         self._outbox = queue.SimpleQueue()
         method = self._channel.stream_stream(
-            "/fanfold.v1.Runtime/Stream", response_deserializer=pb.StreamResponse.FromString
+            self.METHOD, response_deserializer=self.RESPONSE.FromString
         )
         self.messages = method(iter(self._outbox.get, None), timeout=2 * PATIENCE)
         self._replies = []
@@ -82,7 +84,7 @@ class Stream:
         self._outbox.put(message)
 
     def send(self, **fields):
-        self.send_bytes(pb.StreamRequest(**fields).SerializeToString())
+        self.send_bytes(self.REQUEST(**fields).SerializeToString())
 
     def call(self, tag, request, **fields):
         self.send(calls=[pb.Call(tag=tag, run=request, **fields)])

@@ -1,6 +1,7 @@
 """Real server processes on loopback."""
 
 import contextlib
+import json
 import os
 import re
 import signal
@@ -26,6 +27,11 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.005)
+
+
+def _text_of(line):
+    """A line of the log, or its message where it is JSON."""
+    return json.loads(line)["message"] if line.startswith("{") else line
 
 
 class StartError(Exception):
@@ -66,17 +72,18 @@ class Server:
         if not self._ready:
             raise StartError(self.wait(), self.log)
 
-        self.targets = re.findall(r"listening on (.+)$", self.log, re.MULTILINE)
+        text = "\n".join(map(_text_of, self._lines))
+        self.targets = re.findall(r"listening on (.+)$", text, re.MULTILINE)
         self.tcp = next((t for t in self.targets if not t.startswith("unix:")), None)
         self.unix = next((t for t in self.targets if t.startswith("unix:")), None)
-        found = re.search(r"metrics on (\S+)$", self.log, re.MULTILINE)
+        found = re.search(r"metrics on (\S+)$", text, re.MULTILINE)
         self.metrics_address = found and found[1]
 
     def _read_log(self):
         with self.process.stderr as lines:
             for line in lines:
                 self._lines.append(line)
-                if re.search(r"(^|\s)ready\b", line):
+                if not self._ready and re.search(r"(^|\s)ready\b", _text_of(line)):
                     self._ready = True
                     self._settled.set()
         self._settled.set()

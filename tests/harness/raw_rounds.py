@@ -1,0 +1,101 @@
+"""The Rounds service with no client in between."""
+
+import contextlib
+import math
+
+import grpc
+import numpy as np
+
+from fanfold._protocol import pb
+from harness import raw
+from harness.checks import Code
+from harness.server import wait_until
+
+Kind = pb.Contribution.Kind
+
+
+def listed(target, name):
+    """What ListJobs says of a job in the default namespace, or None."""
+    jobs = pb.ListJobsResponse.FromString(
+        raw.unary(target, "/fanfold.v1.Rounds/ListJobs", b"")
+    ).jobs
+    return next((job for job in jobs if job.name == name), None)
+
+
+def wait_for_arrivals(target, name, ranks):
+    """Until exactly these ranks are in an open round."""
+    wait_until(lambda: ranks in [list(r.arrived) for r in listed(target, name).open_rounds])
+
+
+def wait_for_workers(target, name, ranks):
+    """Until exactly these ranks are connected."""
+
+    def connected():
+        job = listed(target, name)
+        return [worker.rank for worker in job.workers if worker.connected] if job else []
+
+    wait_until(lambda: connected() == ranks)
+
+
+def chunked(shape, dtype="float32", name=""):
+    return pb.Tensor(name=name, dtype=dtype, shape=shape, chunked=True)
+
+
+class Worker(raw.Stream):
+    """A Rounds.Join stream that sends a JoinRequest of these fields. It reads only when asked."""
+
+    METHOD, REQUEST, RESPONSE = "/fanfold.v1.Rounds/Join", pb.WorkerMessage, pb.JobMessage
+
+    def __init__(self, target, **join):
+        super().__init__(target)
+        self.credit = 0
+        self.accepted = set()
+        self.joined = None
+        self._results = {}
+        self._chunks = {}
+        if join:
+            self.send(join=pb.JoinRequest(**join))
+
+    def read_until(self, condition):
+        while not condition():
+            message = next(self.messages)
+            self.joined = message.joined if message.HasField("joined") else self.joined
+            self.credit += message.credit_bytes
+            self.accepted.update(message.accepted)
+            self._results |= {result.tag: result for result in message.results}
+            self._chunks.setdefault(message.chunk_tag, bytearray()).extend(message.chunk)
+        return self
+
+    def admitted(self):
+        return self.read_until(lambda: self.joined is not None)
+
+    def contribute(self, tag, *tensors, kind=Kind.KIND_ALL_REDUCE, **fields):
+        self.send(contributions=[pb.Contribution(tag=tag, kind=kind, tensors=tensors, **fields)])
+
+    def upload(self, tag, data, sizes):
+        """Sends `data` in chunks of these sizes, under credit or once it is accepted."""
+        start = 0
+        for size in sizes:
+            if not (chunk := data[start : start + size]):
+                return
+            self.read_until(lambda c=chunk: tag in self.accepted or self.credit >= len(c))
+            self.credit -= len(chunk)
+            self.send(chunk_tag=tag, chunk=chunk)
+            start += size
+
+    def result(self, tag, code=Code.OK):
+        """The RoundResult, with any chunks put into its tensors' `raw`."""
+        result = self.read_until(lambda: tag in self._results)._results.pop(tag)
+        assert result.code == code.value[0], result.message
+        for tensor in (tensor for tensor in result.tensors if tensor.chunked):
+            size = math.prod(tensor.shape) * np.dtype(tensor.dtype).itemsize
+            self.read_until(lambda size=size: len(self._chunks.get(tag, b"")) >= size)
+            tensor.raw = bytes(self._chunks[tag][:size])
+            del self._chunks[tag][:size]
+        return result
+
+    def ending(self):
+        """Reads to the end of the stream, and returns its code and message."""
+        with contextlib.suppress(grpc.RpcError, StopIteration):
+            self.read_until(lambda: False)
+        return self.messages.code(), self.messages.details()
