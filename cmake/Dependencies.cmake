@@ -4,8 +4,11 @@ find_package(Threads REQUIRED)
 find_package(absl CONFIG REQUIRED)
 find_package(Protobuf REQUIRED)
 find_package(gRPC CONFIG REQUIRED)
-find_package(CLI11 CONFIG REQUIRED)
-find_package(nlohmann_json CONFIG REQUIRED)
+
+if(FANFOLD_BUILD_TOOLS OR FANFOLD_BUILD_SERVER)
+  find_package(CLI11 CONFIG REQUIRED)
+  find_package(nlohmann_json CONFIG REQUIRED)
+endif()
 
 if(FANFOLD_BUILD_SERVER)
   find_package(Eigen3 3.4 CONFIG REQUIRED)

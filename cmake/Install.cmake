@@ -4,7 +4,9 @@ include(CMakePackageConfigHelpers)
 
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME main)
 
-install(TARGETS fanfold_cli fanfold-load)
+if(FANFOLD_BUILD_TOOLS)
+  install(TARGETS fanfold_cli fanfold-load)
+endif()
 if(TARGET fanfold-server)
   file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
   # Where the CUDA module is, built and installed. A path for the build alone would be padded with

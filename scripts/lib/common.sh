@@ -82,3 +82,22 @@ parallel_jobs() {
   jobs=$((bytes >> 31))
   echo $((jobs < 1 ? 1 : jobs < cores ? jobs : cores))
 }
+
+# run_checks 'DEFAULT...' [NAME...]: runs the functions check_NAME, each in a shell of its own.
+run_checks() {
+  local check status checks=("${@:2}") failed=()
+  ((${#checks[@]})) || read -ra checks <<<"$1"
+  for check in "${checks[@]}"; do
+    [[ $check != -h && $check != --help ]] || usage 0
+    declare -F "check_$check" >/dev/null || usage 2
+  done
+  # A failure does not hide the checks after it. Under `||`, bash would ignore `set -e` inside one.
+  set +e
+  for check in "${checks[@]}"; do
+    say "Checking $check"
+    (set -e && "check_$check")
+    status=$?
+    ((status == 0)) || failed+=("$check")
+  done
+  ((${#failed[@]} == 0)) || die "failed: ${failed[*]}"
+}

@@ -1,0 +1,15 @@
+# Sourced after common.sh by the scripts that use the sanitizers' presets.
+# shellcheck shell=bash disable=SC2154
+
+# build_sanitized PRESET [TARGET...]
+build_sanitized() {
+  install_packages "${build_packages[@]}" libbenchmark-dev libgmock-dev libgtest-dev \
+    librapidcheck-dev clang-14 libclang-rt-14-dev llvm-14
+  say "Building the $1 preset"
+  cmake --preset "$1" --log-level=WARNING >/dev/null
+  cmake --build "build/$1" --parallel "$(parallel_jobs)" -- "${@:2}" >&2
+}
+
+export ASAN_OPTIONS=allocator_may_return_null=1:quarantine_size_mb=16
+export UBSAN_OPTIONS=print_stacktrace=1
+export TSAN_OPTIONS="allocator_may_return_null=1:suppressions='$root/tests/sanitizers/thread_suppressions.txt'"
