@@ -3,8 +3,9 @@
 A framework is looked up in sys.modules and never imported: whoever holds its arrays has done so.
 """
 
+import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import ml_dtypes
@@ -120,6 +121,16 @@ def to_destination(value: Any) -> Array:
     if not is_dense(array):
         raise invalid("out= must be little-endian")
     return array
+
+
+def to_destinations(outs: Mapping[str, Any]) -> dict[str, Array]:
+    arrays = {name: to_destination(out) for name, out in outs.items()}
+    if len(arrays) > 1:
+        filled = (name for name, array in arrays.items() if array.size)
+        for a, b in itertools.pairwise(sorted(filled, key=lambda name: arrays[name].ctypes.data)):
+            if np.may_share_memory(arrays[a], arrays[b]):
+                raise invalid(f"out= for {a!r} overlaps that for {b!r}")
+    return arrays
 
 
 def wire_dtype(array: Array) -> np.dtype[Any]:

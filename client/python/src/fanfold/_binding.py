@@ -5,9 +5,7 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-import numpy as np
-
-from fanfold._arrays import Array, Kind, from_numpy, to_destination
+from fanfold._arrays import Kind, from_numpy, to_destinations
 from fanfold._errors import Error, invalid
 from fanfold._graph import Graph, single_gradient, single_op
 from fanfold._operands import Handle, Operand, Resident, check_text, encode_attributes, to_operand
@@ -178,7 +176,7 @@ class Binder:
                 resident = True
         updates = graph.updates and method == "run"
         outputs = graph.outputs if method == "run" else ()
-        destinations = _destinations(outs) if outs else {}
+        destinations = to_destinations(outs) if outs else {}
         request = Request(method, head, inputs, outputs, destinations, resident, updates)
         return request, kind or handle_kind or "numpy"
 
@@ -208,16 +206,6 @@ def _outs_by_position(graph: Graph, out: Any) -> dict[str, Any]:
     if len(arrays) != len(graph.outputs):
         raise invalid(f"out= must have {len(graph.outputs)} entries, each an array or None")
     return {name: a for name, a in zip(graph.outputs, arrays, strict=True) if a is not None}
-
-
-def _destinations(outs: Mapping[str, Any]) -> dict[str, Array]:
-    arrays = {name: to_destination(out) for name, out in outs.items()}
-    if len(arrays) > 1:
-        filled = (name for name, array in arrays.items() if array.size)
-        for a, b in itertools.pairwise(sorted(filled, key=lambda name: arrays[name].ctypes.data)):
-            if np.may_share_memory(arrays[a], arrays[b]):
-                raise invalid(f"out= for {a!r} overlaps that for {b!r}")
-    return arrays
 
 
 def _deliver(results: Results, outs: Mapping[str, Any], kind: Kind) -> list[Any]:

@@ -9,6 +9,7 @@ from urllib.parse import quote
 import grpc
 import numpy as np
 
+from fanfold._credentials import Credentials
 from fanfold._errors import Error, from_rpc, invalid
 from fanfold._operands import check_text
 from fanfold._protocol import pb
@@ -30,6 +31,12 @@ _OPTIONS = [
     # A new channel dials at once, and does not inherit the back-off of a failed one.
     ("grpc.use_local_subchannel_pool", 1),
 ]
+
+_PLAIN_HINT = " (if the server is up and serves TLS, give tls_ca=)"
+_TLS_HINT = (
+    " (if the server is up: it must serve TLS, with a certificate that tls_ca= signed for this host"
+    " or for tls_server_name=, and it may want tls_cert= and tls_key=)"
+)
 
 _grpc_owner: int | None = None
 
@@ -67,7 +74,7 @@ def region_socket_path(target: str) -> str | None:
     return f"{path}.shm" if path and sys.platform == "linux" else None
 
 
-def open_channel(target: str) -> grpc.Channel:
+def open_channel(target: str, credentials: Credentials) -> grpc.Channel:
     global _grpc_owner
     check_not_forked()
     _grpc_owner = os.getpid()
@@ -78,13 +85,31 @@ def open_channel(target: str) -> grpc.Channel:
         # gRPC reads a target as a URI, and would send the path as the :authority header.
         options: list[Any] = [*_OPTIONS, ("grpc.default_authority", "localhost")]
         return grpc.insecure_channel(f"unix:{quote(path)}", options)
+    if credentials.tls:
+        return grpc.secure_channel(target, credentials.tls, [*_OPTIONS, *credentials.tls_options])
     return grpc.insecure_channel(target, _OPTIONS)
 
 
-def greet(channel: grpc.Channel, target: str, timeout: float) -> Any:
-    """The server's InfoResponse. Unlike a stream, a unary call has a deadline for connecting."""
+def greet(channel: grpc.Channel, target: str, credentials: Credentials, timeout: float) -> Any:
+    """The server's InfoResponse. Unlike a stream, a unary call has a deadline for connecting.
+
+    A failure is worded for someone who may have mistyped the target or a TLS setting.
+    """
     stub: Any = channel.unary_unary("/fanfold.v1.Runtime/Info")
     try:
-        return pb.InfoResponse.FromString(stub(b"", timeout=timeout))
-    except grpc.RpcError as error:
-        raise from_rpc(error, target) from None
+        return pb.InfoResponse.FromString(stub(b"", timeout=timeout, metadata=credentials.metadata))
+    except grpc.RpcError as failure:
+        error = from_rpc(failure, target)
+    if error.code is grpc.StatusCode.DEADLINE_EXCEEDED:
+        raise Error(error.code, no_answer(target, timeout).message)
+    if error.code.name in ("UNAVAILABLE", "UNIMPLEMENTED", "CANCELLED"):
+        hint = "" if unix_path(target) else _TLS_HINT if credentials.tls else _PLAIN_HINT
+        raise Error(grpc.StatusCode.UNAVAILABLE, f"no Fanfold server at {error.message}{hint}")
+    if error.code is grpc.StatusCode.UNAUTHENTICATED and not credentials.metadata:
+        raise Error(error.code, f"{error.message} (this client was given no token=)")
+    raise error
+
+
+def no_answer(target: str, timeout: float) -> Error:
+    message = f"no answer from {target} within {max(0, timeout):.3g} s"
+    return Error(grpc.StatusCode.UNAVAILABLE, message)

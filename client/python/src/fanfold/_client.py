@@ -4,7 +4,6 @@ import builtins
 import math
 import operator
 import queue
-import threading
 import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,32 +24,56 @@ from fanfold._arrays import (
 from fanfold._binding import Binder, Outputs, Versions
 from fanfold._call import Call, CallFuture, Outcome, to_deadline
 from fanfold._channel import parse_targets
+from fanfold._credentials import Credentials, File
 from fanfold._errors import Error, invalid
-from fanfold._operands import Handle, Resident, to_operand
+from fanfold._operands import Handle, Resident, check_text, to_operand
 from fanfold._program import Program
 from fanfold._protocol import pb, serialize
-from fanfold._reports import Checkpoint, Plan, ServerInfo, to_plan, to_server_info
+from fanfold._reports import (
+    Checkpoint,
+    JobInfo,
+    Plan,
+    ServerInfo,
+    to_job_info,
+    to_plan,
+    to_server_info,
+)
 from fanfold._request import Request
 from fanfold._results import Results
+from fanfold._rounds.job import Job, join
+from fanfold._rounds.worker import close_workers_of
 from fanfold._router import Router
-from fanfold._session import ServiceThread
+from fanfold._session import check_may_wait
 
 _Self = TypeVar("_Self", bound="Client")
 
 
 def connect(
-    target: str | Sequence[str] | None = None, *, namespace: str = "", timeout: float = 5.0
+    target: str | Sequence[str] | None = None,
+    *,
+    namespace: str = "",
+    timeout: float = 5.0,
+    token: str | None = None,
+    tls_ca: File | None = None,
+    tls_cert: File | None = None,
+    tls_key: File | None = None,
+    tls_server_name: str | None = None,
 ) -> "Client":
     """Connects to "HOST:PORT", "unix:PATH" or a list of them, and fails if no server answers.
 
     The default target is FANFOLD_TARGET, or else 127.0.0.1:50051. With a list, resident tensors
     live on the first server, and other calls take turns among the servers that are up. `timeout`
     bounds each attempt to connect, now and after a loss; it does not bound calls.
+
+    `token` goes with every call. Any `tls_` setting turns TLS on, except for unix: targets. Three
+    are PEM files: the authority that signed the server's certificate, and this client's own
+    certificate and key. `tls_server_name` is the name to expect, if it is not the target's host.
     """
     binder = Binder(namespace)
     if timeout is None or to_deadline(timeout) == math.inf:
         raise invalid(f"the timeout for connecting must be finite, not {timeout!r}")
-    router = Router(parse_targets(target), timeout)
+    credentials = Credentials(token, tls_ca, tls_cert, tls_key, tls_server_name)
+    router = Router(parse_targets(target), credentials, timeout)
     router.session(first=False)
     return Client(router, binder)
 
@@ -79,7 +102,8 @@ class Client:
         return self._binder.namespace
 
     def close(self) -> None:
-        """Disconnects. Calls that are still open fail with CANCELLED; arrays stay valid."""
+        """Leaves its jobs and disconnects. Open calls fail with CANCELLED; arrays stay valid."""
+        close_workers_of(self._router)
         self._router.close()
 
     @overload
@@ -271,6 +295,50 @@ class Client:
         """Describes the first server."""
         return to_server_info(self._wait(Request("info", b"", resident=True), timeout).response)
 
+    def join(
+        self,
+        job: str,
+        *,
+        rank: int | None = None,
+        world_size: int,
+        min_workers: int | None = None,
+        straggler_wait: float | None = None,
+        timeout: float | None = 300,
+    ) -> Job:
+        """Joins a job of this namespace as one of its workers, without waiting for the others.
+
+        By default the job is strict: every rank contributes to every round, and large tensors are
+        striped over the client's servers. `min_workers` makes it elastic, and `rank` optional: a
+        round then closes `straggler_wait` seconds (0 by default) after that many are in, or as
+        soon as every connected rank is. `timeout` bounds each round, and each wait for a restart.
+        """
+        self._router.check_open()
+        settings = rank, world_size, min_workers, straggler_wait, timeout
+        return join(self, self._router, self.namespace, job, *settings)
+
+    def jobs(self, *, timeout: float | None = None) -> builtins.list[JobInfo]:
+        """The namespace's jobs on the first server, with their workers and open rounds."""
+        request = serialize(pb.ListJobsRequest, name_space=self.namespace)
+        response = pb.ListJobsResponse.FromString(self._ask_rounds("ListJobs", request, timeout))
+        return [to_job_info(job) for job in response.jobs]
+
+    def abort(
+        self, job: str, *, remove_weights: bool = False, timeout: float | None = None
+    ) -> None:
+        """Fails a job's workers with ABORTED. The weights of `Job.step` stay, unless removed."""
+        request = serialize(
+            pb.AbortJobRequest,
+            name_space=self.namespace,
+            job=check_text(job, "a job's name"),
+            remove_weights=bool(remove_weights),
+        )
+        self._ask_rounds("AbortJob", request, timeout)
+
+    def _ask_rounds(self, method: str, request: bytes, timeout: float | None) -> bytes:
+        deadline = to_deadline(timeout)
+        session = self._router.session(first=True, deadline=deadline)
+        return session.ask(f"/fanfold.v1.Rounds/{method}", request, deadline)
+
     def _list(self, after: str, timeout: float | None) -> Iterator[Any]:
         deadline = to_deadline(timeout)
         while True:
@@ -283,9 +351,7 @@ class Client:
             timeout = max(0.0, deadline - time.monotonic())
 
     def _wait(self, request: Request, timeout: float | None) -> Results:
-        if isinstance(threading.current_thread(), ServiceThread):
-            message = "a future's callback must not wait for a call; use submit"
-            raise Error(grpc.StatusCode.FAILED_PRECONDITION, message)
+        check_may_wait("use submit")
         mailbox: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
         call = Call(request, timeout, mailbox.put)
         try:

@@ -63,7 +63,8 @@ def to_operand(value: Any) -> tuple[Operand, Kind | None]:
     return to_numpy(value)
 
 
-def _to_plain(value: Any) -> Plain:
+def plain_array(value: Any) -> Array:
+    """A number or a nested list of them, in the dtype that NumPy gives it."""
     first = value
     while isinstance(first, list | tuple) and first:
         if first[0] is first:
@@ -79,9 +80,14 @@ def _to_plain(value: Any) -> Plain:
             array = array.astype(np.int64 if fits and array.dtype != object else np.float64)
     except (ValueError, TypeError, OverflowError, RuntimeError) as error:
         raise invalid(f"not a number or a rectangular list of numbers: {error}") from None
-    typed_list = {"f": "floats", "i": "ints", "u": "ints", "b": "bools"}.get(array.dtype.kind)
-    if typed_list is None:
+    if array.dtype.kind not in "fiub":
         raise invalid("a list may hold only real numbers or bools")
+    return array
+
+
+def _to_plain(value: Any) -> Plain:
+    array = plain_array(value)
+    typed_list = {"f": "floats", "i": "ints", "u": "ints", "b": "bools"}[array.dtype.kind]
     elements = {typed_list: array.ravel().tolist()}
     return Plain(serialize(pb.Tensor, shape=array.shape, **elements), array.shape)
 
@@ -114,8 +120,8 @@ def _attribute_value(name: str, value: Any) -> dict[str, Any]:
     raise TypeError
 
 
-def encode_attributes(attributes: Mapping[str, Any]) -> bytes:
-    """The attributes, as part of a serialized Node. None leaves one at its default."""
+def encode_attributes(attributes: Mapping[str, Any], key: bytes = _ATTRIBUTES) -> bytes:
+    """The attributes, by default as part of a serialized Node. None leaves one at its default."""
     parts = []
     for name, value in attributes.items():
         if value is None:
@@ -127,5 +133,5 @@ def encode_attributes(attributes: Mapping[str, Any]) -> bytes:
                 f"attribute {name} must be text, a flag, a number, or a list of 64-bit integers,"
                 f" not {value!r:.80}"
             ) from None
-        parts.append(_protocol.field(_ATTRIBUTES, attribute))
+        parts.append(_protocol.field(key, attribute))
     return b"".join(parts)

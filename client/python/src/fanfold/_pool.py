@@ -13,6 +13,7 @@ import numpy as np
 from fanfold._arrays import Array
 
 IDLE_SECONDS = 10.0
+WARM_RESULT_BYTES = 2 << 30
 
 # A shared block takes two file descriptors.
 _MAX_BLOCKS = 48
@@ -46,6 +47,11 @@ class Pool:
             lease = np.frombuffer(memoryview(block), np.uint8)
             weakref.finalize(lease, self._give_back, block).atexit = False
             return lease
+
+    def disown(self, lease: Array) -> None:
+        """Frees the block behind an array from `borrow` when it returns, instead of keeping it."""
+        with self._lock:
+            self._lent.pop(id(lease.base.obj), None)  # type: ignore[union-attr]
 
     def is_crowded(self) -> bool:
         """Whether so much is lent that results should be copied out, not handed to the user."""

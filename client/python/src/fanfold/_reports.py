@@ -1,7 +1,9 @@
-"""What a server says about itself, its plans and its checkpoints."""
+"""What a server says about itself, its plans, its checkpoints and its jobs."""
 
 from dataclasses import dataclass, field, fields
 from typing import Any
+
+from fanfold._protocol import pb
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,36 @@ class Checkpoint:
     bytes: int
 
 
+@dataclass(frozen=True)
+class JobInfo:
+    """A job as a server sees it. `min_workers` is 0 for a strict one."""
+
+    __module__ = "fanfold"
+
+    @dataclass(frozen=True)
+    class Worker:
+        rank: int
+        host: str
+        pid: int
+        connected: bool
+
+    @dataclass(frozen=True)
+    class OpenRound:
+        key: int  # In a strict job, the round's position, from 0.
+        kind: str
+        age_seconds: float
+        arrived: tuple[int, ...]
+        missing: tuple[int, ...]
+
+    name: str
+    epoch: int
+    world_size: int
+    min_workers: int
+    workers: tuple[Worker, ...]
+    open_rounds: tuple[OpenRound, ...]
+    completed_rounds: int
+
+
 def _copy(cls: Any, message: Any, **converted: Any) -> Any:
     """Fills a dataclass from the message's fields of the same names."""
     values = {f.name: getattr(message, f.name) for f in fields(cls) if f.name not in converted}
@@ -88,4 +120,19 @@ def to_server_info(response: Any) -> ServerInfo:
     ops = {op.name: _copy(ServerInfo.Op, op) for op in response.ops}
     limits = _copy(ServerInfo.Limits, response.limits)
     info: ServerInfo = _copy(ServerInfo, response, ops=ops, limits=limits)
+    return info
+
+
+def to_job_info(job: Any) -> JobInfo:
+    workers = tuple(_copy(JobInfo.Worker, worker) for worker in job.workers)
+    rounds = tuple(
+        _copy(
+            JobInfo.OpenRound,
+            entry,
+            kind=pb.Contribution.Kind.Name(entry.kind).removeprefix("KIND_").lower(),
+            age_seconds=entry.age_micros / 1e6,
+        )
+        for entry in job.open_rounds
+    )
+    info: JobInfo = _copy(JobInfo, job, workers=workers, open_rounds=rounds)
     return info

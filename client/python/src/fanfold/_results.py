@@ -48,15 +48,14 @@ class Results:
                 _check_destination(out, tensor)
             dtype, shape = DTYPES[tensor.dtype], tuple(tensor.shape)
             if source == "chunked":
-                array = _allocate(shape, dtype, buffers) if out is None else out
+                array = allocate(shape, dtype, buffers) if out is None else out
                 if array.size:
                     self._unfilled.append(byte_view(array))
             elif source == "shared" and shared and payload.output_space:
                 space = payload.output_space.memory
                 array = np.ndarray(shape, dtype, space, tensor.shared.offset)
-                worth_lending = array.nbytes >= max(_SMALLEST_POOLED, space.size // 8)
-                if out is not None or not worth_lending or shared.pool.is_crowded():
-                    array = _copy(array, _allocate(shape, dtype, buffers) if out is None else out)
+                if out is not None or not is_worth_lending(array.nbytes, space, shared.pool):
+                    array = _copy(array, allocate(shape, dtype, buffers) if out is None else out)
             else:
                 array = np.ndarray(shape, dtype, tensor.raw)
                 array = array.copy() if out is None else _copy(array, out)
@@ -71,16 +70,26 @@ class Results:
         return not self._unfilled
 
     def receive(self, chunk: bytes | memoryview) -> None:
-        data = np.frombuffer(chunk, np.uint8)
-        while data.size:
-            if not self._unfilled:
-                raise Error(grpc.StatusCode.INTERNAL, "the server sent more than it announced")
-            destination = self._unfilled.popleft()
-            count = min(data.size, destination.size)
-            destination[:count] = data[:count]  # Unlike a memoryview, NumPy releases the GIL.
-            if count < destination.size:
-                self._unfilled.appendleft(destination[count:])
-            data = data[count:]
+        fill(self._unfilled, chunk)
+
+
+def fill(unfilled: collections.deque[Array], chunk: bytes | memoryview) -> None:
+    """Copies the chunk to the front of these byte arrays, and takes what it filled off them."""
+    data = np.frombuffer(chunk, np.uint8)
+    while data.size:
+        if not unfilled:
+            raise Error(grpc.StatusCode.INTERNAL, "the server sent more than it announced")
+        destination = unfilled.popleft()
+        count = min(data.size, destination.size)
+        destination[:count] = data[:count]  # Unlike a memoryview, NumPy releases the GIL.
+        if count < destination.size:
+            unfilled.appendleft(destination[count:])
+        data = data[count:]
+
+
+def is_worth_lending(size: int, block: Array, pool: Pool) -> bool:
+    """Whether results of this size should keep the pool's block, and not be copied out of it."""
+    return size >= max(_SMALLEST_POOLED, block.size // 8) and not pool.is_crowded()
 
 
 def _check_destination(out: Array, tensor: Any) -> None:
@@ -90,7 +99,7 @@ def _check_destination(out: Array, tensor: Any) -> None:
         raise invalid(f"out= is {given}, but the tensor is {needed}")
 
 
-def _allocate(shape: tuple[int, ...], dtype: np.dtype[Any], buffers: Pool) -> Array:
+def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], buffers: Pool) -> Array:
     size = math.prod(shape) * dtype.itemsize
     memory = buffers.borrow(size) if size >= _SMALLEST_POOLED else None
     return np.empty(shape, dtype) if memory is None else np.ndarray(shape, dtype, memory)

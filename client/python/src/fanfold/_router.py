@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import grpc
 
 from fanfold._call import Call
-from fanfold._channel import check_not_forked
+from fanfold._channel import check_not_forked, no_answer
+from fanfold._credentials import Credentials
 from fanfold._errors import Error
 from fanfold._regions import Regions
 from fanfold._session import Session
@@ -24,22 +25,23 @@ class _Server:
 
 
 class Router:
-    def __init__(self, targets: Sequence[str], connect_timeout: float) -> None:
+    def __init__(
+        self, targets: Sequence[str], credentials: Credentials, connect_timeout: float
+    ) -> None:
+        self.targets = targets
+        self.credentials = credentials
+        self.connect_timeout = connect_timeout
         self.regions = Regions()
         self._servers = [_Server(target) for target in targets]
-        self._connect_timeout = connect_timeout
         self._turns = itertools.count()
         self._sessions: list[Session] = []  # Retired ones too, which may still have open calls.
         self._closed = False
 
     def session(self, *, first: bool, deadline: float = math.inf) -> Session:
         """A live connection: to the first server, or to whichever has its turn and answers."""
-        check_not_forked()
         if first or len(self._servers) == 1:
-            session = self._servers[0].session
-            return (
-                session if session and session.usable else self._connect(self._servers[0], deadline)
-            )
+            return self.session_at(0, deadline)
+        check_not_forked()
         failures = []
         for server in self._in_turn():
             session = server.session
@@ -52,6 +54,13 @@ class Router:
                     raise
                 failures.append(error.message)
         raise Error(grpc.StatusCode.UNAVAILABLE, "; ".join(failures))
+
+    def session_at(self, index: int, deadline: float = math.inf) -> Session:
+        check_not_forked()
+        session = self._servers[index].session
+        return (
+            session if session and session.usable else self._connect(self._servers[index], deadline)
+        )
 
     def start(self, call: Call) -> None:
         """Sends the call. Every failure from here on is the call's outcome."""
@@ -81,26 +90,31 @@ class Router:
 
     def _connect(self, server: _Server, deadline: float) -> Session:
         started = time.monotonic()
-        limit = min(started + self._connect_timeout, deadline)
-        timed_out = Error(
-            grpc.StatusCode.DEADLINE_EXCEEDED if limit == deadline else grpc.StatusCode.UNAVAILABLE,
-            f"no answer from {server.target} within {max(0, limit - started):.3g} s",
-        )
+        limit = min(started + self.connect_timeout, deadline)
+        timed_out = no_answer(server.target, limit - started)
+        if limit == deadline:
+            timed_out = Error(grpc.StatusCode.DEADLINE_EXCEEDED, timed_out.message)
         if not server.lock.acquire(timeout=max(0, limit - started)):
             raise timed_out
         try:
-            self._check_open()
+            self.check_open()
             if server.session and server.session.usable:
                 return server.session
             try:
                 session = Session(
-                    server.target, self.regions, limit - time.monotonic(), self._on_unavailable
+                    server.target,
+                    self.credentials,
+                    self.regions,
+                    limit - time.monotonic(),
+                    self._on_unavailable,
                 )
             except Error as error:
                 # A host that is slow to fail is tried less often.
                 now = time.monotonic()
                 server.shunned_until = now + max(1.0, 10 * (now - started))
-                raise _explain(error, timed_out) from None
+                raise (
+                    timed_out if error.code is grpc.StatusCode.DEADLINE_EXCEEDED else error
+                ) from None
             server.session = session
             self._sessions.append(session)
             for old in [s for s in self._sessions if s.ended and s.target == server.target]:
@@ -111,7 +125,7 @@ class Router:
         finally:
             server.lock.release()
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self._closed:
             raise Error(grpc.StatusCode.FAILED_PRECONDITION, "the client is closed")
 
@@ -120,12 +134,3 @@ class Router:
             self.start(call)
         else:
             call.fail(error)
-
-
-def _explain(error: Error, timed_out: Error) -> Error:
-    """Words a failed greeting for someone who may have mistyped the target."""
-    if error.code is grpc.StatusCode.DEADLINE_EXCEEDED:
-        return timed_out
-    if error.code.name in ("UNAVAILABLE", "UNIMPLEMENTED", "CANCELLED"):
-        return Error(grpc.StatusCode.UNAVAILABLE, f"no Fanfold server at {error.message}")
-    return error

@@ -18,16 +18,16 @@ import numpy as np
 
 from fanfold._call import Call
 from fanfold._channel import greet, open_channel, region_socket_path
+from fanfold._credentials import Credentials
 from fanfold._errors import Error, from_rpc, from_wire
 from fanfold._outbox import Outbox, Outgoing
-from fanfold._pool import IDLE_SECONDS, Pool
+from fanfold._pool import IDLE_SECONDS, WARM_RESULT_BYTES, Pool
 from fanfold._protocol import parse_frame, pb
 from fanfold._regions import Regions
 from fanfold._request import encode
 from fanfold._results import Results
 from fanfold._shared import SharedMemory
 
-_WARM_RESULT_BYTES = 2 << 30
 _FRAMING_BYTES = 64 << 10
 
 # gRPC closes a connection only after its last write, which a stalled server holds up.
@@ -36,6 +36,12 @@ _CLOSE_SECONDS = 1.0
 
 class ServiceThread(threading.Thread):
     """Completes calls, so it runs the callbacks of futures and must never wait for a call."""
+
+
+def check_may_wait(advice: str) -> None:
+    if isinstance(threading.current_thread(), ServiceThread):
+        message = f"a future's callback must not wait for a call; {advice}"
+        raise Error(grpc.StatusCode.FAILED_PRECONDITION, message)
 
 
 @dataclass(slots=True)
@@ -53,19 +59,21 @@ class Session:
     def __init__(
         self,
         target: str,
+        credentials: Credentials,
         regions: Regions,
         timeout: float,
         on_unavailable: Callable[[Call, Error], object],
     ) -> None:
         """Connects or raises. `on_unavailable` gets the calls that the server left unserved."""
         self.target = target
-        self._channel = open_channel(target)
+        self._channel = open_channel(target, credentials)
         try:
-            info = greet(self._channel, target, timeout)
+            info = greet(self._channel, target, credentials, timeout)
         except BaseException:
             self._channel.close()
             raise
         self.usable = True
+        self._metadata = credentials.metadata
         self._on_unavailable = on_unavailable
         self._max_body_bytes = info.limits.max_message_bytes - _FRAMING_BYTES
         self._pid = os.getpid()
@@ -75,7 +83,7 @@ class Session:
         self.ended = False
         self._next_deadline = math.inf
         self._chores: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._buffers = Pool(functools.partial(np.empty, dtype=np.uint8), _WARM_RESULT_BYTES)
+        self._buffers = Pool(functools.partial(np.empty, dtype=np.uint8), WARM_RESULT_BYTES)
 
         self.shared: SharedMemory | None = None
         if (path := region_socket_path(target)) and "shared_memory" in info.features:
@@ -85,7 +93,7 @@ class Session:
 
         self._outbox = Outbox(lambda tag: self._exchanges.pop(tag, None))
         stub: Any = self._channel.stream_stream("/fanfold.v1.Runtime/Stream")
-        self._stream = stub(self._outbox.frames())
+        self._stream = stub(self._outbox.frames(), metadata=credentials.metadata)
         self._reader = ServiceThread(target=self._read, name="fanfold-reader", daemon=True)
         _open_sessions.add(self)
         self._reader.start()
@@ -116,6 +124,17 @@ class Session:
                 self._next_deadline = call.give_up_at
                 self._chores.put(None)
         return True
+
+    def ask(self, method: str, request: bytes, deadline: float) -> bytes:
+        """Makes a unary call, for a method that the stream does not carry."""
+        stub: Any = self._channel.unary_unary(method)
+        timeout = None if deadline == math.inf else deadline - time.monotonic()
+        try:
+            return bytes(stub(request, timeout=timeout, metadata=self._metadata))
+        except grpc.RpcError as failure:
+            raise from_rpc(failure, self.target) from None
+        except ValueError:  # The stream has just ended, and closed the channel.
+            raise Error(grpc.StatusCode.UNAVAILABLE, f"{self.target}: connection lost") from None
 
     def retire(self) -> None:
         """Takes no more calls, and ends once the open ones have. Safe in a finalizer."""

@@ -12,8 +12,6 @@ from fanfold._operands import Handle
 from fanfold._program import Program
 from fanfold._value import Value
 
-__all__ = ["function"]
-
 
 def function(client: Client, program: Program) -> Callable[..., Any]:
     """A differentiable function that runs the program, as it is now, on the server.

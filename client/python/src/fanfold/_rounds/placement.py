@@ -1,0 +1,108 @@
+"""The memory that a strict round is read from and written to."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fanfold._arrays import Array, wire_dtype
+from fanfold._pool import Pool
+from fanfold._protocol import pb
+from fanfold._results import allocate, is_worth_lending
+from fanfold._rounds.part import MAX_INLINE_BYTES
+from fanfold._rounds.tensors import Tensors, safe_from_results, to_dense
+from fanfold._shared import SharedMemory, align
+
+
+@dataclass(slots=True)
+class Placement:
+    """Dense arrays by name. A source may be its own result."""
+
+    sources: dict[str, Array]  # Empty if this rank sends only shapes.
+    results: dict[str, Array]
+    is_shared: bool = False
+    staging: Array | None = None  # On loan from `pool`.
+    pool: Pool | None = None
+
+    def take_results(self, tensors: Tensors, buffers: Pool) -> dict[str, Array]:
+        """Results stay where the server wrote them, unless that ties up too much staging."""
+        if self.staging is None or self.pool is None:
+            return self.results
+        kept = [name for name in self.results if name not in tensors.destinations]
+        size = sum(self.results[name].nbytes for name in kept)
+        if not is_worth_lending(size, self.staging, self.pool):
+            for name in kept:
+                staged = self.results[name]
+                self.results[name] = allocate(staged.shape, staged.dtype, buffers)
+                np.copyto(self.results[name], staged)
+        return self.results
+
+    def abandon(self) -> None:
+        """A server may still be writing to the staging memory, so it must not be lent again."""
+        if self.staging is not None and self.pool is not None:
+            self.pool.disown(self.staging)
+
+
+def place(
+    tensors: Tensors,
+    sends: bool,
+    leading: tuple[int, ...],
+    shared: SharedMemory | None,
+    buffers: Pool,
+) -> Placement:
+    """Each result has its tensor's shape behind the `leading` axes."""
+    sources = safe_from_results(tensors) if sends else {}
+    if shared:
+        size = math.prod(leading) * sum(array.nbytes for array in tensors.arrays.values())
+        if size > MAX_INLINE_BYTES and (staged := _stage(tensors, sources, leading, shared)):
+            return staged
+    results = {
+        name: tensors.destinations[name]
+        if name in tensors.destinations
+        else allocate(leading + array.shape, wire_dtype(array), buffers)
+        for name, array in tensors.arrays.items()
+    }
+    return Placement({name: to_dense(array) for name, array in sources.items()}, results)
+
+
+def locate_all(arrays: dict[str, Array], shared: SharedMemory) -> list[Any] | None:
+    """Each array's SharedRange, or None unless the server can reach them all."""
+    ranges = [shared.locate(array) for array in arrays.values()]
+    some = next((found for found in ranges if found is not None), None)
+    if some is None or any(
+        r is None and a.size for r, a in zip(ranges, arrays.values(), strict=True)
+    ):
+        return None
+    return [pb.SharedRange(region=some.region) if found is None else found for found in ranges]
+
+
+def _stage(
+    tensors: Tensors, sources: dict[str, Array], leading: tuple[int, ...], shared: SharedMemory
+) -> Placement | None:
+    """Puts everything in shared memory, copying a source to its result's place where it fits."""
+    results = {n: a for n, a in tensors.destinations.items() if shared.locate(a) is not None}
+    outside = [name for name, array in sources.items() if shared.locate(array) is None]
+    homeless = [name for name in tensors.arrays if name not in results]
+    wanted = [(tensors.arrays[name], leading) for name in homeless]
+    wanted += [(sources[name], ()) for name in outside if leading]
+    sizes = [align(math.prod(axes) * array.nbytes) for array, axes in wanted]
+
+    staging = None
+    if any(sizes):
+        if (space := shared.borrow(sum(sizes))) is None:
+            return None
+        staging = space.memory
+    slots, offset = [], 0
+    for (array, axes), size in zip(wanted, sizes, strict=True):
+        slots.append(np.ndarray(axes + array.shape, wire_dtype(array), staging, offset))
+        offset += size
+
+    results.update(zip(homeless, slots, strict=False))
+    copies = slots[len(homeless) :] if leading else [results[name] for name in outside]
+    sources = dict(sources)
+    for name, copy in zip(outside, copies, strict=True):
+        np.copyto(copy, sources[name])
+        sources[name] = copy
+    in_order = {name: results[name] for name in tensors.arrays}
+    return Placement(sources, in_order, True, staging, shared.pool)

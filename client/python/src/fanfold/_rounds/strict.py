@@ -1,0 +1,195 @@
+"""A worker of a strict job: rounds match by order, are striped over servers, and fail for good."""
+
+import collections
+import functools
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from fanfold._arrays import Array
+from fanfold._channel import region_socket_path
+from fanfold._errors import Error, from_wire
+from fanfold._protocol import pb
+from fanfold._rounds import part as wire
+from fanfold._rounds.placement import Placement, locate_all, place
+from fanfold._rounds.stream import Stream
+from fanfold._rounds.stripes import stripes_of
+from fanfold._rounds.tensors import Tensors
+from fanfold._rounds.worker import (
+    CLOSE_SECONDS,
+    GRACE_SECONDS,
+    Worker,
+    describe_cause,
+    new_future,
+)
+from fanfold._router import Router
+from fanfold._session import Session
+from fanfold._shared import SharedMemory
+
+_BROADCAST = pb.Contribution.KIND_BROADCAST
+_ALL_GATHER = pb.Contribution.KIND_ALL_GATHER
+
+
+@dataclass(slots=True)
+class _Round:
+    future: Future[Any]
+    tensors: Tensors
+    placement: Placement
+    finish: Callable[..., Any]
+    unanswered: int  # Servers.
+
+
+class StrictWorker(Worker):
+    def __init__(self, client: object, router: Router, join: Any, timeout: float) -> None:
+        super().__init__(client, router, join, timeout)
+        self._open: dict[int, _Round] = {}  # By tag, oldest first.
+        self._progress_at = 0.0  # When the oldest open round became that.
+        self._sessions: list[Session | None] = []  # By server, for their shared memory.
+        self._encoded_timeout = wire.encode_timeout(timeout)
+        self._everyone = range(join.world_size)
+        join.servers.extend(router.targets if len(router.targets) > 1 else [])
+        try:
+            # In order, so that the first server alone decides between two claims to a rank.
+            for join.server_index, target in enumerate(router.targets):
+                local = region_socket_path(target)
+                self._sessions.append(router.session_at(join.server_index) if local else None)
+                self._streams.append(
+                    Stream(target, router.credentials, join, router.connect_timeout, self._on_end)
+                )
+        except BaseException as cause:
+            self._close_streams(describe_cause(cause))
+            raise
+        self.rank, self.epoch = join.rank, self._streams[0].joined.epoch
+        self._begin()
+
+    def start(self, fields: Any, tensors: Tensors, finish: Callable[..., Any]) -> Future[Any]:
+        sends = fields.kind != _BROADCAST or fields.root == self.rank
+        leading = (self._join.world_size,) if fields.kind == _ALL_GATHER else ()
+        shared = [s.shared if s and not s.ended else None for s in self._sessions]
+        placement = place(tensors, sends, leading, next(filter(None, shared), None), self._buffers)
+        common = fields.SerializeToString() + self._encoded_timeout
+        shares = [
+            self._share(server, memory, tensors, placement, leading)
+            for server, memory in enumerate(shared)
+        ]
+
+        future = new_future()
+        with self._lock:
+            if refusal := self._refusal():
+                future.set_exception(refusal)
+                return future
+            tag = next(self._tags)
+            if not self._open:
+                self._progress_at = time.monotonic()
+            self._open[tag] = _Round(future, tensors, placement, finish, len(shares))
+            done = functools.partial(self._on_result, tag)
+            ended = None
+            for stream, (encoded, upload, spans) in zip(self._streams, shares, strict=True):
+                message = wire.encode_message(tag, common + encoded)
+                part = wire.Part(tag, message, upload, functools.partial(_hand_over, spans), done)
+                if not stream.send(part):
+                    ended = stream.error
+                    break
+        if ended:
+            self._fail(ended, ended.message, tag)
+        return future
+
+    def give_up(self, future: Future[Any] | None, cause: BaseException) -> None:
+        if not self._leaving:
+            text = describe_cause(cause)
+            self._fail(Error(grpc.StatusCode.ABORTED, f"rank {self.rank} failed: {text}"), text)
+        # Once the servers have heard, the others fail too, and the job's name can be used again.
+        self._wait_until_left(2 * CLOSE_SECONDS)
+
+    def _share(
+        self,
+        server: int,
+        shared: SharedMemory | None,
+        tensors: Tensors,
+        placement: Placement,
+        leading: tuple[int, ...],
+    ) -> tuple[bytes, collections.deque[Array], list[Array]]:
+        """One server's tensors as encoded, the bytes to upload to it, and those that it returns."""
+        sources, results = placement.sources, placement.results
+        encoded = b"" if sources else wire.encode_shapes(tensors.arrays)
+        upload: collections.deque[Array] = collections.deque()
+        if shared and placement.is_shared:
+            inputs = locate_all(sources, shared) if sources else []
+            outputs = locate_all(results, shared)
+            if inputs is not None and outputs is not None:
+                encoded += wire.encode_shared(wire.TENSORS, sources, inputs)
+                return encoded + wire.encode_shared(wire.DESTINATIONS, results, outputs), upload, []
+        servers = len(self._streams)
+        if sources:
+            stripes = stripes_of(sources.values(), server, servers)
+            encoded, upload = wire.encode_streamed(sources, stripes)
+        stripes = stripes_of(results.values(), server, servers, *leading)
+        return encoded, upload, [span for own in stripes for span in own]
+
+    def _on_result(self, tag: int, result: Any) -> None:
+        if result.code:
+            self._fail(from_wire(result.code, result.message), result.message, tag)
+            return
+        with self._lock:
+            if (ended := self._open.get(tag)) is None:
+                return
+            ended.unanswered -= 1
+            if ended.unanswered:
+                return
+            del self._open[tag]
+            self._progress_at = time.monotonic()
+        self.contributors = self._everyone
+        future = ended.future
+        try:
+            value = ended.finish(ended.placement.take_results(ended.tensors, self._buffers), 0)
+        except Exception as error:
+            future.set_exception(error)
+        else:
+            del ended  # Its staging memory returns to the pool before the caller asks for more.
+            future.set_result(value)
+        if self._leaving:
+            self._chores.put(None)
+
+    def _on_end(self, stream: Stream) -> None:
+        """Rounds that this server has answered may still succeed: a rank may simply have left."""
+        if stream.error and (tag := stream.first_unanswered()) is not None:
+            self._fail(stream.error, stream.error.message, tag)
+
+    def _fail(self, error: Error, tell: str = "", first_tag: int = 0) -> None:
+        with self._lock:
+            self._failure = self._failure or error
+            failed = {tag: self._open.pop(tag) for tag in list(self._open) if tag >= first_tag}
+        for stream in self._streams:
+            stream.close(tell)
+            for tag in failed:
+                stream.forget(tag)
+        self.retire()
+        for ended in failed.values():
+            ended.placement.abandon()
+            ended.future.set_exception(Error(error.code, error.message))
+
+    def _tend(self) -> float:
+        with self._lock:
+            if not self._open:
+                return self._next_check()
+            deadline = self._progress_at + self._timeout + GRACE_SECONDS
+            if time.monotonic() < deadline:
+                return deadline
+        silent = ", ".join(s.target for s in self._streams if s.first_unanswered() is not None)
+        message = f"{silent} did not end the round within timeout={self._timeout} s"
+        self._fail(Error(grpc.StatusCode.DEADLINE_EXCEEDED, message), message)
+        return 0
+
+    def _is_idle(self) -> bool:
+        return not self._open
+
+
+def _hand_over(spans: list[Array], result: Any) -> list[Array]:
+    """Empties `spans`, so that a finished part keeps no memory on loan."""
+    taken = [] if result.code else spans[:]
+    spans.clear()
+    return taken

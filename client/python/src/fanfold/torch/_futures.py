@@ -1,0 +1,31 @@
+"""A round's future, as PyTorch wants it."""
+
+import concurrent.futures
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+# Not the job's own thread, since a hook's callback may wait for another collective, as PowerSGD's
+# does. A thread is started only while all others are busy.
+_callbacks = concurrent.futures.ThreadPoolExecutor(256, "fanfold-torch")
+
+
+def to_torch_future(
+    ended: concurrent.futures.Future[Any],
+    get: Callable[[], Any],
+    device: torch.device | None = None,
+) -> Any:
+    """The future of `get()`, which is called once `ended` is done, and may use the device."""
+    started: Any = torch.futures.Future(devices=[device] if device else None)
+    # C++ takes an exception that is set on a future for its value, but not one that `then` raises.
+    future = started.then(lambda _: get())
+
+    def hand_over(_: object) -> None:
+        try:
+            _callbacks.submit(started.set_result, None)
+        except RuntimeError:  # The interpreter is exiting, and starts no more threads.
+            started.set_result(None)
+
+    ended.add_done_callback(hand_over)
+    return future

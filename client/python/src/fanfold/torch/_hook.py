@@ -1,0 +1,80 @@
+"""A communication hook for DistributedDataParallel, in jobs that keep their own process group."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import GradBucket
+
+from fanfold._client import Client, connect
+from fanfold._credentials import settings_from_environment
+from fanfold._errors import invalid
+from fanfold.torch._futures import to_torch_future
+from fanfold.torch._rendezvous import fresh_name
+
+
+class HookState:
+    """The strict job through which `all_reduce_hook` averages one model's gradients.
+
+    Every rank of `process_group` (by default, of the world) must make one at the same point, since
+    they agree on a fresh job name through that group. The default `client` connects as the back
+    end does. Gradients travel as `dtype`, such as torch.bfloat16; by default, as their own.
+    """
+
+    __module__ = "fanfold.torch"
+
+    def __init__(
+        self,
+        client: Client | None = None,
+        *,
+        process_group: Any = None,
+        dtype: torch.dtype | None = None,
+        timeout: float | None = 300,
+    ) -> None:
+        if dtype not in (None, torch.bfloat16, torch.float16, torch.float32, torch.float64):
+            raise invalid(f"dtype= takes a float dtype such as torch.bfloat16, not {dtype!r}")
+        client = client or connect(**settings_from_environment())
+        group: Any = process_group or dist.group.WORLD
+        names = [fresh_name()]
+        dist.broadcast_object_list(names, src=dist.get_global_rank(group, 0), group=group)
+        self.job = client.join(
+            names[0],
+            rank=dist.get_rank(group),
+            world_size=dist.get_world_size(group),
+            timeout=timeout,
+        )
+        self._dtype = dtype
+        self._host_buffers: dict[int, torch.Tensor] = {}  # By bucket.
+
+    def _to_host(self, index: int, gradients: torch.Tensor) -> torch.Tensor:
+        """What is sent for a bucket, and overwritten with the mean."""
+        dtype = self._dtype or gradients.dtype
+        if gradients.is_cpu and dtype == gradients.dtype:
+            return gradients
+        host = self._host_buffers.get(index)
+        # DDP arranges its buckets anew after the first step.
+        if host is None or (host.shape, host.dtype) != (gradients.shape, dtype):
+            host = torch.empty(gradients.shape, dtype=dtype, pin_memory=gradients.is_cuda)
+            self._host_buffers[index] = host
+        return host.copy_(gradients)
+
+
+# DDP checks these annotations.
+def all_reduce_hook(state: HookState, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """For `model.register_comm_hook(HookState(), all_reduce_hook)`.
+
+    It averages each bucket on the server, in float64, while the backward pass goes on. A bucket on
+    an accelerator is copied through the host.
+    """
+    gradients = bucket.buffer()
+    host = state._to_host(bucket.index(), gradients)
+    ended = state.job.all_reduce(host, "mean", out=host, wait=False)
+
+    def mean() -> torch.Tensor:
+        ended.result()
+        return gradients if host is gradients else gradients.copy_(host)
+
+    future: torch.futures.Future[torch.Tensor] = to_torch_future(
+        ended, mean, None if gradients.is_cpu else gradients.device
+    )
+    return future
