@@ -1,3 +1,4 @@
+find_package(OpenSSL REQUIRED)
 find_package(ZLIB REQUIRED)
 find_path(FANFOLD_GRPC_PROTO_DIR grpc/health/v1/health.proto PATHS /usr/share/grpc-proto REQUIRED)
 
@@ -14,19 +15,30 @@ set_target_properties(fanfold_health PROPERTIES UNITY_BUILD OFF)
 
 # What the server is made of, apart from the protocol.
 fanfold_library(fanfold_services
-  SOURCES address.cc metrics/metrics.cc scheduler/scheduler.cc shm/regions.cc
+  SOURCES address.cc metrics/metrics.cc scheduler/scheduler.cc security/tls.cc security/tokens.cc
+          shm/regions.cc
           store/checkpoint_file.cc store/checkpointer.cc store/residence.cc store/store.cc
   PUBLIC fanfold_core absl::flat_hash_map
-  PRIVATE fanfold_ops nlohmann_json::nlohmann_json prometheus-cpp::pull spdlog::spdlog ZLIB::ZLIB)
+  PRIVATE fanfold_ops nlohmann_json::nlohmann_json OpenSSL::Crypto prometheus-cpp::pull
+          spdlog::spdlog ZLIB::ZLIB)
+
+fanfold_library(fanfold_rounds
+  SOURCES rounds/arithmetic.cc rounds/contribution.cc rounds/elastic_job.cc rounds/elastic_round.cc
+          rounds/job.cc rounds/jobs.cc rounds/strict_job.cc rounds/strict_round.cc rounds/weights.cc
+  PUBLIC fanfold_compiler fanfold_services
+  PRIVATE fanfold_cpu spdlog::spdlog)
 
 fanfold_library(fanfold_rpc
   SOURCES rpc/inbox.cc rpc/info_request.cc rpc/outbox.cc rpc/placement.cc rpc/poller.cc
-          rpc/region_listener.cc rpc/request.cc rpc/rpc_server.cc rpc/run_request.cc
-          rpc/session.cc rpc/store_request.cc rpc/tensor_codec.cc
-  PUBLIC fanfold_compiler fanfold_services
+          rpc/region_listener.cc rpc/request.cc rpc/rounds_codec.cc rpc/rounds_session.cc
+          rpc/rpc_server.cc rpc/run_request.cc rpc/runtime_session.cc rpc/session.cc
+          rpc/store_request.cc rpc/tensor_codec.cc rpc/worker.cc
+  PUBLIC fanfold_rounds
   PRIVATE fanfold_health fanfold_wire gRPC::grpc++_reflection)
+set_target_properties(fanfold_rpc PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 
-add_executable(fanfold-server machine.cc main.cc options.cc)
+add_executable(fanfold-server log.cc machine.cc main.cc options.cc)
 target_link_libraries(fanfold-server PRIVATE
-  fanfold_cpu fanfold_cuda_loader fanfold_rpc fanfold_wire CLI11::CLI11 spdlog::spdlog)
+  fanfold_cpu fanfold_cuda_loader fanfold_rpc fanfold_wire CLI11::CLI11
+  nlohmann_json::nlohmann_json spdlog::spdlog)
 target_compile_options(fanfold-server PRIVATE -O1)

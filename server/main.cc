@@ -1,8 +1,6 @@
 // fanfold-server: puts the parts together, serves until SIGINT or SIGTERM, and stops in order.
 
 #include <grpc/grpc.h>
-#include <grpc/support/log.h>
-#include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -15,6 +13,7 @@
 #include "kernels/cuda/cuda_device.h"
 #include "proto/wire/transport.h"
 #include "server/address.h"
+#include "server/log.h"
 #include "server/options.h"
 #include "server/rpc/rpc_server.h"
 
@@ -34,10 +33,6 @@ sigset_t BlockStopSignals() {
 }
 
 void ConfigureProcess() {
-  spdlog::set_default_logger(spdlog::stderr_color_mt("fanfold"));
-  spdlog::set_pattern("%Y-%m-%dT%H:%M:%S.%eZ %^%l%$ %v", spdlog::pattern_time_type::utc);
-  gpr_set_log_function(
-      [](gpr_log_func_args* log) { spdlog::warn("gRPC: {}", base::Quote(log->message)); });
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   wire::KeepAllocatorWarm();
   grpc_init();  // Never undone, since a kernel thread may drop the last hold on an RPC.
@@ -64,7 +59,7 @@ absl::Status ServeMetrics(const std::string& address, Services& services) {
     const kernels::BufferPool& pool = services.pool;
     const Store::Totals store = services.store.totals();
     const kernels::DeviceMemory* device = services.device.memory();
-    return Metrics::Levels{services.scheduler.depth(),
+    Metrics::Levels levels{services.scheduler.depth(),
                            pool.used_bytes(),
                            pool.idle_bytes(),
                            pool.limit_bytes(),
@@ -72,6 +67,14 @@ absl::Status ServeMetrics(const std::string& address, Services& services) {
                            store.bytes,
                            services.regions.count(),
                            device != nullptr ? std::optional(device->usage()) : std::nullopt};
+    for (const JobReport& job : services.jobs.Report()) {
+      ++levels.jobs;
+      levels.workers += std::ranges::count(job.workers, true, &JobReport::Worker::connected);
+      levels.open_rounds += std::ssize(job.open_rounds);
+      for (const JobReport::Round& round : job.open_rounds)
+        levels.oldest_round = std::max(levels.oldest_round, round.age);
+    }
+    return levels;
   };
   FANFOLD_ASSIGN_OR_RETURN(
       const int port,
@@ -80,8 +83,9 @@ absl::Status ServeMetrics(const std::string& address, Services& services) {
   return absl::OkStatus();
 }
 
-absl::Status ServeUntilSignal(const Options& options, const sigset_t& signals, Services& services) {
-  absl::StatusOr<std::unique_ptr<RpcServer>> rpc = RpcServer::Start(options.listen, services);
+absl::Status ServeUntilSignal(const Options& options, const RpcServer::Settings& settings,
+                              const sigset_t& signals, Services& services) {
+  absl::StatusOr<std::unique_ptr<RpcServer>> rpc = RpcServer::Start(settings, services);
   FANFOLD_RETURN_IF_ERROR(base::Annotate(rpc.status(), "--listen"));
   absl::Status status;
   if (options.metrics_listen)
@@ -104,6 +108,19 @@ absl::Status ServeUntilSignal(const Options& options, const sigset_t& signals, S
 }
 
 absl::Status Serve(const Options& options, const sigset_t& signals) {
+  RpcServer::Settings settings{options.listen, std::nullopt, options.socket_mode,
+                               options.keepalive};
+  if (!options.tls_cert.empty()) {
+    FANFOLD_ASSIGN_OR_RETURN(settings.tls,
+                             LoadTls(options.tls_cert, options.tls_key, options.tls_client_ca));
+  }
+  std::optional<Tokens> tokens;
+  if (!options.token_file.empty()) {
+    absl::StatusOr<Tokens> loaded = Tokens::Load(options.token_file);
+    FANFOLD_RETURN_IF_ERROR(base::Annotate(loaded.status(), "--token-file"));
+    tokens = *std::move(loaded);
+  }
+
   kernels::BufferPool pool(options.memory_limit);
   Metrics metrics;
   Store store(pool);
@@ -127,13 +144,24 @@ absl::Status Serve(const Options& options, const sigset_t& signals) {
     FANFOLD_RETURN_IF_ERROR(base::Annotate(opened.status(), "--state-dir"));
     checkpointer = *std::move(opened);
   }
+  Jobs jobs({pool, store, residence, checkpointer.get(), metrics, options.threads});
   Chores chores(kChoreThreads);
   const bool shares_memory = std::ranges::any_of(
       options.listen, [](const std::string& address) { return UnixPathOf(address).has_value(); });
-  Services services{pool,    *device, plans,        scheduler,
-                    chores,  store,   residence,    checkpointer.get(),
-                    regions, metrics, shares_memory};
-  return ServeUntilSignal(options, signals, services);
+  Services services{pool,
+                    *device,
+                    plans,
+                    scheduler,
+                    chores,
+                    store,
+                    residence,
+                    checkpointer.get(),
+                    regions,
+                    metrics,
+                    jobs,
+                    shares_memory,
+                    tokens ? &*tokens : nullptr};
+  return ServeUntilSignal(options, settings, signals, services);
 }
 
 }  // namespace
@@ -144,6 +172,7 @@ int main(int argc, char** argv) {
   const std::variant<server::Options, int> parsed = server::ParseOptions(argc, argv);
   if (const int* exit_status = std::get_if<int>(&parsed)) return *exit_status;
   const sigset_t signals = server::BlockStopSignals();
+  server::StartLog(std::get<server::Options>(parsed).json_log);
   server::ConfigureProcess();
   const absl::Status status = server::Serve(std::get<server::Options>(parsed), signals);
   if (!status.ok()) spdlog::error("{}", std::string(status.message()));

@@ -1,8 +1,10 @@
 #include "server/options.h"
 
 #include <CLI/CLI.hpp>
+#include <charconv>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
@@ -43,6 +45,9 @@ class Flags {
       return base::Annotate(status, base::Cat("--", name, " (", variable, ")"));
     });
   }
+
+  // Runs after the flags added before it.
+  void Check(std::function<absl::Status()> check) { appliers_.push_back(std::move(check)); }
 
   // An exit status, unless the server should start.
   std::optional<int> Parse(int argc, char** argv) {
@@ -89,6 +94,43 @@ auto Duration(absl::Duration& out) {
   };
 }
 
+auto Path(std::string& out) {
+  return [&out](const std::string& text) {
+    out = text;
+    return text.empty() ? base::Invalid("is empty") : absl::OkStatus();
+  };
+}
+
+// Before --listen, which depends on them.
+void AddSecurityFlags(Options& options, Flags& flags) {
+  using Text = const std::string&;
+  flags.Add("tls-cert", "FILE", "", "The PEM certificate chain for TCP addresses",
+            Path(options.tls_cert));
+  flags.Add("tls-key", "FILE", "", "Its PEM private key", Path(options.tls_key));
+  flags.Add("tls-client-ca", "FILE", "",
+            "PEM authorities, one of which must have signed each TCP client's certificate",
+            Path(options.tls_client_ca));
+  flags.Check([&options] {
+    if (options.tls_cert.empty() != options.tls_key.empty())
+      return base::Invalid("--tls-cert and --tls-key need each other");
+    return options.tls_cert.empty() && !options.tls_client_ca.empty()
+               ? base::Invalid("--tls-client-ca needs --tls-cert and --tls-key")
+               : absl::OkStatus();
+  });
+  flags.Add("token-file", "FILE", "", "Bearer tokens, one a line; each client must send one",
+            Path(options.token_file));
+  flags.Add("socket-mode", "MODE", "600", "The permissions of Unix sockets, in octal",
+            [&options](Text text) {
+              const auto [end, error] =
+                  std::from_chars(text.data(), text.data() + text.size(), options.socket_mode, 8);
+              const bool valid = error == std::errc() && end == text.data() + text.size() &&
+                                 options.socket_mode >= 0600 && options.socket_mode <= 0777;
+              return valid ? absl::OkStatus()
+                           : base::Invalid(base::Quote(text),
+                                           " is not an octal mode from 600 to 777");
+            });
+}
+
 }  // namespace
 
 std::variant<Options, int> ParseOptions(int argc, char** argv) {
@@ -96,24 +138,23 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
   Options options;
   bool insecure = false;
   Flags flags;
-  flags.Add("insecure", "", "",
-            "Allow listening beyond loopback, with no encryption and no authentication",
-            [&](Text text) {
-              return absl::SimpleAtob(text, &insecure)
-                         ? absl::OkStatus()
-                         : base::Invalid(base::Quote(text), " is not true or false");
-            });
+  flags.Add("insecure", "", "", "Allow listening beyond loopback without TLS", [&](Text text) {
+    return absl::SimpleAtob(text, &insecure)
+               ? absl::OkStatus()
+               : base::Invalid(base::Quote(text), " is not true or false");
+  });
+  AddSecurityFlags(options, flags);
   flags.Add(
       "listen", "ADDRESS", "127.0.0.1:50051",
       "HOST:PORT or unix:PATH; repeat it, or separate with commas",
       [&](Text text) -> absl::Status {
         options.listen.push_back(text);
         FANFOLD_ASSIGN_OR_RETURN(const bool local, IsLocalAddress(text));
-        return local || insecure
+        return local || insecure || !options.tls_cert.empty()
                    ? absl::OkStatus()
                    : base::Invalid(base::Quote(text),
-                                   " is beyond loopback, where anyone who reaches it could use the "
-                                   "server; pass --insecure to allow that");
+                                   " is beyond loopback, which needs TLS (--tls-cert and "
+                                   "--tls-key), or --insecure to go without");
       },
       true);
   flags.Add("metrics-listen", "ADDRESS", "127.0.0.1:9464",
@@ -157,6 +198,20 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
   flags.Add("drain-timeout", "DURATION", "30s",
             "How long accepted requests may take after SIGINT or SIGTERM",
             Duration(options.drain_timeout));
+  flags.Add("keepalive", "DURATION", "30s", "The longest that a silently cut link goes unnoticed",
+            [&](Text text) {
+              FANFOLD_RETURN_IF_ERROR(Duration(options.keepalive)(text));
+              const bool sane = options.keepalive >= absl::Milliseconds(300) &&
+                                options.keepalive <= absl::Hours(24);
+              return sane ? absl::OkStatus()
+                          : base::Invalid(base::Quote(text), " is not from 300ms to 24h");
+            });
+  flags.Add("log-format", "text|json", "text", "How the log on stderr is written", [&](Text text) {
+    options.json_log = absl::EqualsIgnoreCase(text, "json");
+    return options.json_log || absl::EqualsIgnoreCase(text, "text")
+               ? absl::OkStatus()
+               : base::Invalid(base::Quote(text), " is not text or json");
+  });
   if (const std::optional<int> exit_status = flags.Parse(argc, argv)) return *exit_status;
   return options;
 }

@@ -26,6 +26,10 @@ struct Options {
   std::optional<std::string> state_dir;
   absl::Duration checkpoint_interval = absl::InfiniteDuration();
   absl::Duration drain_timeout;
+  absl::Duration keepalive;
+  std::string tls_cert, tls_key, tls_client_ca, token_file;  // Paths, or empty.
+  int socket_mode = 0;
+  bool json_log = false;
 };
 
 // The options, or the exit status once help or an error has been printed.

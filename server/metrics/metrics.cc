@@ -24,6 +24,13 @@ Histogram::BucketBoundaries TimeBuckets() {
           0.01, 0.025,  0.05, 0.1,  0.25,   0.5,  1,    2.5,    10};
 }
 
+// A round can wait minutes for a worker.
+Histogram::BucketBoundaries RoundBuckets() {
+  Histogram::BucketBoundaries buckets = TimeBuckets();
+  buckets.insert(buckets.end(), {30, 60, 300});
+  return buckets;
+}
+
 class LevelCollector final : public prometheus::Collectable {
  public:
   LevelCollector(std::string device, std::function<Metrics::Levels()> read)
@@ -32,7 +39,7 @@ class LevelCollector final : public prometheus::Collectable {
   std::vector<prometheus::MetricFamily> Collect() const override {
     const Metrics::Levels levels = read_();
     using Usage = kernels::DeviceMemory::Usage;
-    const auto gauge = [&](const char* name, const char* help, int64_t value,
+    const auto gauge = [&](const char* name, const char* help, auto value,
                            int64_t Usage::*on_device = nullptr) {
       prometheus::MetricFamily family{name, help, prometheus::MetricType::Gauge, {{}}};
       family.metric[0].gauge.value = static_cast<double>(value);
@@ -56,6 +63,11 @@ class LevelCollector final : public prometheus::Collectable {
               levels.resident_tensors),
         gauge("fanfold_resident_bytes", "The size of those tensors.", levels.resident_bytes),
         gauge("fanfold_shared_regions", "Registered shared-memory regions.", levels.shared_regions),
+        gauge("fanfold_jobs", "Jobs with a connected worker.", levels.jobs),
+        gauge("fanfold_workers", "Connected workers of all jobs.", levels.workers),
+        gauge("fanfold_open_rounds", "Rounds that have begun and not ended.", levels.open_rounds),
+        gauge("fanfold_oldest_round_seconds", "The age of the oldest of those, or 0.",
+              Seconds(levels.oldest_round)),
     };
     if (levels.device) families.push_back(DeviceSeconds(*levels.device));
     return families;
@@ -132,8 +144,8 @@ struct Metrics::State {
                       "Each chunked upload, compilation, batch, chunked download and checkpoint."),
       "stage", {"receive", "compile", "kernel", "send", "checkpoint"}, TimeBuckets());
   const std::vector<Counter*> refusals =
-      Series(CounterFamily("fanfold_refusals_total", "Requests refused for a limit."), "reason",
-             {"memory", "queue", "size", "draining"});
+      Series(CounterFamily("fanfold_refusals_total", "Requests refused for a limit or a token."),
+             "reason", {"memory", "queue", "size", "draining", "token"});
   const std::vector<Counter*> bytes =
       Series(CounterFamily("fanfold_moved_bytes_total",
                            "Messages on the wire, and tensors in shared memory."),
@@ -144,6 +156,19 @@ struct Metrics::State {
   const std::vector<Counter*> checkpoints =
       Series(CounterFamily("fanfold_checkpoints_total", "Attempts to write a checkpoint."),
              "outcome", {"failed", "ok"});
+  const std::vector<Counter*> rounds =
+      Series(CounterFamily("fanfold_rounds_total", "Rounds that have ended."), "outcome",
+             {"completed", "aborted"});
+  Histogram& round_seconds =
+      HistogramFamily("fanfold_round_seconds", "From a round's first arrival to its result.")
+          .Add({}, RoundBuckets());
+  Histogram& straggler_seconds =
+      HistogramFamily("fanfold_straggler_wait_seconds",
+                      "From a round's first arrival to its last, or to its closing.")
+          .Add({}, RoundBuckets());
+  Counter& stragglers = CounterFamily("fanfold_stragglers_total",
+                                      "Connected workers that an elastic round closed without.")
+                            .Add({});
 
   std::shared_ptr<prometheus::Collectable> levels;
   std::unique_ptr<prometheus::Exposer> exposer;
@@ -194,6 +219,17 @@ void Metrics::CountBytes(Traffic traffic, int64_t bytes) {
 void Metrics::CountPlanLookup(bool hit) { state_->lookups[hit ? 1 : 0]->Increment(); }
 void Metrics::CountCheckpoint(bool succeeded) {
   state_->checkpoints[succeeded ? 1 : 0]->Increment();
+}
+void Metrics::CountCompletedRound(Clock::duration time) {
+  state_->rounds[0]->Increment();
+  state_->round_seconds.Observe(Seconds(time));
+}
+void Metrics::CountAbortedRounds(size_t count) {
+  state_->rounds[1]->Increment(static_cast<double>(count));
+}
+void Metrics::CountStragglerWait(Clock::duration time, size_t left_out) {
+  state_->straggler_seconds.Observe(Seconds(time));
+  state_->stragglers.Increment(static_cast<double>(left_out));
 }
 
 }  // namespace fanfold::server

@@ -23,7 +23,7 @@ inline constexpr std::array<std::string_view, 8> kMethodNames = {
     "Run", "Explain", "Put", "Get", "Delete", "List", "Checkpoint", "Info"};
 
 enum class Stage : uint8_t { kReceive, kCompile, kKernel, kSend, kCheckpoint };
-enum class Refusal : uint8_t { kMemory, kQueue, kSize, kDraining };
+enum class Refusal : uint8_t { kMemory, kQueue, kSize, kDraining, kToken };
 enum class Traffic : uint8_t { kWireIn, kWireOut, kSharedIn, kSharedOut };
 
 // Thread-safe.
@@ -36,6 +36,8 @@ class Metrics {
     int64_t resident_tensors = 0, resident_bytes = 0;
     int64_t shared_regions = 0;
     std::optional<kernels::DeviceMemory::Usage> device;  // If it has memory of its own.
+    int64_t jobs = 0, workers = 0, open_rounds = 0;
+    Clock::duration oldest_round{};
   };
 
   Metrics();
@@ -54,6 +56,9 @@ class Metrics {
   void CountBytes(Traffic traffic, int64_t bytes);
   void CountPlanLookup(bool hit);
   void CountCheckpoint(bool succeeded);
+  void CountCompletedRound(Clock::duration time);
+  void CountAbortedRounds(size_t count);
+  void CountStragglerWait(Clock::duration time, size_t left_out);
 
  private:
   struct State;

@@ -19,7 +19,8 @@ class HealthService final : public grpc::health::v1::Health::Service {
   using Answer = grpc::health::v1::HealthCheckResponse;
 
   Answer::ServingStatus StatusOf(const Query& query) const {
-    if (!query.service().empty() && query.service() != "fanfold.v1.Runtime")
+    if (!query.service().empty() && query.service() != "fanfold.v1.Runtime" &&
+        query.service() != "fanfold.v1.Rounds")
       return Answer::SERVICE_UNKNOWN;
     return draining_ ? Answer::NOT_SERVING : Answer::SERVING;
   }

@@ -39,7 +39,8 @@ class InfoRequest final : public Request {
     response.set_threads(device.threads);
     WriteOps(response);
     for (DType dtype : kAllDTypes) response.add_dtypes(std::string(DTypeName(dtype)));
-    for (const char* feature : {"stream", "explain", "store"}) response.add_features(feature);
+    for (const char* feature : {"stream", "explain", "store", "rounds"})
+      response.add_features(feature);
     if (services().shares_memory) response.add_features("shared_memory");
     if (services().checkpointer != nullptr) response.add_features("checkpoints");
 

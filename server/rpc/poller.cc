@@ -1,7 +1,5 @@
 #include "server/rpc/poller.h"
 
-#include "base/status.h"
-
 namespace fanfold::server {
 namespace {
 
@@ -17,25 +15,6 @@ constexpr int kLoneCalls = 16;
 
 }  // namespace
 
-RuntimeService::RuntimeService() {
-  for (std::string_view method : kMethodNames) Add(method);
-  Add("Stream");
-}
-
-void RuntimeService::Add(std::string_view method) {
-  const std::string& path = paths_.emplace_back(base::Cat("/fanfold.v1.Runtime/", method));
-  AddMethod(new grpc::internal::RpcServiceMethod(
-      path.c_str(), grpc::internal::RpcMethod::BIDI_STREAMING, nullptr));
-  MarkMethodRaw(static_cast<int>(paths_.size()) - 1);
-}
-
-void RuntimeService::Await(Session& session, grpc::ServerCompletionQueue& queue) {
-  const std::optional<Method> method = session.method();
-  const int index = method ? static_cast<int>(*method) : static_cast<int>(kMethodNames.size());
-  RequestAsyncBidiStreaming(index, &session.context(), &session.stream(), &queue, &queue,
-                            &session.arrived());
-}
-
 Poller::~Poller() {
   queue_->Shutdown();
   void* tag = nullptr;
@@ -43,17 +22,16 @@ Poller::~Poller() {
   }
 }
 
-void Poller::Start() {
-  for (size_t method = 0; method < kMethodNames.size(); ++method)
-    Await(static_cast<Method>(method));
-  Await(std::nullopt);
+void Poller::Start(std::span<RawService> served) {
+  for (RawService& service : served) {
+    for (int method = 0; method < service.methods(); ++method) Await(service, method);
+  }
   thread_ = std::thread([this] { Poll(); });
 }
 
-void Poller::Await(std::optional<Method> method) {
-  const auto session = std::make_shared<Session>(services_, method);
-  sessions_[session.get()] = session;
-  service_.Await(*session, *queue_);
+void Poller::Await(RawService& service, int method) {
+  const std::shared_ptr<Session> session = service.Await(method, services_, *queue_);
+  sessions_[session.get()] = {session, &service, method};
 }
 
 void Poller::Poll() {
@@ -98,7 +76,8 @@ bool Poller::HandleNext(gpr_timespec deadline) {
   }
   if (kind == Session::Event::Kind::kArrived && ok) {
     ++rpcs_;
-    Await(session->method());
+    const Entry entry = sessions_.at(session);
+    Await(*entry.service, entry.method);
   }
   if (kind == Session::Event::Kind::kClosed) --rpcs_;
   session->Handle(kind, ok);

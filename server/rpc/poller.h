@@ -6,42 +6,25 @@
 #ifndef FANFOLD_SERVER_RPC_POLLER_H_
 #define FANFOLD_SERVER_RPC_POLLER_H_
 
-#include <grpcpp/impl/service_type.h>
-
-#include <list>
 #include <thread>
 
+#include "absl/container/flat_hash_map.h"
 #include "proto/wire/spinner.h"
-#include "server/rpc/session.h"
+#include "server/rpc/raw_service.h"
 
 namespace fanfold::server {
-
-// Every method is taken as a stream of raw frames; on the wire a unary call is one.
-class RuntimeService final : public grpc::Service {
- public:
-  RuntimeService();
-
-  // Asks for the next RPC of the session's method.
-  void Await(Session& session, grpc::ServerCompletionQueue& queue);
-
- private:
-  void Add(std::string_view method);
-
-  std::list<std::string> paths_;
-};
 
 // Takes the messages that have already arrived, from any connection, and only then dispatches and
 // answers. So requests that arrive together share a batch and a reply, and none waits for company.
 class Poller {
  public:
-  Poller(std::unique_ptr<grpc::ServerCompletionQueue> queue, RuntimeService& service,
-         Services& services)
-      : queue_(std::move(queue)), service_(service), services_(services) {}
+  Poller(std::unique_ptr<grpc::ServerCompletionQueue> queue, Services& services)
+      : queue_(std::move(queue)), services_(services) {}
 
   // After the server has shut down.
   ~Poller();
 
-  void Start();
+  void Start(std::span<RawService> served);
 
   // The thread ends when the server has shut down and the last session has ended.
   void Join() { thread_.join(); }
@@ -49,7 +32,13 @@ class Poller {
   int rpcs() const { return rpcs_; }
 
  private:
-  void Await(std::optional<Method> method);
+  struct Entry {
+    std::shared_ptr<Session> session;
+    RawService* service;
+    int method;
+  };
+
+  void Await(RawService& service, int method);
   void Poll();
 
   // Returns whether there was an event by the deadline.
@@ -59,9 +48,9 @@ class Poller {
   void Tick(Clock::time_point now);
 
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
-  RuntimeService& service_;
+
   Services& services_;
-  absl::flat_hash_map<Session*, std::shared_ptr<Session>> sessions_;
+  absl::flat_hash_map<Session*, Entry> sessions_;
   std::vector<std::shared_ptr<Session>> corked_;
   int64_t gathered_ = 0;  // Calls since the last Flush.
   int lone_calls_ = 0;

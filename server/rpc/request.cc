@@ -19,6 +19,11 @@ absl::Status DeadlineExceeded() {
   return absl::DeadlineExceededError("the request's timeout passed");
 }
 
+Clock::time_point DeadlineAfter(Clock::time_point now, std::chrono::microseconds timeout) {
+  const bool limited = timeout.count() > 0 && timeout < std::chrono::years(1);
+  return limited ? now + timeout : Clock::time_point::max();
+}
+
 Request::~Request() { EndHold(); }
 
 bool Request::Accept(const v1::Call& call) {

@@ -121,6 +121,9 @@ class Request : public std::enable_shared_from_this<Request> {
 
 absl::Status DeadlineExceeded();
 
+// A timeout of 0, or of a year or more, is none.
+Clock::time_point DeadlineAfter(Clock::time_point now, std::chrono::microseconds timeout);
+
 // Each in the file of its name. The first serves Explain too, and the second the store's calls.
 std::shared_ptr<Request> MakeRunRequest(Request::Origin origin);
 std::shared_ptr<Request> MakeStoreRequest(Request::Origin origin);

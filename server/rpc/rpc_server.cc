@@ -4,6 +4,7 @@
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
+#include <sys/stat.h>
 
 #include <list>
 
@@ -17,37 +18,75 @@
 namespace fanfold::server {
 namespace {
 
+std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const Tls& tls) {
+  grpc::SslServerCredentialsOptions options(
+      tls.client_authorities.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+                                     : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  options.pem_key_cert_pairs = {{tls.key, tls.certificates}};
+  options.pem_root_certs = tls.client_authorities;
+  return grpc::SslServerCredentials(options);
+}
+
+// A link is quiet for a third of `keepalive` before it is pinged, and has the rest to answer.
+void AddChannelSettings(absl::Duration keepalive, grpc::ServerBuilder& builder) {
+  std::map<std::string, int> settings;
+  for (const auto& [name, value] : wire::ChannelSettings()) settings[name] = value;
+  const auto third = static_cast<int>(absl::ToInt64Milliseconds(keepalive / 3));
+  settings[GRPC_ARG_KEEPALIVE_TIME_MS] = third;
+  settings[GRPC_ARG_KEEPALIVE_TIMEOUT_MS] = 2 * third;
+  for (const auto& [name, value] : settings) builder.AddChannelArgument(name, value);
+}
+
+// They were made private, so nobody had more access meanwhile.
+absl::Status SetSocketMode(const std::string& path, int mode) {
+  for (const std::string& socket : {path, path + ".shm"}) {
+    if (chmod(socket.c_str(), mode) != 0)
+      return absl::ErrnoToStatus(errno, "cannot set the mode of " + socket);
+  }
+  return absl::OkStatus();
+}
+
 class GrpcServer final : public RpcServer {
  public:
   explicit GrpcServer(Services& services) : services_(services), health_(services.draining) {}
 
-  absl::Status Listen(const std::vector<std::string>& addresses) {
+  absl::Status Listen(const Settings& settings) {
+    const std::vector<std::string>& addresses = settings.addresses;
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
     std::vector<int> ports(addresses.size());
     for (size_t i = 0; i < addresses.size(); ++i) {
       FANFOLD_RETURN_IF_ERROR(CheckBindable(addresses[i]));
-      builder.AddListeningPort(addresses[i], grpc::InsecureServerCredentials(), &ports[i]);
-      if (const std::optional<std::string> path = UnixPathOf(addresses[i])) {
+      const std::optional<std::string> path = UnixPathOf(addresses[i]);
+      builder.AddListeningPort(
+          addresses[i],
+          settings.tls && !path ? CredentialsOf(*settings.tls) : grpc::InsecureServerCredentials(),
+          &ports[i]);
+      if (path) {
         FANFOLD_ASSIGN_OR_RETURN(region_listeners_.emplace_back(),
                                  RegionListener::Start(*path + ".shm", services_.regions));
       }
     }
-    for (const auto& [name, value] : wire::ChannelSettings())
-      builder.AddChannelArgument(name, value);
+    AddChannelSettings(settings.keepalive, builder);
     builder.SetMaxReceiveMessageSize(wire::kMaxMessageBytes);
-    builder.RegisterService(&runtime_);
+    for (RawService& service : served_) builder.RegisterService(&service);
     builder.RegisterService(&health_);
     // Pollers pass the sockets between them at a cost in latency, so there are few.
     for (int i = 0; i < (services_.device.Describe().threads + 3) / 4; ++i)
-      pollers_.emplace_back(builder.AddCompletionQueue(), runtime_, services_);
+      pollers_.emplace_back(builder.AddCompletionQueue(), services_);
     server_ = builder.BuildAndStart();
     if (server_ == nullptr)
       return absl::UnavailableError("gRPC could not listen on every address; its log says why");
     for (size_t i = 0; i < addresses.size(); ++i)
       addresses_.push_back(WithPort(addresses[i], ports[i]));
-    for (Poller& poller : pollers_) poller.Start();
-    return absl::OkStatus();
+    for (Poller& poller : pollers_) poller.Start(served_);
+    absl::Status status;
+    for (const std::string& address : addresses) {
+      if (const auto path = UnixPathOf(address))
+        status.Update(SetSocketMode(*path, settings.socket_mode));
+    }
+    if (!status.ok()) Drain(absl::ZeroDuration());
+    return status;
   }
 
   const std::vector<std::string>& addresses() const override { return addresses_; }
@@ -55,6 +94,7 @@ class GrpcServer final : public RpcServer {
   void Drain(absl::Duration timeout) override {
     services_.draining = true;
     services_.scheduler.StopDelaying();
+    services_.jobs.Drain();
     // The sockets stay open meanwhile, so that health checks see NOT_SERVING.
     const absl::Time deadline = absl::Now() + timeout;
     while (absl::Now() < deadline && std::ranges::any_of(pollers_, &Poller::rpcs))
@@ -66,7 +106,8 @@ class GrpcServer final : public RpcServer {
 
  private:
   Services& services_;
-  RuntimeService runtime_;
+  std::array<RawService, 2> served_{RawService("fanfold.v1.Runtime", RuntimeRoutes()),
+                                    RawService("fanfold.v1.Rounds", RoundsRoutes())};
   HealthService health_;
   std::vector<std::unique_ptr<RegionListener>> region_listeners_;
   std::list<Poller> pollers_;
@@ -76,10 +117,10 @@ class GrpcServer final : public RpcServer {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(
-    const std::vector<std::string>& addresses, Services& services) {
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Settings& settings,
+                                                            Services& services) {
   auto server = std::make_unique<GrpcServer>(services);
-  FANFOLD_RETURN_IF_ERROR(server->Listen(addresses));
+  FANFOLD_RETURN_IF_ERROR(server->Listen(settings));
   return server;
 }
 

@@ -10,13 +10,22 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "server/rpc/services.h"
+#include "server/security/tls.h"
 
 namespace fanfold::server {
 
 class RpcServer {
  public:
-  // Serves Runtime, health and reflection on each address, and shared memory beside each Unix one.
-  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const std::vector<std::string>& addresses,
+  struct Settings {
+    std::vector<std::string> addresses;
+    std::optional<Tls> tls;  // For the TCP addresses.
+    int socket_mode = 0600;  // For the Unix ones.
+    absl::Duration keepalive;
+  };
+
+  // Serves Runtime, Rounds, health and reflection on each address, and shared memory beside each
+  // Unix one.
+  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const Settings& settings,
                                                           Services& services);
 
   virtual ~RpcServer() = default;

@@ -15,21 +15,6 @@ namespace {
 
 using kernels::Input;
 
-kernels::Attribute::Value DecodeValue(const v1::Attribute& given) {
-  switch (given.value_case()) {
-    case v1::Attribute::kInteger:
-      return given.integer();
-    case v1::Attribute::kNumber:
-      return given.number();
-    case v1::Attribute::kFlag:
-      return given.flag();
-    case v1::Attribute::kText:
-      return given.text();
-    default:
-      return kernels::Shape(given.ints().begin(), given.ints().end());
-  }
-}
-
 kernels::Program DecodeProgram(const v1::Program& given) {
   kernels::Program program{{}, {given.outputs().begin(), given.outputs().end()}};
   program.nodes.reserve(given.nodes_size());
@@ -38,7 +23,7 @@ kernels::Program DecodeProgram(const v1::Program& given) {
                              {node.inputs().begin(), node.inputs().end()},
                              {node.outputs().begin(), node.outputs().end()}});
     for (const v1::Attribute& attribute : node.attributes())
-      program.nodes.back().attributes.push_back({attribute.name(), DecodeValue(attribute)});
+      program.nodes.back().attributes.push_back(DecodeAttribute(attribute));
   }
   return program;
 }

@@ -7,8 +7,10 @@
 
 #include "kernels/compiler/plan_cache.h"
 #include "server/metrics/metrics.h"
+#include "server/rounds/jobs.h"
 #include "server/scheduler/chores.h"
 #include "server/scheduler/scheduler.h"
+#include "server/security/tokens.h"
 #include "server/shm/regions.h"
 #include "server/store/checkpointer.h"
 #include "server/store/residence.h"
@@ -27,7 +29,10 @@ struct Services {
   Checkpointer* checkpointer;  // Null without a state directory.
   Regions& regions;
   Metrics& metrics;
+  Jobs& jobs;
   bool shares_memory;
+  const Tokens* tokens = nullptr;  // Null if none is needed.
+
   std::atomic<bool> draining = false;
 };
 

@@ -1,4 +1,4 @@
-// One RPC: a stream, or a unary call served as a stream of one request.
+// One RPC, as a stream of frames in each direction. On the wire a unary call is one too.
 
 #ifndef FANFOLD_SERVER_RPC_SESSION_H_
 #define FANFOLD_SERVER_RPC_SESSION_H_
@@ -6,17 +6,17 @@
 #include <grpcpp/server_context.h>
 #include <grpcpp/support/async_stream.h>
 
+#include <memory>
 #include <optional>
 
-#include "server/rpc/inbox.h"
-#include "server/rpc/outbox.h"
+#include "server/rpc/services.h"
 
 namespace fanfold::server {
 
-// Belongs to one completion queue, whose thread calls everything but OnFinished. It reads while its
-// replies are being read, and ends when the client has half-closed or the server drains, and
-// nothing is owed; or at once when the client goes or breaks the protocol.
-class Session final : public Caller, public std::enable_shared_from_this<Session> {
+// Belongs to one completion queue, whose thread calls all that is public. It reads while its
+// replies are being read, and ends when its subclass has no more to say; or at once when the client
+// goes, breaks the protocol or lacks a token.
+class Session : public std::enable_shared_from_this<Session> {
  public:
   // A completion queue's tag.
   struct Event {
@@ -27,17 +27,16 @@ class Session final : public Caller, public std::enable_shared_from_this<Session
 
   using Stream = grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>;
 
-  // `method` is the unary call's, or nothing for the stream.
-  Session(Services& services, std::optional<Method> method);
+  Session(Services& services, bool unary);
+  virtual ~Session() = default;
 
   // For the request that waits for this session's RPC.
   grpc::ServerContext& context() { return context_; }
   Stream& stream() { return stream_; }
   Event& arrived() { return arrived_; }
-  std::optional<Method> method() const { return method_; }
 
-  // For kRead. Returns how many calls the message held. Their replies gather until Uncork, which
-  // should follow a Scheduler::Dispatch.
+  // For kRead. Returns how many calls for the scheduler the message held. Replies gather until
+  // Uncork, which should follow a Scheduler::Dispatch.
   int TakeMessage(bool ok);
   void Uncork();
 
@@ -56,46 +55,69 @@ class Session final : public Caller, public std::enable_shared_from_this<Session
   // Whether no event and no request is outstanding.
   bool ended() const;
 
-  void OnFinished(std::shared_ptr<Request> request) override;
+ protected:
+  // These are called without the lock. Take returns as TakeMessage does; its failure ends the RPC.
+  virtual absl::StatusOr<int> Take(const grpc::ByteBuffer& frame, Clock::time_point now) = 0;
+  virtual void OnHalfClosed() {}
+  virtual void OnWritten() {}
+  virtual void OnAbandoned(const absl::Status& /*why*/) {}
+  virtual Clock::time_point Expire(Clock::time_point /*now*/) { return Clock::time_point::max(); }
+
+  // These are called with it. NextFrame requires that something is unsent, and its failure ends the
+  // RPC.
+  virtual size_t unsent() const = 0;
+  virtual absl::StatusOr<grpc::ByteBuffer> NextFrame() = 0;
+
+  // The final status of a stream, once there is nothing more to send.
+  virtual std::optional<absl::Status> Ending(bool /*half_closed*/) const { return std::nullopt; }
+
+  // Whether work goes on that will call back.
+  virtual bool working() const { return false; }
+
+  // Whether the client of a stream owes bytes, and so may not stall.
+  virtual bool owed_bytes() const { return false; }
+
+  // Starts whichever of a write, a read and the finish is due. For any thread.
+  void Advance() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  Services& services_;
+  grpc::ServerContext context_;
+  Clock::time_point next_deadline_ = Clock::time_point::max();
+  mutable absl::Mutex mutex_;
+  absl::Status failure_ ABSL_GUARDED_BY(mutex_);
 
  private:
-  absl::Status TakeStreamFrame(Clock::time_point now);
-  absl::Status TakeUnaryFrame(Clock::time_point now);
-  absl::Status Accept(const v1::Call& call, Clock::time_point now,
-                      std::chrono::microseconds timeout);
+  absl::Status Authenticate() const;
   void Abandon(const absl::Status& why);
-
-  // Starts whichever of a write, a read and the finish is due.
-  void Advance() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Read() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Write() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  Services& services_;
-  const std::optional<Method> method_;
-  grpc::ServerContext context_;
+  const bool unary_;
   Stream stream_{&context_};
   Event arrived_{this, Event::Kind::kArrived}, read_{this, Event::Kind::kRead};
   Event written_{this, Event::Kind::kWritten}, closed_{this, Event::Kind::kClosed};
-
   grpc::ByteBuffer frame_;
-  MessageArena arena_;
-  Inbox inbox_;
-  Clock::time_point next_deadline_ = Clock::time_point::max();
-  int calls_taken_ = 0;  // From the current message.
+  Clock::time_point last_read_ = Clock::now();
   bool awaited_ = true;  // No RPC has arrived yet.
 
-  mutable absl::Mutex mutex_;
-  Outbox outbox_ ABSL_GUARDED_BY(mutex_);
   bool open_ ABSL_GUARDED_BY(mutex_) = false;  // Between kArrived and kClosed.
   bool reading_ ABSL_GUARDED_BY(mutex_) = false;
   bool writing_ ABSL_GUARDED_BY(mutex_) = false;
   bool corked_ ABSL_GUARDED_BY(mutex_) = false;
   bool reads_ended_ ABSL_GUARDED_BY(mutex_) = false;
   bool finished_ ABSL_GUARDED_BY(mutex_) = false;
-  absl::Status failure_ ABSL_GUARDED_BY(mutex_);
-  Clock::time_point last_read_ = Clock::now();
   Clock::time_point write_started_ ABSL_GUARDED_BY(mutex_);
 };
+
+// A method of a service, and the sessions that serve it.
+struct Route {
+  std::string method;
+  std::function<std::shared_ptr<Session>(Services&)> make;
+};
+
+// In runtime_session.cc and rounds_session.cc.
+std::vector<Route> RuntimeRoutes();
+std::vector<Route> RoundsRoutes();
 
 }  // namespace fanfold::server
 

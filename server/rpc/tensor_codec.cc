@@ -29,14 +29,22 @@ absl::Status CheckByteCount(const kernels::Tensor& tensor, uint64_t bytes) {
                        " were given");
 }
 
-template <typename Message>
-void WriteLayout(const kernels::Tensor& tensor, Message& out) {
-  const std::string_view dtype = DTypeName(tensor.dtype);
-  out.set_dtype(dtype.data(), dtype.size());
-  out.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
-}
-
 }  // namespace
+
+kernels::Attribute DecodeAttribute(const v1::Attribute& given) {
+  switch (given.value_case()) {
+    case v1::Attribute::kInteger:
+      return {given.name(), given.integer()};
+    case v1::Attribute::kNumber:
+      return {given.name(), given.number()};
+    case v1::Attribute::kFlag:
+      return {given.name(), given.flag()};
+    case v1::Attribute::kText:
+      return {given.name(), given.text()};
+    default:
+      return {given.name(), kernels::Shape(given.ints().begin(), given.ints().end())};
+  }
+}
 
 bool IsTypedList(const v1::Tensor& given) {
   return given.source_case() == v1::Tensor::SOURCE_NOT_SET;

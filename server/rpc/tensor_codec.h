@@ -1,4 +1,4 @@
-// Tensors between their wire form and memory.
+// Tensors and attributes between their wire form and memory.
 
 #ifndef FANFOLD_SERVER_RPC_TENSOR_CODEC_H_
 #define FANFOLD_SERVER_RPC_TENSOR_CODEC_H_
@@ -9,6 +9,15 @@
 #include "server/rpc/services.h"
 
 namespace fanfold::server {
+
+kernels::Attribute DecodeAttribute(const v1::Attribute& given);
+
+template <typename Message>
+void WriteLayout(const kernels::Tensor& tensor, Message& out) {
+  const std::string_view dtype = DTypeName(tensor.dtype);
+  out.set_dtype(dtype.data(), dtype.size());
+  out.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
+}
 
 // The dtype and shape alone, checked. A plain number is described as it is held.
 absl::StatusOr<kernels::Tensor> DescribeTensor(const v1::Tensor& given);

@@ -97,10 +97,8 @@ Checkpointer::Result Checkpointer::Write() {
     return *saved_;
 
   const Clock::time_point start = Clock::now();
-  const auto granted = std::make_shared<std::promise<void>>();
-  Store::Transaction transaction{.on_granted = [granted] { granted->set_value(); }};
-  store_.BeginSnapshot(transaction);
-  granted->get_future().wait();
+  Store::Transaction transaction;
+  store_.ClaimAndWait(transaction, std::nullopt, false);
   Snapshot snapshot;
   for (auto& [key, claim] : transaction.claims) {
     if (claim.resident.version == 0) continue;

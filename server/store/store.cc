@@ -1,5 +1,6 @@
 #include "server/store/store.h"
 
+#include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
 #include "base/status.h"
 
@@ -10,12 +11,16 @@ namespace fanfold::server {
 Store::Store(kernels::BufferPool& pool)
     : pool_(pool), last_version_(absl::ToUnixMicros(absl::Now())) {}
 
-absl::Status Store::Set(const Key& key, Entry& entry, Resident resident) {
+absl::Status Store::ReserveName(const Key& key, Entry& entry) {
   constexpr int64_t kEntryBytes = 512;
-  if (entry.resident.version == 0) {
-    FANFOLD_ASSIGN_OR_RETURN(entry.overhead,
-                             pool_.Reserve(kEntryBytes + key.name_space.size() + key.name.size()));
-  } else {
+  if (entry.resident.version != 0) return absl::OkStatus();
+  FANFOLD_ASSIGN_OR_RETURN(entry.overhead,
+                           pool_.Reserve(kEntryBytes + key.name_space.size() + key.name.size()));
+  return absl::OkStatus();
+}
+
+void Store::Set(Entry& entry, Resident resident) {
+  if (entry.resident.version != 0) {
     --totals_.tensors;
     totals_.bytes -= entry.resident.tensor.byte_count();
   }
@@ -25,13 +30,14 @@ absl::Status Store::Set(const Key& key, Entry& entry, Resident resident) {
     totals_.bytes += entry.resident.tensor.byte_count();
   }
   ++totals_.generation;
-  return absl::OkStatus();
 }
 
 absl::Status Store::Restore(const Key& key, Resident resident) {
   absl::MutexLock lock(&mutex_);
   last_version_ = std::max(last_version_, resident.version);
-  return Set(key, entries_[key], std::move(resident));
+  FANFOLD_RETURN_IF_ERROR(ReserveName(key, entries_[key]));
+  Set(entries_[key], std::move(resident));
+  return absl::OkStatus();
 }
 
 void Store::Join(Transaction& transaction) {
@@ -49,10 +55,20 @@ void Store::Begin(Transaction& transaction) {
   Join(transaction);
 }
 
-void Store::BeginSnapshot(Transaction& transaction) {
-  absl::MutexLock lock(&mutex_);
-  for (const auto& [key, entry] : entries_) transaction.Add(key);
-  Join(transaction);
+void Store::ClaimAndWait(Transaction& transaction, const std::optional<Key>& prefix, bool writes) {
+  const auto granted = std::make_shared<absl::Notification>();
+  transaction.on_granted = [granted] { granted->Notify(); };
+  {
+    absl::MutexLock lock(&mutex_);
+    for (auto it = entries_.lower_bound(prefix.value_or(Key())); it != entries_.end(); ++it) {
+      const Key& key = it->first;
+      if (prefix && (key.name_space != prefix->name_space || !key.name.starts_with(prefix->name)))
+        break;
+      transaction.Add(key).writes |= writes;
+    }
+    Join(transaction);
+  }
+  granted->WaitForNotification();
 }
 
 void Store::Leave(Transaction& transaction, const Key& key) {
@@ -97,19 +113,21 @@ bool Store::Withdraw(Transaction& transaction) {
   return true;
 }
 
-// Only a new name can fail, and only a put, which writes one name, makes one.
 absl::Status Store::Commit(Transaction& transaction) {
   absl::MutexLock lock(&mutex_);
   absl::Status status;
+  for (const auto& [key, claim] : transaction.claims) {
+    if (claim.writes && claim.replacement) status.Update(ReserveName(key, entries_[key]));
+  }
   for (auto& [key, claim] : transaction.claims) {
     if (!claim.writes) continue;
-    if (claim.replacement || claim.erase) {
+    if (status.ok() && (claim.replacement || claim.erase)) {
       claim.resident =
           claim.erase ? Resident()
                       : Resident{*std::exchange(claim.replacement, std::nullopt), ++last_version_};
-      status.Update(Set(key, entries_[key], claim.resident));
-      if (claim.erase) entries_[key].overhead = {};
+      Set(entries_[key], claim.resident);
     }
+    if (entries_[key].resident.version == 0) entries_[key].overhead = {};
     claim.resident.tensor.data.reset();
     Leave(transaction, key);
   }

@@ -30,9 +30,9 @@ struct Resident {
   uint64_t version = 0;  // 0 if there is no such tensor.
 };
 
-// Thread-safe, and never blocks. Each name has a line, which transactions join in one global order,
-// so they cannot deadlock. One at the head of all its lines gets its snapshot, leaves the lines of
-// the names it only reads, and leaves the others when it ends.
+// Thread-safe, and only ClaimAndWait blocks. Each name has a line, which transactions join in one
+// global order, so they cannot deadlock. One at the head of all its lines gets its snapshot, leaves
+// the lines of the names it only reads, and leaves the others when it ends.
 class Store {
  public:
   struct Claim {
@@ -70,8 +70,10 @@ class Store {
   // The transaction must last until Withdraw succeeds, or until Commit or Abort.
   void Begin(Transaction& transaction);
 
-  // Claims every name, to read.
-  void BeginSnapshot(Transaction& transaction);
+  // Begins with a further claim on every name that starts as `prefix` does, or on all names if
+  // there
+  // is none, and waits for the snapshot.
+  void ClaimAndWait(Transaction& transaction, const std::optional<Key>& prefix, bool writes);
 
   // Takes a transaction out of line unless it was granted already, and says whether it did.
   bool Withdraw(Transaction& transaction);
@@ -93,8 +95,8 @@ class Store {
     std::vector<Transaction*> line;
   };
 
-  absl::Status Set(const Key& key, Entry& entry, Resident resident)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status ReserveName(const Key& key, Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Set(Entry& entry, Resident resident) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Join(Transaction& transaction) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Leave(Transaction& transaction, const Key& key) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Grant() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -1,0 +1,41 @@
+// When the jobs next need to be looked at.
+
+#ifndef FANFOLD_SERVER_ROUNDS_ALARM_H_
+#define FANFOLD_SERVER_ROUNDS_ALARM_H_
+
+#include <algorithm>
+
+#include "absl/synchronization/mutex.h"
+#include "server/metrics/metrics.h"
+
+namespace fanfold::server {
+
+// Thread-safe.
+class Alarm {
+ public:
+  // Rings by then, and perhaps sooner.
+  void Set(Clock::time_point time) {
+    absl::MutexLock lock(&mutex_);
+    if (time >= due_) return;
+    due_ = time;
+    changed_.Signal();
+  }
+
+  // Returns once it rings. It rings every second anyway, so that setting a distant time, as each
+  // contribution does, wakes no thread.
+  void Wait() {
+    absl::MutexLock lock(&mutex_);
+    while (Clock::now() < due_)
+      changed_.WaitWithTimeout(&mutex_, absl::FromChrono(due_ - Clock::now()));
+    due_ = Clock::now() + std::chrono::seconds(1);
+  }
+
+ private:
+  absl::Mutex mutex_;
+  Clock::time_point due_ ABSL_GUARDED_BY(mutex_);
+  absl::CondVar changed_;
+};
+
+}  // namespace fanfold::server
+
+#endif  // FANFOLD_SERVER_ROUNDS_ALARM_H_

@@ -1,0 +1,382 @@
+// A job whose workers come and go. Rounds are named by keys, hold whole contributions, and close
+// on a quorum; their last results are kept for whoever is late.
+
+#include <deque>
+
+#include "base/status.h"
+#include "server/rounds/elastic_round.h"
+#include "server/rounds/job.h"
+#include "server/rounds/weights.h"
+
+namespace fanfold::server {
+namespace {
+
+constexpr size_t kKeptResults = 4;
+
+class ElasticJob final : public Job {
+ public:
+  using Job::Job;
+
+ private:
+  using Code = absl::StatusCode;
+  using RoundId = std::pair<RoundKind, uint64_t>;
+  using CallId = std::pair<int, uint64_t>;  // Rank and tag.
+  using Result = absl::StatusOr<std::shared_ptr<const Outcome>>;
+
+  // A contribution that has not been answered.
+  struct Call {
+    CallId id;
+    RoundId round;
+    Contribution contribution;  // Until it is whole, or not wanted.
+    Clock::time_point deadline;
+    bool in_round = false;
+    int64_t unsent = 0;  // Once it is accepted.
+    size_t item = 0;     // Where its next chunk goes.
+    int64_t filled = 0;
+  };
+  using CallPtr = std::shared_ptr<Call>;
+
+  struct Kept {
+    ElasticRound round;
+    std::shared_ptr<const Outcome> outcome;
+  };
+
+  absl::StatusOr<int> ChooseRank(const Application& application) override {
+    if (!application.rank) {
+      const auto free = std::ranges::find(members_, nullptr, &Member::link);
+      if (free != members_.end()) return static_cast<int>(free - members_.begin());
+      return Failure(Code::kResourceExhausted,
+                     base::Cat("all ", terms_.world_size, " ranks of its world_size are taken"));
+    }
+    const int rank = *application.rank;
+    const absl::Status fenced =
+        Failure(Code::kFailedPrecondition, base::Cat("another worker has taken rank ", rank));
+    if (application.rejoin && members_[rank].link != nullptr &&
+        members_[rank].worker_id != application.worker_id)
+      return fenced;
+    Drop(rank, fenced);
+    return rank;
+  }
+
+  // What it gave whole still counts.
+  void Drop(int rank, const absl::Status& why) {
+    std::erase_if(calls_, [&](const auto& entry) { return entry.first.first == rank; });
+    Dismiss(rank, why);
+  }
+
+  void OnLost(int rank, const std::string& how) override {
+    const absl::Status why = Failure(Code::kAborted, base::Cat(NameWorker(rank), " ", how));
+    Log(why);
+    Drop(rank, why);
+  }
+
+  void Stop(const absl::Status& why) override {
+    over_ = true;
+    metrics().CountAbortedRounds(
+        std::ranges::count(rounds_, false, [](const auto& entry) { return entry.second.closed; }));
+    calls_.clear();
+    rounds_.clear();
+    kept_.clear();
+    DismissAll(why);
+  }
+
+  // Runs `work` without the lock, after the job's earlier such work, and then `then` with it.
+  template <typename Work, typename Then>
+  void Later(Work work, Then then) {
+    later_.emplace_back([this, work = std::move(work), then = std::move(then)]() mutable {
+      auto result = work();
+      const Turn turn(*this);
+      if (!over_) then(std::move(result));
+      later_.pop_front();
+      PostNext();
+    });
+    if (later_.size() == 1) PostNext();
+  }
+
+  void PostNext() {
+    if (later_.empty()) return;
+    workshop_.crew.Post([self = shared_from_this(), task = std::move(later_.front())] { task(); });
+  }
+
+  bool Unanswered(const CallPtr& call) const {
+    const auto found = calls_.find(call->id);
+    return found != calls_.end() && found->second == call;
+  }
+
+  void Answer(CallPtr call, const Result& result) {  // NOLINT(performance-unnecessary-value-param):
+                                                     // it may be the one erased.
+    if (!Unanswered(call)) return;
+    calls_.erase(call->id);
+    const auto [rank, tag] = call->id;
+    if (result.ok()) return To(rank).Answer(tag, *result, Outcome::Delivery::kWhole);
+    const absl::Status& why = result.status();
+    if (absl::IsResourceExhausted(why)) metrics().CountRefusal(Refusal::kMemory);
+    To(rank).Refuse(
+        tag, Failure(why.code(), base::Cat("rank ", rank, ": ", std::string(why.message()))));
+  }
+
+  static Result Share(absl::StatusOr<Outcome> outcome) {
+    if (!outcome.ok()) return outcome.status();
+    return std::make_shared<const Outcome>(*std::move(outcome));
+  }
+
+  void OnContribution(int rank, uint64_t tag, absl::StatusOr<Contribution> given) override {
+    const CallPtr call = calls_[{rank, tag}] = std::make_shared<Call>(Call{{rank, tag}});
+    if (!given.ok()) return Answer(call, given.status());
+    // Each unread result holds memory that the other workers need.
+    if (members_[rank].link->backlog() > workshop_.parts.pool.limit_bytes() / 4)
+      return Answer(
+          call, absl::ResourceExhaustedError(
+                    "its unread results take a quarter of the memory; --memory-limit raises it"));
+    call->round = {given->kind, given->key};
+    call->deadline = given->deadline;
+    call->contribution = *std::move(given);
+    const RoundKind kind = call->round.first;
+    if (EnterKnownRound(call)) return;
+    if (workshop_.draining && kind != RoundKind::kLatest)
+      return Answer(call, absl::UnavailableError("the server is stopping"));
+    if (kind == RoundKind::kAllReduce) return OpenRound(call);
+
+    const Weights weights(workshop_, key_);
+    if (kind == RoundKind::kStep) {
+      return Later(
+          [weights, outline = call->contribution.Outline()] { return weights.CheckStep(outline); },
+          [this, call](const absl::Status& status) {
+            if (!Unanswered(call) || EnterKnownRound(call)) return;
+            status.ok() ? OpenRound(call) : Answer(call, status);
+          });
+    }
+    Later([weights, kind] { return weights.Latest(kind == RoundKind::kLatest); },
+          [this, call](absl::StatusOr<Outcome> latest) {
+            const bool wanted =
+                call->round.first == RoundKind::kInit && !latest.ok() && Unanswered(call);
+            wanted ? Upload(call) : Answer(call, Share(std::move(latest)));
+          });
+  }
+
+  // False unless its round is open or kept.
+  bool EnterKnownRound(const CallPtr& call) {
+    const auto kept = kept_.find(call->round);
+    const auto open = rounds_.find(call->round);
+    if (kept == kept_.end() && open == rounds_.end()) return false;
+    const ElasticRound& round = kept != kept_.end() ? kept->second.round : open->second;
+    const int rank = call->id.first;
+    if (const absl::Status agrees = round.CheckAgrees(rank, call->contribution); !agrees.ok()) {
+      Answer(call, agrees);
+    } else if (kept != kept_.end()) {
+      Answer(call, kept->second.outcome);
+    } else {
+      call->in_round = true;
+      round.closed || round.has(rank) ? Discard(*call) : Upload(call);
+    }
+    return true;
+  }
+
+  // The kept results of one kind, oldest first.
+  std::vector<uint64_t> KeptKeys(RoundKind kind) const {
+    std::vector<uint64_t> keys;
+    for (const auto& [id, kept] : kept_) {
+      if (id.first == kind) keys.push_back(id.second);
+    }
+    return keys;
+  }
+
+  bool TooOld(RoundId id) const {
+    const std::vector<uint64_t> keys = KeptKeys(id.first);
+    return keys.size() == kKeptResults && id.second < keys.front();
+  }
+
+  void OpenRound(const CallPtr& call) {
+    if (call->round.first == RoundKind::kAllReduce && TooOld(call->round)) {
+      return Answer(call,
+                    absl::OutOfRangeError(base::Cat(
+                        "key ", call->round.second, " is too old; the oldest of the ", kKeptResults,
+                        " kept results has key ", KeptKeys(call->round.first).front())));
+    }
+    absl::StatusOr<ElasticRound> round =
+        ElasticRound::Open(call->id.first, call->contribution,
+                           std::max(terms_.min_workers, Connected()), workshop_.parts.pool);
+    if (!round.ok()) return Answer(call, round.status());
+    rounds_.emplace(call->round, *std::move(round));
+    EnterKnownRound(call);
+  }
+
+  static void Discard(Call& call) {
+    call.contribution = {};
+    call.unsent = 0;
+  }
+
+  void Upload(const CallPtr& call) {
+    const absl::Status memory = AllocateItems(call->contribution, workshop_.parts.pool);
+    if (!memory.ok()) return Answer(call, memory);
+    for (const Contribution::Item& item : call->contribution.items) {
+      if (item.source == Contribution::Item::Source::kChunked)
+        call->unsent += item.tensor.byte_count();
+    }
+    call->unsent > 0 ? To(call->id.first).Accept(call->id.second) : OnWhole(call);
+  }
+
+  // Chunks may still be on their way when their call is answered or its round closes.
+  void OnChunk(int rank, uint64_t tag, int64_t bytes, ChunkReader read) override {
+    const auto found = calls_.find({rank, tag});
+    if (found == calls_.end() ||
+        (found->second->in_round && found->second->contribution.items.empty()))
+      return;
+    const CallPtr call = found->second;
+    if (bytes > call->unsent)
+      return Answer(
+          call,
+          base::Invalid(
+              "its chunks came before it was accepted, or hold more than its shapes declare"));
+    call->unsent -= bytes;
+    while (bytes > 0) {
+      const Contribution::Item& item = call->contribution.items[call->item];
+      const bool chunked = item.source == Contribution::Item::Source::kChunked;
+      const int64_t count = chunked ? std::min(bytes, item.tensor.byte_count() - call->filled) : 0;
+      read(item.tensor.bytes().subspan(call->filled, count));
+      bytes -= count;
+      call->filled = bytes > 0 ? 0 : call->filled + count;
+      if (bytes > 0) ++call->item;
+    }
+    if (call->unsent == 0) OnWhole(call);
+  }
+
+  void OnWhole(const CallPtr& call) {
+    Contribution whole = std::exchange(call->contribution, {});
+    if (call->in_round) return rounds_.at(call->round).Add(call->id.first, std::move(whole));
+    Later(
+        [&workshop = workshop_, job = key_,
+         whole = std::move(whole)]() -> absl::StatusOr<std::pair<bool, Outcome>> {
+          FANFOLD_ASSIGN_OR_RETURN(const bool first, Weights(workshop, job).Init(whole));
+          // Without one, a crash would leave the workers no step to go on from. A failure is
+          // logged.
+          if (first && workshop.parts.checkpointer != nullptr)
+            workshop.parts.checkpointer->Save().IgnoreError();
+          FANFOLD_ASSIGN_OR_RETURN(Outcome outcome, Weights(workshop, job).Latest(false));
+          return std::pair(first, std::move(outcome));
+        },
+        [this, call](absl::StatusOr<std::pair<bool, Outcome>> result) {
+          if (!result.ok()) return Answer(call, result.status());
+          // They led to weights that have since been removed.
+          if (result->first)
+            std::erase_if(kept_,
+                          [](const auto& kept) { return kept.first.first == RoundKind::kStep; });
+          Answer(call, Share(std::move(result->second)));
+        });
+  }
+
+  int Connected() const {
+    return terms_.world_size -
+           static_cast<int>(std::ranges::count(members_, nullptr, &Member::link));
+  }
+
+  template <typename Wanted>
+  std::vector<CallPtr> CallsWhere(Wanted wanted) const {
+    std::vector<CallPtr> calls;
+    for (const auto& [id, call] : calls_) {
+      if (wanted(*call)) calls.push_back(call);
+    }
+    return calls;
+  }
+
+  std::vector<CallPtr> CallsIn(RoundId id) const {
+    return CallsWhere([&](const Call& call) { return call.in_round && call.round == id; });
+  }
+
+  // With `connected`, only those whom the round waits for once it has its quorum.
+  std::vector<int> Missing(const ElasticRound& round, bool connected) const {
+    std::vector<int> missing;
+    for (int rank = 0; rank < terms_.world_size && !round.closed; ++rank) {
+      if (!round.has(rank) && (!connected || members_[rank].link != nullptr))
+        missing.push_back(rank);
+    }
+    return missing;
+  }
+
+  void Advance() override {
+    if (over_ || std::ranges::none_of(members_, &Member::seen)) return;
+    for (int rank = 0; rank < terms_.world_size; ++rank) {
+      if (!members_[rank].leaving) continue;
+      const auto waits = [&](const Call& call) {
+        return call.id.first == rank && call.unsent == 0;
+      };
+      if (CallsWhere(waits).empty()) Drop(rank, absl::OkStatus());
+    }
+    if (Connected() == 0 || (workshop_.draining && calls_.empty()))
+      return Stop(absl::UnavailableError("the server is stopping"));
+    metrics().CountAbortedRounds(std::erase_if(rounds_, [&](const auto& entry) {
+      const auto& [id, round] = entry;
+      return !round.closed && (round.count() == 0 || TooOld(id)) && CallsIn(id).empty();
+    }));
+    for (auto& [id, round] : rounds_) CloseIfDue(id, round);
+  }
+
+  void CloseIfDue(RoundId id, ElasticRound& round) {
+    if (round.closed || round.count() < terms_.min_workers) return;
+    const Clock::time_point now = Clock::now();
+    if (!round.quorate) round.quorate = now;
+    const size_t stragglers = Missing(round, true).size();
+    const Clock::time_point due = *round.quorate + terms_.straggler_wait;
+    if (stragglers > 0 && now < due) return workshop_.alarm.Set(due);
+    metrics().CountStragglerWait(now - round.opened, stragglers);
+    for (const CallPtr& call : CallsIn(id)) Discard(*call);
+    Later(round.Close(workshop_, key_),
+          [this, id](absl::StatusOr<Outcome> outcome) { Finish(id, Share(std::move(outcome))); });
+  }
+
+  // A round that failed is not kept, so its key can be tried again.
+  void Finish(RoundId id, Result result) {
+    if (absl::IsInvalidArgument(result.status()))
+      result = absl::AbortedError(result.status().message());
+    for (const CallPtr& call : CallsIn(id)) Answer(call, result);
+    ElasticRound round = std::move(rounds_.extract(id).mapped());
+    if (!result.ok()) return metrics().CountAbortedRounds(1);
+    metrics().CountCompletedRound(Clock::now() - round.opened);
+    ++completed_rounds_;
+    kept_.insert_or_assign(id, Kept{std::move(round), *result});
+    if (const std::vector<uint64_t> keys = KeptKeys(id.first); keys.size() > kKeptResults)
+      kept_.erase({id.first, keys.front()});
+  }
+
+  void OnTick(Clock::time_point now) override {
+    for (const auto& [id, call] : calls_) {
+      if (call->deadline > now) workshop_.alarm.Set(call->deadline);
+    }
+    for (const CallPtr& call : CallsWhere([&](const Call& call) { return call.deadline <= now; })) {
+      std::string message = base::Cat(KindName(call->round.first), " timed out");
+      if (call->in_round && !rounds_.at(call->round).closed) {
+        const ElasticRound& round = rounds_.at(call->round);
+        absl::StrAppend(&message, " at key ", call->round.second, " with ", round.count(),
+                        " in and min_workers ", terms_.min_workers, ", waiting for ",
+                        NameRanks(Missing(round, round.quorate.has_value())));
+      }
+      Answer(call, absl::AbortedError(message));
+    }
+  }
+
+  std::vector<JobReport::Round> OpenRounds(Clock::time_point now) const override {
+    std::vector<JobReport::Round> reports;
+    for (const auto& [id, round] : rounds_) {
+      JobReport::Round report{id.second, id.first, now - round.opened, round.contributors,
+                              Missing(round, false)};
+      for (int rank = 0; rank < terms_.world_size; ++rank) {
+        if (round.has(rank)) report.arrived.push_back(rank);
+      }
+      reports.push_back(std::move(report));
+    }
+    return reports;
+  }
+
+  std::map<CallId, CallPtr> calls_;
+  std::map<RoundId, ElasticRound> rounds_;  // Open, or closed and being reduced.
+  std::map<RoundId, Kept> kept_;
+  std::deque<std::function<void()>> later_;  // The first has been posted.
+};
+
+}  // namespace
+
+std::shared_ptr<Job> MakeElasticJob(Workshop& workshop, const Application& founder) {
+  return std::make_shared<ElasticJob>(workshop, founder);
+}
+
+}  // namespace fanfold::server

@@ -1,0 +1,128 @@
+#include "server/rounds/jobs.h"
+
+#include "base/status.h"
+#include "server/rounds/weights.h"
+
+namespace fanfold::server {
+namespace {
+
+constexpr size_t kMaxJobNameBytes = 256;
+constexpr size_t kMaxHostBytes = 256;
+constexpr size_t kMaxServers = 256;
+
+absl::Status CheckJobName(const Key& job) {
+  if (job.name.empty()) return base::Invalid("a job's name cannot be empty");
+  if (job.name.size() <= kMaxJobNameBytes && job.name_space.size() <= kMaxNameBytes)
+    return absl::OkStatus();
+  return base::Invalid("a job's name is limited to ", kMaxJobNameBytes,
+                       " bytes, and its namespace to ", kMaxNameBytes);
+}
+
+absl::Status CheckApplication(const Application& application) {
+  const Application::Terms& terms = application.terms;
+  FANFOLD_RETURN_IF_ERROR(CheckJobName(application.job));
+  if (terms.world_size < 1 || terms.world_size > kMaxWorldSize)
+    return base::Invalid("world_size ", terms.world_size, " is not from 1 to ", kMaxWorldSize);
+  if (terms.min_workers < 0 || terms.min_workers > terms.world_size)
+    return base::Invalid("min_workers ", terms.min_workers, " is not from 1 to the world_size of ",
+                         terms.world_size);
+  if (terms.straggler_wait.count() < 0) return base::Invalid("straggler_wait is negative");
+  if (!application.rank && terms.min_workers == 0)
+    return base::Invalid("a strict job needs each worker's rank");
+  if (const int rank = application.rank.value_or(0); rank < 0 || rank >= terms.world_size)
+    return base::Invalid("rank ", rank, " is not from 0 to ", terms.world_size - 1);
+  const auto too_long = [](const std::string& text) { return text.size() > kMaxHostBytes; };
+  if (terms.servers.size() > kMaxServers || std::ranges::any_of(terms.servers, too_long) ||
+      too_long(application.host)) {
+    return base::Invalid("a job may list ", kMaxServers,
+                         " servers, and a host or address may take ", kMaxHostBytes, " bytes");
+  }
+  if (terms.server_index < 0 || terms.server_index >= std::max<int>(1, terms.servers.size()))
+    return base::Invalid("server_index ", terms.server_index, " is not in the list of servers");
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Jobs::Jobs(const Workshop::Parts& parts)
+    : workshop_(parts), timer_([this](const std::stop_token& stop) { KeepTime(stop); }) {}
+
+Jobs::~Jobs() {
+  timer_.request_stop();
+  workshop_.alarm.Set(Clock::now());
+}
+
+absl::StatusOr<Jobs::Membership> Jobs::Join(const Application& application,
+                                            const std::shared_ptr<Link>& link) {
+  FANFOLD_RETURN_IF_ERROR(CheckApplication(application));
+  // A job may end between being found and being asked.
+  while (true) {
+    std::shared_ptr<Job> job;
+    {
+      absl::MutexLock lock(&mutex_);
+      const auto found = jobs_.find(application.job);
+      if (found != jobs_.end() && !found->second->over()) {
+        job = found->second;
+      } else if (workshop_.draining) {
+        return absl::UnavailableError("the server is stopping");
+      } else {
+        const auto make = application.terms.min_workers == 0 ? MakeStrictJob : MakeElasticJob;
+        job = jobs_[application.job] = make(workshop_, application);
+        // Under the lock, so that nobody finds a job without its founder.
+        FANFOLD_ASSIGN_OR_RETURN(const Job::Seat seat, *job->Admit(application, link));
+        return Membership{job, seat};
+      }
+    }
+    if (const auto seat = job->Admit(application, link)) {
+      FANFOLD_RETURN_IF_ERROR(seat->status());
+      return Membership{job, **seat};
+    }
+  }
+}
+
+std::vector<std::shared_ptr<Job>> Jobs::All() const {
+  absl::MutexLock lock(&mutex_);
+  std::vector<std::shared_ptr<Job>> all;
+  all.reserve(jobs_.size());
+  for (const auto& [key, job] : jobs_) all.push_back(job);
+  return all;
+}
+
+std::vector<JobReport> Jobs::Report() const {
+  std::vector<JobReport> reports;
+  for (const std::shared_ptr<Job>& job : All()) {
+    if (std::optional<JobReport> report = job->Report()) reports.push_back(*std::move(report));
+  }
+  return reports;
+}
+
+absl::Status Jobs::Abort(const Key& job, bool remove_weights) {
+  FANFOLD_RETURN_IF_ERROR(CheckJobName(job));
+  std::shared_ptr<Job> found;
+  {
+    absl::MutexLock lock(&mutex_);
+    if (const auto entry = jobs_.find(job); entry != jobs_.end()) found = entry->second;
+  }
+  const bool aborted = found != nullptr && found->Abort();
+  const bool removed = remove_weights && Weights(workshop_, job).Remove();
+  if (aborted || removed) return absl::OkStatus();
+  return absl::NotFoundError(
+      base::Cat("there is no job ", base::Quote(job.name),
+                job.name_space.empty() ? "" : " in namespace " + base::Quote(job.name_space)));
+}
+
+void Jobs::Drain() {
+  workshop_.draining = true;
+  workshop_.alarm.Set(Clock::now());
+}
+
+void Jobs::KeepTime(const std::stop_token& stop) {
+  while (!stop.stop_requested()) {
+    workshop_.alarm.Wait();
+    for (const std::shared_ptr<Job>& job : All()) job->Tick();
+    absl::MutexLock lock(&mutex_);
+    std::erase_if(jobs_, [](const auto& entry) { return entry.second->over(); });
+  }
+}
+
+}  // namespace fanfold::server

@@ -1,0 +1,49 @@
+// The jobs of one server, by name.
+
+#ifndef FANFOLD_SERVER_ROUNDS_JOBS_H_
+#define FANFOLD_SERVER_ROUNDS_JOBS_H_
+
+#include <map>
+#include <thread>
+
+#include "server/rounds/job.h"
+
+namespace fanfold::server {
+
+// Thread-safe. Every link must have been lost or ended before it is destroyed.
+class Jobs {
+ public:
+  struct Membership {
+    std::shared_ptr<Job> job;
+    Job::Seat seat;
+  };
+
+  explicit Jobs(const Workshop::Parts& parts);
+  ~Jobs();
+
+  // Starts the job if it is not on.
+  absl::StatusOr<Membership> Join(const Application& application,
+                                  const std::shared_ptr<Link>& link);
+
+  // By namespace and name.
+  std::vector<JobReport> Report() const;
+
+  // Removing the weights waits for the store.
+  absl::Status Abort(const Key& job, bool remove_weights);
+
+  // From now on no job or round opens, and each job ends with its last open round.
+  void Drain();
+
+ private:
+  std::vector<std::shared_ptr<Job>> All() const;
+  void KeepTime(const std::stop_token& stop);
+
+  Workshop workshop_;
+  mutable absl::Mutex mutex_;
+  std::map<Key, std::shared_ptr<Job>> jobs_ ABSL_GUARDED_BY(mutex_);
+  std::jthread timer_;
+};
+
+}  // namespace fanfold::server
+
+#endif  // FANFOLD_SERVER_ROUNDS_JOBS_H_

@@ -1,0 +1,47 @@
+// What jobs are served with.
+
+#ifndef FANFOLD_SERVER_ROUNDS_WORKSHOP_H_
+#define FANFOLD_SERVER_ROUNDS_WORKSHOP_H_
+
+#include <atomic>
+
+#include "server/rounds/alarm.h"
+#include "server/rounds/arithmetic.h"
+#include "server/scheduler/chores.h"
+#include "server/store/checkpointer.h"
+
+namespace fanfold::server {
+
+struct Workshop {
+  struct Parts {
+    kernels::BufferPool& pool;
+    Store& store;
+    const Residence& residence;
+    Checkpointer* checkpointer;  // Null without a state directory.
+    Metrics& metrics;
+    int threads;
+  };
+
+  // Some threads are spare, since a step may wait for the store or for a checkpoint.
+  explicit Workshop(const Parts& given)
+      : parts(given), arithmetic(given.pool), crew(given.threads + 2) {}
+
+  // Runs work(0) to work(count - 1) on the calling thread and the crew, and gives the first error.
+  absl::Status Spread(size_t count, absl::FunctionRef<absl::Status(size_t)> work) {
+    std::vector<absl::Status> statuses(count);
+    crew.Share(count, parts.threads - 1, [&](size_t i) { statuses[i] = work(i); });
+    absl::Status first;
+    for (const absl::Status& status : statuses) first.Update(status);
+    return first;
+  }
+
+  const Parts parts;
+  Arithmetic arithmetic;
+  Alarm alarm;
+  std::atomic<bool> draining = false;
+  Chores crew;  // Last, so that its work ends before the rest goes.
+};
+
+}  // namespace fanfold::server
+
+#endif  // FANFOLD_SERVER_ROUNDS_WORKSHOP_H_

@@ -1,0 +1,129 @@
+// The Rounds service: a worker's stream, and the two calls that look into jobs and end them.
+
+#include "base/status.h"
+#include "server/rpc/rounds_codec.h"
+#include "server/rpc/session.h"
+#include "server/rpc/worker.h"
+
+namespace fanfold::server {
+namespace {
+
+class WorkerSession final : public Session {
+ public:
+  explicit WorkerSession(Services& services) : Session(services, false) {}
+
+ private:
+  absl::StatusOr<int> Take(const grpc::ByteBuffer& frame, Clock::time_point now) override {
+    if (worker_ == nullptr) {
+      absl::MutexLock lock(&mutex_);
+      worker_ = std::make_shared<Worker>(services_, [this, alive = weak_from_this()] {
+        if (const std::shared_ptr<Session> self = alive.lock()) Wake();
+      });
+    }
+    FANFOLD_RETURN_IF_ERROR(worker_->Take(frame, now));
+    return 0;
+  }
+
+  void Wake() {
+    absl::MutexLock lock(&mutex_);
+    Advance();
+  }
+
+  // A read also fails when the client has gone, which only the event that follows tells. So the
+  // worker leaves at the next tick, by when that has come.
+  void OnHalfClosed() override { next_deadline_ = Clock::now() + std::chrono::milliseconds(1); }
+
+  Clock::time_point Expire(Clock::time_point /*now*/) override {
+    if (worker_ != nullptr) worker_->Leave();
+    return Clock::time_point::max();
+  }
+
+  void OnWritten() override {
+    if (worker_ != nullptr) worker_->OnWritten();
+  }
+
+  void OnAbandoned(const absl::Status& why) override {
+    if (worker_ != nullptr) worker_->Abandon(why);
+  }
+
+  std::optional<absl::Status> Ending(bool half_closed) const override {
+    if (worker_ != nullptr) return worker_->ending();
+    if (half_closed) return base::Invalid("the stream ended before its join");
+    return services_.draining ? std::optional(absl::UnavailableError("the server is stopping"))
+                              : std::nullopt;
+  }
+
+  size_t unsent() const override { return worker_ != nullptr && worker_->has_news() ? 1 : 0; }
+  absl::StatusOr<grpc::ByteBuffer> NextFrame() override { return worker_->NextFrame(); }
+  bool owed_bytes() const override { return worker_ == nullptr; }
+
+  std::shared_ptr<Worker> worker_;  // From the first message on.
+};
+
+// A unary call whose answer may wait, and so is made on a chore thread.
+template <typename Query, typename Response>
+class JobsSession final : public Session {
+ public:
+  using Answer = absl::Status (*)(const Query&, Jobs&, Response&);
+
+  JobsSession(Services& services, Answer answer) : Session(services, true), answer_(answer) {}
+
+ private:
+  absl::StatusOr<int> Take(const grpc::ByteBuffer& frame, Clock::time_point /*now*/) override {
+    wire::Chunk unused;
+    FANFOLD_RETURN_IF_ERROR(wire::ParseFrame(frame, query_, unused));
+    absl::MutexLock lock(&mutex_);
+    working_ = true;
+    services_.chores.Post([this, self = shared_from_this()] {
+      Response response;
+      const absl::Status status = answer_(query_, services_.jobs, response);
+      absl::MutexLock lock(&mutex_);
+      failure_.Update(status);
+      reply_ = wire::MakeFrame(response);
+      working_ = false;
+      Advance();
+    });
+    return 0;
+  }
+
+  size_t unsent() const override { return reply_ ? 1 : 0; }
+  absl::StatusOr<grpc::ByteBuffer> NextFrame() override {
+    return *std::exchange(reply_, std::nullopt);
+  }
+  bool working() const override { return working_; }
+
+  const Answer answer_;
+  Query query_;
+  std::optional<grpc::ByteBuffer> reply_;
+  bool working_ = false;
+};
+
+absl::Status ListJobs(const v1::ListJobsRequest& query, Jobs& jobs,
+                      v1::ListJobsResponse& response) {
+  for (const JobReport& report : jobs.Report()) {
+    if (report.job.name_space == query.name_space()) WriteJobReport(report, *response.add_jobs());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status AbortJob(const v1::AbortJobRequest& query, Jobs& jobs,
+                      v1::AbortJobResponse& /*response*/) {
+  return jobs.Abort({query.name_space(), query.job()}, query.remove_weights());
+}
+
+template <typename Query, typename Response>
+Route JobsRoute(const char* method, absl::Status (*answer)(const Query&, Jobs&, Response&)) {
+  return {method, [answer](Services& services) {
+            return std::make_shared<JobsSession<Query, Response>>(services, answer);
+          }};
+}
+
+}  // namespace
+
+std::vector<Route> RoundsRoutes() {
+  return {{"Join", [](Services& services) { return std::make_shared<WorkerSession>(services); }},
+          JobsRoute("ListJobs", ListJobs),
+          JobsRoute("AbortJob", AbortJob)};
+}
+
+}  // namespace fanfold::server

@@ -1,0 +1,108 @@
+// The Runtime service: its stream, and each unary call as a stream of one request.
+
+#include "base/status.h"
+#include "server/rpc/inbox.h"
+#include "server/rpc/outbox.h"
+#include "server/rpc/session.h"
+
+namespace fanfold::server {
+namespace {
+
+// A stream ends when the client has half-closed or the server drains, and nothing is owed.
+class RuntimeSession final : public Session, public Caller {
+ public:
+  // `method` is the unary call's, or nothing for the stream.
+  RuntimeSession(Services& services, std::optional<Method> method)
+      : Session(services, method.has_value()),
+        method_(method),
+        inbox_(services),
+        outbox_(services.metrics) {
+    is_stream = !method;
+  }
+
+ private:
+  absl::StatusOr<int> Take(const grpc::ByteBuffer& frame, Clock::time_point now) override {
+    if (!is_stream) return TakeUnaryFrame(frame, now);
+    auto& message = arena_.Fresh<v1::StreamRequest>();
+    wire::Chunk chunk;
+    FANFOLD_RETURN_IF_ERROR(wire::ParseFrame(frame, message, chunk));
+    for (const v1::Call& call : message.calls())
+      FANFOLD_RETURN_IF_ERROR(Accept(call, now, std::chrono::microseconds(call.timeout_micros())));
+    if (chunk.size() > 0) inbox_.Receive(message.chunk_tag(), chunk);
+    for (uint64_t tag : message.cancel()) inbox_.Cancel(tag);
+    return message.calls_size();
+  }
+
+  absl::StatusOr<int> TakeUnaryFrame(const grpc::ByteBuffer& frame, Clock::time_point now) {
+    auto& call = arena_.Fresh<v1::Call>();
+    const auto* field =
+        v1::Call::descriptor()->FindFieldByNumber(v1::Call::kRun + static_cast<int>(*method_));
+    wire::Chunk unused;
+    FANFOLD_RETURN_IF_ERROR(
+        wire::ParseFrame(frame, *v1::Call::GetReflection()->MutableMessage(&call, field), unused));
+    const auto timeout =
+        std::chrono::ceil<std::chrono::microseconds>(std::min<std::chrono::nanoseconds>(
+            context_.deadline() - std::chrono::system_clock::now(), std::chrono::years(2)));
+    FANFOLD_RETURN_IF_ERROR(Accept(call, now, std::max(timeout, std::chrono::microseconds(1))));
+    return 1;
+  }
+
+  absl::Status Accept(const v1::Call& call, Clock::time_point now,
+                      std::chrono::microseconds timeout) {
+    const Clock::time_point deadline = DeadlineAfter(now, timeout);
+    next_deadline_ = std::min(next_deadline_, deadline);
+    return inbox_.Accept(call, {shared_from_this(), this}, now, deadline);
+  }
+
+  void OnFinished(std::shared_ptr<Request> request) override {
+    absl::MutexLock lock(&mutex_);
+    inbox_.Forget(request->origin().tag);
+    if (failure_.ok()) outbox_.Add(std::move(request));
+    Advance();
+  }
+
+  void OnAbandoned(const absl::Status& why) override {
+    {
+      absl::MutexLock lock(&mutex_);
+      outbox_.Clear();
+    }
+    inbox_.StopAll(absl::CancelledError(why.message()));
+  }
+
+  std::optional<absl::Status> Ending(bool half_closed) const override {
+    if (!(half_closed || (is_stream && services_.draining)) || working()) return std::nullopt;
+    return half_closed ? absl::OkStatus() : absl::UnavailableError("the server is stopping");
+  }
+
+  absl::StatusOr<grpc::ByteBuffer> NextFrame() override {
+    return is_stream ? outbox_.NextStreamFrame() : outbox_.TakeUnaryFrame();
+  }
+
+  void OnHalfClosed() override { inbox_.EndUploads(); }
+  Clock::time_point Expire(Clock::time_point now) override { return inbox_.Expire(now); }
+  size_t unsent() const override { return outbox_.size(); }
+  bool working() const override { return !inbox_.empty(); }
+  bool owed_bytes() const override { return inbox_.uploading(); }
+
+  const std::optional<Method> method_;
+  MessageArena arena_;
+  Inbox inbox_;
+  Outbox outbox_;  // Under the lock.
+};
+
+}  // namespace
+
+std::vector<Route> RuntimeRoutes() {
+  std::vector<Route> routes;
+  for (size_t i = 0; i <= kMethodNames.size(); ++i) {
+    const auto method =
+        i < kMethodNames.size() ? std::optional(static_cast<Method>(i)) : std::nullopt;
+    routes.push_back(
+        {method ? std::string(kMethodNames[i]) : "Stream", [method](Services& services) {
+           return std::make_shared<RuntimeSession>(services, method);
+         }});
+  }
+  return routes;
+}
+
+}  // namespace fanfold::server
