@@ -4,7 +4,6 @@ import functools
 import random
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,10 +14,11 @@ from fanfold._errors import Error, from_wire
 from fanfold._protocol import pb, serialize
 from fanfold._results import allocate
 from fanfold._rounds import part as wire
+from fanfold._rounds.promise import Promise
 from fanfold._rounds.stream import Stream
 from fanfold._rounds.stripes import stripes_of
 from fanfold._rounds.tensors import Tensors, to_dense
-from fanfold._rounds.worker import GRACE_SECONDS, Worker, new_future
+from fanfold._rounds.worker import GRACE_SECONDS, Worker
 from fanfold._router import Router
 
 _LATEST = pb.Contribution.KIND_LATEST
@@ -33,7 +33,7 @@ _LONGEST_PAUSE_SECONDS = 1.0
 
 @dataclass(slots=True)
 class _Call:
-    future: Future[Any]
+    promise: Promise
     fields: Any
     arrays: dict[str, Array]
     finish: Callable[..., Any]
@@ -45,7 +45,7 @@ class _Call:
 class ElasticWorker(Worker):
     def __init__(self, client: object, router: Router, join: Any, timeout: float) -> None:
         super().__init__(client, router, join, timeout)
-        self._open: dict[Future[Any], _Call] = {}
+        self._open: dict[Promise, _Call] = {}
         self._any_rank = not join.HasField("rank")
         self._streams = [self._connect(router.connect_timeout)]
         self.rank, self.epoch = self._streams[0].joined.rank, self._streams[0].joined.epoch
@@ -56,19 +56,20 @@ class ElasticWorker(Worker):
         self._random = random.Random()  # Drawing from the global one would disturb a seeded run.
         self._begin()
 
-    def start(self, fields: Any, tensors: Tensors, finish: Callable[..., Any]) -> Future[Any]:
+    def start(
+        self, fields: Any, tensors: Tensors, finish: Callable[..., Any], promise: Promise
+    ) -> None:
         arrays = {name: to_dense(array) for name, array in tensors.arrays.items()}
-        call = _Call(new_future(), fields, arrays, finish, time.monotonic() + self._timeout)
+        call = _Call(promise, fields, arrays, finish, time.monotonic() + self._timeout)
         with self._lock:
             if refusal := self._refusal():
-                call.future.set_exception(refusal)
+                call.promise.set_exception(refusal)
             else:
-                self._open[call.future] = call
+                self._open[call.promise] = call
                 self._send(call)
-        return call.future
 
-    def give_up(self, future: Future[Any] | None, cause: BaseException) -> None:
-        if future and (call := self._open.get(future)):
+    def give_up(self, promise: Promise, cause: BaseException) -> None:
+        if call := self._open.get(promise):
             self._withdraw(call, Error(grpc.StatusCode.CANCELLED, "the call was interrupted"))
 
     def _connect(self, timeout: float) -> Stream:
@@ -110,14 +111,14 @@ class ElasticWorker(Worker):
         if error and error.code is _UNAVAILABLE:
             return  # The server is draining, and the call is sent again once the stream ends.
         with self._lock:
-            if call.future not in self._open:
+            if call.promise not in self._open:
                 return
             if not error and call.fields.kind in (_LATEST, _STEP):
                 self._weights_epoch = self.epoch
                 if checking and result.step == call.fields.key:
                     self._send(call)
                     return
-            del self._open[call.future]
+            del self._open[call.promise]
             call.part = None
         try:
             if error:
@@ -126,16 +127,16 @@ class ElasticWorker(Worker):
                 self.contributors = () if checking else tuple(result.contributors)
             value = call.finish(call.results, result.step)
         except Exception as failure:
-            call.future.set_exception(failure.with_traceback(None))
+            call.promise.set_exception(failure.with_traceback(None))
         else:
             call.results = {}
-            call.future.set_result(value)
+            call.promise.set_result(value)
         if self._leaving:
             self._chores.put(None)
 
     def _withdraw(self, call: _Call, error: Error) -> None:
         with self._lock:
-            if self._open.pop(call.future, None) is None:
+            if self._open.pop(call.promise, None) is None:
                 return
             if part := call.part:
                 call.part = None
@@ -144,7 +145,7 @@ class ElasticWorker(Worker):
                 if not part.sent:
                     self._streams[0].cancel()
         self._chores.put(None)
-        call.future.set_exception(error)
+        call.promise.set_exception(error)
 
     def _on_end(self, stream: Stream) -> None:
         self._chores.put(None)

@@ -7,7 +7,6 @@ import secrets
 import socket
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from fanfold._arrays import Array, Kind
@@ -18,6 +17,7 @@ from fanfold._operands import check_text
 from fanfold._protocol import pb
 from fanfold._rounds.elastic import ElasticWorker
 from fanfold._rounds.optimizers import SGD, Adam, encode_update
+from fanfold._rounds.promise import Mailbox, new_future
 from fanfold._rounds.strict import StrictWorker
 from fanfold._rounds.tensors import Tensors, deliver, to_tensors
 from fanfold._rounds.worker import Worker, describe_cause
@@ -234,15 +234,14 @@ class Job:
 
     def _run(self, prepare: Callable[[], _Call], wait: bool) -> Any:
         check_not_forked()
-        future: Future[Any] | None = None
+        promise = Mailbox() if wait else new_future()
         try:
             if wait:
                 check_may_wait("pass wait=False")
-            future = self._worker.start(*prepare())
-            return future.result() if wait else future
+            self._worker.start(*prepare(), promise)
+            return promise.result() if wait else promise
         except BaseException as cause:
-            self._worker.give_up(future, cause)
-            del future  # Or the error and this frame would hold each other, and the tensors.
+            self._worker.give_up(promise, cause)
             raise
 
 

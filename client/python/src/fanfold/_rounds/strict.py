@@ -4,7 +4,6 @@ import collections
 import functools
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +15,7 @@ from fanfold._errors import Error, from_wire
 from fanfold._protocol import pb
 from fanfold._rounds import part as wire
 from fanfold._rounds.placement import Placement, locate_all, place
+from fanfold._rounds.promise import Promise
 from fanfold._rounds.stream import Stream
 from fanfold._rounds.stripes import stripes_of
 from fanfold._rounds.tensors import Tensors
@@ -24,7 +24,6 @@ from fanfold._rounds.worker import (
     GRACE_SECONDS,
     Worker,
     describe_cause,
-    new_future,
 )
 from fanfold._router import Router
 from fanfold._session import Session
@@ -36,7 +35,7 @@ _ALL_GATHER = pb.Contribution.KIND_ALL_GATHER
 
 @dataclass(slots=True)
 class _Round:
-    future: Future[Any]
+    promise: Promise
     tensors: Tensors
     placement: Placement
     finish: Callable[..., Any]
@@ -66,7 +65,9 @@ class StrictWorker(Worker):
         self.rank, self.epoch = join.rank, self._streams[0].joined.epoch
         self._begin()
 
-    def start(self, fields: Any, tensors: Tensors, finish: Callable[..., Any]) -> Future[Any]:
+    def start(
+        self, fields: Any, tensors: Tensors, finish: Callable[..., Any], promise: Promise
+    ) -> None:
         sends = fields.kind != _BROADCAST or fields.root == self.rank
         leading = (self._join.world_size,) if fields.kind == _ALL_GATHER else ()
         shared = [s.shared if s and not s.ended else None for s in self._sessions]
@@ -77,15 +78,14 @@ class StrictWorker(Worker):
             for server, memory in enumerate(shared)
         ]
 
-        future = new_future()
         with self._lock:
             if refusal := self._refusal():
-                future.set_exception(refusal)
-                return future
+                promise.set_exception(refusal)
+                return
             tag = next(self._tags)
             if not self._open:
                 self._progress_at = time.monotonic()
-            self._open[tag] = _Round(future, tensors, placement, finish, len(shares))
+            self._open[tag] = _Round(promise, tensors, placement, finish, len(shares))
             done = functools.partial(self._on_result, tag)
             ended = None
             for stream, (encoded, upload, spans) in zip(self._streams, shares, strict=True):
@@ -96,9 +96,8 @@ class StrictWorker(Worker):
                     break
         if ended:
             self._fail(ended, ended.message, tag)
-        return future
 
-    def give_up(self, future: Future[Any] | None, cause: BaseException) -> None:
+    def give_up(self, promise: Promise, cause: BaseException) -> None:
         if not self._leaving:
             text = describe_cause(cause)
             self._fail(Error(grpc.StatusCode.ABORTED, f"rank {self.rank} failed: {text}"), text)
@@ -143,14 +142,14 @@ class StrictWorker(Worker):
             del self._open[tag]
             self._progress_at = time.monotonic()
         self.contributors = self._everyone
-        future = ended.future
+        promise = ended.promise
         try:
             value = ended.finish(ended.placement.take_results(ended.tensors, self._buffers), 0)
         except Exception as error:
-            future.set_exception(error)
+            promise.set_exception(error)
         else:
             del ended  # Its staging memory returns to the pool before the caller asks for more.
-            future.set_result(value)
+            promise.set_result(value)
         if self._leaving:
             self._chores.put(None)
 
@@ -170,7 +169,7 @@ class StrictWorker(Worker):
         self.retire()
         for ended in failed.values():
             ended.placement.abandon()
-            ended.future.set_exception(Error(error.code, error.message))
+            ended.promise.set_exception(Error(error.code, error.message))
 
     def _tend(self) -> float:
         with self._lock:

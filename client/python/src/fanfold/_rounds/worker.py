@@ -10,7 +10,6 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from typing import Any
 
 import grpc
@@ -18,6 +17,7 @@ import numpy as np
 
 from fanfold._errors import Error
 from fanfold._pool import IDLE_SECONDS, WARM_RESULT_BYTES, Pool
+from fanfold._rounds.promise import Promise
 from fanfold._rounds.stream import Stream
 from fanfold._rounds.tensors import Tensors
 from fanfold._router import Router
@@ -53,14 +53,16 @@ class Worker(abc.ABC):
         self._pid = os.getpid()
 
     @abc.abstractmethod
-    def start(self, fields: Any, tensors: Tensors, finish: Callable[..., Any]) -> Future[Any]:
+    def start(
+        self, fields: Any, tensors: Tensors, finish: Callable[..., Any], promise: Promise
+    ) -> None:
         """Opens a round. `fields` is its Contribution, without tag, tensors or timeout.
 
-        The future's value is finish(arrays by name, step).
+        What is promised is finish(arrays by name, step).
         """
 
     @abc.abstractmethod
-    def give_up(self, future: Future[Any] | None, cause: BaseException) -> None:
+    def give_up(self, promise: Promise, cause: BaseException) -> None:
         """The caller could not start a round, or has stopped waiting for this one."""
 
     @abc.abstractmethod
@@ -139,13 +141,6 @@ class Worker(abc.ABC):
     def _next_check(self) -> float:
         """No round that starts from now on expires before this, so starting one wakes nobody."""
         return time.monotonic() + self._timeout + GRACE_SECONDS
-
-
-def new_future() -> Future[Any]:
-    """A round cannot be called off, so its future is running from the start."""
-    future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
-    return future
 
 
 def describe_cause(cause: BaseException) -> str:
