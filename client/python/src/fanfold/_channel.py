@@ -11,6 +11,7 @@ import numpy as np
 
 from fanfold._credentials import Credentials
 from fanfold._errors import Error, from_rpc, invalid
+from fanfold._fork import claim_grpc, closed_in_children
 from fanfold._operands import check_text
 from fanfold._protocol import pb
 
@@ -38,18 +39,6 @@ _TLS_HINT = (
     " or for tls_server_name=, and it may want tls_cert= and tls_key=)"
 )
 
-_grpc_owner: int | None = None
-
-
-def check_not_forked() -> None:
-    """gRPC's threads do not survive a fork, and a child that uses it can hang or crash."""
-    if _grpc_owner is not None and _grpc_owner != os.getpid():
-        raise Error(
-            grpc.StatusCode.FAILED_PRECONDITION,
-            "this process was forked after its parent connected, and gRPC does not survive a fork;"
-            ' use the "spawn" or "forkserver" start method, or connect only after forking',
-        )
-
 
 def parse_targets(target: str | Sequence[str] | None) -> list[str]:
     if target is None:
@@ -75,9 +64,7 @@ def region_socket_path(target: str) -> str | None:
 
 
 def open_channel(target: str, credentials: Credentials) -> grpc.Channel:
-    global _grpc_owner
-    check_not_forked()
-    _grpc_owner = os.getpid()
+    claim_grpc()
     # Once it has freed a block this large, glibc keeps smaller ones instead of returning them to
     # the kernel. gRPC allocates several for each chunk, and takes half as long again on cold ones.
     np.empty(30 << 20, np.uint8)
@@ -97,7 +84,9 @@ def greet(channel: grpc.Channel, target: str, credentials: Credentials, timeout:
     """
     stub: Any = channel.unary_unary("/fanfold.v1.Runtime/Info")
     try:
-        return pb.InfoResponse.FromString(stub(b"", timeout=timeout, metadata=credentials.metadata))
+        with closed_in_children(lambda peer: _is_address_of(target, peer)):
+            info = stub(b"", timeout=timeout, metadata=credentials.metadata)
+        return pb.InfoResponse.FromString(info)
     except grpc.RpcError as failure:
         error = from_rpc(failure, target)
     if error.code is grpc.StatusCode.DEADLINE_EXCEEDED:
@@ -108,6 +97,13 @@ def greet(channel: grpc.Channel, target: str, credentials: Credentials, timeout:
     if error.code is grpc.StatusCode.UNAUTHENTICATED and not credentials.metadata:
         raise Error(error.code, f"{error.message} (this client was given no token=)")
     raise error
+
+
+def _is_address_of(target: str, peer: Any) -> bool:
+    """As far as can be told without resolving a name or a path."""
+    if path := unix_path(target):
+        return isinstance(peer, str) and os.path.basename(peer) == os.path.basename(path)
+    return isinstance(peer, tuple) and target.endswith(f":{peer[1]}")
 
 
 def no_answer(target: str, timeout: float) -> Error:

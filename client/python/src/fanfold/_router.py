@@ -9,9 +9,10 @@ from collections.abc import Sequence
 import grpc
 
 from fanfold._call import Call
-from fanfold._channel import check_not_forked, no_answer
+from fanfold._channel import no_answer
 from fanfold._credentials import Credentials
 from fanfold._errors import Error
+from fanfold._fork import check_not_forked
 from fanfold._regions import Regions
 from fanfold._session import Session
 

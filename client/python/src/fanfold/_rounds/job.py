@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 from fanfold._arrays import Array, Kind
 from fanfold._call import to_deadline
-from fanfold._channel import check_not_forked
 from fanfold._errors import invalid
+from fanfold._fork import check_not_forked
 from fanfold._operands import check_text
 from fanfold._protocol import pb
 from fanfold._rounds.elastic import ElasticWorker
