@@ -1,8 +1,8 @@
 fanfold_library(fanfold_formats
-  SOURCES files.cc literal.cc npy.cc print.cc
+  SOURCES connection.cc files.cc literal.cc npy.cc print.cc
   PUBLIC fanfold_client fanfold_base)
 
-add_executable(fanfold_cli main.cc server_commands.cc tensor_commands.cc)
+add_executable(fanfold_cli job_commands.cc main.cc server_commands.cc tensor_commands.cc)
 target_link_libraries(fanfold_cli PRIVATE
   fanfold_formats fanfold_wire CLI11::CLI11 nlohmann_json::nlohmann_json)
 # Flags and reports take no time to run, and CLI11 takes long to optimize.

@@ -7,26 +7,24 @@
 #include <string>
 #include <vector>
 
-#include "fanfold/client.h"
+#include "client/cli/connection.h"
 
 namespace fanfold::cli {
 
 struct Command {
-  Client Connect() const;
-
-  std::string target;
-  ClientOptions client;
+  Connection connection = Connection::FromEnvironment();
   CallOptions call;
   bool json = false;
 
   // The op of run and grad, or the resident name of put and get.
   std::string subject;
-  // Operands as typed, or the names to remove.
+  // Operands as typed, the names to remove, or the job to abort.
   std::vector<std::string> arguments;
   Attributes attributes;
   std::optional<std::string> upstream;
   std::vector<std::string> outputs;
   bool if_absent = false;
+  bool remove_weights = false;
 };
 
 // In tensor_commands.cc.
@@ -42,6 +40,10 @@ int Remove(const Command& command);
 int Checkpoint(const Command& command);
 int Info(const Command& command);
 int Health(const Command& command);
+
+// In job_commands.cc.
+int Jobs(const Command& command);
+int Abort(const Command& command);
 
 }  // namespace fanfold::cli
 

@@ -82,9 +82,9 @@ void AddOutputs(CLI::App& app, std::vector<std::string>& outputs) {
 }
 
 void AddCommon(CLI::App& app, Command& command) {
-  app.add_option("--target", command.target, kTargetHelp);
-  app.add_option("--namespace", command.client.name_space,
-                 "Of resident tensors; by default $FANFOLD_NAMESPACE");
+  AddConnectionFlags(app, command.connection);
+  app.add_option("--namespace", command.connection.client.name_space,
+                 "Of resident tensors and jobs; by default $FANFOLD_NAMESPACE");
   AddDuration(app, "--timeout", command.call.timeout, "Such as 500ms or 30s; by default none");
   app.add_flag_callback(
       "--json", [&] { command.json = true; }, "Print JSON");
@@ -102,10 +102,9 @@ std::vector<std::string> Unparsed(const CLI::App& app) {
 }
 
 int Main(int argc, char** argv) {
-  CLI::App app("Runs tensor ops on a Fanfold server, and manages its resident tensors.", "fanfold");
+  CLI::App app("Runs tensor ops on a Fanfold server, and manages its tensors and jobs.", "fanfold");
   app.footer(kExamples)->require_subcommand(0, 1);
-  Command command{.target = DefaultTarget(),
-                  .client = {.name_space = FromEnvironment("FANFOLD_NAMESPACE", "")}};
+  Command command;
   AddCommon(app, command);
 
   std::map<const CLI::App*, int (*)(const Command&)> bodies;
@@ -124,6 +123,8 @@ int Main(int argc, char** argv) {
   add("checkpoint", "Write a checkpoint, and wait until it is durable", Checkpoint);
   add("info", "Show the server's device, limits and ops", Info);
   add("health", "Exit with 0 if the server is serving", Health);
+  add("jobs", "Show each job's workers, and who its open rounds wait for", Jobs);
+  CLI::App* abort = add("abort", "End a job, and fail its rounds: abort JOB", Abort);
 
   for (CLI::App* each : {run, grad}) {
     each->add_option("op", command.subject, "One of those that `fanfold info` lists")->required();
@@ -138,6 +139,8 @@ int Main(int argc, char** argv) {
           "The gradient of the op's result; by default ones")
       ->type_name("OPERAND");
   put->add_flag("--if-absent", command.if_absent, "Keep a tensor that already has the name");
+  abort->allow_extras()->add_flag("--remove-weights", command.remove_weights,
+                                  "Also delete the weights and optimizer state that the job keeps");
 
   char** const end = argv + argc;
   char** const dashes = std::find(argv, end, std::string_view("--"));
@@ -150,7 +153,8 @@ int Main(int argc, char** argv) {
       throw CLI::ExtrasError(command.arguments);
     }
     if (const auto timeout = command.call.timeout) {
-      command.client.connect_timeout = std::chrono::ceil<std::chrono::milliseconds>(*timeout);
+      command.connection.client.connect_timeout =
+          std::chrono::ceil<std::chrono::milliseconds>(*timeout);
     }
     return bodies.at(chosen)(command);
   });

@@ -1,30 +1,38 @@
-// What `fanfold` and `fanfold-load` have in common: a default target, durations, and exit statuses.
+// What `fanfold` and `fanfold-load` have in common: connection flags, durations, and exit statuses.
 
 #ifndef FANFOLD_CLIENT_CLI_PROGRAM_MAIN_H_
 #define FANFOLD_CLIENT_CLI_PROGRAM_MAIN_H_
 
 #include <CLI/CLI.hpp>
 #include <chrono>
-#include <cstdlib>
 #include <iostream>
 #include <string>
 
 #include "absl/synchronization/mutex.h"
 #include "base/units.h"
-#include "fanfold/error.h"
+#include "client/cli/connection.h"
 #include "proto/wire/transport.h"
 
 namespace fanfold::cli {
 
-inline constexpr char kTargetHelp[] =
-    "HOST:PORT or unix:PATH; by default $FANFOLD_TARGET, or 127.0.0.1:50051";
-
-inline std::string FromEnvironment(const char* name, const char* fallback) {
-  const char* value = std::getenv(name);
-  return value != nullptr && *value != '\0' ? value : fallback;
+inline void AddConnectionFlags(CLI::App& app, Connection& connection) {
+  const auto add = [&](const char* flag, std::string& value, const char* type, const char* help) {
+    app.add_option(flag, value, help)->type_name(type)->group("Connection");
+  };
+  ClientOptions& client = connection.client;
+  add("--target", connection.target, "LIST",
+      "HOST:PORT or unix:PATH; by default $FANFOLD_TARGET, or 127.0.0.1:50051");
+  add("--token-file", connection.token_file, "FILE",
+      "Send its first token; by default $FANFOLD_TOKEN_FILE");
+  add("--tls-ca", client.tls_ca, "FILE",
+      "Use TLS, and trust these CAs; by default $FANFOLD_TLS_CA");
+  add("--tls-client-cert,--tls-cert", client.tls_cert, "FILE",
+      "For mutual TLS; by default $FANFOLD_TLS_CLIENT_CERT");
+  add("--tls-client-key,--tls-key", client.tls_key, "FILE",
+      "Its key; by default $FANFOLD_TLS_CLIENT_KEY");
+  add("--tls-server-name", client.tls_server_name, "NAME",
+      "In the server's certificate; by default $FANFOLD_TLS_SERVER_NAME, or the target's host");
 }
-
-inline std::string DefaultTarget() { return FromEnvironment("FANFOLD_TARGET", "127.0.0.1:50051"); }
 
 // `Duration` is std::chrono::nanoseconds, or an optional one.
 template <typename Duration>

@@ -2,25 +2,18 @@
 
 #include <algorithm>
 #include <iostream>
-#include <nlohmann/json.hpp>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "base/shape.h"
 #include "base/units.h"
-#include "client/cli/commands.h"
+#include "client/cli/report.h"
 #include "client/cpp/fail.h"
+#include "client/cpp/targets.h"
 
 namespace fanfold::cli {
 namespace {
-
-using Json = nlohmann::ordered_json;
-
-int Report(const Command& command, const Json& json, const std::string& text) {
-  std::cout << (command.json ? json.dump() + "\n" : text);
-  return 0;
-}
 
 int64_t BytesOf(const Resident& tensor) {
   return internal::OrThrow(base::CheckedByteCount(tensor.dtype, tensor.shape));
@@ -73,7 +66,7 @@ std::string Describe(const ServerInfo& info) {
 int Put(const Command& command) {
   if (command.arguments.size() != 1) internal::FailInvalid("put takes a name and one value");
   const Operand value = ReadOperand(command.arguments[0]);
-  Client client = command.Connect();
+  Client client = command.connection.Connect();
   const auto [tensor, stored] =
       command.if_absent ? client.PutIfAbsent(command.subject, value, command.call)
                         : std::pair(client.Put(command.subject, value, command.call), true);
@@ -84,7 +77,7 @@ int Put(const Command& command) {
 }
 
 int List(const Command& command) {
-  const std::vector<Resident> tensors = command.Connect().List(command.call);
+  const std::vector<Resident> tensors = command.connection.Connect().List(command.call);
   Json json = Json::array();
   for (const Resident& tensor : tensors) json.push_back(ToJson(tensor));
   return Report(command, json, Table(tensors));
@@ -92,7 +85,7 @@ int List(const Command& command) {
 
 int Remove(const Command& command) {
   if (command.arguments.empty()) internal::FailInvalid("rm needs a name");
-  Client client = command.Connect();
+  Client client = command.connection.Connect();
   int status = 0;
   for (const std::string& name : command.arguments) {
     try {
@@ -100,8 +93,7 @@ int Remove(const Command& command) {
     } catch (const Error& error) {
       // As with rm(1), a missing name does not spare the ones after it.
       if (error.code() != Code::kNotFound) throw;
-      std::cerr << "fanfold: " << CodeName(error.code()) << ": " << error.what() << '\n';
-      status = 1;
+      status = Complain(error);
     }
   }
   if (status != 0) return status;
@@ -109,14 +101,14 @@ int Remove(const Command& command) {
 }
 
 int Checkpoint(const Command& command) {
-  const CheckpointInfo saved = command.Connect().Checkpoint(command.call);
+  const CheckpointInfo saved = command.connection.Connect().Checkpoint(command.call);
   return Report(command, {{"tensors", saved.tensors}, {"bytes", saved.bytes}},
                 base::Cat("saved ", saved.tensors, saved.tensors == 1 ? " tensor, " : " tensors, ",
                           base::FormatBytes(saved.bytes), "\n"));
 }
 
 int Info(const Command& command) {
-  const ServerInfo info = command.Connect().Info(command.call);
+  const ServerInfo info = command.connection.Connect().Info(command.call);
   Json ops = Json::array();
   for (const ServerInfo::Op& op : info.ops) {
     ops.push_back({{"name", op.name},
@@ -144,7 +136,8 @@ int Info(const Command& command) {
 }
 
 int Health(const Command& command) {
-  const bool serving = command.Connect().Health(command.call);
+  const bool serving = internal::CheckHealth(internal::SplitTargets(command.connection.target)[0],
+                                             command.connection.client, command.call);
   const std::string status = serving ? "SERVING" : "NOT_SERVING";
   Report(command, {{"status", status}}, status + "\n");
   return serving ? 0 : 1;

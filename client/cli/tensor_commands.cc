@@ -78,8 +78,6 @@ int Emit(const Command& command, std::vector<Tensor> results) {
 
 }  // namespace
 
-Client Command::Connect() const { return Client(target, client); }
-
 Operand ReadOperand(const std::string& text) {
   if (text.starts_with('@')) return Resident{text.substr(1)};
   // A name such as "1 (copy).npy" starts as a literal does.
@@ -95,8 +93,8 @@ int Run(const Command& command) {
   RequireFileForEach(command, internal::ResultCount(command.subject));
   CheckWritable(command.outputs);
   std::vector<Operand> operands = ReadOperands(command);
-  Result result =
-      command.Connect().Run(command.subject, std::move(operands), command.attributes, command.call);
+  Result result = command.connection.Connect().Run(command.subject, std::move(operands),
+                                                   command.attributes, command.call);
   return Emit(command, std::move(result.outputs));
 }
 
@@ -105,8 +103,8 @@ int Grad(const Command& command) {
   std::vector<Operand> operands = ReadOperands(command);
   std::optional<Operand> upstream;
   if (command.upstream) upstream = ReadOperand(*command.upstream);
-  Result result = command.Connect().Grad(command.subject, std::move(operands), std::move(upstream),
-                                         command.attributes, command.call);
+  Result result = command.connection.Connect().Grad(
+      command.subject, std::move(operands), std::move(upstream), command.attributes, command.call);
   if (std::ranges::none_of(result.outputs, &Tensor::operator bool)) {
     internal::FailInvalid(
         "no operand has a gradient: only floats do, so write a literal as 2.0 rather than 2");
@@ -117,7 +115,7 @@ int Grad(const Command& command) {
 int Get(const Command& command) {
   RequireFileForEach(command, 1);
   CheckWritable(command.outputs);
-  Tensor tensor = command.Connect().Get(command.subject, command.call);
+  Tensor tensor = command.connection.Connect().Get(command.subject, command.call);
   return Emit(command, {std::move(tensor)});
 }
 

@@ -5,6 +5,7 @@
 
 #include "absl/strings/escaping.h"
 #include "client/cpp/fail.h"
+#include "client/cpp/outputs.h"
 
 namespace fanfold::internal {
 namespace {
@@ -27,12 +28,6 @@ bool IsUtf8(std::string_view text) {
   return true;
 }
 
-bool Overlap(const Tensor& a, const Tensor& b) {
-  const std::span<const std::byte> x = a.bytes();
-  const std::span<const std::byte> y = b.bytes();
-  return std::max(x.data(), y.data()) < std::min(x.data() + x.size(), y.data() + y.size());
-}
-
 void ValidateText(const Graph& graph) {
   for (const Graph::Node& node : graph.nodes) {
     RequireUtf8(node.op, "the op");
@@ -41,17 +36,6 @@ void ValidateText(const Graph& graph) {
       if (const auto* text = std::get_if<std::string>(&attribute.value)) {
         RequireUtf8(*text, "the attribute value");
       }
-    }
-  }
-}
-
-void ValidateOut(const std::vector<Tensor>& out, size_t results) {
-  if (!out.empty() && out.size() != results) {
-    FailInvalid("out has ", out.size(), " tensors, but the call has ", results, " results");
-  }
-  for (size_t i = 0; i < out.size(); ++i) {
-    for (size_t j = 0; j < i; ++j) {
-      if (Overlap(out[i], out[j])) FailInvalid("out[", j, "] and out[", i, "] overlap");
     }
   }
 }
@@ -76,11 +60,10 @@ bool Request::Writes() const {
 }
 
 bool Request::IsRepeatable() const {
-  for (const Tensor& out : options.out) {
-    for (const auto& [input_name, operand] : inputs) {
-      const auto* input = operand.get_if<Tensor>();
-      if (input != nullptr && Overlap(*input, out)) return false;
-    }
+  const Outputs outputs(options.out);
+  for (const auto& [input_name, operand] : inputs) {
+    const auto* input = operand.get_if<Tensor>();
+    if (input != nullptr && outputs.Overlap(*input)) return false;
   }
   return !Writes();
 }
@@ -99,7 +82,9 @@ void Request::Validate() const {
   if (verb == Verb::kGet && !options.if_version.empty()) {
     FailInvalid("a get takes no if_version; GetWithVersion returns the version");
   }
-  ValidateOut(options.out, verb == Verb::kRun ? graph->outputs.size() : verb == Verb::kGet ? 1 : 0);
+  Outputs::Validate(options.out, verb == Verb::kRun   ? graph->outputs.size()
+                                 : verb == Verb::kGet ? 1
+                                                      : 0);
 }
 
 }  // namespace fanfold::internal

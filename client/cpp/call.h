@@ -4,6 +4,7 @@
 #define FANFOLD_CLIENT_CPP_CALL_H_
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -54,6 +55,8 @@ struct Call {
   size_t retries = 0;
   Clock::time_point retry_until;
   bool cancelled = false;
+  // How to cancel a round, which is a call with no request.
+  std::function<void()> cancel;
 
   Loop::Signal done;
   std::optional<Error> error;

@@ -7,18 +7,13 @@
 #include "base/shape.h"
 #include "client/cpp/fail.h"
 #include "client/cpp/session.h"
+#include "client/cpp/targets.h"
 
 namespace fanfold {
 namespace {
 
 using internal::Graph;
 using internal::Request;
-
-std::vector<std::string> SplitTargets(const std::string& targets) {
-  std::vector<std::string> list = absl::StrSplit(targets, ',', absl::SkipWhitespace());
-  for (std::string& target : list) absl::StripAsciiWhitespace(&target);
-  return list;
-}
 
 // A graph of one node, whose operands x0, x1, ... become the request's inputs.
 std::shared_ptr<Graph> OpGraph(std::string op, std::vector<Operand> operands, Attributes attributes,
@@ -91,8 +86,15 @@ Request PutRequest(Request::Verb verb, std::string name, Operand value, CallOpti
 
 }  // namespace
 
+std::vector<std::string> internal::SplitTargets(const std::string& targets) {
+  std::vector<std::string> list = absl::StrSplit(targets, ',', absl::SkipWhitespace());
+  if (list.empty()) FailInvalid("there is no target to connect to");
+  for (std::string& target : list) absl::StripAsciiWhitespace(&target);
+  return list;
+}
+
 Client::Client(const std::string& targets, ClientOptions options)
-    : Client(SplitTargets(targets), std::move(options)) {}
+    : Client(internal::SplitTargets(targets), std::move(options)) {}
 
 Client::Client(const std::vector<std::string>& targets, ClientOptions options)
     : session_(std::make_shared<internal::Session>(targets, std::move(options))) {}

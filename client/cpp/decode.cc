@@ -3,13 +3,10 @@
 #include "base/shape.h"
 #include "client/cpp/exchange.h"
 #include "client/cpp/fail.h"
+#include "client/cpp/outputs.h"
 
 namespace fanfold::internal {
 namespace {
-
-[[noreturn]] void FailMalformed(const char* what) {
-  Fail(Code::kInternal, "the server's reply has ", what);
-}
 
 Explanation DecodeExplanation(const v1::ExplainResponse& response) {
   Explanation explanation{.folded = ToVector(response.folded()),
@@ -69,10 +66,7 @@ class Decoder {
     const DType dtype = OrThrow(base::ParseDType(tensor.dtype()));
     Shape shape = ToVector(tensor.shape());
     const size_t size = OrThrow(base::CheckedByteCount(dtype, shape));
-    if (target && (target.dtype() != dtype || target.shape() != shape)) {
-      FailInvalid("out is ", DTypeName(target.dtype()), " ", base::FormatShape(target.shape()),
-                  ", but the result is ", DTypeName(dtype), " ", base::FormatShape(shape));
-    }
+    if (target) RequireFit(target, dtype, shape);
 
     const std::span<const std::byte> source =
         tensor.has_shared() ? Resolve(tensor.shared()) : std::as_bytes(std::span(tensor.raw()));

@@ -15,18 +15,6 @@ using Verb = Request::Verb;
 // Once a call holds this much, even its small tensors go in chunks.
 constexpr size_t kMaxInlineBytes = wire::kChunkBytes;
 
-void WriteAttribute(const Attribute& attribute, v1::Attribute& out) {
-  out.set_name(attribute.name);
-  const auto* value = &attribute.value;
-  if (const auto* integer = std::get_if<int64_t>(value)) out.set_integer(*integer);
-  if (const auto* number = std::get_if<double>(value)) out.set_number(*number);
-  if (const auto* flag = std::get_if<bool>(value)) out.set_flag(*flag);
-  if (const auto* text = std::get_if<std::string>(value)) out.set_text(*text);
-  if (const auto* list = std::get_if<Shape>(value)) {
-    out.mutable_ints()->Add(list->begin(), list->end());
-  }
-}
-
 void WriteProgram(const Graph& graph, v1::Program& out) {
   for (const Graph::Node& node : graph.nodes) {
     v1::Node& written = *out.add_nodes();
@@ -47,11 +35,6 @@ void WritePlain(const Plain& plain, v1::Tensor& out) {
   } else {
     for (const bool flag : std::get<std::vector<bool>>(plain.values)) out.add_bools(flag);
   }
-}
-
-void WriteHeader(const Tensor& tensor, v1::Tensor& out) {
-  out.mutable_dtype()->assign(DTypeName(tensor.dtype()));
-  out.mutable_shape()->Add(tensor.shape().begin(), tensor.shape().end());
 }
 
 // Covers what usually decides the sizes of the results.
@@ -86,10 +69,7 @@ class Encoder {
 
   void Write(v1::Call& out) {
     out.set_tag(exchange_.tag);
-    if (const auto deadline = exchange_.call->deadline; deadline != kNever) {
-      const auto left = std::chrono::ceil<std::chrono::microseconds>(deadline - Clock::now());
-      out.set_timeout_micros(std::max<int64_t>(left.count(), 1));
-    }
+    out.set_timeout_micros(MicrosUntil(exchange_.call->deadline));
     switch (request_.verb) {
       case Verb::kRun:
         return WriteRun(*out.mutable_run());
@@ -181,10 +161,8 @@ class Encoder {
 
   // gRPC may hold a chunk after its call has failed, so it is never given memory with no owner.
   void Upload(const Tensor& tensor) {
-    if (tensor.owner()) return exchange_.upload.Add(tensor.bytes(), tensor.owner());
-    const Tensor copy = memory_.Allocate(tensor.dtype(), tensor.shape());
-    std::memcpy(copy.bytes().data(), tensor.bytes().data(), tensor.bytes().size());
-    exchange_.upload.Add(copy.bytes(), copy.owner());
+    const Tensor owned = tensor.owner() ? tensor : memory_.Copy(tensor);
+    exchange_.upload.Add(owned.bytes(), owned.owner());
   }
 
   template <typename Message>
@@ -200,11 +178,8 @@ class Encoder {
     }
   }
 
-  // The shared block that already holds the tensor, if the server can use it there.
   const Exchange::Region* RegionOf(const Tensor& tensor) {
-    const auto address = reinterpret_cast<uintptr_t>(tensor.bytes().data());
-    if (tensor.size() == 0 || address % ElementBytes(tensor.dtype()) != 0) return nullptr;
-    return UseRegion([&] { return memory_.regions().Find(tensor.bytes()); });
+    return UseRegion([&] { return memory_.RegionOf(tensor); });
   }
 
   const Exchange::Region* TakeRegion(size_t size) {
@@ -225,13 +200,6 @@ class Encoder {
     }
   }
 
-  static void WriteRange(const Exchange::Region& region, std::span<const std::byte> bytes,
-                         v1::SharedRange& out) {
-    out.set_region(region.token);
-    out.set_offset(bytes.data() - region.block->bytes().data());
-    out.set_length(bytes.size());
-  }
-
   Exchange& exchange_;
   const Request& request_;
   const std::string& name_space_;
@@ -242,6 +210,30 @@ class Encoder {
 };
 
 }  // namespace
+
+void WriteAttribute(const Attribute& attribute, v1::Attribute& out) {
+  out.set_name(attribute.name);
+  const auto* value = &attribute.value;
+  if (const auto* integer = std::get_if<int64_t>(value)) out.set_integer(*integer);
+  if (const auto* number = std::get_if<double>(value)) out.set_number(*number);
+  if (const auto* flag = std::get_if<bool>(value)) out.set_flag(*flag);
+  if (const auto* text = std::get_if<std::string>(value)) out.set_text(*text);
+  if (const auto* list = std::get_if<Shape>(value)) {
+    out.mutable_ints()->Add(list->begin(), list->end());
+  }
+}
+
+void WriteHeader(const Tensor& tensor, v1::Tensor& out) {
+  out.mutable_dtype()->assign(DTypeName(tensor.dtype()));
+  out.mutable_shape()->Add(tensor.shape().begin(), tensor.shape().end());
+}
+
+void WriteRange(const Exchange::Region& region, std::span<const std::byte> bytes,
+                v1::SharedRange& out) {
+  out.set_region(region.token);
+  out.set_offset(bytes.data() - region.block->bytes().data());
+  out.set_length(bytes.size());
+}
 
 std::unique_ptr<Exchange> Encode(std::shared_ptr<Call> call, uint64_t tag,
                                  const std::string& name_space, Memory& memory,

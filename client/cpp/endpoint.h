@@ -1,4 +1,4 @@
-// One target: its channel, its current stream, and unary calls to it.
+// One target: its channel, the links over that, and unary calls to it.
 
 #ifndef FANFOLD_CLIENT_CPP_ENDPOINT_H_
 #define FANFOLD_CLIENT_CPP_ENDPOINT_H_
@@ -6,7 +6,9 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <vector>
 
+#include "client/cpp/peer.h"
 #include "client/cpp/stream.h"
 
 namespace fanfold::internal {
@@ -14,13 +16,18 @@ namespace fanfold::internal {
 // Thread-safe.
 class Endpoint {
  public:
-  // Throws Error if `target` is not an address. `options` must outlive the endpoint.
-  Endpoint(std::string target, const ClientOptions& options);
+  // Throws Error as Peer does. `options` must outlive the endpoint.
+  Endpoint(std::string target, const ClientOptions& options)
+      : peer_(std::move(target), options), options_(options) {}
 
-  bool shares_memory() const { return !region_path_.empty(); }
+  const std::string& target() const { return peer_.target(); }
+  bool shares_memory() const { return options_.shared_memory && !peer_.path().empty(); }
 
-  // The current stream, or a new one if that has ended. Throws Error once closed.
+  // The current stream, or a new one if that is spent. Throws Error once closed.
   std::shared_ptr<Stream> OpenStream(const Stream::Host& host);
+
+  // Starts a link to this target. Throws Error once closed.
+  void Open(const std::shared_ptr<Link>& link);
 
   // When a stream last failed; the epoch if none has.
   Clock::time_point failed_at();
@@ -29,18 +36,22 @@ class Endpoint {
   std::string Ask(const std::string& method, const std::string& request,
                   Clock::time_point deadline);
 
+  // Returns once every link has ended.
   void Close();
 
  private:
+  // These need the lock.
   const std::shared_ptr<grpc::Channel>& Channel();
+  void Start(const std::shared_ptr<Link>& link);
 
-  const std::string target_;
+  const Peer peer_;
   const ClientOptions& options_;
-  std::string region_path_;
 
   std::mutex mutex_;
   std::shared_ptr<grpc::Channel> channel_;
+  std::shared_ptr<RegionSocket> regions_;
   std::shared_ptr<Stream> stream_;
+  std::vector<std::weak_ptr<Link>> links_;
   Clock::time_point failed_at_;
   bool closed_ = false;
 };

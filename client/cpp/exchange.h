@@ -56,6 +56,15 @@ std::unique_ptr<Exchange> Encode(std::shared_ptr<Call> call, uint64_t tag,
 // Error that the reply holds, or one of its own if the reply does not fit the call.
 void Decode(const v1::Reply& reply, Exchange& exchange, Memory& memory);
 
+void WriteAttribute(const Attribute& attribute, v1::Attribute& out);
+
+// The dtype and the shape.
+void WriteHeader(const Tensor& tensor, v1::Tensor& out);
+
+// `bytes` lie in the region's block.
+void WriteRange(const Exchange::Region& region, std::span<const std::byte> bytes,
+                v1::SharedRange& out);
+
 Resident DecodeResident(const v1::TensorInfo& info);
 
 template <typename Repeated>

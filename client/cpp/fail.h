@@ -23,6 +23,12 @@ template <typename... Pieces>
   Fail(Code::kInvalidArgument, pieces...);
 }
 
+[[noreturn]] inline void FailMalformed(const char* what) {
+  Fail(Code::kInternal, "the server's reply has ", what);
+}
+
+inline Error ClosedError() { return {Code::kCancelled, "the client was closed"}; }
+
 inline void OrThrow(const absl::Status& status) {
   if (!status.ok()) Fail(CodeFromWire(status.raw_code()), status.message());
 }

@@ -58,6 +58,9 @@ class Loop {
 
   void Post(Task task) { Schedule({}, nullptr, std::move(task)); }
 
+  // As Post, for a caller that goes on to Await or Attend, and so need not wake a thread.
+  void Enqueue(Task task) { Schedule({}, this, std::move(task)); }
+
   // Runs `task` when the loop's own thread next drives and has nothing due. On the driver only.
   void Defer(Task task) { deferred_.push_back(std::move(task)); }
 

@@ -1,5 +1,7 @@
 #include "client/cpp/memory.h"
 
+#include <algorithm>
+
 #include "base/shape.h"
 #include "client/cpp/fail.h"
 #include "proto/wire/chunks.h"
@@ -26,6 +28,18 @@ Tensor Memory::Allocate(DType dtype, Shape shape) {
   const auto block = size < wire::kSmallestChunked ? nullptr : buffers_->Take(size);
   if (block == nullptr) return Tensor::Empty(dtype, std::move(shape));
   return Tensor::Wrap(dtype, std::move(shape), block->bytes().data(), block);
+}
+
+Tensor Memory::Copy(const Tensor& tensor) {
+  Tensor copy = Allocate(tensor.dtype(), tensor.shape());
+  std::ranges::copy(tensor.bytes(), copy.bytes().data());
+  return copy;
+}
+
+std::shared_ptr<Block> Memory::RegionOf(const Tensor& tensor) {
+  const auto address = reinterpret_cast<uintptr_t>(tensor.bytes().data());
+  if (tensor.size() == 0 || address % ElementBytes(tensor.dtype()) != 0) return nullptr;
+  return regions_->Find(tensor.bytes());
 }
 
 std::optional<size_t> Memory::RecallOutputSpace(size_t hash) {

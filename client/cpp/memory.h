@@ -22,8 +22,12 @@ class Memory {
 
   // Uninitialized. A large one lies in a pooled block, whose pages are already there.
   Tensor Allocate(DType dtype, Shape shape);
+  Tensor Copy(const Tensor& tensor);
 
   Pool& regions() { return *regions_; }
+
+  // The shared block that already holds the tensor, if a server can use it there; otherwise null.
+  std::shared_ptr<Block> RegionOf(const Tensor& tensor);
 
   // Only the server can work out the size of a result. So the client remembers, by a hash of the
   // request, how much output space it needed last time. A wrong figure costs only speed.

@@ -1,5 +1,6 @@
 #include "client/cpp/region_socket.h"
 
+#include <poll.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
@@ -47,6 +48,12 @@ void RegionSocket::Release(const std::string& token) {
   request.set_release(token);
   v1::RegionResponse response;
   Ask(request, -1, response);
+}
+
+bool RegionSocket::Broken() {
+  const std::lock_guard lock(mutex_);
+  pollfd hangup{.fd = socket_.get()};
+  return !failure_.empty() || poll(&hangup, 1, 0) > 0;
 }
 
 bool RegionSocket::Connect() {

@@ -29,6 +29,9 @@ class RegionSocket {
 
   void Release(const std::string& token);
 
+  // Whether an exchange has failed, or the server has closed its end.
+  bool Broken();
+
  private:
   bool Connect();
   bool Ask(const v1::RegionRequest& request, int memfd, v1::RegionResponse& response);

@@ -11,7 +11,6 @@ namespace {
 // worth more than the cost of that next message.
 constexpr size_t kCallsPerMessage = 32;
 
-constexpr auto kRetryPause = std::chrono::milliseconds(50);
 constexpr auto kShunFailedTargetFor = std::chrono::seconds(1);
 constexpr auto kKeepIdleBlocksFor = std::chrono::seconds(5);
 
@@ -54,34 +53,34 @@ void Session::Close() {
 
 size_t Session::AskMemoryLimit() {
   v1::InfoResponse info;
-  ParseResponse(AskAny(endpoints_.size(), "/fanfold.v1.Runtime/Info", "", kNever), info);
+  ParseResponse(AskAny(0, endpoints_.size(), "/fanfold.v1.Runtime/Info", "", kNever), info);
   return info.limits().memory_limit_bytes();
 }
 
 std::string Session::Ask(const std::string& method, const std::string& request,
-                         const CallOptions& options) {
+                         const CallOptions& options, size_t target) {
   RefuseInCallback();
   const Clock::time_point deadline = DeadlineAfter(options.timeout);
   // The first failure may only mean that the connection was to a server since replaced.
   try {
-    return endpoints_[0].Ask(method, request, deadline);
+    return endpoints_[target].Ask(method, request, deadline);
   } catch (const Error& error) {
     if (error.code() != Code::kUnavailable) throw;
   }
-  return AskAny(1, method, request, deadline);
+  return AskAny(target, target + 1, method, request, deadline);
 }
 
-std::string Session::AskAny(size_t endpoints, const std::string& method, const std::string& request,
-                            Clock::time_point deadline) {
+std::string Session::AskAny(size_t begin, size_t end, const std::string& method,
+                            const std::string& request, Clock::time_point deadline) {
   const auto retry_until = std::min(DeadlineAfter(options_.retry_window), deadline);
   for (;; std::this_thread::sleep_for(kRetryPause)) {
     std::string failures;
-    for (size_t i = 0; i < endpoints; ++i) {
+    for (size_t i = begin; i < end; ++i) {
       try {
         return endpoints_[i].Ask(method, request, deadline);
       } catch (const Error& error) {
         if (error.code() != Code::kUnavailable) throw;
-        absl::StrAppend(&failures, i == 0 ? "" : "; ", error.what());
+        absl::StrAppend(&failures, i == begin ? "" : "; ", error.what());
       }
     }
     if (Clock::now() + kRetryPause >= retry_until) throw Error(Code::kUnavailable, failures);
@@ -109,14 +108,17 @@ void Session::RefuseInCallback() const {
 
 std::shared_ptr<Call> Session::Perform(Request request) {
   RefuseInCallback();
-  std::shared_ptr<Call> call = Start(std::move(request));
+  return Wait(Start(std::move(request)));
+}
+
+std::shared_ptr<Call> Session::Wait(std::shared_ptr<Call> call) {
   loop_.Await(call->done);
   if (call->error) throw Error(*call->error);
   return call;
 }
 
-Future Session::Submit(Request request) {
-  Future future(shared_from_this(), Start(std::move(request)));
+Future Session::FutureOf(std::shared_ptr<Call> call) {
+  Future future(shared_from_this(), std::move(call));
   loop_.Attend();
   return future;
 }
@@ -131,6 +133,7 @@ void Session::Cancel(const std::shared_ptr<Call>& call) {
   if (call->done.raised()) return;
   loop_.Post([this, call] {
     if (call->done.raised() || std::exchange(call->cancelled, true)) return;
+    if (call->cancel) return std::exchange(call->cancel, nullptr)();
     const std::shared_ptr<Stream> stream = call->stream.lock();
     if (stream && stream->Cancel(call->tag)) return;
     Finish(*call, Error(Code::kCancelled, "the call was cancelled"));
@@ -181,7 +184,7 @@ void Session::Settle(const std::shared_ptr<Call>& call, Attempt attempt) {
   if (!attempt.error || attempt.error->code() != Code::kUnavailable) {
     return Finish(*call, std::move(attempt.error));
   }
-  if (closed_) attempt.error.emplace(Code::kCancelled, "the client was closed");
+  if (closed_) attempt.error = ClosedError();
   if (attempt.sent && !call->request.IsRepeatable()) {
     if (attempt.answered) return Finish(*call, std::move(attempt.error));
     return Finish(*call,
@@ -220,7 +223,7 @@ void Session::Expire(Call& call) {
   if (call.done.raised()) return;
   const std::shared_ptr<Stream> stream = call.stream.lock();
   Finish(call, closed_
-                   ? Error(Code::kCancelled, "the client was closed")
+                   ? ClosedError()
                    : WithUnknownOutcome(Code::kDeadlineExceeded,
                                         "the call did not end within its timeout", call.request));
   if (stream) stream->Cancel(call.tag);

@@ -16,7 +16,9 @@
 
 namespace fanfold::internal {
 
-// What a Client and its Futures share. Thread-safe.
+inline constexpr auto kRetryPause = std::chrono::milliseconds(50);
+
+// What a Client, its Futures and its Jobs share. Thread-safe.
 class Session : public std::enable_shared_from_this<Session> {
  public:
   // Throws Error if no target answers.
@@ -26,27 +28,40 @@ class Session : public std::enable_shared_from_this<Session> {
   void Close();
 
   const ClientOptions& options() const { return options_; }
+  bool closed() const { return closed_; }
+  Loop& loop() { return loop_; }
+  Memory& memory() { return memory_; }
+  std::deque<Endpoint>& endpoints() { return endpoints_; }
+
+  // Throws Error on the driver, which would be waiting for itself.
+  void RefuseInCallback() const;
 
   // Returns the finished call, or throws its Error.
   std::shared_ptr<Call> Perform(Request request);
-  Future Submit(Request request);
+  Future Submit(Request request) { return FutureOf(Start(std::move(request))); }
+
+  // The second halves of those two, for a call that is under way.
+  std::shared_ptr<Call> Wait(std::shared_ptr<Call> call);
+  Future FutureOf(std::shared_ptr<Call> call);
+
+  // Gives a call its outcome. On the driver only.
+  void Finish(Call& call, std::optional<Error> error);
 
   bool Await(Call& call, Clock::time_point deadline = kNever);
   void Cancel(const std::shared_ptr<Call>& call);
   void After(Call& call, Loop::Task task) { loop_.After(call.done, std::move(task)); }
 
-  // A unary call to the first target, which must be safe to repeat. Returns the response's bytes.
-  std::string Ask(const std::string& method, const std::string& request,
-                  const CallOptions& options);
+  // A unary call to one target, which must be safe to repeat. Returns the response's bytes.
+  std::string Ask(const std::string& method, const std::string& request, const CallOptions& options,
+                  size_t target = 0);
 
   // A block that is already attached to a server.
   std::shared_ptr<Block> Share(size_t size);
 
  private:
   size_t AskMemoryLimit();
-  std::string AskAny(size_t endpoints, const std::string& method, const std::string& request,
-                     Clock::time_point deadline);
-  void RefuseInCallback() const;
+  std::string AskAny(size_t begin, size_t end, const std::string& method,
+                     const std::string& request, Clock::time_point deadline);
   std::shared_ptr<Call> Start(Request request);
   std::shared_ptr<Stream> ChooseStream(const Request& request);
   void Dispatch(const std::shared_ptr<Call>& call);
@@ -56,7 +71,6 @@ class Session : public std::enable_shared_from_this<Session> {
   std::optional<Clock::time_point> NextAttempt(Call& call);
   void Retry(const std::shared_ptr<Call>& call);
   void Expire(Call& call);
-  void Finish(Call& call, std::optional<Error> error);
   void TrimFromNowOn();
 
   const ClientOptions options_;

@@ -1,9 +1,41 @@
 // The Client's verbs that are unary calls.
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/strip.h"
 #include "client/cpp/session.h"
+#include "client/cpp/targets.h"
 #include "fanfold/client.h"
+#include "fanfold/v1/rounds.pb.h"
 
 namespace fanfold {
+namespace {
+
+constexpr char kHealthMethod[] = "/grpc.health.v1.Health/Check";
+
+// A HealthCheckResponse has one field, `status = 1`, and SERVING is 1.
+bool SaysServing(const std::string& response) { return response.starts_with("\x08\x01"); }
+
+JobInfo DecodeJob(const v1::ListJobsResponse::Job& job, const std::string& target) {
+  JobInfo info{.name = job.name(),
+               .target = target,
+               .epoch = job.epoch(),
+               .world_size = job.world_size(),
+               .min_workers = job.min_workers(),
+               .completed_rounds = job.completed_rounds()};
+  for (const auto& worker : job.workers()) {
+    info.workers.push_back({worker.rank(), worker.host(), worker.pid(), worker.connected()});
+  }
+  for (const auto& round : job.open_rounds()) {
+    const std::string& kind = v1::Contribution::Kind_Name(round.kind());
+    info.open_rounds.push_back(
+        {round.key(), absl::AsciiStrToLower(absl::StripPrefix(kind, "KIND_")),
+         std::chrono::microseconds(round.age_micros()), internal::ToVector(round.arrived()),
+         internal::ToVector(round.missing())});
+  }
+  return info;
+}
+
+}  // namespace
 
 std::vector<Resident> Client::List(const CallOptions& options) {
   std::vector<Resident> all;
@@ -46,8 +78,51 @@ ServerInfo Client::Info(const CallOptions& options) {
 }
 
 bool Client::Health(const CallOptions& options) {
-  // A HealthCheckResponse has one field, `status = 1`, and SERVING is 1.
-  return session_->Ask("/grpc.health.v1.Health/Check", "", options).starts_with("\x08\x01");
+  return SaysServing(session_->Ask(kHealthMethod, "", options));
+}
+
+bool internal::CheckHealth(const std::string& target, const ClientOptions& client,
+                           const CallOptions& call) {
+  return SaysServing(Endpoint(target, client).Ask(kHealthMethod, "", DeadlineAfter(call.timeout)));
+}
+
+std::vector<JobInfo> Client::Jobs(const CallOptions& options) {
+  v1::ListJobsRequest request;
+  request.set_name_space(session_->options().name_space);
+  std::vector<JobInfo> jobs;
+  for (size_t i = 0; i < session_->endpoints().size(); ++i) {
+    v1::ListJobsResponse response;
+    internal::ParseResponse(
+        session_->Ask("/fanfold.v1.Rounds/ListJobs", request.SerializeAsString(), options, i),
+        response);
+    for (const auto& job : response.jobs()) {
+      jobs.push_back(DecodeJob(job, session_->endpoints()[i].target()));
+    }
+  }
+  return jobs;
+}
+
+void Client::Abort(const std::string& job, const AbortOptions& options) {
+  internal::RequireUtf8(job, "the job's name");
+  v1::AbortJobRequest request;
+  request.set_name_space(session_->options().name_space);
+  request.set_job(job);
+  request.set_remove_weights(options.remove_weights);
+  // Workers pass an abort on to their other servers, which may then no longer know the job.
+  bool found = false;
+  std::optional<Error> failure, not_found;
+  for (size_t i = 0; i < session_->endpoints().size(); ++i) {
+    try {
+      session_->Ask("/fanfold.v1.Rounds/AbortJob", request.SerializeAsString(),
+                    {.timeout = options.timeout}, i);
+      found = true;
+    } catch (const Error& error) {
+      std::optional<Error>& first = error.code() == Code::kNotFound ? not_found : failure;
+      if (!first) first = error;
+    }
+  }
+  if (failure) throw Error(*failure);
+  if (!found) throw Error(*not_found);
 }
 
 }  // namespace fanfold

@@ -1,5 +1,5 @@
 fanfold_library(fanfold_measure
-  SOURCES measure.cc named.cc report.cc workload.cc
+  SOURCES all_reduce.cc measure.cc named.cc report.cc workload.cc
   PUBLIC fanfold_client fanfold_base)
 
 add_executable(fanfold-load main.cc)

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <deque>
+#include <random>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
@@ -11,6 +12,7 @@
 #include "client/cli/literal.h"
 #include "client/cli/program_main.h"
 #include "client/cpp/fail.h"
+#include "client/load/all_reduce.h"
 #include "client/load/report.h"
 
 namespace fanfold::load {
@@ -20,7 +22,7 @@ constexpr size_t kMostLevels = 1000;
 constexpr int kMostInFlight = 1 << 20;
 
 struct Flags {
-  std::string target = cli::DefaultTarget();
+  cli::Connection connection = cli::Connection::FromEnvironment();
   std::string workload = "small";
   std::string op;
   std::vector<std::string> inputs;
@@ -31,9 +33,8 @@ struct Flags {
   std::optional<std::string> rate;
   Level level;
   int connections = 1;
-  bool no_packing = false;
-  bool no_shared_memory = false;
   bool shared_buffers = false;
+  AllReduceSpec all_reduce;
   Format format = Format::kTable;
 };
 
@@ -108,36 +109,64 @@ bool ReportTrouble(const Measurement& m) {
   return m.wrong + m.failed == 0 && m.latency.count() > 0;
 }
 
-int Sweep(const Flags& flags) {
+// Prints the row that `measure` gives for each level, and returns the exit status.
+template <typename Measure>
+int Sweep(const std::vector<Level>& levels, Format format, Measure measure) {
+  bool passed = true;
+  for (const Level& level : levels) {
+    const Row row = measure(level);
+    std::cout << FormatRow(row, format, &level == levels.data()) << std::flush;
+    passed &= ReportTrouble(row.measurement);
+    if (row.measurement.server_lost) break;
+  }
+  return passed ? 0 : 1;
+}
+
+std::vector<Client> Connect(const cli::Connection& connection, int count) {
+  const ClientOptions options = connection.Options();
+  std::vector<Client> clients;
+  while (std::ssize(clients) < count) clients.emplace_back(connection.target, options);
+  return clients;
+}
+
+int SweepRequests(const Flags& flags) {
   const std::vector<Level> levels = LevelsOf(flags);
   const WorkloadSpec spec = SpecOf(flags);
-  const ClientOptions options{.shared_memory = !flags.no_shared_memory,
-                              .pack_calls = !flags.no_packing};
-  std::deque<Client> clients;
+  std::vector<Client> clients = Connect(flags.connection, flags.connections);
   std::deque<Workload> workloads;
-  std::vector<const Workload*> connections(flags.connections);
-  for (const Workload*& connection : connections) {
-    Client& client = clients.emplace_back(flags.target, options);
-    connection = &workloads.emplace_back(spec, client, flags.shared_buffers);
+  std::vector<const Workload*> connections;
+  connections.reserve(clients.size());
+  for (Client& client : clients) {
+    connections.push_back(&workloads.emplace_back(spec, client, flags.shared_buffers));
   }
 
   const bool terminal = isatty(STDERR_FILENO) != 0;
   const auto show = [&](const std::string& line) {
     if (terminal) std::cerr << "\r\x1b[K" + line;
   };
-  bool passed = true;
-  for (const Level& level : levels) {
+  return Sweep(levels, flags.format, [&](const Level& level) {
     const auto row = [&](const Measurement& m) {
       return Row{spec.name, workloads.front().bytes(), level, m};
     };
     const Measurement measurement =
         Measure(connections, level, [&](const Measurement& m) { show(FormatProgress(row(m))); });
     show("");
-    std::cout << FormatRow(row(measurement), flags.format, &level == levels.data()) << std::flush;
-    passed &= ReportTrouble(measurement);
-    if (measurement.server_lost) break;
-  }
-  return passed ? 0 : 1;
+    return row(measurement);
+  });
+}
+
+int SweepAllReduce(const Flags& flags) {
+  const std::vector<Level> levels = LevelsOf(flags);
+  AllReduceSpec spec = flags.all_reduce;
+  spec.shared_buffers = flags.shared_buffers;
+  const std::string job = spec.job.empty() ? base::Cat("load-", std::random_device()()) : spec.job;
+  std::vector<Client> clients = Connect(flags.connection, spec.rank ? 1 : spec.world_size);
+  return Sweep(levels, flags.format, [&](const Level& level) {
+    // A rank that is ahead must not join the job that the others are leaving.
+    spec.job = levels.size() == 1 ? job : base::Cat(job, "-", &level - levels.data());
+    return Row{kAllReduceWorkload, static_cast<size_t>(spec.bytes), level,
+               MeasureAllReduce(clients, spec, level), spec.world_size};
+  });
 }
 
 void AddWorkloadFlags(CLI::App& app, Flags& flags) {
@@ -156,6 +185,37 @@ void AddWorkloadFlags(CLI::App& app, Flags& flags) {
       ->type_name("NAME=VALUE")
       ->needs(op);
   app.add_flag("--grad", flags.grad, "The op's gradients, not its result")->needs(op);
+}
+
+void AddAllReduceFlags(CLI::App& app, AllReduceSpec& spec) {
+  app.option_defaults()->group("For allreduce");
+  const auto set_size = [&](const std::string& text) {
+    const auto bytes = base::ParseBytes(text);
+    if (!bytes.ok()) throw CLI::ValidationError("--size", std::string{bytes.status().message()});
+    if (*bytes == 0 || *bytes % sizeof(float) != 0) {
+      throw CLI::ValidationError("--size", "it must be a positive multiple of 4 bytes");
+    }
+    spec.bytes = *bytes;
+  };
+  app.add_option_function<std::string>("--size", set_size, "Of each rank's tensor; by default 1MiB")
+      ->type_name("SIZE");
+  app.add_option("--world-size", spec.world_size, "How many ranks; by default 4")
+      ->check(CLI::Range(1, 1024));
+  CLI::Option* job = app.add_option("--job", spec.job, "The job's name; by default a random one");
+  app.add_option("--rank", spec.rank, "Play only this rank; by default all, each on a thread")
+      ->needs(job);
+  app.add_option("--rounds", spec.rounds, "Time this many rounds, in place of --duration")
+      ->check(CLI::Range(1, INT32_MAX));
+}
+
+void RefuseIdleFlags(const CLI::App& app, bool rounds) {
+  const auto idle = rounds ? std::vector{"--rate", "--connections", "--no-packing"}
+                           : std::vector{"--size", "--world-size", "--job", "--rounds"};
+  for (const char* flag : idle) {
+    if (app.count(flag) == 0) continue;
+    throw CLI::ValidationError(
+        flag, base::Cat(rounds ? "it is not for" : "it needs", " --workload ", kAllReduceWorkload));
+  }
 }
 
 void AddLoadFlags(CLI::App& app, Flags& flags) {
@@ -181,9 +241,12 @@ void AddTransportFlags(CLI::App& app, Flags& flags) {
   app.option_defaults()->group("How to send it");
   app.add_option("--connections", flags.connections, "Clients that share the load; by default 1")
       ->check(CLI::Range(1, 256));
-  app.add_flag("--no-packing", flags.no_packing, "One call to a message");
-  CLI::Option* unshared =
-      app.add_flag("--no-shared-memory", flags.no_shared_memory, "Use only the socket over unix:");
+  ClientOptions& client = flags.connection.client;
+  app.add_flag_callback(
+      "--no-packing", [&] { client.pack_calls = false; }, "One call to a message");
+  CLI::Option* unshared = app.add_flag_callback(
+      "--no-shared-memory", [&] { client.shared_memory = false; },
+      "Use only the socket over unix:");
   app.add_flag("--shared-buffers", flags.shared_buffers, "Keep the inputs in shared memory")
       ->excludes(unshared);
 }
@@ -192,17 +255,22 @@ int Main(int argc, char** argv) {
   CLI::App app("Measures a Fanfold server under load, and checks every result.", "fanfold-load");
   app.footer("Workloads, in float32:\n" + DescribeWorkloads());
   Flags flags;
-  app.add_option("--target", flags.target, cli::kTargetHelp);
   CLI::Option* json = app.add_flag_callback(
       "--json", [&] { flags.format = Format::kJson; }, "A line of JSON for each level");
   app.add_flag_callback(
          "--csv", [&] { flags.format = Format::kCsv; }, "CSV")
       ->excludes(json);
   AddWorkloadFlags(app, flags);
+  AddAllReduceFlags(app, flags.all_reduce);
   AddLoadFlags(app, flags);
   AddTransportFlags(app, flags);
+  cli::AddConnectionFlags(app, flags.connection);
   app.option_defaults()->group("Options");
-  return cli::RunProgram(app, argc, argv, [&] { return Sweep(flags); });
+  return cli::RunProgram(app, argc, argv, [&] {
+    const bool rounds = flags.workload == kAllReduceWorkload;
+    RefuseIdleFlags(app, rounds);
+    return rounds ? SweepAllReduce(flags) : SweepRequests(flags);
+  });
 }
 
 }  // namespace

@@ -46,6 +46,7 @@ struct Measurement {
   std::string first_refusal;
   std::string first_failure;
 
+  // No later level could do better.
   bool server_lost = false;
 
   // Arrivals that were still waiting in the client at the end.

@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "client/cpp/fail.h"
+#include "client/load/all_reduce.h"
 #include "client/load/workload.h"
 
 namespace fanfold::load {
@@ -85,6 +86,7 @@ WorkloadSpec NamedWorkload(const std::string& name) {
     if (named.spec.name == name) return std::move(named.spec);
     names.push_back(named.spec.name);
   }
+  names.emplace_back(kAllReduceWorkload);
   internal::FailInvalid("unknown workload ", base::Quote(name), "; the workloads are ",
                         absl::StrJoin(names, ", "));
 }
@@ -94,6 +96,8 @@ std::string DescribeWorkloads() {
   for (const auto& [spec, description] : AllNamed()) {
     absl::StrAppendFormat(&text, "  %-10s %s\n", spec.name, description);
   }
+  absl::StrAppendFormat(&text, "  %-10s the ranks of a job sum --size bytes in place\n",
+                        kAllReduceWorkload);
   return text;
 }
 

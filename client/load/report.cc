@@ -21,7 +21,7 @@ std::vector<Field> FieldsOf(const Row& row) {
   const auto count = [](int64_t n) { return static_cast<double>(n); };
   const double right = count(m.latency.count());
   const bool open_loop = row.level.rate > 0;
-  return {
+  std::vector<Field> fields = {
       {"concurrency", open_loop ? nullptr : "in flight", count(row.level.concurrency), 0},
       {"rate", open_loop ? "offered/s" : nullptr, row.level.rate, 1},
       {"seconds", nullptr, m.seconds, 3},
@@ -34,12 +34,17 @@ std::vector<Field> FieldsOf(const Row& row) {
       {"p999_us", "p99.9 us", m.latency.QuantileUs(0.999), 1},
       {"max_us", nullptr, m.latency.max_us(), 1},
       {"gigabytes_per_second", "GB/s", Ratio(right * row.bytes_per_request / 1e9, m.seconds), 3},
-      {"mean_batch_size", "batch", Ratio(right, m.batches), 2},
+      {"mean_batch_size", row.world_size > 0 ? nullptr : "batch", Ratio(right, m.batches), 2},
       {"errors", "errors", count(m.errors()), 0},
       {"wrong", nullptr, count(m.wrong), 0},
       {"refused", nullptr, count(m.refused), 0},
       {"unsent", open_loop ? "unsent" : nullptr, count(m.unsent), 0},
   };
+  if (row.world_size > 0) {
+    fields.push_back({"size_bytes", "bytes", count(row.bytes_per_request), 0});
+    fields.push_back({"world_size", "ranks", count(row.world_size), 0});
+  }
+  return fields;
 }
 
 }  // namespace

@@ -17,7 +17,9 @@ struct Row {
   std::string workload;
   size_t bytes_per_request;
   const Level& level;
-  const Measurement& measurement;
+  Measurement measurement;
+  // 0 unless a request is a round.
+  int world_size = 0;
 };
 
 // One line, which for the first row of a table or a CSV follows a line of headings.

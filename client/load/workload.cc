@@ -52,6 +52,16 @@ bool SameBits(const Tensor& a, const Tensor& b) {
   return a.size() == 0 || std::memcmp(a.bytes().data(), b.bytes().data(), a.bytes().size()) == 0;
 }
 
+// Info asks the first target, which may be down while the others serve.
+int64_t MemoryLimit(Client& client) {
+  try {
+    return client.Info().limits.memory_limit_bytes;
+  } catch (const Error& error) {
+    if (error.code() != Code::kUnavailable) throw;
+    return INT64_MAX;
+  }
+}
+
 }  // namespace
 
 Workload::Workload(WorkloadSpec spec, Client& client, bool shared_buffers)
@@ -59,7 +69,7 @@ Workload::Workload(WorkloadSpec spec, Client& client, bool shared_buffers)
   for (const auto& [dtype, shape] : spec_.inputs) {
     bytes_ += internal::OrThrow(base::CheckedByteCount(dtype, shape));
   }
-  if (const int64_t limit = client.Info().limits.memory_limit_bytes; bytes_ > limit) {
+  if (const int64_t limit = MemoryLimit(client); bytes_ > limit) {
     internal::Fail(Code::kResourceExhausted, "the inputs take ", base::FormatBytes(bytes_),
                    ", and the server's --memory-limit is ", base::FormatBytes(limit));
   }

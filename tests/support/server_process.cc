@@ -93,9 +93,13 @@ void ServerProcess::Pause() const {
 
 void ServerProcess::Resume() const { kill(pid_, SIGCONT); }
 
-void ServerProcess::Kill() {
+void ServerProcess::Kill() { End(SIGKILL); }
+
+void ServerProcess::Stop() { End(SIGTERM); }
+
+void ServerProcess::End(int signal) {
   if (pid_ == 0) return;
-  kill(pid_, SIGKILL);
+  kill(pid_, signal);
   waitpid(pid_, nullptr, 0);
   pid_ = 0;
   log_reader_.join();

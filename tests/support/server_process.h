@@ -29,6 +29,9 @@ class ServerProcess {
   void Resume() const;
   void Kill();
 
+  // Sends SIGTERM, and waits for the server to drain and exit.
+  void Stop();
+
   // Kills the server if it is running, and starts another at the same addresses.
   void Restart();
 
@@ -37,6 +40,7 @@ class ServerProcess {
 
  private:
   void Start();
+  void End(int signal);
 
   std::vector<std::string> flags_;
   std::filesystem::path directory_;

@@ -17,6 +17,7 @@
 
 #include "fanfold/dtype.h"
 #include "fanfold/error.h"
+#include "fanfold/job.h"
 #include "fanfold/operand.h"
 #include "fanfold/program.h"
 #include "fanfold/reports.h"
@@ -26,7 +27,7 @@
 namespace fanfold {
 
 struct ClientOptions {
-  // Separates resident names; not a security boundary.
+  // Separates resident names and jobs; not a security boundary.
   std::string name_space = {};
 
   // How long a host may stay silent while the client connects. A refusal fails at once.
@@ -40,6 +41,17 @@ struct ClientOptions {
 
   // Whether calls that are ready together go in one message.
   bool pack_calls = true;
+
+  // A bearer token for a server that has --token-file.
+  std::string token = {};
+
+  // Any of these four turns TLS on for HOST:PORT targets; unix: ones never use it. They are the
+  // paths of PEM files with the CAs to trust, by default the system's, and with this client's
+  // certificate and key; and the name to expect in a server's certificate, by default its host.
+  std::string tls_ca = {};
+  std::string tls_cert = {};
+  std::string tls_key = {};
+  std::string tls_server_name = {};
 };
 
 struct CallOptions {
@@ -56,6 +68,12 @@ struct CallOptions {
   std::map<std::string, uint64_t> if_version = {};
 };
 
+struct AbortOptions {
+  // Whether to delete the weights, optimizer state and step that the job keeps on the server.
+  bool remove_weights = false;
+  std::optional<std::chrono::nanoseconds> timeout = {};
+};
+
 // A program's inputs, by name.
 using Inputs = std::map<std::string, Operand>;
 
@@ -67,14 +85,15 @@ class Client {
  public:
   // Connects to "HOST:PORT" or "unix:PATH", or to several of them separated by commas. Calls that
   // involve a resident tensor go to the first, and the others to any. Throws kUnavailable if no
-  // server answers.
+  // server answers, and kUnauthenticated if one refuses the token.
   explicit Client(const std::string& targets, ClientOptions options = {});
   explicit Client(const std::vector<std::string>& targets, ClientOptions options = {});
 
   Client(Client&& other) noexcept = default;
   Client& operator=(Client&& other) noexcept;
 
-  // Unfinished calls fail with kCancelled. Tensors and futures may outlive the client.
+  // Unfinished calls fail with kCancelled, as do all later rounds of its jobs. Tensors and futures
+  // may outlive the client.
   ~Client();
 
   Result Run(std::string op, std::vector<Operand> operands, Attributes attributes = {},
@@ -124,6 +143,17 @@ class Client {
 
   // True if the server is serving, and false if it is draining.
   bool Health(const CallOptions& options = {});
+
+  // Returns without waiting for the other workers. A strict job stripes its rounds over all of the
+  // client's targets, which every rank must list alike. An elastic job uses the first.
+  Job Join(const std::string& name, const JobOptions& options);
+
+  // The namespace's jobs on each target in turn. Takes only `timeout` from its options.
+  std::vector<JobInfo> Jobs(const CallOptions& options = {});
+
+  // Ends a job on every target that can be reached; its rounds fail with kAborted. Then throws for
+  // any other target, or kNotFound if none had the job.
+  void Abort(const std::string& job, const AbortOptions& options = {});
 
  private:
   std::shared_ptr<internal::Session> session_;

@@ -1,8 +1,9 @@
-// What the server says about itself, a plan, or a checkpoint.
+// What the server says about itself, a plan, a checkpoint, or a job.
 
 #ifndef FANFOLD_REPORTS_H_
 #define FANFOLD_REPORTS_H_
 
+#include <chrono>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -68,6 +69,38 @@ struct Explanation {
 struct CheckpointInfo {
   int64_t tensors = 0;
   int64_t bytes = 0;
+};
+
+// A job as one server sees it.
+struct JobInfo {
+  struct Worker {
+    int rank = 0;
+    std::string host;
+    int64_t pid = 0;
+    bool connected = false;
+  };
+
+  struct OpenRound {
+    // The key of an elastic round, or the position of a strict one, from 0.
+    uint64_t key = 0;
+    // "all_reduce", "broadcast", "all_gather", "barrier", "init" or "step".
+    std::string kind;
+    std::chrono::microseconds age{};
+    std::vector<int> arrived;
+    std::vector<int> missing;
+  };
+
+  std::string name;
+  // The server, as the client spells it.
+  std::string target;
+  uint64_t epoch = 0;
+  int world_size = 0;
+  // 0 for a strict job.
+  int min_workers = 0;
+  uint64_t completed_rounds = 0;
+  // The ranks that have joined.
+  std::vector<Worker> workers;
+  std::vector<OpenRound> open_rounds;
 };
 
 }  // namespace fanfold

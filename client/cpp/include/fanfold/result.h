@@ -1,10 +1,11 @@
-// What a run gives back, now or later.
+// What a run or a round gives back, now or later.
 
 #ifndef FANFOLD_RESULT_H_
 #define FANFOLD_RESULT_H_
 
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <string>
@@ -25,9 +26,10 @@ class Session;
 
 struct Result {
   // An op's results, a gradient for each operand, or a program's outputs in the order declared.
+  // For a round, a result for each tensor in the order given.
   std::vector<Tensor> outputs;
 
-  // For a program, the name of each output.
+  // For a program, and for a round of named tensors, the name of each output.
   std::vector<std::string> names;
 
   // The resident tensors that the run updated, with their new versions.
@@ -38,6 +40,10 @@ struct Result {
   std::chrono::nanoseconds kernel_time{};
   std::chrono::nanoseconds queue_time{};
   int batch_size = 0;
+
+  // For a round: the ranks that were counted, in ascending order, and the step of a job's weights.
+  std::vector<int> contributors;
+  uint64_t step = 0;
 
   // Each throws Error if there is no such output.
   const Tensor& operator[](size_t index) const;

@@ -1,0 +1,120 @@
+// The subcommands that show and end jobs.
+
+#include <algorithm>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_format.h"
+#include "client/cli/report.h"
+#include "client/cpp/fail.h"
+#include "client/cpp/targets.h"
+
+namespace fanfold::cli {
+namespace {
+
+// As text, since JSON readers round numbers past 2^53.
+std::string EpochOf(const JobInfo& job) { return absl::StrFormat("%016x", job.epoch); }
+
+double AgeOf(const JobInfo::OpenRound& round) {
+  return std::chrono::duration<double>(round.age).count();
+}
+
+Json ToJson(const JobInfo& job) {
+  Json workers = Json::array();
+  for (const auto& [rank, host, pid, connected] : job.workers) {
+    workers.push_back({{"rank", rank}, {"host", host}, {"pid", pid}, {"connected", connected}});
+  }
+  Json rounds = Json::array();
+  for (const JobInfo::OpenRound& round : job.open_rounds) {
+    rounds.push_back({{"key", round.key},
+                      {"kind", round.kind},
+                      {"age_seconds", AgeOf(round)},
+                      {"arrived", round.arrived},
+                      {"missing", round.missing}});
+  }
+  return {{"name", job.name},
+          {"target", job.target},
+          {"epoch", EpochOf(job)},
+          {"world_size", job.world_size},
+          {"min_workers", job.min_workers},
+          {"completed_rounds", job.completed_rounds},
+          {"workers", workers},
+          {"open_rounds", rounds}};
+}
+
+// Such as "0-2, 5".
+std::string FormatRanks(const std::vector<int>& ranks) {
+  std::string text;
+  for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    absl::StrAppend(&text, first == 0 ? "" : ", ", ranks[first],
+                    last == first ? "" : base::Cat("-", ranks[last]));
+  }
+  return ranks.empty() ? "none" : text;
+}
+
+const char* StateOf(const JobInfo& job, const JobInfo::Worker& worker) {
+  if (!worker.connected) return "gone";
+  if (job.open_rounds.empty()) return "connected";
+  const std::vector<int>& arrived = job.open_rounds.front().arrived;
+  return std::ranges::count(arrived, worker.rank) > 0 ? "arrived" : "missing";
+}
+
+// Names and hosts can be any text, so they are escaped.
+std::string Describe(const JobInfo& job) {
+  std::string text = absl::StrFormat(
+      "job \"%s\" on %s\n  %s, world size %d, epoch %s, %d rounds completed\n",
+      absl::Utf8SafeCEscape(job.name), job.target,
+      job.min_workers == 0 ? "strict" : base::Cat("elastic, min workers ", job.min_workers),
+      job.world_size, EpochOf(job), job.completed_rounds);
+  for (const JobInfo::OpenRound& round : job.open_rounds) {
+    absl::StrAppendFormat(&text, "  round %d (%s) open for %.1f s; arrived: %s; missing: %s\n",
+                          round.key, round.kind, AgeOf(round), FormatRanks(round.arrived),
+                          FormatRanks(round.missing));
+  }
+  constexpr auto kRow = "  %4s  %-9s  %8s  %s\n";
+  absl::StrAppendFormat(&text, kRow, "RANK", "STATE", "PID", "HOST");
+  for (const JobInfo::Worker& worker : job.workers) {
+    absl::StrAppendFormat(&text, kRow, base::Cat(worker.rank), StateOf(job, worker),
+                          base::Cat(worker.pid), absl::Utf8SafeCEscape(worker.host));
+  }
+  std::vector<int> absent;
+  for (int rank = 0; rank < job.world_size; ++rank) {
+    if (std::ranges::count(job.workers, rank, &JobInfo::Worker::rank) == 0) absent.push_back(rank);
+  }
+  if (!absent.empty()) absl::StrAppend(&text, "  not joined: ", FormatRanks(absent), "\n");
+  return text;
+}
+
+}  // namespace
+
+// A server that is down may be why a job hangs, so it must not hide what the others know.
+int Jobs(const Command& command) {
+  const ClientOptions options = command.connection.Options();
+  Json json = Json::array();
+  std::string text;
+  int status = 0;
+  bool answered = false;
+  for (const std::string& target : internal::SplitTargets(command.connection.target)) {
+    try {
+      for (const JobInfo& job : Client(target, options).Jobs(command.call)) {
+        json.push_back(ToJson(job));
+        absl::StrAppend(&text, text.empty() ? "" : "\n", Describe(job));
+      }
+      answered = true;
+    } catch (const Error& error) {
+      status = Complain(error);
+    }
+  }
+  if (answered) Report(command, json, text.empty() ? "no jobs\n" : text);
+  return status;
+}
+
+int Abort(const Command& command) {
+  if (command.arguments.size() != 1) internal::FailInvalid("abort takes the name of one job");
+  const std::string& job = command.arguments[0];
+  command.connection.Connect().Abort(
+      job, {.remove_weights = command.remove_weights, .timeout = command.call.timeout});
+  return Report(command, {{"aborted", job}}, "");
+}
+
+}  // namespace fanfold::cli

@@ -1,0 +1,112 @@
+// Elastic jobs: one server, calls that fail alone, and joining again when the server is lost.
+
+#include <algorithm>
+
+#include "client/cpp/membership.h"
+
+namespace fanfold::internal {
+namespace {
+
+// A whole job's workers dial a restarting server at this pace.
+constexpr auto kRejoinPause = std::chrono::milliseconds(200);
+
+class Elastic final : public Membership {
+ public:
+  Elastic(std::shared_ptr<Session> session, v1::JoinRequest request, const JobOptions& options)
+      : Membership(std::move(session), std::move(request), options),
+        retry_until_(DeadlineAfter(options.timeout)) {}
+
+ private:
+  void Send(const std::shared_ptr<Round>& round) override {
+    if (std::exchange(dormant_, false)) Connect(0);
+    JobLink* link = links()[0].get();
+    if (link == nullptr || !link->joined()) return;
+    // The deltas belong to weights that a restarted server may have lost.
+    const bool step = round->header.kind() == v1::Contribution::KIND_STEP;
+    link->Send(round, step && weights_epoch_ != epoch());
+  }
+
+  void SendAgain(const std::shared_ptr<Round>& round) {
+    try {
+      Send(round);
+    } catch (const Error& error) {
+      Finish(*round, error);
+    }
+  }
+
+  void OnJoined(const JobLink& link, const v1::JoinResponse& response) override {
+    if (!admitted()) weights_epoch_ = response.epoch();
+    request().set_rank(response.rank());
+    request().set_rejoin(true);
+    Membership::OnJoined(link, response);
+    for (const auto& round : std::deque(open_rounds())) {
+      if (!round->doomed) SendAgain(round);
+    }
+  }
+
+  void OnPartDone(const Part& part) override {
+    Round& round = *part.round();
+    if (part.error()) {
+      // A draining server ends the link next, and the round goes to its successor.
+      if (part.error()->code() != Code::kUnavailable) Finish(round, part.error());
+      return;
+    }
+    const v1::Contribution::Kind kind = round.header.kind();
+    if (kind == v1::Contribution::KIND_LATEST || kind == v1::Contribution::KIND_STEP) {
+      weights_epoch_ = epoch();
+    }
+    if (part.probe()) {
+      if (round.call->result.step == round.header.key()) return SendAgain(part.round());
+      round.call->result.contributors.clear();
+    }
+    Finish(round, std::nullopt);
+  }
+
+  // The protocol cannot take back one contribution, so the link goes, and the others are sent
+  // again.
+  void GiveUp(Round& round, const Error& error) override {
+    if (JobLink* link = links()[0].get()) {
+      link->DropParts();
+      link->Cut();
+    }
+    Finish(round, error);
+  }
+
+  void OnLost(const JobLink& link, const Error& error,
+              const std::vector<std::shared_ptr<Round>>& /*cut_off*/) override {
+    const bool rank_taken =
+        !link.joined() && request().rejoin() && error.code() == Code::kFailedPrecondition;
+    if (rank_taken && !options().rank) {
+      request().clear_rank();
+      request().set_rejoin(false);
+      return Connect(0);
+    }
+    if (error.code() != Code::kUnavailable) return Abort(error);
+    if (link.joined()) {
+      retry_until_ = DeadlineAfter(options().timeout);
+      return Connect(0);
+    }
+    const Clock::time_point now = Clock::now();
+    for (const auto& round : std::deque(open_rounds())) {
+      if (round->deadline <= now) Finish(*round, error);
+    }
+    if (now < retry_until_ || !open_rounds().empty()) return Connect(0, kRejoinPause);
+    if (!admitted()) return Abort(error);
+    dormant_ = true;
+  }
+
+  Clock::time_point retry_until_;
+  // The worker has stopped dialling, until its next call.
+  bool dormant_ = false;
+  // The epoch in which the caller last got the job's weights.
+  uint64_t weights_epoch_ = 0;
+};
+
+}  // namespace
+
+std::shared_ptr<Membership> MakeElastic(std::shared_ptr<Session> session, v1::JoinRequest request,
+                                        const JobOptions& options) {
+  return std::make_shared<Elastic>(std::move(session), std::move(request), options);
+}
+
+}  // namespace fanfold::internal

@@ -1,0 +1,159 @@
+// Reduction across workers.
+//
+//   fanfold::Job job = client.Join("train", {.rank = rank, .world_size = 4});
+//   job.AllReduce(grads, {.op = "mean", .out = {grads}});
+
+#ifndef FANFOLD_JOB_H_
+#define FANFOLD_JOB_H_
+
+#include <chrono>
+#include <cstdint>
+#include <initializer_list>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "fanfold/result.h"
+#include "fanfold/tensor.h"
+
+namespace fanfold {
+
+namespace internal {
+class Membership;
+}  // namespace internal
+
+// All of a job's workers must agree on world_size, min_workers and straggler_wait.
+struct JobOptions {
+  // A strict job needs one. In an elastic job the default is the lowest that is free, and naming a
+  // taken one fences its former holder.
+  std::optional<int> rank = {};
+  int world_size = 0;
+
+  // 0 makes the job strict: every rank is in every round, and rounds match by call order. Otherwise
+  // it is elastic: a round closes once every connected rank and at least this many are in, or
+  // `straggler_wait` after this many are in.
+  int min_workers = 0;
+  std::chrono::nanoseconds straggler_wait = {};
+
+  // For joining, for each round, and for an elastic worker's attempts to reach a lost server.
+  std::chrono::nanoseconds timeout = std::chrono::seconds(300);
+};
+
+// NOLINTBEGIN(google-explicit-constructor)
+
+// What a worker gives to a round: one tensor, or tensors of any dtypes with distinct names. Workers
+// match them by name, and each gets its results in its own order.
+struct Tensors {
+  using Named = std::pair<std::string, Tensor>;
+
+  Tensors(Tensor tensor) : items{{"", std::move(tensor)}} {}
+  Tensors(std::vector<Named> named) : items(std::move(named)) {}
+  Tensors(std::initializer_list<Named> named) : items(named) {}
+  Tensors(const std::map<std::string, Tensor>& named) : items(named.begin(), named.end()) {}
+
+  // The outputs of a program or of a round, under their names.
+  Tensors(const Result& result);
+
+  std::vector<Named> items;
+};
+
+// NOLINTEND(google-explicit-constructor)
+
+struct ReduceOptions {
+  // "sum", "mean", "min" or "max".
+  std::string op = "sum";
+
+  // A sum is that of weight times tensor, and a mean is that over the sum of weights.
+  double weight = 1;
+
+  // Names the round in an elastic job, which needs one. A strict job takes none.
+  std::optional<uint64_t> key = {};
+
+  // As in CallOptions. It may be the input itself.
+  std::vector<Tensor> out = {};
+};
+
+// PyTorch's SGD and AdamW, as the ops apply_sgd and apply_adam define them.
+struct Sgd {
+  double lr = 1e-3;
+  double momentum = 0;
+  bool nesterov = false;
+};
+struct Adam {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double epsilon = 1e-8;
+  double weight_decay = 0;
+  std::string convention = "pytorch";
+};
+using Optimizer = std::variant<Sgd, Adam>;
+
+// One worker's place in a job, from Client::Join. Any number of threads may use it, though in a
+// strict job they must agree on the order of their calls. Every failure throws Error.
+//
+// Any failure ends a strict job for all of its ranks, which then join again. In an elastic job a
+// call fails alone, and one that a lost server cut off is sent again when the server is back.
+class Job {
+ public:
+  Job(Job&& other) noexcept = default;
+  Job& operator=(Job&& other) noexcept;
+
+  // Leaves, and cancels any unfinished rounds.
+  ~Job();
+
+  // An elastic worker that named no rank may have another after a lost connection.
+  int rank() const;
+  int world_size() const;
+
+  // Random, and new whenever the job starts afresh on its first server.
+  uint64_t epoch() const;
+
+  // Result::contributors of the all-reduce or step that ended last.
+  std::vector<int> contributors() const;
+
+  Result AllReduce(Tensors tensors, ReduceOptions options = {});
+
+  // Strict only. Of a rank other than the root, Broadcast reads only names, dtypes and shapes. Each
+  // result of AllGather has a new first axis, which is the rank.
+  Result Broadcast(Tensors tensors, int root = 0, std::vector<Tensor> out = {});
+  Result AllGather(Tensors tensors, std::vector<Tensor> out = {});
+  void Barrier();
+
+  // Elastic only. Init sets the job's weights unless it has some, and returns their step. Latest
+  // returns them, sorted by name, with Result::step.
+  uint64_t Init(Tensors weights);
+  Result Latest();
+
+  // Elastic only. Applies the optimizer to the mean of the deltas, once for each key, and returns
+  // the new weights with the step key + 1. If the server has restarted from a checkpoint at another
+  // step than `key`, it returns that step and its weights instead, with no contributors.
+  Result Step(Tensors deltas, uint64_t key, const Optimizer& update, double weight = 1);
+
+  // As above, without waiting. Leave the tensors as they are until the future is done. Cancelling a
+  // strict round ends the job, and a cancelled elastic contribution may still count.
+  Future SubmitAllReduce(Tensors tensors, ReduceOptions options = {});
+  Future SubmitBroadcast(Tensors tensors, int root = 0, std::vector<Tensor> out = {});
+  Future SubmitAllGather(Tensors tensors, std::vector<Tensor> out = {});
+  Future SubmitBarrier();
+  Future SubmitStep(Tensors deltas, uint64_t key, const Optimizer& update, double weight = 1);
+
+  // Waits for this worker's unfinished rounds, and leaves. It does not throw for a job that has
+  // failed or that others have left.
+  void Leave();
+
+ private:
+  friend class Client;
+  explicit Job(std::shared_ptr<internal::Membership> membership)
+      : membership_(std::move(membership)) {}
+
+  std::shared_ptr<internal::Membership> membership_;
+};
+
+}  // namespace fanfold
+
+#endif  // FANFOLD_JOB_H_

@@ -1,0 +1,132 @@
+#include "client/cpp/link.h"
+
+namespace fanfold::internal {
+
+Link::Link(Loop& loop, const char* method)
+    : loop_(loop),
+      method_(method),
+      on_started_([this](bool ok) { OnStarted(ok); }),
+      on_written_([this](bool) { OnWritten(); }),
+      on_read_([this](bool ok) { OnRead(ok); }),
+      // The link, with this function in it, must not be destroyed from inside the function.
+      on_finished_([this](bool) { loop_.Post([self = std::move(self_)] { self->OnFinished(); }); }),
+      arena_block_(size_t{64} << 10) {}
+
+void Link::Start(Route route) {
+  self_ = shared_from_this();
+  peer_ = route.peer;
+  regions_ = std::move(route.regions);
+  peer_->Authorize(context_);
+  call_ = grpc::GenericStub(route.channel).PrepareCall(&context_, method_, loop_.queue());
+  call_->StartCall(&on_started_);
+}
+
+void Link::Cut() {
+  context_.TryCancel();
+  Listen();
+}
+
+void Link::Close() {
+  Cut();
+  loop_.Await(finished_);
+}
+
+void Link::HalfClose() {
+  Lock lock(mutex_);
+  if (side_ == Side::kOpen) side_ = Side::kClosing;
+  Flush(lock);
+}
+
+void Link::Flush(Lock& lock) {
+  if (!connected() || writing_ || side_ == Side::kClosed) return;
+  if (HasMessage()) {
+    writing_ = true;
+    const grpc::ByteBuffer message = NextMessage();
+    lock.unlock();
+    call_->Write(message, &on_written_);
+    Listen();
+  } else if (side_ == Side::kClosing) {
+    writing_ = true;
+    side_ = Side::kClosed;
+    lock.unlock();
+    call_->WritesDone(&on_written_);
+    Listen();
+  }
+}
+
+void Link::Listen() {
+  Lock lock(mutex_);
+  if (!connected() || std::exchange(reading_, true)) return;
+  lock.unlock();
+  call_->Read(&incoming_, &on_read_);
+}
+
+// A read that starts after a message has arrived makes gRPC send a window update by itself, which
+// costs about as much as a request. After a write, the update has gone along with that. So the read
+// waits for the next write where it can: with no reply owed, it only serves to see the call end.
+void Link::ListenSoon() {
+  const Lock lock(mutex_);
+  if (reading_) return;
+  if (ExpectsMessage() || side_ != Side::kOpen) {
+    return loop_.Post([self = shared_from_this()] { self->Listen(); });
+  }
+  if (std::exchange(listen_deferred_, true)) return;
+  loop_.Defer([self = shared_from_this()] {
+    self->listen_deferred_ = false;
+    self->Listen();
+  });
+}
+
+void Link::OnStarted(bool ok) {
+  was_connected_ = ok;
+  Lock lock(mutex_);
+  if (!ok) return Break(lock);
+  state_ = State::kOpen;
+  lock.unlock();
+  Listen();
+  lock.lock();
+  Flush(lock);
+}
+
+// A failed write needs no handling of its own, because the read fails too.
+void Link::OnWritten() {
+  Lock lock(mutex_);
+  writing_ = false;
+  if (state_ == State::kBroken) return Break(lock);
+  Flush(lock);
+}
+
+void Link::OnRead(bool ok) {
+  grpc::ByteBuffer frame;
+  frame.Swap(&incoming_);
+  Lock lock(mutex_);
+  if (!ok) return Break(lock);
+  reading_ = false;
+  lock.unlock();
+  try {
+    if (!protocol_error_) Deliver(frame);
+  } catch (const Error& error) {
+    protocol_error_ = error;
+    return Cut();
+  }
+  ListenSoon();
+}
+
+void Link::Break(Lock& lock) {
+  state_ = State::kBroken;
+  if (writing_) return;
+  lock.unlock();
+  call_->Finish(&status_, &on_finished_);
+}
+
+void Link::OnFinished() {
+  {
+    const Lock lock(mutex_);
+    state_ = State::kEnded;
+  }
+  OnEnded(protocol_error_.value_or(peer_->Explain(method_, status_, was_connected_)));
+  loop_.Expect();
+  loop_.Raise(finished_);
+}
+
+}  // namespace fanfold::internal

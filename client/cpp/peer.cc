@@ -1,0 +1,149 @@
+#include "client/cpp/peer.h"
+
+#include <grpcpp/create_channel.h>
+#include <sys/un.h>
+
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
+#include "base/secrets.h"
+#include "client/cpp/fail.h"
+#include "proto/wire/transport.h"
+
+namespace fanfold::internal {
+namespace {
+
+// Servers refuse a call whose metadata passes 8 KiB.
+constexpr size_t kMaxTokenBytes = 4096;
+
+// The path of a unix: target, or "" for another kind. gRPC itself would take a missing port as 443
+// and a URL as a host name, and report either as a failure to connect.
+std::string CheckTarget(const std::string& target) {
+  absl::string_view rest = target;
+  if (absl::ConsumePrefix(&rest, "unix:")) {
+    if (absl::StartsWith(rest, "///")) rest.remove_prefix(2);
+    if (rest.empty() || rest.size() >= sizeof(sockaddr_un::sun_path)) {
+      FailInvalid("the path of the target ", base::Quote(target), " must have 1 to ",
+                  sizeof(sockaddr_un::sun_path) - 1, " bytes");
+    }
+    return {rest.begin(), rest.end()};
+  }
+  const size_t colon = target.rfind(':');
+  int port = 0;
+  if (colon == std::string::npos || colon == 0 || absl::StartsWith(target, "http://") ||
+      absl::StartsWith(target, "https://") || !absl::SimpleAtoi(target.substr(colon + 1), &port) ||
+      port < 1 || port > 65535) {
+    FailInvalid("the target ", base::Quote(target), " is not HOST:PORT or unix:PATH");
+  }
+  return "";
+}
+
+// gRPC aborts the process on metadata that is not printable, and logs the value.
+std::string AuthorizationFor(const std::string& given) {
+  const absl::string_view token =
+      absl::StripAsciiWhitespace(absl::StripPrefix(given, "\xEF\xBB\xBF"));
+  if (token.size() > kMaxTokenBytes || !std::ranges::all_of(token, absl::ascii_isprint)) {
+    FailInvalid("the token must be at most ", kMaxTokenBytes, " printable ASCII characters");
+  }
+  return token.empty() ? "" : base::Cat("Bearer ", token);
+}
+
+std::string ReadPem(const std::string& path, const char* what, const char* label) {
+  if (path.empty()) return "";
+  // Messages quote the path, and this one may be a private key.
+  if (absl::StrContains(path, "-----BEGIN")) FailInvalid(what, " must be a path, not PEM text");
+  const absl::StatusOr<std::string> read = base::ReadSecretFile(path);
+  OrThrow(base::Annotate(read.status(), what));
+  const std::string& pem = *read;
+  if (absl::StrContains(pem, "ENCRYPTED PRIVATE KEY") || absl::StrContains(pem, "4,ENCRYPTED")) {
+    FailInvalid(what, " ", base::Quote(path), " is encrypted; remove its passphrase");
+  }
+  if (!absl::StrContains(pem, base::Cat(label, "-----"))) {
+    FailInvalid(what, " ", base::Quote(path), " holds no ", label, " in PEM format");
+  }
+  return pem;
+}
+
+std::shared_ptr<grpc::ChannelCredentials> TlsCredentials(const ClientOptions& options) {
+  if (options.tls_cert.empty() != options.tls_key.empty()) {
+    FailInvalid("a TLS client certificate and its key must be given together");
+  }
+  return grpc::SslCredentials(
+      {.pem_root_certs = ReadPem(options.tls_ca, "the TLS CA file", "CERTIFICATE"),
+       .pem_private_key = ReadPem(options.tls_key, "the TLS client key", "PRIVATE KEY"),
+       .pem_cert_chain = ReadPem(options.tls_cert, "the TLS client certificate", "CERTIFICATE")});
+}
+
+std::string TlsAdvice(const ClientOptions& options) {
+  return base::Cat(
+      "; check that the server uses TLS, that ",
+      options.tls_ca.empty() ? "a system CA" : "the CA in " + base::Quote(options.tls_ca),
+      " signed its certificate, that the certificate names ",
+      options.tls_server_name.empty() ? "this host" : base::Quote(options.tls_server_name),
+      options.tls_cert.empty()
+          ? ", and whether it needs a client certificate"
+          : ", and that the client certificate matches its key and is one that the server trusts");
+}
+
+}  // namespace
+
+Peer::Peer(std::string target, const ClientOptions& options)
+    : target_(std::move(target)),
+      path_(CheckTarget(target_)),
+      authorization_(AuthorizationFor(options.token)),
+      credentials_(grpc::InsecureChannelCredentials()) {
+  for (const auto& [name, value] : wire::ChannelSettings()) arguments_.SetInt(name, value);
+  arguments_.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  // Despite their names, the larger of these is the time allowed for an attempt to connect.
+  arguments_.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments_.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS,
+                    std::clamp<int64_t>(options.connect_timeout.count(), 100, INT32_MAX));
+  if (!path_.empty()) return;
+  if ((options.tls_ca + options.tls_cert + options.tls_key + options.tls_server_name).empty()) {
+    handshake_advice_ = "; if the server uses TLS, give its CA with tls_ca or --tls-ca";
+    return;
+  }
+  credentials_ = TlsCredentials(options);
+  handshake_advice_ = TlsAdvice(options);
+  if (!options.tls_server_name.empty()) {
+    arguments_.SetSslTargetNameOverride(options.tls_server_name);
+  }
+}
+
+std::shared_ptr<grpc::Channel> Peer::Dial() const {
+  return grpc::CreateCustomChannel(target_, credentials_, arguments_);
+}
+
+void Peer::Authorize(grpc::ClientContext& context) const {
+  if (!authorization_.empty()) context.AddMetadata("authorization", authorization_);
+}
+
+Error Peer::Explain(const std::string& method, const grpc::Status& status, bool connected) const {
+  const std::string& message = status.error_message();
+  const std::string detail = message.empty() ? "" : base::Cat(" (", message, ")");
+  switch (status.error_code()) {
+    case grpc::OK:
+    case grpc::CANCELLED:
+    case grpc::UNKNOWN:
+    case grpc::UNAVAILABLE:
+      if (connected) return {Code::kUnavailable, "lost the connection to " + target_ + detail};
+      // Only the advice depends on gRPC's wording, never the code.
+      return {Code::kUnavailable,
+              base::Cat("no Fanfold server answers at ", target_, detail,
+                        absl::StrContains(message, "refused") ? "" : handshake_advice_)};
+    case grpc::UNIMPLEMENTED:
+      return {Code::kUnimplemented, "the server at " + target_ + " does not offer " + method};
+    case grpc::UNAUTHENTICATED:
+      return {Code::kUnauthenticated,
+              base::Cat("the server at ", target_,
+                        authorization_.empty() ? " needs a token; give token or --token-file"
+                                               : " does not accept this client's token")};
+    default:
+      return {CodeFromWire(status.error_code()), base::Cat(target_, ": ", message)};
+  }
+}
+
+}  // namespace fanfold::internal

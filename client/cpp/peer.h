@@ -1,0 +1,50 @@
+// A server as the client addresses it: where it is, how to prove who is calling, and what a failure
+// to reach it means.
+
+#ifndef FANFOLD_CLIENT_CPP_PEER_H_
+#define FANFOLD_CLIENT_CPP_PEER_H_
+
+#include <grpcpp/channel.h>
+#include <grpcpp/client_context.h>
+#include <grpcpp/security/credentials.h>
+#include <grpcpp/support/channel_arguments.h>
+
+#include <memory>
+#include <string>
+
+#include "fanfold/client.h"
+
+namespace fanfold::internal {
+
+// Constant once made.
+class Peer {
+ public:
+  // Throws Error if `target` is not an address, or if a TLS file or the token cannot be used.
+  Peer(std::string target, const ClientOptions& options);
+
+  const std::string& target() const { return target_; }
+
+  // Empty unless the target is unix:PATH.
+  const std::string& path() const { return path_; }
+
+  // A channel with a connection of its own.
+  std::shared_ptr<grpc::Channel> Dial() const;
+
+  void Authorize(grpc::ClientContext& context) const;
+
+  // The Error for a gRPC call that failed as a whole.
+  Error Explain(const std::string& method, const grpc::Status& status, bool connected) const;
+
+ private:
+  const std::string target_;
+  const std::string path_;
+  const std::string authorization_;
+  std::shared_ptr<grpc::ChannelCredentials> credentials_;
+  grpc::ChannelArguments arguments_;
+  // What to check when a server is there and the connection fails all the same.
+  std::string handshake_advice_;
+};
+
+}  // namespace fanfold::internal
+
+#endif  // FANFOLD_CLIENT_CPP_PEER_H_
