@@ -19,6 +19,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--kills", type=int, default=5, help="how often to kill the server during checkpoints"
     )
+    parser.addoption("--fault-seed", type=int, default=0, help="for the elastic fault test")
 
 
 @pytest.fixture(scope="session")

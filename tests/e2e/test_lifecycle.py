@@ -10,15 +10,7 @@ import numpy as np
 import pytest
 
 from harness import raw
-from harness.server import PATIENCE, StartError, environment, wait_until
-
-
-def refusal(start_server, *flags, **options):
-    """The log of a server that must exit with an error, not with a signal."""
-    with pytest.raises(StartError) as caught:
-        start_server(*flags, **options)
-    assert caught.value.returncode > 0, caught.value
-    return caught.value.log
+from harness.server import PATIENCE, environment, refusal, wait_until
 
 
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])
@@ -87,37 +79,37 @@ def test_flags_may_come_from_the_environment_and_the_command_line_wins(
         "--checkpoint-interval=1s",
     ],
 )
-def test_a_bad_flag_is_named(start_server, flag):
-    assert flag.partition("=")[0] in refusal(start_server, flag)
+def test_a_bad_flag_is_named(flag):
+    assert flag.partition("=")[0] in refusal(flag)
 
 
-def test_a_bad_environment_variable_is_named(start_server):
-    assert "threads" in refusal(start_server, env={"FANFOLD_THREADS": "two"}).lower()
+def test_a_bad_environment_variable_is_named():
+    assert "threads" in refusal(env={"FANFOLD_THREADS": "two"}).lower()
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1:99999", "127.0.0.1:port", "unix:/no/such/place"])
-def test_a_bad_address_is_named(start_server, address):
-    assert address.removeprefix("unix:") in refusal(start_server, listen=[address])
+def test_a_bad_address_is_named(address):
+    assert address.removeprefix("unix:") in refusal(listen=[address])
 
 
 def test_an_address_in_use_is_named_and_its_owner_goes_on(start_server, connect):
     first = start_server()
     for target in first.targets:
-        assert target.removeprefix("unix:") in refusal(start_server, listen=[target])
+        assert target.removeprefix("unix:") in refusal(listen=[target])
         raw.assert_serving(target)
-    assert first.metrics_address in refusal(start_server, metrics=first.metrics_address)
+    assert first.metrics_address in refusal(metrics=first.metrics_address)
     assert connect(first.unix).shared_empty(1).shape == (1,)
 
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as other:
         address = f"127.0.0.1:{other.getsockname()[1]}"
-        assert address in refusal(start_server, listen=[address])
+        assert address in refusal(listen=[address])
 
 
-def test_a_file_in_the_place_of_the_socket_is_kept(start_server, new_unix_target):
+def test_a_file_in_the_place_of_the_socket_is_kept(new_unix_target):
     path = new_unix_target().removeprefix("unix:")
     with open(path, "w") as file:
         file.write("precious")
-    assert path in refusal(start_server, listen=[f"unix:{path}"])
+    assert path in refusal(listen=[f"unix:{path}"])
     assert stat.S_ISREG(os.stat(path).st_mode)
 
 

@@ -21,7 +21,7 @@ DTYPES = [
 def refused(code, *words):
     """Expects a fanfold.Error with this code, whose message has each of the words."""
     with pytest.raises(fanfold.Error) as caught:
-        yield
+        yield caught
     assert caught.value.code == code, caught.value
     for word in words:
         assert word in caught.value.message

@@ -1,5 +1,6 @@
 """The Rounds service with no client in between."""
 
+import collections
 import contextlib
 import math
 
@@ -52,7 +53,7 @@ class Worker(raw.Stream):
         self.accepted = set()
         self.joined = None
         self._results = {}
-        self._chunks = {}
+        self._chunks = collections.defaultdict(bytearray)
         if join:
             self.send(join=pb.JoinRequest(**join))
 
@@ -63,7 +64,7 @@ class Worker(raw.Stream):
             self.credit += message.credit_bytes
             self.accepted.update(message.accepted)
             self._results |= {result.tag: result for result in message.results}
-            self._chunks.setdefault(message.chunk_tag, bytearray()).extend(message.chunk)
+            self._chunks[message.chunk_tag] += message.chunk
         return self
 
     def admitted(self):
@@ -89,10 +90,15 @@ class Worker(raw.Stream):
         assert result.code == code.value[0], result.message
         for tensor in (tensor for tensor in result.tensors if tensor.chunked):
             size = math.prod(tensor.shape) * np.dtype(tensor.dtype).itemsize
-            self.read_until(lambda size=size: len(self._chunks.get(tag, b"")) >= size)
-            tensor.raw = bytes(self._chunks[tag][:size])
-            del self._chunks[tag][:size]
+            tensor.raw = self.download(tag, size)
         return result
+
+    def download(self, tag, size):
+        """The next bytes of a result's chunks."""
+        chunks = self._chunks[tag]
+        self.read_until(lambda: len(chunks) >= size)
+        data, chunks[:size] = bytes(chunks[:size]), b""
+        return data
 
     def ending(self):
         """Reads to the end of the stream, and returns its code and message."""

@@ -137,3 +137,13 @@ class Server:
     def cpu_seconds(self):
         fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def refusal(*flags, **options):
+    """The log of a server that must not start, and must exit with an error, not by a signal."""
+    try:
+        Server(*flags, **options).kill()
+    except StartError as error:
+        assert error.returncode > 0, error
+        return error.log
+    raise AssertionError("the server started")
