@@ -1,4 +1,4 @@
-"""The examples in docs/python-client.md run, in order."""
+"""The examples in docs/python-client.md and docs/rounds.md run, in order."""
 
 import re
 
@@ -7,10 +7,14 @@ import torch
 from harness.server import ROOT
 
 
+def examples_in(page):
+    text = (ROOT / "docs" / page).read_text()
+    return "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+
+
 def test_the_examples_run(start_server):
     server = start_server()
-    page = (ROOT / "docs" / "python-client.md").read_text()
-    source = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    source = examples_in("python-client.md")
     source = re.sub(r'connect\("unix:.*?"\)', "connect(server.unix)", source)
     source = re.sub(r'connect\(".*?"\)', "connect(server.tcp)", source)
     names = {"server": server}
@@ -18,3 +22,18 @@ def test_the_examples_run(start_server):
     assert names["ds"].tolist() == [8, 12, 16]
     torch.testing.assert_close(names["b"].grad, 4 / torch.ones(3).cosh() ** 2)
     assert (names["out"] == 3).all()
+
+
+def test_the_examples_of_rounds_run(start_server, monkeypatch):
+    monkeypatch.setenv("FANFOLD_TARGET", start_server().tcp)
+    alone = "store=torch.distributed.HashStore(), rank=0, world_size=1"
+    source = examples_in("rounds.md").replace('group("fanfold")', f'group("fanfold", {alone})')
+    names = {"rank": 0, "world_size": 1, "min_workers": 1, "initial_weights": {"w": torch.ones(2)}}
+    names["train_locally"] = lambda weights: {"w": weights["w"] / 2}
+    try:
+        exec(source, names)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert names["model"].module.bias.grad.tolist() == [8, 8]
+    assert names["losses"].tolist() == [0.25] and names["mean"]["b"].tolist() == [1, 1]
+    assert names["step"] == 10 and names["weights"]["w"].abs().max() < 0.1

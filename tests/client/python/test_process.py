@@ -5,6 +5,8 @@ import subprocess
 import sys
 import textwrap
 
+from harness.checks import Code, refused
+from harness.raw_rounds import wait_for_arrivals
 from harness.server import PATIENCE, environment, wait_until
 
 
@@ -116,3 +118,82 @@ def test_children_forked_before_connecting_work_and_no_framework_is_imported(ser
             print(pool.map(work, range(3)), work(7), {"torch", "jax"} & set(sys.modules))
     """
     assert output_of(python(script, server.tcp)) == "[0, -1, -2] -7 set()"
+
+
+def test_ctrl_c_in_a_strict_round_tells_the_other_ranks(server, connect, job_name):
+    script = """
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        job = fanfold.connect(sys.argv[1]).join(sys.argv[2], rank=1, world_size=3)
+        try:
+            job.barrier()
+        except KeyboardInterrupt:
+            sys.stdin.read()
+            print(job.barrier(wait=False).exception().code.name)
+    """
+    future = connect(server.tcp).join(job_name, rank=0, world_size=3).barrier(wait=False)
+    process = python(script, server.tcp, job_name)
+    wait_for_arrivals(server.tcp, job_name, [0, 1])
+    process.send_signal(signal.SIGINT)
+    with refused(Code.ABORTED, "rank 1", "KeyboardInterrupt"):
+        future.result(PATIENCE)
+    assert output_of(process) == "ABORTED"
+
+
+def test_interrupts_at_random_moments_never_corrupt_an_elastic_round(server, job_name):
+    script = """
+        import random, signal
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        moments = random.Random(0)
+        job = fanfold.connect(sys.argv[1]).join(sys.argv[2], world_size=1, min_workers=1)
+        interrupts = 0
+        for key in range(1, 100):
+            x = np.full(moments.choice([1, 500_000]), key)
+            try:
+                signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-6, 2e-3))
+                job.all_reduce(x, key=key)
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                interrupts += 1
+            x[:] = -key
+            assert set(np.unique(job.all_reduce(x, key=key))) in ({key}, {-key})
+        print(interrupts > 0)
+    """
+    assert output_of(python(script, server.tcp, job_name)) == "True"
+
+
+def test_exits_in_silence_with_rounds_open(server, job_name):
+    script = """
+        x = np.ones(1 << 22, "f4")
+        for target in sys.argv[2:]:
+            client = fanfold.connect(target, namespace=sys.argv[1] + target)
+            strict = client.join("strict", rank=0, world_size=2)
+            elastic = client.join("elastic", world_size=2, min_workers=2)
+            strict.all_reduce(x, wait=False), elastic.all_reduce(x, key=0, wait=False)
+    """
+    process = python(script, job_name, server.tcp, server.unix)
+    assert process.communicate(timeout=PATIENCE) == ("", "")
+    assert process.returncode == 0
+
+
+def test_forks_during_rounds_disturb_nothing_and_each_child_is_told(server, job_name):
+    script = """
+        jobs = [
+            fanfold.connect(target).join(sys.argv[1], rank=rank, world_size=2, timeout=30)
+            for rank, target in enumerate(sys.argv[2:])
+        ]
+        x = np.ones(1 << 19, "f4")
+        for i in range(20):
+            futures = [job.all_reduce(x, weight=i, wait=False) for _ in range(4) for job in jobs]
+            if os.fork() == 0:
+                try:
+                    jobs[0].barrier()
+                except fanfold.Error as error:
+                    jobs[0].leave()
+                    os._exit("spawn" not in error.message)
+                os._exit(2)
+            assert all((future.result() == 2 * i).all() for future in futures)
+            assert os.wait()[1] == 0
+        print("done")
+    """
+    assert output_of(python(script, job_name, server.tcp, server.unix)) == "done"

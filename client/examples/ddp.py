@@ -1,0 +1,50 @@
+"""Trains on Fashion-MNIST with DistributedDataParallel, through the server at FANFOLD_TARGET.
+
+    torchrun --standalone --nproc-per-node 4 client/examples/ddp.py
+
+Only the import of fanfold.torch and the back end's name are Fanfold's.
+"""
+
+import argparse
+from pathlib import Path
+
+import fashion_mnist
+import torch
+import torch.distributed as dist
+from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
+
+import fanfold.torch  # noqa: F401
+
+BATCH = 256  # Over all ranks.
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--data", type=Path, default=fashion_mnist.DEBIAN_DIRECTORY)
+    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--backend", default="fanfold", help="gloo, to compare")
+    args = parser.parse_args()
+
+    images, labels = fashion_mnist.load(args.data, "train")
+    dist.init_process_group(args.backend)
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    torch.manual_seed(0)
+    model = DistributedDataParallel(fashion_mnist.Classifier())
+    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+
+    for epoch in range(1, args.epochs + 1):
+        order = torch.randperm(len(labels))
+        for batch in order[: len(order) // BATCH * BATCH].view(-1, BATCH):
+            own = batch[rank::world_size]
+            optimizer.zero_grad()
+            torch.autograd.backward(cross_entropy(model(images[own]), labels[own]))
+            optimizer.step()
+        if rank == 0:
+            accuracy = fashion_mnist.accuracy(model.module, args.data)
+            print(f"epoch {epoch}: test accuracy {accuracy:.4f}", flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+"""The training examples in client/examples."""
+
+import re
+import subprocess
+import sys
+
+from harness.server import ROOT, environment
+
+EXAMPLES = ROOT / "client" / "examples"
+
+
+def output_of(*arguments, target):
+    command = [sys.executable, *map(str, arguments)]
+    env = environment(FANFOLD_TARGET=target)
+    done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=240)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def accuracy_in(output):
+    return float(re.findall(r"test accuracy (\S+)", output)[-1])
+
+
+def test_ddp_learns(server):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    script = [EXAMPLES / "ddp.py", "--epochs=1"]
+    output = output_of(*torchrun, "--nproc-per-node=2", *script, target=server.unix)
+    assert accuracy_in(output) > 0.8
+
+
+def test_local_sgd_learns_through_a_kill_and_leaves_nothing_behind(start_server, connect):
+    server = start_server()
+    output = output_of(EXAMPLES / "local_sgd.py", "--steps=16", target=server.tcp)
+    assert "rank 3 is killed at step 4" in output
+    assert "step 5 from ranks [0, 1, 2]\n" in output
+    assert "step 16 from ranks [0, 1, 2, 3]\n" in output
+    assert accuracy_in(output) > 0.8
+    assert connect(server.tcp).list() == []
