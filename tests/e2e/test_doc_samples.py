@@ -1,12 +1,14 @@
 """The samples in the README and the server's pages run as written, on a server of the test's."""
 
 import json
+import os
 import re
+import shlex
 import subprocess
 
 import numpy as np
 
-from harness.server import PATIENCE, ROOT
+from harness.server import PATIENCE, ROOT, environment
 
 
 def sample(page, language, word, server):
@@ -41,3 +43,18 @@ def test_the_readme_in_python(server):
 def test_training_a_resident_tensor(server):
     with run_python("docs/resident-tensors.md", server)["client"] as client:
         np.testing.assert_allclose(client.get("w"), [1, 2, 3], rtol=1e-5)
+
+
+def test_setting_up_tls_and_a_token(server, start_server, bin_dir, tmp_path):
+    def shell(script, **settings):
+        env = environment(PATH=f"{bin_dir}:{os.environ['PATH']}", **settings)
+        return subprocess.check_output(["sh", "-ec", script], cwd=tmp_path, env=env, text=True)
+
+    files, serve, call = (
+        sample("docs/security.md", "sh", word, server) for word in ("openssl", "--listen", "export")
+    )
+    shell(files)
+    _program, _listen, _address, *flags = shlex.split(serve.replace("\\\n", ""))
+    secured = start_server(*flags, prefix=["env", f"--chdir={tmp_path}"])
+    call = call.replace("reducer.example:50051", secured.tcp)
+    assert "rounds" in shell(call, FANFOLD_TLS_SERVER_NAME="reducer.example")

@@ -144,6 +144,7 @@ BAD_CONTRIBUTIONS = {
     "resident": {"tensors": [pb.Tensor(resident="w")]},
     "unknown region": {"tensors": [pb.Tensor(dtype="int8", shape=[1], shared={"length": 1})]},
     "too many destinations": {"tensors": [X], "destinations": [X, X]},
+    "too many tensors": {"tensors": [pb.Tensor(dtype="int8", shape=[0])] * 65_537},
     "no kind": {"kind": 0, "tensors": [X]},
     "unknown kind": {"kind": 99, "tensors": [X]},
     "barrier with a tensor": {"kind": Kind.KIND_BARRIER, "tensors": [X]},
@@ -198,6 +199,18 @@ def test_a_stream_must_begin_with_a_join(server):
         stranger.contribute(1, X)
         code, message = stranger.ending()
     assert code == Code.INVALID_ARGUMENT and "join" in message
+
+
+@pytest.mark.parametrize("field", ["job", "host", "servers"])
+def test_a_joins_texts_are_limited(server, job_name, field):
+    def join(size):
+        value = [job_name] * size if field == "servers" else job_name.ljust(size)
+        return Worker(server.tcp, **{"job": job_name, "rank": 0, "world_size": 1, field: value})
+
+    with join(256) as largest, join(257) as larger:
+        code, message = larger.ending()
+        assert code == Code.INVALID_ARGUMENT and "256" in message
+        largest.admitted()
 
 
 def test_a_half_close_waits_for_the_open_round(server, worker, job_name):

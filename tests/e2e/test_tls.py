@@ -161,11 +161,13 @@ def test_pem_files_as_people_save_them(start_server, pki, connect, tmp_path, way
 def bad(pki):
     """Files that are not what a flag needs."""
     folder = pki.ca.parent
-    files = {name: folder / name for name in ("missing", "empty", "der", "encrypted")}
+    files = {name: folder / name for name in ("missing", "empty", "der", "encrypted", "expired")}
     files["empty"].touch()
     files["der"].write_bytes(ssl.PEM_cert_to_DER_cert(pki.server.cert.read_text()))
     encrypt = ["openssl", "pkey", "-aes128", "-passout", "pass:secret", "-in", pki.server.key]
     subprocess.run([*encrypt, "-out", files["encrypted"]], check=True)
+    expire = ["openssl", "x509", "-days", "0", "-in", pki.server.cert, "-signkey", pki.server.key]
+    subprocess.run([*expire, "-out", files["expired"]], check=True)
     return files | {"folder": folder, "a key": pki.client.key, "a certificate": pki.server.cert}
 
 
@@ -174,6 +176,7 @@ def bad(pki):
     [
         *itertools.product(["cert", "client-ca"], ["missing", "empty", "folder", "der", "a key"]),
         *itertools.product(["key"], ["missing", "empty", "encrypted", "a certificate", "a key"]),
+        ("cert", "expired"),
     ],
 )
 def test_a_bad_file_stops_the_start_and_its_flag_is_named(pki, bad, flag, file):

@@ -22,6 +22,7 @@ SAVED = {
 }
 UNUSABLE = {
     "empty": b"",
+    "over 1 MiB": f"{TOKEN}\n".encode() * 50_000,
     "blank": b"\r\n \n",
     "UTF-16": f"{TOKEN}\r\n".encode("utf-16"),
     "not ASCII": f"“{TOKEN}”\n".encode(),
