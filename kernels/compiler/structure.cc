@@ -124,12 +124,15 @@ void TraceUses(const Program& program, size_t input_count, Structure& structure)
 
 }  // namespace
 
+absl::Status TooManyNodes(const Node& first_extra, size_t count) {
+  return absl::ResourceExhaustedError(base::Cat(LabelOf(first_extra, kMaxNodes),
+                                                ": the program has ", count,
+                                                " nodes, over the limit of ", kMaxNodes));
+}
+
 absl::StatusOr<Structure> CheckStructure(const Program& program, std::span<const Input> inputs) {
-  if (program.nodes.size() > kMaxNodes) {
-    return absl::ResourceExhaustedError(base::Cat(LabelOf(program.nodes[kMaxNodes], kMaxNodes),
-                                                  ": the program has ", program.nodes.size(),
-                                                  " nodes, over the limit of ", kMaxNodes));
-  }
+  if (program.nodes.size() > kMaxNodes)
+    return TooManyNodes(program.nodes[kMaxNodes], program.nodes.size());
   Structure structure;
   absl::flat_hash_map<std::string_view, int> values;
   std::vector<int> producers;

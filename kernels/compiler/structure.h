@@ -35,6 +35,9 @@ struct Structure {
   std::vector<int> shape_inputs;    // Inputs whose elements some shape depends on.
 };
 
+// The refusal of a program with more than kMaxNodes.
+absl::Status TooManyNodes(const Node& first_extra, size_t count);
+
 // Refuses unknown ops and attributes, names that are undefined or defined twice, and cycles.
 absl::StatusOr<Structure> CheckStructure(const Program& program, std::span<const Input> inputs);
 

@@ -308,12 +308,11 @@ class ElasticJob final : public Job {
       const auto& [id, round] = entry;
       return !round.closed && (round.count() == 0 || TooOld(id)) && CallsIn(id).empty();
     }));
-    for (auto& [id, round] : rounds_) CloseIfDue(id, round);
+    for (auto& [id, round] : rounds_) CloseIfDue(id, round, Clock::now());
   }
 
-  void CloseIfDue(RoundId id, ElasticRound& round) {
+  void CloseIfDue(RoundId id, ElasticRound& round, Clock::time_point now) {
     if (round.closed || round.count() < terms_.min_workers) return;
-    const Clock::time_point now = Clock::now();
     if (!round.quorate) round.quorate = now;
     const size_t stragglers = Missing(round, true).size();
     const Clock::time_point due = *round.quorate + terms_.straggler_wait;
@@ -339,6 +338,7 @@ class ElasticJob final : public Job {
   }
 
   void OnTick(Clock::time_point now) override {
+    for (auto& [id, round] : rounds_) CloseIfDue(id, round, now);
     for (const auto& [id, call] : calls_) {
       if (call->deadline > now) workshop_.alarm.Set(call->deadline);
     }

@@ -129,9 +129,9 @@ bool Job::Abort() {
   return true;
 }
 
-void Job::Tick() {
+void Job::Tick(Clock::time_point now) {
   const Turn turn(*this);
-  if (!over_) OnTick(Clock::now());
+  if (!over_) OnTick(now);
 }
 
 std::optional<JobReport> Job::Report() const {

@@ -119,7 +119,7 @@ class Job : public std::enable_shared_from_this<Job> {
   bool Abort();
 
   // Meets the deadlines that have passed, and sets the alarm for the next.
-  void Tick();
+  void Tick(Clock::time_point now);
 
   // Nothing if the job is over.
   std::optional<JobReport> Report() const;

@@ -44,8 +44,15 @@ absl::Status CheckApplication(const Application& application) {
 
 }  // namespace
 
-Jobs::Jobs(const Workshop::Parts& parts)
-    : workshop_(parts), timer_([this](const std::stop_token& stop) { KeepTime(stop); }) {}
+Jobs::Jobs(const Workshop::Parts& parts) : workshop_(parts) {
+  if (parts.threads == 0) return;
+  timer_ = std::jthread([this](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      workshop_.alarm.Wait();
+      Tick(Clock::now());
+    }
+  });
+}
 
 Jobs::~Jobs() {
   timer_.request_stop();
@@ -116,13 +123,10 @@ void Jobs::Drain() {
   workshop_.alarm.Set(Clock::now());
 }
 
-void Jobs::KeepTime(const std::stop_token& stop) {
-  while (!stop.stop_requested()) {
-    workshop_.alarm.Wait();
-    for (const std::shared_ptr<Job>& job : All()) job->Tick();
-    absl::MutexLock lock(&mutex_);
-    std::erase_if(jobs_, [](const auto& entry) { return entry.second->over(); });
-  }
+void Jobs::Tick(Clock::time_point now) {
+  for (const std::shared_ptr<Job>& job : All()) job->Tick(now);
+  absl::MutexLock lock(&mutex_);
+  std::erase_if(jobs_, [](const auto& entry) { return entry.second->over(); });
 }
 
 }  // namespace fanfold::server

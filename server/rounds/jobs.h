@@ -34,9 +34,12 @@ class Jobs {
   // From now on no job or round opens, and each job ends with its last open round.
   void Drain();
 
+  // What the timer and the crew do, for a caller that asked for no threads.
+  void Tick(Clock::time_point now);
+  bool RunOne() { return workshop_.crew.RunOne(); }
+
  private:
   std::vector<std::shared_ptr<Job>> All() const;
-  void KeepTime(const std::stop_token& stop);
 
   Workshop workshop_;
   mutable absl::Mutex mutex_;

@@ -85,10 +85,15 @@ void StrictRound::SkipFinishedItems() {
   for (; !all_taken() && stripe_ == stripes_[item_].count(); stripe_ = 0) ++item_;
 }
 
+// A gather's result goes stripe by stripe, so it cannot take part of one.
+int64_t StrictRound::step_bytes() const {
+  return first().kind == RoundKind::kAllGather ? wire::kStripeBytes : wire::kStripeStepBytes;
+}
+
 bool StrictRound::starved_by(int rank) const {
   if (!has(rank)) return true;
   return !all_taken() && of(rank).items[item_].source == Source::kChunked &&
-         parts_[rank]->untaken < std::min(rest_of_stripe(), wire::kStripeStepBytes);
+         parts_[rank]->untaken < std::min(rest_of_stripe(), step_bytes());
 }
 
 std::optional<StrictRound::Slice> StrictRound::TakeSlice() {
@@ -96,7 +101,7 @@ std::optional<StrictRound::Slice> StrictRound::TakeSlice() {
   int64_t length = rest_of_stripe();
   for (const std::optional<Part>& part : parts_) {
     if (part->contribution.items[item_].source == Source::kChunked && part->untaken < length)
-      length = part->untaken / wire::kStripeStepBytes * wire::kStripeStepBytes;
+      length = part->untaken / step_bytes() * step_bytes();
   }
   if (length == 0) return std::nullopt;
 

@@ -71,6 +71,7 @@ class StrictRound {
   };
 
   void SkipFinishedItems();
+  int64_t step_bytes() const;
   int64_t rest_of_stripe() const { return stripes_[item_].length(stripe_) - taken_; }
   Bytes TakeInput(Part& part, int64_t length);
   absl::StatusOr<std::vector<Bytes>> Combine(const Slice& slice, Workshop& workshop) const;

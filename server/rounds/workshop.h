@@ -19,17 +19,17 @@ struct Workshop {
     const Residence& residence;
     Checkpointer* checkpointer;  // Null without a state directory.
     Metrics& metrics;
-    int threads;
+    int threads;  // With 0 nothing runs by itself; see Jobs::Tick and Jobs::RunOne.
   };
 
   // Some threads are spare, since a step may wait for the store or for a checkpoint.
   explicit Workshop(const Parts& given)
-      : parts(given), arithmetic(given.pool), crew(given.threads + 2) {}
+      : parts(given), arithmetic(given.pool), crew(given.threads > 0 ? given.threads + 2 : 0) {}
 
   // Runs work(0) to work(count - 1) on the calling thread and the crew, and gives the first error.
   absl::Status Spread(size_t count, absl::FunctionRef<absl::Status(size_t)> work) {
     std::vector<absl::Status> statuses(count);
-    crew.Share(count, parts.threads - 1, [&](size_t i) { statuses[i] = work(i); });
+    crew.Share(count, std::max(parts.threads - 1, 0), [&](size_t i) { statuses[i] = work(i); });
     absl::Status first;
     for (const absl::Status& status : statuses) first.Update(status);
     return first;

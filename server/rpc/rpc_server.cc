@@ -27,13 +27,14 @@ std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const Tls& tls) {
   return grpc::SslServerCredentials(options);
 }
 
-// A link is quiet for a third of `keepalive` before it is pinged, and has the rest to answer.
+// A link is quiet for a third of `keepalive` before it is pinged, and has a half to answer. The
+// rest is for timers that run late.
 void AddChannelSettings(absl::Duration keepalive, grpc::ServerBuilder& builder) {
   std::map<std::string, int> settings;
   for (const auto& [name, value] : wire::ChannelSettings()) settings[name] = value;
-  const auto third = static_cast<int>(absl::ToInt64Milliseconds(keepalive / 3));
-  settings[GRPC_ARG_KEEPALIVE_TIME_MS] = third;
-  settings[GRPC_ARG_KEEPALIVE_TIMEOUT_MS] = 2 * third;
+  const auto whole = static_cast<int>(absl::ToInt64Milliseconds(keepalive));
+  settings[GRPC_ARG_KEEPALIVE_TIME_MS] = whole / 3;
+  settings[GRPC_ARG_KEEPALIVE_TIMEOUT_MS] = whole / 2;
   for (const auto& [name, value] : settings) builder.AddChannelArgument(name, value);
 }
 

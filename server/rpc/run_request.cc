@@ -6,6 +6,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "base/status.h"
 #include "kernels/compiler/explain.h"
+#include "kernels/compiler/structure.h"
 #include "kernels/ops/trace.h"
 #include "server/rpc/placement.h"
 #include "server/rpc/request.h"
@@ -15,16 +16,19 @@ namespace {
 
 using kernels::Input;
 
+kernels::Node DecodeNode(const v1::Node& given) {
+  kernels::Node node{given.op(),
+                     {given.inputs().begin(), given.inputs().end()},
+                     {given.outputs().begin(), given.outputs().end()}};
+  for (const v1::Attribute& attribute : given.attributes())
+    node.attributes.push_back(DecodeAttribute(attribute));
+  return node;
+}
+
 kernels::Program DecodeProgram(const v1::Program& given) {
   kernels::Program program{{}, {given.outputs().begin(), given.outputs().end()}};
   program.nodes.reserve(given.nodes_size());
-  for (const v1::Node& node : given.nodes()) {
-    program.nodes.push_back({node.op(),
-                             {node.inputs().begin(), node.inputs().end()},
-                             {node.outputs().begin(), node.outputs().end()}});
-    for (const v1::Attribute& attribute : node.attributes())
-      program.nodes.back().attributes.push_back(DecodeAttribute(attribute));
-  }
+  for (const v1::Node& node : given.nodes()) program.nodes.push_back(DecodeNode(node));
   return program;
 }
 
@@ -65,18 +69,30 @@ class RunRequest final : public Request, public Scheduler::Job {
                            std::ranges::all_of(request.inputs(), IsTypedList);
     writer_.emplace(request.encoding() == v1::ENCODING_LIST || all_typed, on_stream());
     FANFOLD_RETURN_IF_ERROR(Guard(request.name_space(), request.if_version()));
-    return placement_.Decode(request, inputs_, services());
+    FANFOLD_RETURN_IF_ERROR(placement_.Decode(request, inputs_, services()));
+    return PrepareBeforeUpload(request);
+  }
+
+  // Where the plan is known already, the result's memory is taken now. Otherwise uploads could fill
+  // the memory between them, and then each be refused its result.
+  absl::Status PrepareBeforeUpload(const v1::RunRequest& request) {
+    if (upload().missing_bytes() == 0 || explains() || !residents_.empty()) return absl::OkStatus();
+    for (int i = 0; i < request.inputs_size(); ++i) {
+      // The plan may depend on such elements.
+      if (request.inputs(i).chunked() && kernels::Trace::CanFold(inputs_[i].tensor))
+        return absl::OkStatus();
+    }
+    auto executable = services().plans.Find(program_, inputs_);
+    if (executable == nullptr) return absl::OkStatus();
+    services().metrics.CountPlanLookup(true);
+    return TakeMemory(std::move(executable));
   }
 
   static absl::Status CheckCounts(const v1::RunRequest& request) {
     const v1::Program& program = request.program();
-    if (program.nodes_size() > kernels::kMaxNodes) {
-      const v1::Node& extra = program.nodes(kernels::kMaxNodes);
-      return absl::ResourceExhaustedError(
-          base::Cat("node ", base::Quote(extra.outputs().empty() ? "" : extra.outputs(0)),
-                    ": the program has ", program.nodes_size(), " nodes, over the limit of ",
-                    kernels::kMaxNodes));
-    }
+    if (program.nodes_size() > kernels::kMaxNodes)
+      return kernels::TooManyNodes(DecodeNode(program.nodes(kernels::kMaxNodes)),
+                                   program.nodes_size());
     if (std::max(request.inputs_size(), program.outputs_size()) <= 2 * kernels::kMaxNodes)
       return absl::OkStatus();
     return absl::ResourceExhaustedError(base::Cat(
@@ -123,6 +139,7 @@ class RunRequest final : public Request, public Scheduler::Job {
   }
 
   void Execute() override {
+    if (invocation_ != nullptr) return Enqueue();
     for (const auto& [input, claim] : residents_) {
       if (const absl::Status exists = CheckExists(*claim); !exists.ok()) return Finish(exists);
       inputs_[input].tensor = claim->resident.tensor;
@@ -156,7 +173,8 @@ class RunRequest final : public Request, public Scheduler::Job {
     return compiled;
   }
 
-  absl::Status TakeMemory() {
+  absl::Status TakeMemory(std::shared_ptr<const kernels::Executable> executable) {
+    invocation_ = std::make_unique<kernels::Invocation>(std::move(executable));
     const kernels::Plan& plan = invocation().plan();
     FANFOLD_ASSIGN_OR_RETURN(outputs_, placement_.PlaceOutputs(program_, inputs_, invocation()));
     int64_t sent_bytes = 0;
@@ -176,8 +194,11 @@ class RunRequest final : public Request, public Scheduler::Job {
   }
 
   void Queue(std::shared_ptr<const kernels::Executable> executable) {
-    invocation_ = std::make_unique<kernels::Invocation>(std::move(executable));
-    if (const absl::Status status = TakeMemory(); !status.ok()) return Finish(status);
+    const absl::Status status = TakeMemory(std::move(executable));
+    status.ok() ? Enqueue() : Finish(status);
+  }
+
+  void Enqueue() {
     services().scheduler.Enqueue({shared_from_this(), this}, std::move(place_));
     if (stopped_) Interrupt();
   }

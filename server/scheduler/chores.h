@@ -38,6 +38,17 @@ class Chores {
     chores_.push_back(std::move(chore));
   }
 
+  // For a pool with no threads: runs the oldest chore on this one, and says whether there was any.
+  bool RunOne() {
+    std::function<void()> chore;
+    {
+      absl::MutexLock lock(&mutex_);
+      chore = Pop();
+    }
+    if (chore) chore();
+    return chore != nullptr;
+  }
+
   // Runs work(0) to work(count - 1) on the calling thread, with up to `helpers` of these as they
   // come free. It waits for no chore but those, so a chore may call it.
   void Share(size_t count, size_t helpers, absl::FunctionRef<void(size_t)> work) {
@@ -63,6 +74,10 @@ class Chores {
 
   std::function<void()> Take() {
     absl::MutexLock lock(&mutex_, absl::Condition(this, &Chores::HasNews));
+    return Pop();
+  }
+
+  std::function<void()> Pop() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (chores_.empty()) return nullptr;
     std::function<void()> chore = std::move(chores_.front());
     chores_.pop_front();

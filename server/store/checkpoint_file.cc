@@ -56,13 +56,19 @@ absl::Status Damaged(std::string_view why) {
   return absl::DataLossError(base::Cat("is damaged: ", why));
 }
 
+// -1 unless it is a whole number that int64 holds. The library would cast any number.
+int64_t CountIn(const json& value) {
+  return value.is_number_unsigned() ? std::max<int64_t>(value.get<int64_t>(), -1) : -1;
+}
+
 // Throws json::exception if the header lacks something.
 absl::StatusOr<Snapshot> ReadTensors(json header, FILE* file, int64_t data_start,
                                      int64_t data_bytes, const Residence& residence) {
   if (!header.contains("/__metadata__/fanfold_format"_json_pointer))
     return absl::DataLossError(
         "is damaged, or is no Fanfold checkpoint: its metadata has no fanfold_format");
-  const json metadata = header.at("__metadata__");
+  // Moved, since a copy recurses as deep as the file nests.
+  const json metadata = std::move(header.at("__metadata__"));
   header.erase("__metadata__");
   if (const auto format = metadata.at("fanfold_format").get<std::string>(); format != kFormat) {
     return absl::FailedPreconditionError(
@@ -76,17 +82,22 @@ absl::StatusOr<Snapshot> ReadTensors(json header, FILE* file, int64_t data_start
     if (stored == kStoredDTypes.end())
       return Damaged(base::Cat(base::Quote(name), " has an unknown dtype"));
     const DType dtype = kAllDTypes[stored - kStoredDTypes.begin()];
-    const auto shape = entry.at("shape").get<std::vector<int64_t>>();
-    const auto [begin, end] = entry.at("data_offsets").get<std::pair<int64_t, int64_t>>();
+    kernels::Shape shape;
+    for (const json& size : entry.at("shape").get_ref<const json::array_t&>())
+      shape.push_back(CountIn(size));
+    const int64_t begin = CountIn(entry.at("data_offsets").at(0));
+    const int64_t end = CountIn(entry.at("data_offsets").at(1));
     const int64_t bytes = base::CheckedByteCount(dtype, shape).value_or(-1);
     if (begin < 0 || end < begin || end > data_bytes || end - begin != bytes || bytes > unclaimed) {
       return Damaged(
           base::Cat("the bytes of ", base::Quote(name), " do not fit its shape or the file"));
     }
     unclaimed -= bytes;
-    Resident& resident = snapshot[KeyOf(name)];
-    resident.version = versions.at(name).get<uint64_t>();
-    resident.tensor = {dtype, {shape.begin(), shape.end()}};
+    const Key key = KeyOf(name);
+    const int64_t version = CountIn(versions.at(name));
+    if (key.name.empty() || StoredName(key) != name || version <= 0)
+      return Damaged(base::Cat(base::Quote(name), " has no valid name or version"));
+    Resident& resident = snapshot[key] = {{dtype, shape}, static_cast<uint64_t>(version)};
     FANFOLD_ASSIGN_OR_RETURN(resident.tensor.data, residence.Allocate(resident.tensor));
     const bool found = fseeko(file, data_start + begin, SEEK_SET) == 0;
     FANFOLD_RETURN_IF_ERROR(residence.Fill(resident.tensor, [&](std::span<std::byte> piece) {

@@ -37,6 +37,32 @@ class StoreTest : public testing::Test {
   std::vector<std::string> granted_;
 };
 
+TEST_F(StoreTest, ACommitWithNoRoomForItsNewNamesChangesNothing) {
+  Write(Begin("A"));
+  const uint64_t before = VersionOf(Begin("a"), "a");
+  Store::Transaction& transaction = Begin("ABC");
+  for (auto& [key, claim] : transaction.claims)
+    claim.replacement = *pool_.AllocateTensor(DType::kInt8, {1});
+  const int64_t room_for_one_name = 600;
+  const auto rest = pool_.Reserve(pool_.limit_bytes() - pool_.used_bytes() - room_for_one_name);
+  ASSERT_TRUE(rest.ok());
+
+  EXPECT_TRUE(absl::IsResourceExhausted(store_.Commit(transaction)));
+  EXPECT_EQ(store_.totals().tensors, 1);
+  EXPECT_EQ(VersionOf(Begin("a"), "a"), before);
+  EXPECT_TRUE(pool_.CheckRoom(room_for_one_name).ok());
+}
+
+TEST_F(StoreTest, APrefixClaimsOnlyItsOwnNamesInItsOwnNamespace) {
+  for (const Key& key : {Key{"", "job"}, Key{"", "job/a"}, Key{"", "job/b"}, Key{"", "job2/a"},
+                         Key{"other", "job/c"}})
+    ASSERT_TRUE(store_.Restore(key, {*pool_.AllocateTensor(DType::kInt8, {1}), 1}).ok());
+  Store::Transaction transaction;
+  store_.ClaimAndWait(transaction, Key{"", "job/"}, false);
+  EXPECT_THAT(transaction.claims,
+              testing::ElementsAre(testing::Key(Key{"", "job/a"}), testing::Key(Key{"", "job/b"})));
+}
+
 TEST_F(StoreTest, AReaderSeesAllOfAnEarlierWriteAndHoldsUpNoLaterOne) {
   Store::Transaction& writer = Begin("AB");
   Store::Transaction& reader = Begin("ab");
