@@ -8,6 +8,10 @@
 #include "base/status.h"
 #include "base/units.h"
 
+#ifdef ABSL_HAVE_ADDRESS_SANITIZER
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace fanfold::kernels {
 namespace {
 
@@ -18,6 +22,14 @@ constexpr int64_t kHugePage = 2 << 20;
 int64_t SizeClass(int64_t bytes) {
   const auto step = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(bytes)) / 64);
   return RoundUp(bytes, std::max<int64_t>(step, getpagesize()));
+}
+
+// Has AddressSanitizer report any use of `block` but of its first `usable` bytes.
+void LimitAccess([[maybe_unused]] std::span<std::byte> block, [[maybe_unused]] int64_t usable) {
+#ifdef ABSL_HAVE_ADDRESS_SANITIZER
+  ASAN_UNPOISON_MEMORY_REGION(block.data(), usable);
+  ASAN_POISON_MEMORY_REGION(block.data() + usable, block.size() - usable);
+#endif
 }
 
 // Null if the kernel refuses.
@@ -59,6 +71,8 @@ absl::StatusOr<Buffer> BufferPool::Allocate(int64_t bytes) {
   FANFOLD_RETURN_IF_ERROR(Charge(padded));
   auto* block = new std::byte[padded];
   std::byte* aligned = block + -reinterpret_cast<uintptr_t>(block) % kAlignment;
+  LimitAccess({block, aligned}, 0);
+  LimitAccess({aligned, block + padded}, bytes);
   return Buffer(aligned, [this, block, padded](std::byte*) {
     delete[] block;
     held_ -= padded;
@@ -87,7 +101,9 @@ absl::StatusOr<Buffer> BufferPool::AllocatePages(int64_t bytes) {
                                                     "; --memory-limit is more than it can give"));
     }
   }
+  LimitAccess({pages, pages + size}, bytes);
   return Buffer(pages, [this, size](std::byte* freed) {
+    LimitAccess({freed, freed + size}, 0);
     absl::MutexLock lock(&mutex_);
     idle_.emplace(size, freed);
     idle_bytes_ += size;
@@ -136,6 +152,7 @@ bool BufferPool::UnmapOneIdle() {
   if (idle_.empty()) return false;
   const auto [size, pages] = *idle_.rbegin();
   idle_.erase(std::prev(idle_.end()));
+  LimitAccess({pages, pages + size}, size);
   munmap(pages, size);
   held_ -= size;
   idle_bytes_ -= size;
