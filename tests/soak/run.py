@@ -1,0 +1,79 @@
+"""Runs the scenarios in waves, and watches what the server holds between them."""
+
+import itertools
+import os
+import statistics
+import tempfile
+import time
+
+import numpy as np
+
+from harness.rounds import MIB, begin
+from harness.server import PATIENCE, Server, wait_until
+from soak import faults, load
+
+SCENARIOS = load.SCENARIOS + faults.SCENARIOS
+
+# How far each level's median may rise from the middle third of a soak to the last. In the first
+# third the plan cache and the buffer pool fill.
+MOST_GROWTH = {"rss_mib": 8, "descriptors": 2, "threads": 1}
+
+HOLDINGS = ["memory_bytes", "resident_tensors", "shared_regions", "jobs", "workers", "queue_depth"]
+
+
+def levels(server):
+    process = f"/proc/{server.process.pid}"
+    return {
+        # Pages of clients' regions are the clients'.
+        "rss_mib": server.memory_bytes("RssAnon") / MIB,
+        "descriptors": len(os.listdir(f"{process}/fd")),
+        "threads": len(os.listdir(f"{process}/task")),
+    }
+
+
+def medians(samples, level):
+    """A level's median in each third of the samples."""
+    return [statistics.median(part) for part in np.array_split([s[level] for s in samples], 3)]
+
+
+def grown(samples):
+    """The levels that did not stay flat."""
+    thirds = {level: medians(samples, level) for level in MOST_GROWTH}
+    return [level for level, (_, was, now) in thirds.items() if now - was > MOST_GROWTH[level]]
+
+
+def cpu_seconds(server):
+    return sum(os.times()[:4]) + server.cpu_seconds()
+
+
+def waves(seconds, cores, seed):
+    """Yields the server's levels after each wave, in which every scenario runs at once.
+
+    Raises at a wrong answer, or if the server holds anything once the clients have gone.
+    """
+    with tempfile.TemporaryDirectory(prefix="fanfold-") as folder:
+        flags = ["--device=cpu", "--memory-limit=128MiB", f"--state-dir={folder}/state"]
+        server = Server(*flags, listen=["127.0.0.1:0", f"unix:{folder}/socket"])
+        try:
+            descriptors = levels(server)["descriptors"]
+            stage = load.Stage(server)
+            start, spent = time.monotonic(), cpu_seconds(server)
+            for wave in itertools.count():
+                randoms = np.random.default_rng([seed, wave]).spawn(len(SCENARIOS))
+                calls = zip(SCENARIOS, randoms, strict=True)
+                for future in [begin(scenario, stage, random) for scenario, random in calls]:
+                    future.result(2 * PATIENCE)
+                due = start + (cpu_seconds(server) - spent) / cores
+                time.sleep(max(0, due - time.monotonic()))
+                yield levels(server)
+                if time.monotonic() - start >= seconds:
+                    break
+            stage.close()
+            wait_until(lambda: not any(server.metric(f"fanfold_{name}") for name in HOLDINGS))
+            wait_until(lambda: levels(server)["descriptors"] <= descriptors)
+            assert server.stop() == 0
+        except Exception as error:
+            error.add_note(f"The server's log ends:\n{server.log[-4000:]}")
+            raise
+        finally:
+            server.kill()
