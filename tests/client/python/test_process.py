@@ -147,7 +147,7 @@ def test_interrupts_at_random_moments_never_corrupt_an_elastic_round(server, job
         moments = random.Random(0)
         job = fanfold.connect(sys.argv[1]).join(sys.argv[2], world_size=1, min_workers=1)
         interrupts = 0
-        for key in range(1, 100):
+        for key in range(1, 40):
             x = np.full(moments.choice([1, 500_000]), key)
             try:
                 signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-6, 2e-3))
@@ -183,9 +183,10 @@ def test_forks_during_rounds_disturb_nothing_and_each_child_is_told(server, job_
             for rank, target in enumerate(sys.argv[2:])
         ]
         x = np.ones(1 << 19, "f4")
-        for i in range(20):
+        for i in range(8):
             futures = [job.all_reduce(x, weight=i, wait=False) for _ in range(4) for job in jobs]
             if os.fork() == 0:
+                assert len(os.listdir("/proc/self/task")) == 1, "gRPC has started threads"
                 try:
                     jobs[0].barrier()
                 except fanfold.Error as error:

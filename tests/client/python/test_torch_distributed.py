@@ -54,7 +54,7 @@ def parameters(weights):
 
 def test_ddp_ends_on_gloos_weights_and_buffers(ranks):
     for seen in ranks:
-        assert seen["backend"] == "fanfold"
+        assert seen["backend"] == ("fanfold", "0")
         assert_within_rounding(seen["targets"][0], seen["gloo"])
         assert_same_bits(parameters(seen["targets"][0]), parameters(ranks[0]["targets"][0]))
 

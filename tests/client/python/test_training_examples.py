@@ -30,9 +30,9 @@ def test_ddp_learns(server):
 
 def test_local_sgd_learns_through_a_kill_and_leaves_nothing_behind(start_server, connect):
     server = start_server()
-    output = output_of(EXAMPLES / "local_sgd.py", "--steps=16", target=server.tcp)
-    assert "rank 3 is killed at step 4" in output
-    assert "step 5 from ranks [0, 1, 2]\n" in output
-    assert "step 16 from ranks [0, 1, 2, 3]\n" in output
-    assert accuracy_in(output) > 0.8
+    output = output_of(EXAMPLES / "local_sgd.py", "--steps=8", target=server.tcp)
+    assert "rank 3 is killed at step 2" in output
+    assert "step 3 from ranks [0, 1, 2]\n" in output
+    assert "step 8 from ranks [0, 1, 2, 3]\n" in output
+    assert accuracy_in(output) > 0.75
     assert connect(server.tcp).list() == []

@@ -107,7 +107,7 @@ def refusals():
         "all_to_all_single": lambda: dist.all_to_all_single(x, x),
         "gather": lambda: dist.gather(x, four if RANK == 0 else None),
         "scatter": lambda: dist.scatter(x, four if RANK == 0 else None),
-        "send": lambda: dist.send(x, RANK ^ 1),
+        "send": lambda: dist.batch_isend_irecv([dist.P2POp(dist.isend, x, RANK ^ 1)]),
         "recv": lambda: dist.recv(x),
         "ReduceOp.PRODUCT": lambda: dist.all_reduce(x, dist.ReduceOp.PRODUCT),
         "sparse tensors": lambda: dist.all_reduce(x.to_sparse()),
@@ -141,7 +141,7 @@ def everything(folder, targets):
         dist.destroy_process_group()
 
     dist.init_process_group("fanfold", timeout=TIMEOUT)
-    seen["backend"] = dist.get_backend()
+    seen["backend"] = dist.get_backend(), dist.group.WORLD.group_name
     seen["refusals"] = refusals()
     seen["collectives"] = collectives()
     seen["asynchronous"] = asynchronous(dist.FileStore(str(folder / "store")))

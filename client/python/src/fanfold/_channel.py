@@ -23,8 +23,8 @@ _OPTIONS = [
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.ping_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
-    # A fixed window and large frames, as the server has.
-    ("grpc.http2.bdp_probe", 0),
+    # A large window from the start, and large frames. gRPC's probing of the link stays on, since
+    # nothing else widens the window of the connection as a whole.
     ("grpc.http2.lookahead_bytes", 4 << 20),
     ("grpc.http2.max_frame_size", 4 << 20),
     # gRPC would buffer what is sent in order to repeat it; the client does its own retries.

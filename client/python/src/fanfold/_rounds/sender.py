@@ -9,7 +9,8 @@ from typing import Any
 from fanfold._protocol import field_key, pb, serialize, varint
 from fanfold._rounds.part import Part
 
-_CHUNK_BYTES = 1 << 20
+_LARGEST_CHUNK = 1 << 20
+_SERVER_STEP = 256 << 10
 
 # The server allows 1,024 open contributions, and counts one until its last chunk has left.
 _MAX_UNANSWERED = 512
@@ -33,6 +34,9 @@ class Sender:
         self._ready: collections.deque[Part] = collections.deque()
         self._uploads: dict[int, Part] = {}  # By tag, in the order of sending.
         self._credit = 0 if self._strict else sys.maxsize
+        # Large chunks cost less CPU, but no result starts before every server has its first.
+        steps = _LARGEST_CHUNK // _SERVER_STEP // max(1, len(join.servers))
+        self._chunk_bytes = max(1, steps) * _SERVER_STEP
         self._announced = 0
         self._answered = 0
         self._last_frame: bytes | None = None
@@ -98,7 +102,7 @@ class Sender:
         size = 0
         while (
             self._ready
-            and size < _CHUNK_BYTES
+            and size < _LARGEST_CHUNK
             and self._announced - self._answered < _MAX_UNANSWERED
             and not (self._strict and self._uploads)
         ):
@@ -123,7 +127,7 @@ class Sender:
 
     def _take_chunk(self, part: Part) -> list[memoryview]:
         chunk = []
-        room = min(_CHUNK_BYTES, self._credit)
+        room = min(self._chunk_bytes, self._credit)
         while room and part.upload:
             span = part.upload.popleft()
             if len(span) > room:

@@ -32,7 +32,6 @@ _UNSUPPORTED = {
     "alltoall_base": "all_to_all_single",
     "gather": "gather",
     "gather_single": "gather",
-    "monitored_barrier": "monitored_barrier",
     "recv": "recv",
     "recv_anysource": "recv",
     "reduce": "reduce",
@@ -128,6 +127,7 @@ def _copy_back(
 class _ProcessGroup(dist.ProcessGroup):
     def __init__(self, store: Any, rank: int, size: int, timeout: datetime.timedelta) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
+        self._name = self._description = ""
         client = self._client = connect(**settings_from_environment())
         seconds = timeout.total_seconds()
         self._job = join_through(
@@ -140,6 +140,23 @@ class _ProcessGroup(dist.ProcessGroup):
 
     def getBackendName(self) -> str:
         return _NAME
+
+    # PyTorch looks for these in a group's C++ back ends, of which this one has none.
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self if device.type == "cpu" else super()._get_backend(device)
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
 
     def allreduce(self, tensors: Any, opts: Any = None) -> _Work:  # type: ignore[override]
         op = "SUM" if opts is None else opts.reduceOp.op.name
