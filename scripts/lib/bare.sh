@@ -40,7 +40,7 @@ in_root() {
       exec bash -ec "$2"' - "$@"
 }
 
-buildah=(env STORAGE_DRIVER=vfs BUILDAH_ISOLATION=chroot buildah --root "$cache/images")
+buildah=(env BUILDAH_ISOLATION=chroot buildah --root "$cache/images")
 
 # Builds the Dockerfile's stage STAGE as fanfold-STAGE. Only Docker's format has health checks.
 build_image() {
