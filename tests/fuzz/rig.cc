@@ -1,0 +1,106 @@
+#include "tests/fuzz/rig.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+
+#include "absl/strings/str_replace.h"
+#include "base/fd.h"
+#include "tests/fuzz/mutate.h"
+
+namespace fanfold::fuzz {
+namespace {
+
+// Costs are scaled up by this, so that small programs reach every lane of the scheduler.
+constexpr double kCostScale = 200;
+constexpr double kMostScaledCost = kCostScale * (1 << 21);
+
+// Every Rig shares these, which are slow to make.
+server::Metrics& LastingMetrics() {
+  static server::Metrics metrics;
+  return metrics;
+}
+
+}  // namespace
+
+std::shared_ptr<const kernels::Executable> SteppedDevice::Prepare(kernels::Plan plan) const {
+  const auto executable = cpu_->Prepare(std::move(plan));
+  std::const_pointer_cast<kernels::Executable>(executable)->cost *= kCostScale;
+  return executable;
+}
+
+void SteppedDevice::Join(kernels::Batch batch) {
+  if (batch.executable->cost <= kMostScaledCost) return cpu_->Join(std::move(batch));
+  for (kernels::Launch* launch : batch.launches)
+    launch->status = absl::ResourceExhaustedError("too slow to fuzz");
+  batch.done();
+}
+
+bool SteppedDevice::RunBatches() {
+  std::vector<kernels::Batch> batches = std::exchange(held_, {});
+  for (kernels::Batch& batch : batches) Join(std::move(batch));
+  return !batches.empty();
+}
+
+Rig::CheckedPool::~CheckedPool() {
+  Require(used_bytes() == 0, "all memory comes back", used_bytes(), " bytes did not");
+}
+
+Rig::Rig()
+    : scheduler_(device_, LastingMetrics(), {.max_batch_size = 3, .max_queue_size = 8}),
+      jobs_({pool_, store_, residence_, /*checkpointer=*/nullptr, LastingMetrics(), /*threads=*/0}),
+      services_{.pool = pool_,
+                .device = device_,
+                .plans = plans_,
+                .scheduler = scheduler_,
+                .chores = chores_,
+                .store = store_,
+                .residence = residence_,
+                .checkpointer = nullptr,
+                .regions = regions_,
+                .metrics = LastingMetrics(),
+                .jobs = jobs_,
+                .shares_memory = true} {
+  const base::Fd region(memfd_create("region", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  Require(ftruncate(region.get(), kRegionBytes) == 0 &&
+              fcntl(region.get(), F_ADD_SEALS, F_SEAL_SHRINK) == 0,
+          "the system makes a memfd");
+  token_ = regions_.Attach(region.get()).value();
+}
+
+Rig::~Rig() {
+  Require(scheduler_.depth() == 0 && scheduler_.idle(), "every place in the queue comes back");
+  Require(jobs_.Report().empty(), "a job ends with its last worker");
+}
+
+grpc::ByteBuffer Rig::Frame(std::string bytes) const {
+  absl::StrReplaceAll({{{kRegionToken.data(), kRegionToken.size()}, token_}}, &bytes);
+  std::vector<grpc::Slice> slices;
+  for (size_t at = 0, size = bytes.size() % 7; at < bytes.size() || slices.empty();
+       size = 2 * size + 1) {
+    slices.emplace_back(bytes.data() + at, std::min(size, bytes.size() - at));
+    at += slices.back().size();
+  }
+  return {slices.data(), slices.size()};
+}
+
+// A job's work may wait for the store, so the requests that hold its names must end first.
+bool Rig::RunAll() {
+  bool any = false;
+  for (scheduler_.Dispatch(); RunChores() || RunBatches() || jobs_.RunOne(); scheduler_.Dispatch())
+    any = true;
+  return any;
+}
+
+bool Rig::RunChores() {
+  bool any = false;
+  while (chores_.RunOne()) any = true;
+  return any;
+}
+
+std::string BytesOf(const grpc::ByteBuffer& frame) {
+  grpc::Slice whole;
+  Require(frame.DumpToSingleSlice(&whole).ok(), "a frame can be read");
+  return {whole.begin(), whole.end()};
+}
+
+}  // namespace fanfold::fuzz

@@ -1,0 +1,72 @@
+// A small server with no sockets, in which work waits until the input says that it runs. So an
+// input chooses the order of events, and does the same each time.
+
+#ifndef FANFOLD_TESTS_FUZZ_RIG_H_
+#define FANFOLD_TESTS_FUZZ_RIG_H_
+
+#include <grpcpp/support/byte_buffer.h>
+
+#include "kernels/cpu/cpu_device.h"
+#include "server/rpc/services.h"
+
+namespace fanfold::fuzz {
+
+// Holds submitted batches back, and fails those that would take long.
+class SteppedDevice final : public kernels::Device {
+ public:
+  Description Describe() const override { return cpu_->Describe(); }
+  std::shared_ptr<const kernels::Executable> Prepare(kernels::Plan plan) const override;
+  void Submit(kernels::Batch batch) override { held_.push_back(std::move(batch)); }
+  void Join(kernels::Batch batch) override;
+
+  // Returns whether there were any.
+  bool RunBatches();
+
+ private:
+  const std::unique_ptr<Device> cpu_ = kernels::MakeInlineCpuDevice();
+  std::vector<kernels::Batch> held_;
+};
+
+// When it is destroyed, its callers must be gone, and all memory comes back.
+class Rig {
+ public:
+  static constexpr int64_t kRegionBytes = 3 << 20;
+
+  Rig();
+  ~Rig();
+
+  server::Services& services() { return services_; }
+
+  // The bytes as gRPC could deliver them, in several slices, with kRegionToken replaced.
+  grpc::ByteBuffer Frame(std::string bytes) const;
+
+  // These run what is waiting, and return whether anything was.
+  bool RunAll();
+  bool RunChores();
+  bool RunBatches() { return device_.RunBatches(); }
+  void ReleaseRegion() { regions_.Release(token_); }
+
+ private:
+  struct CheckedPool : kernels::BufferPool {
+    using BufferPool::BufferPool;
+    ~CheckedPool();
+  };
+
+  CheckedPool pool_{12 << 20};
+  server::Store store_{pool_};
+  server::Regions regions_{pool_};
+  SteppedDevice device_;
+  const server::Residence residence_{pool_, nullptr};
+  kernels::PlanCache plans_{device_, /*capacity_bytes=*/16 << 10};
+  server::Scheduler scheduler_;
+  server::Chores chores_{/*threads=*/0};
+  server::Jobs jobs_;
+  server::Services services_;
+  std::string token_;
+};
+
+std::string BytesOf(const grpc::ByteBuffer& frame);
+
+}  // namespace fanfold::fuzz
+
+#endif  // FANFOLD_TESTS_FUZZ_RIG_H_

@@ -1,0 +1,140 @@
+#include "tests/fuzz/scripts.h"
+
+#include "tests/fuzz/calls.h"
+#include "tests/fuzz/mutate.h"
+
+namespace fanfold::fuzz {
+namespace {
+
+using Given = v1::Contribution;
+
+// The first client sends its chunk in two halves.
+Script InTurns(const v1::StreamRequest& message) {
+  Script script;
+  *script.add_steps()->mutable_send() = message;
+  script.mutable_steps(0)->mutable_send()->clear_chunk();
+  for (int half = 0; half < 2 && !message.chunk().empty(); ++half) {
+    Step& step = *script.add_steps();
+    step.mutable_send()->set_chunk_tag(message.chunk_tag());
+    step.set_more_chunk_bytes(message.chunk().size() / 2);
+  }
+  script.add_steps()->set_event(Step::RUN_CHORES);
+  script.add_steps()->set_event(Step::RUN_BATCHES);
+  Step& second = *script.add_steps();
+  second.set_stream(1);
+  *second.mutable_send() = message;
+  return script;
+}
+
+// Both ranks of a job, which do the same.
+class Pair {
+ public:
+  enum class Source : uint8_t { kRaw, kChunked, kShared };
+
+  explicit Pair(int min_workers, int servers = 0) {
+    v1::JoinRequest& join = *Both().mutable_work()->mutable_join();
+    join.set_job("job");
+    join.set_world_size(2);
+    join.set_rank(0);
+    join.set_min_workers(min_workers);
+    for (int i = 0; i < servers; ++i) join.add_servers(std::to_string(i));
+  }
+
+  Given& Give(Given::Kind kind) {
+    Given& given = *Both().mutable_work()->add_contributions();
+    given.set_tag(script.steps_size());
+    given.set_kind(kind);
+    given.set_timeout_micros(1'000'000);
+    script.add_steps()->set_event(Step::SETTLE);
+    return given;
+  }
+
+  Given& Give(Given::Kind kind, Source source, uint32_t bytes) {
+    Given& given = Give(kind);
+    v1::Tensor& tensor = *given.add_tensors();
+    tensor.set_dtype("float32");
+    tensor.add_shape(bytes / 4);
+    if (source == Source::kRaw) tensor.set_raw(std::string(bytes, 1));
+    if (source == Source::kShared) {
+      tensor.mutable_shared()->set_region(std::string(kRegionToken));
+      tensor.mutable_shared()->set_length(bytes);
+      *given.add_destinations() = tensor;
+    }
+    if (source == Source::kChunked) {
+      tensor.set_chunked(true);
+      Step& upload = Both();
+      upload.mutable_work()->set_chunk_tag(given.tag());
+      upload.set_more_chunk_bytes(bytes);
+      script.add_steps()->set_event(Step::RUN_ALL);
+    }
+    return given;
+  }
+
+  Script script;
+
+ private:
+  Step& Both() {
+    Step& step = *script.add_steps();
+    step.set_copies(1);
+    return step;
+  }
+};
+
+void AddStrictJobs(std::vector<Script>& scripts) {
+  const auto add = [&](Given::Kind kind, Pair::Source source, uint32_t bytes, int servers = 0) {
+    Pair pair(0, servers);
+    pair.Give(kind, source, bytes);
+    pair.Give(Given::KIND_BARRIER);
+    scripts.push_back(pair.script);
+  };
+  for (const Given::Kind kind : {Given::KIND_ALL_REDUCE, Given::KIND_ALL_GATHER}) {
+    add(kind, Pair::Source::kRaw, 8);
+    add(kind, Pair::Source::kChunked, 8, /*servers=*/2);
+    add(kind, Pair::Source::kChunked, 300 << 10);
+  }
+  add(Given::KIND_BROADCAST, Pair::Source::kRaw, 8);
+  add(Given::KIND_BROADCAST, Pair::Source::kShared, 5 << 19);
+  add(Given::KIND_ALL_REDUCE, Pair::Source::kShared, 8);
+}
+
+void AddElasticJobs(std::vector<Script>& scripts) {
+  for (const int min_workers : {1, 2}) {
+    Pair sums(min_workers);
+    for (int key = 0; key < 5; ++key)
+      sums.Give(Given::KIND_ALL_REDUCE, Pair::Source::kRaw, 8).set_key(key);
+    scripts.push_back(sums.script);
+
+    for (const Pair::Source source : {Pair::Source::kRaw, Pair::Source::kChunked}) {
+      Pair steps(min_workers);
+      steps.Give(Given::KIND_INIT, source, 8);
+      Given& step = steps.Give(Given::KIND_STEP, source, 8);
+      step.set_optimizer(min_workers == 1 ? "apply_sgd" : "apply_adam");
+      step.add_optimizer_settings()->set_name(min_workers == 1 ? "momentum" : "lr");
+      step.mutable_optimizer_settings(0)->set_number(0.5);
+      steps.Give(Given::KIND_LATEST);
+      // Requests can reach the job's tensors too.
+      steps.script.add_steps()->mutable_send()->add_calls()->mutable_remove()->set_name("job/step");
+      v1::AbortJobRequest& abort = *steps.script.add_steps()->mutable_abort();
+      abort.set_job("job");
+      abort.set_remove_weights(true);
+      scripts.push_back(steps.script);
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<Script> ExampleScripts() {
+  std::vector<Script> scripts;
+  for (const v1::StreamRequest& message : ExampleMessages()) {
+    // Other targets go through the ops.
+    const v1::Program& program = message.calls().rbegin()->run().program();
+    if (program.nodes().empty() || program.nodes(0).op() == "add" || message.calls_size() > 1)
+      scripts.push_back(InTurns(message));
+  }
+  AddStrictJobs(scripts);
+  AddElasticJobs(scripts);
+  return scripts;
+}
+
+}  // namespace fanfold::fuzz
