@@ -14,23 +14,31 @@ RUN bash -c 'source scripts/lib/common.sh && install_packages "${build_packages[
 COPY . .
 RUN scripts/build && scripts/package deb
 
-FROM ${BASE_IMAGE} AS server
-RUN --mount=type=bind,from=build,source=/src/build/packages,target=/mnt \
-    apt-get -qq update && \
+FROM ${BASE_IMAGE} AS install
+# Copied, because Buildah keeps a layer when only the stage that it mounts has changed.
+COPY --from=build /src/build/packages/ /mnt/
+RUN apt-get -qq update && \
     DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends /mnt/fanfold_*.deb && \
-    apt-get clean && rm -rf /var/lib/apt/lists/* && \
+    apt-get clean && \
+    rm -rf /mnt/* /var/lib/apt/lists/* /usr/share/info/* /usr/share/locale/* /usr/share/man/* && \
+    find /usr/share/doc -type f ! -name copyright -delete && \
     groupadd --gid 10001 fanfold && \
     useradd --uid 10001 --gid fanfold --no-log-init --home-dir /var/lib/fanfold \
             --shell /usr/sbin/nologin fanfold && \
     install -d -o fanfold -g fanfold -m 700 /var/lib/fanfold /var/cache/fanfold && \
     install -d -o fanfold -g fanfold -m 750 /run/fanfold
+
+# One layer, so that what was removed from the base is not shipped beneath it.
+FROM scratch AS server
+COPY --from=install / /
 LABEL org.opencontainers.image.title=Fanfold org.opencontainers.image.licenses=Apache-2.0
 # The server will not start on this address until it is given TLS or --insecure. The health check
 # goes through the socket, and so needs no certificate.
 ENV FANFOLD_LISTEN=0.0.0.0:50051,unix:/run/fanfold/fanfold.sock \
     FANFOLD_METRICS_LISTEN=0.0.0.0:9464 \
     FANFOLD_TARGET=unix:/run/fanfold/fanfold.sock \
-    XDG_CACHE_HOME=/var/cache
+    XDG_CACHE_HOME=/var/cache \
+    PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin
 # A number, since Kubernetes cannot tell from a name that it is not root's.
 USER 10001:10001
 EXPOSE 50051 9464
