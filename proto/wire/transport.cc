@@ -16,8 +16,10 @@ std::span<const ChannelSetting> ChannelSettings() {
       {GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 1'000},
       // Otherwise a second server would share the port in silence.
       {GRPC_ARG_ALLOW_REUSEPORT, 0},
-      // A probed window grows to 1 GiB, all of which a peer can fill with unread messages.
-      {GRPC_ARG_HTTP2_BDP_PROBE, 0},
+      // Without the probe a connection's window stays at 64 KiB beyond the message being read, so
+      // each chunk waits a round trip. With it the window can grow to 1 GiB, so the server sets a
+      // quota.
+      {GRPC_ARG_HTTP2_BDP_PROBE, 1},
       {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 4 << 20},
       {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 4 << 20},
       {GRPC_ARG_ENABLE_RETRIES, 0},

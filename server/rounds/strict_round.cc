@@ -13,6 +13,10 @@ using Source = Contribution::Item::Source;
 // A larger result is streamed.
 constexpr int64_t kLargestWholeResult = 64 << 10;
 
+// A destination is most often the input itself. So a block is written back while the lines that it
+// was read from are still in the core's cache.
+constexpr int64_t kBlockBytes = 64 << 10;
+
 }  // namespace
 
 std::vector<wire::TensorStripes> StripesOf(const Contribution& contribution,
@@ -45,7 +49,8 @@ void StrictRound::Add(int rank, Contribution contribution) {
   for (size_t i = 0; i < stripes_.size(); ++i) {
     if (part.contribution.items[i].source == Source::kChunked) part.unsent += stripes_[i].bytes();
   }
-  any_without_destination_ |= DeliveryTo(rank) != Outcome::Delivery::kShared;
+  (DeliveryTo(rank) == Outcome::Delivery::kShared ? any_with_destination_
+                                                  : any_without_destination_) = true;
   ++arrived_;
 }
 
@@ -132,46 +137,58 @@ Bytes StrictRound::TakeInput(Part& part, int64_t length) {
   return Bytes{item.tensor.data}.Part(start + taken_, length);
 }
 
-// One run for a reduction or a broadcast, and one for each rank in a gather.
-absl::StatusOr<std::vector<Bytes>> StrictRound::Combine(const Slice& slice,
-                                                        Workshop& workshop) const {
-  kernels::BufferPool& pool = workshop.parts.pool;
-  std::vector<Bytes> results;
-  if (first().kind == RoundKind::kAllReduce) {
-    const DType dtype = first().items[slice.item].tensor.dtype;
+void StrictRound::Distribute(size_t item, int64_t offset, const Bytes& bytes) const {
+  for (const std::optional<Part>& part : parts_) {
+    std::byte* destination = part->contribution.items[item].destination.get();
+    if (destination != nullptr) std::memmove(destination + offset, bytes.data.get(), bytes.size);
+  }
+}
+
+absl::Status StrictRound::Reduce(Slice& slice, Workshop& workshop) const {
+  const DType dtype = first().items[slice.item].tensor.dtype;
+  const int64_t block = any_with_destination_ ? std::min(slice.length, kBlockBytes) : slice.length;
+  const int64_t bytes = any_without_destination_ ? slice.length : block;
+  FANFOLD_ASSIGN_OR_RETURN(const kernels::Buffer result, workshop.parts.pool.Allocate(bytes));
+  for (int64_t done = 0; done < slice.length; done += block) {
+    const Bytes out = Bytes{result}.Part(done % bytes, std::min(block, slice.length - done));
     std::vector<Arithmetic::Term> terms;
     terms.reserve(parts_.size());
     for (int rank = 0; rank < std::ssize(parts_); ++rank)
-      terms.push_back({slice.inputs[rank].data, of(rank).weight});
-    FANFOLD_ASSIGN_OR_RETURN(const kernels::Buffer out, pool.Allocate(slice.length));
+      terms.push_back({slice.inputs[rank].Part(done, out.size).data, of(rank).weight});
     FANFOLD_RETURN_IF_ERROR(workshop.arithmetic.Reduce(
-        first().op, dtype, slice.length / ElementBytes(dtype), std::move(terms), out));
-    results.push_back({out, slice.length});
-    return results;
+        first().op, dtype, out.size / ElementBytes(dtype), std::move(terms), out.data));
+    Distribute(slice.item, slice.offset + done, out);
   }
-  for (int rank = 0; rank < std::ssize(parts_); ++rank) {
-    if (first().kind == RoundKind::kBroadcast && rank != first().root) continue;
-    Bytes& result = results.emplace_back(slice.inputs[rank]);
-    if (!any_without_destination_ || of(rank).items[slice.item].source != Source::kShared) continue;
-    // Its owner may reuse it before the others have been sent it.
-    FANFOLD_ASSIGN_OR_RETURN(result.data, pool.Allocate(slice.length));
-    std::memcpy(result.data.get(), slice.inputs[rank].data.get(), slice.length);
-  }
-  return results;
+  if (any_without_destination_) slice.results.push_back({result, bytes});
+  return absl::OkStatus();
+}
+
+absl::Status StrictRound::Forward(int rank, int64_t row, Slice& slice,
+                                  kernels::BufferPool& pool) const {
+  const Contribution::Item& item = of(rank).items[slice.item];
+  const Bytes& input = slice.inputs[rank];
+  Distribute(slice.item, row * item.tensor.byte_count() + slice.offset, input);
+  if (!any_without_destination_) return absl::OkStatus();
+  Bytes& result = slice.results.emplace_back(input);
+  if (item.source != Source::kShared) return absl::OkStatus();
+  // Its owner may reuse it before the others have been sent it.
+  FANFOLD_ASSIGN_OR_RETURN(result.data, pool.Allocate(input.size));
+  std::memcpy(result.data.get(), input.data.get(), input.size);
+  return absl::OkStatus();
 }
 
 absl::Status StrictRound::Compute(Slice& slice, Workshop& workshop) const {
-  FANFOLD_ASSIGN_OR_RETURN(std::vector<Bytes> results, Combine(slice, workshop));
-  const int64_t row_bytes = first().items[slice.item].tensor.byte_count();
-  for (int rank = 0; rank < std::ssize(parts_); ++rank) {
-    std::byte* destination = of(rank).items[slice.item].destination.get();
-    for (size_t row = 0; destination != nullptr && row < results.size(); ++row)
-      std::memmove(destination + row * row_bytes + slice.offset, results[row].data.get(),
-                   slice.length);
+  absl::Status status;
+  if (first().kind == RoundKind::kAllReduce) {
+    status = Reduce(slice, workshop);
+  } else if (first().kind == RoundKind::kBroadcast) {
+    status = Forward(first().root, 0, slice, workshop.parts.pool);
+  } else {
+    for (int rank = 0; rank < std::ssize(parts_); ++rank)
+      status.Update(Forward(rank, rank, slice, workshop.parts.pool));
   }
   slice.inputs.clear();
-  if (any_without_destination_) slice.results = std::move(results);
-  return absl::OkStatus();
+  return status;
 }
 
 void StrictRound::Keep(const Slice& slice) {

@@ -74,7 +74,13 @@ class StrictRound {
   int64_t step_bytes() const;
   int64_t rest_of_stripe() const { return stripes_[item_].length(stripe_) - taken_; }
   Bytes TakeInput(Part& part, int64_t length);
-  absl::StatusOr<std::vector<Bytes>> Combine(const Slice& slice, Workshop& workshop) const;
+  absl::Status Reduce(Slice& slice, Workshop& workshop) const;
+
+  // Passes the rank's input on as that row of the result.
+  absl::Status Forward(int rank, int64_t row, Slice& slice, kernels::BufferPool& pool) const;
+
+  // Copies bytes of an item's result to every destination.
+  void Distribute(size_t item, int64_t offset, const Bytes& bytes) const;
 
   const int first_rank_;
   const Clock::time_point opened_ = Clock::now();
@@ -83,7 +89,7 @@ class StrictRound {
   bool small_ = false;                      // Its result goes in one message.
   std::vector<std::optional<Part>> parts_;  // By rank.
   int arrived_ = 0;
-  bool any_without_destination_ = false;
+  bool any_with_destination_ = false, any_without_destination_ = false;
   const std::shared_ptr<Outcome> outcome_ = std::make_shared<Outcome>();
 
   // Where the next slice starts.

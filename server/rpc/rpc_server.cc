@@ -1,6 +1,7 @@
 #include "server/rpc/rpc_server.h"
 
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/resource_quota.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
@@ -17,6 +18,8 @@
 
 namespace fanfold::server {
 namespace {
+
+constexpr int64_t kSmallestQuota = 512 << 20;
 
 std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const Tls& tls) {
   grpc::SslServerCredentialsOptions options(
@@ -69,6 +72,9 @@ class GrpcServer final : public RpcServer {
       }
     }
     AddChannelSettings(settings.keepalive, builder);
+    // Near it gRPC shrinks its windows, and past it cancels streams.
+    builder.SetResourceQuota(
+        grpc::ResourceQuota().Resize(std::max(services_.pool.limit_bytes() / 4, kSmallestQuota)));
     builder.SetMaxReceiveMessageSize(wire::kMaxMessageBytes);
     for (RawService& service : served_) builder.RegisterService(&service);
     builder.RegisterService(&health_);
