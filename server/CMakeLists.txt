@@ -15,7 +15,7 @@ set_target_properties(fanfold_health PROPERTIES UNITY_BUILD OFF)
 
 # What the server is made of, apart from the protocol.
 fanfold_library(fanfold_services
-  SOURCES address.cc metrics/metrics.cc scheduler/scheduler.cc security/tls.cc security/tokens.cc
+  SOURCES metrics/metrics.cc scheduler/scheduler.cc security/tls.cc security/tokens.cc
           shm/regions.cc
           store/checkpoint_file.cc store/checkpointer.cc store/residence.cc store/store.cc
   PUBLIC fanfold_core absl::flat_hash_map
@@ -29,10 +29,10 @@ fanfold_library(fanfold_rounds
   PRIVATE fanfold_cpu spdlog::spdlog)
 
 fanfold_library(fanfold_rpc
-  SOURCES rpc/inbox.cc rpc/info_request.cc rpc/outbox.cc rpc/placement.cc rpc/poller.cc
-          rpc/region_listener.cc rpc/request.cc rpc/rounds_codec.cc rpc/rounds_session.cc
-          rpc/rpc_server.cc rpc/run_request.cc rpc/runtime_session.cc rpc/session.cc
-          rpc/store_request.cc rpc/tensor_codec.cc rpc/worker.cc
+  SOURCES rpc/address.cc rpc/inbox.cc rpc/info_request.cc rpc/outbox.cc rpc/placement.cc
+          rpc/poller.cc rpc/region_listener.cc rpc/request.cc rpc/rounds_codec.cc
+          rpc/rounds_session.cc rpc/rpc_server.cc rpc/run_request.cc rpc/runtime_session.cc
+          rpc/session.cc rpc/store_request.cc rpc/tensor_codec.cc rpc/worker.cc
   PUBLIC fanfold_rounds
   PRIVATE fanfold_health fanfold_wire gRPC::grpc++_reflection)
 set_target_properties(fanfold_rpc PROPERTIES UNITY_BUILD_BATCH_SIZE 0)

@@ -12,9 +12,9 @@
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/cuda/cuda_device.h"
 #include "proto/wire/transport.h"
-#include "server/address.h"
 #include "server/log.h"
 #include "server/options.h"
+#include "server/rpc/address.h"
 #include "server/rpc/rpc_server.h"
 
 namespace fanfold::server {

@@ -10,8 +10,8 @@
 #include "absl/strings/str_split.h"
 #include "base/status.h"
 #include "base/units.h"
-#include "server/address.h"
 #include "server/machine.h"
+#include "server/rpc/address.h"
 
 namespace fanfold::server {
 namespace {

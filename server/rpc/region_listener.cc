@@ -10,7 +10,7 @@
 
 #include "base/status.h"
 #include "fanfold/v1/tensor.pb.h"
-#include "server/address.h"
+#include "server/rpc/address.h"
 
 namespace fanfold::server {
 namespace {

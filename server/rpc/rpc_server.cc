@@ -11,7 +11,7 @@
 
 #include "base/status.h"
 #include "proto/wire/transport.h"
-#include "server/address.h"
+#include "server/rpc/address.h"
 #include "server/rpc/health_service.h"
 #include "server/rpc/poller.h"
 #include "server/rpc/region_listener.h"

@@ -14,7 +14,11 @@ fanfold_test(kernels_test
           ops/floats_test.cc ops/gradient_rules_test.cc ops/integers_test.cc ops/known_faults_test.cc
           ops/reference_test.cc ops/tensorflow_shapes_test.cc
   LIBRARIES fanfold_kernel_testing)
-target_compile_definitions(kernels_test PRIVATE FANFOLD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+
+add_executable(fanfold-op-list ops/op_list.cc)
+target_link_libraries(fanfold-op-list PRIVATE fanfold_ops)
+target_compile_options(fanfold-op-list PRIVATE -O0)
+add_test(NAME op_list COMMAND fanfold-op-list --check ${PROJECT_SOURCE_DIR}/docs/ops.md)
 
 add_subdirectory(cuda)
 add_subdirectory(cuda_device)

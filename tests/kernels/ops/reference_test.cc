@@ -3,7 +3,6 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
-#include <fstream>
 #include <sstream>
 
 #include "kernels/ops/op.h"
@@ -220,19 +219,6 @@ TEST(OpTable, EveryOpHasAModel) {
   Names models;
   for (const OpModel& model : AllModels()) models.push_back(model.name);
   EXPECT_THAT(models, testing::UnorderedElementsAreArray(ops));
-}
-
-TEST(OpTable, TheManualNamesEveryOpAndItsAttributesInOneRow) {
-  std::ifstream manual(FANFOLD_SOURCE_DIR "/docs/ops.md");
-  Names rows;
-  for (std::string line; std::getline(manual, line);) rows.push_back(line);
-  for (const Op& op : AllOps()) {
-    std::vector<testing::Matcher<std::string>> parts = {
-        testing::ContainsRegex("^\\| [^|]*`" + std::string(op.name) + "[`(]")};
-    for (std::string_view attribute : op.attributes)
-      parts.emplace_back(testing::HasSubstr("`" + std::string(attribute) + "`"));
-    EXPECT_TRUE(testing::Value(rows, Contains(AllOfArray(parts)))) << op.name;
-  }
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // The addresses that the server listens on.
 
-#ifndef FANFOLD_SERVER_ADDRESS_H_
-#define FANFOLD_SERVER_ADDRESS_H_
+#ifndef FANFOLD_SERVER_RPC_ADDRESS_H_
+#define FANFOLD_SERVER_RPC_ADDRESS_H_
 
 #include <sys/un.h>
 
@@ -30,4 +30,4 @@ sockaddr_un UnixSocketAddress(const std::string& path);
 
 }  // namespace fanfold::server
 
-#endif  // FANFOLD_SERVER_ADDRESS_H_
+#endif  // FANFOLD_SERVER_RPC_ADDRESS_H_
