@@ -53,7 +53,8 @@ bool JobLink::CanSendPart() const {
 }
 
 bool JobLink::CanSendChunk() const {
-  return !uploads_.empty() && uploads_.front()->next_chunk_bytes() <= credit_bytes_;
+  return !uploads_.empty() && uploads_.front()->next_chunk_bytes() <= credit_bytes_ &&
+         !uploads_.front()->too_far_ahead();
 }
 
 grpc::ByteBuffer JobLink::NextMessage() {

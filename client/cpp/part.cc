@@ -2,15 +2,35 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
 
 #include "base/shape.h"
 #include "base/units.h"
+#include "client/cpp/copy.h"
 #include "client/cpp/exchange.h"
 #include "client/cpp/fail.h"
 #include "proto/wire/transport.h"
 
 namespace fanfold::internal {
+namespace {
+
+// A worker's connections share its link unevenly, and a server can only go at the pace of its
+// slowest rank. Whatever one connection gains on the others leaves the downloads idle, and comes
+// back as a tail at the end, so each is held close to its results.
+constexpr int kMostChunksAhead = 4;
+
+// Results lag the upload by a chunk, which adds that fraction to the time on a network, while large
+// chunks take a fifth less CPU time. So a chunk is about 4% of what the server gets, in whole
+// steps.
+int64_t ChunkBytesFor(const std::vector<wire::TensorStripes>& tensors) {
+  int64_t bytes = 0;
+  for (const wire::TensorStripes& stripes : tensors) bytes += stripes.bytes();
+  return std::clamp<int64_t>(std::bit_floor<uint64_t>(bytes / 24), wire::kStripeStepBytes,
+                             wire::kStripeBytes);
+}
+
+}  // namespace
 
 Part::Part(std::shared_ptr<Round> round, uint64_t tag, const Way& way)
     : round_(std::move(round)), tag_(tag), probe_(way.probe) {
@@ -28,7 +48,11 @@ Part::Part(std::shared_ptr<Round> round, uint64_t tag, const Way& way)
   } else {
     out = round_->header;
     shared_ = round_->shared && way.regions && WriteSharedTensors(way.regions, out);
-    if (!shared_) WriteTensors(out);
+    const int64_t chunk_bytes = ChunkBytesFor(stripes_);
+    if (!shared_) WriteTensors(chunk_bytes, out);
+    if (way.servers > 1 && out.kind() == v1::Contribution::KIND_ALL_REDUCE) {
+      max_lead_ = kMostChunksAhead * chunk_bytes;
+    }
   }
   out.set_tag(tag);
   out.set_timeout_micros(MicrosUntil(round_->deadline));
@@ -62,7 +86,7 @@ bool Part::WriteSharedTensors(const std::shared_ptr<RegionSocket>& regions,
   }
 }
 
-void Part::WriteTensors(v1::Contribution& out) {
+void Part::WriteTensors(int64_t chunk_bytes, v1::Contribution& out) {
   size_t inline_bytes = 0;
   for (size_t i = 0; i < stripes_.size(); ++i) {
     const Round::Item& item = round_->items[i];
@@ -82,8 +106,8 @@ void Part::WriteTensors(v1::Contribution& out) {
     }
     tensor.set_chunked(true);
     for (int64_t s = 0; s < stripes.count(); ++s) {
-      for (int64_t done = 0; done < stripes.length(s); done += wire::kStripeStepBytes) {
-        const int64_t length = std::min(wire::kStripeStepBytes, stripes.length(s) - done);
+      for (int64_t done = 0; done < stripes.length(s); done += chunk_bytes) {
+        const int64_t length = std::min(chunk_bytes, stripes.length(s) - done);
         upload_.push_back(
             {item.input.bytes().subspan(stripes.offset(s) + done, length), &item.input});
       }
@@ -93,6 +117,7 @@ void Part::WriteTensors(v1::Contribution& out) {
 
 grpc::ByteBuffer Part::NextChunk() {
   const auto [bytes, tensor] = upload_[next_++];
+  lead_ += std::ssize(bytes);
   v1::WorkerMessage message;
   message.set_chunk_tag(tag_);
   if (tensor->owner()) return wire::MakeFrame(message, bytes, tensor->owner());
@@ -120,6 +145,7 @@ void Part::Receive(const v1::RoundResult& result, Memory& memory) {
 }
 
 void Part::Receive(wire::Chunk& chunk) {
+  lead_ -= static_cast<int64_t>(chunk.size());
   if (!download_.Receive(chunk).ok()) FailMalformed("bytes that do not fit a shape");
 }
 
@@ -137,7 +163,8 @@ void Part::ReceiveTensor(const v1::Tensor& tensor, size_t index) {
       const size_t offset = copy * item.input.bytes().size() + stripes.offset(s);
       const std::span<std::byte> place = output.subspan(offset, stripes.length(s));
       if (shared_) {
-        std::memcpy(place.data(), &item.shared_output.bytes[offset], place.size());
+        CopyPiece(item.shared_output.bytes.subspan(offset, place.size()), place.data(),
+                  round_->result_bytes);
       } else if (tensor.chunked()) {
         download_.Expect(place);
       } else {

@@ -43,6 +43,8 @@ class Part {
   size_t next_chunk_bytes() const {
     return next_ < upload_.size() ? upload_[next_].bytes.size() : 0;
   }
+  // Whether the next chunk should wait for more of the result.
+  bool too_far_ahead() const { return lead_ >= max_lead_; }
   grpc::ByteBuffer NextChunk();
   void StopUpload() { next_ = upload_.size(); }
 
@@ -68,7 +70,7 @@ class Part {
 
   bool WriteSharedTensors(const std::shared_ptr<RegionSocket>& regions,
                           v1::Contribution& out) const;
-  void WriteTensors(v1::Contribution& out);
+  void WriteTensors(int64_t chunk_bytes, v1::Contribution& out);
   void ReceiveWeights(const v1::RoundResult& result, Memory& memory);
   void ReceiveTensor(const v1::Tensor& tensor, size_t index);
 
@@ -81,6 +83,9 @@ class Part {
   std::string message_;
   std::vector<Piece> upload_;
   size_t next_ = 0;
+  // Bytes uploaded, less those downloaded.
+  int64_t lead_ = 0;
+  int64_t max_lead_ = INT64_MAX;
   bool answered_ = false;
   wire::ChunkReceiver download_;
   std::optional<Error> error_;

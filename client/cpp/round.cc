@@ -1,8 +1,8 @@
 #include "client/cpp/round.h"
 
 #include <algorithm>
-#include <cstring>
 
+#include "client/cpp/copy.h"
 #include "client/cpp/exchange.h"
 #include "client/cpp/fail.h"
 #include "client/cpp/outputs.h"
@@ -79,8 +79,8 @@ bool PlaceInSharedMemory(Round& round, Memory& memory) {
   for (Item& item : round.items) {
     if (!item.shared_input.block) item.shared_input = item.shared_output;
     const std::span<const std::byte> bytes = item.input.bytes();
-    if (round.has_elements && !bytes.empty() && bytes.data() != item.shared_input.bytes.data()) {
-      std::memcpy(item.shared_input.bytes.data(), bytes.data(), bytes.size());
+    if (round.has_elements && bytes.data() != item.shared_input.bytes.data()) {
+      CopyPiece(bytes, item.shared_input.bytes.data(), round.result_bytes);
     }
   }
   return true;
@@ -104,7 +104,6 @@ Round::Round(RoundRequest request, const Seat& seat, Memory& memory)
   has_elements = kind != v1::Contribution::KIND_BROADCAST || header.root() == seat.rank;
   copies = kind == v1::Contribution::KIND_ALL_GATHER ? seat.world_size : 1;
 
-  size_t result_bytes = 0;
   for (const Item& item : items) {
     result_bytes += item.input.bytes().size() * copies;
     if (item.output) RequireFit(item.output, item.input.dtype(), ResultShape(*this, item));

@@ -62,6 +62,7 @@ struct Round {
   bool has_elements = true;
   // The size of an output over that of its input.
   int copies = 1;
+  size_t result_bytes = 0;
   bool shared = false;
 
   std::shared_ptr<Call> call = std::make_shared<Call>();

@@ -74,7 +74,7 @@ TEST_P(Strict, NamedTensorsMatchByNameAndKeepTheCallersOrder) {
 
 TEST_P(Strict, OutMayOverlapTheInput) {
   ranks_.Together([](Job& job, int rank) {
-    for (const int64_t size : {int64_t{5}, kLarge}) {
+    for (const int64_t size : {int64_t{5}, 3 * kLarge}) {
       std::vector<float> memory(size);
       const Tensor unowned = FillRamp(Tensor::Wrap(DType::kFloat32, {size}, memory.data()), rank);
       job.AllReduce(unowned, {.out = {unowned}});
