@@ -23,11 +23,11 @@ constexpr int kMostChunksAhead = 4;
 // Results lag the upload by a chunk, which adds that fraction to the time on a network, while large
 // chunks take a fifth less CPU time. So a chunk is about 4% of what the server gets, in whole
 // steps.
-int64_t ChunkBytesFor(const std::vector<wire::TensorStripes>& tensors) {
+int64_t ChunkBytesFor(const std::vector<base::TensorStripes>& tensors) {
   int64_t bytes = 0;
-  for (const wire::TensorStripes& stripes : tensors) bytes += stripes.bytes();
-  return std::clamp<int64_t>(std::bit_floor<uint64_t>(bytes / 24), wire::kStripeStepBytes,
-                             wire::kStripeBytes);
+  for (const base::TensorStripes& stripes : tensors) bytes += stripes.bytes();
+  return std::clamp<int64_t>(std::bit_floor<uint64_t>(bytes / 24), base::kStripeStepBytes,
+                             base::kStripeBytes);
 }
 
 }  // namespace
@@ -37,7 +37,7 @@ Part::Part(std::shared_ptr<Round> round, uint64_t tag, const Way& way)
   std::vector<int64_t> sizes;
   sizes.reserve(round_->items.size());
   for (const Round::Item& item : round_->items) sizes.push_back(std::ssize(item.input.bytes()));
-  stripes_ = wire::StripesOf(sizes, way.server, way.servers);
+  stripes_ = base::StripesOf(sizes, way.server, way.servers);
 
   alignas(8) std::array<char, 4096> first_block;
   google::protobuf::Arena arena(first_block.data(), first_block.size());
@@ -90,7 +90,7 @@ void Part::WriteTensors(int64_t chunk_bytes, v1::Contribution& out) {
   size_t inline_bytes = 0;
   for (size_t i = 0; i < stripes_.size(); ++i) {
     const Round::Item& item = round_->items[i];
-    const wire::TensorStripes& stripes = stripes_[i];
+    const base::TensorStripes& stripes = stripes_[i];
     v1::Tensor& tensor = *out.add_tensors();
     tensor.set_name(item.name);
     WriteHeader(item.input, tensor);
@@ -151,7 +151,7 @@ void Part::Receive(wire::Chunk& chunk) {
 
 void Part::ReceiveTensor(const v1::Tensor& tensor, size_t index) {
   const Round::Item& item = round_->items[index];
-  const wire::TensorStripes& stripes = stripes_[index];
+  const base::TensorStripes& stripes = stripes_[index];
   const std::span<std::byte> output = item.output.bytes();
   if (shared_ && item.shared_output.bytes.data() == output.data()) return;
   if (!shared_ && !tensor.chunked() && tensor.raw().size() != stripes.bytes() * round_->copies) {

@@ -10,9 +10,9 @@
 #include <string>
 #include <vector>
 
+#include "base/stripes.h"
 #include "client/cpp/round.h"
 #include "proto/wire/chunks.h"
-#include "proto/wire/stripes.h"
 
 namespace fanfold::internal {
 
@@ -78,7 +78,7 @@ class Part {
   const uint64_t tag_;
   const bool probe_;
   // By item.
-  std::vector<wire::TensorStripes> stripes_;
+  std::vector<base::TensorStripes> stripes_;
   bool shared_ = false;
   std::string message_;
   std::vector<Piece> upload_;

@@ -19,13 +19,13 @@ constexpr int64_t kBlockBytes = 64 << 10;
 
 }  // namespace
 
-std::vector<wire::TensorStripes> StripesOf(const Contribution& contribution,
+std::vector<base::TensorStripes> StripesOf(const Contribution& contribution,
                                            const Application::Terms& terms) {
   std::vector<int64_t> sizes;
   sizes.reserve(contribution.items.size());
   for (const Contribution::Item& item : contribution.items)
     sizes.push_back(item.tensor.byte_count());
-  return wire::StripesOf(sizes, terms.server_index, std::max<int>(1, terms.servers.size()));
+  return base::StripesOf(sizes, terms.server_index, std::max<int>(1, terms.servers.size()));
 }
 
 StrictRound::StrictRound(const Application::Terms& terms, int rank, Contribution first)
@@ -38,7 +38,7 @@ StrictRound::StrictRound(const Application::Terms& terms, int rank, Contribution
   }
   outcome_->contributors.resize(terms.world_size);
   std::iota(outcome_->contributors.begin(), outcome_->contributors.end(), 0);
-  for (const wire::TensorStripes& stripes : stripes_) share_bytes_ += stripes.bytes();
+  for (const base::TensorStripes& stripes : stripes_) share_bytes_ += stripes.bytes();
   small_ = share_bytes_ * (gathers ? terms.world_size : 1) <= kLargestWholeResult;
   Add(rank, std::move(first));
   SkipFinishedItems();
@@ -92,7 +92,7 @@ void StrictRound::SkipFinishedItems() {
 
 // A gather's result goes stripe by stripe, so it cannot take part of one.
 int64_t StrictRound::step_bytes() const {
-  return first().kind == RoundKind::kAllGather ? wire::kStripeBytes : wire::kStripeStepBytes;
+  return first().kind == RoundKind::kAllGather ? base::kStripeBytes : base::kStripeStepBytes;
 }
 
 bool StrictRound::starved_by(int rank) const {
@@ -133,7 +133,7 @@ Bytes StrictRound::TakeInput(Part& part, int64_t length) {
     return bytes;
   }
   const int64_t start = item.source == Source::kShared ? stripes_[item_].offset(stripe_)
-                                                       : stripe_ * wire::kStripeBytes;
+                                                       : stripe_ * base::kStripeBytes;
   return Bytes{item.tensor.data}.Part(start + taken_, length);
 }
 

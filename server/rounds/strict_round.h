@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "proto/wire/stripes.h"
+#include "base/stripes.h"
 #include "server/rounds/job.h"
 
 namespace fanfold::server {
@@ -84,7 +84,7 @@ class StrictRound {
 
   const int first_rank_;
   const Clock::time_point opened_ = Clock::now();
-  std::vector<wire::TensorStripes> stripes_;  // By item.
+  std::vector<base::TensorStripes> stripes_;  // By item.
   int64_t share_bytes_ = 0;
   bool small_ = false;                      // Its result goes in one message.
   std::vector<std::optional<Part>> parts_;  // By rank.
@@ -98,7 +98,7 @@ class StrictRound {
 };
 
 // By item.
-std::vector<wire::TensorStripes> StripesOf(const Contribution& contribution,
+std::vector<base::TensorStripes> StripesOf(const Contribution& contribution,
                                            const Application::Terms& terms);
 
 }  // namespace fanfold::server

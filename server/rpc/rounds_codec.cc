@@ -72,7 +72,7 @@ absl::Status DecodeItems(const v1::Contribution& given, const Jobs::Membership& 
   out.items.resize(given.tensors_size());
   for (int i = 0; i < given.tensors_size(); ++i)
     FANFOLD_RETURN_IF_ERROR(annotate(DescribeItem(given.tensors(i), out.items[i]), "tensor", i));
-  const std::vector<wire::TensorStripes> stripes = StripesOf(out, terms);
+  const std::vector<base::TensorStripes> stripes = StripesOf(out, terms);
   const bool listens = out.kind == RoundKind::kBroadcast && member.seat.rank != out.root;
   const int64_t rows = out.kind == RoundKind::kAllGather ? terms.world_size : 0;
   for (int i = 0; i < given.tensors_size(); ++i) {

@@ -1,14 +1,14 @@
 // Which bytes of a strict round belong to which server. rounds.proto gives the rule.
 
-#ifndef FANFOLD_PROTO_WIRE_STRIPES_H_
-#define FANFOLD_PROTO_WIRE_STRIPES_H_
+#ifndef FANFOLD_BASE_STRIPES_H_
+#define FANFOLD_BASE_STRIPES_H_
 
 #include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
 
-namespace fanfold::wire {
+namespace fanfold::base {
 
 inline constexpr int64_t kStripeBytes = int64_t{1} << 20;
 
@@ -54,6 +54,6 @@ inline std::vector<TensorStripes> StripesOf(std::span<const int64_t> tensor_byte
   return stripes;
 }
 
-}  // namespace fanfold::wire
+}  // namespace fanfold::base
 
-#endif  // FANFOLD_PROTO_WIRE_STRIPES_H_
+#endif  // FANFOLD_BASE_STRIPES_H_
