@@ -112,6 +112,13 @@ def test_results_that_are_kept_never_change(jobs):
     ]
 
 
+def test_a_striped_upload_goes_on_past_the_credits_and_its_lead(server, second, join):
+    jobs = join([[server.tcp, second.tcp]] * 2)
+    x = {f"t{i}": noise(size, "f4", i) for i, size in enumerate([5 * MIB + 1, 3, 70 * KIB] * 2)}
+    for total in results([job.all_reduce(x, wait=False) for job in jobs]):
+        assert_equal(total, reduced([x, x]))
+
+
 def test_more_rounds_in_flight_than_the_server_allows(server, join):
     jobs = join([server.tcp] * 2)
     futures = [[job.all_reduce(i, wait=False) for i in range(2500)] for job in jobs]

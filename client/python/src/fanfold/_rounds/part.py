@@ -39,6 +39,8 @@ class Part:
     # Gets the RoundResult on the stream's thread, once all its bytes are in place.
     done: Callable[[Any], object]
 
+    paced: bool = False  # The upload is held close to the result, which is of the same size.
+    lead: int = 0  # Bytes uploaded, less those downloaded. It is the sender's to change.
     sent: bool = False  # Nothing more will be read from the caller's arrays.
     result: Any = None
     unfilled: collections.deque[Array] = field(default_factory=collections.deque)

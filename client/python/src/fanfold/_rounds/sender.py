@@ -12,6 +12,10 @@ from fanfold._rounds.part import Part
 _LARGEST_CHUNK = 1 << 20
 _SERVER_STEP = 256 << 10
 
+# A worker's connections share its link unevenly, and a server goes at the pace of its slowest rank.
+# What one connection gained on the others would come back as a tail of downloads.
+_MOST_CHUNKS_AHEAD = 4
+
 # The server allows 1,024 open contributions, and counts one until its last chunk has left.
 _MAX_UNANSWERED = 512
 
@@ -50,13 +54,17 @@ class Sender:
             self._last_frame = serialize(pb.WorkerMessage, failure=failure)
         self._inbox.put(None)
 
-    # Only the stream's reader calls these three.
+    # Only the stream's reader calls these four.
 
     def on_credit(self, size: int) -> None:
         self._inbox.put((self._add_credit, size))
 
     def on_accepted(self, part: Part) -> None:
         self._inbox.put((self._start_upload, part))
+
+    def on_chunk(self, part: Part, size: int) -> None:
+        if part.paced and not part.sent:
+            self._inbox.put((_shorten_lead, (part, size)))
 
     def on_result(self, tag: int) -> None:
         self._answered += 1
@@ -113,11 +121,11 @@ class Sender:
             part.sent = not part.upload
             if self._strict:
                 self._start_upload(part)
-        if not (self._uploads and self._credit):
+        if not self._uploads:
             return b"".join(pieces)
-
         part = next(iter(self._uploads.values()))
-        chunk = self._take_chunk(part)
+        if not (chunk := self._take_chunk(part)):
+            return b"".join(pieces)
         pieces += (_CHUNK_TAG, varint(part.tag), _CHUNK, varint(sum(map(len, chunk))), *chunk)
         frame = b"".join(pieces)
         if not part.upload:
@@ -128,11 +136,20 @@ class Sender:
     def _take_chunk(self, part: Part) -> list[memoryview]:
         chunk = []
         room = min(self._chunk_bytes, self._credit)
+        if part.paced:
+            room = min(room, _MOST_CHUNKS_AHEAD * self._chunk_bytes - part.lead)
         while room and part.upload:
             span = part.upload.popleft()
             if len(span) > room:
                 part.upload.appendleft(span[room:])
             chunk.append(span[:room].data)
             room -= len(chunk[-1])
-            self._credit -= len(chunk[-1])
+        size = sum(map(len, chunk))
+        self._credit -= size
+        part.lead += size
         return chunk
+
+
+def _shorten_lead(download: tuple[Part, int]) -> None:
+    part, size = download
+    part.lead -= size

@@ -128,6 +128,7 @@ class Stream:
             if part is None:
                 return
             if result is None:
+                self._sender.on_chunk(part, len(chunk))
                 fill(part.unfilled, chunk)
             else:
                 part.result = result

@@ -29,6 +29,7 @@ from fanfold._router import Router
 from fanfold._session import Session
 from fanfold._shared import SharedMemory
 
+_ALL_REDUCE = pb.Contribution.KIND_ALL_REDUCE
 _BROADCAST = pb.Contribution.KIND_BROADCAST
 _ALL_GATHER = pb.Contribution.KIND_ALL_GATHER
 
@@ -91,6 +92,7 @@ class StrictWorker(Worker):
             for stream, (encoded, upload, spans) in zip(self._streams, shares, strict=True):
                 message = wire.encode_message(tag, common + encoded)
                 part = wire.Part(tag, message, upload, functools.partial(_hand_over, spans), done)
+                part.paced = len(shares) > 1 and fields.kind == _ALL_REDUCE
                 if not stream.send(part):
                     ended = stream.error
                     break
