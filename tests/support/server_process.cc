@@ -43,18 +43,9 @@ pid_t Spawn(std::vector<std::string> words, int log) {
 
 }  // namespace
 
-ServerProcess::ServerProcess(std::vector<std::string> flags) : flags_(std::move(flags)) {
-  std::string directory = std::filesystem::temp_directory_path() / "fanfold-XXXXXX";
-  if (mkdtemp(directory.data()) == nullptr) throw std::runtime_error("cannot make " + directory);
-  directory_ = directory;
-  unix_socket_ = "unix:" + directory + "/server.sock";
-  Start();
-}
+ServerProcess::ServerProcess(std::vector<std::string> flags) : flags_(std::move(flags)) { Start(); }
 
-ServerProcess::~ServerProcess() {
-  Kill();
-  std::filesystem::remove_all(directory_);
-}
+ServerProcess::~ServerProcess() { Kill(); }
 
 void ServerProcess::Start() {
   const char* bin = std::getenv("FANFOLD_BIN_DIR");

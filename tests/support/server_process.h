@@ -5,10 +5,11 @@
 
 #include <sys/types.h>
 
-#include <filesystem>
 #include <string>
 #include <thread>
 #include <vector>
+
+#include "tests/support/scratch_folder.h"
 
 namespace fanfold::test {
 
@@ -43,9 +44,9 @@ class ServerProcess {
   void End(int signal);
 
   std::vector<std::string> flags_;
-  std::filesystem::path directory_;
+  const ScratchFolder folder_;
   std::string tcp_ = "127.0.0.1:0";
-  std::string unix_socket_;
+  const std::string unix_socket_ = "unix:" + folder_.path() + "/server.sock";
   pid_t pid_ = 0;
   std::thread log_reader_;
 };

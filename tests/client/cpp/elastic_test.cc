@@ -1,5 +1,4 @@
 #include <cmath>
-#include <filesystem>
 
 #include "tests/client/cpp/ranks.h"
 
@@ -10,20 +9,6 @@ using ::testing::DoubleNear;
 using ::testing::IsEmpty;
 
 FANFOLD_OVER_EACH_TRANSPORT(Elastic);
-
-// A server whose checkpoints outlive it.
-class DurableServer {
- public:
-  DurableServer() = default;
-  DurableServer(const DurableServer&) = delete;
-  ~DurableServer() { std::filesystem::remove_all(directory_); }
-
-  ServerProcess& process() { return process_; }
-
- private:
-  const std::string directory_ = ::testing::TempDir() + "fanfold-state-" + std::to_string(getpid());
-  ServerProcess process_{{"--state-dir=" + directory_}};
-};
 
 TEST_P(Elastic, AStragglerIsLeftOutAndThenGetsTheSameResult) {
   Ranks ranks(TargetOf(CommonServer()), 3, {.min_workers = 2, .straggler_wait = milliseconds(20)});
@@ -114,8 +99,9 @@ TEST_P(Elastic, StepAppliesAdamWithEverySetting) {
 }
 
 TEST_P(Elastic, AfterACrashWorkersGoOnFromTheCheckpoint) {
-  DurableServer server;
-  Ranks ranks(TargetOf(server.process()), 2, {.min_workers = 2});
+  const ScratchFolder folder;
+  ServerProcess server({"--state-dir=" + folder.path()});
+  Ranks ranks(TargetOf(server), 2, {.min_workers = 2});
   const Tensor ones = Ramp(kLarge, 1, 0);
   const auto step = [&](uint64_t key) {
     ranks.Together([&](Job& job, int /*rank*/) {
@@ -129,7 +115,7 @@ TEST_P(Elastic, AfterACrashWorkersGoOnFromTheCheckpoint) {
   step(1);
   const uint64_t epoch = ranks[0].epoch();
   const Future cut_off = ranks[0].SubmitStep(ones, 2, Sgd{.lr = 1});
-  server.process().Restart();
+  server.Restart();
   for (const Result& back : {cut_off.Get(), ranks[1].Step(ones, 2, Sgd{.lr = 1})}) {
     EXPECT_EQ(back.step, 1);
     EXPECT_THAT(back.contributors, IsEmpty());
@@ -139,9 +125,9 @@ TEST_P(Elastic, AfterACrashWorkersGoOnFromTheCheckpoint) {
   step(1);
 
   // A server that is stopped in good order loses no step.
-  server.process().Stop();
+  server.Stop();
   const Future waiting = ranks[0].SubmitAllReduce(ones, {.key = 0});
-  server.process().Restart();
+  server.Restart();
   step(2);
   EXPECT_TRUE(IsRamp(ranks[1].AllReduce(ones, {.key = 0}), kLarge, 2, 0));
   EXPECT_TRUE(IsRamp(waiting.Get(), kLarge, 2, 0));

@@ -15,6 +15,13 @@
 
 namespace fanfold::test {
 
+// Calls `body` with 0 to count - 1, all at once, and passes on what it throws.
+inline void OnThreads(int count, const std::function<void(int)>& body) {
+  std::vector<std::future<void>> running(count);
+  for (int i = 0; i < count; ++i) running[i] = std::async(std::launch::async, body, i);
+  for (std::future<void>& each : running) each.get();
+}
+
 // A client and a Job for each rank.
 struct Ranks {
   // Rank r connects to targets[r].
@@ -33,12 +40,7 @@ struct Ranks {
 
   // Calls `body` with each Job and its rank, all at once.
   void Together(const std::function<void(Job&, int)>& body) {
-    std::vector<std::future<void>> running;
-    running.reserve(jobs.size());
-    for (Job& job : jobs) {
-      running.push_back(std::async(std::launch::async, body, std::ref(job), job.rank()));
-    }
-    for (std::future<void>& rank : running) rank.get();
+    OnThreads(static_cast<int>(jobs.size()), [&](int rank) { body(jobs[rank], rank); });
   }
 
   Job& operator[](int rank) { return jobs[rank]; }

@@ -26,8 +26,8 @@ INSTANTIATE_TEST_SUITE_P(, Strict,
                          [](const auto& test) { return test.param; });
 
 TEST_P(Strict, SumsAreThoseOfFloat64AtEverySize) {
-  // Either side of the inline limit, of a step and of a stripe, and past the first credits.
-  for (const int64_t size : {0, 1, 16'383, 16'384, 65'537, 262'144, 262'145, 2'500'003}) {
+  // Either side of the inline limit, of a step and of a stripe.
+  for (const int64_t size : {0, 1, 16'383, 16'384, 65'537, 262'144, 262'145}) {
     const Tensor sum = SumOfNoise(size, 3);
     ranks_.Together([&](Job& job, int rank) {
       EXPECT_TRUE(SameBits(job.AllReduce(Noise(size, rank)), sum)) << size;
@@ -165,6 +165,14 @@ TEST(StrictOverUnix, SharedTensorsAreReducedWhereTheyLieAndStagingIsUsedAgain) {
       EXPECT_TRUE(IsRamp(job.AllReduce(Ramp(kLarge, i)), kLarge, 2 * i, 2));
   });
   EXPECT_EQ(server.MappedRegions(), 4);
+}
+
+TEST(StrictOverTcp, LongRoundsGoInLargerChunks) {
+  Ranks ranks(CommonServer().tcp(), 2);
+  constexpr int64_t kSize = 6'500'001;
+  ranks.Together([](Job& job, int rank) {
+    EXPECT_TRUE(IsRamp(job.AllReduce(Ramp(kSize, rank)), kSize, 1, 2));
+  });
 }
 
 TEST(StrictOverUnix, WhatIsTooLargeToStageUsesTheSocket) {
