@@ -4,14 +4,11 @@
 #include <deque>
 
 #include "base/status.h"
-#include "server/rounds/elastic_round.h"
 #include "server/rounds/job.h"
-#include "server/rounds/weights.h"
+#include "server/rounds/kept_results.h"
 
 namespace fanfold::server {
 namespace {
-
-constexpr size_t kKeptResults = 4;
 
 class ElasticJob final : public Job {
  public:
@@ -19,7 +16,7 @@ class ElasticJob final : public Job {
 
  private:
   using Code = absl::StatusCode;
-  using RoundId = std::pair<RoundKind, uint64_t>;
+
   using CallId = std::pair<int, uint64_t>;  // Rank and tag.
   using Result = absl::StatusOr<std::shared_ptr<const Outcome>>;
 
@@ -36,26 +33,30 @@ class ElasticJob final : public Job {
   };
   using CallPtr = std::shared_ptr<Call>;
 
-  struct Kept {
-    ElasticRound round;
-    std::shared_ptr<const Outcome> outcome;
-  };
-
   absl::StatusOr<int> ChooseRank(const Application& application) override {
-    if (!application.rank) {
-      const auto free = std::ranges::find(members_, nullptr, &Member::link);
-      if (free != members_.end()) return static_cast<int>(free - members_.begin());
-      return Failure(Code::kResourceExhausted,
-                     base::Cat("all ", terms_.world_size, " ranks of its world_size are taken"));
-    }
+    if (!application.rank) return FreeRank();
     const int rank = *application.rank;
     const absl::Status fenced =
         Failure(Code::kFailedPrecondition, base::Cat("another worker has taken rank ", rank));
-    if (application.rejoin && members_[rank].link != nullptr &&
+    if (application.rejoin && members_[rank].seen &&
         members_[rank].worker_id != application.worker_id)
       return fenced;
     Drop(rank, fenced);
     return rank;
+  }
+
+  // Where it can, one whose last holder is in no open round, where the new one would not count.
+  absl::StatusOr<int> FreeRank() const {
+    std::optional<int> lowest;
+    for (int rank = 0; rank < terms_.world_size; ++rank) {
+      if (members_[rank].link != nullptr) continue;
+      if (std::ranges::none_of(rounds_, [&](const auto& entry) { return entry.second.has(rank); }))
+        return rank;
+      if (!lowest) lowest = rank;
+    }
+    if (lowest) return *lowest;
+    return Failure(Code::kResourceExhausted,
+                   base::Cat("all ", terms_.world_size, " ranks of its world_size are taken"));
   }
 
   // What it gave whole still counts.
@@ -76,7 +77,7 @@ class ElasticJob final : public Job {
         std::ranges::count(rounds_, false, [](const auto& entry) { return entry.second.closed; }));
     calls_.clear();
     rounds_.clear();
-    kept_.clear();
+    kept_ = {};
     DismissAll(why);
   }
 
@@ -137,16 +138,15 @@ class ElasticJob final : public Job {
       return Answer(call, absl::UnavailableError("the server is stopping"));
     if (kind == RoundKind::kAllReduce) return OpenRound(call);
 
-    const Weights weights(workshop_, key_);
     if (kind == RoundKind::kStep) {
       return Later(
-          [weights, outline = call->contribution.Outline()] { return weights.CheckStep(outline); },
+          [this, outline = call->contribution.Outline()] { return weights_.CheckStep(outline); },
           [this, call](const absl::Status& status) {
             if (!Unanswered(call) || EnterKnownRound(call)) return;
             status.ok() ? OpenRound(call) : Answer(call, status);
           });
     }
-    Later([weights, kind] { return weights.Latest(kind == RoundKind::kLatest); },
+    Later([this, kind] { return weights_.Latest(kind == RoundKind::kLatest); },
           [this, call](absl::StatusOr<Outcome> latest) {
             const bool wanted =
                 call->round.first == RoundKind::kInit && !latest.ok() && Unanswered(call);
@@ -156,15 +156,20 @@ class ElasticJob final : public Job {
 
   // False unless its round is open or kept.
   bool EnterKnownRound(const CallPtr& call) {
-    const auto kept = kept_.find(call->round);
+    const KeptResults::Kept* kept = kept_.Find(call->round);
     const auto open = rounds_.find(call->round);
-    if (kept == kept_.end() && open == rounds_.end()) return false;
-    const ElasticRound& round = kept != kept_.end() ? kept->second.round : open->second;
+    if (kept == nullptr && open == rounds_.end()) return false;
+    const ElasticRound& round = kept != nullptr ? kept->round : open->second;
     const int rank = call->id.first;
     if (const absl::Status agrees = round.CheckAgrees(rank, call->contribution); !agrees.ok()) {
+      // Otherwise one mistaken worker, long gone, would block the key for good.
+      if (kept == nullptr && Abandoned(call->round)) {
+        Cancel(call->round);
+        return false;
+      }
       Answer(call, agrees);
-    } else if (kept != kept_.end()) {
-      Answer(call, kept->second.outcome);
+    } else if (kept != nullptr) {
+      Answer(call, kept->outcome != nullptr ? Result(kept->outcome) : NoLongerKept(call->round));
     } else {
       call->in_round = true;
       round.closed || round.has(rank) ? Discard(*call) : Upload(call);
@@ -172,30 +177,48 @@ class ElasticJob final : public Job {
     return true;
   }
 
-  // The kept results of one kind, oldest first.
-  std::vector<uint64_t> KeptKeys(RoundKind kind) const {
-    std::vector<uint64_t> keys;
-    for (const auto& [id, kept] : kept_) {
-      if (id.first == kind) keys.push_back(id.second);
-    }
-    return keys;
+  static absl::Status NoLongerKept(RoundId id) {
+    return absl::OutOfRangeError(base::Cat("key ", id.second, " is too old; the last ",
+                                           KeptResults::kCount,
+                                           " results are kept, or fewer if memory is short"));
   }
 
-  bool TooOld(RoundId id) const {
-    const std::vector<uint64_t> keys = KeptKeys(id.first);
-    return keys.size() == kKeptResults && id.second < keys.front();
+  // Whether an open round has nobody waiting for it.
+  bool Abandoned(RoundId id) const { return !rounds_.at(id).closed && CallsIn(id).empty(); }
+
+  void Cancel(RoundId id) {
+    rounds_.erase(id);
+    metrics().CountAbortedRounds(1);
+  }
+
+  // Gives up abandoned rounds and then older results, but only if that frees enough.
+  void MakeRoom(int64_t bytes) {
+    kernels::BufferPool& pool = workshop_.parts.pool;
+    if (pool.CheckRoom(bytes).ok()) return;
+    std::vector<std::function<void()>> sacrifices;
+    int64_t spare = 0;
+    for (const auto& [id, round] : rounds_) {
+      if (!Abandoned(id)) continue;
+      spare += round.held_bytes();
+      sacrifices.emplace_back([this, id = id] { Cancel(id); });
+    }
+    for (std::shared_ptr<const Outcome>* outcome : kept_.Spare()) {
+      spare += (*outcome)->byte_count();
+      sacrifices.emplace_back([outcome] { outcome->reset(); });
+    }
+    if (!pool.CheckRoom(bytes - spare).ok()) return;
+    for (const auto& sacrifice : sacrifices) {
+      if (!pool.CheckRoom(bytes).ok()) sacrifice();
+    }
   }
 
   void OpenRound(const CallPtr& call) {
-    if (call->round.first == RoundKind::kAllReduce && TooOld(call->round)) {
-      return Answer(call,
-                    absl::OutOfRangeError(base::Cat(
-                        "key ", call->round.second, " is too old; the oldest of the ", kKeptResults,
-                        " kept results has key ", KeptKeys(call->round.first).front())));
-    }
+    if (call->round.first == RoundKind::kAllReduce && kept_.TooOld(call->round))
+      return Answer(call, NoLongerKept(call->round));
+    const int contributors = std::max(terms_.min_workers, Connected());
+    MakeRoom(ElasticRound::PeakBytes(call->contribution, contributors));
     absl::StatusOr<ElasticRound> round =
-        ElasticRound::Open(call->id.first, call->contribution,
-                           std::max(terms_.min_workers, Connected()), workshop_.parts.pool);
+        ElasticRound::Open(call->id.first, call->contribution, contributors, workshop_.parts.pool);
     if (!round.ok()) return Answer(call, round.status());
     rounds_.emplace(call->round, *std::move(round));
     EnterKnownRound(call);
@@ -207,6 +230,7 @@ class ElasticJob final : public Job {
   }
 
   void Upload(const CallPtr& call) {
+    MakeRoom(call->contribution.byte_count());
     const absl::Status memory = AllocateItems(call->contribution, workshop_.parts.pool);
     if (!memory.ok()) return Answer(call, memory);
     for (const Contribution::Item& item : call->contribution.items) {
@@ -245,22 +269,19 @@ class ElasticJob final : public Job {
     Contribution whole = std::exchange(call->contribution, {});
     if (call->in_round) return rounds_.at(call->round).Add(call->id.first, std::move(whole));
     Later(
-        [&workshop = workshop_, job = key_,
-         whole = std::move(whole)]() -> absl::StatusOr<std::pair<bool, Outcome>> {
-          FANFOLD_ASSIGN_OR_RETURN(const bool first, Weights(workshop, job).Init(whole));
+        [this, whole = std::move(whole)]() -> absl::StatusOr<std::pair<bool, Outcome>> {
+          FANFOLD_ASSIGN_OR_RETURN(const bool first, weights_.Init(whole));
           // Without one, a crash would leave the workers no step to go on from. A failure is
           // logged.
-          if (first && workshop.parts.checkpointer != nullptr)
-            workshop.parts.checkpointer->Save().IgnoreError();
-          FANFOLD_ASSIGN_OR_RETURN(Outcome outcome, Weights(workshop, job).Latest(false));
+          if (first && workshop_.parts.checkpointer != nullptr)
+            workshop_.parts.checkpointer->Save().IgnoreError();
+          FANFOLD_ASSIGN_OR_RETURN(Outcome outcome, weights_.Latest(false));
           return std::pair(first, std::move(outcome));
         },
         [this, call](absl::StatusOr<std::pair<bool, Outcome>> result) {
           if (!result.ok()) return Answer(call, result.status());
           // They led to weights that have since been removed.
-          if (result->first)
-            std::erase_if(kept_,
-                          [](const auto& kept) { return kept.first.first == RoundKind::kStep; });
+          if (result->first) kept_.Forget(RoundKind::kStep);
           Answer(call, Share(std::move(result->second)));
         });
   }
@@ -306,7 +327,7 @@ class ElasticJob final : public Job {
       return Stop(absl::UnavailableError("the server is stopping"));
     metrics().CountAbortedRounds(std::erase_if(rounds_, [&](const auto& entry) {
       const auto& [id, round] = entry;
-      return !round.closed && (round.count() == 0 || TooOld(id)) && CallsIn(id).empty();
+      return (round.count() == 0 || kept_.TooOld(id)) && Abandoned(id);
     }));
     for (auto& [id, round] : rounds_) CloseIfDue(id, round, Clock::now());
   }
@@ -319,7 +340,7 @@ class ElasticJob final : public Job {
     if (stragglers > 0 && now < due) return workshop_.alarm.Set(due);
     metrics().CountStragglerWait(now - round.opened, stragglers);
     for (const CallPtr& call : CallsIn(id)) Discard(*call);
-    Later(round.Close(workshop_, key_),
+    Later(round.Close(workshop_, weights_),
           [this, id](absl::StatusOr<Outcome> outcome) { Finish(id, Share(std::move(outcome))); });
   }
 
@@ -332,9 +353,7 @@ class ElasticJob final : public Job {
     if (!result.ok()) return metrics().CountAbortedRounds(1);
     metrics().CountCompletedRound(Clock::now() - round.opened);
     ++completed_rounds_;
-    kept_.insert_or_assign(id, Kept{std::move(round), *result});
-    if (const std::vector<uint64_t> keys = KeptKeys(id.first); keys.size() > kKeptResults)
-      kept_.erase({id.first, keys.front()});
+    kept_.Keep(id, {std::move(round), *result});
   }
 
   void OnTick(Clock::time_point now) override {
@@ -369,7 +388,8 @@ class ElasticJob final : public Job {
 
   std::map<CallId, CallPtr> calls_;
   std::map<RoundId, ElasticRound> rounds_;  // Open, or closed and being reduced.
-  std::map<RoundId, Kept> kept_;
+  KeptResults kept_;
+  const Weights weights_{workshop_, key_, &over_};
   std::deque<std::function<void()>> later_;  // The first has been posted.
 };
 

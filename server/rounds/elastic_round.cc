@@ -2,7 +2,6 @@
 
 #include "base/status.h"
 #include "base/units.h"
-#include "server/rounds/weights.h"
 
 namespace fanfold::server {
 namespace {
@@ -37,14 +36,17 @@ absl::Status AllocateItems(Contribution& contribution, kernels::BufferPool& pool
   return absl::OkStatus();
 }
 
+// A step frees the contributions before it makes the new weights and state.
+int64_t ElasticRound::PeakBytes(const Contribution& first, int contributors) {
+  const int made = first.kind == RoundKind::kStep ? Weights::TensorsPerWeight(first.optimizer) : 0;
+  return first.byte_count() * (1 + std::max(contributors, made));
+}
+
 absl::StatusOr<ElasticRound> ElasticRound::Open(int rank, const Contribution& first,
                                                 int contributors, kernels::BufferPool& pool) {
-  // A step frees the contributions before it makes the new weights and state.
-  const int made = first.kind == RoundKind::kStep ? Weights::TensorsPerWeight(first.optimizer) : 0;
-  const int64_t bytes = first.byte_count();
-  FANFOLD_RETURN_IF_ERROR(
-      base::Annotate(pool.CheckRoom(bytes * (1 + std::max(contributors, made))),
-                     base::Cat("a round of ", contributors, " times ", base::FormatBytes(bytes))));
+  FANFOLD_RETURN_IF_ERROR(base::Annotate(
+      pool.CheckRoom(PeakBytes(first, contributors)),
+      base::Cat("a round of ", contributors, " times ", base::FormatBytes(first.byte_count()))));
   ElasticRound round;
   round.first_rank_ = rank;
   round.result_ = first.Outline();
@@ -52,17 +54,18 @@ absl::StatusOr<ElasticRound> ElasticRound::Open(int rank, const Contribution& fi
   return round;
 }
 
-std::function<absl::StatusOr<Outcome>()> ElasticRound::Close(Workshop& workshop, const Key& job) {
+std::function<absl::StatusOr<Outcome>()> ElasticRound::Close(Workshop& workshop,
+                                                             const Weights& weights) {
   closed = true;
   for (const auto& [rank, contribution] : whole_) contributors.push_back(rank);
-  return [&workshop, job, ranks = contributors, given = std::exchange(whole_, {}),
+  return [&workshop, weights, ranks = contributors, given = std::exchange(whole_, {}),
           result = std::exchange(result_, result_.Outline())]() mutable -> absl::StatusOr<Outcome> {
     const Contribution reduced = std::move(result);
     FANFOLD_RETURN_IF_ERROR(ReduceInto(reduced, std::exchange(given, {}), workshop));
 
     Outcome outcome;
     if (reduced.kind == RoundKind::kStep) {
-      FANFOLD_ASSIGN_OR_RETURN(outcome, Weights(workshop, job).Step(reduced));
+      FANFOLD_ASSIGN_OR_RETURN(outcome, weights.Step(reduced));
     } else {
       for (const Contribution::Item& item : reduced.items) outcome.AddWhole(item.name, item.tensor);
     }

@@ -6,14 +6,19 @@
 #include <map>
 #include <optional>
 
-#include "server/rounds/workshop.h"
+#include "server/rounds/weights.h"
 
 namespace fanfold::server {
+
+using RoundId = std::pair<RoundKind, uint64_t>;  // With its key.
 
 // Not thread-safe.
 class ElasticRound {
  public:
-  // Takes the result's memory, if there is also room for that many contributions.
+  // The most memory that a round of that many contributions holds.
+  static int64_t PeakBytes(const Contribution& first, int contributors);
+
+  // Takes the result's memory, if there is room for the peak.
   static absl::StatusOr<ElasticRound> Open(int rank, const Contribution& first, int contributors,
                                            kernels::BufferPool& pool);
 
@@ -26,9 +31,11 @@ class ElasticRound {
   bool has(int rank) const { return whole_.contains(rank); }
   int count() const { return static_cast<int>(whole_.size()); }
 
+  int64_t held_bytes() const { return result_.byte_count() * (1 + count()); }
+
   // Takes the contributions and the result's memory away with it, and leaves the round able only
   // to check. The function reduces them, takes the step if this is one, and may wait.
-  std::function<absl::StatusOr<Outcome>()> Close(Workshop& workshop, const Key& job);
+  std::function<absl::StatusOr<Outcome>()> Close(Workshop& workshop, const Weights& weights);
 
   Clock::time_point opened = Clock::now();
   std::optional<Clock::time_point> quorate;  // When min_workers were in.

@@ -28,6 +28,10 @@ class Jobs {
   // By namespace and name.
   std::vector<JobReport> Report() const;
 
+  // Runs work that may wait for the store. The server's chores may not, since a request that holds
+  // a name can need one of them to finish.
+  void Post(std::function<void()> work) { workshop_.crew.Post(std::move(work)); }
+
   // Removing the weights waits for the store.
   absl::Status Abort(const Key& job, bool remove_weights);
 

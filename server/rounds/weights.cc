@@ -12,6 +12,7 @@ namespace {
 // These names are in users' checkpoints.
 constexpr std::string_view kStepName = "step";
 constexpr std::string_view kWeightsPrefix = "weights/";
+constexpr std::string_view kOptimizerPrefix = "optimizer/";
 constexpr std::string_view kAdamStepName = "optimizer/adam_step";
 constexpr std::string_view kVelocityPrefix = "optimizer/velocity/";
 constexpr std::string_view kAdamMeanPrefix = "optimizer/adam_m/";
@@ -29,10 +30,14 @@ std::vector<std::string_view> StatePrefixes(const kernels::Node& optimizer) {
   return {kWeightsPrefix};
 }
 
-absl::StatusOr<kernels::Tensor> Zeros(kernels::BufferPool& pool, const kernels::Tensor& like) {
-  FANFOLD_ASSIGN_OR_RETURN(kernels::Tensor zeros, pool.AllocateTensor(like.dtype, like.shape));
+// They stand in for every run of a state that does not exist yet.
+absl::StatusOr<kernels::Buffer> Zeros(kernels::BufferPool& pool, std::span<const ItemRun> runs) {
+  int64_t count = 1;
+  for (const ItemRun& run : runs) count = std::max(count, run.count);
+  FANFOLD_ASSIGN_OR_RETURN(const kernels::Tensor zeros,
+                           pool.AllocateTensor(DType::kInt64, {count}));
   std::memset(zeros.data.get(), 0, zeros.byte_count());
-  return zeros;
+  return zeros.data;
 }
 
 absl::StatusOr<kernels::Tensor> Count(kernels::BufferPool& pool, int64_t value) {
@@ -84,10 +89,10 @@ class Weights::Access {
     return exists ? &found->second.resident.tensor : nullptr;
   }
 
-  // In host memory, or zeros if there is none.
+  // In host memory. It has no data if there is none.
   absl::StatusOr<kernels::Tensor> Read(std::string_view name, const kernels::Tensor& like) const {
     const kernels::Tensor* found = Find(name);
-    if (found == nullptr) return Zeros(parts_.pool, like);
+    if (found == nullptr) return kernels::Tensor{like.dtype, like.shape};
     if (found->dtype != like.dtype || found->shape != like.shape) {
       return absl::FailedPreconditionError(
           base::Cat("the resident ", NamedTensor{KeyOf(name).name, *found}.Describe(),
@@ -136,10 +141,16 @@ class Weights::Access {
     claim.erase = false;
   }
 
-  // Returns whether there was anything.
+  // Returns whether there was anything. Users' other tensors under the job's name stay.
   bool EraseAll() {
     bool any = false;
-    for (auto& [key, claim] : transaction_.claims) any |= claim.erase = claim.resident.version != 0;
+    for (auto& [key, claim] : transaction_.claims) {
+      const std::string_view name = std::string_view(key.name).substr(prefix_.name.size());
+      const bool ours = name == kStepName || name.starts_with(kWeightsPrefix) ||
+                        name.starts_with(kOptimizerPrefix);
+      claim.erase = ours && claim.resident.version != 0;
+      any |= claim.erase;
+    }
     return any;
   }
 
@@ -154,9 +165,14 @@ class Weights::Access {
   bool committed_ = false;
 };
 
-Weights::Weights(Workshop& workshop, const Key& job)
+Weights::Weights(Workshop& workshop, const Key& job, const std::atomic<bool>* over)
     : workshop_(workshop),
-      prefix_{job.name_space, absl::StrReplaceAll(job.name, {{"%", "%25"}, {"/", "%2F"}}) + "/"} {}
+      prefix_{job.name_space, absl::StrReplaceAll(job.name, {{"%", "%25"}, {"/", "%2F"}}) + "/"},
+      over_(over) {}
+
+absl::Status Weights::CheckWanted() const {
+  return over_ != nullptr && *over_ ? absl::AbortedError("it has ended") : absl::OkStatus();
+}
 
 int Weights::TensorsPerWeight(const kernels::Node& optimizer) {
   return static_cast<int>(StatePrefixes(optimizer).size());
@@ -180,6 +196,7 @@ absl::StatusOr<bool> Weights::Init(const Contribution& initial) const {
     names.push_back(base::Cat(kWeightsPrefix, item.name));
   }
   Access access(*this, true, names);
+  FANFOLD_RETURN_IF_ERROR(CheckWanted());
   if (access.Find(kStepName) != nullptr) return false;
   access.EraseAll();
   FANFOLD_ASSIGN_OR_RETURN(kernels::Tensor step, Count(workshop_.parts.pool, 0));
@@ -237,6 +254,7 @@ absl::StatusOr<Outcome> Weights::Step(const Contribution& mean) const {
   FANFOLD_RETURN_IF_ERROR(Check(access, mean));
 
   std::vector<std::vector<Arithmetic::Change>> changes;  // By item.
+  bool fresh = false;
   for (const Contribution::Item& item : mean.items) {
     changes.emplace_back();
     for (std::string_view prefix : prefixes_of(item)) {
@@ -246,14 +264,19 @@ absl::StatusOr<Outcome> Weights::Step(const Contribution& mean) const {
                                pool.AllocateTensor(before.dtype, before.shape));
       changes.back().push_back({before.data, after.data});
       access.Replace(name, after);
+      fresh |= before.data == nullptr;
     }
   }
-  FANFOLD_ASSIGN_OR_RETURN(const kernels::Tensor adam_step,
-                           access.Read(kAdamStepName, {DType::kInt64}));
+  FANFOLD_ASSIGN_OR_RETURN(kernels::Tensor adam_step, access.Read(kAdamStepName, {DType::kInt64}));
   const std::vector<ItemRun> runs = CutIntoRuns(mean.items);
+  kernels::Buffer zeros;
+  if (fresh || (adam && adam_step.data == nullptr)) {
+    FANFOLD_ASSIGN_OR_RETURN(zeros, Zeros(pool, runs));
+  }
+  if (adam_step.data == nullptr) adam_step.data = zeros;
   FANFOLD_RETURN_IF_ERROR(workshop_.Spread(runs.size(), [&](size_t i) {
     const auto at = [&](const kernels::Buffer& whole) {
-      return Bytes{whole}.Part(runs[i].offset, 0).data;
+      return whole == nullptr ? zeros : Bytes{whole}.Part(runs[i].offset, 0).data;
     };
     const kernels::Tensor& gradient = mean.items[runs[i].item].tensor;
     std::vector<Arithmetic::Change> state;
@@ -274,6 +297,7 @@ absl::StatusOr<Outcome> Weights::Step(const Contribution& mean) const {
     access.Replace(kAdamStepName, std::move(step));
   }
   FANFOLD_RETURN_IF_ERROR(access.AddWeightsTo(outcome));
+  FANFOLD_RETURN_IF_ERROR(CheckWanted());
   FANFOLD_RETURN_IF_ERROR(access.Commit());
   return outcome;
 }

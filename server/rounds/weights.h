@@ -14,7 +14,9 @@ namespace fanfold::server {
 // Tensors are replaced and never changed in place, so an outcome or a checkpoint can share them.
 class Weights {
  public:
-  Weights(Workshop& workshop, const Key& job);
+  // Once `*over` is set, Init and Step fail, so that an ended job cannot touch the next one's
+  // weights.
+  Weights(Workshop& workshop, const Key& job, const std::atomic<bool>* over = nullptr);
 
   // The step, and the weights too if asked. FAILED_PRECONDITION if there are none.
   absl::StatusOr<Outcome> Latest(bool with_tensors) const;
@@ -37,10 +39,12 @@ class Weights {
  private:
   class Access;
 
+  absl::Status CheckWanted() const;
   absl::Status Check(const Access& access, const Contribution& mean) const;
 
   Workshop& workshop_;
   const Key prefix_;
+  const std::atomic<bool>* over_;
 };
 
 // Runs of elements of the items, small enough to stay in a core's cache.

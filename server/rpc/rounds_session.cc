@@ -60,7 +60,7 @@ class WorkerSession final : public Session {
   std::shared_ptr<Worker> worker_;  // From the first message on.
 };
 
-// A unary call whose answer may wait, and so is made on a chore thread.
+// A unary call whose answer may wait, and so is made on the jobs' threads.
 template <typename Query, typename Response>
 class JobsSession final : public Session {
  public:
@@ -74,7 +74,7 @@ class JobsSession final : public Session {
     FANFOLD_RETURN_IF_ERROR(wire::ParseFrame(frame, query_, unused));
     absl::MutexLock lock(&mutex_);
     working_ = true;
-    services_.chores.Post([this, self = shared_from_this()] {
+    services_.jobs.Post([this, self = shared_from_this()] {
       Response response;
       const absl::Status status = answer_(query_, services_.jobs, response);
       absl::MutexLock lock(&mutex_);

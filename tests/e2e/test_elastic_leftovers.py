@@ -1,0 +1,75 @@
+"""What timed-out calls, departed workers and earlier rounds leave behind in an elastic job."""
+
+import numpy as np
+
+import fanfold
+from harness.checks import Code, refused
+from harness.rounds import MIB, begin, together
+from harness.server import PATIENCE, wait_until
+
+QUORUM = {"world_size": 3, "min_workers": 2}
+
+
+def test_only_the_jobs_own_tensors_are_replaced_and_removed(client, job_name):
+    client.put(f"{job_name}/embedding", np.ones(3))
+    with refused(Code.NOT_FOUND):
+        client.abort(job_name, remove_weights=True)
+    client.join(job_name, world_size=1, min_workers=1).init(np.ones(2))
+    client.abort(job_name, remove_weights=True)
+    assert client.get(f"{job_name}/embedding").tolist() == [1, 1, 1]
+    with refused(Code.NOT_FOUND):
+        client.get(f"{job_name}/step")
+
+
+def test_a_mistaken_step_that_nobody_waits_for_does_not_block_its_key(client, job_name):
+    jobs = [client.join(job_name, rank=rank, **QUORUM) for rank in (1, 2)]
+    with client.join(job_name, rank=0, timeout=0.5, **QUORUM) as mistaken:
+        jobs[0].init(np.ones(2))
+        with refused(Code.ABORTED):
+            mistaken.step(np.ones(2), key=0, update=fanfold.SGD(lr=100))
+    results = together(jobs, lambda job: job.step(np.ones(2), key=0, update=fanfold.SGD(lr=0.5)))
+    assert [(step, weights.tolist()) for step, weights in results] == [(1, [0.5, 0.5])] * 2
+
+
+def test_an_abandoned_round_gives_way_to_a_new_one(start_server, connect, job_name):
+    client = connect(start_server("--memory-limit=64MiB").tcp)
+    ones = np.ones(14 * MIB // 4, "f4")
+    jobs = [client.join(job_name, rank=rank, **QUORUM) for rank in (1, 2)]
+    with client.join(job_name, rank=0, timeout=1, **QUORUM) as lonely, refused(Code.ABORTED):
+        lonely.all_reduce(ones, key=0)
+    totals = together(jobs, lambda job: job.all_reduce(ones, key=1))
+    assert [total[-1] for total in totals] == [2, 2]
+
+
+def test_older_results_give_way_and_never_reopen(start_server, connect, job_name):
+    client = connect(start_server("--memory-limit=64MiB").tcp)
+    job = client.join(job_name, world_size=1, min_workers=1)
+    ones = np.ones(3 * MIB, "f4")
+    for key in range(6):
+        assert job.all_reduce(ones * key, key=key)[-1] == key
+    assert job.all_reduce(ones, key=5)[-1] == 5
+    with refused(Code.OUT_OF_RANGE):
+        job.all_reduce(ones, key=1)
+
+
+def test_the_first_adam_step_takes_no_more_memory_than_was_checked(start_server, connect, job_name):
+    client = connect(start_server("--memory-limit=64MiB").tcp)
+    job = client.join(job_name, world_size=1, min_workers=1)
+    ones = np.ones(11 * MIB // 4, "f4")
+    job.init(ones)
+    _, weights = job.step(ones, key=0, update=fanfold.Adam(lr=0.25))
+    np.testing.assert_allclose(weights, 0.75, rtol=1e-6)
+
+
+def test_a_newcomer_is_not_given_a_rank_that_is_already_counted(client, job_name):
+    terms = {"world_size": 4, "min_workers": 3}
+    last = client.join(job_name, rank=3, **terms)
+    with client.join(job_name, timeout=0.5, **terms) as gone, refused(Code.ABORTED):
+        gone.all_reduce(np.ones(1), key=0)
+    wait_until(
+        lambda: not next(j for j in client.jobs() if j.name == job_name).workers[0].connected
+    )
+    newcomer = client.join(job_name, **terms)
+    call = begin(newcomer.all_reduce, np.full(1, 10.0), key=0)
+    assert last.all_reduce(np.full(1, 100.0), key=0).tolist() == [111]
+    assert call.result(PATIENCE).tolist() == [111] and newcomer.contributors == [0, 1, 3]
