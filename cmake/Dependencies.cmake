@@ -18,7 +18,12 @@ if(FANFOLD_BUILD_SERVER)
   find_package(prometheus-cpp CONFIG REQUIRED)
   # Optional. -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON leaves it out.
   if(NOT CMAKE_CROSSCOMPILING)
+    # For a project that requires 3.25, CMake 3.25.1 marks nvToolsExt as deprecated, and fails where
+    # the toolkit no longer has that library.
+    set(required_cmake ${CMAKE_MINIMUM_REQUIRED_VERSION})
+    set(CMAKE_MINIMUM_REQUIRED_VERSION 3.24)
     find_package(CUDAToolkit 12)
+    set(CMAKE_MINIMUM_REQUIRED_VERSION ${required_cmake})
   endif()
 endif()
 
