@@ -24,10 +24,10 @@ JobLink::JobLink(Loop& loop, Memory& memory, std::shared_ptr<Owner> owner,
   preface_ = message.SerializeAsString();
 }
 
-void JobLink::Send(std::shared_ptr<Round> round, bool probe) {
+void JobLink::Send(const std::shared_ptr<Round>& round, bool probe) {
   const uint64_t tag = next_tag_++;
   const Part::Way way{server_, servers_, regions(), probe};
-  unsent_.push_back(&parts_.try_emplace(tag, std::move(round), tag, way).first->second);
+  unsent_.push_back(&parts_.try_emplace(tag, round, tag, way).first->second);
   Write();
 }
 

@@ -34,7 +34,7 @@ class JobLink final : public Link {
   bool joined() const { return joined_; }
 
   // Sends this server's part of the round, once joined. Throws Error as Part does.
-  void Send(std::shared_ptr<Round> round, bool probe = false);
+  void Send(const std::shared_ptr<Round>& round, bool probe = false);
 
   // Forgets every part, so that the link never touches a round's memory again.
   void DropParts();
