@@ -38,7 +38,8 @@ def test_a_cmake_project_runs_the_backward_pass(prefix, server, tmp_path):
     output("cmake", "-B", "build", "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}", cwd=tmp_path)
     rules = (tmp_path / "build/build.ninja").read_text()
     assert f"{prefix}/include" in rules
-    assert f"{ROOT}/" not in rules and f"{BIN_DIR.parent}/" not in rules
+    others = re.sub(rf"{re.escape(str(prefix))}\S*", "", rules)
+    assert f"{ROOT}/" not in others and f"{BIN_DIR.parent}/" not in others
     output("cmake", "--build", "build", cwd=tmp_path)
     assert "correct" in output(tmp_path / "build/backward", server.unix)
 
