@@ -14,17 +14,23 @@ fanfold_library(fanfold_compiler
           compiler/structure.cc
   PUBLIC fanfold_ops)
 
-set(simd_sources cpu/simd_folds.cc cpu/simd_moves.cc cpu/simd_steps.cc)
+# These use vectors of at most 256 bits, so a machine with AVX-512 runs their AVX2 build.
+set(narrow_simd_sources cpu/simd_chain.cc cpu/simd_folds.cc cpu/simd_gemv.cc cpu/simd_moves.cc)
+set(simd_sources ${narrow_simd_sources} cpu/simd_steps.cc)
 fanfold_library(fanfold_cpu
-  SOURCES cpu/cpu_device.cc cpu/fused.cc cpu/grid.cc cpu/matmul.cc cpu/run_box.cc cpu/sparse.cc
-          cpu/tile_program.cc cpu/traffic.cc ${simd_sources}
+  SOURCES cpu/chain_writer.cc cpu/cpu_device.cc cpu/fused.cc cpu/grid.cc cpu/layout.cc cpu/matmul.cc
+          cpu/rewrite.cc cpu/run_box.cc cpu/sparse.cc cpu/tile_program.cc cpu/traffic.cc
+          ${simd_sources}
   PUBLIC fanfold_core
   PRIVATE hwy::hwy TBB::tbb)
+set(unbuilt_targets "HWY_SSSE3|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128")
 # The two -fno flags let selects and sqrt vectorize; unlike fast-math they change no value.
 set_source_files_properties(${simd_sources} PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON
   COMPILE_OPTIONS "-O3;-fno-math-errno;-fno-trapping-math;-Wno-unknown-pragmas"
-  COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
+  COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=(${unbuilt_targets})")
+set_source_files_properties(${narrow_simd_sources} PROPERTIES
+  COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=(${unbuilt_targets}|HWY_AVX3)")
 
 function(fanfold_add_gemm name)
   string(TOLOWER fanfold_gemm_${name} target)

@@ -3,9 +3,10 @@
 #include <oneapi/tbb/global_control.h>
 #include <oneapi/tbb/task_arena.h>
 
+#include <algorithm>
 #include <thread>
 
-#include "absl/synchronization/mutex.h"
+#include "absl/container/fixed_array.h"
 #include "base/status.h"
 #include "kernels/cpu/phase.h"
 #include "kernels/cpu/simd.h"
@@ -27,10 +28,17 @@ struct CpuExecutable : Executable {
   cpu::Phases phases;
 };
 
-// A batch in progress. Its tasks are numbered through all phases and launches. A thread takes the
-// next one below `open`; whoever ends a phase's last task opens the next, so no thread ever waits.
+// A share of the open phase's tasks. A thread works through one lane before it helps with others,
+// so that it reads memory in long runs, and meets the data that it left in its cache.
+struct alignas(64) Lane {
+  std::atomic<int64_t> next = 0, end = 0;
+};
+
+// A batch in progress. Its tasks are numbered through all phases and launches. Whoever ends a
+// phase's last task opens the next, so no thread ever waits.
 struct Job {
-  explicit Job(Batch given) : batch(std::move(given)), failed(batch.launches.size()) {}
+  Job(Batch given, int threads)
+      : batch(std::move(given)), failed(batch.launches.size()), lanes(threads) {}
 
   const CpuExecutable& executable() const {
     return static_cast<const CpuExecutable&>(*batch.executable);
@@ -39,10 +47,9 @@ struct Job {
   Batch batch;
   std::vector<std::atomic<bool>> failed;  // By launch.
   size_t next_phase = 0;
-  int64_t first = 0;  // The open phase's first task.
-  std::atomic<int64_t> open = 0;
-  std::atomic<int> helpers = 0;  // Queued or working.
-  alignas(64) std::atomic<int64_t> taken = 0;
+  int64_t first = 0, open = 0;  // The open phase's tasks.
+  absl::FixedArray<Lane, 4> lanes;
+  std::atomic<int> helpers = 0;  // Queued.
   std::atomic<int64_t> ended = 0;
 };
 
@@ -78,10 +85,10 @@ class CpuDevice final : public Device {
   }
 
   void Submit(Batch batch) override {
-    Enqueue([this, job = std::make_shared<Job>(std::move(batch))] { Start(job); });
+    Enqueue([this, job = NewJob(std::move(batch))] { Start(job); });
   }
 
-  void Join(Batch batch) override { Start(std::make_shared<Job>(std::move(batch))); }
+  void Join(Batch batch) override { Start(NewJob(std::move(batch))); }
 
  private:
   static constexpr double kPhaseCost = 1024;
@@ -101,12 +108,17 @@ class CpuDevice final : public Device {
     });
   }
 
-  void Start(const std::shared_ptr<Job>& job) {
-    if (OpenNextPhase(job)) Work(job);
+  std::shared_ptr<Job> NewJob(Batch batch) const {
+    const double cost = batch.executable->cost * static_cast<double>(batch.launches.size());
+    return std::make_shared<Job>(std::move(batch), cost <= kInlineCost ? 1 : threads_);
   }
 
-  // False if there was none, and the batch is done.
-  bool OpenNextPhase(const std::shared_ptr<Job>& job) {
+  void Start(const std::shared_ptr<Job>& job) {
+    if (OpenNextPhase(job, 0)) Work(job, 0);
+  }
+
+  // False if there was none, and the batch is done. Helpers are sent to the lanes after `home`.
+  bool OpenNextPhase(const std::shared_ptr<Job>& job, size_t home) {
     const cpu::Phases& phases = job->executable().phases;
     const auto launches = static_cast<int64_t>(job->batch.launches.size());
     if (job->next_phase == phases.size()) {
@@ -114,31 +126,43 @@ class CpuDevice final : public Device {
       return false;
     }
     const cpu::Phase& phase = *phases[job->next_phase++];
-    job->first = job->open;
-    job->open += phase.tasks * launches;
-    if (phase.cost * launches <= kInlineCost) return true;
-    const int64_t wanted = std::min<int64_t>(threads_, phase.tasks * launches) - 1;
-    for (int64_t i = job->helpers; i < wanted; ++i) AddHelper(job);
+    const int64_t tasks = phase.tasks * launches;
+    const int64_t first = job->first = std::exchange(job->open, job->open + tasks);
+    const int64_t lanes =
+        phase.cost * launches <= kInlineCost ? 1 : std::min<int64_t>(job->lanes.size(), tasks);
+    // No lane is empty, so the phase cannot end before the last is set.
+    for (int64_t i = 0; i < lanes; ++i) {
+      job->lanes[i].next = first + tasks * i / lanes;
+      job->lanes[i].end = first + tasks * (i + 1) / lanes;
+    }
+    for (int64_t i = job->helpers + 1; i < lanes; ++i) AddHelper(job, (home + i) % lanes);
     return true;
   }
 
-  void AddHelper(const std::shared_ptr<Job>& job) {
+  void AddHelper(const std::shared_ptr<Job>& job, size_t home) {
     ++job->helpers;
-    Enqueue([this, job] {
+    Enqueue([this, job, home] {
       --job->helpers;
-      Work(job);
+      Work(job, home);
     });
   }
 
-  void Work(const std::shared_ptr<Job>& job) {
+  void Work(const std::shared_ptr<Job>& job, size_t home) {
     double spent = 0;
-    for (int64_t task = job->taken; task < job->open;) {
-      if (spent > kTurnCost && waiting_ > job->helpers) return AddHelper(job);
-      if (!job->taken.compare_exchange_weak(task, task + 1)) continue;
+    for (size_t passed = 0; passed < job->lanes.size();) {
+      Lane& lane = job->lanes[(home + passed) % job->lanes.size()];
+      int64_t task = lane.next;
+      if (task >= lane.end) {
+        ++passed;
+        continue;
+      }
+      if (spent > kTurnCost && waiting_ > job->helpers) return AddHelper(job, home);
+      if (!lane.next.compare_exchange_weak(task, task + 1)) continue;
       const int64_t end = job->open;
       spent += RunTask(*job, task - job->first);
-      if (++job->ended == end && !OpenNextPhase(job)) return;
-      task = job->taken;
+      if (++job->ended != end) continue;
+      if (!OpenNextPhase(job, home)) return;
+      passed = 0;
     }
   }
 
@@ -171,5 +195,10 @@ class CpuDevice final : public Device {
 std::unique_ptr<Device> MakeCpuDevice(int threads) { return std::make_unique<CpuDevice>(threads); }
 
 std::unique_ptr<Device> MakeInlineCpuDevice() { return std::make_unique<CpuDevice>(); }
+
+int64_t CountCpuTasks(const Executable& executable) {
+  const cpu::Phases& phases = static_cast<const CpuExecutable&>(executable).phases;
+  return phases.empty() ? 0 : (*std::ranges::max_element(phases, {}, &cpu::Phase::cost))->tasks;
+}
 
 }  // namespace fanfold::kernels

@@ -16,6 +16,10 @@ std::unique_ptr<Device> MakeCpuDevice(int threads);
 // thread.
 std::unique_ptr<Device> MakeInlineCpuDevice();
 
+// The tasks that the costliest phase of a CPU device's executable has, and so the most threads that
+// it can use.
+int64_t CountCpuTasks(const Executable& executable);
+
 }  // namespace fanfold::kernels
 
 #endif  // FANFOLD_KERNELS_CPU_CPU_DEVICE_H_

@@ -32,11 +32,12 @@ class JoinPhase final : public Phase {
   JoinPhase(const TileProgram::Reduction& reduction, int slot)
       : slot_(slot),
         size_(reduction.size),
+        pitch_(reduction.pitch),
         splits_(reduction.splits),
         offset_(reduction.scratch_offset),
         element_bytes_(ElementBytes(reduction.dtype)),
         divisor_(reduction.divisor),
-        fold_(ChooseFold(reduction.op, WideDType(reduction.dtype), Contiguous())),
+        fold_(ChooseFold(reduction.op, WideDType(reduction.dtype))),
         round_(ChooseRound(reduction.dtype)) {
     tasks = CeilDiv(size_, kBlock);
     cost = 4 * static_cast<double>(size_ * splits_);
@@ -57,14 +58,14 @@ class JoinPhase final : public Phase {
   // Leaves the result in the first split.
   void Join(std::byte* sums, int64_t splits, int64_t count) const {
     if (splits == 1) return;
-    std::byte* second = sums + splits / 2 * size_ * 8;
+    std::byte* second = sums + splits / 2 * pitch_ * 8;
     Join(sums, splits / 2, count);
     Join(second, splits - splits / 2, count);
-    fold_(second, count, Contiguous(), {}, sums);
+    fold_(second, count, Elementwise(), {}, sums);
   }
 
   const int slot_;
-  const int64_t size_, splits_, offset_, element_bytes_;
+  const int64_t size_, pitch_, splits_, offset_, element_bytes_;
   const double divisor_;
   const FoldFunction fold_;
   const RoundFunction round_;

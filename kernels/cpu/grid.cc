@@ -11,6 +11,7 @@ using Output = FusedKernel::Output;
 
 constexpr int64_t kWantedTasks = 64;
 constexpr int64_t kSmallestBox = 1 << 14;
+constexpr int64_t kCheapBox = 1 << 16;  // Starting one of these costs next to nothing.
 constexpr int64_t kLargestBox = 1 << 18;
 
 // A box's accumulators must fit in L2, and are best in L1.
@@ -18,7 +19,9 @@ constexpr int64_t kMostAccumulators = 1 << 15;
 constexpr int64_t kFewAccumulators = 1 << 12;
 
 // The most float64 additions in a row into one accumulator. Beyond it, sums are pairwise.
-constexpr int64_t kLongestChain = 128;
+constexpr int64_t kMostAdditions = 128;
+
+constexpr int64_t kManyPerTile = 8;  // See EndsInTile.
 
 constexpr double kPartialShare = 0.045;
 
@@ -34,7 +37,8 @@ Tiling PlanTiling(const Shape& extents, int64_t tile_size) {
   const int64_t chunks = std::max<int64_t>(1, (extent * tiling.inner + tile_size / 2) / tile_size);
   tiling.chunk = CeilDiv(extent, chunks);
   const int64_t whole = RoundUp(tiling.chunk, kStrip / std::gcd(kStrip, tiling.inner));
-  if (whole * tiling.inner <= 2 * tile_size) tiling.chunk = std::min(whole, extent);
+  if (tiling.chunk > 1 && whole * tiling.inner <= 2 * tile_size)
+    tiling.chunk = std::min(whole, extent);
   return tiling;
 }
 
@@ -52,21 +56,24 @@ class GridPlanner {
  public:
   GridPlanner(const FusedKernel& kernel, int64_t tile_size)
       : kernel_(kernel), traffic_(static_cast<double>(TrafficBytes(kernel))) {
-    for (const Output& output : kernel.outputs) {
-      if (output.reduces()) reductions_.push_back(&output);
-    }
-    const bool transposes = reductions_.empty() && kernel.extents.back() > 2 * kTransposedTile &&
+    const bool transposes = std::ranges::none_of(kernel.outputs, &Output::reduces) &&
+                            kernel.extents.back() > 2 * kTransposedTile &&
                             std::ranges::any_of(kernel.inputs, [](const Access& input) {
                               return input.strides.back() > 1;
                             });
     grid_ = {PlanTiling(kernel.extents, transposes ? kTransposedTile : tile_size), kernel.extents,
              Shape(kernel.extents.size(), 1)};
     if (transposes) grid_ = Resized(grid_.tiling.cut, grid_.tiling.chunk);
+    for (const Output& output : kernel.outputs) {
+      if (output.reduces() && !EndsInTile(kernel, grid_.tiling, output))
+        reductions_.push_back(&output);
+    }
   }
 
   Grid Plan() && {
     const int64_t total = ElementCount(kernel_.extents);
-    const int64_t volume = std::clamp(CeilDiv(total, kWantedTasks), kSmallestBox, kLargestBox);
+    const int64_t least = std::clamp(CeilDiv(total, 4), kSmallestBox, kCheapBox);
+    const int64_t volume = std::clamp(CeilDiv(total, kWantedTasks), least, kLargestBox);
     const auto accumulators = [&](const Grid& grid) {
       return Sum([&](const Output& o) { return grid.Footprint(o); });
     };
@@ -75,7 +82,7 @@ class GridPlanner {
     for (const Output* output : reductions_) {
       const bool adds = output->ending == Primitive::kSum || output->ending == Primitive::kMean;
       if (adds && kernel_.code[output->value].dtype == DType::kFloat64) {
-        Shrink([&](const Grid& grid) { return Chain(grid, *output); }, kLongestChain, any);
+        Shrink([&](const Grid& grid) { return Additions(grid, *output); }, kMostAdditions, any);
       }
     }
     Shrink([](const Grid& grid) { return ElementCount(grid.box); }, volume + volume / 8,
@@ -85,7 +92,7 @@ class GridPlanner {
            });
     Shrink(accumulators, kFewAccumulators, [&](const Grid& grid) {
       return PartialShare(grid) <= PartialShare(grid_) && RunLength(grid) >= 2048 &&
-             ElementCount(grid.box) >= 4 * kSmallestBox;
+             ElementCount(grid.box) >= kCheapBox;
     });
     grid_.economical = PartialShare(grid_) <= kPartialShare &&
                        grid_.tasks() >= std::min<int64_t>(total / kLargestBox, 4);
@@ -117,17 +124,16 @@ class GridPlanner {
     return length;
   }
 
-  // The additions in a row into one accumulator. A reduced last axis is summed apart, in lanes.
-  int64_t Chain(const Grid& grid, const Output& output) const {
-    const auto [cut, chunk, inner] = grid.tiling;
-    Shape steps = grid.box;
-    const int64_t chunks = CeilDiv(std::exchange(steps[cut], chunk), chunk);
-    steps.back() = 1;
-    const int64_t each_chunk = ProductWhere(false, output.access, steps);
-    if (output.access.strides[cut] != 0) return each_chunk;
-    return StacksTiles(kernel_, grid.tiling, output)
-               ? each_chunk + std::max(chunks, kLongestChain - each_chunk)
-               : each_chunk * chunks;
+  // The additions in a row into one accumulator, to which each tile or stack makes one.
+  int64_t Additions(const Grid& grid, const Output& output) const {
+    const int cut = grid.tiling.cut;
+    Shape tiles = grid.box;
+    std::fill(tiles.begin() + cut, tiles.end(), 1);
+    const int64_t rows = ProductWhere(false, output.access, tiles);
+    if (output.access.strides[cut] != 0) return rows;
+    const int64_t chunks = CeilDiv(grid.box[cut], grid.tiling.chunk);
+    if (!StacksTiles(kernel_, grid.tiling, output)) return rows * chunks;
+    return rows + std::max(chunks, kMostAdditions - rows);
   }
 
   Grid Resized(int axis, int64_t extent) const {
@@ -167,19 +173,10 @@ class GridPlanner {
 
 }  // namespace
 
-Runs Tiling::RunsOf(const Shape& extents, const Shape& strides, int64_t shortest) const {
-  Shape tile(extents.begin() + cut, extents.end());
+Shape Tiling::Extents(const Shape& kernel_extents) const {
+  Shape tile(kernel_extents.begin() + cut, kernel_extents.end());
   tile[0] = chunk;
-  Runs runs{tile.back(), strides.back()};
-  int axis = static_cast<int>(tile.size()) - 2;
-  for (; axis >= 0 && (tile[axis] == 1 || strides[cut + axis] == runs.stride * runs.length); --axis)
-    runs.length *= tile[axis];
-  if (axis < 0) return {0, runs.stride, {0}};
-  if (runs.length < shortest && runs.stride != 0) runs.length = 1;
-  for (int64_t index = 0; index < size(); index += runs.length) {
-    runs.starts.push_back(OffsetOf(index, tile, std::span(strides).subspan(cut)));
-  }
-  return runs;
+  return tile;
 }
 
 int64_t Grid::Splits(const Output& output) const {
@@ -204,14 +201,19 @@ int64_t TrafficBytes(const FusedKernel& kernel) {
   return bytes;
 }
 
-bool StacksTiles(const FusedKernel& kernel, const Tiling& tiling, const Output& output) {
+bool EndsInTile(const FusedKernel& kernel, const Tiling& tiling, const Output& output) {
   const Shape& strides = output.access.strides;
-  const bool keeps_some = std::any_of(strides.begin() + tiling.cut, strides.end(),
-                                      [](int64_t stride) { return stride != 0; });
-  const bool pays =
-      kernel.extents.back() < 64 || kernel.code[output.value].dtype == DType::kFloat64;
-  return strides[tiling.cut] == 0 && keeps_some && pays &&
-         kernel.extents[tiling.cut] >= 4 * tiling.chunk;
+  const int outside = tiling.cut + (tiling.chunk < kernel.extents[tiling.cut] ? 1 : 0);
+  return std::count(strides.begin(), strides.begin() + outside, 0) == 0 &&
+         tiling.size() >=
+             kManyPerTile * (ElementCount(kernel.extents) / OutputSize(kernel, output));
+}
+
+bool StacksTiles(const FusedKernel& kernel, const Tiling& tiling, const Output& output) {
+  const Folding folding = FoldingOf(tiling.Extents(kernel.extents), tiling.Strides(output.access));
+  const int64_t fewest_tiles = folding.length < 8 ? 4 : 32;
+  return !folding.keeps_first_axis && folding.length != 0 &&
+         kernel.extents[tiling.cut] >= fewest_tiles * tiling.chunk;
 }
 
 Grid PlanGrid(const FusedKernel& kernel, int64_t tile_size) {

@@ -12,13 +12,15 @@
 namespace fanfold::kernels::cpu {
 
 // A tile is `chunk` steps along the axis `cut`, with all of each later axis: [N,3] has tiles of
-// [192,3], and [N,1024] has tiles of [512].
+// [384,3], and [N,8192] has tiles of [2048].
 struct Tiling {
   int64_t size() const { return chunk * inner; }
 
-  // Where a tile's elements lie under `strides`. Runs shorter than `shortest` become single
-  // elements.
-  Runs RunsOf(const Shape& extents, const Shape& strides, int64_t shortest) const;
+  // A whole tile's extents, and an access's strides along them.
+  Shape Extents(const Shape& kernel_extents) const;
+  std::span<const int64_t> Strides(const Access& access) const {
+    return std::span(access.strides).subspan(cut);
+  }
 
   int cut = 0;
   int64_t chunk = 1;
@@ -50,6 +52,10 @@ int64_t OutputSize(const FusedKernel& kernel, const FusedKernel::Output& output)
 
 // The bytes of all inputs and outputs.
 int64_t TrafficBytes(const FusedKernel& kernel);
+
+// Whether each tile completes many of a reduction's elements, as in [N,4] to [N,1]. They are then
+// written at once, and a box needs no accumulators.
+bool EndsInTile(const FusedKernel& kernel, const Tiling& tiling, const FusedKernel::Output& output);
 
 // Whether a reduction's tiles are first folded on top of each other, and the result into the
 // accumulators. That turns narrow columns, as in [N,3] to [3], into wide ones.

@@ -12,7 +12,7 @@
 
 #include <limits>
 
-#include "kernels/core/scalar.h"
+#include "kernels/core/primitive.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace fanfold::kernels::cpu::HWY_NAMESPACE {
@@ -46,46 +46,45 @@ HWY_INLINE hn::Vec<D> TotalTanh(D d, hn::Vec<D> x) {
   return hn::IfThenElse(hn::IsNaN(x), x, hn::Tanh(d, x));
 }
 
-// Lanes(d) elements, widened to an accumulator's type.
-template <class D, typename T>
-HWY_INLINE hn::Vec<D> LoadWide(D d, const T* at) {
-  if constexpr (std::is_same_v<T, hn::TFromD<D>>) {
-    return hn::LoadU(d, at);
-  } else if constexpr (std::is_same_v<T, BFloat16>) {
-    const auto bits = hn::LoadU(hn::Rebind<uint16_t, D>(), &at->bits);
-    const auto shifted = hn::ShiftLeft<16>(hn::PromoteTo(hn::Rebind<uint32_t, D>(), bits));
-    return hn::PromoteTo(d, hn::BitCast(hn::Rebind<float, D>(), shifted));
-  } else {
-    return hn::PromoteTo(d, hn::LoadU(hn::Rebind<T, D>(), at));
+// EvaluateBinary on each lane. A comparison gives a mask.
+template <Primitive P, class D>
+HWY_INLINE hn::Vec<D> Evaluate(D d, hn::Vec<D> a, hn::Vec<D> b) {
+  using enum Primitive;
+  if constexpr (P == kAdd) return hn::Add(a, b);
+  if constexpr (P == kSub) return hn::Sub(a, b);
+  if constexpr (P == kMul) return hn::Mul(a, b);
+  if constexpr (P == kDiv) return hn::Div(a, b);
+  if constexpr (P == kLess) return hn::VecFromMask(d, hn::Lt(a, b));
+  if constexpr (P == kLessEqual) return hn::VecFromMask(d, hn::Le(a, b));
+  if constexpr (P == kEqual) return hn::VecFromMask(d, hn::Eq(a, b));
+  if constexpr (P == kNotEqual) return hn::VecFromMask(d, hn::Not(hn::Eq(a, b)));
+  if constexpr ((P == kMaximum || P == kMinimum) && HWY_ARCH_X86 != 0 && HWY_TARGET != HWY_SCALAR &&
+                HWY_TARGET != HWY_EMU128 && hwy::IsFloat<hn::TFromD<D>>()) {
+    // These instructions give b on a tie or a NaN.
+    return hn::IfThenElse(hn::IsNaN(a), a, P == kMaximum ? hn::Max(a, b) : hn::Min(a, b));
+  } else if constexpr (P == kMaximum || P == kMinimum) {
+    auto first = P == kMaximum ? hn::Gt(a, b) : hn::Lt(a, b);
+    if constexpr (hwy::IsFloat<hn::TFromD<D>>()) first = hn::Or(first, hn::IsNaN(a));
+    return hn::IfThenElse(first, a, b);
   }
 }
 
-template <class D, typename T>
-HWY_INLINE void LoadTwoWide(D d, const T* at, hn::Vec<D>& first, hn::Vec<D>& second) {
-  if constexpr (std::is_same_v<T, BFloat16> && hn::MaxLanes(D()) == 4) {
-    // Interleaving with zeros is one instruction, where promoting and shifting are two.
-    // The calls are unqualified because the scalar target does not declare them.
-    const hn::Repartition<uint16_t, hn::Rebind<float, D>> d16;
-    const hn::Rebind<float, D> d32;
-    const auto bits = hn::LoadU(d16, &at->bits);
-    first = hn::PromoteTo(d, hn::BitCast(d32, InterleaveLower(d16, hn::Zero(d16), bits)));
-    second = hn::PromoteTo(d, hn::BitCast(d32, InterleaveUpper(d16, hn::Zero(d16), bits)));
-  } else {
-    first = LoadWide(d, at);
-    second = LoadWide(d, at + hn::Lanes(d));
-  }
-}
+// Adds float64 vectors as x * 1 + sum. That has the bits of x + sum, and leaves the processor's
+// adders free for the conversions, which run on them.
+class Adder {
+ public:
+  using D = hn::CappedTag<double, 4>;
 
-template <typename From, typename To>
-HWY_INLINE void ConvertAll(const From* HWY_RESTRICT in, int64_t count, To* HWY_RESTRICT out) {
-  for (int64_t i = 0; i < count; ++i) {
-    if constexpr (kIsHalf<To>) {
-      out[i].bits = Convert<To>(in[i]).bits;
-    } else {
-      out[i] = Convert<To>(in[i]);
-    }
+  HWY_INLINE Adder() : one_(hn::Set(D(), kOne)) {}
+
+  HWY_INLINE hn::Vec<D> operator()(hn::Vec<D> sum, hn::Vec<D> x) const {
+    return HWY_NATIVE_FMA != 0 ? hn::MulAdd(x, one_, sum) : hn::Add(sum, x);
   }
-}
+
+ private:
+  static inline const volatile double kOne = 1;  // Or the compiler would drop the product.
+  const hn::Vec<D> one_;
+};
 
 }  // namespace fanfold::kernels::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -6,6 +6,7 @@
 
 #include "kernels/core/arithmetic.h"
 #include "kernels/cpu/gemm.h"
+#include "kernels/cpu/gemv.h"
 #include "kernels/cpu/phase.h"
 
 namespace fanfold::kernels::cpu {
@@ -42,12 +43,25 @@ void MakeUnitStride(const T*& data, int64_t& row, int64_t& column, int64_t rows,
   column = 1;
 }
 
+// [B,M,K] by one [K,N] is [B*M,K] by [K,N].
+MatmulKernel FoldBatchIntoRows(MatmulKernel kernel) {
+  Shape& a = kernel.a.strides;
+  Shape& b = kernel.b.strides;
+  while (!kernel.batch.empty() && b.end()[-3] == 0 &&
+         (kernel.m == 1 || a.end()[-3] == kernel.m * a.end()[-2])) {
+    a.erase(kernel.m == 1 ? a.end() - 2 : a.end() - 3);
+    b.erase(b.end() - 3);
+    kernel.m *= kernel.batch.back();
+    kernel.batch.pop_back();
+  }
+  return kernel;
+}
+
 template <typename T>
 class MatmulPhase final : public Phase {
  public:
   MatmulPhase(MatmulKernel kernel, void (*multiply)(const Gemm<T>&))
       : kernel_(std::move(kernel)), multiply_(multiply) {
-    FoldBatchIntoRows();
     const auto [m, n, k] = std::tie(kernel_.m, kernel_.n, kernel_.k);
     const int64_t matrices = ElementCount(kernel_.batch);
     cost = static_cast<double>(matrices) *
@@ -84,19 +98,6 @@ class MatmulPhase final : public Phase {
 
  private:
   static constexpr double kCallCost = 2048;
-
-  // [B,M,K] by one [K,N] is [B*M,K] by [K,N].
-  void FoldBatchIntoRows() {
-    Shape& a = kernel_.a.strides;
-    Shape& b = kernel_.b.strides;
-    while (!kernel_.batch.empty() && b.end()[-3] == 0 &&
-           (kernel_.m == 1 || a.end()[-3] == kernel_.m * a.end()[-2])) {
-      a.erase(kernel_.m == 1 ? a.end() - 2 : a.end() - 3);
-      b.erase(b.end() - 3);
-      kernel_.m *= kernel_.batch.back();
-      kernel_.batch.pop_back();
-    }
-  }
 
   void RunBlock(int64_t block, const Launch& launch) const {
     const auto& [batch, m, n, k, a, b, c] = kernel_;
@@ -142,15 +143,74 @@ class MatmulPhase final : public Phase {
   int64_t blocks_ = 0, blocks_per_task_ = 1;
 };
 
+// Products whose result is one column, in blocks of its elements.
+template <typename T>
+class GemvPhase final : public Phase {
+ public:
+  GemvPhase(MatmulKernel kernel, void (*multiply)(const Gemv<T>&))
+      : kernel_(std::move(kernel)), multiply_(multiply) {
+    const int64_t matrices = ElementCount(kernel_.batch);
+    cost = static_cast<double>(matrices) * kernel_.m * (kernel_.k + 16.0) * sizeof(T) / 4;
+    // Across rows, memory is read in runs as long as a block, which must not be short.
+    const int64_t cheap = std::max<int64_t>(16, kInlineCost / 2 / (kernel_.k + 16));
+    const int64_t long_runs = std::clamp<int64_t>(CeilDiv(kernel_.m, 2), 256, 2048);
+    const int64_t rows = kernel_.a.strides.back() == 1 ? cheap : long_runs;
+    rows_ = RoundUp(CeilDiv(kernel_.m, CeilDiv(kernel_.m, rows)), 16);
+    tasks = matrices * CeilDiv(kernel_.m, rows_);
+  }
+
+  std::optional<Fault> Run(int64_t task, const Launch& launch) const override {
+    const auto& [batch, m, n, k, a, x, y] = kernel_;
+    const int64_t matrix = task / CeilDiv(m, rows_);
+    const int64_t row = task % CeilDiv(m, rows_) * rows_;
+    const auto at = [&, &batch = batch](const Access& operand) {
+      return reinterpret_cast<const T*>(launch.slots[operand.slot]) +
+             OffsetOf(matrix, batch, operand.strides);
+    };
+    multiply_({std::min(rows_, m - row), k, at(a) + row * a.strides.end()[-2], a.strides.end()[-2],
+               a.strides.back(), at(x), reinterpret_cast<T*>(launch.slots[y]) + matrix * m + row});
+    return std::nullopt;
+  }
+
+ private:
+  const MatmulKernel kernel_;
+  void (*const multiply_)(const Gemv<T>&);
+  int64_t rows_ = 0;  // Of a block.
+};
+
+// The same product with one column, if GemvPhase can run it. A row of results lies as a column
+// does.
+std::optional<MatmulKernel> AsMatrixByVector(MatmulKernel kernel) {
+  if (kernel.n != 1) {
+    std::swap(kernel.m, kernel.n);
+    std::swap(kernel.a, kernel.b);
+    for (Shape* strides : {&kernel.a.strides, &kernel.b.strides})
+      std::swap(strides->back(), strides->end()[-2]);
+  }
+  const Shape& a = kernel.a.strides;
+  if (kernel.n != 1 || kernel.b.strides.end()[-2] != 1 || (a.back() != 1 && a.end()[-2] != 1))
+    return std::nullopt;
+  return kernel;
+}
+
+template <typename T>
+std::unique_ptr<Phase> FloatPhase(const MatmulKernel& kernel, void (*gemm)(const Gemm<T>&),
+                                  void (*gemv)(const Gemv<T>&)) {
+  if (std::optional<MatmulKernel> narrow = AsMatrixByVector(kernel))
+    return std::make_unique<GemvPhase<T>>(*std::move(narrow), gemv);
+  return std::make_unique<MatmulPhase<T>>(kernel, gemm);
+}
+
 }  // namespace
 
 void AppendPhases(const MatmulKernel& kernel, Phases& phases) {
+  const MatmulKernel folded = FoldBatchIntoRows(kernel);
   if (kernel.a.dtype == DType::kFloat32) {
-    phases.push_back(std::make_unique<MatmulPhase<float>>(kernel, BestGemm().f32));
+    phases.push_back(FloatPhase(folded, BestGemm().f32, ChooseGemv().f32));
   } else if (kernel.a.dtype == DType::kFloat64) {
-    phases.push_back(std::make_unique<MatmulPhase<double>>(kernel, BestGemm().f64));
+    phases.push_back(FloatPhase(folded, BestGemm().f64, ChooseGemv().f64));
   } else {
-    phases.push_back(std::make_unique<MatmulPhase<int64_t>>(kernel, MultiplyIntegers));
+    phases.push_back(std::make_unique<MatmulPhase<int64_t>>(folded, MultiplyIntegers));
   }
 }
 

@@ -32,12 +32,14 @@ class BoxRunner {
                       access.strides.data(), ElementBytes(access.dtype),
                       Dot(origin_, access.strides)};
     }
+    for (const TileProgram::Load& load : program.loads)
+      operands_[load.operand].offset += load.start;
     // An output that replaces an input is in the cache already, and gains nothing by streaming.
-    for (const TileProgram::Store& store : program.stores) {
-      Operand& output = operands_[store.operand];
-      output.streamed =
-          store.streamed && std::ranges::count(operands_, output.base, &Operand::base) == 1;
-    }
+    stream_ = program.stream != nullptr && std::ranges::all_of(program.stored, [&](int output) {
+                const std::byte* base = operands_[output].base;
+                return reinterpret_cast<uintptr_t>(base) % kLine == 0 &&
+                       std::ranges::count(operands_, base, &Operand::base) == 1;
+              });
   }
 
   std::optional<Fault> Run() {
@@ -45,13 +47,13 @@ class BoxRunner {
       StartSums(program_.reductions[i], sum_strides_[i]);
     static const Runs kRepeated{0, 0, {0}};
     for (const TileProgram::Constant& constant : program_.constants) {
-      constant.fill(reinterpret_cast<const std::byte*>(&constant.element), kRepeated, kStrip,
+      constant.fill(reinterpret_cast<const std::byte*>(&constant.element), 8, kRepeated, kStrip,
                     values_[constant.value]);
     }
     for (const TileProgram::Load& scalar : program_.scalars) GatherTile(scalar, kStrip);
     if (!Compute(program_.invariants, kStrip) || !WalkBox()) return fault_;
     for (const TileProgram::Reduction& reduction : program_.reductions) WriteSums(reduction);
-    if (std::ranges::any_of(operands_, &Operand::streamed)) FinishStreaming();
+    if (stream_) FinishStreaming();
     return std::nullopt;
   }
 
@@ -67,7 +69,6 @@ class BoxRunner {
 
     // What an input's register holds, so that a repeating tile is gathered once.
     int64_t held_offset = -1, held_count = 0;
-    bool streamed = false;
   };
 
   static int64_t Dot(const Shape& a, const Shape& b) {
@@ -83,6 +84,7 @@ class BoxRunner {
   }
 
   void StartSums(const TileProgram::Reduction& reduction, Shape& strides) {
+    if (reduction.points_in_tile != 0) return;
     strides = program_.accesses[reduction.operand].strides;
     int64_t count = 1;
     for (size_t axis = strides.size(); axis-- > 0;) {
@@ -174,9 +176,9 @@ class BoxRunner {
     while (steps > 1) {
       const int64_t half = steps / 2;
       steps -= half;
-      r.unstack(stack + steps * tiling_.inner * 8, half * tiling_.inner, Contiguous(), {}, stack);
+      r.unstack(stack + steps * tiling_.inner * 8, half * tiling_.inner, Elementwise(), {}, stack);
     }
-    r.unstack(stack, tiling_.inner, r.runs, {}, At(r.operand));
+    r.unstack(stack, tiling_.inner, r.folding, {}, At(r.operand));
   }
 
   std::byte* At(int operand) const {
@@ -190,15 +192,25 @@ class BoxRunner {
   }
 
   bool RunTile(int64_t count) {
-    for (const TileProgram::Load& load : program_.loads) LoadTile(load, count);
-    for (const TileProgram::Store& store : program_.stores) {
-      if (!store.direct || operands_[store.operand].streamed) continue;
-      values_[store.value] = count % kStrip == 0 ? At(store.operand) : Register(store.value);
+    if (program_.folds_in_place) {
+      FoldInPlace(count);
+      return true;
     }
-    if (!Compute(program_.computes, count)) return false;
+    // From the offset and not the address, since it changes the order of a chain's sums.
+    if (program_.stream != nullptr)
+      head_ = std::min(count, -operands_[program_.stored[0]].offset & (program_.line_length - 1));
+    for (const TileProgram::Load& load : program_.loads) LoadTile(load, count);
+    for (const TileProgram::Outlet& outlet : program_.outlets)
+      values_[outlet.place] = At(outlet.operand);
+    for (const TileProgram::Store& store : program_.stores) {
+      if (!store.direct || stream_) continue;
+      const bool whole = count % kStrip == 0 && head_ == 0;
+      values_[store.value] = whole ? At(store.operand) : Register(store.value);
+    }
+    if (!Compute(program_.uniforms, kStrip) || !Compute(program_.computes, count)) return false;
     for (const TileProgram::Store& store : program_.stores) {
       std::byte* destination = At(store.operand);
-      if (operands_[store.operand].streamed) {
+      if (stream_) {
         program_.stream(values_[store.value], count * store.element_bytes, destination,
                         PrefetchOf(store.lookahead));
       } else if (destination != values_[store.value]) {
@@ -206,25 +218,62 @@ class BoxRunner {
       }
     }
     for (const TileProgram::Reduction& r : program_.reductions) {
-      Strands strands;
-      if (program_.folds_in_place)
-        strands = {strands_, operands_[0].gap, operands_[r.operand].gap, program_.fold_lookahead};
-      if (r.unstack != nullptr) {
-        r.fold(values_[r.value], count, Contiguous(), strands, workspace_ + r.stack_offset);
-      } else {
-        r.fold(values_[r.value], count, r.runs, strands, At(r.operand));
-      }
+      if (r.fold != nullptr) Fold(r, values_[r.value], count, {}, 0);
     }
     return true;
+  }
+
+  // All strands at once, but at the tensor's end, where there is nothing to read past a tile.
+  void FoldInPlace(int64_t count) {
+    const TileProgram::Load& load = program_.loads[0];
+    const Operand& input = operands_[load.operand];
+    const std::byte* tile = At(load.operand);
+    if (input.offset + (strands_ - 1) * input.gap + count + kFoldSlack <= load.end) {
+      for (const TileProgram::Reduction& r : program_.reductions)
+        Fold(r, tile, count, {strands_, input.gap, 0, program_.fold_lookahead}, 0);
+      return;
+    }
+    for (int64_t strand = 0; strand < strands_; ++strand, tile += input.gap * load.element_bytes) {
+      const std::byte* safe = tile;
+      if (strand + 1 == strands_)
+        safe = static_cast<std::byte*>(
+            std::memcpy(Register(load.value), tile, count * load.element_bytes));
+      for (const TileProgram::Reduction& r : program_.reductions) Fold(r, safe, count, {}, strand);
+    }
+  }
+
+  // `tile` belongs to the strand `first`.
+  void Fold(const TileProgram::Reduction& r, const std::byte* tile, int64_t count, Strands strands,
+            int64_t first) {
+    if (r.unstack != nullptr)
+      return r.fold(tile, count, Elementwise(), strands, workspace_ + r.stack_offset);
+    const Operand& output = operands_[r.operand];
+    const int64_t gap_bytes = output.gap * output.element_bytes;
+    std::byte* destination = At(r.operand) + first * gap_bytes;
+    if (r.points_in_tile == 0) {
+      strands.sum_gap = output.gap;
+      return r.fold(tile, count, r.folding, strands, destination);
+    }
+    const int64_t results = count / r.points_in_tile;
+    std::byte* sums = workspace_ + r.sums_offset;
+    strands.sum_gap = RoundUp(results, kFoldSlack);
+    for (int64_t s = 0; s < strands.count; ++s) {
+      for (int64_t at = 0; at < results * output.element_bytes; at += kLine)
+        __builtin_prefetch(destination + s * gap_bytes + at);
+    }
+    ResetSums(r.op, r.dtype, strands.count * strands.sum_gap, sums);
+    r.fold(tile, count, r.folding, strands, sums);
+    for (int64_t s = 0; s < strands.count; ++s)
+      r.round(sums + s * strands.sum_gap * 8, results, r.divisor, destination + s * gap_bytes);
   }
 
   [[gnu::always_inline]] void LoadTile(const TileProgram::Load& load, int64_t count) {
     using Mode = TileProgram::Load::Mode;
     Operand& input = operands_[load.operand];
     if (load.mode == Mode::kInPlace) {
-      // Steps read whole strips, which at the tensor's end are not all there.
-      const bool inside =
-          input.offset + RoundUp(count, kStrip) <= load.tensor_size || program_.folds_in_place;
+      // Loops read past a tile, and at the tensor's end that is not all there.
+      const int64_t reach = head_ != 0 || load.folded ? count + kStrip : RoundUp(count, kStrip);
+      const bool inside = input.offset + reach <= load.end;
       values_[load.value] = inside ? At(load.operand) : Register(load.value);
       if (inside) return;
     }
@@ -239,7 +288,8 @@ class BoxRunner {
     input.held_offset = input.offset;
     input.held_count = count;
     if (load.mode != Mode::kIota)
-      return load.gather(At(load.operand), load.runs, count, values_[load.value]);
+      return load.gather(At(load.operand), (load.end - input.offset) * load.element_bytes,
+                         load.runs, count, values_[load.value]);
     auto* out = reinterpret_cast<int64_t*>(values_[load.value]);
     const int64_t length = load.runs.length == 0 ? count : load.runs.length;
     for (int64_t run = 0; run * length < count; ++run) {
@@ -248,11 +298,15 @@ class BoxRunner {
     }
   }
 
-  bool Compute(const std::vector<TileProgram::Compute>& computes, int64_t count) {
+  [[gnu::always_inline]] bool Compute(const std::vector<TileProgram::Compute>& computes,
+                                      int64_t count) {
     std::byte* const* values = values_.data();
     for (const TileProgram::Compute& compute : computes) {
-      if (compute.step.function(compute.step, values, compute.uniform ? kStrip : count,
-                                PrefetchOf(compute.lookahead)))
+      if (const Chain& chain = compute.chain; chain.function != nullptr) {
+        chain.function(chain, values, head_, count, stream_);
+        continue;
+      }
+      if (compute.step.function(compute.step, values, count, PrefetchOf(compute.lookahead)))
         continue;
       fault_ = compute.fault;
       return false;
@@ -262,6 +316,7 @@ class BoxRunner {
 
   // To the output, or to this box's split of the partial sums.
   void WriteSums(const TileProgram::Reduction& reduction) {
+    if (reduction.points_in_tile != 0) return;
     const Access& output = program_.accesses[reduction.operand];
     int64_t split = 0;
     int64_t length = 1;  // Of the runs that are contiguous in the output.
@@ -280,7 +335,7 @@ class BoxRunner {
     const bool partial = reduction.splits > 1;
     const int64_t bytes = partial ? 8 : ElementBytes(output.dtype);
     std::byte* base = partial
-                          ? launch_.scratch + reduction.scratch_offset + split * reduction.size * 8
+                          ? launch_.scratch + reduction.scratch_offset + split * reduction.pitch * 8
                           : launch_.slots[output.slot];
     base += Dot(origin_, output.strides) * bytes;
     for (int64_t run = 0, count = ElementCount(runs); run < count; ++run) {
@@ -304,6 +359,8 @@ class BoxRunner {
   absl::InlinedVector<Shape, 2> sum_strides_;
   int64_t strands_ = 1;
   int64_t turns_ = 1;  // The calls to RunTile that cover the strands.
+  bool stream_ = false;
+  int64_t head_ = 0;  // As in Chain::Function.
   Fault fault_{};
 };
 

@@ -8,9 +8,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
-#include <vector>
 
 #include "kernels/core/primitive.h"
+#include "kernels/cpu/layout.h"
 
 namespace fanfold::kernels::cpu {
 
@@ -19,16 +19,17 @@ std::string InstructionSet();
 inline constexpr int64_t kLine = 64;  // The bytes in a cache line.
 
 // Elementwise loops work in whole strips, so they read and write up to the next multiple of this.
-inline constexpr int64_t kStrip = 32;
+inline constexpr int64_t kStrip = 64;
 
 // Memory that a loop asks for as it goes, for a later tile. Requests spread evenly over a tile's
 // loops keep memory busy; in bursts they only stall.
 struct Prefetch {
-  static constexpr int64_t kMostBytes = 128;
+  static constexpr int64_t kMostBytes = 256;
 
   void Next() {
-    __builtin_prefetch(reinterpret_cast<const void*>(address));
-    __builtin_prefetch(reinterpret_cast<const void*>(address + bytes / 2));
+    for (uintptr_t part = 0; part < kMostBytes / kLine; ++part)
+      __builtin_prefetch(
+          reinterpret_cast<const void*>(address + part * (bytes * kLine / kMostBytes)));
     address += bytes;
   }
 
@@ -54,21 +55,10 @@ struct Step {
 // `operand` is the last operand's dtype.
 Step::Function ChooseStep(Primitive op, DType operand, DType result);
 
-// Two primitives in one loop, rounding as they would apart: `outer`, whose operand at `position` is
-// the result of `inner`. The step's operands are inner's, then the others of outer's, all of
-// `dtype`. Null if there is no such loop.
-Step::Function ChoosePairedStep(Primitive inner, Primitive outer, int position, DType dtype);
-
-// Where a tile's elements lie in a tensor: runs of `length` elements, `stride` apart within a run.
-struct Runs {
-  int64_t length = 0;  // 0 if the whole tile is one run.
-  int64_t stride = 0;
-  std::vector<int64_t> starts;
-};
-
-// Copies `count` elements into a tile, and may write up to a strip past them.
-using GatherFunction = void (*)(const std::byte* source, const Runs& runs, int64_t count,
-                                std::byte* tile);
+// Copies `count` elements into a tile, and may write up to a strip past them. It reads no more than
+// `available` bytes from `source` on.
+using GatherFunction = void (*)(const std::byte* source, int64_t available, const Runs& runs,
+                                int64_t count, std::byte* tile);
 GatherFunction ChooseGather(int64_t element_bytes);
 
 // A memcpy that bypasses the caches. Call FinishStreaming before another thread reads the result.
@@ -89,13 +79,15 @@ struct Strands {
   int64_t lookahead = 0;  // From each element to the one to prefetch.
 };
 
-// Folds exactly `count` elements into WideDType accumulators, laid out as `runs` with a stride of 0
-// or 1.
-using FoldFunction = void (*)(const std::byte* tile, int64_t count, const Runs& runs,
+// A fold may read this many elements past its tile, and rewrite as many accumulators unchanged.
+inline constexpr int64_t kFoldSlack = 4;
+
+// Folds `count` elements into WideDType accumulators.
+using FoldFunction = void (*)(const std::byte* tile, int64_t count, const Folding& folding,
                               const Strands& strands, std::byte* sums);
 
-// `dtype` is float32, float64, int32 or int64; for sums and means also bfloat16.
-FoldFunction ChooseFold(Primitive reduction, DType dtype, const Runs& runs);
+// `dtype` is float32, float64, int32 or int64; for sums and means also a 16-bit float.
+FoldFunction ChooseFold(Primitive reduction, DType dtype);
 
 // Sets accumulators to the reduction's identity.
 void ResetSums(Primitive reduction, DType dtype, int64_t count, std::byte* sums);

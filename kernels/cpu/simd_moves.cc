@@ -13,34 +13,79 @@
 #include <hwy/foreach_target.h>  // Before highway.h.
 #include <hwy/highway.h>
 
-#include "kernels/cpu/math-inl.h"
+#include "kernels/cpu/convert-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace fanfold::kernels::cpu::HWY_NAMESPACE {
 
+void Shuffle(const std::byte* source, int64_t available, const Runs& runs, int64_t bytes,
+             std::byte* tile) {
+  const auto* in = reinterpret_cast<const uint8_t*>(source);
+  auto* out = reinterpret_cast<uint8_t*>(tile);
+  uint8_t padded[kLargestShuffled];
+  if (available < runs.span) in = static_cast<uint8_t*>(std::memcpy(padded, in, available));
+  const Runs::Shuffle* shuffle = runs.shuffles.data();
+  for (const uint8_t* end = out + bytes; out < end; ++shuffle) {
+    const uint8_t* window = in + shuffle->window;
+    const int64_t taken = shuffle->bytes;
+#if HWY_TARGET == HWY_SCALAR
+    for (int64_t i = 0; i < taken; ++i) out[i] = window[shuffle->picks[i]];
+#else
+    const hn::Full128<uint8_t> d;
+    hn::StoreU(hn::TableLookupBytes(hn::LoadU(d, window), hn::LoadU(d, shuffle->picks.data())), d,
+               out);
+#endif
+    out += taken;
+  }
+}
+
+// Runs of at least kBytes, in pieces of that size of which the last overlaps the one before.
+template <int64_t kBytes, typename T>
+HWY_INLINE void CopyRuns(const T* in, const int64_t* start, int64_t length, T* out, const T* end) {
+  constexpr int64_t kPiece = kBytes / sizeof(T);
+  for (; out < end; out += length) {
+    const T* run = in + *start++;
+    std::memcpy(out, run, kBytes);
+    for (int64_t i = kPiece; i + kPiece < length; i += kPiece)
+      std::memcpy(out + i, run + i, kBytes);
+    std::memcpy(out + length - kPiece, run + length - kPiece, kBytes);
+  }
+}
+
 template <typename T>
-void Gather(const std::byte* source, const Runs& runs, int64_t count, std::byte* tile) {
+void Gather(const std::byte* source, int64_t available, const Runs& runs, int64_t count,
+            std::byte* tile) {
+  if (!runs.shuffles.empty()) return Shuffle(source, available, runs, count * sizeof(T), tile);
   const auto* HWY_RESTRICT in = reinterpret_cast<const T*>(source);
   auto* HWY_RESTRICT out = reinterpret_cast<T*>(tile);
   const int64_t* start = runs.starts.data();
   const int64_t stride = runs.stride;
   const int64_t length = runs.length == 0 ? count : runs.length;
   const T* const end = out + count;
-  if (length == 1) {
-    for (int64_t i = 0; i < count; ++i) out[i] = in[start[i]];
-  } else if (stride == 0) {
+  if (stride == 0 && (length > 1 || runs.length == 0)) {
     // Each run overshoots into the next, which is written after it.
-    const hn::CappedTag<T, 8> d;
+    const Tag<T> d;
+    const int64_t lanes = hn::Lanes(d);
+    for (; out < end && length <= lanes; out += length)
+      hn::StoreU(hn::Set(d, in[*start++]), d, out);
     for (; out < end; out += length) {
       const auto repeated = hn::Set(d, in[*start++]);
-      for (int64_t i = 0; i < length; i += hn::Lanes(d)) hn::StoreU(repeated, d, out + i);
+      for (int64_t i = 0; i < length; i += 2 * lanes) {
+        hn::StoreU(repeated, d, out + i);
+        hn::StoreU(repeated, d, out + i + lanes);
+      }
     }
-  } else if (stride == 1) {
-    for (; out < end; out += length) std::memcpy(out, in + *start++, length * sizeof(T));
-  } else {
+  } else if (length == 1) {
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < count; ++i) out[i] = in[start[i]];
+  } else if (stride > 1) {
     for (; out < end; out += length, ++start) {
       for (int64_t i = 0; i < length; ++i) out[i] = in[*start + i * stride];
     }
+  } else if (runs.length != 0 && length * sizeof(T) <= 4 * Runs::Shuffle::kWindow) {
+    CopyRuns<Runs::Shuffle::kWindow>(in, start, length, out, end);
+  } else {
+    for (; out < end; out += length) std::memcpy(out, in + *start++, length * sizeof(T));
   }
 }
 
@@ -50,19 +95,8 @@ GatherFunction ChooseGather(int64_t element_bytes) {
   return element_bytes == 4 ? Gather<uint32_t> : Gather<uint64_t>;
 }
 
-// Only whole cache lines are streamed: a partial one would be read from memory after all.
 void Stream(const std::byte* source, int64_t bytes, std::byte* destination, Prefetch prefetch) {
-  const hn::CappedTag<uint32_t, kLine / 4> d;
-  int64_t at = std::min<int64_t>(bytes, -reinterpret_cast<uintptr_t>(destination) % kLine);
-  if (at > 0) std::memcpy(destination, source, at);
-  for (; at + kLine <= bytes; at += kLine) {
-    prefetch.Next();
-    for (size_t i = 0; i < kLine / 4; i += hn::Lanes(d)) {
-      hn::Stream(hn::LoadU(d, reinterpret_cast<const uint32_t*>(source + at) + i), d,
-                 reinterpret_cast<uint32_t*>(destination + at) + i);
-    }
-  }
-  if (at < bytes) std::memcpy(destination + at, source + at, bytes - at);
+  StreamLines(source, bytes, destination, prefetch);
 }
 
 StreamFunction ChooseStream() { return Stream; }

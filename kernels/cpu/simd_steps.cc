@@ -1,5 +1,5 @@
-// The elementwise loops. Simple ones are scalar bodies that the compiler vectorizes for each
-// target.
+// The loops for one primitive each, which run what a chain does not. Simple ones are scalar bodies
+// that the compiler vectorizes for each target.
 
 #include <algorithm>
 
@@ -12,6 +12,7 @@
 #include <hwy/foreach_target.h>  // Before highway.h.
 #include <hwy/highway.h>
 
+#include "kernels/cpu/convert-inl.h"
 #include "kernels/cpu/math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -63,42 +64,6 @@ bool CastStep(const Step& step, std::byte* const* values, int64_t count, Prefetc
   }
 }
 
-// These targets convert float16 in hardware. Highway's fallback on others is wrong for infinity and
-// NaN.
-#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
-template <typename From, typename To>
-HWY_INLINE bool CastFloat16(const Step& step, std::byte* const* values, int64_t count,
-                            Prefetch prefetch) {
-  const hn::ScalableTag<float> wide;
-  const hn::Rebind<hwy::float16_t, decltype(wide)> narrow;
-  Cursor<From> in = OperandOf<From>(step, values, 0);
-  auto* out = reinterpret_cast<To*>(values[step.result]);
-  for (const To* end = out + count; out < end; out += kStrip, in.at += in.advance) {
-    prefetch.Next();
-    for (size_t i = 0; i < kStrip; i += hn::Lanes(wide)) {
-      if constexpr (std::is_same_v<From, float>) {
-        hn::StoreU(hn::DemoteTo(narrow, hn::LoadU(wide, in.at + i)), narrow, out + i);
-      } else {
-        hn::StoreU(hn::PromoteTo(wide, hn::LoadU(narrow, in.at + i)), wide, out + i);
-      }
-    }
-  }
-  return true;
-}
-
-template <>
-bool CastStep<Float16, float>(const Step& step, std::byte* const* values, int64_t count,
-                              Prefetch prefetch) {
-  return CastFloat16<hwy::float16_t, float>(step, values, count, prefetch);
-}
-
-template <>
-bool CastStep<float, Float16>(const Step& step, std::byte* const* values, int64_t count,
-                              Prefetch prefetch) {
-  return CastFloat16<float, hwy::float16_t>(step, values, count, prefetch);
-}
-#endif
-
 template <Primitive P, typename T>
 bool UnaryStep(const Step& step, std::byte* const* values, int64_t count, Prefetch prefetch) {
   return Map<T>(
@@ -142,36 +107,6 @@ bool SelectStep(const Step& step, std::byte* const* values, int64_t count, Prefe
 }
 
 template <Primitive P, typename T>
-bool ComparingSelectStep(const Step& step, std::byte* const* values, int64_t count,
-                         Prefetch prefetch) {
-  return Map<T>(
-      values[step.result], count, prefetch,
-      [](T a, T b, T x, T y) { return EvaluateBinary<P>(a, b) ? x : y; },
-      OperandOf<T>(step, values, 0), OperandOf<T>(step, values, 1), OperandOf<T>(step, values, 2),
-      OperandOf<T>(step, values, 3));
-}
-
-template <Primitive kInner, Primitive kOuter, int kPosition>
-bool PairedStep(const Step& step, std::byte* const* values, int64_t count, Prefetch prefetch) {
-  const auto body = [](float a, float b, float other) {
-    const float inner = EvaluateBinary<kInner>(a, b);
-    return kPosition == 0 ? EvaluateBinary<kOuter>(inner, other)
-                          : EvaluateBinary<kOuter>(other, inner);
-  };
-  return Map<float>(values[step.result], count, prefetch, body, OperandOf<float>(step, values, 0),
-                    OperandOf<float>(step, values, 1), OperandOf<float>(step, values, 2));
-}
-
-// The denominator of a normalization.
-bool SqrtAddStep(const Step& step, std::byte* const* values, int64_t count, Prefetch prefetch) {
-  const auto body = [](float a, float other) {
-    return EvaluateBinary<Primitive::kAdd>(EvaluateUnary<Primitive::kSqrt>(a), other);
-  };
-  return Map<float>(values[step.result], count, prefetch, body, OperandOf<float>(step, values, 0),
-                    OperandOf<float>(step, values, 1));
-}
-
-template <Primitive P, typename T>
 bool MathStep(const Step& step, std::byte* const* values, int64_t count, Prefetch prefetch) {
   const hn::CappedTag<T, kStrip> d;
   Cursor<T> in = OperandOf<T>(step, values, 0);
@@ -190,7 +125,7 @@ bool MathStep(const Step& step, std::byte* const* values, int64_t count, Prefetc
 
 template <typename T, typename Result>
 bool AddNStep(const Step& step, std::byte* const* values, int64_t count, Prefetch prefetch) {
-  const hn::CappedTag<double, kStrip / 4> d;
+  const Tag<double> d;
   const size_t lanes = hn::Lanes(d);
   auto* out = reinterpret_cast<Result*>(values[step.result]);
   for (int64_t strip = 0; strip * kStrip < count; ++strip, out += kStrip) {
@@ -200,10 +135,10 @@ bool AddNStep(const Step& step, std::byte* const* values, int64_t count, Prefetc
       auto s0 = hn::Zero(d), s1 = s0, s2 = s0, s3 = s0;
       for (int k = 0; k < step.arity; ++k) {
         const T* in = OperandOf<T>(step, values, k).at + strip * step.advance[k] + i;
-        s0 = hn::Add(s0, LoadWide(d, in));
-        s1 = hn::Add(s1, LoadWide(d, in + lanes));
-        s2 = hn::Add(s2, LoadWide(d, in + 2 * lanes));
-        s3 = hn::Add(s3, LoadWide(d, in + 3 * lanes));
+        s0 = hn::Add(s0, LoadAs(d, in));
+        s1 = hn::Add(s1, LoadAs(d, in + lanes));
+        s2 = hn::Add(s2, LoadAs(d, in + 2 * lanes));
+        s3 = hn::Add(s3, LoadAs(d, in + 3 * lanes));
       }
       hn::Store(s0, d, sums + i);
       hn::Store(s1, d, sums + i + lanes);
@@ -246,34 +181,6 @@ Step::Function ChooseStep(Primitive op, DType operand, DType result) {
   });
 }
 
-template <Primitive kInner>
-Step::Function ChooseOuter(Primitive outer, int position) {
-  using enum Primitive;
-  if (outer == kAdd) return PairedStep<kInner, kAdd, 0>;
-  if (outer == kMul) return PairedStep<kInner, kMul, 0>;
-  if (outer == kSub)
-    return position == 0 ? PairedStep<kInner, kSub, 0> : PairedStep<kInner, kSub, 1>;
-  if (outer == kDiv && position == 0) return PairedStep<kInner, kDiv, 0>;
-  if (outer == kMaximum && position == 0) return PairedStep<kInner, kMaximum, 0>;
-  return nullptr;
-}
-
-Step::Function ChoosePairedStep(Primitive inner, Primitive outer, int position, DType dtype) {
-  using enum Primitive;
-  if (IsComparison(inner) && outer == kSelect && position == 0 && IsFloat(dtype)) {
-    return VisitBinary<kLess>(inner, [&]<Primitive P>() -> Step::Function {
-      return dtype == DType::kFloat32 ? ComparingSelectStep<P, float>
-                                      : ComparingSelectStep<P, double>;
-    });
-  }
-  if (dtype != DType::kFloat32) return nullptr;
-  if (inner == kSqrt && outer == kAdd) return SqrtAddStep;
-  if (inner == kAdd) return ChooseOuter<kAdd>(outer, position);
-  if (inner == kSub) return ChooseOuter<kSub>(outer, position);
-  if (inner == kMul) return ChooseOuter<kMul>(outer, position);
-  return inner == kDiv ? ChooseOuter<kDiv>(outer, position) : nullptr;
-}
-
 }  // namespace fanfold::kernels::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -281,14 +188,9 @@ HWY_AFTER_NAMESPACE();
 namespace fanfold::kernels::cpu {
 
 HWY_EXPORT(ChooseStep);
-HWY_EXPORT(ChoosePairedStep);
 
 Step::Function ChooseStep(Primitive op, DType operand, DType result) {
   return HWY_DYNAMIC_DISPATCH(ChooseStep)(op, operand, result);
-}
-
-Step::Function ChoosePairedStep(Primitive inner, Primitive outer, int position, DType dtype) {
-  return HWY_DYNAMIC_DISPATCH(ChoosePairedStep)(inner, outer, position, dtype);
 }
 
 }  // namespace fanfold::kernels::cpu

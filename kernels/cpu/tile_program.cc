@@ -5,24 +5,32 @@
 #include <cstring>
 
 #include "kernels/core/scalar.h"
+#include "kernels/cpu/chain_writer.h"
+#include "kernels/cpu/rewrite.h"
 
 namespace fanfold::kernels::cpu {
 namespace {
 
-// Small enough that a tile of each tensor, and those being prefetched, fit in L1, and large enough
-// to pay for a call.
-int64_t TileSize(const FusedKernel& kernel, bool folds_in_place) {
-  if (std::ranges::count(kernel.outputs, DType::kFloat64, [&](const FusedKernel::Output& output) {
-        return kernel.code[output.value].dtype;
-      }) > 0)
-    return 256;
-  if (folds_in_place) return 1024;
-  const Shape dense = DenseStrides(kernel.extents);
-  const auto tensors = std::ranges::count(kernel.inputs, dense, &Access::strides);
-  if (tensors <= 3) return 512;
-  // Memory idles while a long expression is computed, so its tiles must pass quickly.
-  return kernel.code.size() > 2 * tensors ? 128 : 256;
+// Large enough to pay for the calls, and small enough that the registers in use fit in L1. Steps
+// each fill one; chains, on long rows, none.
+int64_t TileSize(const FusedKernel& kernel) {
+  if (OnlyFolds(kernel)) return 1024;
+  std::vector<bool> varies;
+  bool steps = false, wide = false;
+  for (const Instruction& instruction : kernel.code) {
+    const bool loads = IsLeaf(instruction.op) && instruction.op != Primitive::kConstant;
+    varies.push_back(
+        loads ? std::ranges::max(kernel.inputs[instruction.input].strides) > 0
+              : std::ranges::any_of(instruction.operands, [&](int i) { return varies[i]; }));
+    if (!varies.back()) continue;
+    steps = steps || (!loads && !ChainDType(kernel, instruction));
+    wide = wide || ElementBytes(instruction.dtype) == 8;
+  }
+  const int64_t size = steps ? 512 : std::clamp<int64_t>(kernel.extents.back(), 1024, 2048);
+  return wide ? size / 2 : size;
 }
+
+double WidthOf(DType dtype) { return ElementBytes(dtype) == 8 ? 2 : 1; }
 
 double CostOf(const Instruction& instruction) {
   using enum Primitive;
@@ -30,52 +38,39 @@ double CostOf(const Instruction& instruction) {
   if (op == kPow || op == kFloorDiv || op == kFloorMod || !FailureOf(op, instruction.dtype).empty())
     return 64;
   if (op == kExp || op == kLog || op == kTanh) return 2.0 * ElementBytes(instruction.dtype);
-  return op == kConstant ? 0 : std::max<double>(1, instruction.operands.size() / 2.0);
-}
-
-// A sum of bfloat16 widens as it loads, and needs no cast before it.
-void SkipWidening(FusedKernel& kernel) {
-  const auto adds_cast = [](const FusedKernel::Output& output) {
-    return output.value == 1 &&
-           (output.ending == Primitive::kSum || output.ending == Primitive::kMean);
-  };
-  if (kernel.code.size() != 2 || kernel.code[0].dtype != DType::kBFloat16 ||
-      kernel.code[1].op != Primitive::kCast || !IsFloat(kernel.code[1].dtype) ||
-      IsHalf(kernel.code[1].dtype) || !std::ranges::all_of(kernel.outputs, adds_cast)) {
-    return;
-  }
-  kernel.code.pop_back();
-  for (FusedKernel::Output& output : kernel.outputs) output.value = 0;
+  return op == kConstant
+             ? 0
+             : WidthOf(instruction.dtype) * std::max<double>(1, instruction.operands.size() / 2.0);
 }
 
 class TileLowering {
  public:
   explicit TileLowering(FusedKernel kernel) : kernel_(std::move(kernel)) {
     SkipWidening(kernel_);
-    program_.folds_in_place =
-        kernel_.code.size() == 1 && kernel_.code[0].op == Primitive::kLoad &&
-        kernel_.inputs[kernel_.code[0].input].strides == DenseStrides(kernel_.extents) &&
-        std::ranges::all_of(kernel_.outputs, &FusedKernel::Output::reduces);
+    ReduceCopies(kernel_);
+    traffic_ = TrafficBytes(kernel_);
+    starts_ = AddSlices(kernel_);
+    program_.folds_in_place = OnlyFolds(kernel_);
     program_.extents = kernel_.extents;
-    program_.grid = PlanGrid(kernel_, TileSize(kernel_, program_.folds_in_place));
+    program_.grid = PlanGrid(kernel_, TileSize(kernel_));
     program_.accesses = kernel_.inputs;
-    program_.stream = ChooseStream();
+    tile_ = tiling().Extents(kernel_.extents);
   }
 
   TileProgram Lower() && {
-    CountUses();
     for (int value = 0; value < kernel_.code.size(); ++value) AddValue(value);
     for (FusedKernel::Output& output : kernel_.outputs) {
       if (variation_[output.value] != Variation::kElement) output.value = Expand(output.value);
+    }
+    AssignRegisters();
+    for (const FusedKernel::Output& output : kernel_.outputs) {
       program_.accesses.push_back(output.access);
       output.reduces() ? AddReduction(output) : AddStore(output);
-      program_.cost_per_element += 1;
+      program_.cost_per_element += WidthOf(kernel_.code[output.value].dtype);
     }
-    std::erase_if(program_.computes, [&](const TileProgram::Compute& compute) {
-      return uses_[compute.step.result] == 0;
-    });
-    AssignRegisters();
-    PlanTraffic(TrafficBytes(kernel_), program_);
+    ProtectFoldedValues();
+    AddComputes();
+    PlanTraffic(traffic_, program_);
     return std::move(program_);
   }
 
@@ -90,15 +85,33 @@ class TileLowering {
     return std::exchange(program_.workspace_bytes, program_.workspace_bytes + RoundUp(bytes, 64));
   }
 
-  void AddValue(int value) {
+  int NewPlace(int64_t offset) {
+    program_.registers.push_back(offset);
+    return static_cast<int>(program_.registers.size()) - 1;
+  }
+
+  int NewStrip() { return NewPlace(Reserve(8 * kStrip)); }
+
+  int NewOutlet() {
+    program_.outlets.push_back({last_operand(), NewPlace(0)});
+    return program_.outlets.back().place;
+  }
+
+  std::optional<DType> ChainOf(int value) const {
+    return values_[value].varies ? ChainDType(kernel_, kernel_.code[value]) : std::nullopt;
+  }
+
+  void AddValue(int value, Variation variation = Variation::kNothing) {
     const Instruction& instruction = kernel_.code[value];
-    if (instruction.op == Primitive::kConstant) {
-      variation_.push_back(AddConstant(value));
-    } else {
-      variation_.push_back(IsLeaf(instruction.op) ? AddLoad(value)
-                                                  : AddCompute(value, Variation::kNothing));
+    if (IsLeaf(instruction.op))
+      variation = instruction.op == Primitive::kConstant ? AddConstant(value) : AddLoad(value);
+    for (int operand : instruction.operands) {
+      variation = std::max(variation, variation_[operand]);
+      ++values_[operand].uses;
     }
-    if (variation_.back() == Variation::kElement) program_.cost_per_element += CostOf(instruction);
+    variation_.push_back(variation);
+    values_.push_back({variation == Variation::kElement});
+    if (values_.back().varies) program_.cost_per_element += CostOf(instruction);
   }
 
   Variation AddConstant(int value) {
@@ -125,8 +138,10 @@ class TileLowering {
                            instruction.input,
                            value,
                            bytes,
-                           size,
-                           tiling().RunsOf(kernel_.extents, input.strides, 8),
+                           starts_[instruction.input],
+                           starts_[instruction.input] + size,
+                           false,
+                           RunsOf(tile_, tiling().Strides(input), bytes),
                            ChooseGather(bytes)};
     if (load.runs.length == 0 && load.runs.stride <= 1)
       load.mode = load.runs.stride == 0 ? Mode::kUniform : Mode::kInPlace;
@@ -137,76 +152,87 @@ class TileLowering {
     return load.mode == Mode::kUniform ? Variation::kTile : Variation::kElement;
   }
 
-  void CountUses() {
-    uses_.resize(kernel_.code.size());
-    paired_.resize(kernel_.code.size());
-    overtaken_.resize(kernel_.code.size());
-    for (const Instruction& instruction : kernel_.code) {
-      for (int operand : instruction.operands) ++uses_[operand];
-    }
-    for (const FusedKernel::Output& output : kernel_.outputs) ++uses_[output.value];
-  }
-
-  // Takes over the work of an operand that nothing else needs, if one loop can do both. A
-  // comparison is always taken, since packing and unpacking its bytes costs more than comparing
-  // again. The values in between are overtaken: an input that one of them may replace is now read
-  // after it.
-  Step::Function Pair(int value) {
-    Instruction& outer = kernel_.code[value];
-    for (int position = 0; position < outer.operands.size(); ++position) {
-      const int taken = outer.operands[position];
-      const Instruction& inner = kernel_.code[taken];
-      if (IsLeaf(inner.op) || paired_[taken] || variation_[taken] != Variation::kElement ||
-          kernel_.code[inner.operands[0]].dtype != outer.dtype ||
-          (uses_[taken] > 1 && !IsComparison(inner.op)))
-        continue;
-      const Step::Function function = ChoosePairedStep(inner.op, outer.op, position, outer.dtype);
-      if (function == nullptr) continue;
-      outer.operands.erase(outer.operands.begin() + position);
-      outer.operands.insert(outer.operands.begin(), inner.operands.begin(), inner.operands.end());
-      --uses_[taken];
-      paired_[value] = true;
-      std::fill(overtaken_.begin() + taken + 1, overtaken_.begin() + value, true);
-      return function;
-    }
-    return nullptr;
-  }
-
-  Variation AddCompute(int value, Variation variation) {
-    const Instruction& instruction = kernel_.code[value];
-    Step step{Pair(value), static_cast<uint16_t>(value)};
-    if (step.function == nullptr) {
-      step.function = ChooseStep(instruction.op, kernel_.code[instruction.operands.back()].dtype,
-                                 instruction.dtype);
-    }
-    for (int operand : instruction.operands) {
-      step.operands[step.arity] = operand;
-      step.advance[step.arity++] = variation_[operand] == Variation::kElement ? kStrip : 0;
-      variation = std::max(variation, variation_[operand]);
-    }
-    const Fault fault{FailureOf(instruction.op, instruction.dtype), instruction.origin};
-    (variation == Variation::kNothing ? program_.invariants : program_.computes)
-        .push_back({step, variation != Variation::kElement, fault});
-    return variation;
-  }
-
   // A copy of a uniform value that fills the tile.
   int Expand(int value) {
     kernel_.code.push_back({Primitive::kCast, kernel_.code[value].dtype, {value}});
-    uses_.push_back(1);
-    overtaken_.push_back(false);
     const int copy = static_cast<int>(kernel_.code.size()) - 1;
-    variation_.push_back(AddCompute(copy, Variation::kElement));
+    AddValue(copy, Variation::kElement);
     return copy;
   }
 
+  void AddStep(int value, std::vector<TileProgram::Compute>& computes) const {
+    const Instruction& instruction = kernel_.code[value];
+    const DType from = kernel_.code[instruction.operands.back()].dtype;
+    Step step{ChooseStep(instruction.op, from, instruction.dtype), static_cast<uint16_t>(value)};
+    for (int operand : instruction.operands) {
+      step.operands[step.arity] = operand;
+      step.advance[step.arity++] = values_[operand].varies ? kStrip : 0;
+    }
+    computes.push_back({step, {FailureOf(instruction.op, instruction.dtype), instruction.origin}});
+  }
+
+  // Values that vary keep their order, since an output may replace an input after its last use.
+  void AddComputes() {
+    std::vector<int> stretch;
+    const auto end_chain = [&] {
+      if (stretch.empty()) return;
+      program_.computes.push_back(
+          {.chain = WriteChain(kernel_, stretch, values_, [&] { return NewStrip(); })});
+      stretch.clear();
+    };
+    for (int value = 0; value < kernel_.code.size(); ++value) {
+      if (IsLeaf(kernel_.code[value].op)) continue;
+      if (!values_[value].varies) {
+        AddStep(value,
+                variation_[value] == Variation::kTile ? program_.uniforms : program_.invariants);
+        continue;
+      }
+      if (!stretch.empty() && ChainOf(value) != ChainOf(stretch[0])) end_chain();
+      ChainOf(value) ? stretch.push_back(value) : AddStep(value, program_.computes);
+    }
+    end_chain();
+  }
+
   void AddStore(const FusedKernel::Output& output) {
-    const int64_t bytes = ElementBytes(output.access.dtype);
+    program_.stored.push_back(last_operand());
+    if (const std::optional<DType> chain = ChainOf(output.value)) {
+      Link store = StoreLink(*chain, output.access.dtype, NewOutlet());
+      store.extra = 1;
+      return values_[output.value].endings.push_back(store);
+    }
     const bool taken =
         std::ranges::count(program_.stores, output.value, &TileProgram::Store::value) > 0;
-    program_.stores.push_back(
-        {last_operand(), output.value, bytes,
-         !taken && !overtaken_[output.value] && !IsLeaf(kernel_.code[output.value].op)});
+    program_.stores.push_back({last_operand(), output.value, ElementBytes(output.access.dtype),
+                               !taken && !IsLeaf(kernel_.code[output.value].op)});
+  }
+
+  // Whether the value's chain can do the fold, which it then does.
+  bool FoldInChain(const TileProgram::Reduction& reduction) {
+    const bool stacks = reduction.unstack != nullptr;
+    if ((reduction.op != Primitive::kSum && reduction.op != Primitive::kMean) ||
+        ChainOf(reduction.value) != kernel_.code[reduction.value].dtype ||
+        reduction.points_in_tile != 0 || (!stacks && reduction.folding.length != 0)) {
+      return false;
+    }
+    const auto place =
+        static_cast<uint16_t>(stacks ? NewPlace(reduction.stack_offset) : NewOutlet());
+    std::vector<Link>& endings = values_[reduction.value].endings;
+    if (stacks || !reduction.folding.rows) {
+      endings.push_back({Link::Op::kAddToColumns, 0, {place, 8}});
+    } else {
+      endings.push_back({Link::Op::kAddToRow, 0, {place}});
+      endings.push_back({Link::Op::kAddToRow, 0, {static_cast<uint16_t>(NewStrip())}});
+    }
+    return true;
+  }
+
+  // A fold reads past its tile, which a register has room for and a tensor may not.
+  void ProtectFoldedValues() {
+    for (const TileProgram::Reduction& reduction : program_.reductions) {
+      for (TileProgram::Load& load : program_.loads) load.folded |= load.value == reduction.value;
+      for (TileProgram::Store& store : program_.stores)
+        store.direct &= store.value != reduction.value;
+    }
   }
 
   void AddReduction(const FusedKernel::Output& output) {
@@ -215,24 +241,29 @@ class TileLowering {
                                      output.access.dtype};
     reduction.size = OutputSize(kernel_, output);
     reduction.splits = program_.grid.Splits(output);
-    if (output.ending == Primitive::kMean) {
-      const int64_t count = ElementCount(kernel_.extents) / reduction.size;
-      reduction.divisor = static_cast<double>(count);
-    }
-    // Within a tile, a box's accumulators are laid out as the output is.
-    reduction.runs = tiling().RunsOf(kernel_.extents, output.access.strides, 1);
-    reduction.fold = ChooseFold(output.ending, dtype, reduction.runs);
+    reduction.pitch = RoundUp(reduction.size, kFoldSlack);
+    const int64_t points = ElementCount(kernel_.extents) / reduction.size;
+    if (output.ending == Primitive::kMean) reduction.divisor = static_cast<double>(points);
+    reduction.folding = FoldingOf(tile_, tiling().Strides(output.access));
     reduction.round = ChooseRound(reduction.splits > 1 ? WideDType(dtype) : reduction.dtype);
-    reduction.sums_offset = Reserve(8 * program_.grid.Footprint(output));
+    int64_t accumulators = program_.grid.Footprint(output);
+    if (EndsInTile(kernel_, tiling(), output)) {
+      reduction.points_in_tile = points;
+      accumulators = kStrands * RoundUp(tiling().size() / points, kFoldSlack);
+    }
+    reduction.sums_offset = Reserve(8 * (accumulators + kStrip));
     if (StacksTiles(kernel_, tiling(), output)) {
-      reduction.fold = ChooseFold(output.ending, dtype, Contiguous());
-      reduction.unstack = ChooseFold(output.ending, WideDType(dtype), reduction.runs);
-      reduction.stack_offset = Reserve(8 * tiling().size());
+      reduction.unstack = ChooseFold(output.ending, WideDType(dtype));
+      reduction.stack_offset = Reserve(8 * (tiling().size() + kStrip));
+    }
+    if (!FoldInChain(reduction)) {
+      reduction.fold = ChooseFold(output.ending, dtype);
+      ++values_[output.value].uses;
     }
     if (reduction.splits > 1) {
       reduction.scratch_offset = program_.scratch_bytes;
       program_.scratch_bytes =
-          AddBytes(program_.scratch_bytes, RoundUp(8 * reduction.splits * reduction.size, 64));
+          AddBytes(program_.scratch_bytes, RoundUp(8 * reduction.splits * reduction.pitch, 64));
     }
     program_.reductions.push_back(std::move(reduction));
   }
@@ -257,14 +288,12 @@ class TileLowering {
         free[ElementBytes(code[operand].dtype)].push_back(program_.registers[operand]);
       }
       const int64_t bytes = ElementBytes(code[value].dtype);
-      if (shared(value) && uses_[value] == 0) {
-        program_.registers.push_back(0);
-      } else if (shared(value) && !free[bytes].empty()) {
+      if (shared(value) && !free[bytes].empty()) {
         program_.registers.push_back(free[bytes].back());
         free[bytes].pop_back();
       } else {
         const int64_t size = variation_[value] == Variation::kElement
-                                 ? RoundUp(tiling().size(), kStrip) + kStrip
+                                 ? RoundUp(tiling().size(), kStrip) + 2 * kStrip
                                  : kStrip;
         program_.registers.push_back(Reserve(size * bytes));
       }
@@ -272,8 +301,10 @@ class TileLowering {
   }
 
   FusedKernel kernel_;
-  std::vector<int> uses_;
-  std::vector<bool> paired_, overtaken_;  // See Pair.
+  int64_t traffic_ = 0;
+  std::vector<int64_t> starts_;  // By input.
+  Shape tile_;
+  std::vector<ChainedValue> values_;
   std::vector<Variation> variation_;
   TileProgram program_;
 };

@@ -6,13 +6,15 @@
 
 #include <vector>
 
+#include "kernels/cpu/chain.h"
 #include "kernels/cpu/grid.h"
 #include "kernels/cpu/phase.h"
 #include "kernels/cpu/simd.h"
 
 namespace fanfold::kernels::cpu {
 
-// An "operand" indexes `accesses`, and a "value" the kernel's code.
+// An "operand" indexes `accesses`, and a "value" the kernel's code. A "place" is a value's
+// register, or one of the further pointers that chains use.
 struct TileProgram {
   struct Load {
     enum class Mode : uint8_t {
@@ -25,7 +27,9 @@ struct TileProgram {
     Mode mode = Mode::kInPlace;
     int operand = 0, value = 0;
     int64_t element_bytes = 0;
-    int64_t tensor_size = 0;
+    int64_t start = 0;  // In the slot, in elements.
+    int64_t end = 0;    // One past the last element that the kernel reads there.
+    bool folded = false;
     Runs runs;
     GatherFunction gather = nullptr;
   };
@@ -42,18 +46,24 @@ struct TileProgram {
     int64_t distance = 0, bytes = 0;  // No bytes, no prefetch.
   };
 
+  // A step, or a chain if it has a function.
   struct Compute {
     Step step;
-    bool uniform = false;
     Fault fault;
     Lookahead lookahead;
+    Chain chain;
   };
 
+  // A place that follows an output, or its accumulators, from tile to tile.
+  struct Outlet {
+    int operand = 0, place = 0;
+  };
+
+  // Of a value that no chain computes.
   struct Store {
     int operand = 0, value = 0;
     int64_t element_bytes = 0;
     bool direct = false;  // The value's step may write whole strips straight to the tensor.
-    bool streamed = false;
     Lookahead lookahead;
   };
 
@@ -62,34 +72,44 @@ struct TileProgram {
     Primitive op = Primitive::kSum;
     DType dtype = DType::kFloat32;  // The result's.
     double divisor = 1;
-    Runs runs;
-    FoldFunction fold = nullptr;
+    Folding folding;
+    FoldFunction fold = nullptr;  // Null if a chain does it.
     RoundFunction round = nullptr;
     int64_t sums_offset = 0;
+
+    // See EndsInTile. Set, it is the points that each element of the result has.
+    int64_t points_in_tile = 0;
 
     // See StacksTiles. Set, it is `fold` that stacks tiles, and this that folds the stack.
     FoldFunction unstack = nullptr;
     int64_t stack_offset = 0;
 
-    // With several splits, each has `size` partial sums in the scratch, and `round` only copies.
-    int64_t size = 0, splits = 1;
+    // With several splits, each has `size` partial sums in the scratch, `pitch` apart, and `round`
+    // only copies.
+    int64_t size = 0, pitch = 0, splits = 1;
     int64_t scratch_offset = 0;
   };
 
   Shape extents;
   Grid grid;
   std::vector<Access> accesses;    // Inputs, then outputs.
-  std::vector<int64_t> registers;  // By value: an offset in the workspace.
+  std::vector<int64_t> registers;  // By place: an offset in the workspace.
   std::vector<Constant> constants;
   std::vector<Load> scalars;  // Tensors of one element, loaded once.
   std::vector<Load> loads;
   std::vector<Compute> invariants;  // The same for every tile, and so run once.
+  std::vector<Compute> uniforms;    // The same all over a tile, and so run on one strip.
   std::vector<Compute> computes;
+  std::vector<Outlet> outlets;
   std::vector<Store> stores;
   std::vector<Reduction> reductions;
-  StreamFunction stream = nullptr;
+  std::vector<int> stored;  // The operands that are not reductions.
 
-  // The kernel only folds one tensor where it lies, so tiles need no padding and can go in strands.
+  // Set, stores bypass the caches, and chains align their passes to this many elements.
+  StreamFunction stream = nullptr;
+  int64_t line_length = 1;
+
+  // The kernel only folds one tensor where it lies, so its folds can take all strands at once.
   bool folds_in_place = false;
 
   // Tiles are taken from `strands` places in turn, or all at once by folds in place.
@@ -109,12 +129,6 @@ void PlanTraffic(int64_t bytes, TileProgram& program);
 
 // Runs one box of the grid.
 std::optional<Fault> RunBox(const TileProgram& program, int64_t task, const Launch& launch);
-
-// The layout of a tile that is one run.
-inline const Runs& Contiguous() {
-  static const Runs kRuns{0, 1, {0}};
-  return kRuns;
-}
 
 }  // namespace fanfold::kernels::cpu
 

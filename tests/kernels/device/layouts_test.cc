@@ -82,6 +82,23 @@ TEST(Layouts, BothGradientsOfAProduct) {
   }
 }
 
+// Each length of run up to a few vectors, as rows and as columns, read and summed.
+TEST(Layouts, ShortRunsOfEveryLength) {
+  for (const DType dtype : {kF32, kF64, kF16}) {
+    for (const int64_t length : {2, 3, 4, 5, 6, 7, 8, 9, 15, 17, 33}) {
+      const Shape shape = {3, 131, 2, length};
+      const Array x = Noise(dtype, shape, Style::kCoarse, 1);
+      for (const Shape& kept : {Shape{3, 131, 2, 1}, Shape{1, 131, 1, length}, Shape{3, 1, 2, 1}}) {
+        const Array factor = Noise(dtype, kept, Style::kCoarse, 2);
+        Request r = OneOp("mul", {x, factor});
+        VerifyOnEveryTarget(r, {Product(x, factor)});
+        VerifyOnEveryTarget(OneOp("sum_to", {x}, {{"shape", kept}}),
+                            {ReferenceReduce("sum", x, kept)});
+      }
+    }
+  }
+}
+
 // A transposed or broadcast tensor, perhaps times another, stored and reduced in several ways.
 void CheckRandomKernel(int64_t budget) {
   const DType dtype = PickFrom({kF32, kF32, kF32, kF64, kF64, kBF16, kF16, kI8, kI32, kI64});
@@ -130,19 +147,21 @@ TEST(Layouts, WideTransposes) {
   }
 }
 
-// Rows of an odd length start at every position in a cache line.
+// Rows of an odd length start at every position in a cache line. See also Chains.
 TEST(Layouts, AnOutputLargeEnoughToBeStreamed) {
   const Array column = Noise(kF64, {6'201, 1}, Style::kCoarse, 1);
   const Array row = Noise(kF64, {1'001}, Style::kCoarse, 2);
-  VerifyOnEveryTarget(OneOp("mul", {column, row}), {Product(column, row)});
+  const Request r = OneOp("mul", {column, row});
+  Verify(Mismatch(Execute(r, {.misalignment = 0})[0], Product(column, row)), r);
 }
 
 TEST(Layouts, MatricesOfSeveralBlocks) {
   const std::vector<std::tuple<DType, Shape, Shape>> cases = {
-      {kF32, {530, 9}, {9, 1'031}},      {kF32, {37, 531}, {531, 151}},
-      {kF64, {1, 700}, {700, 530}},      {kF64, {3, 201, 270}, {270, 17}},
-      {kF32, {600, 300}, {300, 1}},      {kI32, {520, 260}, {260, 3}},
-      {kBF16, {40, 1, 5, 7}, {30, 7, 3}}};
+      {kF32, {530, 9}, {9, 1'031}},       {kF32, {37, 531}, {531, 151}},
+      {kF64, {1, 700}, {700, 530}},       {kF64, {3, 201, 270}, {270, 17}},
+      {kF32, {600, 300}, {300, 1}},       {kI32, {520, 260}, {260, 3}},
+      {kBF16, {40, 1, 5, 7}, {30, 7, 3}}, {kF32, {3, 1, 131}, {3, 131, 2'101}},
+      {kF32, {2, 1'203, 35}, {2, 35, 1}}};
   for (const auto& [dtype, left, right] : cases) {
     const Array a = Noise(dtype, left, Style::kCoarse, 1);
     const Array b = Noise(dtype, right, Style::kCoarse, 2);

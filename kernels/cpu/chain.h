@@ -1,0 +1,106 @@
+// A chain runs a stretch of float arithmetic over a tile as a hand-fused loop would. It takes eight
+// vectors at a time through all its links, and keeps the running value in those registers, so that
+// reading, computing and writing overlap.
+
+#ifndef FANFOLD_KERNELS_CPU_CHAIN_H_
+#define FANFOLD_KERNELS_CPU_CHAIN_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "fanfold/dtype.h"
+
+namespace fanfold::kernels::cpu {
+
+// `a` is the running value, and `x` what lies at the link's place. A mask has all bits set or none.
+struct Link {
+  enum class Op : uint8_t {
+    // a = x, from the chain's own dtype or the one named.
+    kLoad,
+    kLoadFloat32,
+    kLoadFloat16,
+    kLoadBFloat16,
+    kLoadBool,
+
+    kAddToRow,      // One float64 gains all of a. The next link's x is a strip to work in.
+    kAddToColumns,  // x += a, in float64.
+
+    // x = a, for the tile's elements and no further.
+    kStore,
+    kStoreFloat32,
+    kStoreFloat16,
+    kStoreBFloat16,
+    kStoreBool,
+
+    kNeg,
+    kAbs,
+    kSqrt,
+    kTwice,
+    kSquare,
+
+    // a = op(a, x), or with kReversed op(x, a).
+    kAdd,
+    kMul,
+    kSub,
+    kSubReversed,
+    kDiv,
+    kDivReversed,
+    kMaximum,
+    kMaximumReversed,
+    kMinimum,
+    kMinimumReversed,
+    kLess,
+    kLessReversed,
+    kLessEqual,
+    kLessEqualReversed,
+    kEqual,
+    kNotEqual,
+
+    kKeep,    // a = a ? x : 0
+    kDrop,    // a = a ? 0 : x
+    kSelect,  // a = a ? x : the next link's x
+    kAddN,    // a = the sum, as Primitive::kAddN, of the x of this link and `extra` more.
+  };
+
+  static constexpr uint16_t kNowhere = 0xFFFF;
+
+  struct Place {
+    uint16_t index = kNowhere;
+    uint16_t scale = 0;  // The bytes from one element to the next; 0 for a strip.
+  };
+
+  Op op = Op::kLoad;
+  uint8_t extra = 0;  // For a store, 1 if it may stream.
+  Place place;
+
+  // Choosing an op costs more than most ops, so the commonest two ride along with the others.
+  Place load_before;
+  Place save_after;  // A strip.
+};
+
+struct Chain {
+  struct Prefetched {
+    Link::Place place;
+    int64_t distance = 0;  // In bytes.
+  };
+
+  // The first pass ends after `head` elements, unless that is 0. With `stream`, the stores that may
+  // stream do, and each must be at the start of a cache line after the head. Loads read up to a
+  // strip past the elements, and kAddToColumns adds zeros there.
+  using Function = void (*)(const Chain& chain, std::byte* const* places, int64_t head,
+                            int64_t count, bool stream);
+
+  Function function = nullptr;
+  std::vector<Link> links;
+  bool exact = true;  // If not, it writes only registers, and so may do so in whole strips.
+  std::vector<Prefetched> prefetched;
+};
+
+// `dtype` is float32 or float64. Common sequences of links have loops of their own.
+Chain::Function ChooseChain(DType dtype, std::span<const Link> links);
+
+}  // namespace fanfold::kernels::cpu
+
+#endif  // FANFOLD_KERNELS_CPU_CHAIN_H_
