@@ -8,6 +8,7 @@ import time
 
 import numpy as np
 
+import fanfold
 from harness.rounds import MIB, begin
 from harness.server import PATIENCE, Server, wait_until
 from soak import faults, load
@@ -15,8 +16,10 @@ from soak import faults, load
 SCENARIOS = load.SCENARIOS + faults.SCENARIOS
 
 # How far each level's median may rise from the middle third of a soak to the last. In the first
-# third the plan cache and the buffer pool fill.
+# third the plan cache fills.
 MOST_GROWTH = {"rss_mib": 8, "descriptors": 2, "threads": 1}
+
+MEMORY_LIMIT_MIB = 128
 
 HOLDINGS = ["memory_bytes", "resident_tensors", "shared_regions", "jobs", "workers", "queue_depth"]
 
@@ -46,16 +49,29 @@ def cpu_seconds(server):
     return sum(os.times()[:4]) + server.cpu_seconds()
 
 
+def fill_pool(server):
+    """The pool keeps idle buffers up to the limit, which the waves would approach only slowly."""
+    with fanfold.connect(server.tcp) as client:
+        block = np.ones(MIB // 4, "u1")
+        for handle in [client.put(str(i), block) for i in range(4 * (MEMORY_LIMIT_MIB - 1))]:
+            client.delete(handle)
+
+
 def waves(seconds, cores, seed):
     """Yields the server's levels after each wave, in which every scenario runs at once.
 
     Raises at a wrong answer, or if the server holds anything once the clients have gone.
     """
     with tempfile.TemporaryDirectory(prefix="fanfold-") as folder:
-        flags = ["--device=cpu", "--memory-limit=128MiB", f"--state-dir={folder}/state"]
+        flags = [
+            "--device=cpu",
+            f"--memory-limit={MEMORY_LIMIT_MIB}MiB",
+            f"--state-dir={folder}/state",
+        ]
         server = Server(*flags, listen=["127.0.0.1:0", f"unix:{folder}/socket"])
         try:
             descriptors = levels(server)["descriptors"]
+            fill_pool(server)
             stage = load.Stage(server)
             start, spent = time.monotonic(), cpu_seconds(server)
             for wave in itertools.count():
