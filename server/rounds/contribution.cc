@@ -55,11 +55,8 @@ std::string DescribeOptimizer(const kernels::Node& optimizer) {
   return text;
 }
 
-// A lone tensor has no name.
 std::string DescribeItem(const Contribution& contribution, size_t i) {
-  return i < contribution.items.size()
-             ? contribution.items[i].Describe()
-             : base::Cat("only ", contribution.items.size(), " of the tensors");
+  return i < contribution.items.size() ? contribution.items[i].Describe() : "no such tensor";
 }
 
 }  // namespace

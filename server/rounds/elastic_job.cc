@@ -10,9 +10,14 @@
 namespace fanfold::server {
 namespace {
 
+// After a restart, the first worker back would otherwise close rounds without the rest.
+constexpr std::chrono::seconds kRegathering{2};
+
 class ElasticJob final : public Job {
  public:
-  using Job::Job;
+  ElasticJob(Workshop& workshop, const Application& founder) : Job(workshop, founder) {
+    if (founder.rejoin) regathered_ = Clock::now() + kRegathering;
+  }
 
  private:
   using Code = absl::StatusCode;
@@ -167,7 +172,8 @@ class ElasticJob final : public Job {
         Cancel(call->round);
         return false;
       }
-      Answer(call, agrees);
+      if (kept == nullptr) open->second.last_refusal = std::string(agrees.message());
+      Answer(call, base::Annotate(agrees, base::Cat("key ", call->round.second)));
     } else if (kept != nullptr) {
       Answer(call, kept->outcome != nullptr ? Result(kept->outcome) : NoLongerKept(call->round));
     } else {
@@ -271,10 +277,7 @@ class ElasticJob final : public Job {
     Later(
         [this, whole = std::move(whole)]() -> absl::StatusOr<std::pair<bool, Outcome>> {
           FANFOLD_ASSIGN_OR_RETURN(const bool first, weights_.Init(whole));
-          // Without one, a crash would leave the workers no step to go on from. A failure is
-          // logged.
-          if (first && workshop_.parts.checkpointer != nullptr)
-            workshop_.parts.checkpointer->Save().IgnoreError();
+
           FANFOLD_ASSIGN_OR_RETURN(Outcome outcome, weights_.Latest(false));
           return std::pair(first, std::move(outcome));
         },
@@ -336,8 +339,9 @@ class ElasticJob final : public Job {
     if (round.closed || round.count() < terms_.min_workers) return;
     if (!round.quorate) round.quorate = now;
     const size_t stragglers = Missing(round, true).size();
-    const Clock::time_point due = *round.quorate + terms_.straggler_wait;
-    if (stragglers > 0 && now < due) return workshop_.alarm.Set(due);
+    Clock::time_point due = *round.quorate + terms_.straggler_wait;
+    if (stragglers == 0) due = std::min(due, regathered_);
+    if (round.count() < terms_.world_size && now < due) return workshop_.alarm.Set(due);
     metrics().CountStragglerWait(now - round.opened, stragglers);
     for (const CallPtr& call : CallsIn(id)) Discard(*call);
     Later(round.Close(workshop_, weights_),
@@ -367,7 +371,8 @@ class ElasticJob final : public Job {
         const ElasticRound& round = rounds_.at(call->round);
         absl::StrAppend(&message, " at key ", call->round.second, " with ", round.count(),
                         " in and min_workers ", terms_.min_workers, ", waiting for ",
-                        NameRanks(Missing(round, round.quorate.has_value())));
+                        NameRanks(Missing(round, round.quorate.has_value())),
+                        round.last_refusal.empty() ? "" : "; " + round.last_refusal);
       }
       Answer(call, absl::AbortedError(message));
     }
@@ -389,6 +394,7 @@ class ElasticJob final : public Job {
   std::map<CallId, CallPtr> calls_;
   std::map<RoundId, ElasticRound> rounds_;  // Open, or closed and being reduced.
   KeptResults kept_;
+  Clock::time_point regathered_;
   const Weights weights_{workshop_, key_, &over_};
   std::deque<std::function<void()>> later_;  // The first has been posted.
 };

@@ -122,10 +122,10 @@ void Job::Lose(Seat seat, const std::string& how) {
   if (!over_ && Seated(seat)) OnLost(seat.rank, how);
 }
 
-bool Job::Abort() {
+bool Job::Abort(absl::StatusCode code, std::string_view why) {
   const Turn turn(*this);
   if (over_) return false;
-  Stop(Failure(absl::StatusCode::kAborted, "it was aborted on request"));
+  Stop(Failure(code, why));
   return true;
 }
 

@@ -116,7 +116,7 @@ class Job : public std::enable_shared_from_this<Job> {
   void Lose(Seat seat, const std::string& how);
 
   // Returns whether it was still on.
-  bool Abort();
+  bool Abort(absl::StatusCode code, std::string_view why);
 
   // Meets the deadlines that have passed, and sets the alarm for the next.
   void Tick(Clock::time_point now);

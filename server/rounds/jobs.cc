@@ -1,5 +1,7 @@
 #include "server/rounds/jobs.h"
 
+#include <spdlog/spdlog.h>
+
 #include "base/status.h"
 #include "server/rounds/weights.h"
 
@@ -110,7 +112,8 @@ absl::Status Jobs::Abort(const Key& job, bool remove_weights) {
     absl::MutexLock lock(&mutex_);
     if (const auto entry = jobs_.find(job); entry != jobs_.end()) found = entry->second;
   }
-  const bool aborted = found != nullptr && found->Abort();
+  const bool aborted =
+      found != nullptr && found->Abort(absl::StatusCode::kAborted, "it was aborted on request");
   const bool removed = remove_weights && Weights(workshop_, job).Remove();
   if (aborted || removed) return absl::OkStatus();
   return absl::NotFoundError(
@@ -120,7 +123,20 @@ absl::Status Jobs::Abort(const Key& job, bool remove_weights) {
 
 void Jobs::Drain() {
   workshop_.draining = true;
+  for (const JobReport& job : Report()) {
+    if (job.open_rounds.empty() || job.open_rounds[0].missing.empty()) continue;
+    spdlog::info("waiting, up to --drain-timeout, for {} of job {}",
+                 NameRanks(job.open_rounds[0].missing), base::Quote(job.job.name));
+  }
   workshop_.alarm.Set(Clock::now());
+}
+
+bool Jobs::EndDrain() {
+  bool any = false;
+  for (const std::shared_ptr<Job>& job : All())
+    any |= job->Abort(absl::StatusCode::kUnavailable,
+                      "the server is stopping, and --drain-timeout has passed");
+  return any;
 }
 
 void Jobs::Tick(Clock::time_point now) {

@@ -38,6 +38,9 @@ class Jobs {
   // From now on no job or round opens, and each job ends with its last open round.
   void Drain();
 
+  // Ends the jobs that are still on, and returns whether there were any.
+  bool EndDrain();
+
   // What the timer and the crew do, for a caller that asked for no threads.
   void Tick(Clock::time_point now);
   bool RunOne() { return workshop_.crew.RunOne(); }

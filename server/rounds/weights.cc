@@ -107,7 +107,8 @@ class Weights::Access {
 
   absl::StatusOr<uint64_t> Step() const {
     if (Find(kStepName) == nullptr)
-      return absl::FailedPreconditionError("it has no weights; init sets them");
+      return absl::FailedPreconditionError(
+          "it has no weights; init sets them, and only --state-dir keeps them over a restart");
     FANFOLD_ASSIGN_OR_RETURN(const kernels::Tensor step, Read(kStepName, {DType::kInt64}));
     return step.elements<uint64_t>()[0];
   }
@@ -204,6 +205,7 @@ absl::StatusOr<bool> Weights::Init(const Contribution& initial) const {
   for (size_t i = 0; i < initial.items.size(); ++i)
     access.Replace(names[i + 1], initial.items[i].tensor);
   FANFOLD_RETURN_IF_ERROR(access.Commit());
+  Persist();
   return true;
 }
 
@@ -220,7 +222,9 @@ absl::Status Weights::Check(const Access& access, const Contribution& mean) cons
     unmatched[name] = {name, *access.Find(base::Cat(kWeightsPrefix, name))};
   for (const Contribution::Item& item : mean.items) {
     const auto weight = unmatched.extract(item.name);
-    if (!weight) return base::Invalid(item.Describe(), " is not among the weights");
+    if (!weight)
+      return base::Invalid(item.Describe(), item.name.empty() ? ", which has no name," : "",
+                           " is not among the weights");
     const kernels::Tensor& tensor = weight.mapped().tensor;
     if (tensor.dtype != item.tensor.dtype || tensor.shape != item.tensor.shape)
       return base::Invalid(item.Describe(), " does not match the weight ",
@@ -304,7 +308,14 @@ absl::StatusOr<Outcome> Weights::Step(const Contribution& mean) const {
 
 bool Weights::Remove() const {
   Access access(*this, true);
-  return access.EraseAll() && access.Commit().ok();
+  if (!access.EraseAll() || !access.Commit().ok()) return false;
+  Persist();
+  return true;
+}
+
+// A failure is logged, and the next checkpoint tries again.
+void Weights::Persist() const {
+  if (workshop_.parts.checkpointer != nullptr) workshop_.parts.checkpointer->Save().IgnoreError();
 }
 
 std::vector<ItemRun> CutIntoRuns(std::span<const Contribution::Item> items) {

@@ -39,6 +39,10 @@ class Weights {
  private:
   class Access;
 
+  // After Init and Remove, so that a crash neither leaves the workers no step to go on from, nor
+  // brings an old run back.
+  void Persist() const;
+
   absl::Status CheckWanted() const;
   absl::Status Check(const Access& access, const Contribution& mean) const;
 

@@ -103,9 +103,11 @@ class GrpcServer final : public RpcServer {
     services_.scheduler.StopDelaying();
     services_.jobs.Drain();
     // The sockets stay open meanwhile, so that health checks see NOT_SERVING.
-    const absl::Time deadline = absl::Now() + timeout;
+    absl::Time deadline = absl::Now() + timeout;
     while (absl::Now() < deadline && std::ranges::any_of(pollers_, &Poller::rpcs))
       absl::SleepFor(absl::Milliseconds(1));
+    // Their workers get a moment to hear why.
+    if (services_.jobs.EndDrain()) deadline = absl::Now() + absl::Milliseconds(200);
     // Last replies may still be in the transport.
     server_->Shutdown(absl::ToChronoTime(std::min(deadline, absl::Now() + absl::Seconds(1))));
     for (Poller& poller : pollers_) poller.Join();

@@ -10,6 +10,13 @@ from harness.server import PATIENCE, wait_until
 QUORUM = {"world_size": 3, "min_workers": 2}
 
 
+def wait_for_an_arrival(client, name):
+    def arrivals():
+        return [r.arrived for job in client.jobs() if job.name == name for r in job.open_rounds]
+
+    wait_until(lambda: any(arrivals()))
+
+
 def test_only_the_jobs_own_tensors_are_replaced_and_removed(client, job_name):
     client.put(f"{job_name}/embedding", np.ones(3))
     with refused(Code.NOT_FOUND):
@@ -73,3 +80,37 @@ def test_a_newcomer_is_not_given_a_rank_that_is_already_counted(client, job_name
     call = begin(newcomer.all_reduce, np.full(1, 10.0), key=0)
     assert last.all_reduce(np.full(1, 100.0), key=0).tolist() == [111]
     assert call.result(PATIENCE).tolist() == [111] and newcomer.contributors == [0, 1, 3]
+
+
+def test_a_timeout_tells_of_the_contribution_that_disagreed(client, job_name):
+    first = client.join(job_name, rank=0, timeout=2, **QUORUM)
+    second = client.join(job_name, rank=1, **QUORUM)
+    call = first.all_reduce(np.ones(3), key=5, wait=False)
+    wait_for_an_arrival(client, job_name)
+    with refused(Code.INVALID_ARGUMENT, "key 5"):
+        second.all_reduce(np.ones(2), key=5)
+    with refused(Code.ABORTED, "rank 1 gave float64[2]"):
+        call.result()
+
+
+def test_removed_weights_stay_removed_after_a_crash(start_server, connect, tmp_path):
+    server = start_server(f"--state-dir={tmp_path}")
+    client = connect(server.tcp)
+    client.join("job", world_size=1, min_workers=1).init(np.ones(2))
+    client.abort("job", remove_weights=True)
+    server.kill()
+    assert connect(start_server(f"--state-dir={tmp_path}").tcp).list() == []
+
+
+def test_the_first_worker_back_after_a_restart_waits_for_the_rest(
+    start_server, new_unix_target, connect
+):
+    listen = [new_unix_target()]
+    server = start_server(listen=listen)
+    terms = {"world_size": 2, "min_workers": 1, "straggler_wait": 30}
+    first = connect(server.unix).join("job", rank=0, **terms)
+    server.kill()
+    call = begin(first.all_reduce, np.ones(1), key=0)
+    server = start_server(listen=listen)
+    wait_for_an_arrival(connect(server.unix), "job")
+    assert call.result(PATIENCE).tolist() == [1]  # The other never comes, and is given up.

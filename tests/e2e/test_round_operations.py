@@ -157,3 +157,4 @@ def test_a_round_that_never_ends_delays_the_exit_only_by_the_drain_timeout(
     wait_for_arrivals(server.tcp, job_name, [0])
     assert server.stop() == 0
     assert future.exception(PATIENCE).code == Code.UNAVAILABLE
+    assert "--drain-timeout has passed" in future.exception().message

@@ -28,7 +28,7 @@ def to_deadline(timeout: float | None) -> float:
     except TypeError:
         valid = False
     if not valid:
-        raise invalid(f"timeout must be a number of seconds, not negative; got {timeout!r}")
+        raise invalid(f"timeout must be a number of seconds, 0 or more; got {timeout!r}")
     return time.monotonic() + float(timeout) if timeout < 1e9 else math.inf
 
 

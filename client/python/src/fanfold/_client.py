@@ -24,7 +24,7 @@ from fanfold._arrays import (
 from fanfold._binding import Binder, Outputs, Versions
 from fanfold._call import Call, CallFuture, Outcome, to_deadline
 from fanfold._channel import parse_targets
-from fanfold._credentials import Credentials, File
+from fanfold._credentials import Credentials, File, credentials_from_environment
 from fanfold._errors import Error, invalid
 from fanfold._operands import Handle, Resident, check_text, to_operand
 from fanfold._program import Program
@@ -68,11 +68,16 @@ def connect(
     `token` goes with every call. Any `tls_` setting turns TLS on, except for unix: targets. Three
     are PEM files: the authority that signed the server's certificate, and this client's own
     certificate and key. `tls_server_name` is the name to expect, if it is not the target's host.
+    With no target and none of these, they come from FANFOLD_TOKEN_FILE and FANFOLD_TLS_*.
     """
     binder = Binder(namespace)
     if timeout is None or to_deadline(timeout) == math.inf:
         raise invalid(f"the timeout for connecting must be finite, not {timeout!r}")
-    credentials = Credentials(token, tls_ca, tls_cert, tls_key, tls_server_name)
+    given = (token, tls_ca, tls_cert, tls_key, tls_server_name)
+    if target is None and all(setting is None for setting in given):
+        credentials = credentials_from_environment()
+    else:
+        credentials = Credentials(*given)
     router = Router(parse_targets(target), credentials, timeout)
     router.session(first=False)
     return Client(router, binder)

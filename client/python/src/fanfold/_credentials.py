@@ -14,12 +14,12 @@ from fanfold._operands import check_text
 
 File = str | os.PathLike[str]
 
-_VARIABLES = {
-    "tls_ca": "FANFOLD_TLS_CA",
-    "tls_cert": "FANFOLD_TLS_CLIENT_CERT",
-    "tls_key": "FANFOLD_TLS_CLIENT_KEY",
-    "tls_server_name": "FANFOLD_TLS_SERVER_NAME",
-}
+_TLS_VARIABLES = (
+    "FANFOLD_TLS_CA",
+    "FANFOLD_TLS_CLIENT_CERT",
+    "FANFOLD_TLS_CLIENT_KEY",
+    "FANFOLD_TLS_SERVER_NAME",
+)
 
 
 class Credentials:
@@ -48,16 +48,15 @@ class Credentials:
             self.tls = grpc.ssl_channel_credentials(roots, *identity)
 
 
-def settings_from_environment() -> dict[str, Any]:
-    """The keyword arguments of `connect` that the command-line tools' variables stand for."""
-    settings = {name: os.environ.get(variable) or None for name, variable in _VARIABLES.items()}
-    settings["namespace"] = os.environ.get("FANFOLD_NAMESPACE", "")
+def credentials_from_environment() -> Credentials:
+    """From the variables that the command-line tools read."""
+    token = None
     if path := os.environ.get("FANFOLD_TOKEN_FILE"):
         lines = _read("FANFOLD_TOKEN_FILE", path).decode(errors="replace").splitlines()
-        settings["token"] = next((line for line in lines if line.strip()), None)
-        if settings["token"] is None:
+        token = next((line for line in lines if line.strip()), None)
+        if token is None:
             raise invalid(f"FANFOLD_TOKEN_FILE: {path} holds no token")
-    return settings
+    return Credentials(token, *(os.environ.get(variable) or None for variable in _TLS_VARIABLES))
 
 
 def _clean(token: object) -> str:

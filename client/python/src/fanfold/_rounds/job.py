@@ -60,7 +60,7 @@ def join(
         request.straggler_wait_micros = round(min(seconds, 1e9) * 1e6)
     if rank is None and not request.min_workers:
         raise invalid(
-            "a strict job needs rank=; with min_workers= the job is elastic, and does not"
+            "a strict job needs rank=; give that, or min_workers= of 1 or more for an elastic job"
         )
     if timeout is None or to_deadline(timeout) == math.inf:
         timeout = math.inf

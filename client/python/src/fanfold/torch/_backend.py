@@ -10,11 +10,9 @@ import torch
 import torch.distributed as dist
 
 from fanfold._arrays import DTYPES
-from fanfold._client import connect
-from fanfold._credentials import settings_from_environment
 from fanfold._errors import Error
 from fanfold.torch._futures import to_torch_future
-from fanfold.torch._rendezvous import join_through
+from fanfold.torch._rendezvous import connect_from_environment, join_through
 
 _NAME = "fanfold"
 
@@ -128,7 +126,7 @@ class _ProcessGroup(dist.ProcessGroup):
     def __init__(self, store: Any, rank: int, size: int, timeout: datetime.timedelta) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
         self._name = self._description = ""
-        client = self._client = connect(**settings_from_environment())
+        client = self._client = connect_from_environment()
         seconds = timeout.total_seconds()
         self._job = join_through(
             store,

@@ -6,11 +6,10 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import GradBucket
 
-from fanfold._client import Client, connect
-from fanfold._credentials import settings_from_environment
+from fanfold._client import Client
 from fanfold._errors import invalid
 from fanfold.torch._futures import to_torch_future
-from fanfold.torch._rendezvous import fresh_name
+from fanfold.torch._rendezvous import connect_from_environment, fresh_name
 
 
 class HookState:
@@ -33,7 +32,7 @@ class HookState:
     ) -> None:
         if dtype not in (None, torch.bfloat16, torch.float16, torch.float32, torch.float64):
             raise invalid(f"dtype= takes a float dtype such as torch.bfloat16, not {dtype!r}")
-        client = client or connect(**settings_from_environment())
+        client = client or connect_from_environment()
         group: Any = process_group or dist.group.WORLD
         names = [fresh_name()]
         dist.broadcast_object_list(names, src=dist.get_global_rank(group, 0), group=group)

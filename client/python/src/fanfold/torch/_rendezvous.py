@@ -1,4 +1,4 @@
-"""Agreeing on a fresh job name through torch's store.
+"""Finding the server, and agreeing on a fresh job name through torch's store.
 
 The store can outlive an attempt, with whatever a dying rank left in it, and the attempts of two
 hosts are not numbered alike. So no rank reads a fixed key: each draws a ticket, which is never
@@ -6,6 +6,7 @@ drawn again, and only a rank 0 that is alive answers it.
 """
 
 import datetime
+import os
 import secrets
 import time
 from collections.abc import Callable
@@ -13,10 +14,15 @@ from typing import Any
 
 import grpc
 
+from fanfold._client import Client, connect
 from fanfold._errors import Error
 from fanfold._rounds.job import Job
 
 _POLL_SECONDS = 0.01
+
+
+def connect_from_environment() -> Client:
+    return connect(namespace=os.environ.get("FANFOLD_NAMESPACE", ""))
 
 
 def fresh_name() -> str:
