@@ -10,6 +10,11 @@
 namespace fanfold::kernels::cpu {
 namespace {
 
+constexpr double kJoinCost = 16;  // For a partial sum, which may come from another core's cache.
+
+// Many partial sums are first joined in groups of neighbours, by the thread that wrote them.
+constexpr int64_t kJoinGroup = 16;
+
 class BoxPhase final : public Phase {
  public:
   explicit BoxPhase(TileProgram program) : program_(std::move(program)) {
@@ -26,29 +31,33 @@ class BoxPhase final : public Phase {
   const TileProgram program_;
 };
 
-// Joins the splits of one reduction pairwise, a block of its elements at a time.
+// Joins the splits of one reduction pairwise, a block of its elements at a time. It takes every
+// `stride`th split, in groups of `group`. With one group it is the last, and writes the result.
 class JoinPhase final : public Phase {
  public:
-  JoinPhase(const TileProgram::Reduction& reduction, int slot)
+  JoinPhase(const TileProgram::Reduction& reduction, int slot, int64_t stride, int64_t group)
       : slot_(slot),
         size_(reduction.size),
-        pitch_(reduction.pitch),
-        splits_(reduction.splits),
+        pitch_(reduction.pitch * stride),
+        splits_(CeilDiv(reduction.splits, stride)),
+        group_(group),
         offset_(reduction.scratch_offset),
         element_bytes_(ElementBytes(reduction.dtype)),
         divisor_(reduction.divisor),
         fold_(ChooseFold(reduction.op, WideDType(reduction.dtype))),
         round_(ChooseRound(reduction.dtype)) {
-    tasks = CeilDiv(size_, kBlock);
-    cost = 4 * static_cast<double>(size_ * splits_);
+    tasks = CeilDiv(size_, kBlock) * CeilDiv(splits_, group_);
+    cost = kJoinCost * static_cast<double>(size_ * splits_);
   }
 
   std::optional<Fault> Run(int64_t task, const Launch& launch) const override {
-    const int64_t first = task * kBlock;
+    const int64_t first = task % CeilDiv(size_, kBlock) * kBlock;
+    const int64_t split = task / CeilDiv(size_, kBlock) * group_;
     const int64_t count = std::min(kBlock, size_ - first);
-    std::byte* sums = launch.scratch + offset_ + first * 8;
-    Join(sums, splits_, count);
-    round_(sums, count, divisor_, launch.slots[slot_] + first * element_bytes_);
+    std::byte* sums = launch.scratch + offset_ + (split * pitch_ + first) * 8;
+    Join(sums, std::min(group_, splits_ - split), count);
+    if (splits_ <= group_)
+      round_(sums, count, divisor_, launch.slots[slot_] + first * element_bytes_);
     return std::nullopt;
   }
 
@@ -65,7 +74,7 @@ class JoinPhase final : public Phase {
   }
 
   const int slot_;
-  const int64_t size_, pitch_, splits_, offset_, element_bytes_;
+  const int64_t size_, pitch_, splits_, group_, offset_, element_bytes_;
   const double divisor_;
   const FoldFunction fold_;
   const RoundFunction round_;
@@ -90,9 +99,14 @@ void AppendPhases(const FusedKernel& kernel, Phases& phases) {
   }
   Phases joins;
   for (const TileProgram::Reduction& reduction : program.reductions) {
-    if (reduction.splits > 1)
-      joins.push_back(
-          std::make_unique<JoinPhase>(reduction, program.accesses[reduction.operand].slot));
+    if (reduction.splits == 1) continue;
+    const int slot = program.accesses[reduction.operand].slot;
+    const bool many =
+        reduction.splits > kJoinGroup &&
+        kJoinCost * static_cast<double>(reduction.size * reduction.splits) > kInlineCost;
+    if (many) joins.push_back(std::make_unique<JoinPhase>(reduction, slot, 1, kJoinGroup));
+    joins.push_back(
+        std::make_unique<JoinPhase>(reduction, slot, many ? kJoinGroup : 1, reduction.splits));
   }
   phases.push_back(std::make_unique<BoxPhase>(std::move(program)));
   std::ranges::move(joins, std::back_inserter(phases));

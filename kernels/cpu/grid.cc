@@ -11,7 +11,6 @@ using Output = FusedKernel::Output;
 
 constexpr int64_t kWantedTasks = 64;
 constexpr int64_t kSmallestBox = 1 << 14;
-constexpr int64_t kCheapBox = 1 << 16;  // Starting one of these costs next to nothing.
 constexpr int64_t kLargestBox = 1 << 18;
 
 // A box's accumulators must fit in L2, and are best in L1.
@@ -72,7 +71,7 @@ class GridPlanner {
 
   Grid Plan() && {
     const int64_t total = ElementCount(kernel_.extents);
-    const int64_t least = std::clamp(CeilDiv(total, 4), kSmallestBox, kCheapBox);
+    const int64_t least = std::clamp(CeilDiv(total, 4), kSmallestBox, 2 * kSmallestBox);
     const int64_t volume = std::clamp(CeilDiv(total, kWantedTasks), least, kLargestBox);
     const auto accumulators = [&](const Grid& grid) {
       return Sum([&](const Output& o) { return grid.Footprint(o); });
@@ -92,7 +91,7 @@ class GridPlanner {
            });
     Shrink(accumulators, kFewAccumulators, [&](const Grid& grid) {
       return PartialShare(grid) <= PartialShare(grid_) && RunLength(grid) >= 2048 &&
-             ElementCount(grid.box) >= kCheapBox;
+             ElementCount(grid.box) >= 4 * kSmallestBox;
     });
     grid_.economical = PartialShare(grid_) <= kPartialShare &&
                        grid_.tasks() >= std::min<int64_t>(total / kLargestBox, 4);

@@ -17,8 +17,8 @@ constexpr int64_t kSmallestPrefetched = 16'000'000;
 constexpr int64_t kSmallestStreamed = 48'000'000;
 
 // How far ahead to prefetch, in bytes.
-constexpr int64_t kLookahead = 1024;
-constexpr int64_t kStrandLookahead = 512;
+constexpr int64_t kStepLookahead = 1024;
+constexpr int64_t kLookahead = 2048;
 constexpr int64_t kLongestShortRun = 8192;
 
 // With more inputs and little to compute, the processor's own prefetcher keeps memory busy, and
@@ -58,7 +58,7 @@ void PrefetchInSteps(const std::vector<int>& operands, TileProgram& program) {
   for (size_t first = 0; first < operands.size(); ++first) {
     const Access& access = program.accesses[operands[first]];
     const int64_t bytes = ElementBytes(access.dtype);
-    int64_t distance = PrefetchDistance(program.grid, access, kLookahead) * bytes;
+    int64_t distance = PrefetchDistance(program.grid, access, kStepLookahead) * bytes;
     for (size_t i = first; i < loops.size(); i += operands.size()) {
       const int64_t share = CeilDiv(tile * bytes, CeilDiv(loops.size() - first, operands.size()));
       *loops[i].lookahead = {operands[first], std::exchange(distance, distance + share),
@@ -90,7 +90,7 @@ void PlanFolds(TileProgram& program) {
   const int64_t tile_bytes = program.grid.tiling.size() * ElementBytes(input.dtype);
   program.strands = in_order ? kStrands : 1;
   program.fold_lookahead =
-      PrefetchDistance(program.grid, input, in_order ? kStrandLookahead : tile_bytes);
+      PrefetchDistance(program.grid, input, in_order ? kLookahead : tile_bytes);
 }
 
 }  // namespace
