@@ -7,10 +7,11 @@ import sys
 from bench import processes, report, workloads
 
 
-def run(chosen, peers, seconds, runs=1):
+def run(chosen, peers, seconds, runs=1, saved=None):
     """Returns the peers' versions, and a row of results for each workload.
 
     Contenders take turns on each workload, so that a slow spell of the machine falls on them all.
+    `saved` has, by workload, the seconds of peers that are not to be run again.
     """
     with contextlib.ExitStack() as stack:
         workers = {peer: stack.enter_context(processes.worker()) for peer in peers}
@@ -20,7 +21,7 @@ def run(chosen, peers, seconds, runs=1):
             report.progress(f"{workload['name']}, {len(rows) + 1} of {len(chosen)}")
             with workloads.data(workload) as folder:
                 turns = [_take_turns(workers, folder, seconds) for _ in range(runs)]
-            rows.append(_row(workload["name"], turns))
+            rows.append(_row(workload["name"], turns, saved[workload["name"]] if saved else {}))
     return versions, rows
 
 
@@ -31,10 +32,11 @@ def _take_turns(workers, folder, seconds):
     return results
 
 
-def _row(name, turns):
+def _row(name, turns, saved):
     right = [who for who in turns[0] if all(turn[who] for turn in turns)]
     seconds = {who: statistics.median(turn[who]["seconds"] for turn in turns) for who in right}
-    best = min((who for who in right if who != "fanfold"), key=seconds.get, default=None)
+    seconds = saved | seconds
+    best = min((who for who in seconds if who != "fanfold"), key=seconds.get, default=None)
     if best is None:
         sys.exit(f"No peer gave a right result on {name}")
     return {

@@ -3,6 +3,8 @@
 The peers' times include their Python dispatch, which is most of the smallest cases.
 """
 
+import argparse
+import json
 import math
 import random
 import statistics
@@ -45,7 +47,7 @@ def make_case(seed, index):
     op = rng.choice(["add", "mul", "div", "squared_difference"])
 
     # Terms of one sign keep sums clear of cancellation, but would overflow float16.
-    g = tensor("g", shape, dtype, range=[-1 if dtype == "float16" else 0, 1])
+    g = tensor("g", shape, dtype, range=[-0.1, 0.1] if dtype == "float16" else [0, 1])
     operands = [tensor("a", shape, dtype, range=[1, 2]), tensor("b", small, dtype, range=[0.5, 1])]
     forward = node(op, ["a", "b"], ["y"])
     if kind == "forward":
@@ -66,15 +68,30 @@ def make_case(seed, index):
 
 
 def main():
-    parser = report.make_parser("sweep", __doc__, seconds=0.05)
+    parser = report.make_parser("sweep", __doc__, seconds=0.04)
     parser.add_argument("--cases", type=report.positive(int), default=300, help="(default: 300)")
     parser.add_argument("--only", type=int, nargs="+", metavar="N", help="run just these cases")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--peer-times",
+        type=argparse.FileType(),
+        metavar="FILE",
+        help="take the peers' times from an earlier run's --json: for tuning, not for publishing",
+    )
     options = report.parse(parser)
 
     cases = [make_case(options.seed, index) for index in options.only or range(options.cases)]
     contenders = ["fanfold", "torch", "jax"]
-    versions, rows = contest.run(cases, contenders[1:], options.seconds, options.runs)
+    if options.peer_times:
+        earlier = json.load(options.peer_times)
+        titles = {row["title"] for row in earlier["rows"]}
+        if missing := [case["title"] for case in cases if case["title"] not in titles]:
+            parser.error(f"{options.peer_times.name} has no times for case {missing[0]}")
+        saved = {row["name"]: row["seconds"] for row in earlier["rows"]}
+        _, rows = contest.run(cases, [], options.seconds, options.runs, saved)
+        versions = {peer: f"{version} (saved)" for peer, version in earlier["versions"].items()}
+    else:
+        versions, rows = contest.run(cases, contenders[1:], options.seconds, options.runs)
     for case, row in zip(cases, rows, strict=True):
         row.update(title=case["title"], kind=case["kind"])
 

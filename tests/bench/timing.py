@@ -7,9 +7,10 @@ import time
 
 def median_seconds(function, seconds):
     """The median time of single calls over about `seconds`, after a fifth of that as warm-up."""
+    warm = time.perf_counter() + seconds / 5
     _settle_allocator(function)
-    _time_calls(function, seconds / 5, at_least=2)
-    return statistics.median(_time_calls(function, seconds, at_least=5))
+    _time_calls(function, warm - time.perf_counter(), at_least=0)
+    return statistics.median(_time_calls(function, seconds, at_least=3))
 
 
 def _settle_allocator(function):

@@ -8,6 +8,7 @@ NAME.OUTPUT.out is what Fanfold gave.
 
 import contextlib
 import json
+import math
 import sys
 import tempfile
 import zlib
@@ -22,6 +23,12 @@ from harness.server import BIN_DIR
 # Errors are relative to an output's largest element. Peers get room for long sums in float32.
 TOLERANCE = {"float64": 1e-11, "float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
 PEER_TOLERANCE = {"float64": 1e-9, "float32": 1e-3, "float16": 1e-2, "bfloat16": 5e-2}
+
+# Random inputs repeat after this many elements. It is prime, so that no stride hides behind it.
+PERIOD = 1_000_003
+
+# Outputs are compared in blocks that stay in the cache.
+BLOCK = 1 << 15
 
 
 def tensor(name, shape, dtype="float32", **more):
@@ -44,7 +51,8 @@ def _generate(workload, spec):
     if "value" in spec:
         return np.full(spec["shape"], spec["value"], _dtype(spec["dtype"]))
     random = np.random.default_rng(zlib.crc32(f"{workload['name']}.{spec['name']}".encode()))
-    return random.uniform(*spec.get("range", (-1, 1)), spec["shape"]).astype(_dtype(spec["dtype"]))
+    period = random.uniform(*spec.get("range", (-1, 1)), min(PERIOD, math.prod(spec["shape"])))
+    return np.resize(period.astype(_dtype(spec["dtype"])), spec["shape"])
 
 
 @contextlib.contextmanager
@@ -61,7 +69,7 @@ def _write_arrays(folder, workload):
     for spec in workload["inputs"]:
         array = _generate(workload, spec)
         array.tofile(_path(folder, workload, spec["name"], "bin"))
-        inputs.append(array.astype(np.float64))
+        inputs.append(array.astype(np.float64, copy=False))
     outputs = as_tuple(formulas.plain(np, workload)(*inputs))
     for name, array in zip(workload["outputs"], outputs, strict=True):
         np.save(_path(folder, workload, name, "npy"), array)
@@ -85,17 +93,26 @@ def dtype_of(workload):
     return workload["inputs"][0]["dtype"]
 
 
-def error(folder, workload, outputs):
-    """The largest error in any of the outputs, which are NumPy arrays. NaN counts as infinite."""
+def error(folder, workload, outputs, sample=False):
+    """The largest error in any of the outputs, which are NumPy arrays. NaN counts as infinite.
+
+    With `sample`, at most 16 blocks of each output are compared.
+    """
     errors = []
     for name, output in zip(workload["outputs"], outputs, strict=True):
         expected = np.load(_path(folder, workload, name, "npy"), mmap_mode="r").ravel()
         if output.size != expected.size:
             return np.inf
-        difference = output.ravel().astype(np.float64)
-        difference -= expected
-        largest = max(expected.max(), -expected.min(), np.finfo(np.float64).tiny)
-        errors.append(np.abs(difference, out=difference).max() / largest)
+        blocks = [slice(start, start + BLOCK) for start in range(0, output.size, BLOCK)]
+        if sample:
+            blocks = blocks[:: -(len(blocks) // 16 + 1)]
+        expected, output = np.asarray(expected), output.ravel()
+        gaps = [
+            (np.abs(output[b].astype(np.float64) - expected[b]).max(), np.abs(expected[b]).max())
+            for b in blocks
+        ]
+        gap, largest = np.max(gaps, axis=0)
+        errors.append(gap / max(largest, np.finfo(np.float64).tiny))
     return float(np.nan_to_num(np.max(errors), nan=np.inf, posinf=np.inf))
 
 
@@ -103,24 +120,31 @@ def load(folder):
     return json.loads(Path(folder, "workloads.json").read_text())
 
 
-def time_fanfold(folder, seconds):
-    """Times a data folder's workload, with no server, and exits if the result is wrong."""
+def run_fanfold(folder, seconds, threads, *flags):
+    """fanfold-kernel-bench's figures for the folder's workload."""
     report = processes.run(
         [
             BIN_DIR / "fanfold-kernel-bench",
             f"--workloads={folder}/workloads.json",
-            f"--data={folder}",
-            f"--threads={processes.threads()}",
+            f"--threads={threads}",
             f"--benchmark_min_time={seconds}",
             "--benchmark_format=json",
+            *flags,
         ]
     )
-    (workload,), (entry,) = load(folder), report["benchmarks"]
-    name, dtype = workload["name"], dtype_of(workload)
+    (entry,) = report["benchmarks"]
     if entry.get("error_occurred"):
-        sys.exit(f"Fanfold failed on {name}: {entry['error_message']}")
+        sys.exit(f"Fanfold failed on {entry['name']}: {entry['error_message']}")
+    return entry
+
+
+def time_fanfold(folder, seconds):
+    """Times a data folder's workload, with no server, and exits if the result is wrong."""
+    entry = run_fanfold(folder, seconds, processes.threads(), f"--data={folder}")
+    (workload,) = load(folder)
+    name, dtype = workload["name"], dtype_of(workload)
     paths = [_path(folder, workload, output, "out") for output in workload["outputs"]]
-    found = error(folder, workload, [np.fromfile(path, _dtype(dtype)) for path in paths])
+    found = error(folder, workload, [np.memmap(path, _dtype(dtype), "r") for path in paths])
     for path in paths:
         path.unlink()
     if found > TOLERANCE[dtype]:

@@ -29,6 +29,8 @@ namespace {
 
 using nlohmann::json;
 
+constexpr size_t kPeriod = 1'000'003;  // Made-up inputs repeat after this many elements.
+
 template <typename T>
 T ValueOf(absl::StatusOr<T> result) {
   if (!result.ok()) throw std::runtime_error(result.status().ToString());
@@ -70,8 +72,11 @@ Input InputOf(const json& given, const std::string& prefix, BufferPool& pool) {
         given.value("range", std::array{given.value("value", -1.0), given.value("value", 1.0)});
     std::minstd_rand random(std::hash<std::string>()(name));
     VisitDType(tensor.dtype, [&]<typename T>(T) {
-      for (T& element : tensor.elements<T>())
+      const std::span<T> elements = tensor.elements<T>();
+      for (T& element : elements.first(std::min(kPeriod, elements.size())))
         element = Convert<T>(range[0] + (range[1] - range[0]) * (random() * 0x1p-31));
+      for (size_t i = kPeriod; i < elements.size(); i += kPeriod)
+        std::copy_n(elements.begin(), std::min(kPeriod, elements.size() - i), &elements[i]);
     });
   } else if (!std::ifstream(prefix + name + ".bin", std::ios::binary)
                   .read(reinterpret_cast<char*>(tensor.data.get()), tensor.byte_count())) {
@@ -154,6 +159,7 @@ void Measure(benchmark::State& state, const json& workload, const std::string& d
   state.counters["median_us"] = micros[micros.size() / 2];
   state.counters["io_bytes"] = static_cast<double>(InputAndResultBytes(executable->plan));
   state.counters["peak_bytes"] = static_cast<double>(PeakBytes(*executable));
+  if (memory == nullptr) state.counters["tasks"] = static_cast<double>(CountCpuTasks(*executable));
   state.SetBytesProcessed(state.iterations() * InputAndResultBytes(executable->plan));
 }
 

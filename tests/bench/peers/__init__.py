@@ -35,7 +35,9 @@ def measure(peer, folder, seconds):
     right = []
     for spelling in module.spellings(workload):
         run = functools.partial(spelling, *inputs)
-        error = workloads.error(folder, workload, map(module.array, workloads.as_tuple(run())))
+        outputs = map(module.array, workloads.as_tuple(run()))
+        error = workloads.error(folder, workload, outputs, sample=True)
+        del outputs
         if error <= workloads.PEER_TOLERANCE[workloads.dtype_of(workload)]:
             right.append({"seconds": median_seconds(run, seconds), "error": error})
     return min(right, key=lambda result: result["seconds"], default=None)
