@@ -23,9 +23,10 @@ namespace {
 constexpr int kChoreThreads = 2;
 
 // Blocked before any thread starts, so that only sigwait sees them.
-sigset_t BlockStopSignals() {
+sigset_t BlockSignals() {
   sigset_t signals;
   sigemptyset(&signals);
+  sigaddset(&signals, SIGHUP);
   sigaddset(&signals, SIGINT);
   sigaddset(&signals, SIGTERM);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
@@ -93,9 +94,14 @@ absl::Status ServeUntilSignal(const Options& options, const RpcServer::Settings&
                             "--metrics-listen (off disables it)");
   if (status.ok()) {
     for (const std::string& address : (*rpc)->addresses()) spdlog::info("listening on {}", address);
+    spdlog::info("TLS is {}, client certificates are {}, and a token is {}",
+                 settings.tls ? "on" : "off",
+                 options.tls_client_ca.empty() ? "not needed" : "needed",
+                 services.tokens != nullptr ? "needed" : "not needed");
     spdlog::info("ready");
     int signal = 0;
-    sigwait(&signals, &signal);
+    while (sigwait(&signals, &signal) == 0 && signal == SIGHUP)
+      spdlog::info("ignoring SIGHUP; a restart reads the certificates and tokens again");
     if (services.device.Health().ok())
       spdlog::info("stopping on {}", signal == SIGINT ? "SIGINT" : "SIGTERM");
   }
@@ -104,6 +110,8 @@ absl::Status ServeUntilSignal(const Options& options, const RpcServer::Settings&
   if (status.ok() && services.checkpointer != nullptr)
     status = services.checkpointer->Save().status();
   services.metrics.StopServing();
+  if (status.ok())
+    spdlog::info("stopped{}", services.checkpointer != nullptr ? ", with a checkpoint" : "");
   return status;
 }
 
@@ -171,7 +179,7 @@ int main(int argc, char** argv) {
   namespace server = fanfold::server;
   const std::variant<server::Options, int> parsed = server::ParseOptions(argc, argv);
   if (const int* exit_status = std::get_if<int>(&parsed)) return *exit_status;
-  const sigset_t signals = server::BlockStopSignals();
+  const sigset_t signals = server::BlockSignals();
   server::StartLog(std::get<server::Options>(parsed).json_log);
   server::ConfigureProcess();
   const absl::Status status = server::Serve(std::get<server::Options>(parsed), signals);

@@ -110,6 +110,17 @@ void AddSecurityFlags(Options& options, Flags& flags) {
   flags.Add("tls-client-ca", "FILE", "",
             "PEM authorities, one of which must have signed each TCP client's certificate",
             Path(options.tls_client_ca));
+  flags.Check([] {
+    // CLI11 takes an empty variable for an unset one, and a template's missing value would then
+    // turn a protection off.
+    for (const char* variable :
+         {"FANFOLD_TLS_CERT", "FANFOLD_TLS_KEY", "FANFOLD_TLS_CLIENT_CA", "FANFOLD_TOKEN_FILE"}) {
+      const char* value = std::getenv(variable);
+      if (value != nullptr && *value == '\0')
+        return base::Invalid(variable, " is empty; name a file, or unset it");
+    }
+    return absl::OkStatus();
+  });
   flags.Check([&options] {
     if (options.tls_cert.empty() != options.tls_key.empty())
       return base::Invalid("--tls-cert and --tls-key need each other");

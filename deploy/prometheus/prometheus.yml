@@ -5,7 +5,7 @@ global:
 rule_files: [alerts.yml]
 
 scrape_configs:
-  # The alerts and the dashboard look for this job name.
+  # The alerts look for this job name.
   - job_name: fanfold
     static_configs:
       - targets: ["server:9464", "server-gpu:9464"]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from harness import raw
-from harness.server import PATIENCE, environment, refusal, wait_until
+from harness.server import PATIENCE, StartError, environment, refusal, wait_until
 
 
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])
@@ -21,6 +21,21 @@ def test_a_signal_ends_it_cleanly_while_clients_idle(start_server, connect, sign
     assert server.stop(signum) == 0
     path = server.unix.removeprefix("unix:")
     assert not os.path.exists(path) and not os.path.exists(path + ".shm")
+
+
+def test_sighup_loses_nothing(start_server, connect):
+    server = start_server()
+    client = connect(server.tcp)
+    client.put("w", np.ones(1))
+    server.process.send_signal(signal.SIGHUP)
+    wait_until(lambda: "ignoring SIGHUP" in server.log)
+    assert client.get("w").tolist() == [1]
+
+
+@pytest.mark.parametrize("variable", ["FANFOLD_TOKEN_FILE", "FANFOLD_TLS_CLIENT_CA"])
+def test_an_empty_variable_does_not_turn_a_protection_off(start_server, variable):
+    with pytest.raises(StartError, match=f"{variable} is empty"):
+        start_server(env={variable: ""})
 
 
 def test_an_accepted_request_is_answered_before_the_exit(start_server):
