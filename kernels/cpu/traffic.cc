@@ -67,14 +67,13 @@ void PrefetchInSteps(const std::vector<int>& operands, TileProgram& program) {
   }
 }
 
-// The first chain to touch an operand, which is at `place`, asks for it. The operands of add_n are
-// too many for that to help.
+// The first chain to touch an operand, which is at `place`, asks for it.
 void PrefetchInChain(int operand, int place, TileProgram& program) {
   const Access& access = program.accesses[operand];
   for (TileProgram::Compute& compute : program.computes) {
     for (const Link& link : compute.chain.links) {
       const Link::Place touched = link.load_before.index == place ? link.load_before : link.place;
-      if (touched.index != place || link.op == Link::Op::kAddN) continue;
+      if (touched.index != place) continue;
       const int64_t distance = PrefetchDistance(program.grid, access, kLookahead);
       return compute.chain.prefetched.push_back({touched, distance * touched.scale});
     }
@@ -107,7 +106,10 @@ void PlanTraffic(int64_t bytes, TileProgram& program) {
         (load.end - load.start) * load.element_bytes < kSmallestDistant)
       continue;
     distant.push_back(load.operand);
-    PrefetchInChain(load.operand, load.value, program);
+  }
+  for (const TileProgram::Load& load : program.loads) {
+    if (distant.size() <= kMostPrefetchedInputs && std::ranges::count(distant, load.operand) > 0)
+      PrefetchInChain(load.operand, load.value, program);
   }
   // A lone input is read in two places, unless that would mean gathering a repeating tile again.
   if (distant.size() == 1 && !gathers) program.strands = 2;
