@@ -43,7 +43,9 @@ elseif(FANFOLD_SANITIZER STREQUAL "thread")
   add_library(fanfold_thread_edges SHARED ${sanitizer_dir}/thread_edges.cc)
   target_compile_options(fanfold_thread_edges PRIVATE -O0)
   link_libraries($<BUILD_INTERFACE:fanfold_thread_edges>)
-  add_link_options(LINKER:-rpath,${PROJECT_BINARY_DIR} -fsanitize=thread)
+  # As an option too, which puts it ahead of every library.
+  add_link_options($<TARGET_FILE:fanfold_thread_edges> LINKER:-rpath,${PROJECT_BINARY_DIR}
+                   -fsanitize=thread)
   add_compile_options(-fsanitize=thread)
 else()
   message(FATAL_ERROR "FANFOLD_SANITIZER is ${FANFOLD_SANITIZER}, not address or thread")

@@ -11,5 +11,6 @@ build_sanitized() {
 }
 
 export ASAN_OPTIONS=allocator_may_return_null=1:quarantine_size_mb=16
+export LSAN_OPTIONS="print_suppressions=0:suppressions='$root/tests/sanitizers/leak_suppressions.txt'"
 export UBSAN_OPTIONS=print_stacktrace=1
 export TSAN_OPTIONS="allocator_may_return_null=1:suppressions='$root/tests/sanitizers/thread_suppressions.txt'"
