@@ -58,7 +58,7 @@ TEST_P(Strict, NamedTensorsMatchByNameAndKeepTheCallersOrder) {
         {"bytes", Tensor({3}, std::vector<uint8_t>{1, 100, static_cast<uint8_t>(rank)})}};
     // More small tensors than one message may hold inline.
     for (int i = 0; i < 30; ++i) tensors.emplace_back(std::to_string(i), Ramp(16'000, i + rank));
-    std::ranges::rotate(tensors, tensors.begin() + rank);
+    std::rotate(tensors.begin(), tensors.begin() + rank, tensors.end());
 
     const Result result = job.AllReduce(tensors);
     ASSERT_EQ(result.names.size(), tensors.size());
