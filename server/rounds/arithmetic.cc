@@ -56,7 +56,7 @@ class Formula {
 
   std::string Node(const char* op, std::span<const std::string> operands,
                    std::vector<kernels::Attribute> attributes = {}) {
-    const std::string name = base::Cat("y", program.nodes.size());
+    std::string name = base::Cat("y", program.nodes.size());
     program.nodes.push_back(
         {op, {operands.begin(), operands.end()}, {name}, std::move(attributes)});
     return name;

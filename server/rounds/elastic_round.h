@@ -27,7 +27,7 @@ class ElasticRound {
   }
 
   // Only a rank's first one counts.
-  void Add(int rank, Contribution whole) { whole_.try_emplace(rank, std::move(whole)); }
+  void Add(int rank, Contribution&& whole) { whole_.try_emplace(rank, std::move(whole)); }
   bool has(int rank) const { return whole_.contains(rank); }
   int count() const { return static_cast<int>(whole_.size()); }
 

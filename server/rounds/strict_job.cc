@@ -243,7 +243,9 @@ class StrictJob final : public Job {
         room = std::min(room, window_ - members_[rank].link->backlog());
     }
     Slices slices;
-    for (std::optional<StrictRound::Slice> slice; room > 0 && (slice = open.TakeSlice());) {
+    while (room > 0) {
+      std::optional<StrictRound::Slice> slice = open.TakeSlice();
+      if (!slice) break;
       room -= slice->length * copies;
       slices.push_back(*std::move(slice));
     }

@@ -147,6 +147,7 @@ void FitElements(v1::Tensor& tensor) {
 }
 
 // Changes what must agree between tensors in all of them at once.
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the model is among those that change.
 void MutateAlike(const v1::Tensor model, const Parts& parts, Dice& dice) {
   const std::string dtype(DTypeName(dice.From(kAllDTypes)));
   const int64_t from = model.shape().empty() || dice.OneIn(3) ? -1 : dice.From(model.shape());

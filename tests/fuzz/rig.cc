@@ -23,7 +23,7 @@ server::Metrics& LastingMetrics() {
 }  // namespace
 
 std::shared_ptr<const kernels::Executable> SteppedDevice::Prepare(kernels::Plan plan) const {
-  const auto executable = cpu_->Prepare(std::move(plan));
+  auto executable = cpu_->Prepare(std::move(plan));
   std::const_pointer_cast<kernels::Executable>(executable)->cost *= kCostScale;
   return executable;
 }

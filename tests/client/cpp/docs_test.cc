@@ -119,7 +119,7 @@ TEST(Docs, TokensAndTls) {
   ASSERT_EQ(std::system(make_certificate.c_str()), 0);
   const ServerProcess server({"--tls-cert=" + ca_file, "--tls-key=" + key_file,
                               "--token-file=" + folder.path() + "/token"});
-  const std::string target = server.tcp();
+  const std::string& target = server.tcp();
 #include "samples/tokens_and_tls.inc"
   EXPECT_THAT(Values(client.Run("neg", {2})), ElementsAre(-2));
   EXPECT_FAILS(Client(target, {.tls_ca = ca_file}), kUnauthenticated, "needs a token");
