@@ -96,8 +96,8 @@ def fail_a_job(server, connect):
     job = client.join(FORGED, rank=0, world_size=1)
     with invalid():
         job.all_reduce({FORGED: [1.0]}, op=FORGED)
-    client.join(FORGED, rank=0, world_size=2)
-    client.abort(FORGED)
+    with client.join(FORGED, rank=0, world_size=2):
+        client.abort(FORGED)
     assert server.stop() == 0
 
 
