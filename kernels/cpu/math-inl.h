@@ -19,13 +19,19 @@ namespace fanfold::kernels::cpu::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
+// Highway converts to an integer on the way, which without SIMD is undefined for NaN.
+template <class V>
+HWY_INLINE V WithoutNaN(V x) {
+  return hn::IfThenZeroElse(hn::IsNaN(x), x);
+}
+
 // Highway's is right only between underflow and overflow, and drops NaN.
 template <class D>
 HWY_INLINE hn::Vec<D> TotalExp(D d, hn::Vec<D> x) {
   using T = hn::TFromD<D>;
   const auto overflows = hn::Gt(x, hn::Set(d, static_cast<T>(sizeof(T) == 4 ? 89 : 710)));
-  const auto result =
-      hn::IfThenElse(overflows, hn::Set(d, std::numeric_limits<T>::infinity()), hn::Exp(d, x));
+  const auto result = hn::IfThenElse(overflows, hn::Set(d, std::numeric_limits<T>::infinity()),
+                                     hn::Exp(d, WithoutNaN(x)));
   return hn::IfThenElse(hn::IsNaN(x), x, result);
 }
 
@@ -43,7 +49,7 @@ HWY_INLINE hn::Vec<D> TotalLog(D d, hn::Vec<D> x) {
 // Highway's clamps with Min, which drops NaN on some targets.
 template <class D>
 HWY_INLINE hn::Vec<D> TotalTanh(D d, hn::Vec<D> x) {
-  return hn::IfThenElse(hn::IsNaN(x), x, hn::Tanh(d, x));
+  return hn::IfThenElse(hn::IsNaN(x), x, hn::Tanh(d, WithoutNaN(x)));
 }
 
 // EvaluateBinary on each lane. A comparison gives a mask.
