@@ -267,13 +267,20 @@ class BoxRunner {
       r.round(sums + s * strands.sum_gap * 8, results, r.divisor, destination + s * gap_bytes);
   }
 
+  // Then another task may be writing what lies past a tile.
+  bool Overwritten(const Operand& input) const {
+    return std::ranges::any_of(program_.stored,
+                               [&](int output) { return operands_[output].base == input.base; });
+  }
+
   [[gnu::always_inline]] void LoadTile(const TileProgram::Load& load, int64_t count) {
     using Mode = TileProgram::Load::Mode;
     Operand& input = operands_[load.operand];
     if (load.mode == Mode::kInPlace) {
       // Loops read past a tile, and at the tensor's end that is not all there.
       const int64_t reach = head_ != 0 || load.folded ? count + kStrip : RoundUp(count, kStrip);
-      const bool inside = input.offset + reach <= load.end;
+      const bool inside =
+          input.offset + reach <= load.end && (reach == count || !Overwritten(input));
       values_[load.value] = inside ? At(load.operand) : Register(load.value);
       if (inside) return;
     }
