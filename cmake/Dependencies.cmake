@@ -16,6 +16,9 @@ if(FANFOLD_BUILD_SERVER)
   find_package(TBB CONFIG REQUIRED)
   find_package(spdlog CONFIG REQUIRED)
   find_package(prometheus-cpp CONFIG REQUIRED)
+  find_package(OpenSSL REQUIRED)
+  find_package(ZLIB REQUIRED)
+  find_path(FANFOLD_GRPC_PROTO_DIR grpc/health/v1/health.proto PATHS /usr/share/grpc-proto REQUIRED)
   # Optional. -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON leaves it out.
   if(NOT CMAKE_CROSSCOMPILING)
     # For a project that requires 3.25, CMake 3.25.1 marks nvToolsExt as deprecated, and fails where

@@ -5,7 +5,7 @@ fanfold_library(fanfold_core
 fanfold_library(fanfold_ops
   SOURCES ops/attributes.cc ops/binary_ops.cc ops/call.cc ops/fold.cc ops/graph.cc ops/mask_ops.cc
           ops/op.cc ops/reduction_ops.cc ops/shape_ops.cc ops/sparse_ops.cc ops/trace.cc
-          ops/training_ops.cc ops/unary_ops.cc ops/update_ops.cc
+          ops/training_ops.cc ops/unary_ops.cc ops/update_ops.cc ops/value.cc
   PUBLIC fanfold_core absl::flat_hash_map absl::hash)
 
 fanfold_library(fanfold_compiler

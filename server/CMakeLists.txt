@@ -1,7 +1,3 @@
-find_package(OpenSSL REQUIRED)
-find_package(ZLIB REQUIRED)
-find_path(FANFOLD_GRPC_PROTO_DIR grpc/health/v1/health.proto PATHS /usr/share/grpc-proto REQUIRED)
-
 set(health ${CMAKE_CURRENT_BINARY_DIR}/generated/grpc/health/v1/health)
 set(health_sources ${health}.pb.cc ${health}.pb.h ${health}.grpc.pb.cc ${health}.grpc.pb.h)
 file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/generated)
@@ -19,8 +15,8 @@ fanfold_library(fanfold_services
           shm/regions.cc
           store/checkpoint_file.cc store/checkpointer.cc store/residence.cc store/store.cc
   PUBLIC fanfold_core absl::flat_hash_map
-  PRIVATE fanfold_ops nlohmann_json::nlohmann_json OpenSSL::Crypto prometheus-cpp::pull
-          spdlog::spdlog ZLIB::ZLIB)
+  PRIVATE nlohmann_json::nlohmann_json OpenSSL::Crypto prometheus-cpp::pull spdlog::spdlog
+          ZLIB::ZLIB)
 
 fanfold_library(fanfold_rounds
   SOURCES rounds/arithmetic.cc rounds/contribution.cc rounds/elastic_job.cc rounds/elastic_round.cc

@@ -140,7 +140,7 @@ absl::StatusOr<Plan> Compile(const Program& program, std::span<const Input> inpu
   plan.live = std::move(structure.live);
   plan.zero_tested_inputs = trace.zero_tested_inputs();
   for (int input : structure.shape_inputs) {
-    if (Trace::CanFold(inputs[input].tensor)) plan.folded_inputs.push_back(input);
+    if (CanFold(inputs[input].tensor)) plan.folded_inputs.push_back(input);
   }
   return plan;
 }

@@ -14,6 +14,14 @@ namespace fanfold::kernels {
 
 inline constexpr int kMaxNodes = 65536;
 
+// Integer tensors up to this size are constants to the compiler where a shape depends on them.
+inline constexpr int64_t kLargestFolded = 256;
+
+// Whether compiling may read the tensor's elements. It needs no data to say so.
+inline bool CanFold(const Tensor& tensor) {
+  return IsInteger(tensor.dtype) && tensor.size() <= kLargestFolded;
+}
+
 struct Attribute {
   using Value = std::variant<Shape, int64_t, double, bool, std::string>;
   std::string name;

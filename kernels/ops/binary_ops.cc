@@ -29,12 +29,7 @@ std::vector<Op> BinaryOps() {
   const std::vector<Operand> xy = {"x", "y"};
   constexpr Domain kNumbers = Domain::kNumbers;
   return {
-      {"add",
-       xy,
-       kNumbers,
-       {"activation"},
-       Just<kAdd>,
-       [](const Call&, Value g, Value, int) { return g; }},
+      {"add", xy, kNumbers, {"activation"}, Just<kAdd>, Unchanged},
       {"sub",
        xy,
        kNumbers,

@@ -80,7 +80,7 @@ class Call {
   Value FailWith(absl::Status status) const;
   bool failed() const;
 
-  Value second_result;
+  Value second_result;  // Set by the formula of an op with two.
 
  private:
   const Op* op_ = nullptr;
@@ -93,6 +93,9 @@ template <Primitive P>
 Value Just(Call& call) {
   return call.Elementwise(P);
 }
+
+// The derivative of a sum or a broadcast.
+inline Value Unchanged(const Call& /*call*/, Value g, Value /*y*/, int /*i*/) { return g; }
 
 }  // namespace fanfold::kernels
 

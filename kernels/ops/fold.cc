@@ -1,6 +1,7 @@
 #include "kernels/ops/fold.h"
 
 #include "kernels/core/arithmetic.h"
+#include "kernels/core/program.h"
 #include "kernels/core/scalar.h"
 
 namespace fanfold::kernels {
@@ -79,8 +80,7 @@ std::optional<int64_t> FoldElement(const Graph& graph, const Term& term, int64_t
 }  // namespace
 
 std::optional<Shape> FoldIntegers(const Graph& graph, const Term& term) {
-  if (IsLeaf(term.op) || IsFloat(term.dtype) || term.size() == 0 ||
-      term.size() > Graph::kLargestFolded) {
+  if (IsLeaf(term.op) || IsFloat(term.dtype) || term.size() == 0 || term.size() > kLargestFolded) {
     return std::nullopt;
   }
   for (TermId operand : term.operands) {

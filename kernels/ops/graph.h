@@ -37,9 +37,6 @@ struct Term {
 // since shapes depend on them, and so are empty tensors, which no kernel then meets.
 class Graph {
  public:
-  // Constants of more elements are computed by kernels.
-  static constexpr int64_t kLargestFolded = 256;
-
   // A longer chain of views is broken by a Copy, so that looking through views takes constant time.
   static constexpr int kMostStackedViews = 8;
 
@@ -52,7 +49,6 @@ class Graph {
   const std::vector<Argument>& arguments() const { return arguments_; }
 
   // The program's node that new terms belong to.
-  int origin() const { return origin_; }
   void set_origin(int origin) { origin_ = origin; }
 
   TermId Input(int index, DType dtype, const Shape& shape);

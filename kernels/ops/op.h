@@ -45,8 +45,8 @@ struct Op {
 
   // The gradient for operand `i`, given the result `y` and its gradient `g`, written in ops so that
   // it can be differentiated again. It may have any shape that the operand broadcasts to, and is
-  // summed down to the operand's. An op without one is differentiated through
-  // its formula, where primitives have no gradient.
+  // summed down to the operand's. An op without one is differentiated through its formula, where
+  // primitives have no gradient.
   Value (*derivative)(const Call& call, Value g, Value y, int i) = nullptr;
 
   int results = 1;

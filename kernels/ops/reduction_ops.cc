@@ -104,12 +104,7 @@ std::vector<Op> ReductionOps() {
       {"min", {"x"}, Domain::kAny, axes, Reduce<kMin>, SplitAmongTies},
       {"all", {"x"}, Domain::kBools, axes, Reduce<kMin>},
       {"any", {"x"}, Domain::kBools, axes, Reduce<kMax>},
-      {"add_n",
-       {"x..."},
-       Domain::kNumbers,
-       {},
-       AddN,
-       [](const Call&, Value g, Value, int) { return g; }},
+      {"add_n", {"x..."}, Domain::kNumbers, {}, AddN, Unchanged},
   };
 }
 

@@ -35,19 +35,6 @@ DType DefaultDType(DType held) { return IsFloat(held) ? DType::kFloat32 : held; 
 
 }  // namespace
 
-DType Value::dtype() const { return (*trace_)[id_].dtype; }
-TermId Value::term() const { return (*trace_)[id_].term; }
-const Shape& Value::shape() const { return trace_->graph()[term()].shape; }
-
-Value Value::Like(double number) const {
-  return trace_->Wrap(trace_->graph().Scalar(number, ComputeDType(dtype())), dtype());
-}
-
-Value Apply(std::string_view op, Values operands, std::vector<Attribute> attributes) {
-  Trace& trace = operands[0].trace();
-  return trace.Apply(*FindOp(op), std::move(operands), std::move(attributes))[0];
-}
-
 bool IsPlainZero(const Tensor& tensor) {
   return tensor.size() == 1 && tensor.data != nullptr &&
          std::ranges::all_of(tensor.bytes(), [](std::byte b) { return b == std::byte{0}; });
@@ -210,7 +197,7 @@ Value Trace::AddUpdate(Value target, std::string_view operand, Value value) {
                       operand, " is not"));
   }
   const std::string& name = inputs_[index].resident_name;
-  if (!updated_names_.try_emplace(name, index).second) {
+  if (!updated_names_.insert(name).second) {
     return Fail(base::Invalid("resident tensor ", base::Quote(name), " is updated twice"));
   }
   if (!BroadcastsTo(value.shape(), target.shape())) {

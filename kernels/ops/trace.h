@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
 #include "kernels/ops/call.h"
 
@@ -44,12 +45,7 @@ class Trace {
   const std::vector<Update>& updates() const { return updates_; }
   const std::vector<int>& zero_tested_inputs() const { return zero_tested_; }
 
-  // Whether an input is few enough integers to become a constant.
-  static bool CanFold(const Tensor& tensor) {
-    return IsInteger(tensor.dtype) && tensor.size() <= Graph::kLargestFolded;
-  }
-
-  // With `fold`, an input that can becomes a constant.
+  // With `fold`, an input that passes CanFold becomes a constant.
   Value AddInput(int index, bool fold);
   Value Wrap(TermId term, DType dtype);
 
@@ -80,7 +76,7 @@ class Trace {
   std::deque<Entry> entries_;
   absl::Status status_;
   absl::flat_hash_map<int, Values> uses_;  // Of each plain input.
-  absl::flat_hash_map<std::string, int> updated_names_;
+  absl::flat_hash_set<std::string> updated_names_;
   std::vector<Update> updates_;
   std::vector<int> zero_tested_;
 };

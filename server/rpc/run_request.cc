@@ -7,7 +7,7 @@
 #include "base/status.h"
 #include "kernels/compiler/explain.h"
 #include "kernels/compiler/structure.h"
-#include "kernels/ops/trace.h"
+#include "kernels/ops/op.h"
 #include "server/rpc/placement.h"
 #include "server/rpc/request.h"
 
@@ -79,7 +79,7 @@ class RunRequest final : public Request, public Scheduler::Job {
     if (upload().missing_bytes() == 0 || explains() || !residents_.empty()) return absl::OkStatus();
     for (int i = 0; i < request.inputs_size(); ++i) {
       // The plan may depend on such elements.
-      if (request.inputs(i).chunked() && kernels::Trace::CanFold(inputs_[i].tensor))
+      if (request.inputs(i).chunked() && kernels::CanFold(inputs_[i].tensor))
         return absl::OkStatus();
     }
     auto executable = services().plans.Find(program_, inputs_);
@@ -128,7 +128,7 @@ class RunRequest final : public Request, public Scheduler::Job {
     FANFOLD_RETURN_IF_ERROR(ReceiveTensor(given, tensor, upload_if_stream(), services()));
     if (!given.has_shared()) return absl::OkStatus();
     services().metrics.CountBytes(Traffic::kSharedIn, tensor.byte_count());
-    if (kernels::Trace::CanFold(tensor)) {
+    if (kernels::CanFold(tensor)) {
       // It may become a shape, and part of a cached plan's key, so the client must not change it.
       FANFOLD_ASSIGN_OR_RETURN(const kernels::Buffer copy,
                                services().pool.Allocate(tensor.byte_count()));

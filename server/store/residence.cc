@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "base/status.h"
-#include "kernels/ops/trace.h"
+#include "kernels/core/program.h"
 
 namespace fanfold::server {
 namespace {
@@ -24,7 +24,7 @@ absl::Status ForEachPiece(const kernels::Tensor& tensor, Step step) {
 }  // namespace
 
 bool Residence::BelongsOnDevice(const kernels::Tensor& tensor) const {
-  return device_ != nullptr && tensor.size() > 0 && !kernels::Trace::CanFold(tensor);
+  return device_ != nullptr && tensor.size() > 0 && !kernels::CanFold(tensor);
 }
 
 absl::StatusOr<kernels::Buffer> Residence::Allocate(const kernels::Tensor& tensor) const {

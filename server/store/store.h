@@ -71,8 +71,7 @@ class Store {
   void Begin(Transaction& transaction);
 
   // Begins with a further claim on every name that starts as `prefix` does, or on all names if
-  // there
-  // is none, and waits for the snapshot.
+  // there is none, and waits for the snapshot.
   void ClaimAndWait(Transaction& transaction, const std::optional<Key>& prefix, bool writes);
 
   // Takes a transaction out of line unless it was granted already, and says whether it did.

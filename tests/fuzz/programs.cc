@@ -77,7 +77,6 @@ v1::RunRequest ExampleRequest(const Op& op) {
 std::vector<v1::RunRequest> ExampleRequests() {
   std::vector<v1::RunRequest> requests;
   for (const Op& op : kernels::AllOps()) {
-    if (op.formula == nullptr) continue;
     v1::RunRequest request = requests.emplace_back(ExampleRequest(op));
     if (op.derivative == nullptr) continue;
     v1::Node& grad =
@@ -109,7 +108,7 @@ void AddNode(v1::RunRequest& request, Dice& dice) {
   if (!dice.OneIn(3)) program.clear_outputs();
 
   const Op& op = kernels::AllOps()[dice.Below(kernels::AllOps().size())];
-  if (op.formula == nullptr || dice.OneIn(8)) {
+  if (dice.OneIn(8)) {
     v1::Node& grad = NewNode(program, "grad", 1);
     for (const std::string& name : {value(), dice.OneIn(3) ? value() : "", dice.From(values)})
       grad.add_inputs(name);
