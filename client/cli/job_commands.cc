@@ -96,7 +96,7 @@ int Jobs(const Command& command) {
   bool answered = false;
   for (const std::string& target : internal::SplitTargets(command.connection.target)) {
     try {
-      for (const JobInfo& job : Client(target, options).Jobs(command.call)) {
+      for (const JobInfo& job : internal::Unchecked::Connect(target, options).Jobs(command.call)) {
         json.push_back(ToJson(job));
         absl::StrAppend(&text, text.empty() ? "" : "\n", Describe(job));
       }
@@ -112,8 +112,8 @@ int Jobs(const Command& command) {
 int Abort(const Command& command) {
   if (command.arguments.size() != 1) internal::FailInvalid("abort takes the name of one job");
   const std::string& job = command.arguments[0];
-  command.connection.Connect().Abort(
-      job, {.remove_weights = command.remove_weights, .timeout = command.call.timeout});
+  internal::Unchecked::Connect(command.connection.target, command.connection.Options())
+      .Abort(job, {.remove_weights = command.remove_weights, .timeout = command.call.timeout});
   return Report(command, {{"aborted", job}}, "");
 }
 

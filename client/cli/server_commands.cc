@@ -136,8 +136,10 @@ int Info(const Command& command) {
 }
 
 int Health(const Command& command) {
-  const bool serving = internal::CheckHealth(internal::SplitTargets(command.connection.target)[0],
-                                             command.connection.client, command.call);
+  // Not Options(), since the token file may be unreadable and is not needed.
+  const bool serving =
+      internal::Unchecked::Connect(command.connection.target, command.connection.client)
+          .Health(command.call);
   const std::string status = serving ? "SERVING" : "NOT_SERVING";
   Report(command, {{"status", status}}, status + "\n");
   return serving ? 0 : 1;

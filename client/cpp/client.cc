@@ -99,6 +99,13 @@ Client::Client(const std::string& targets, ClientOptions options)
 Client::Client(const std::vector<std::string>& targets, ClientOptions options)
     : session_(std::make_shared<internal::Session>(targets, std::move(options))) {}
 
+Client internal::Unchecked::Connect(const std::string& targets, ClientOptions options) {
+  Client client;
+  client.session_ =
+      std::make_shared<Session>(SplitTargets(targets), std::move(options), /*ask_info=*/false);
+  return client;
+}
+
 Client& Client::operator=(Client&& other) noexcept {
   Client replaced(std::move(other));
   std::swap(session_, replaced.session_);

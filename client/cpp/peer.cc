@@ -103,7 +103,8 @@ Peer::Peer(std::string target, const ClientOptions& options)
                     std::clamp<int64_t>(options.connect_timeout.count(), 100, INT32_MAX));
   if (!path_.empty()) return;
   if ((options.tls_ca + options.tls_cert + options.tls_key + options.tls_server_name).empty()) {
-    handshake_advice_ = "; if the server uses TLS, give its CA with tls_ca or --tls-ca";
+    handshake_advice_ =
+        "; if the server uses TLS, set the `tls_ca` option to its CA, or pass --tls-ca";
     return;
   }
   credentials_ = TlsCredentials(options);
@@ -139,8 +140,9 @@ Error Peer::Explain(const std::string& method, const grpc::Status& status, bool 
     case grpc::UNAUTHENTICATED:
       return {Code::kUnauthenticated,
               base::Cat("the server at ", target_,
-                        authorization_.empty() ? " needs a token; give token or --token-file"
-                                               : " does not accept this client's token")};
+                        authorization_.empty()
+                            ? " needs a token; set the `token` option, or pass --token-file"
+                            : " does not accept this client's token")};
     default:
       return {CodeFromWire(status.error_code()), base::Cat(target_, ": ", message)};
   }

@@ -35,10 +35,10 @@ void ParseResponse(const std::string& bytes, google::protobuf::MessageLite& resp
   }
 }
 
-Session::Session(const std::vector<std::string>& targets, ClientOptions options)
+Session::Session(const std::vector<std::string>& targets, ClientOptions options, bool ask_info)
     : options_(std::move(options)),
       endpoints_(MakeEndpoints(targets, options_)),
-      memory_(AskMemoryLimit()),
+      memory_(ask_info ? AskMemoryLimit() : 0),
       host_{loop_, memory_, options_.pack_calls ? kCallsPerMessage : 1,
             std::bind_front(&Session::Settle, this)} {
   TrimFromNowOn();

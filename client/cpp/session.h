@@ -21,8 +21,9 @@ inline constexpr auto kRetryPause = std::chrono::milliseconds(50);
 // What a Client, its Futures and its Jobs share. Thread-safe.
 class Session : public std::enable_shared_from_this<Session> {
  public:
-  // Throws Error if no target answers.
-  Session(const std::vector<std::string>& targets, ClientOptions options);
+  // Throws Error if no target answers. Without `ask_info` it calls none, and stages no tensor in
+  // shared memory.
+  Session(const std::vector<std::string>& targets, ClientOptions options, bool ask_info = true);
 
   // Ends every call, and the loop's thread.
   void Close();

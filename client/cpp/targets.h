@@ -1,4 +1,4 @@
-// What the tools do with their targets without a Client.
+// What the tools need of the library beyond its API.
 
 #ifndef FANFOLD_CLIENT_CPP_TARGETS_H_
 #define FANFOLD_CLIENT_CPP_TARGETS_H_
@@ -13,8 +13,11 @@ namespace fanfold::internal {
 // A comma-separated list, without its white space. Throws Error if it is empty.
 std::vector<std::string> SplitTargets(const std::string& targets);
 
-// As Client::Health. A Client asks for Info first, which needs a token.
-bool CheckHealth(const std::string& target, const ClientOptions& client, const CallOptions& call);
+struct Unchecked {
+  // A client for Health, Jobs and Abort. An ordinary one begins by asking for Info, which needs a
+  // token, and which a draining server refuses.
+  static Client Connect(const std::string& targets, ClientOptions options);
+};
 
 }  // namespace fanfold::internal
 

@@ -3,17 +3,11 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/strip.h"
 #include "client/cpp/session.h"
-#include "client/cpp/targets.h"
 #include "fanfold/client.h"
 #include "fanfold/v1/rounds.pb.h"
 
 namespace fanfold {
 namespace {
-
-constexpr char kHealthMethod[] = "/grpc.health.v1.Health/Check";
-
-// A HealthCheckResponse has one field, `status = 1`, and SERVING is 1.
-bool SaysServing(const std::string& response) { return response.starts_with("\x08\x01"); }
 
 JobInfo DecodeJob(const v1::ListJobsResponse::Job& job, const std::string& target) {
   JobInfo info{.name = job.name(),
@@ -77,13 +71,9 @@ ServerInfo Client::Info(const CallOptions& options) {
   return info;
 }
 
+// A HealthCheckResponse has one field, `status = 1`, and SERVING is 1.
 bool Client::Health(const CallOptions& options) {
-  return SaysServing(session_->Ask(kHealthMethod, "", options));
-}
-
-bool internal::CheckHealth(const std::string& target, const ClientOptions& client,
-                           const CallOptions& call) {
-  return SaysServing(Endpoint(target, client).Ask(kHealthMethod, "", DeadlineAfter(call.timeout)));
+  return session_->Ask("/grpc.health.v1.Health/Check", "", options).starts_with("\x08\x01");
 }
 
 std::vector<JobInfo> Client::Jobs(const CallOptions& options) {

@@ -76,6 +76,18 @@ def test_a_name_stays_text_and_abort_ends_the_job_on_every_server(command, hang)
     assert "one job" in command("abort", status=1).stderr
 
 
+def test_the_job_that_holds_up_a_drain_can_be_seen_and_ended(command, hang, servers):
+    future = hang("train")
+    servers[0].process.terminate()
+    wait_until(lambda: "waiting, up to --drain-timeout" in servers[0].log)
+    assert command("health", status=1).stdout == "NOT_SERVING\n"
+    assert command("jobs").stdout.count("missing: 2-3, 5") == 2
+    command("abort", "train")
+    with refused(Code.ABORTED, "abort"):
+        future.result(PATIENCE)
+    assert servers[0].wait() == 0
+
+
 def test_weights_go_only_when_asked(command, connect, servers):
     client = connect(servers[0].tcp, namespace="ours")
     job = client.join("outer", world_size=2, min_workers=2)

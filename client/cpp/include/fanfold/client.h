@@ -26,6 +26,10 @@
 
 namespace fanfold {
 
+namespace internal {
+struct Unchecked;
+}  // namespace internal
+
 struct ClientOptions {
   // Separates resident names and jobs; not a security boundary.
   std::string name_space = {};
@@ -156,6 +160,9 @@ class Client {
   void Abort(const std::string& job, const AbortOptions& options = {});
 
  private:
+  friend struct internal::Unchecked;
+  Client() = default;
+
   std::shared_ptr<internal::Session> session_;
 };
 
