@@ -1,5 +1,5 @@
 # Holds the product's folders to the dependencies that their targets declare. The compiler would
-# not, since every target has the project's root on its include path.
+# not, since every target has the project's root and the system's headers on its include path.
 
 function(fanfold_targets_under directory out)
   get_directory_property(targets DIRECTORY ${directory} BUILDSYSTEM_TARGETS)
@@ -58,6 +58,10 @@ function(fanfold_check_layers)
       string(REGEX REPLACE "[.]h$" .cc source ${file})
       if(EXISTS ${source} AND NOT source IN_LIST built)
         continue()
+      endif()
+      file(STRINGS ${file} protocol REGEX "^#include <(grpc|google/protobuf)")
+      if(protocol AND NOT "gRPC::grpc++" IN_LIST linked)
+        message(SEND_ERROR "${file} includes gRPC or protobuf, which ${owners_${folder}} does not link")
       endif()
       file(STRINGS ${file} used_folders REGEX "^#include \"(base|client|kernels|proto|server|tests)/")
       list(TRANSFORM used_folders REPLACE "^#include \"(.*)/[^/]*\".*" "\\1")
