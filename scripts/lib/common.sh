@@ -8,15 +8,14 @@ shopt -s inherit_errexit
 root=$(cd "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/../.." && pwd)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/fanfold
 
-# The toolchain, and what cmake/Dependencies.cmake looks for. gRPC's CMake package does not load
-# without its plugins, though none is used.
+# The toolchain, and what cmake/Dependencies.cmake looks for.
 build_packages=(
   cmake g++ ninja-build
   libabsl-dev libcli11-dev libeigen3-dev libgrpc++-dev libhwy-dev libprotobuf-dev libspdlog-dev
   libtbb-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc
-  grpc-proto
-  zlib1g-dev
+  grpc-proto zlib1g-dev
 )
+test_packages=(libbenchmark-dev libgmock-dev libgtest-dev librapidcheck-dev)
 # CPack finds the dependencies of a .deb with these.
 deb_tools=(dpkg-dev file)
 
@@ -83,17 +82,25 @@ parallel_jobs() {
   echo $((jobs < 1 ? 1 : jobs < cores ? jobs : cores))
 }
 
+# choose VERB 'DEFAULT...' [NAME...]: sets `chosen` to the names or else the defaults, each of which
+# must have a function VERB_NAME.
+choose() {
+  local name
+  chosen=("${@:3}")
+  ((${#chosen[@]})) || read -ra chosen <<<"$2"
+  for name in "${chosen[@]}"; do
+    [[ $name != -h && $name != --help ]] || usage 0
+    declare -F "$1_$name" >/dev/null || usage 2
+  done
+}
+
 # run_checks 'DEFAULT...' [NAME...]: runs the functions check_NAME, each in a shell of its own.
 run_checks() {
-  local check status checks=("${@:2}") failed=()
-  ((${#checks[@]})) || read -ra checks <<<"$1"
-  for check in "${checks[@]}"; do
-    [[ $check != -h && $check != --help ]] || usage 0
-    declare -F "check_$check" >/dev/null || usage 2
-  done
+  local check status failed=()
+  choose check "$@"
   # A failure does not hide the checks after it. Under `||`, bash would ignore `set -e` inside one.
   set +e
-  for check in "${checks[@]}"; do
+  for check in "${chosen[@]}"; do
     say "Checking $check"
     (set -e && "check_$check")
     status=$?

@@ -3,8 +3,8 @@
 
 # build_sanitized PRESET [TARGET...]
 build_sanitized() {
-  install_packages "${build_packages[@]}" libbenchmark-dev libgmock-dev libgtest-dev \
-    librapidcheck-dev clang-14 libclang-rt-14-dev lld-14 llvm-14
+  install_packages "${build_packages[@]}" "${test_packages[@]}" \
+    clang-14 libclang-rt-14-dev lld-14 llvm-14
   say "Building the $1 preset"
   cmake --preset "$1" --log-level=WARNING >/dev/null
   cmake --build "build/$1" --parallel "$(parallel_jobs)" -- "${@:2}" >&2

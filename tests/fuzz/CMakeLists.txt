@@ -3,6 +3,8 @@ add_custom_command(OUTPUT ${script}.cc ${script}.h
   COMMAND protobuf::protoc -I ${PROJECT_SOURCE_DIR}/proto -I ${CMAKE_CURRENT_SOURCE_DIR}
           --cpp_out . script.proto
   DEPENDS script.proto)
+# For scripts/lint, which needs the header and none of the libraries.
+add_custom_target(fanfold_fuzz_script DEPENDS ${script}.h)
 set_source_files_properties(${script}.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 fanfold_library(fanfold_fuzz_targets
@@ -11,6 +13,7 @@ fanfold_library(fanfold_fuzz_targets
           stream_target.cc ${script}.cc ${script}.h
   PRIVATE fanfold_cpu fanfold_formats fanfold_rpc fanfold_wire nlohmann_json::nlohmann_json)
 target_include_directories(fanfold_fuzz_targets SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+add_dependencies(fanfold_fuzz_targets fanfold_fuzz_script)
 target_compile_options(fanfold_fuzz_targets PRIVATE -O0)
 
 fanfold_test(fuzz_test SOURCES replay_test.cc LIBRARIES fanfold_fuzz_targets)
