@@ -16,6 +16,19 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has stopped answering."
 
+      # A pod that is Pending is no target, so this asks kube-state-metrics. The wait is longer than
+      # the startup probe's.
+      - alert: FanfoldReducerMissing
+        expr: |
+          max by (namespace) (
+            kube_statefulset_replicas{statefulset="fanfold-reducer"}
+            - kube_statefulset_status_replicas_ready{statefulset="fanfold-reducer"}
+          ) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.namespace }} lacks {{ $value }} of its reducers."
+
       - alert: FanfoldCheckpointFailed
         expr: sum by (instance) (increase(fanfold_checkpoints_total{outcome="failed"}[15m])) > 0
         labels: {severity: critical}

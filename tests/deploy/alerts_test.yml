@@ -22,6 +22,22 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations: {summary: No Fanfold server answers.}
 
+  - name: a reducer that is never scheduled, and one that is slow to start
+    interval: 1m
+    input_series:
+      - {series: 'kube_statefulset_replicas{namespace="a", statefulset="fanfold-reducer"}', values: 3x20}
+      - {series: 'kube_statefulset_status_replicas_ready{namespace="a", statefulset="fanfold-reducer"}', values: 2x20}
+      - {series: 'kube_statefulset_replicas{namespace="b", statefulset="fanfold-reducer"}', values: 3x20}
+      - {series: 'kube_statefulset_status_replicas_ready{namespace="b", statefulset="fanfold-reducer"}', values: 3x4 2x15}
+      - {series: 'kube_statefulset_replicas{namespace="c", statefulset="other"}', values: 3x20}
+      - {series: 'kube_statefulset_status_replicas_ready{namespace="c", statefulset="other"}', values: 0x20}
+    alert_rule_test:
+      - eval_time: 11m
+        alertname: FanfoldReducerMissing
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: a}
+            exp_annotations: {summary: a lacks 1 of its reducers.}
+
   - name: one failed checkpoint
     interval: 1m
     input_series:
