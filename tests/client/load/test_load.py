@@ -9,20 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from harness.server import PATIENCE, environment
+from harness import tools
+from harness.server import PATIENCE
 
 
 @pytest.fixture
-def load(bin_dir, server):
+def load(server):
     def run(line, target=server.tcp, status=0):
         timing = [] if "--duration" in line else ["--duration", "100ms"]
-        done = subprocess.run(
-            [bin_dir / "fanfold-load", "--warmup", "0", *timing, *line.split()],
-            env=environment(FANFOLD_TARGET=target),
-            capture_output=True,
-            text=True,
-            timeout=PATIENCE,
-        )
+        words = ["--warmup", "0", *timing, *line.split()]
+        done = tools.run("fanfold-load", *words, FANFOLD_TARGET=target)
         assert done.returncode == status, done.stderr
         return done
 
