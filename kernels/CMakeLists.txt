@@ -18,11 +18,12 @@ fanfold_library(fanfold_compiler
 set(narrow_simd_sources cpu/simd_chain.cc cpu/simd_folds.cc cpu/simd_gemv.cc cpu/simd_moves.cc)
 set(simd_sources ${narrow_simd_sources} cpu/simd_steps.cc)
 fanfold_library(fanfold_cpu
-  SOURCES cpu/chain_writer.cc cpu/cpu_device.cc cpu/fused.cc cpu/grid.cc cpu/layout.cc cpu/matmul.cc
-          cpu/rewrite.cc cpu/run_box.cc cpu/sparse.cc cpu/tile_program.cc cpu/traffic.cc
-          ${simd_sources}
+  SOURCES cpu/chain_assembler.cc cpu/chain_writer.cc cpu/cpu_device.cc cpu/fused.cc cpu/grid.cc
+          cpu/layout.cc cpu/matmul.cc cpu/rewrite.cc cpu/run_box.cc cpu/sparse.cc
+          cpu/tile_program.cc cpu/traffic.cc ${simd_sources}
   PUBLIC fanfold_core
   PRIVATE hwy::hwy TBB::tbb)
+set_source_files_properties(cpu/chain_assembler.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 set(unbuilt_targets "HWY_SSSE3|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128")
 # The two -fno flags let selects and sqrt vectorize; unlike fast-math they change no value.
 set_source_files_properties(${simd_sources} PROPERTIES
@@ -45,6 +46,8 @@ endfunction()
 
 fanfold_add_gemm(Baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  find_package(xbyak CONFIG REQUIRED)
+  target_link_libraries(fanfold_cpu PRIVATE xbyak::xbyak)
   fanfold_add_gemm(Avx2 -mavx2 -mfma)
   fanfold_add_gemm(Avx512 -mavx512f -mavx512dq -mavx512vl -mfma)
 endif()

@@ -68,12 +68,12 @@ class PlanKey {
   std::string bytes_;
 };
 
-// A rough figure, which includes a device's tables for each operand.
+// A rough figure, which includes a device's tables for each operand and a page of code.
 int64_t EstimateBytes(const Plan& plan) {
   int64_t bytes = 1024 + 80 * plan.labels.size() + sizeof(Slot) * plan.slots.size();
   for (const Kernel& kernel : plan.kernels) {
     const auto* fused = std::get_if<FusedKernel>(&kernel.work);
-    bytes += 768 + (fused != nullptr ? 224 * fused->code.size() +
+    bytes += 768 + (fused != nullptr ? 4096 + 224 * fused->code.size() +
                                            256 * (fused->inputs.size() + fused->outputs.size())
                                      : 0);
   }

@@ -18,6 +18,11 @@ namespace fanfold::kernels {
 
 // A plan made ready for one device. Immutable, so any number of runs may share it.
 struct Executable {
+  // Slots, of which the second only receives the bytes of the first.
+  struct Copy {
+    int from, to;
+  };
+
   virtual ~Executable() = default;
 
   Plan plan;
@@ -25,6 +30,9 @@ struct Executable {
 
   // Whether it runs in the device's own memory. The host's workspace then holds only arguments.
   bool in_device_memory = false;
+
+  // Copies that are left out, with no write, where a launch gives both slots the same memory.
+  std::vector<Copy> optional_copies;
 
   // A rough count of element operations, for scheduling.
   double cost = 0;

@@ -1,5 +1,7 @@
 #include "kernels/core/invocation.h"
 
+#include <algorithm>
+
 #include "base/status.h"
 #include "kernels/core/numbers.h"
 
@@ -56,6 +58,7 @@ Invocation::Invocation(std::shared_ptr<const Executable> executable)
 absl::Status Invocation::Bind(const Program& program, std::span<const Input> inputs,
                               BufferPool& pool) {
   const std::vector<Slot>& slots = plan().slots;
+  if (shares_inputs_) TakeInputsForCopies(inputs);
   const auto needs_memory = [&](size_t i) {
     return slots[i].kind == Slot::Kind::kResult && !results_[i];
   };
@@ -98,6 +101,18 @@ absl::Status Invocation::Bind(const Program& program, std::span<const Input> inp
       return argument.origin < 0 ? status : base::Annotate(status, plan().labels[argument.origin]);
   }
   return on_device ? BindDeviceSlots(inputs, pool) : absl::OkStatus();
+}
+
+void Invocation::TakeInputsForCopies(std::span<const Input> inputs) {
+  if (std::ranges::any_of(results_, [](const Buffer& placed) { return placed != nullptr; })) return;
+  for (const auto [from, to] : executable_->optional_copies) {
+    // What becomes resident must be the server's own memory.
+    if (plan().slots[from].kind == Slot::Kind::kInput &&
+        plan().slots[to].kind == Slot::Kind::kResult &&
+        std::ranges::count(plan().updates, to, &Result::slot) == 0) {
+      results_[to] = inputs[plan().slots[from].position].tensor.data;
+    }
+  }
 }
 
 absl::Status Invocation::BindDeviceSlots(std::span<const Input> inputs, BufferPool& pool) {

@@ -24,6 +24,10 @@ class Invocation {
   void Place(int slot, Buffer memory) { results_[slot] = std::move(memory); }
   bool placed(int slot) const { return results_[slot] != nullptr; }
 
+  // Lets an output that equals an input be that input's memory, where no result is placed. The
+  // caller must then write to no input while it uses the outputs.
+  void ShareInputs() { shares_inputs_ = true; }
+
   // Takes all other memory that the run needs, and checks and converts its arguments. The program
   // and inputs must be ones that compile to this executable; the inputs must outlive the run.
   absl::Status Bind(const Program& program, std::span<const Input> inputs, BufferPool& pool);
@@ -40,6 +44,7 @@ class Invocation {
   }
 
  private:
+  void TakeInputsForCopies(std::span<const Input> inputs);
   absl::Status BindDeviceSlots(std::span<const Input> inputs, BufferPool& pool);
 
   std::shared_ptr<const Executable> executable_;
@@ -47,6 +52,7 @@ class Invocation {
   std::vector<Buffer> copies_;  // By slot, or empty: outputs that were placed on the device.
   Buffer workspace_;
   Launch launch_;
+  bool shares_inputs_ = false;
 };
 
 // The inputs and results of one run; and those with its workspace and scratch.

@@ -1,4 +1,4 @@
-// A chain runs a stretch of float arithmetic over a tile as a hand-fused loop would. It takes eight
+// A chain runs a stretch of float arithmetic over a tile as a hand-fused loop would. It takes a few
 // vectors at a time through all its links, and keeps the running value in those registers, so that
 // reading, computing and writing overlap.
 
@@ -7,7 +7,7 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <span>
+#include <memory>
 #include <vector>
 
 #include "fanfold/dtype.h"
@@ -24,7 +24,7 @@ struct Link {
     kLoadBFloat16,
     kLoadBool,
 
-    kAddToRow,      // One float64 gains all of a. The next link's x is a strip to work in.
+    kAddToRow,  // One float64 gains all of a. The next link's x is a strip for two vectors of sums.
     kAddToColumns,  // x += a, in float64.
 
     // x = a, for the tile's elements and no further.
@@ -86,20 +86,30 @@ struct Chain {
     int64_t distance = 0;  // In bytes.
   };
 
-  // The first pass ends after `head` elements, unless that is 0. With `stream`, the stores that may
-  // stream do, and each must be at the start of a cache line after the head. Loads read up to a
-  // strip past the elements, and kAddToColumns adds zeros there.
-  using Function = void (*)(const Chain& chain, std::byte* const* places, int64_t head,
-                            int64_t count, bool stream);
+  // Runs the tile's elements from `begin` to `end`. With `stream`, the stores that may stream do,
+  // and each must then begin at a cache line. Loads read up to the end of a strip that starts at
+  // `begin` or whole strips after it, and kAddToColumns adds zeros there.
+  using Function = void (*)(const Chain& chain, std::byte* const* places, int64_t begin,
+                            int64_t end, bool stream);
 
   Function function = nullptr;
+  DType dtype = DType::kFloat32;  // Or float64.
   std::vector<Link> links;
   bool exact = true;  // If not, it writes only registers, and so may do so in whole strips.
   std::vector<Prefetched> prefetched;
+  std::shared_ptr<void> code;  // Set if the function was assembled for this chain.
 };
 
-// `dtype` is float32 or float64. Common sequences of links have loops of their own.
-Chain::Function ChooseChain(DType dtype, std::span<const Link> links);
+// Calls `visit` with the first of each pair of kAddToRow links.
+template <typename Visit>
+void ForEachRowSum(const Chain& chain, Visit visit) {
+  for (size_t i = 0; i < chain.links.size(); ++i) {
+    if (chain.links[i].op == Link::Op::kAddToRow) visit(&chain.links[i++]);
+  }
+}
+
+// The function that runs any chain of the dtype.
+Chain::Function ChooseInterpreter(DType dtype);
 
 }  // namespace fanfold::kernels::cpu
 

@@ -59,7 +59,7 @@ class ChainWriter {
       Compute(code_[value]);
       Finish(value);
     }
-    Chain chain;
+    Chain chain{ChooseInterpreter(dtype_), dtype_};
     chain.exact =
         std::ranges::any_of(stretch, [&](int value) { return !values_[value].endings.empty(); });
     for (size_t i = 0; i < links_.size(); ++i) {
@@ -71,7 +71,7 @@ class ChainWriter {
         chain.links.push_back(links_[i]);
       }
     }
-    chain.function = ChooseChain(dtype_, chain.links);
+
     return chain;
   }
 

@@ -20,6 +20,7 @@ class BoxPhase final : public Phase {
   explicit BoxPhase(TileProgram program) : program_(std::move(program)) {
     tasks = program_.grid.tasks();
     scratch_bytes = program_.scratch_bytes;
+    optional_copy = program_.optional_copy;
     cost = program_.cost_per_element * static_cast<double>(ElementCount(program_.extents));
   }
 

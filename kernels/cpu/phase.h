@@ -29,6 +29,7 @@ class Phase {
   int64_t tasks = 1;
   int64_t scratch_bytes = 0;  // Of Launch::scratch, which lasts from phase to phase of a kernel.
   double cost = 0;            // As Executable::cost.
+  std::optional<Executable::Copy> optional_copy;
 };
 
 using Phases = std::vector<std::unique_ptr<const Phase>>;

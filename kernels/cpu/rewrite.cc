@@ -1,7 +1,9 @@
 #include "kernels/cpu/rewrite.h"
 
 #include <algorithm>
+#include <functional>
 
+#include "kernels/core/restrict.h"
 #include "kernels/core/scalar.h"
 #include "kernels/cpu/grid.h"
 
@@ -15,6 +17,7 @@ constexpr int64_t kShortestSlice = 256;
 
 void SkipWidening(FusedKernel& kernel) {
   const auto adds_cast = [](const FusedKernel::Output& output) {
+    if (!output.reduces()) return output.value == 0;
     return output.value == 1 &&
            (output.ending == Primitive::kSum || output.ending == Primitive::kMean);
   };
@@ -59,22 +62,28 @@ std::vector<int64_t> AddSlices(FusedKernel& kernel) {
   return starts;
 }
 
-void ReduceCopies(FusedKernel& kernel) {
-  for (const FusedKernel::Output& store : kernel.outputs) {
-    const Instruction& copy = kernel.code[store.value];
-    if (store.reduces() || copy.op != Primitive::kCast ||
-        kernel.code[copy.operands[0]].dtype != copy.dtype)
-      continue;
-    for (FusedKernel::Output& output : kernel.outputs) {
-      if (output.reduces() && output.value == copy.operands[0]) output.value = store.value;
-    }
+std::optional<Executable::Copy> StoreWhatIsLoaded(FusedKernel& kernel) {
+  std::vector<FusedKernel::Output> outputs = kernel.outputs;
+  const auto stores = std::not_fn(&FusedKernel::Output::reduces);
+  if (std::ranges::count_if(outputs, stores) != 1) return std::nullopt;
+  FusedKernel::Output& store = *std::ranges::find_if(outputs, stores);
+  const Instruction& cast = kernel.code[store.value];
+  if (cast.op != Primitive::kCast) return std::nullopt;
+  const Instruction& load = kernel.code[cast.operands[0]];
+  if (load.op != Primitive::kLoad || load.dtype != cast.dtype ||
+      kernel.inputs[load.input].strides != store.access.strides) {
+    return std::nullopt;
   }
+  const Executable::Copy copy{kernel.inputs[load.input].slot, store.access.slot};
+  store.value = cast.operands[0];
+  kernel = Restrict(kernel, std::move(outputs));
+  return copy;
 }
 
 bool OnlyFolds(const FusedKernel& kernel) {
   return kernel.code.size() == 1 && kernel.code[0].op == Primitive::kLoad &&
          kernel.inputs[kernel.code[0].input].strides == DenseStrides(kernel.extents) &&
-         std::ranges::all_of(kernel.outputs, &FusedKernel::Output::reduces);
+         std::ranges::any_of(kernel.outputs, &FusedKernel::Output::reduces);
 }
 
 }  // namespace fanfold::kernels::cpu

@@ -3,9 +3,10 @@
 #ifndef FANFOLD_KERNELS_CPU_REWRITE_H_
 #define FANFOLD_KERNELS_CPU_REWRITE_H_
 
+#include <optional>
 #include <vector>
 
-#include "kernels/core/plan.h"
+#include "kernels/core/device.h"
 
 namespace fanfold::kernels::cpu {
 
@@ -16,8 +17,8 @@ void SkipWidening(FusedKernel& kernel);
 // accumulators. Returns the element of its slot at which each of the kernel's inputs starts.
 std::vector<int64_t> AddSlices(FusedKernel& kernel);
 
-// A reduction of a tensor that is also copied reads the copy, so that one chain does both.
-void ReduceCopies(FusedKernel& kernel);
+// Where a kernel's only store copies an input, has it store the loaded value, and returns that copy.
+std::optional<Executable::Copy> StoreWhatIsLoaded(FusedKernel& kernel);
 
 // Whether the kernel only reduces one dense tensor.
 bool OnlyFolds(const FusedKernel& kernel);

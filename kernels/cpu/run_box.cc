@@ -34,8 +34,13 @@ class BoxRunner {
     }
     for (const TileProgram::Load& load : program.loads)
       operands_[load.operand].offset += load.start;
+    if (const auto& copy = program.optional_copy;
+        copy && launch.slots[copy->from] == launch.slots[copy->to]) {
+      stores_ = {};
+      stored_ = {};
+    }
     // An output that replaces an input is in the cache already, and gains nothing by streaming.
-    stream_ = program.stream != nullptr && std::ranges::all_of(program.stored, [&](int output) {
+    stream_ = program.stream != nullptr && std::ranges::all_of(stored_, [&](int output) {
                 const std::byte* base = operands_[output].base;
                 return reinterpret_cast<uintptr_t>(base) % kLine == 0 &&
                        std::ranges::count(operands_, base, &Operand::base) == 1;
@@ -43,6 +48,7 @@ class BoxRunner {
   }
 
   std::optional<Fault> Run() {
+    if (stored_.empty() && program_.reductions.empty()) return std::nullopt;
     for (size_t i = 0; i < program_.reductions.size(); ++i)
       StartSums(program_.reductions[i], sum_strides_[i]);
     static const Runs kRepeated{0, 0, {0}};
@@ -194,33 +200,52 @@ class BoxRunner {
   bool RunTile(int64_t count) {
     if (program_.folds_in_place) {
       FoldInPlace(count);
+      const int input = program_.loads[0].operand;
+      for (const TileProgram::Store& store : stores_) {
+        for (int64_t strand = 0; strand < strands_; ++strand)
+          Store(store, At(input) + strand * operands_[input].gap * store.element_bytes, count,
+                strand);
+      }
       return true;
     }
-    // From the offset and not the address, since it changes the order of a chain's sums.
-    if (program_.stream != nullptr)
-      head_ = std::min(count, -operands_[program_.stored[0]].offset & (program_.line_length - 1));
+    if (program_.stream != nullptr) CutAtLines(count);
     for (const TileProgram::Load& load : program_.loads) LoadTile(load, count);
     for (const TileProgram::Outlet& outlet : program_.outlets)
       values_[outlet.place] = At(outlet.operand);
-    for (const TileProgram::Store& store : program_.stores) {
+    for (const TileProgram::Store& store : stores_) {
       if (!store.direct || stream_) continue;
       const bool whole = count % kStrip == 0 && head_ == 0;
       values_[store.value] = whole ? At(store.operand) : Register(store.value);
     }
     if (!Compute(program_.uniforms, kStrip) || !Compute(program_.computes, count)) return false;
-    for (const TileProgram::Store& store : program_.stores) {
-      std::byte* destination = At(store.operand);
-      if (stream_) {
-        program_.stream(values_[store.value], count * store.element_bytes, destination,
-                        PrefetchOf(store.lookahead));
-      } else if (destination != values_[store.value]) {
-        std::memcpy(destination, values_[store.value], count * store.element_bytes);
-      }
-    }
+    for (const TileProgram::Store& store : stores_) Store(store, values_[store.value], count, 0);
     for (const TileProgram::Reduction& r : program_.reductions) {
       if (r.fold != nullptr) Fold(r, values_[r.value], count, {}, 0);
     }
     return true;
+  }
+
+  // `tile` belongs to the strand given.
+  void Store(const TileProgram::Store& store, const std::byte* tile, int64_t count,
+             int64_t strand) {
+    std::byte* destination =
+        At(store.operand) + strand * operands_[store.operand].gap * store.element_bytes;
+    if (stream_) {
+      program_.stream(tile, count * store.element_bytes, destination, PrefetchOf(store.lookahead));
+    } else if (destination != tile) {
+      std::memcpy(destination, tile, count * store.element_bytes);
+    }
+  }
+
+  // From the offset and not the address, since it changes the order of a chain's sums.
+  void CutAtLines(int64_t count) {
+    head_ = std::min(count, -operands_[program_.stored[0]].offset & (program_.line_length - 1));
+    tail_ = (count - head_) & (program_.line_length - 1);
+    if (head_ + tail_ == 0) return;
+    // A line that two tiles share is stored through the cache, and would hold up the stores after
+    // it.
+    for (int output : stored_)
+      __builtin_prefetch(At(output) + 2 * count * operands_[output].element_bytes);
   }
 
   // All strands at once, but at the tensor's end, where there is nothing to read past a tile.
@@ -269,7 +294,7 @@ class BoxRunner {
 
   // Then another task may be writing what lies past a tile.
   bool Overwritten(const Operand& input) const {
-    return std::ranges::any_of(program_.stored,
+    return std::ranges::any_of(stored_,
                                [&](int output) { return operands_[output].base == input.base; });
   }
 
@@ -278,7 +303,8 @@ class BoxRunner {
     Operand& input = operands_[load.operand];
     if (load.mode == Mode::kInPlace) {
       // Loops read past a tile, and at the tensor's end that is not all there.
-      const int64_t reach = head_ != 0 || load.folded ? count + kStrip : RoundUp(count, kStrip);
+      const int64_t reach =
+          head_ + tail_ != 0 || load.folded ? count + kStrip : RoundUp(count, kStrip);
       const bool inside =
           input.offset + reach <= load.end && (reach == count || !Overwritten(input));
       values_[load.value] = inside ? At(load.operand) : Register(load.value);
@@ -305,12 +331,20 @@ class BoxRunner {
     }
   }
 
+  [[gnu::always_inline]] void RunChain(const Chain& chain, int64_t count) {
+    std::byte* const* values = values_.data();
+    if (!chain.exact) return chain.function(chain, values, 0, RoundUp(count, kStrip), false);
+    if (head_ != 0) chain.function(chain, values, 0, head_, false);
+    chain.function(chain, values, head_, count - tail_, stream_);
+    if (tail_ != 0) chain.function(chain, values, count - tail_, count, false);
+  }
+
   [[gnu::always_inline]] bool Compute(const std::vector<TileProgram::Compute>& computes,
                                       int64_t count) {
     std::byte* const* values = values_.data();
     for (const TileProgram::Compute& compute : computes) {
       if (const Chain& chain = compute.chain; chain.function != nullptr) {
-        chain.function(chain, values, head_, count, stream_);
+        RunChain(chain, count);
         continue;
       }
       if (compute.step.function(compute.step, values, count, PrefetchOf(compute.lookahead)))
@@ -364,10 +398,13 @@ class BoxRunner {
   const std::span<std::byte*> values_{value_storage_};
   absl::InlinedVector<Operand*, 12> moving_;  // Along a row.
   absl::InlinedVector<Shape, 2> sum_strides_;
+  // The program's, or none if its optional copy is left out.
+  std::span<const TileProgram::Store> stores_ = program_.stores;
+  std::span<const int> stored_ = program_.stored;
   int64_t strands_ = 1;
   int64_t turns_ = 1;  // The calls to RunTile that cover the strands.
   bool stream_ = false;
-  int64_t head_ = 0;  // As in Chain::Function.
+  int64_t head_ = 0, tail_ = 0;  // With a stream: the tile's elements outside its whole lines.
   Fault fault_{};
 };
 

@@ -1,12 +1,9 @@
-// The loop that runs a chain.
+// The interpreter of chains.
 
 #include <algorithm>
-#include <span>
-#include <utility>
 
 #include "kernels/core/scalar.h"
 #include "kernels/cpu/chain.h"
-#include "kernels/cpu/chain_forms.h"
 #include "kernels/cpu/simd.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -44,10 +41,12 @@ class Pass {
   static constexpr int64_t kLength = kVectors * kLanes;
   static_assert(kStrip % kLength == 0);
 
-  HWY_INLINE Pass(std::byte* const* places, int64_t position, int64_t count, bool last, bool stream)
-      : places_(places), position_(position), count_(count), last_(last), stream_(stream) {}
+  HWY_INLINE Pass(std::byte* const* places, int64_t position, int64_t count, bool stream)
+      : places_(places), position_(position), count_(count), stream_(stream) {}
 
-  HWY_INLINE void Interpret(const Link* link, const Link* const end) {
+  HWY_INLINE void Interpret(const std::vector<Link>& links) {
+    const Link* link = links.data();
+    const Link* const end = link + links.size();
     for (V& a : a_) a = hn::Zero(D());
     do {
       if (link->load_before.index != Link::kNowhere) Load<T>(link->load_before);
@@ -56,22 +55,7 @@ class Pass {
     } while (++link != end);
   }
 
-  // For links that are known to have these forms.
-  template <Form... kForms>
-  HWY_INLINE void Unrolled(const Link* link) {
-    for (V& a : a_) a = hn::Zero(D());
-    (Known<kForms>(link), ...);
-  }
-
  private:
-  template <Form kForm>
-  HWY_INLINE void Known(const Link*& link) {
-    if (kForm.loads) Load<T>(link->load_before);
-    Choose<static_cast<int>(kForm.first), static_cast<int>(kForm.last) + 1>(link);
-    Save(link);
-    ++link;
-  }
-
   // By halving, since processors predict these branches far better than a jump through a table.
   template <int kFirst, int kEnd>
   HWY_INLINE void Choose(const Link*& link) {
@@ -226,86 +210,57 @@ class Pass {
   HWY_INLINE void AddToRow(const Link* link) {
     const Tag<double> wide;
     const Adder add;
-    Wide sums[4];
-#pragma GCC unroll 16
-    for (int i = 0; i < kVectors * kParts; ++i) {
-      const Wide x = Widened(i / kParts, i % kParts);
-      sums[i % 4] = i < 4 ? x : add(sums[i % 4], x);
-    }
-    Wide total = hn::Add(hn::Add(sums[0], sums[1]), hn::Add(sums[2], sums[3]));
     double* so_far = At<double>(link + 1);
-    if (position_ > 0) total = hn::Add(total, hn::Load(wide, so_far));
-    hn::Store(total, wide, so_far);
-    if (last_) *At<double>(link) += hn::GetLane(hn::SumOfLanes(wide, total));
+    Wide sums[2] = {hn::Load(wide, so_far), hn::Load(wide, so_far + kWideLanes)};
+#pragma GCC unroll 16
+    for (int i = 0; i < kVectors * kParts; ++i)
+      sums[i % 2] = add(sums[i % 2], Widened(i / kParts, i % kParts));
+    for (int i = 0; i < 2; ++i) hn::Store(sums[i], wide, so_far + i * kWideLanes);
   }
 
   std::byte* const* const places_;
   const int64_t position_, count_;
-  const bool last_, stream_;
+  const bool stream_;
   V a_[kVectors];
 };
+
+double RowTotal(const double* sums) {
+  const Tag<double> d;
+  return hn::GetLane(
+      hn::SumOfLanes(d, hn::Add(hn::Load(d, sums), hn::Load(d, sums + hn::Lanes(d)))));
+}
 
 // Out of line, since its calls would push the running value out of the registers in whole passes.
 template <typename T>
 HWY_NOINLINE void RunShortPass(const Chain& chain, std::byte* const* places, int64_t position,
-                               int64_t end, int64_t count, bool stream) {
-  Pass<T, true>(places, position, end - position, end == count, stream)
-      .Interpret(chain.links.data(), chain.links.data() + chain.links.size());
+                               int64_t end, bool stream) {
+  Pass<T, true>(places, position, end - position, stream).Interpret(chain.links);
 }
 
-template <typename T, Form... kForms>
-void RunChain(const Chain& chain, std::byte* const* places, int64_t head, int64_t count,
+template <typename T>
+void RunChain(const Chain& chain, std::byte* const* places, int64_t position, int64_t end,
               bool stream) {
   constexpr int64_t kLength = Pass<T, false>::kLength;
-  if (!chain.exact) {
-    head = 0;
-    count = RoundUp(count, kLength);
-  }
-  int64_t position = 0;
-  while (position < head) {
-    const int64_t end = std::min(head, position + kLength);
-    RunShortPass<T>(chain, places, std::exchange(position, end), end, count, stream);
-  }
-  const std::span<const Link> links = chain.links;
-  const std::span<const Chain::Prefetched> prefetched = chain.prefetched;
-  for (; position + kLength <= count; position += kLength) {
-    for (const auto& [place, distance] : prefetched) {
+  constexpr int64_t kRowSums = 2 * hn::MaxLanes(Tag<double>());
+  const auto sums = [&](const Link& link) {
+    return reinterpret_cast<double*>(places[link.place.index]);
+  };
+  ForEachRowSum(chain, [&](const Link* link) { std::fill_n(sums(link[1]), kRowSums, 0); });
+  for (; position + kLength <= end; position += kLength) {
+    for (const auto& [place, distance] : chain.prefetched) {
       const std::byte* ahead = places[place.index] + position * place.scale + distance;
       constexpr int64_t kLines = CeilDiv(kLength * sizeof(T), kLine);
       for (int64_t i = 0; i < kLines; ++i)
         __builtin_prefetch(ahead + i * (kLength / kLines * place.scale));
     }
-    Pass<T, false> pass(places, position, kLength, position + kLength == count, stream);
-    if constexpr (sizeof...(kForms) > 0) {
-      pass.template Unrolled<kForms...>(links.data());
-    } else {
-      pass.Interpret(links.data(), links.data() + links.size());
-    }
+    Pass<T, false>(places, position, kLength, stream).Interpret(chain.links);
   }
-  if (position < count) RunShortPass<T>(chain, places, position, count, count, stream);
+  if (position < end) RunShortPass<T>(chain, places, position, end, stream);
+  ForEachRowSum(chain, [&](const Link* link) { *sums(*link) += RowTotal(sums(link[1])); });
 }
 
-template <typename T, Form... kForms>
-void Offer(Sequence<kForms...> /*sequence*/, std::span<const Link> links, Chain::Function& chosen) {
-  if (Matches({kForms...}, links)) chosen = RunChain<T, kForms...>;
-}
-
-// The older targets are spared the compile time.
-template <typename T, typename... Sequences>
-void Offer(std::tuple<Sequences...> /*sequences*/, [[maybe_unused]] std::span<const Link> links,
-           [[maybe_unused]] Chain::Function& chosen) {
-  if constexpr (HWY_TARGET != HWY_SSE4 && kHasVectors) (Offer<T>(Sequences(), links, chosen), ...);
-}
-
-Chain::Function ChooseChain(DType dtype, std::span<const Link> links) {
-  Chain::Function chosen = dtype == DType::kFloat32 ? RunChain<float> : RunChain<double>;
-  if (dtype == DType::kFloat32) {
-    Offer<float>(forms::AnyFloat(), links, chosen);
-    Offer<float>(forms::Float32Only(), links, chosen);
-  } else {
-    Offer<double>(forms::AnyFloat(), links, chosen);
-  }
-  return chosen;
+Chain::Function ChooseInterpreter(DType dtype) {
+  return dtype == DType::kFloat32 ? RunChain<float> : RunChain<double>;
 }
 
 }  // namespace fanfold::kernels::cpu::HWY_NAMESPACE
@@ -314,11 +269,9 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace fanfold::kernels::cpu {
 
-HWY_EXPORT(ChooseChain);
+HWY_EXPORT(ChooseInterpreter);
 
-Chain::Function ChooseChain(DType dtype, std::span<const Link> links) {
-  return HWY_DYNAMIC_DISPATCH(ChooseChain)(dtype, links);
-}
+Chain::Function ChooseInterpreter(DType dtype) { return HWY_DYNAMIC_DISPATCH(ChooseInterpreter)(dtype); }
 
 }  // namespace fanfold::kernels::cpu
 #endif

@@ -13,6 +13,7 @@
 #include <hwy/highway.h>
 
 #include "kernels/cpu/convert-inl.h"
+#include "kernels/cpu/half_sums-inl.h"
 #include "kernels/cpu/math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -311,18 +312,21 @@ class Folder {
 };
 
 template <typename T>
+constexpr FoldFunction kSum = Folder<Primitive::kAdd, T>::Fold;
+
+template <typename T>
 FoldFunction ChooseFoldOf(Primitive reduction) {
   if (reduction == Primitive::kMax) return Folder<Primitive::kMaximum, T>::Fold;
   if (reduction == Primitive::kMin) return Folder<Primitive::kMinimum, T>::Fold;
-  return Folder<Primitive::kAdd, T>::Fold;
+  return kSum<T>;
 }
 
 FoldFunction ChooseFold(Primitive reduction, DType dtype) {
   switch (dtype) {
     case DType::kFloat16:
-      return Folder<Primitive::kAdd, Float16>::Fold;
+      return SumHalves<Float16, kSum<Float16>, kSum<float>>;
     case DType::kBFloat16:
-      return Folder<Primitive::kAdd, BFloat16>::Fold;
+      return SumHalves<BFloat16, kSum<BFloat16>, kSum<float>>;
     case DType::kFloat32:
       return ChooseFoldOf<float>(reduction);
     case DType::kFloat64:

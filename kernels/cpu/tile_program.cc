@@ -5,11 +5,15 @@
 #include <cstring>
 
 #include "kernels/core/scalar.h"
+#include "kernels/cpu/chain_assembler.h"
 #include "kernels/cpu/chain_writer.h"
 #include "kernels/cpu/rewrite.h"
 
 namespace fanfold::kernels::cpu {
 namespace {
+
+// A kernel of fewer points spends its time elsewhere, and is not worth a page of code.
+constexpr int64_t kFewestAssembled = 512;
 
 // Large enough to pay for the calls, and small enough that the registers in use fit in L1. Steps
 // each fill one; chains, on long rows, none.
@@ -46,8 +50,8 @@ double CostOf(const Instruction& instruction) {
 class TileLowering {
  public:
   explicit TileLowering(FusedKernel kernel) : kernel_(std::move(kernel)) {
+    program_.optional_copy = StoreWhatIsLoaded(kernel_);
     SkipWidening(kernel_);
-    ReduceCopies(kernel_);
     traffic_ = TrafficBytes(kernel_);
     starts_ = AddSlices(kernel_);
     program_.folds_in_place = OnlyFolds(kernel_);
@@ -71,6 +75,10 @@ class TileLowering {
     ProtectFoldedValues();
     AddComputes();
     PlanTraffic(traffic_, program_);
+    for (TileProgram::Compute& compute : program_.computes) {
+      if (compute.chain.function != nullptr && ElementCount(kernel_.extents) >= kFewestAssembled)
+        Assemble(compute.chain);
+    }
     return std::move(program_);
   }
 

@@ -103,13 +103,15 @@ struct TileProgram {
   std::vector<Outlet> outlets;
   std::vector<Store> stores;
   std::vector<Reduction> reductions;
-  std::vector<int> stored;  // The operands that are not reductions.
+  std::vector<int> stored;                        // The operands that are not reductions.
+  std::optional<Executable::Copy> optional_copy;  // If set, it is the only store.
 
   // Set, stores bypass the caches, and chains align their passes to this many elements.
   StreamFunction stream = nullptr;
   int64_t line_length = 1;
 
-  // The kernel only folds one tensor where it lies, so its folds can take all strands at once.
+  // The kernel only folds one tensor where it lies, and perhaps copies it, so its folds can take
+  // all strands at once.
   bool folds_in_place = false;
 
   // Tiles are taken from `strands` places in turn, or all at once by folds in place.

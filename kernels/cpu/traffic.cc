@@ -96,7 +96,10 @@ void PlanFolds(TileProgram& program) {
 
 void PlanTraffic(int64_t bytes, TileProgram& program) {
   using Mode = TileProgram::Load::Mode;
-  if (program.folds_in_place) return PlanFolds(program);
+  if (program.folds_in_place) {
+    if (bytes >= kSmallestStreamed && !program.stored.empty()) program.stream = ChooseStream();
+    return PlanFolds(program);
+  }
   if (bytes < kSmallestPrefetched) return;
   std::vector<int> distant;
   bool gathers = false;

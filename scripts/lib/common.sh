@@ -15,6 +15,7 @@ build_packages=(
   libtbb-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc
   grpc-proto zlib1g-dev
 )
+[[ $(uname -m) != x86_64 ]] || build_packages+=(libxbyak-dev)
 test_packages=(libbenchmark-dev libgmock-dev libgtest-dev librapidcheck-dev)
 # CPack finds the dependencies of a .deb with these.
 deb_tools=(dpkg-dev file)

@@ -121,6 +121,10 @@ absl::StatusOr<std::vector<Outgoing>> Placement::PlaceOutputs(
                      plan.slots[slot], inputs))
       invocation.Place(slot, shared->memory);
   }
+  // Deliver writes to shared memory, where an input may lie.
+  if (std::ranges::none_of(outputs,
+                           [](const Outgoing& output) { return output.shared.has_value(); }))
+    invocation.ShareInputs();
   return outputs;
 }
 

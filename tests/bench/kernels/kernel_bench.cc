@@ -98,6 +98,7 @@ Invocation RunOnce(Device& device, const std::shared_ptr<const Executable>& exec
                    const Program& program, std::span<const Input> inputs, BufferPool& pool,
                    bool fetch) {
   Invocation invocation(executable);
+  invocation.ShareInputs();
   for (const Result& update : executable->plan.updates) {
     if (std::ranges::count(executable->plan.slots[update.slot].may_overwrite,
                            update.updated_input) > 0) {

@@ -2,6 +2,9 @@
 
 #include <gmock/gmock.h>
 
+#include "kernels/compiler/compile.h"
+#include "kernels/core/invocation.h"
+#include "kernels/cpu/cpu_device.h"
 #include "tests/kernels/support/property.h"
 
 namespace fanfold::kernels::test {
@@ -129,6 +132,25 @@ TEST(InPlaceSelect, OneMaskServesTwoSelects) {
   r.Output(
       {r.Op("where", {mask, g, r.Op("neg", {g})}), r.Op("where", {mask, r.Op("neg", {g}), g})});
   EXPECT_EQ(Execute(r, {.in_place = true}), Execute(r));
+}
+
+TEST(Memory, AnOutputIsAnInputsMemoryOnlyIfNothingIsPlacedOrUpdated) {
+  const auto shares = [](bool placed, bool updated) {
+    Request r;
+    const Name x = r.Given(Full(kF32, {3, 5}, 1));
+    if (updated) r.Op("assign", {r.Resident(Full(kF32, {3, 5}, 0)), x});
+    r.Output({x, r.Op("sum", {x})});
+    BufferPool pool(1 << 20);
+    Invocation invocation(MakeInlineCpuDevice()->Prepare(OrThrow(Compile(r.program, r.inputs))));
+    const Plan& plan = invocation.plan();
+    invocation.ShareInputs();
+    if (placed) invocation.Place(plan.outputs[1].slot, OrThrow(pool.Allocate(4)));
+    EXPECT_TRUE(invocation.Bind(r.program, r.inputs, pool).ok());
+    return invocation.tensor(plan.outputs[0]).data == r.inputs[0].tensor.data;
+  };
+  EXPECT_TRUE(shares(false, false));
+  EXPECT_FALSE(shares(true, false));
+  EXPECT_FALSE(shares(false, true));
 }
 
 }  // namespace

@@ -159,12 +159,13 @@ class RandomProgram {
 
 void VerifyPassesChangeNothing(const Request& request) {
   const Outcome plain = Execute(request, {.optimize = false});
-  for (bool in_place : {false, true}) {
-    const Outcome fused = Execute(request, {.before_guard_page = in_place, .in_place = in_place});
+  for (const RunOptions& options :
+       {RunOptions(), {.before_guard_page = true, .in_place = true}, {.share_inputs = true}}) {
+    const Outcome fused = Execute(request, options);
     if (fused == plain) continue;
     std::ostringstream problem;
-    problem << "with in_place=" << in_place << " the passes give" << fused << "\nin place of"
-            << plain;
+    problem << "with in_place=" << options.in_place << " and share_inputs=" << options.share_inputs
+            << " the passes give" << fused << "\nin place of" << plain;
     Verify(problem.str(), request);
   }
 }

@@ -1,59 +1,106 @@
 // The CPU's chains: float arithmetic that runs in registers, a few vectors at a time.
 
 #include <gtest/gtest.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+
+#include <future>
 
 #include "kernels/compiler/compile.h"
-#include "kernels/cpu/chain_forms.h"
+#include "kernels/cpu/cpu_device.h"
 #include "kernels/cpu/tile_program.h"
+#include "kernels/ops/op.h"
 #include "tests/kernels/reference/model.h"
 #include "tests/kernels/support/device.h"
+#include "tests/kernels/support/property.h"
 
 namespace fanfold::kernels::test {
 namespace {
-
-template <cpu::Form... kForms>
-bool Lists(cpu::Sequence<kForms...> /*sequence*/, const cpu::Chain& chain) {
-  return cpu::Matches({kForms...}, chain.links);
-}
 
 cpu::TileProgram LastKernelOf(const Request& r) {
   const Plan plan = OrThrow(Compile(r.program, r.inputs));
   return cpu::LowerToTiles(std::get<FusedKernel>(plan.kernels.back().work));
 }
 
-// Whether the request's last kernel is one chain, with a loop of its own.
-bool HasOwnLoop(const Request& r) {
-  const cpu::TileProgram program = LastKernelOf(r);
-  const auto listed = [&](auto... sequences) {
-    return (Lists(sequences, program.computes[0].chain) || ...);
+// Arithmetic on any bit patterns, with more live values, tensors and sums than there are registers.
+Request RandomChain() {
+  const DType dtype = PickFrom(kFloatDTypes);
+  const Shape shape = {Pick(1, 4), Pick(512, 2'200)};
+  const Style style = OneIn(2) ? Style::kWild : Style::kSmooth;
+  Request r;
+  const auto given = [&](DType type) {
+    return r.Given(PickArray(type, OneIn(4) ? PickBroadcastable(shape) : shape, style));
   };
-  return program.computes.size() == 1 &&
-         std::apply(listed, std::tuple_cat(cpu::forms::AnyFloat(), cpu::forms::Float32Only()));
+  Names values = {r.Given(PickArray(dtype, shape, style))};
+  const auto other = [&] { return OneIn(3) ? given(dtype) : PickFrom(values); };
+  for (int64_t nodes = Pick(1, 24); nodes > 0; --nodes) {
+    Names operands = {OneIn(3) ? PickFrom(values) : values.back()};
+    const std::string op = PickFrom({"neg", "abs", "sqrt", "square", "add", "sub", "mul", "div",
+                                     "maximum", "minimum", "where", "add_n", "cast"});
+    if (op == "where") {
+      const std::string test =
+          PickFrom({"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"});
+      const Name mask = OneIn(4) ? given(kBool) : r.Op(test, {operands[0], other()});
+      if (OneIn(4)) r.Output({mask});
+      operands.push_back(OneIn(2) ? other() : r.Plain(Scalar(kI64, 0)));
+      values.push_back(r.Op(op, {mask, operands[0], operands[1]}));
+      if (OneIn(2)) values.push_back(r.Op(op, {mask, operands[1], operands[0]}));
+    } else if (op == "cast") {
+      const Name cast = r.Op(op, operands, {DTypeAttribute(PickFrom(kFloatDTypes))});
+      values.push_back(r.Op(op, {cast}, {DTypeAttribute(dtype)}));
+    } else if (op == "add_n") {
+      values.push_back(r.Op(op, {operands[0], PickFrom(values), PickFrom(values)}));
+    } else {
+      if (FindOp(op)->operands.size() == 2) operands.insert(operands.begin() + Pick(0, 1), other());
+      values.push_back(r.Op(op, operands));
+    }
+    if (OneIn(5)) r.Output({values.back()});
+    if (OneIn(3)) r.Output({r.Op("sum", {values.back()}, {{"axes", Shape{Pick(0, 1)}}})});
+  }
+  return r.Output({values.back()});
 }
 
-// A changed formula would otherwise lose its loop, and some speed, unnoticed.
-TEST(Chains, CommonOpsAndTheirGradientsHaveLoopsOfTheirOwn) {
-  for (const DType dtype : {kF32, kF64, kF16, kBF16}) {
-    const Shape shape = {8, 2'048};
-    for (const Shape& other : {Shape{2'048}, Shape{8, 1}}) {
-      for (const std::string op : {"mul", "div", "squared_difference"}) {
-        SCOPED_TRACE(op + " in " + std::string(DTypeName(dtype)) + " with " + FormatShape(other));
-        Request r;
-        const Names operands = {r.Declared(shape, dtype), r.Declared(other, dtype)};
-        const Name y = r.Op(op, operands);
-        EXPECT_TRUE(HasOwnLoop(Request(r).Output({y})));
-        EXPECT_TRUE(HasOwnLoop(r.Output(r.Grad(y, operands, r.Declared(shape, dtype)))));
-      }
-    }
+// What a service manager's MemoryDenyWriteExecute does. It binds the calling thread, for good.
+void ForbidExecutableMemory() {
+  sock_filter filter[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+                          BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_mprotect, 0, 3),
+                          BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, args[2])),
+                          BPF_JUMP(BPF_JMP | BPF_JSET | BPF_K, PROT_EXEC, 0, 1),
+                          BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+                          BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
+  const sock_fprog program = {std::size(filter), filter};
+  if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 ||
+      prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) != 0) {
+    throw std::runtime_error("this kernel has no seccomp filters");
   }
 }
 
-TEST(Chains, AdamHasALoopOfItsOwn) {
-  Request r;
-  const auto state = [&] { return r.Declared({4'096}, kF32, Input::Kind::kResident); };
-  r.Op("apply_adam", {state(), r.Declared({4'096}), state(), state(),
-                      r.Declared({}, kI64, Input::Kind::kResident)});
-  EXPECT_TRUE(HasOwnLoop(r));
+int CountAssembled(const Request& r) {
+  return std::ranges::count_if(LastKernelOf(r).computes,
+                               [](const auto& compute) { return compute.chain.code != nullptr; });
+}
+
+TEST(Chains, WithoutExecutableMemoryTheInterpreterGivesTheSameBits) {
+  if (cpu::InstructionSet() != "AVX2") GTEST_SKIP() << "only AVX2 is assembled";
+  int assembled = 0;
+  CheckProperty(300, [&] {
+    const Request r = RandomChain();
+    assembled += CountAssembled(r);
+    const auto interpret = [&] {
+      ForbidExecutableMemory();
+      EXPECT_EQ(CountAssembled(r), 0);
+      return Execute(r, {.device = MakeInlineCpuDevice()});
+    };
+    const Outcome interpreted = std::async(std::launch::async, interpret).get();
+    const bool in_place = OneIn(2);
+    const Outcome outcome = Execute(
+        r, {.before_guard_page = !in_place, .in_place = in_place, .device = MakeInlineCpuDevice()});
+    Verify(outcome == interpreted ? "" : "the interpreter gives other bits", r);
+  });
+  EXPECT_GT(assembled, 200);
 }
 
 // Only outputs that start on a cache line are streamed, so the run off it is the reference. Odd

@@ -99,6 +99,45 @@ TEST(Layouts, ShortRunsOfEveryLength) {
   }
 }
 
+// Small terms lie among large ones that cancel, and float32 cannot hold the sum of one of each.
+TEST(Layouts, SumsOf16BitFloatsLoseNoSmallTerm) {
+  for (const DType dtype : {kF16, kBF16}) {
+    for (const Shape& shape : {Shape{64, 1'031}, Shape{1'024, 259}, Shape{4, 40'002}}) {
+      for (const Shape& kept : {Shape{1, shape[1]}, Shape{shape[0], 1}, Shape{1, 1}}) {
+        constexpr Number kLarge = 0x1p14;
+        Array x = Full(dtype, shape, 0);
+        for (int64_t i = 0; i < x.size(); ++i) x.values[i] = i % 7 == 0 ? 0x1p-14 : 0;
+        for (int64_t row = 0; row < shape[0]; row += 18) {
+          for (int64_t column = row % 5; column + 1 < shape[1]; column += 211) {
+            Number* corner = &x.values[row * shape[1] + column];
+            corner[0] = corner[shape[1] + 1] = kLarge;
+            corner[1] = corner[shape[1]] = -kLarge;
+          }
+        }
+        VerifyOnEveryTarget(OneOp("sum_to", {x}, {{"shape", kept}}),
+                            {ReferenceReduce("sum", x, kept)});
+      }
+    }
+  }
+}
+
+// The gradient of a sum for its larger operand is the upstream itself.
+TEST(Layouts, AnOutputThatEqualsAnInputCanShareItsMemory) {
+  for (const DType dtype : {kF32, kF64, kBF16}) {
+    for (const std::string op : {"add", "sub"}) {
+      for (const Shape& small : {Shape{1'031}, Shape{67, 1}, Shape{67, 1'031}}) {
+        const Array g = Noise(dtype, {67, 1'031}, Style::kSmooth, 1);
+        Request r = OneOp(op, {g, Noise(dtype, small, Style::kSmooth, 2)});
+        r.program.outputs.clear();
+        r.Output(r.Grad("n0", {"i0", "i1"}, r.Given(g)));
+        const Outcome copied = Execute(r);
+        EXPECT_EQ(copied[0], g);
+        EXPECT_TRUE(Execute(r, {.share_inputs = true}) == copied);
+      }
+    }
+  }
+}
+
 // A transposed or broadcast tensor, perhaps times another, stored and reduced in several ways.
 void CheckRandomKernel(int64_t budget) {
   const DType dtype = PickFrom({kF32, kF32, kF32, kF64, kF64, kBF16, kF16, kI8, kI32, kI64});

@@ -58,6 +58,9 @@ struct RunOptions {
   // Results take the memory of inputs wherever the plan allows it.
   bool in_place = false;
 
+  // No result is placed, so that an output may be an input's memory. Inputs are read-only.
+  bool share_inputs = false;
+
   // The run is the last of a submitted batch of this many, if not 1. The others have zeroed inputs.
   int batch = 1;
 

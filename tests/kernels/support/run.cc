@@ -23,7 +23,7 @@ constexpr std::byte kPoison{0xCB};
 class WatchedMemory {
  public:
   WatchedMemory(DType dtype, int64_t bytes, const RunOptions& options) : bytes_(bytes) {
-    if (options.before_guard_page) {
+    if (options.before_guard_page || options.share_inputs) {
       const int64_t page = getpagesize();
       size_ = RoundUp(kMargin + bytes, page);
       void* pages =
@@ -42,6 +42,8 @@ class WatchedMemory {
   }
 
   Buffer buffer() const { return {block_, block_.get() + start_}; }
+
+  void MakeReadOnly() const { mprotect(block_.get(), size_, PROT_READ); }
 
   void CheckMargins() const {
     const auto poisoned = [&](int64_t from, int64_t to) {
@@ -77,8 +79,10 @@ class WatchedRun {
       input.tensor.data = Watch(given.dtype, given.byte_count());
       std::ranges::copy(given.bytes(), input.tensor.data.get());
       if (zero_inputs) std::ranges::fill(input.tensor.bytes(), std::byte{0});
+      if (options_.share_inputs) memories_.back().MakeReadOnly();
     }
-    for (int i = 0; i < plan.slots.size(); ++i) {
+    if (options_.share_inputs) invocation_.ShareInputs();
+    for (int i = 0; i < plan.slots.size() && !options_.share_inputs; ++i) {
       if (plan.slots[i].kind == Slot::Kind::kResult) invocation_.Place(i, MemoryFor(plan.slots[i]));
     }
     FANFOLD_RETURN_IF_ERROR(invocation_.Bind(request_.program, inputs_, pool));

@@ -1,0 +1,17 @@
+// Turns a chain into machine code, in which no link is chosen at run time and values that the
+// interpreter would save stay in registers.
+
+#ifndef FANFOLD_KERNELS_CPU_CHAIN_ASSEMBLER_H_
+#define FANFOLD_KERNELS_CPU_CHAIN_ASSEMBLER_H_
+
+#include "kernels/cpu/chain.h"
+
+namespace fanfold::kernels::cpu {
+
+// Replaces the chain's interpreter with code that gives the same bits, but for the payload of a
+// NaN. It leaves the chain alone without AVX2, or where the system allows no executable memory.
+void Assemble(Chain& chain);
+
+}  // namespace fanfold::kernels::cpu
+
+#endif  // FANFOLD_KERNELS_CPU_CHAIN_ASSEMBLER_H_
