@@ -210,7 +210,9 @@ bool EndsInTile(const FusedKernel& kernel, const Tiling& tiling, const Output& o
 
 bool StacksTiles(const FusedKernel& kernel, const Tiling& tiling, const Output& output) {
   const Folding folding = FoldingOf(tiling.Extents(kernel.extents), tiling.Strides(output.access));
-  const int64_t fewest_tiles = folding.length < 8 ? 4 : 32;
+  // A stack's own fold must be worth it. A chain adds to a stack as it computes, with no pass
+  // between.
+  const int64_t fewest_tiles = folding.length < 8 ? 4 : (kernel.code.size() > 1 ? 8 : 32);
   return !folding.keeps_first_axis && folding.length != 0 &&
          kernel.extents[tiling.cut] >= fewest_tiles * tiling.chunk;
 }

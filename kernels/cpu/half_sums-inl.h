@@ -21,36 +21,49 @@ HWY_BEFORE_NAMESPACE();
 namespace fanfold::kernels::cpu::HWY_NAMESPACE {
 
 inline constexpr int64_t kHalfGroup = 2 * hn::MaxLanes(Tag<float>());
+inline constexpr int64_t kHalfLine = kLine / 2;
 
-// out[i] is the sum of four elements from in[i] on, `gap` apart. Requires count >= kHalfGroup.
-template <typename T>
-HWY_INLINE void AddFours(const T* in, int64_t count, int64_t gap, int64_t lookahead, float* out) {
+// Each of a group of sums takes four elements that lie `gap` apart. Unless kInOrder, the sums may
+// change places.
+template <bool kInOrder, typename T>
+HWY_INLINE void AddGroups(const T* in, int64_t gap, float* out) {
   const Tag<float> d;
   const hn::RebindToUnsigned<decltype(d)> du;
-  constexpr bool kInterleaved = kHasVectors && std::is_same_v<T, BFloat16>;
-  for (int64_t next = 0; next < count; next += kHalfGroup) {
-    const int64_t i = std::min(next, count - kHalfGroup);
-    hn::Vec<decltype(d)> first[4], second[4];
+  constexpr bool kEvenAndOdd = kHasVectors && std::is_same_v<T, BFloat16>;
+  hn::Vec<decltype(d)> first[4], second[4];
 #pragma GCC unroll 4
-    for (int s = 0; s < 4; ++s) {
-      const T* at = in + s * gap + i;
-      __builtin_prefetch(at + lookahead);
-      if constexpr (kInterleaved) {
-        const auto pairs = hn::BitCast(du, hn::LoadU(Tag<uint16_t>(), &at->bits));
-        first[s] = hn::BitCast(d, hn::ShiftLeft<16>(pairs));
-        second[s] = hn::BitCast(d, hn::And(pairs, hn::Set(du, 0xFFFF0000)));
-      } else {
-        LoadTwoAs(d, at, first[s], second[s]);
-      }
-    }
-    const auto x = hn::Add(hn::Add(first[0], first[1]), hn::Add(first[2], first[3]));
-    const auto y = hn::Add(hn::Add(second[0], second[1]), hn::Add(second[2], second[3]));
-    if constexpr (kInterleaved) {
-      hn::StoreInterleaved2(x, y, d, out + i);
+  for (int s = 0; s < 4; ++s) {
+    if constexpr (kEvenAndOdd) {
+      const auto pairs = hn::BitCast(du, hn::LoadU(Tag<uint16_t>(), &in[s * gap].bits));
+      first[s] = hn::BitCast(d, hn::ShiftLeft<16>(pairs));
+      second[s] = hn::BitCast(d, hn::And(pairs, hn::Set(du, 0xFFFF0000)));
     } else {
-      hn::StoreU(x, d, out + i);
-      hn::StoreU(y, d, out + i + hn::Lanes(d));
+      LoadTwoAs(d, in + s * gap, first[s], second[s]);
     }
+  }
+  const auto x = hn::Add(hn::Add(first[0], first[1]), hn::Add(first[2], first[3]));
+  const auto y = hn::Add(hn::Add(second[0], second[1]), hn::Add(second[2], second[3]));
+  if constexpr (kEvenAndOdd && kInOrder) {
+    hn::StoreInterleaved2(x, y, d, out);
+  } else {
+    hn::StoreU(x, d, out);
+    hn::StoreU(y, d, out + hn::Lanes(d));
+  }
+}
+
+// As AddGroups, for `count` sums. Requires count >= kHalfGroup.
+template <bool kInOrder, typename T>
+void AddFours(const T* in, int64_t count, int64_t gap, int64_t lookahead, float* out) {
+  int64_t i = 0;
+  for (; i + kHalfLine + kHalfGroup <= count || i + kHalfLine == count; i += kHalfLine) {
+    for (int s = 0; s < 4; ++s) __builtin_prefetch(in + s * gap + i + lookahead);
+    for (int64_t k = i; k < i + kHalfLine; k += kHalfGroup)
+      AddGroups<kInOrder>(in + k, gap, out + k);
+  }
+  for (; i < count; i += kHalfGroup) {
+    const int64_t k = std::min(i, count - kHalfGroup);
+    for (int s = 0; s < 4; ++s) __builtin_prefetch(in + s * gap + k + lookahead);
+    AddGroups<true>(in + k, gap, out + k);
   }
 }
 
@@ -73,13 +86,18 @@ void SumHalves(const std::byte* tile, int64_t count, const Folding& folding, con
   alignas(kLine) float fours[kLargestTile + kStrands * kStrip];
   const auto* narrowed = reinterpret_cast<const std::byte*>(fours);
 
+  const bool one_row = folding.rows && folding.length == 0;
   if (strands.count == 4 && strands.sum_gap == 0 && 4 * count >= kFewestElements) {
     // The strands have the same accumulators.
-    if (Exactly(fours, [&] { AddFours(in, count, strands.tile_gap, strands.lookahead, fours); })) {
+    const auto add = [&] {
+      (one_row ? AddFours<false, T> : AddFours<true, T>)(in, count, strands.tile_gap,
+                                                         strands.lookahead, fours);
+    };
+    if (Exactly(fours, add)) {
       std::fill_n(fours + count, kFoldSlack, 0);
       return kSumFloats(narrowed, count, folding, {}, sums);
     }
-  } else if (folding.rows && folding.length == 0 && count >= kFewestElements) {
+  } else if (one_row && count >= kFewestElements) {
     // Each strand is one row, and becomes the sums of its quarters and then what is left over.
     const int64_t quarter = count / 4, shorter = count - 3 * quarter;
     const int64_t pitch = RoundUp(quarter + kFoldSlack + 3, kHalfGroup);
@@ -87,7 +105,7 @@ void SumHalves(const std::byte* tile, int64_t count, const Folding& folding, con
       for (int64_t s = 0; s < strands.count; ++s) {
         const T* row = in + s * strands.tile_gap;
         float* out = fours + s * pitch;
-        AddFours(row, quarter, quarter, strands.lookahead, out);
+        AddFours<false>(row, quarter, quarter, strands.lookahead, out);
         std::fill_n(out + quarter, kFoldSlack + 3, 0);
         for (int64_t i = quarter; i < shorter; ++i) out[i] = Convert<float>(row[3 * quarter + i]);
       }

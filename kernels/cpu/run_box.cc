@@ -275,16 +275,16 @@ class BoxRunner {
     const Operand& output = operands_[r.operand];
     const int64_t gap_bytes = output.gap * output.element_bytes;
     std::byte* destination = At(r.operand) + first * gap_bytes;
-    if (r.points_in_tile == 0) {
-      strands.sum_gap = output.gap;
-      return r.fold(tile, count, r.folding, strands, destination);
-    }
+    strands.sum_gap = output.gap;
+    if (r.points_in_tile == 0) return r.fold(tile, count, r.folding, strands, destination);
     const int64_t results = count / r.points_in_tile;
+    if (r.short_sum != nullptr)
+      return r.short_sum(tile, results, r.points_in_tile, strands, destination);
     std::byte* sums = workspace_ + r.sums_offset;
     strands.sum_gap = RoundUp(results, kFoldSlack);
     for (int64_t s = 0; s < strands.count; ++s) {
       for (int64_t at = 0; at < results * output.element_bytes; at += kLine)
-        __builtin_prefetch(destination + s * gap_bytes + at);
+        __builtin_prefetch(destination + s * gap_bytes + results * output.element_bytes + at);
     }
     ResetSums(r.op, r.dtype, strands.count * strands.sum_gap, sums);
     r.fold(tile, count, r.folding, strands, sums);

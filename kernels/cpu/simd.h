@@ -89,6 +89,13 @@ using FoldFunction = void (*)(const std::byte* tile, int64_t count, const Foldin
 // `dtype` is float32, float64, int32 or int64; for sums and means also a 16-bit float.
 FoldFunction ChooseFold(Primitive reduction, DType dtype);
 
+// Sums consecutive rows straight into the result, which has their dtype and the strands' sum_gap.
+using ShortSumFunction = void (*)(const std::byte* tile, int64_t rows, int64_t length,
+                                  const Strands& strands, std::byte* result);
+
+// Null unless the rows are a vector or two of float32 or float64.
+ShortSumFunction ChooseShortSum(DType dtype, int64_t length);
+
 // Sets accumulators to the reduction's identity.
 void ResetSums(Primitive reduction, DType dtype, int64_t count, std::byte* sums);
 

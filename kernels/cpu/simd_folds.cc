@@ -79,6 +79,49 @@ class Folder {
     }
   }
 
+  // A ShortSumFunction.
+  template <int64_t kVectors, bool kWhole>
+  static void SumShortRows(const std::byte* tile, int64_t rows, int64_t length,
+                           const Strands& strands, std::byte* result) {
+    const D d;
+    const Folder folder(strands.lookahead);
+    const auto used = FirstOf(d, length - (kVectors - 1) * kLanes);
+    const auto totals = [&](const T* row, int64_t pitch) HWY_ATTR {
+      V sums[kLanes];
+#pragma GCC unroll 4
+      for (int j = 0; j < kLanes; ++j, row += pitch) {
+        sums[j] = LoadAs(d, row + (kVectors - 1) * kLanes);
+        if (!kWhole) sums[j] = hn::IfThenElseZero(used, sums[j]);
+        for (int i = 0; i + 1 < kVectors; ++i)
+          sums[j] = folder.Take(sums[j], LoadAs(d, row + i * kLanes));
+      }
+      return folder.Take(hn::Zero(d), Totals(sums));
+    };
+    const int64_t gap = strands.tile_gap, sum_gap = strands.sum_gap, tiles = strands.count;
+    const auto* in = reinterpret_cast<const T*>(tile);
+    auto* out = reinterpret_cast<T*>(result);
+    int64_t k = 0;
+    for (; k + 4 * kLanes <= rows; k += 4 * kLanes) {
+      for (int s = 0; s < tiles; ++s) {
+        const T* row = in + s * gap + k * length;
+        __builtin_prefetch(out + s * sum_gap + k + 4 * kLineLength);
+        V sums[4];
+#pragma GCC unroll 4
+        for (V& sum : sums) {
+          for (int64_t i = 0; i < kVectors * kLanes * kLanes; i += kLineLength)
+            __builtin_prefetch(row + i + folder.lookahead_);
+          sum = totals(row, length);
+          row += kLanes * length;
+        }
+        StoreAs<false>(d, sums, out + s * sum_gap + k);
+      }
+    }
+    for (; k < rows; ++k) {
+      for (int s = 0; s < tiles; ++s)
+        out[s * sum_gap + k] = Convert<T>(hn::GetLane(totals(in + s * gap + k * length, 0)));
+    }
+  }
+
  private:
   HWY_INLINE explicit Folder(int64_t lookahead)
       : identity_(hn::Set(D(), Identity<Wide>(P))), lookahead_(lookahead) {}
@@ -321,6 +364,20 @@ FoldFunction ChooseFoldOf(Primitive reduction) {
   return kSum<T>;
 }
 
+template <typename T>
+ShortSumFunction ChooseShortSumOf(int64_t length) {
+  using Sum = Folder<Primitive::kAdd, T>;
+  constexpr int64_t kLanes = hn::MaxLanes(Tag<double>());
+  if (length == kLanes) return Sum::template SumShortRows<1, true>;
+  if (length < kLanes) return Sum::template SumShortRows<1, false>;
+  return length <= 2 * kLanes ? Sum::template SumShortRows<2, false> : nullptr;
+}
+
+ShortSumFunction ChooseShortSum(DType dtype, int64_t length) {
+  if (dtype == DType::kFloat32) return ChooseShortSumOf<float>(length);
+  return dtype == DType::kFloat64 ? ChooseShortSumOf<double>(length) : nullptr;
+}
+
 FoldFunction ChooseFold(Primitive reduction, DType dtype) {
   switch (dtype) {
     case DType::kFloat16:
@@ -345,6 +402,11 @@ HWY_AFTER_NAMESPACE();
 namespace fanfold::kernels::cpu {
 
 HWY_EXPORT(ChooseFold);
+HWY_EXPORT(ChooseShortSum);
+
+ShortSumFunction ChooseShortSum(DType dtype, int64_t length) {
+  return HWY_DYNAMIC_DISPATCH(ChooseShortSum)(dtype, length);
+}
 
 FoldFunction ChooseFold(Primitive reduction, DType dtype) {
   return HWY_DYNAMIC_DISPATCH(ChooseFold)(reduction, dtype);

@@ -41,6 +41,7 @@ double CostOf(const Instruction& instruction) {
   const Primitive op = instruction.op;
   if (op == kPow || op == kFloorDiv || op == kFloorMod || !FailureOf(op, instruction.dtype).empty())
     return 64;
+  if (op == kDiv || op == kSqrt) return 2 * WidthOf(instruction.dtype);
   if (op == kExp || op == kLog || op == kTanh) return 2.0 * ElementBytes(instruction.dtype);
   return op == kConstant
              ? 0
@@ -257,6 +258,9 @@ class TileLowering {
     int64_t accumulators = program_.grid.Footprint(output);
     if (EndsInTile(kernel_, tiling(), output)) {
       reduction.points_in_tile = points;
+      if (output.ending == Primitive::kSum && dtype == reduction.dtype && reduction.folding.rows &&
+          reduction.folding.length == points)
+        reduction.short_sum = ChooseShortSum(dtype, points);
       accumulators = kStrands * RoundUp(tiling().size() / points, kFoldSlack);
     }
     reduction.sums_offset = Reserve(8 * (accumulators + kStrip));

@@ -79,6 +79,7 @@ struct TileProgram {
 
     // See EndsInTile. Set, it is the points that each element of the result has.
     int64_t points_in_tile = 0;
+    ShortSumFunction short_sum = nullptr;  // If set, it does for both `fold` and `round`.
 
     // See StacksTiles. Set, it is `fold` that stacks tiles, and this that folds the stack.
     FoldFunction unstack = nullptr;
