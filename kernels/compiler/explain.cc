@@ -32,8 +32,8 @@ std::string DotLabel(const std::string& text) {
 std::vector<std::string> DescribeSlots(const Plan& plan, const Program& program,
                                        std::span<const Input> inputs) {
   std::vector<std::string> names(plan.slots.size());
-  std::vector<const Shape*> shapes(
-      plan.slots.size());  // Where an output's differs from its slot's.
+  // Where an output's differs from its slot's.
+  std::vector<const Shape*> shapes(plan.slots.size());
   for (const Argument& argument : plan.arguments) {
     std::string& name = names[argument.slot] = "constant";
     if (const auto* plain = std::get_if<Argument::PlainInput>(&argument.source))

@@ -341,6 +341,10 @@ class Folder {
     for (; end - offset >= 4; offset += 4) {
       __builtin_prefetch(at + offset[1] + lookahead_);
       __builtin_prefetch(at + offset[3] + lookahead_);
+      if (2 * p.length > kLineLength) {
+        __builtin_prefetch(at + offset[0] + lookahead_);
+        __builtin_prefetch(at + offset[2] + lookahead_);
+      }
       const V first = Take(LoadAs(d, at + offset[0]), LoadAs(d, at + offset[1]));
       const V second = Take(LoadAs(d, at + offset[2]), LoadAs(d, at + offset[3]));
       sum = Join(sum, Take(first, second));

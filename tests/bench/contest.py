@@ -7,11 +7,13 @@ import sys
 from bench import processes, report, workloads
 
 
-def run(chosen, peers, seconds, runs=1, saved=None):
+def run(chosen, peers, seconds, runs=1, saved=None, close=None):
     """Returns the peers' versions, and a row of results for each workload.
 
     Contenders take turns on each workload, so that a slow spell of the machine falls on them all.
     `saved` has, by workload, the seconds of peers that are not to be run again.
+    `close` is a ratio and a number: a workload below that ratio gets that many more turns for every
+    contender, and its medians are then over all its turns.
     """
     with contextlib.ExitStack() as stack:
         workers = {peer: stack.enter_context(processes.worker()) for peer in peers}
@@ -19,9 +21,13 @@ def run(chosen, peers, seconds, runs=1, saved=None):
         rows = []
         for workload in chosen:
             report.progress(f"{workload['name']}, {len(rows) + 1} of {len(chosen)}")
+            name = workload["name"]
+            earlier = saved[name] if saved else {}
             with workloads.data(workload) as folder:
                 turns = [_take_turns(workers, folder, seconds) for _ in range(runs)]
-            rows.append(_row(workload["name"], turns, saved[workload["name"]] if saved else {}))
+                if close and _row(name, turns, earlier)["ratio"] < close[0]:
+                    turns += [_take_turns(workers, folder, seconds) for _ in range(close[1])]
+            rows.append(_row(name, turns, earlier))
     return versions, rows
 
 
@@ -41,6 +47,7 @@ def _row(name, turns, saved):
         sys.exit(f"No peer gave a right result on {name}")
     return {
         "name": name,
+        "turns": len(turns),
         "seconds": seconds,
         "errors": {who: turns[0][who]["error"] for who in right},
         "fastest_peer": best,

@@ -5,7 +5,6 @@ between CUDA events, with inputs and results on the card. It imports only PyTorc
 scripts/gpu-check takes it to machines that have nothing else.
 """
 
-import copy
 import json
 import math
 import statistics
@@ -17,22 +16,11 @@ from pathlib import Path
 import torch
 
 from bench import formulas
+from bench.resize import enlarged
 
 # Takes the smallest workload's inputs to 128 MiB, and most to 256 MiB or more.
 SCALE = 8
 TOLERANCE = {"float32": 1e-5, "bfloat16": 8e-3}
-
-
-def scaled(workload, factor):
-    """The workload with its outermost axis longer."""
-    workload = copy.deepcopy(workload)
-    shapes = [spec["shape"] for spec in workload["inputs"]]
-    full = list(max(shapes, key=math.prod))
-    shapes += [node["attributes"].get("shape", []) for node in workload["nodes"]]
-    for shape in shapes:
-        if len(shape) == len(full) and shape[0] == full[0]:
-            shape[0] = math.ceil(shape[0] * factor)
-    return workload
 
 
 def make_inputs(workload, device):
@@ -111,7 +99,7 @@ def main(command):
     print("|---|--:|--:|--:|--:|--:|")
     speed_ups, shares = [], []
     for workload in json.loads((Path(__file__).parent / "kernels/workloads.json").read_text()):
-        ours, eager, compiled, moved = measure(command, scaled(workload, SCALE))
+        ours, eager, compiled, moved = measure(command, enlarged(workload, SCALE))
         speed_ups.append(min(eager, compiled) / ours)
         shares.append(moved / ours / copy_rate)
         cells = (

@@ -1,10 +1,9 @@
 """How the kernels grow: with ten times the data, with a second thread, and toward 64 cores.
 
-Time is compared between 3 and 30 times the data as well as between 1 and 10, because the usual
-sizes partly fit in the cache, which no larger tensor does.
+The usual sizes partly fit in the cache, and no tensor ten times as large does. So the usual size is
+also timed cold: on ten copies of its tensors in turn, which is the same memory as the large one.
 """
 
-import copy
 import json
 import statistics
 import tempfile
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from bench import processes, report, workloads
 from bench.report import Target
+from bench.resize import enlarged
 from bench.workloads import node, tensor
 
 CORES = 64
@@ -36,27 +36,15 @@ COMPUTE_BOUND = [
 ]
 
 
-def enlarged(workload, factor):
-    """The workload with its outermost axis `factor` times as long, wherever that is not 1."""
-    larger = copy.deepcopy(workload)
-    shapes = [spec["shape"] for spec in larger["inputs"]]
-    rank = max(map(len, shapes))
-    shapes += [n["attributes"]["shape"] for n in larger["nodes"] if "shape" in n["attributes"]]
-    for shape in shapes:
-        if len(shape) == rank and shape[0] > 1:
-            shape[0] *= factor
-    return larger
-
-
 def measure(variants, options):
-    """Each (workload, threads) in turn, `runs` times over. Fanfold makes up the data."""
+    """Each (workload, threads, flag...) in turn, `runs` times over. Fanfold makes up the data."""
     runs = []
     with tempfile.TemporaryDirectory(prefix="fanfold-bench-") as folder:
         for _ in range(options.runs):
             runs.append([])
-            for workload, threads in variants:
+            for workload, threads, *flags in variants:
                 Path(folder, "workloads.json").write_text(json.dumps([workload]))
-                runs[-1].append(workloads.run_fanfold(folder, options.seconds, threads))
+                runs[-1].append(workloads.run_fanfold(folder, options.seconds, threads, *flags))
     return [
         turns[0] | {"median_us": statistics.median(turn["median_us"] for turn in turns)}
         for turns in zip(*runs, strict=True)
@@ -65,13 +53,19 @@ def measure(variants, options):
 
 def growth(workload, options):
     report.progress(workload["name"])
-    sizes = [enlarged(workload, factor) for factor in (1, 10, 3, 30)]
-    usual, ten, three, thirty = measure([(size, options.threads) for size in sizes], options)
+    usual, cold, ten = measure(
+        [
+            (workload, options.threads),
+            (workload, options.threads, "--copies=10"),
+            (enlarged(workload, 10), options.threads),
+        ],
+        options,
+    )
     return {
         "name": workload["name"],
-        "milliseconds": [entry["median_us"] / 1e3 for entry in (usual, ten)],
+        "milliseconds": [entry["median_us"] / 1e3 for entry in (usual, cold, ten)],
         "time_growth": ten["median_us"] / usual["median_us"],
-        "uncached_time_growth": thirty["median_us"] / three["median_us"],
+        "cold_time_growth": ten["median_us"] / cold["median_us"],
         "memory_growth": ten["peak_bytes"] / usual["peak_bytes"],
         "tasks": [round(entry["tasks"]) for entry in (usual, ten)],
     }
@@ -97,10 +91,10 @@ def main():
 
     rows = [growth(workload, options) for workload in every if workload["name"] in options.rows]
     speedups = [speedup(workload, options) for workload in COMPUTE_BOUND]
-    keys = ["time_growth", "uncached_time_growth", "memory_growth"]
+    keys = ["time_growth", "cold_time_growth", "memory_growth"]
     report.print_table(
         [
-            *["Workload (ms)", "1x", "10x", "Time, 10x / 1x", "30x / 3x"],
+            *["Workload (ms)", "1x", "1x, cold", "10x", "Time, 10x / 1x", "10x / cold"],
             *["Memory, 10x / 1x", "Tasks at 1x", "At 10x"],
         ],
         [[r["name"], *r["milliseconds"], *(r[key] for key in keys), *r["tasks"]] for r in rows],
@@ -109,10 +103,10 @@ def main():
         ["Compute-bound (ms)", "1 thread", "2 threads", "Speed-up"],
         [[row["name"], *row["milliseconds"], row["speedup"]] for row in speedups],
     )
-    time, uncached, memory = ([row[key] for row in rows] for key in keys)
+    time, cold, memory = ([row[key] for row in rows] for key in keys)
     targets = [
         Target("Time at 10x over 1x, geometric mean", statistics.geometric_mean(time), "<=", 10),
-        Target("The same at 30x over 3x", statistics.geometric_mean(uncached), "<=", 10),
+        Target("The same over 1x, cold", statistics.geometric_mean(cold), "<=", 10),
         Target("Memory at 10x over 1x, at most", max(memory), "<=", 10),
         *(Target(f"{r['name']}: 2 threads over 1", r["speedup"], ">=", 1.8) for r in speedups),
         Target("Tasks at 1x, at least", min(row["tasks"][0] for row in rows), ">=", CORES),

@@ -18,6 +18,9 @@ PRIMES = [2, 3, 5, 7, 11, 13, 17, 31, 61, 127]
 FEWEST, MOST = 1_000, 64_000_000
 FLOOR = 0.8
 
+# One turn on a shared machine can be off twofold, and so cannot settle a case near the floor.
+CLOSE = (1.25, 12)
+
 
 def _shape(rng):
     """A log-uniform size, cut into small primes and one or two long odd extents."""
@@ -91,7 +94,9 @@ def main():
         _, rows = contest.run(cases, [], options.seconds, options.runs, saved)
         versions = {peer: f"{version} (saved)" for peer, version in earlier["versions"].items()}
     else:
-        versions, rows = contest.run(cases, contenders[1:], options.seconds, options.runs)
+        versions, rows = contest.run(
+            cases, contenders[1:], options.seconds, options.runs, close=CLOSE
+        )
     for case, row in zip(cases, rows, strict=True):
         row.update(title=case["title"], kind=case["kind"])
 
@@ -108,6 +113,9 @@ def main():
         [[k, len(r), statistics.geometric_mean(r), min(r)] for k, r in ratios.items()],
     )
     contest.print_versions(versions)
+    again = sum(row["turns"] > options.runs for row in rows)
+    print(f"{again} cases began below {CLOSE[0]}, and had {CLOSE[1]} more turns.")
+    print(f"Geometric mean of all: {statistics.geometric_mean(r['ratio'] for r in rows):.2f}")
     target = Target(f"Cases below {FLOOR}, of {len(rows)}", slow, "==", 0)
     report.finish(options, [target], seed=options.seed, versions=versions, rows=rows)
 

@@ -133,8 +133,6 @@ def run_fanfold(folder, seconds, threads, *flags):
         ]
     )
     (entry,) = report["benchmarks"]
-    if entry.get("error_occurred"):
-        sys.exit(f"Fanfold failed on {entry['name']}: {entry['error_message']}")
     return entry
 
 

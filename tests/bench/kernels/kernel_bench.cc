@@ -5,6 +5,9 @@
 // With --device=cuda, inputs and results lie on the card, and median_us is the kernels' time
 // between CUDA events.
 //
+// With --copies=N, runs take turns on N sets of inputs and results, so that caches hold less of
+// them.
+//
 // With --data, inputs come from DIR/WORKLOAD.INPUT.bin and results go to DIR/WORKLOAD.OUTPUT.out.
 
 #include <benchmark/benchmark.h>
@@ -14,6 +17,7 @@
 #include <fstream>
 #include <iostream>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <random>
 #include <thread>
 
@@ -125,21 +129,29 @@ Invocation RunOnce(Device& device, const std::shared_ptr<const Executable>& exec
   return invocation;
 }
 
-void Measure(benchmark::State& state, const json& workload, const std::string& data,
+void Measure(benchmark::State& state, const json& workload, const std::string& data, int copies,
              Device& device) {
   const std::string prefix =
       data.empty() ? "" : base::Cat(data, "/", workload["name"].get<std::string>(), ".");
   BufferPool pool(kTooManyBytes);
   const Program program = ProgramOf(workload);
-  std::vector<Input> inputs;
-  for (const json& input : workload["inputs"]) inputs.push_back(InputOf(input, prefix, pool));
-  const auto executable = device.Prepare(ValueOf(Compile(program, inputs)));
-  DeviceMemory* const memory = device.memory();
-  for (Input& input : inputs) {
-    if (memory != nullptr) MoveToDevice(input.tensor, *memory);
+  struct Copy {
+    std::vector<Input> inputs;
+    std::optional<Invocation> last;  // It keeps its memory from the other copies.
+  };
+  std::vector<Copy> turns(copies);
+  for (Copy& copy : turns) {
+    for (const json& input : workload["inputs"])
+      copy.inputs.push_back(InputOf(input, prefix, pool));
   }
-  {
-    const Invocation first = RunOnce(device, executable, program, inputs, pool, /*fetch=*/true);
+  const auto executable = device.Prepare(ValueOf(Compile(program, turns[0].inputs)));
+  DeviceMemory* const memory = device.memory();
+  for (Copy& copy : turns) {
+    for (Input& input : copy.inputs) {
+      if (memory != nullptr) MoveToDevice(input.tensor, *memory);
+    }
+    const Invocation& first =
+        copy.last.emplace(RunOnce(device, executable, program, copy.inputs, pool, /*fetch=*/true));
     for (size_t i = 0; i < program.outputs.size() && !prefix.empty(); ++i) {
       const Tensor output = first.tensor(first.plan().outputs[i]);
       std::ofstream(prefix + program.outputs[i] + ".out", std::ios::binary)
@@ -152,8 +164,10 @@ void Measure(benchmark::State& state, const json& workload, const std::string& d
   };
   std::vector<double> micros;
   for ([[maybe_unused]] auto iteration : state) {
+    Copy& copy = turns[micros.size() % copies];
     const double start = now();
-    RunOnce(device, executable, program, inputs, pool, /*fetch=*/false);
+    copy.last.reset();
+    copy.last = RunOnce(device, executable, program, copy.inputs, pool, /*fetch=*/false);
     micros.push_back(1e6 * (now() - start));
   }
   std::ranges::sort(micros);
@@ -169,6 +183,7 @@ int Main(int argc, char** argv) {
   std::map<std::string, std::string> flags = {
       {"--workloads", ""},
       {"--data", ""},
+      {"--copies", "1"},
       {"--device", "cpu"},
       {"--threads", std::to_string(std::thread::hardware_concurrency())}};
   for (const std::string flag : std::span(argv + 1, argc - 1)) {
@@ -188,7 +203,7 @@ int Main(int argc, char** argv) {
   benchmark::AddCustomContext("instruction_set", device->Describe().instruction_set);
   for (const json& workload : json::parse(file)) {
     const auto measure = [workload, &flags, &device](benchmark::State& state) {
-      Measure(state, workload, flags["--data"], *device);
+      Measure(state, workload, flags["--data"], std::max(1, std::stoi(flags["--copies"])), *device);
     };
     benchmark::RegisterBenchmark(workload["name"].get<std::string>().c_str(), measure)
         ->UseRealTime()
