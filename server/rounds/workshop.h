@@ -5,8 +5,8 @@
 
 #include <atomic>
 
-#include "server/rounds/alarm.h"
 #include "server/rounds/arithmetic.h"
+#include "server/scheduler/alarm.h"
 #include "server/scheduler/chores.h"
 #include "server/store/checkpointer.h"
 

@@ -28,7 +28,10 @@ Scheduler::Scheduler(kernels::Device& device, Metrics& metrics, Limits limits)
       limits_(limits),
       batches_per_lane_(std::max(2, device.Describe().threads)),
       delaying_(limits.max_batch_delay > Clock::duration::zero()) {
-  if (delaying_) timer_ = std::jthread([this] { DispatchWhenDue(); });
+  if (!delaying_) return;
+  timer_ = std::jthread([this] {
+    for (alarm_.Wait(); delaying_; alarm_.Wait()) Dispatch();
+  });
 }
 
 Scheduler::~Scheduler() {
@@ -133,8 +136,7 @@ Scheduler::Jobs Scheduler::TakeBatch(size_t lane) {
     turns.pop_front();
     if (const auto due = first.enqueued_ + limits_.max_batch_delay;
         delaying_ && chosen.size() < most && Clock::now() < due) {
-      due_ = std::min(due_, due);
-      due_changed_.Signal();
+      alarm_.Set(due);
       continue;
     }
     Jobs jobs(chosen.size());
@@ -201,26 +203,9 @@ void Scheduler::OnBatchEnded(size_t lane) {
 }
 
 void Scheduler::StopDelaying() {
-  {
-    absl::MutexLock lock(&mutex_);
-    delaying_ = false;
-    due_changed_.Signal();
-  }
+  delaying_ = false;
+  alarm_.Set(Clock::now());
   Dispatch();
-}
-
-void Scheduler::DispatchWhenDue() {
-  absl::MutexLock lock(&mutex_);
-  while (delaying_) {
-    if (Clock::now() < due_) {
-      due_changed_.WaitWithTimeout(&mutex_, absl::FromChrono(due_ - Clock::now()));
-      continue;
-    }
-    due_ = Clock::time_point::max();
-    mutex_.Unlock();
-    Dispatch();
-    mutex_.Lock();
-  }
 }
 
 }  // namespace fanfold::server

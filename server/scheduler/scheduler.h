@@ -12,6 +12,7 @@
 #include "absl/synchronization/mutex.h"
 #include "kernels/core/invocation.h"
 #include "server/metrics/metrics.h"
+#include "server/scheduler/alarm.h"
 
 namespace fanfold::server {
 
@@ -109,7 +110,6 @@ class Scheduler {
   Jobs TakeBatch(size_t lane) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Launch(size_t lane, Jobs jobs);
   void OnBatchEnded(size_t lane);
-  void DispatchWhenDue();
 
   kernels::Device& device_;
   Metrics& metrics_;
@@ -120,9 +120,9 @@ class Scheduler {
 
   absl::Mutex mutex_;
   std::array<Lane, kLanes> lanes_ ABSL_GUARDED_BY(mutex_);
-  bool delaying_ ABSL_GUARDED_BY(mutex_);
-  Clock::time_point due_ ABSL_GUARDED_BY(mutex_) = Clock::time_point::max();
-  absl::CondVar due_changed_;
+
+  std::atomic<bool> delaying_;
+  Alarm alarm_;  // For when a delayed batch is due.
   std::jthread timer_;
 };
 

@@ -1,9 +1,7 @@
-// When the jobs next need to be looked at.
+// A time to wake at, which any thread may bring forward.
 
-#ifndef FANFOLD_SERVER_ROUNDS_ALARM_H_
-#define FANFOLD_SERVER_ROUNDS_ALARM_H_
-
-#include <algorithm>
+#ifndef FANFOLD_SERVER_SCHEDULER_ALARM_H_
+#define FANFOLD_SERVER_SCHEDULER_ALARM_H_
 
 #include "absl/synchronization/mutex.h"
 #include "server/metrics/metrics.h"
@@ -22,7 +20,7 @@ class Alarm {
   }
 
   // Returns once it rings. It rings every second anyway, so that setting a distant time, as each
-  // contribution does, wakes no thread.
+  // contribution to a round does, wakes no thread.
   void Wait() {
     absl::MutexLock lock(&mutex_);
     while (Clock::now() < due_)
@@ -38,4 +36,4 @@ class Alarm {
 
 }  // namespace fanfold::server
 
-#endif  // FANFOLD_SERVER_ROUNDS_ALARM_H_
+#endif  // FANFOLD_SERVER_SCHEDULER_ALARM_H_
