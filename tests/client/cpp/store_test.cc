@@ -1,6 +1,5 @@
-#include <filesystem>
-
 #include "tests/client/cpp/helpers.h"
+#include "tests/support/scratch_folder.h"
 
 namespace fanfold::test {
 namespace {
@@ -89,16 +88,13 @@ TEST(StoreOverTcp, ListsMoreThanOnePage) {
 
 TEST(StoreOverTcp, ACheckpointOutlivesTheServer) {
   EXPECT_FAILS(Client(CommonServer().tcp()).Checkpoint(), kFailedPrecondition, "--state-dir");
-  const std::string state = testing::TempDir() + "fanfold-state-" + std::to_string(getpid());
-  {
-    ServerProcess server({"--state-dir=" + state});
-    Client client(server.tcp());
-    client.Put("w", Ramp(5));
-    EXPECT_EQ(client.Checkpoint().tensors, 1);
-    server.Restart();
-    EXPECT_TRUE(IsRamp(client.Get("w"), 5, 0));
-  }
-  std::filesystem::remove_all(state);
+  const ScratchFolder state;
+  ServerProcess server({"--state-dir=" + state.path()});
+  Client client(server.tcp());
+  client.Put("w", Ramp(5));
+  EXPECT_EQ(client.Checkpoint().tensors, 1);
+  server.Restart();
+  EXPECT_TRUE(IsRamp(client.Get("w"), 5, 0));
 }
 
 }  // namespace
