@@ -1,5 +1,5 @@
 fanfold_library(fanfold_base
-  SOURCES secrets.cc shape.cc status.cc units.cc
+  SOURCES chunk_receiver.cc copy.cc secrets.cc shape.cc status.cc units.cc
   PUBLIC absl::status absl::statusor absl::strings absl::str_format absl::time)
 target_include_directories(fanfold_base PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>

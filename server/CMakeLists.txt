@@ -12,7 +12,7 @@ set_target_properties(fanfold_health PROPERTIES UNITY_BUILD OFF)
 # What the server is made of, apart from the protocol.
 fanfold_library(fanfold_services
   SOURCES metrics/metrics.cc scheduler/scheduler.cc security/tls.cc security/tokens.cc
-          shm/regions.cc
+          shm/regions.cc shm/ring.cc
           store/checkpoint_file.cc store/checkpointer.cc store/residence.cc store/store.cc
   PUBLIC fanfold_core absl::flat_hash_map
   PRIVATE nlohmann_json::nlohmann_json OpenSSL::Crypto prometheus-cpp::pull spdlog::spdlog

@@ -1,5 +1,5 @@
 fanfold_library(fanfold_client
-  SOURCES block.cc call.cc client.cc copy.cc decode.cc elastic.cc encode.cc endpoint.cc error.cc
+  SOURCES block.cc call.cc client.cc decode.cc elastic.cc encode.cc endpoint.cc error.cc
           job.cc job_link.cc link.cc loop.cc membership.cc memory.cc outbox.cc outputs.cc part.cc
           peer.cc pool.cc program.cc region_socket.cc result.cc round.cc session.cc
           stream.cc strict.cc tensor.cc unary.cc

@@ -36,6 +36,23 @@ Block::~Block() {
   munmap(bytes_.data(), bytes_.size());
 }
 
+// By default Linux ignores MADV_HUGEPAGE on a memfd. It obeys MADV_COLLAPSE, from 6.1 on, through a
+// mapping that is aligned and has a page in each extent.
+void Block::UseHugePages() const {
+  constexpr size_t kHugePage = size_t{2} << 20;
+  constexpr int kMadvCollapse = 25;
+  const size_t size = bytes_.size() / kHugePage * kHugePage;
+  if (!memfd_.valid() || size == 0) return;
+  void* room = mmap(nullptr, size + kHugePage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (room == MAP_FAILED) return;
+  char* start = static_cast<char*>(room) + -reinterpret_cast<uintptr_t>(room) % kHugePage;
+  if (mmap(start, size, PROT_READ, MAP_SHARED | MAP_FIXED, memfd_.get(), 0) != MAP_FAILED) {
+    for (size_t at = 0; at < size; at += kHugePage) madvise(start + at, 1, MADV_POPULATE_READ);
+    madvise(start, size, kMadvCollapse);
+  }
+  munmap(room, size + kHugePage);
+}
+
 std::string Block::Token(const std::shared_ptr<RegionSocket>& socket) {
   const std::lock_guard lock(mutex_);
   for (const Attachment& attachment : attachments_) {

@@ -27,6 +27,9 @@ class Block {
 
   std::span<std::byte> bytes() const { return bytes_; }
 
+  // Takes a shared block's memory now, in huge pages as far as the kernel has them to give.
+  void UseHugePages() const;
+
   // What the server behind `socket` calls this shared block, which is attached on first use.
   // Throws Error if the server refuses.
   std::string Token(const std::shared_ptr<RegionSocket>& socket);

@@ -28,7 +28,7 @@ struct Exchange {
   // A serialized StreamRequest with this one call. Such messages merge when they are joined.
   std::string message;
   wire::ChunkSender upload;
-  wire::ChunkReceiver download;
+  base::ChunkReceiver download;
 
   // What the server may read or write until it has replied.
   std::vector<Region> regions;

@@ -1,7 +1,6 @@
 #include "client/cpp/memory.h"
 
-#include <algorithm>
-
+#include "base/copy.h"
 #include "base/shape.h"
 #include "client/cpp/fail.h"
 #include "proto/wire/chunks.h"
@@ -32,7 +31,7 @@ Tensor Memory::Allocate(DType dtype, Shape shape) {
 
 Tensor Memory::Copy(const Tensor& tensor) {
   Tensor copy = Allocate(tensor.dtype(), tensor.shape());
-  std::ranges::copy(tensor.bytes(), copy.bytes().data());
+  base::CopyPiece(tensor.bytes(), copy.bytes().data(), tensor.bytes().size());
   return copy;
 }
 

@@ -35,7 +35,7 @@ grpc::Slice Outbox::TakeCalls() {
 grpc::ByteBuffer Outbox::NextMessage() {
   grpc::Slice calls = TakeCalls();
   // A call past a chunk's size may be close to the message limit, so it travels alone.
-  if (calls.size() > wire::kChunkBytes || (uploads_.empty() && cancels_.empty())) {
+  if (calls.size() > wire::kChunkBytes || (!CanUpload() && cancels_.empty())) {
     return {&calls, 1};
   }
 
@@ -43,12 +43,14 @@ grpc::ByteBuffer Outbox::NextMessage() {
   rest.mutable_cancel()->Add(cancels_.begin(), cancels_.end());
   cancels_.clear();
   std::vector<grpc::Slice> slices;
-  if (uploads_.empty()) {
+  if (!CanUpload()) {
     slices.emplace_back(rest.SerializeAsString());
   } else {
     Exchange& exchange = *uploads_.front();
     uploads_.pop_front();
     rest.set_chunk_tag(exchange.tag);
+    rest.set_paced(paced_);
+    chunk_bytes_ += exchange.upload.next_size();
     exchange.upload.NextFrame(rest).Dump(&slices);
     if (!exchange.upload.done()) uploads_.push_back(&exchange);
   }

@@ -5,9 +5,9 @@
 #include <bit>
 #include <cstring>
 
+#include "base/copy.h"
 #include "base/shape.h"
 #include "base/units.h"
-#include "client/cpp/copy.h"
 #include "client/cpp/exchange.h"
 #include "client/cpp/fail.h"
 #include "proto/wire/transport.h"
@@ -163,8 +163,8 @@ void Part::ReceiveTensor(const v1::Tensor& tensor, size_t index) {
       const size_t offset = copy * item.input.bytes().size() + stripes.offset(s);
       const std::span<std::byte> place = output.subspan(offset, stripes.length(s));
       if (shared_) {
-        CopyPiece(item.shared_output.bytes.subspan(offset, place.size()), place.data(),
-                  round_->result_bytes);
+        base::CopyPiece(item.shared_output.bytes.subspan(offset, place.size()), place.data(),
+                        round_->result_bytes);
       } else if (tensor.chunked()) {
         download_.Expect(place);
       } else {
@@ -184,7 +184,7 @@ void Part::ReceiveWeights(const v1::RoundResult& result, Memory& memory) {
     if (tensor.chunked()) {
       download_.Expect(weight.bytes());
     } else if (tensor.raw().size() == weight.bytes().size()) {
-      std::ranges::copy(std::as_bytes(std::span(tensor.raw())), weight.bytes().data());
+      tensor.raw().copy(reinterpret_cast<char*>(weight.bytes().data()), tensor.raw().size());
     } else {
       FailMalformed("bytes that do not fit a shape");
     }

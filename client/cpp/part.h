@@ -87,7 +87,7 @@ class Part {
   int64_t lead_ = 0;
   int64_t max_lead_ = INT64_MAX;
   bool answered_ = false;
-  wire::ChunkReceiver download_;
+  base::ChunkReceiver download_;
   std::optional<Error> error_;
 };
 

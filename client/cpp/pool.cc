@@ -36,6 +36,7 @@ std::shared_ptr<Block> Pool::Take(size_t size) {
   bytes_ += size;
   ++blocks_;
   lock.unlock();
+  block->UseHugePages();
   return Lend(std::move(block), true);
 }
 

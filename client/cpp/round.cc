@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "client/cpp/copy.h"
+#include "base/copy.h"
 #include "client/cpp/exchange.h"
 #include "client/cpp/fail.h"
 #include "client/cpp/outputs.h"
@@ -80,7 +80,7 @@ bool PlaceInSharedMemory(Round& round, Memory& memory) {
     if (!item.shared_input.block) item.shared_input = item.shared_output;
     const std::span<const std::byte> bytes = item.input.bytes();
     if (round.has_elements && bytes.data() != item.shared_input.bytes.data()) {
-      CopyPiece(bytes, item.shared_input.bytes.data(), round.result_bytes);
+      base::CopyPiece(bytes, item.shared_input.bytes.data(), round.result_bytes);
     }
   }
   return true;

@@ -97,6 +97,7 @@ std::shared_ptr<Block> Session::Share(size_t size) {
   memory_.regions().Trim(kNever);
   std::shared_ptr<Block> block = memory_.regions().Dedicate(size);
   block->Token(endpoint->OpenStream(host_)->regions());
+  block->UseHugePages();
   return block;
 }
 

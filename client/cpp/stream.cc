@@ -72,6 +72,11 @@ void Stream::Deliver(const grpc::ByteBuffer& frame) {
         Decode(reply, exchange, host_.memory);
       });
     }
+    if (response.chunk_limit() > 0) {
+      Lock lock = TakeLock();
+      outbox_.SetChunkLimit(response.chunk_limit());
+      Flush(lock);
+    }
     if (chunk.size() > 0) {
       Advance(response.chunk_tag(),
               [&](Exchange& exchange) { OrThrow(exchange.download.Receive(chunk)); });
@@ -98,14 +103,20 @@ void Stream::Advance(uint64_t tag, Step step) {
     step(*exchange);
     if (exchange->download.missing_bytes() > 0) return;
   } catch (const Error& error) {
-    if (error.code() == Code::kUnavailable) {
-      failed_at_ = Clock::now();
-      HalfClose();
-    }
+    if (error.code() == Code::kUnavailable) Retire();
     attempt.error = error;
   }
   Remove(tag);
   host_.settle(call, std::move(attempt));
+}
+
+void Stream::Retire() {
+  failed_at_ = Clock::now();
+  {
+    const Lock lock = TakeLock();
+    outbox_.StopPacing();
+  }
+  HalfClose();
 }
 
 std::unique_ptr<Exchange> Stream::Remove(uint64_t tag) {

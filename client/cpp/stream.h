@@ -51,7 +51,7 @@ class Stream final : public Link {
   bool Cancel(uint64_t tag);
 
  private:
-  bool HasMessage() const override { return !outbox_.empty(); }
+  bool HasMessage() const override { return outbox_.HasMessage(); }
   grpc::ByteBuffer NextMessage() override { return outbox_.NextMessage(); }
   bool ExpectsMessage() const override { return !exchanges_.empty(); }
   void Deliver(const grpc::ByteBuffer& frame) override;
@@ -61,6 +61,9 @@ class Stream final : public Link {
   template <typename Step>
   void Advance(uint64_t tag, Step step);
   std::unique_ptr<Exchange> Remove(uint64_t tag);
+
+  // For a server that is stopping: takes no more calls, and half-closes after the uploads.
+  void Retire();
 
   const Host& host_;
   std::atomic<Clock::time_point> failed_at_;

@@ -1,14 +1,14 @@
-// Cutting the `chunked` tensors of one call or reply into chunks, and putting them together again.
+// Cutting the `chunked` tensors of one call or reply into chunks.
 
 #ifndef FANFOLD_PROTO_WIRE_CHUNKS_H_
 #define FANFOLD_PROTO_WIRE_CHUNKS_H_
 
+#include <algorithm>
 #include <cstddef>
 #include <memory>
 #include <span>
 #include <vector>
 
-#include "absl/status/status.h"
 #include "proto/wire/frame.h"
 
 namespace fanfold::wire {
@@ -25,7 +25,8 @@ class ChunkSender {
 
   bool done() const { return next_ == tensors_.size(); }
 
-  // `message` with the next chunk. Requires !done().
+  // These two require !done(). NextFrame gives `message` with the next chunk.
+  size_t next_size() const { return std::min(tensors_[next_].bytes.size(), kChunkBytes); }
   grpc::ByteBuffer NextFrame(const google::protobuf::MessageLite& message);
 
  private:
@@ -35,22 +36,6 @@ class ChunkSender {
   };
   std::vector<Unsent> tensors_;
   size_t next_ = 0;
-};
-
-class ChunkReceiver {
- public:
-  // The next destination.size() bytes go there. The caller keeps the memory alive.
-  void Expect(std::span<std::byte> destination);
-
-  size_t missing_bytes() const { return missing_; }
-
-  // Copies the chunk to its place. Fails, copying nothing, if it holds more than is missing.
-  absl::Status Receive(Chunk& chunk);
-
- private:
-  std::vector<std::span<std::byte>> unfilled_;
-  size_t next_ = 0;
-  size_t missing_ = 0;
 };
 
 }  // namespace fanfold::wire

@@ -5,7 +5,6 @@
 #include <google/protobuf/wire_format_lite.h>
 
 #include <array>
-#include <cstring>
 
 #include "base/status.h"
 
@@ -57,15 +56,13 @@ class SliceInput final : public google::protobuf::io::ZeroCopyInputStream {
 
 }  // namespace
 
-void Chunk::Read(std::span<std::byte> out) {
-  size_ -= out.size();
-  while (!out.empty()) {
-    while (offset_ >= slices_[slice_].size()) offset_ -= slices_[slice_++].size();
-    const size_t count = std::min(out.size(), slices_[slice_].size() - offset_);
-    std::memcpy(out.data(), slices_[slice_].begin() + offset_, count);
-    offset_ += count;
-    out = out.subspan(count);
-  }
+std::span<const std::byte> Chunk::Take(size_t most) {
+  while (offset_ >= slices_[slice_].size()) offset_ -= slices_[slice_++].size();
+  const size_t count = std::min(most, slices_[slice_].size() - offset_);
+  const std::span piece(slices_[slice_].begin() + offset_, count);
+  offset_ += count;
+  size_ -= count;
+  return std::as_bytes(piece);
 }
 
 absl::Status ParseFrame(const grpc::ByteBuffer& frame, google::protobuf::MessageLite& message,

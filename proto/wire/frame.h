@@ -13,22 +13,22 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "base/chunk_receiver.h"
 
 namespace fanfold::wire {
 
 // The number of `chunk` in every stream message.
 inline constexpr int kChunkField = 15;
 
-// The unread bytes of a received chunk, still in gRPC's buffers.
-class Chunk {
+// A received chunk, still in gRPC's buffers.
+class Chunk final : public base::ChunkSource {
  public:
-  size_t size() const { return size_; }
-
-  // Moves the first out.size() bytes, which must be there, to `out`.
-  void Read(std::span<std::byte> out);
+  size_t size() const override { return size_; }
 
  private:
   friend absl::Status ParseFrame(const grpc::ByteBuffer&, google::protobuf::MessageLite&, Chunk&);
+
+  std::span<const std::byte> Take(size_t most) override;
 
   std::vector<grpc::Slice> slices_;
   size_t slice_ = 0;

@@ -17,8 +17,8 @@ std::span<const ChannelSetting> ChannelSettings() {
       // Otherwise a second server would share the port in silence.
       {GRPC_ARG_ALLOW_REUSEPORT, 0},
       // Without the probe a connection's window stays at 64 KiB beyond the message being read, so
-      // each chunk waits a round trip. With it the window can grow to 1 GiB, so the server sets a
-      // quota.
+      // each chunk waits a round trip. With it the window can grow to 32 MiB, so clients pace their
+      // uploads, and the server sets a quota.
       {GRPC_ARG_HTTP2_BDP_PROBE, 1},
       {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 4 << 20},
       {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 4 << 20},

@@ -97,6 +97,8 @@ absl::Status CheckContribution(const Contribution& contribution, int world_size,
   FANFOLD_RETURN_IF_ERROR(CheckWeight(contribution));
   if (contribution.root < 0 || contribution.root >= world_size)
     return base::Invalid("root ", contribution.root, " is not from 0 to ", world_size - 1);
+  if (contribution.ring != nullptr && (elastic || contribution.kind != RoundKind::kAllReduce))
+    return base::Invalid("a ring serves only the all_reduce of a strict job");
   std::set<std::string_view> names;
   for (const Contribution::Item& item : contribution.items) {
     if (elastic && !names.insert(item.name).second)

@@ -11,6 +11,7 @@
 #include "kernels/core/buffer_pool.h"
 #include "kernels/core/program.h"
 #include "server/metrics/metrics.h"
+#include "server/shm/ring.h"
 
 namespace fanfold::server {
 
@@ -51,6 +52,7 @@ struct Contribution {
       kHeld,     // `data` has this server's stripes, packed.
       kChunked,  // No `data` yet.
       kShared,   // `data` is the whole tensor, in the worker's memory.
+      kRing,     // No `data`: see `ring`.
     };
 
     Source source = Source::kNone;
@@ -70,7 +72,8 @@ struct Contribution {
   double weight = 1;
   int root = 0;
   std::vector<Item> items;
-  kernels::Node optimizer;  // Its op and attributes, the latter sorted.
+  std::shared_ptr<Ring> ring;  // If set, it carries all items and their results.
+  kernels::Node optimizer;     // Its op and attributes, the latter sorted.
   Clock::time_point deadline = Clock::time_point::max();
   std::shared_ptr<kernels::BufferPool::Reservation> header_memory;
 };
@@ -90,7 +93,7 @@ struct Outcome {
   enum class Delivery : uint8_t {
     kWhole,     // In `pieces`.
     kStreamed,  // In chunks that follow.
-    kShared,    // At the worker's destinations.
+    kShared,    // At the worker's destinations, or through its ring.
   };
 
   struct Item : NamedTensor {

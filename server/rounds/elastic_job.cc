@@ -32,9 +32,7 @@ class ElasticJob final : public Job {
     Contribution contribution;  // Until it is whole, or not wanted.
     Clock::time_point deadline;
     bool in_round = false;
-    int64_t unsent = 0;  // Once it is accepted.
-    size_t item = 0;     // Where its next chunk goes.
-    int64_t filled = 0;
+    base::ChunkReceiver upload;  // Once it is accepted.
   };
   using CallPtr = std::shared_ptr<Call>;
 
@@ -109,8 +107,8 @@ class ElasticJob final : public Job {
     return found != calls_.end() && found->second == call;
   }
 
-  void Answer(CallPtr call, const Result& result) {  // NOLINT(performance-unnecessary-value-param):
-                                                     // it may be the one erased.
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): it may be the one erased.
+  void Answer(CallPtr call, const Result& result) {
     if (!Unanswered(call)) return;
     calls_.erase(call->id);
     const auto [rank, tag] = call->id;
@@ -232,7 +230,7 @@ class ElasticJob final : public Job {
 
   static void Discard(Call& call) {
     call.contribution = {};
-    call.unsent = 0;
+    call.upload = {};
   }
 
   void Upload(const CallPtr& call) {
@@ -241,34 +239,24 @@ class ElasticJob final : public Job {
     if (!memory.ok()) return Answer(call, memory);
     for (const Contribution::Item& item : call->contribution.items) {
       if (item.source == Contribution::Item::Source::kChunked)
-        call->unsent += item.tensor.byte_count();
+        call->upload.Expect(item.tensor.bytes());
     }
-    call->unsent > 0 ? To(call->id.first).Accept(call->id.second) : OnWhole(call);
+    call->upload.missing_bytes() > 0 ? To(call->id.first).Accept(call->id.second) : OnWhole(call);
   }
 
   // Chunks may still be on their way when their call is answered or its round closes.
-  void OnChunk(int rank, uint64_t tag, int64_t bytes, ChunkReader read) override {
+  void OnChunk(int rank, uint64_t tag, base::ChunkSource& chunk) override {
     const auto found = calls_.find({rank, tag});
     if (found == calls_.end() ||
         (found->second->in_round && found->second->contribution.items.empty()))
       return;
     const CallPtr call = found->second;
-    if (bytes > call->unsent)
-      return Answer(
-          call,
-          base::Invalid(
-              "its chunks came before it was accepted, or hold more than its shapes declare"));
-    call->unsent -= bytes;
-    while (bytes > 0) {
-      const Contribution::Item& item = call->contribution.items[call->item];
-      const bool chunked = item.source == Contribution::Item::Source::kChunked;
-      const int64_t count = chunked ? std::min(bytes, item.tensor.byte_count() - call->filled) : 0;
-      read(item.tensor.bytes().subspan(call->filled, count));
-      bytes -= count;
-      call->filled = bytes > 0 ? 0 : call->filled + count;
-      if (bytes > 0) ++call->item;
+    if (!call->upload.Receive(chunk).ok()) {
+      Answer(call, base::Invalid("its chunks came before it was accepted, or hold more than its "
+                                 "shapes declare"));
+    } else if (call->upload.missing_bytes() == 0) {
+      OnWhole(call);
     }
-    if (call->unsent == 0) OnWhole(call);
   }
 
   void OnWhole(const CallPtr& call) {
@@ -277,7 +265,6 @@ class ElasticJob final : public Job {
     Later(
         [this, whole = std::move(whole)]() -> absl::StatusOr<std::pair<bool, Outcome>> {
           FANFOLD_ASSIGN_OR_RETURN(const bool first, weights_.Init(whole));
-
           FANFOLD_ASSIGN_OR_RETURN(Outcome outcome, weights_.Latest(false));
           return std::pair(first, std::move(outcome));
         },
@@ -322,7 +309,7 @@ class ElasticJob final : public Job {
     for (int rank = 0; rank < terms_.world_size; ++rank) {
       if (!members_[rank].leaving) continue;
       const auto waits = [&](const Call& call) {
-        return call.id.first == rank && call.unsent == 0;
+        return call.id.first == rank && call.upload.missing_bytes() == 0;
       };
       if (CallsWhere(waits).empty()) Drop(rank, absl::OkStatus());
     }

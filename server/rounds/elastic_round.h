@@ -39,8 +39,8 @@ class ElasticRound {
 
   Clock::time_point opened = Clock::now();
   std::optional<Clock::time_point> quorate;  // When min_workers were in.
-  std::string
-      last_refusal;  // Of a contribution that disagreed, for whoever times out waiting for it.
+  // Of a contribution that disagreed, for whoever times out waiting for it.
+  std::string last_refusal;
   bool closed = false;
   std::vector<int> contributors;  // Once closed.
 

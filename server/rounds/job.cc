@@ -105,9 +105,9 @@ void Job::Contribute(Seat seat, uint64_t tag, absl::StatusOr<Contribution> contr
   OnContribution(seat.rank, tag, std::move(contribution));
 }
 
-void Job::Receive(Seat seat, uint64_t tag, int64_t bytes, ChunkReader read) {
+void Job::Receive(Seat seat, uint64_t tag, base::ChunkSource& chunk) {
   const Turn turn(*this);
-  if (!over_ && Seated(seat)) OnChunk(seat.rank, tag, bytes, read);
+  if (!over_ && Seated(seat)) OnChunk(seat.rank, tag, chunk);
 }
 
 void Job::Resume() { const Turn turn(*this); }

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "absl/synchronization/mutex.h"
+#include "base/chunk_receiver.h"
 #include "server/rounds/workshop.h"
 
 namespace fanfold::server {
@@ -93,9 +93,6 @@ class Job : public std::enable_shared_from_this<Job> {
     const Link* link = nullptr;
   };
 
-  // Moves the next bytes of a chunk to the span.
-  using ChunkReader = absl::FunctionRef<void(std::span<std::byte>)>;
-
   Job(Workshop& workshop, const Application& founder);
   virtual ~Job() = default;
 
@@ -104,9 +101,9 @@ class Job : public std::enable_shared_from_this<Job> {
                                             std::shared_ptr<Link> link);
 
   void Contribute(Seat seat, uint64_t tag, absl::StatusOr<Contribution> contribution);
-  void Receive(Seat seat, uint64_t tag, int64_t bytes, ChunkReader read);
+  void Receive(Seat seat, uint64_t tag, base::ChunkSource& chunk);
 
-  // The link's backlog has shrunk.
+  // A link's backlog has shrunk, or a ring has news.
   void Resume();
 
   // In good order, once its open rounds have ended.
@@ -154,7 +151,7 @@ class Job : public std::enable_shared_from_this<Job> {
   virtual void OnAdmitted(int /*rank*/) {}
   virtual void OnContribution(int rank, uint64_t tag,
                               absl::StatusOr<Contribution> contribution) = 0;
-  virtual void OnChunk(int rank, uint64_t tag, int64_t bytes, ChunkReader read) = 0;
+  virtual void OnChunk(int rank, uint64_t tag, base::ChunkSource& chunk) = 0;
   virtual void OnLost(int rank, const std::string& how) = 0;
   virtual void OnTick(Clock::time_point now) = 0;
 

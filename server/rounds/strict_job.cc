@@ -64,6 +64,11 @@ class StrictJob final : public Job {
     sender.turned_away |= opens && workshop_.draining;
     if (sender.turned_away) return;
     if (!contribution.ok()) return Blame(rank, contribution.status());
+    if (contribution->ring != nullptr) {
+      contribution->ring->Listen([weak = weak_from_this()] {
+        if (const std::shared_ptr<Job> self = weak.lock()) self->Resume();
+      });
+    }
     if (opens) {
       rounds_.push_back(std::make_shared<StrictRound>(terms_, rank, *std::move(contribution)));
     } else {
@@ -95,7 +100,8 @@ class StrictJob final : public Job {
     return nullptr;
   }
 
-  void OnChunk(int rank, uint64_t tag, int64_t bytes, ChunkReader read) override {
+  void OnChunk(int rank, uint64_t tag, base::ChunkSource& chunk) override {
+    const auto bytes = static_cast<int64_t>(chunk.size());
     Sender& sender = senders_[rank];
     StrictRound* upload = Upload(rank);
     if (upload == nullptr && sender.turned_away) return;
@@ -106,7 +112,7 @@ class StrictJob final : public Job {
       return Blame(rank,
                    base::Invalid("it sent ", bytes, " bytes with a credit of ", sender.credit));
     sender.credit -= bytes;
-    const absl::Status status = upload->Receive(rank, bytes, read, workshop_.parts.pool);
+    const absl::Status status = upload->Receive(rank, chunk, workshop_.parts.pool);
     if (!status.ok()) Stop(OutOfMemory(status));
   }
 
@@ -184,6 +190,9 @@ class StrictJob final : public Job {
 
   void Advance() override {
     while (!over_ && !busy_ && Work()) {
+    }
+    for (int rank = 0; rank < terms_.world_size && !rounds_.empty(); ++rank) {
+      if (rounds_.front()->lost_ring(rank)) OnLost(rank, "was lost");
     }
     if (!over_) LetLeave();
     if (!over_ && workshop_.draining && rounds_.empty())
@@ -275,7 +284,8 @@ class StrictJob final : public Job {
     for (const StrictRound::Slice& slice : slices) {
       const auto source = given.items[slice.item].source;
       if (source == Contribution::Item::Source::kChunked) consumed += slice.length;
-      if (source == Contribution::Item::Source::kShared) shared_in += slice.length;
+      if (source == Contribution::Item::Source::kShared || given.ring) shared_in += slice.length;
+      if (given.ring && slice.ends_stripe) given.ring->Return();
       if (delivery == Outcome::Delivery::kShared) shared_out += slice.length;
       for (size_t i = 0; streamed && i < slice.results.size(); ++i)
         To(rank).SendChunk(given.tag, slice.results[i]);

@@ -56,14 +56,14 @@ void StrictRound::Add(int rank, Contribution contribution) {
 
 Outcome::Delivery StrictRound::DeliveryTo(int rank) const {
   const std::vector<Contribution::Item>& items = of(rank).items;
-  if (!items.empty() && items[0].destination != nullptr) return Outcome::Delivery::kShared;
+  if (of(rank).ring != nullptr || (!items.empty() && items[0].destination != nullptr))
+    return Outcome::Delivery::kShared;
   return small_ ? Outcome::Delivery::kWhole : Outcome::Delivery::kStreamed;
 }
 
-absl::Status StrictRound::Receive(int rank, int64_t bytes, Job::ChunkReader read,
-                                  kernels::BufferPool& pool) {
+absl::Status StrictRound::Receive(int rank, base::ChunkSource& chunk, kernels::BufferPool& pool) {
   Part& part = *parts_[rank];
-  while (bytes > 0) {
+  while (chunk.size() > 0) {
     if (part.contribution.items[part.item].source != Source::kChunked ||
         part.stripe == stripes_[part.item].count()) {
       ++part.item;
@@ -75,9 +75,8 @@ absl::Status StrictRound::Receive(int rank, int64_t bytes, Job::ChunkReader read
       FANFOLD_ASSIGN_OR_RETURN(kernels::Buffer stripe, pool.Allocate(length));
       part.stripes.push_back(std::move(stripe));
     }
-    const int64_t count = std::min(bytes, length - part.filled);
-    read({part.stripes.back().get() + part.filled, static_cast<size_t>(count)});
-    bytes -= count;
+    const int64_t count = std::min<int64_t>(chunk.size(), length - part.filled);
+    chunk.Read({part.stripes.back().get() + part.filled, static_cast<size_t>(count)}, share_bytes_);
     part.unsent -= count;
     part.untaken += count;
     part.filled = (part.filled + count) % length;
@@ -97,18 +96,25 @@ int64_t StrictRound::step_bytes() const {
 
 bool StrictRound::starved_by(int rank) const {
   if (!has(rank)) return true;
-  return !all_taken() && of(rank).items[item_].source == Source::kChunked &&
+  if (all_taken()) return false;
+  if (of(rank).ring != nullptr) return taken_ == 0 && !of(rank).ring->ready();
+  return of(rank).items[item_].source == Source::kChunked &&
          parts_[rank]->untaken < std::min(rest_of_stripe(), step_bytes());
+}
+
+bool StrictRound::lost_ring(int rank) const {
+  return has(rank) && of(rank).ring != nullptr && starved_by(rank) && of(rank).ring->exhausted();
 }
 
 std::optional<StrictRound::Slice> StrictRound::TakeSlice() {
   if (!full() || all_taken()) return std::nullopt;
   int64_t length = rest_of_stripe();
-  for (const std::optional<Part>& part : parts_) {
-    if (part->contribution.items[item_].source == Source::kChunked && part->untaken < length)
-      length = part->untaken / step_bytes() * step_bytes();
+  for (int rank = 0; rank < std::ssize(parts_); ++rank) {
+    if (starved_by(rank)) return std::nullopt;
+    const int64_t untaken = parts_[rank]->untaken;
+    if (of(rank).items[item_].source == Source::kChunked && untaken < length)
+      length = untaken / step_bytes() * step_bytes();
   }
-  if (length == 0) return std::nullopt;
 
   Slice slice{item_, stripes_[item_].offset(stripe_) + taken_, length};
   slice.inputs.reserve(parts_.size());
@@ -116,6 +122,7 @@ std::optional<StrictRound::Slice> StrictRound::TakeSlice() {
   if (length < rest_of_stripe()) {
     taken_ += length;
   } else {
+    slice.ends_stripe = true;
     taken_ = 0;
     ++stripe_;
     SkipFinishedItems();
@@ -126,7 +133,11 @@ std::optional<StrictRound::Slice> StrictRound::TakeSlice() {
 Bytes StrictRound::TakeInput(Part& part, int64_t length) {
   const Contribution::Item& item = part.contribution.items[item_];
   if (item.source == Source::kNone) return {};
-  if (item.source == Source::kChunked) {
+  if (item.source == Source::kRing && taken_ == 0) {
+    part.stripes.push_back(part.contribution.ring->Take());
+    part.untaken = rest_of_stripe();
+  }
+  if (item.source == Source::kChunked || item.source == Source::kRing) {
     Bytes bytes = Bytes{part.stripes.front()}.Part(taken_, length);
     part.untaken -= length;
     if (length == rest_of_stripe()) part.stripes.pop_front();
@@ -137,10 +148,13 @@ Bytes StrictRound::TakeInput(Part& part, int64_t length) {
   return Bytes{item.tensor.data}.Part(start + taken_, length);
 }
 
-void StrictRound::Distribute(size_t item, int64_t offset, const Bytes& bytes) const {
-  for (const std::optional<Part>& part : parts_) {
-    std::byte* destination = part->contribution.items[item].destination.get();
-    if (destination != nullptr) std::memmove(destination + offset, bytes.data.get(), bytes.size);
+void StrictRound::Distribute(const Slice& slice, int64_t offset, const Bytes& bytes) const {
+  for (int rank = 0; rank < std::ssize(parts_); ++rank) {
+    if (DeliveryTo(rank) != Outcome::Delivery::kShared) continue;
+    std::byte* start = of(rank).ring != nullptr
+                           ? slice.inputs[rank].data.get()
+                           : of(rank).items[slice.item].destination.get() + slice.offset;
+    std::memmove(start + offset, bytes.data.get(), bytes.size);
   }
 }
 
@@ -157,7 +171,7 @@ absl::Status StrictRound::Reduce(Slice& slice, Workshop& workshop) const {
       terms.push_back({slice.inputs[rank].Part(done, out.size).data, of(rank).weight});
     FANFOLD_RETURN_IF_ERROR(workshop.arithmetic.Reduce(
         first().op, dtype, out.size / ElementBytes(dtype), std::move(terms), out.data));
-    Distribute(slice.item, slice.offset + done, out);
+    Distribute(slice, done, out);
   }
   if (any_without_destination_) slice.results.push_back({result, bytes});
   return absl::OkStatus();
@@ -167,7 +181,7 @@ absl::Status StrictRound::Forward(int rank, int64_t row, Slice& slice,
                                   kernels::BufferPool& pool) const {
   const Contribution::Item& item = of(rank).items[slice.item];
   const Bytes& input = slice.inputs[rank];
-  Distribute(slice.item, row * item.tensor.byte_count() + slice.offset, input);
+  Distribute(slice, row * item.tensor.byte_count(), input);
   if (!any_without_destination_) return absl::OkStatus();
   Bytes& result = slice.results.emplace_back(input);
   if (item.source != Source::kShared) return absl::OkStatus();

@@ -21,6 +21,7 @@ class StrictRound {
     int64_t offset = 0, length = 0;  // In the whole tensor.
     std::vector<Bytes> inputs;       // By rank.
     std::vector<Bytes> results;      // For the ranks without destinations.
+    bool ends_stripe = false;
   };
 
   StrictRound(const Application::Terms& terms, int rank, Contribution first);
@@ -30,7 +31,7 @@ class StrictRound {
   bool full() const { return arrived_ == std::ssize(parts_); }
 
   // Requires no more bytes than the rank has left to send.
-  absl::Status Receive(int rank, int64_t bytes, Job::ChunkReader read, kernels::BufferPool& pool);
+  absl::Status Receive(int rank, base::ChunkSource& chunk, kernels::BufferPool& pool);
 
   // The next slice, if the round is full and enough of it has come.
   std::optional<Slice> TakeSlice();
@@ -50,6 +51,9 @@ class StrictRound {
 
   // Whether the next slice waits for that rank's bytes.
   bool starved_by(int rank) const;
+
+  // Whether it does, and they can no longer come.
+  bool lost_ring(int rank) const;
 
   int first_rank() const { return first_rank_; }
   const Contribution& first() const { return of(first_rank_); }
@@ -79,8 +83,8 @@ class StrictRound {
   // Passes the rank's input on as that row of the result.
   absl::Status Forward(int rank, int64_t row, Slice& slice, kernels::BufferPool& pool) const;
 
-  // Copies bytes of an item's result to every destination.
-  void Distribute(size_t item, int64_t offset, const Bytes& bytes) const;
+  // Copies bytes of the slice's result, from `offset` past its start, to every destination.
+  void Distribute(const Slice& slice, int64_t offset, const Bytes& bytes) const;
 
   const int first_rank_;
   const Clock::time_point opened_ = Clock::now();

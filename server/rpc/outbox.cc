@@ -39,6 +39,7 @@ size_t Outbox::WriteNextReply(v1::Reply& reply) {
 
 grpc::ByteBuffer Outbox::NextStreamFrame() {
   auto& message = arena_.Fresh<v1::StreamResponse>();
+  message.set_chunk_limit(std::exchange(chunk_limit_, 0));
   size_t bytes = 0;
   while (!finished_.empty() && bytes < kFullMessage)
     bytes += WriteNextReply(*message.add_replies());

@@ -36,11 +36,11 @@ class Outbox {
   explicit Outbox(Metrics& metrics) : metrics_(metrics) {}
 
   void Add(std::shared_ptr<Request> finished) { finished_.push_back(std::move(finished)); }
-  size_t size() const { return finished_.size() + downloads_.size(); }
-  bool empty() const { return size() == 0; }
+  void SetChunkLimit(uint64_t limit) { chunk_limit_ = limit; }
+  size_t size() const { return finished_.size() + downloads_.size() + (chunk_limit_ > 0 ? 1 : 0); }
   void Clear();
 
-  // The next StreamResponse. Requires !empty().
+  // The next StreamResponse. Requires size() > 0.
   grpc::ByteBuffer NextStreamFrame();
 
   // The one reply of a unary call: its response message, or its failure.
@@ -60,6 +60,7 @@ class Outbox {
   MessageArena arena_;
   std::deque<std::shared_ptr<Request>> finished_;
   std::deque<Download> downloads_;
+  uint64_t chunk_limit_ = 0;  // Until it is sent.
 };
 
 }  // namespace fanfold::server

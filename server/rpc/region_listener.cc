@@ -20,12 +20,13 @@ class RegionOwner {
  public:
   RegionOwner(base::Fd socket, Regions& regions) : socket_(std::move(socket)), regions_(regions) {}
   ~RegionOwner() {
+    if (ring_ != nullptr) ring_->Close();
     for (const std::string& token : tokens_) regions_.Release(token);
   }
 
   int fd() const { return socket_.get(); }
 
-  // False if the client has gone, or does not read its answers.
+  // False if the client has gone, does not read its answers, or misuses its ring.
   bool AnswerPacket() {
     std::array<char, 256> packet{};
     iovec buffer{packet.data(), packet.size()};
@@ -43,6 +44,7 @@ class RegionOwner {
     }
     const base::Fd memory(passed);
     if (size <= 0) return false;
+    if (ring_ != nullptr) return size == 1 && ring_->Fill();
 
     v1::RegionRequest request;
     v1::RegionResponse response;
@@ -68,17 +70,22 @@ class RegionOwner {
       regions_.Release(request.release());
       return absl::OkStatus();
     }
-    if (!request.attach() || !memory.valid())
+    if (!(request.attach() || request.attach_ring()) || !memory.valid())
       return base::Invalid(
           "a request must release a region, or attach one and carry its descriptor");
-    FANFOLD_ASSIGN_OR_RETURN(*response.mutable_region(), regions_.Attach(memory.get()));
+    const auto signal = [this] { send(fd(), "", 1, MSG_NOSIGNAL); };
+    FANFOLD_ASSIGN_OR_RETURN(*response.mutable_region(),
+                             request.attach() ? regions_.Attach(memory.get())
+                                              : regions_.AttachRing(memory.get(), signal));
     tokens_.insert(response.region());
+    if (request.attach_ring()) ring_ = *regions_.FindRing(response.region());
     return absl::OkStatus();
   }
 
   const base::Fd socket_;
   Regions& regions_;
   std::set<std::string> tokens_;
+  std::shared_ptr<Ring> ring_;
 };
 
 }  // namespace
@@ -121,8 +128,8 @@ void RegionListener::Serve() {
         client.valid()) {
       owners.emplace_back(std::move(client), regions_);
     } else {
-      std::this_thread::sleep_for(
-          std::chrono::milliseconds(10));  // Out of descriptors, most likely.
+      // Out of descriptors, most likely.
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
     }
   }
 }

@@ -60,7 +60,7 @@ class Request : public std::enable_shared_from_this<Request> {
   void EndHold() { origin_.caller->held_bytes -= std::exchange(held_bytes_, 0); }
 
   const Origin& origin() const { return origin_; }
-  wire::ChunkReceiver& upload() { return upload_; }
+  base::ChunkReceiver& upload() { return upload_; }
 
   // The resident names that it touches.
   const std::map<Key, Store::Claim>& claims() const { return transaction_.claims; }
@@ -100,7 +100,7 @@ class Request : public std::enable_shared_from_this<Request> {
 
   Services& services() const { return origin_.services; }
   bool on_stream() const { return origin_.caller->is_stream; }
-  wire::ChunkReceiver* upload_if_stream() { return on_stream() ? &upload_ : nullptr; }
+  base::ChunkReceiver* upload_if_stream() { return on_stream() ? &upload_ : nullptr; }
 
   const Origin origin_;
   Scheduler::Place place_;
@@ -110,7 +110,7 @@ class Request : public std::enable_shared_from_this<Request> {
  private:
   void OnGranted();
 
-  wire::ChunkReceiver upload_;
+  base::ChunkReceiver upload_;
   Store::Transaction transaction_;
   std::vector<std::pair<const Store::Claim*, uint64_t>> guards_;
   bool started_ = false;

@@ -61,6 +61,14 @@ absl::Status FindDestination(const v1::Tensor& given, int64_t rows, Contribution
   return absl::OkStatus();
 }
 
+absl::Status UseRing(const v1::Contribution& given, Contribution& out, Services& services) {
+  if (!given.destinations().empty() || std::ranges::any_of(given.tensors(), HasElements))
+    return base::Invalid("a contribution with a ring can have no elements and no destinations");
+  FANFOLD_ASSIGN_OR_RETURN(out.ring, services.regions.FindRing(given.ring()));
+  for (Contribution::Item& item : out.items) item.source = ItemSource::kRing;
+  return absl::OkStatus();
+}
+
 absl::Status DecodeItems(const v1::Contribution& given, const Jobs::Membership& member,
                          Contribution& out, Services& services) {
   const auto annotate = [&](const absl::Status& status, std::string_view what, int i) {
@@ -72,6 +80,7 @@ absl::Status DecodeItems(const v1::Contribution& given, const Jobs::Membership& 
   out.items.resize(given.tensors_size());
   for (int i = 0; i < given.tensors_size(); ++i)
     FANFOLD_RETURN_IF_ERROR(annotate(DescribeItem(given.tensors(i), out.items[i]), "tensor", i));
+  if (!given.ring().empty()) return UseRing(given, out, services);
   const std::vector<base::TensorStripes> stripes = StripesOf(out, terms);
   const bool listens = out.kind == RoundKind::kBroadcast && member.seat.rank != out.root;
   const int64_t rows = out.kind == RoundKind::kAllGather ? terms.world_size : 0;

@@ -121,9 +121,7 @@ class RunRequest final : public Request, public Scheduler::Job {
     kernels::Tensor& tensor = input.tensor;
     FANFOLD_ASSIGN_OR_RETURN(tensor, DescribeTensor(given));
     if (given.dtype().empty()) input.kind = Input::Kind::kPlain;
-    if (explains() && IsTypedList(given) && given.floats().empty() && given.ints().empty() &&
-        given.bools().empty())
-      return absl::OkStatus();
+    if (explains() && !HasElements(given)) return absl::OkStatus();
     if (given.chunked()) FANFOLD_RETURN_IF_ERROR(Hold(tensor.byte_count()));
     FANFOLD_RETURN_IF_ERROR(ReceiveTensor(given, tensor, upload_if_stream(), services()));
     if (!given.has_shared()) return absl::OkStatus();

@@ -8,6 +8,11 @@
 namespace fanfold::server {
 namespace {
 
+// From what Linux lets one TCP connection have in flight by default, to gRPC's largest window.
+int64_t UploadWindow(int64_t memory_limit) {
+  return std::clamp<int64_t>(memory_limit / 64, 4 << 20, 32 << 20);
+}
+
 // A stream ends when the client has half-closed or the server drains, and nothing is owed.
 class RuntimeSession final : public Session, public Caller {
  public:
@@ -28,9 +33,20 @@ class RuntimeSession final : public Session, public Caller {
     FANFOLD_RETURN_IF_ERROR(wire::ParseFrame(frame, message, chunk));
     for (const v1::Call& call : message.calls())
       FANFOLD_RETURN_IF_ERROR(Accept(call, now, std::chrono::microseconds(call.timeout_micros())));
+    chunk_bytes_ += chunk.size();
+    if (message.paced()) RaiseChunkLimit();
     if (chunk.size() > 0) inbox_.Receive(message.chunk_tag(), chunk);
     for (uint64_t tag : message.cancel()) inbox_.Cancel(tag);
     return message.calls_size();
+  }
+
+  // In steps of a quarter of the window, since each may cost a message.
+  void RaiseChunkLimit() {
+    const int64_t window = UploadWindow(services_.pool.limit_bytes());
+    if (chunk_bytes_ + window < chunk_limit_ + window / 4) return;
+    chunk_limit_ = chunk_bytes_ + window;
+    absl::MutexLock lock(&mutex_);
+    outbox_.SetChunkLimit(chunk_limit_);
   }
 
   absl::StatusOr<int> TakeUnaryFrame(const grpc::ByteBuffer& frame, Clock::time_point now) {
@@ -88,6 +104,7 @@ class RuntimeSession final : public Session, public Caller {
   MessageArena arena_;
   Inbox inbox_;
   Outbox outbox_;  // Under the lock.
+  int64_t chunk_bytes_ = 0, chunk_limit_ = 0;
 };
 
 }  // namespace

@@ -50,6 +50,8 @@ bool IsTypedList(const v1::Tensor& given) {
   return given.source_case() == v1::Tensor::SOURCE_NOT_SET;
 }
 
+bool HasElements(const v1::Tensor& given) { return !IsTypedList(given) || ListedCount(given) > 0; }
+
 absl::StatusOr<kernels::Tensor> DescribeTensor(const v1::Tensor& given) {
   const int listed = ListedCount(given);
   if (listed > std::max({given.floats_size(), given.ints_size(), given.bools_size()}) ||
@@ -68,7 +70,7 @@ absl::StatusOr<kernels::Tensor> DescribeTensor(const v1::Tensor& given) {
 }
 
 absl::Status ReceiveTensor(const v1::Tensor& given, kernels::Tensor& tensor,
-                           wire::ChunkReceiver* upload, Services& services) {
+                           base::ChunkReceiver* upload, Services& services) {
   if (given.has_shared()) {
     const v1::SharedRange& range = given.shared();
     FANFOLD_ASSIGN_OR_RETURN(tensor.data,

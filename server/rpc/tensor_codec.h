@@ -25,10 +25,13 @@ absl::StatusOr<kernels::Tensor> DescribeTensor(const v1::Tensor& given);
 // Whether its elements are given in a typed list, or it has none and no other source.
 bool IsTypedList(const v1::Tensor& given);
 
+// False for one that gives only its name, dtype and shape.
+bool HasElements(const v1::Tensor& given);
+
 // Gives a described tensor its memory. A chunked one is filled later, through `upload`, which is
 // null where there is no stream. A shared one stays in the client's region.
 absl::Status ReceiveTensor(const v1::Tensor& given, kernels::Tensor& tensor,
-                           wire::ChunkReceiver* upload, Services& services);
+                           base::ChunkReceiver* upload, Services& services);
 
 // A result, and where the client finds it.
 struct Outgoing {

@@ -42,9 +42,7 @@ absl::Status Worker::Take(const grpc::ByteBuffer& frame, Clock::time_point now) 
     FANFOLD_RETURN_IF_ERROR(Open(given));
     job->Contribute(seat, given.tag(), DecodeContribution(given, *member_, now, services_));
   }
-  if (chunk.size() > 0)
-    job->Receive(seat, message.chunk_tag(), chunk.size(),
-                 [&chunk](std::span<std::byte> out) { chunk.Read(out); });
+  if (chunk.size() > 0) job->Receive(seat, message.chunk_tag(), chunk);
   if (!message.failure().empty()) job->Lose(seat, "gave up: " + Relayed(message.failure()));
   return absl::OkStatus();
 }
@@ -154,7 +152,8 @@ void Worker::WriteResult(const Parcel& parcel, v1::RoundResult& out) {
     tensor.set_name(item.name);
     WriteLayout(item.tensor, tensor);
     if (parcel.delivery == Outcome::Delivery::kShared) {
-      *tensor.mutable_shared() = destinations[i];
+      // What came back through a ring has no destination.
+      if (!destinations.empty()) *tensor.mutable_shared() = destinations[i];
     } else if (parcel.delivery == Outcome::Delivery::kStreamed || bytes > wire::kSmallestChunked) {
       tensor.set_chunked(true);
       for (const Bytes& piece : item.pieces) {

@@ -8,6 +8,7 @@
 #include <sys/vfs.h>
 
 #include "base/status.h"
+#include "base/stripes.h"
 
 namespace fanfold::server {
 
@@ -57,10 +58,26 @@ absl::StatusOr<std::string> Regions::Attach(int fd) {
   return token;
 }
 
+absl::StatusOr<std::string> Regions::AttachRing(int fd, std::function<void()> signal) {
+  FANFOLD_ASSIGN_OR_RETURN(std::string token, Attach(fd));
+  absl::MutexLock lock(&mutex_);
+  const std::shared_ptr<Mapping> mapping = mappings_.at(token);
+  const uint64_t slots = mapping->bytes / base::kStripeBytes;
+  if (mapping->bytes % base::kStripeBytes != 0 || slots > Ring::kMostSlots) {
+    mappings_.erase(token);
+    return base::Invalid("a ring must be 1 to ", Ring::kMostSlots, " whole MiB, not ",
+                         mapping->bytes, " bytes");
+  }
+  rings_[token] = std::make_shared<Ring>(
+      kernels::Buffer(mapping, static_cast<std::byte*>(mapping->start)), slots, std::move(signal));
+  return token;
+}
+
 void Regions::Release(const std::string& token) {
   decltype(mappings_)::node_type released;  // Unmapped after the lock is released.
   absl::MutexLock lock(&mutex_);
   released = mappings_.extract(token);
+  rings_.erase(token);
 }
 
 absl::StatusOr<kernels::Buffer> Regions::Find(const std::string& token, uint64_t offset,
@@ -76,6 +93,13 @@ absl::StatusOr<kernels::Buffer> Regions::Find(const std::string& token, uint64_t
                          " lies outside its region of ", mapping->bytes, " bytes");
   }
   return kernels::Buffer(mapping, static_cast<std::byte*>(mapping->start) + offset);
+}
+
+absl::StatusOr<std::shared_ptr<Ring>> Regions::FindRing(const std::string& token) const {
+  absl::MutexLock lock(&mutex_);
+  const auto found = rings_.find(token);
+  if (found != rings_.end()) return found->second;
+  return absl::NotFoundError("unknown ring: its socket has closed, or it was never attached");
 }
 
 int64_t Regions::count() const {

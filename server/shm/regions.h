@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "kernels/core/buffer_pool.h"
+#include "server/shm/ring.h"
 
 namespace fanfold::server {
 
@@ -22,11 +23,16 @@ class Regions {
   // Maps a memfd that cannot shrink, so that no access can fault. Returns its token.
   absl::StatusOr<std::string> Attach(int fd);
 
+  // The same for a ring, whose constructor describes `signal`.
+  absl::StatusOr<std::string> AttachRing(int fd, std::function<void()> signal);
+
   // The mapping lasts until the buffers from Find are gone too.
   void Release(const std::string& token);
 
   absl::StatusOr<kernels::Buffer> Find(const std::string& token, uint64_t offset,
                                        uint64_t length) const;
+
+  absl::StatusOr<std::shared_ptr<Ring>> FindRing(const std::string& token) const;
 
   int64_t count() const;
 
@@ -36,6 +42,7 @@ class Regions {
   kernels::BufferPool& pool_;
   mutable absl::Mutex mutex_;
   absl::flat_hash_map<std::string, std::shared_ptr<Mapping>> mappings_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<std::string, std::shared_ptr<Ring>> rings_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace fanfold::server

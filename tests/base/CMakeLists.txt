@@ -1,1 +1,3 @@
-fanfold_test(base_test SOURCES shape_test.cc status_test.cc units_test.cc LIBRARIES fanfold_base)
+fanfold_test(base_test
+  SOURCES copy_test.cc shape_test.cc status_test.cc units_test.cc
+  LIBRARIES fanfold_base)

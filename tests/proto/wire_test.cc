@@ -137,7 +137,7 @@ TEST(Chunks, CarryTensorsOfAnySize) {
     received.emplace_back(size, 0);
   }
   ChunkSender sender;
-  ChunkReceiver receiver;
+  base::ChunkReceiver receiver;
   for (std::string& tensor : sent) sender.Add(BytesOf(tensor), nullptr);
   for (std::string& tensor : received) receiver.Expect(BytesOf(tensor));
   std::vector<size_t> sizes;
@@ -156,7 +156,7 @@ TEST(Chunks, CarryTensorsOfAnySize) {
 TEST(Chunks, MaySpanTensorsButNotRunPastTheLast) {
   std::string first(2, '.');
   std::string second(3, '.');
-  ChunkReceiver receiver;
+  base::ChunkReceiver receiver;
   receiver.Expect(BytesOf(first));
   receiver.Expect(BytesOf(second));
   const auto receive = [&](std::string payload) {

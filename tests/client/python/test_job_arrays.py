@@ -132,8 +132,11 @@ def test_shared_memory_is_used_and_reused(start_server, join):
     x = noise(MIB, "f4", 0)
     assert in_shared_memory(job.all_reduce(x))
     for _ in range(10):
-        job.all_reduce(x, out=x)
+        job.all_reduce(x, out=x, wait=False).result(PATIENCE)
     assert server.mapped_regions() == 1
+    for _ in range(10):
+        job.all_reduce(x, out=x)
+    assert server.mapped_regions() == 2, "the staging and the ring"
 
 
 def test_a_shared_array_needs_no_staging(start_server, connect):

@@ -27,18 +27,10 @@ class Link:
     """
 
     def __init__(self, path: str) -> None:
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        try:
-            self._socket.settimeout(5)
-            self._socket.connect(path)
-            self._socket.settimeout(None)
-        except OSError:
-            self._socket.close()
-            raise
+        self._socket = connect(path)
         self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._closed = False
         self._stalled = False
-        _links.add(self)
         threading.Thread(target=self._serve, name="fanfold-regions", daemon=True).start()
 
     def token(self, region: Region, timeout: float) -> bytes:
@@ -95,37 +87,57 @@ class Link:
     def _attach(self, region: Region) -> None:
         if self in region.tokens:
             return
-        socket.send_fds(self._socket, [serialize(pb.RegionRequest, attach=True)], [region.fd])
-        token = region.tokens[self] = self._receive()
+        token = attach(self._socket, region, serialize(pb.RegionRequest, attach=True))
+        region.tokens[self] = token
         release = (partial(self._release, token), None)
         weakref.finalize(region, self._tasks.put, release).atexit = False
 
     def _release(self, token: bytes) -> None:
         self._socket.send(serialize(pb.RegionRequest, release=token))
-        self._receive()
+        _receive(self._socket)
 
-    def _receive(self) -> bytes:
-        packet = self._socket.recv(1 << 16)
-        if not packet:
-            raise _unavailable("the connection is lost")
-        response = pb.RegionResponse.FromString(packet)
-        if response.code:
-            raise from_wire(response.code, response.message)
-        return bytes(response.region)
+
+def connect(path: str) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    try:
+        connection.settimeout(5)
+        connection.connect(path)
+        connection.settimeout(None)
+    except OSError:
+        connection.close()
+        raise
+    _connections.add(connection)
+    return connection
+
+
+def attach(connection: socket.socket, region: Region, request: bytes) -> bytes:
+    """Sends the region with a serialized RegionRequest, and returns its token."""
+    socket.send_fds(connection, [request], [region.fd])
+    return _receive(connection)
+
+
+def _receive(connection: socket.socket) -> bytes:
+    packet = connection.recv(1 << 16)
+    if not packet:
+        raise _unavailable("the connection is lost")
+    response = pb.RegionResponse.FromString(packet)
+    if response.code:
+        raise from_wire(response.code, response.message)
+    return bytes(response.region)
 
 
 def _unavailable(cause: str) -> Error:
     return Error(grpc.StatusCode.UNAVAILABLE, f"cannot share memory: {cause}")
 
 
-_links: weakref.WeakSet[Link] = weakref.WeakSet()
+_connections: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
-def _close_inherited_links() -> None:
+def _close_inherited_connections() -> None:
     # Or the child would keep its parent's regions alive on the server.
-    for link in list(_links):
-        link._socket.close()
+    for connection in list(_connections):
+        connection.close()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_inherited_links)
+    os.register_at_fork(after_in_child=_close_inherited_connections)

@@ -1,6 +1,8 @@
 """Linux's memfd, through libc: conda's builds of Python have no os.memfd_create and no seals."""
 
+import contextlib
 import ctypes
+import mmap
 import os
 
 SEAL_SHRINK = 2
@@ -9,6 +11,10 @@ SEAL_GROW = 4
 _MFD_CLOEXEC = 1
 _MFD_ALLOW_SEALING = 2
 _F_ADD_SEALS = 1033
+_MAP_FIXED = 0x10
+_MADV_POPULATE_READ = 22
+_MADV_COLLAPSE = 25
+_HUGE_PAGE = 2 << 20
 
 
 def _checked(result: int) -> int:
@@ -28,3 +34,23 @@ def sealed_memfd(size: int, seals: int = SEAL_SHRINK | SEAL_GROW) -> int:
         os.close(fd)
         raise
     return fd
+
+
+def use_huge_pages(fd: int, size: int) -> None:
+    """Takes a memfd's memory now, in huge pages as far as the kernel has them to give.
+
+    By default Linux ignores MADV_HUGEPAGE on a memfd. It obeys MADV_COLLAPSE, from 6.1 on, through
+    a mapping that is aligned and has a page in each extent.
+    """
+    size -= size % _HUGE_PAGE
+    if not size:
+        return
+    libc = ctypes.CDLL(None)
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    with contextlib.suppress(OSError), mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE) as room:
+        address = ctypes.addressof(ctypes.c_char.from_buffer(room))
+        skip = -address % _HUGE_PAGE
+        libc.mmap(address + skip, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, fd, 0)
+        for offset in range(skip, skip + size, _HUGE_PAGE):
+            room.madvise(_MADV_POPULATE_READ, offset, 1)
+        room.madvise(_MADV_COLLAPSE, skip, size)

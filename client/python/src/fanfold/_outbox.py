@@ -7,9 +7,10 @@ import time
 import typing
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from fanfold._arrays import Array, wire_slabs
-from fanfold._protocol import field_key, pb, varint
+from fanfold._protocol import field_key, pb, serialize, varint
 from fanfold._request import Method, Payload, Request
 
 CHUNK_BYTES = 1 << 20
@@ -21,6 +22,7 @@ _CALLS = field_key(pb.StreamRequest, "calls")
 _CANCEL = field_key(pb.StreamRequest, "cancel")
 _CHUNK_TAG = field_key(pb.StreamRequest, "chunk_tag")
 _CHUNK = field_key(pb.StreamRequest, "chunk")
+_PACED = serialize(pb.StreamRequest, paced=True)
 _TAG = field_key(pb.Call, "tag")
 _TIMEOUT = field_key(pb.Call, "timeout_micros")
 _METHODS = {name: field_key(pb.Call, name) for name in typing.get_args(Method)}
@@ -58,13 +60,15 @@ class Outbox:
 
     def __init__(self, on_never_sent: Callable[[int], object]) -> None:
         self._on_never_sent = on_never_sent
-        self._inbox: queue.SimpleQueue[tuple[Callable[[Outgoing], None], Outgoing] | None] = (
+        self._inbox: queue.SimpleQueue[tuple[Callable[[Any], None], Any] | None] = (
             queue.SimpleQueue()
         )
         self._ready: collections.deque[Outgoing] = collections.deque()
         self._held: dict[int, Outgoing] = {}  # Large calls that wait for their turn to upload.
         self._uploads: dict[int, tuple[Outgoing, Iterator[list[memoryview]]]] = {}
         self._cancelled: list[int] = []
+        self._chunk_bytes = 0
+        self._chunk_limit = math.inf
         self._closed = False
 
     def send(self, call: Outgoing) -> None:
@@ -72,6 +76,9 @@ class Outbox:
 
     def cancel(self, call: Outgoing) -> None:
         self._inbox.put((self._cancel, call))
+
+    def on_chunk_limit(self, limit: int) -> None:
+        self._inbox.put((self._set_chunk_limit, limit))
 
     def close(self) -> None:
         """Half-closes the stream once everything before this has been sent."""
@@ -83,7 +90,7 @@ class Outbox:
             idle = not (self._ready or self._held or self._uploads)
             if idle and self._closed:
                 return
-            self._read_inbox(block=idle)
+            self._read_inbox(block=idle or (self._is_ahead() and not self._ready))
             if frame := self._next_frame():
                 yield frame
                 del frame
@@ -95,8 +102,15 @@ class Outbox:
             if item is None:
                 self._closed = True
             else:
-                action, call = item
-                action(call)
+                action, argument = item
+                action(argument)
+
+    def _set_chunk_limit(self, limit: int) -> None:
+        self._chunk_limit = limit
+
+    def _is_ahead(self) -> bool:
+        """Whether chunks must wait. Once closed, the stream may bring no further limit."""
+        return self._chunk_bytes >= self._chunk_limit and not self._closed
 
     def _queue(self, call: Outgoing) -> None:
         if call.payload.chunked and not call.request.resident:
@@ -125,7 +139,7 @@ class Outbox:
             parts += [_CANCEL + varint(tag) for tag in self._cancelled]
             self._cancelled.clear()
         # A call of nearly the largest size leaves no room for a chunk.
-        if self._uploads and size <= 2 * CHUNK_BYTES:
+        if self._uploads and size <= 2 * CHUNK_BYTES and not self._is_ahead():
             self._add_chunk(parts)
         return b"".join(parts)
 
@@ -146,5 +160,7 @@ class Outbox:
         tag = next(iter(self._uploads))
         call, chunks = self._uploads.pop(tag)
         if not call.answered and (pieces := next(chunks, None)):
-            parts += (_CHUNK_TAG, varint(tag), _CHUNK, varint(sum(map(len, pieces))), *pieces)
+            size = sum(map(len, pieces))
+            parts += (_PACED, _CHUNK_TAG, varint(tag), _CHUNK, varint(size), *pieces)
+            self._chunk_bytes += size
             self._uploads[tag] = call, chunks

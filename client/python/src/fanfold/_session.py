@@ -176,6 +176,8 @@ class Session:
                 self._on_failure(reply)
             else:
                 self._advance(reply.tag, reply, b"")
+        if message.chunk_limit:
+            self._outbox.on_chunk_limit(message.chunk_limit)
         if chunk:
             self._advance(message.chunk_tag, None, chunk)
 

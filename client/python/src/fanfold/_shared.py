@@ -9,6 +9,7 @@ import grpc
 from fanfold._arrays import Array, is_dense
 from fanfold._errors import Error
 from fanfold._link import Link
+from fanfold._memfd import use_huge_pages
 from fanfold._pool import Pool
 from fanfold._protocol import pb
 from fanfold._regions import Region, Regions
@@ -40,6 +41,7 @@ class SharedMemory:
     """Sharing only saves copies, so where it fails for a request, the stream serves."""
 
     def __init__(self, path: str, regions: Regions, memory_limit: int) -> None:
+        self.path = path
         self._link = Link(path)
         self._regions = regions
         # Regions count against the server's memory limit, which other clients need too.
@@ -66,6 +68,7 @@ class SharedMemory:
                 raise
             self._make_room()
             self._link.token(region, _REQUIRED_WAIT_SECONDS)
+        use_huge_pages(region.fd, len(region))
 
     def borrow(self, size: int) -> Space | None:
         memory = self.pool.borrow(size)
@@ -99,4 +102,5 @@ class SharedMemory:
             self._link.token(region, _OPTIONAL_WAIT_SECONDS)
         except (OSError, Error):
             return None
+        use_huge_pages(region.fd, size)
         return region

@@ -224,6 +224,3 @@ class ElasticWorker(Worker):
         )
         for call in doubtful:
             self._withdraw(call, Error(grpc.StatusCode.ABORTED, message))
-
-    def _is_idle(self) -> bool:
-        return not self._open

@@ -1,7 +1,9 @@
 """A worker of a strict job: rounds match by order, are striped over servers, and fail for good."""
 
 import collections
+import contextlib
 import functools
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,10 +17,11 @@ from fanfold._errors import Error, from_wire
 from fanfold._protocol import pb
 from fanfold._rounds import part as wire
 from fanfold._rounds.placement import Placement, locate_all, place
-from fanfold._rounds.promise import Promise
+from fanfold._rounds.promise import Mailbox, Promise
+from fanfold._rounds.ring import Ring, suits_ring
 from fanfold._rounds.stream import Stream
 from fanfold._rounds.stripes import stripes_of
-from fanfold._rounds.tensors import Tensors
+from fanfold._rounds.tensors import Tensors, safe_from_results
 from fanfold._rounds.worker import (
     CLOSE_SECONDS,
     GRACE_SECONDS,
@@ -32,6 +35,9 @@ from fanfold._shared import SharedMemory
 _ALL_REDUCE = pb.Contribution.KIND_ALL_REDUCE
 _BROADCAST = pb.Contribution.KIND_BROADCAST
 _ALL_GATHER = pb.Contribution.KIND_ALL_GATHER
+
+# For one server: its tensors as encoded, the bytes to upload to it, and those that it returns.
+_Share = tuple[bytes, collections.deque[Array], list[Array]]
 
 
 @dataclass(slots=True)
@@ -49,6 +55,8 @@ class StrictWorker(Worker):
         self._open: dict[int, _Round] = {}  # By tag, oldest first.
         self._progress_at = 0.0  # When the oldest open round became that.
         self._sessions: list[Session | None] = []  # By server, for their shared memory.
+        self._ring: Ring | None = None
+        self._ring_tried = threading.Lock()  # Taken once, and never released.
         self._encoded_timeout = wire.encode_timeout(timeout)
         self._everyone = range(join.world_size)
         join.servers.extend(router.targets if len(router.targets) > 1 else [])
@@ -69,24 +77,66 @@ class StrictWorker(Worker):
     def start(
         self, fields: Any, tensors: Tensors, finish: Callable[..., Any], promise: Promise
     ) -> None:
+        shared = [s.shared if s and not s.ended else None for s in self._sessions]
+        # Only a caller who waits has a thread to spare for the copies.
+        if (
+            fields.kind == _ALL_REDUCE
+            and isinstance(promise, Mailbox)
+            and (ring := self._ring_for(tensors, shared))
+        ):
+            self._start_through(ring, fields, tensors, finish, promise)
+            return
         sends = fields.kind != _BROADCAST or fields.root == self.rank
         leading = (self._join.world_size,) if fields.kind == _ALL_GATHER else ()
-        shared = [s.shared if s and not s.ended else None for s in self._sessions]
         placement = place(tensors, sends, leading, next(filter(None, shared), None), self._buffers)
-        common = fields.SerializeToString() + self._encoded_timeout
         shares = [
             self._share(server, memory, tensors, placement, leading)
             for server, memory in enumerate(shared)
         ]
+        self._send(fields, _Round(promise, tensors, placement, finish, len(shares)), shares)
 
+    def _ring_for(self, tensors: Tensors, shared: list[SharedMemory | None]) -> Ring | None:
+        """The worker's ring, if an all-reduce of these would otherwise be copied whole twice."""
+        memory, *others = shared
+        if memory is None or others or not suits_ring(tensors, self._join.world_size):
+            return None
+        if any(map(memory.locate, [*tensors.arrays.values(), *tensors.destinations.values()])):
+            return None
+        if not self._leaving and self._ring_tried.acquire(blocking=False):
+            with contextlib.suppress(Error, OSError):
+                self._ring = Ring(memory.path, self._router.regions)
+        return self._ring
+
+    def _start_through(
+        self,
+        ring: Ring,
+        fields: Any,
+        tensors: Tensors,
+        finish: Callable[..., Any],
+        promise: Mailbox,
+    ) -> None:
+        sources, results = safe_from_results(tensors), tensors.destinations
+        opened = _Round(promise, tensors, Placement(sources, results), finish, 1)
+        share: _Share = ring.field + wire.encode_shapes(sources), collections.deque(), []
+        with ring.turn:
+            sent = self._send(fields, opened, [share])
+            if not sent or ring.carry((sources[name], results[name]) for name in sources):
+                return
+        # The stream has the cause, unless the round has succeeded without this rank's result.
+        promise.result()
+        raise Error(grpc.StatusCode.UNAVAILABLE, "the shared memory was lost during the round")
+
+    def _send(self, fields: Any, opened: _Round, shares: list[_Share]) -> bool:
+        """False if the round has failed already."""
+        common = fields.SerializeToString() + self._encoded_timeout
         with self._lock:
             if refusal := self._refusal():
-                promise.set_exception(refusal)
-                return
+                opened.promise.set_exception(refusal)
+                return False
             tag = next(self._tags)
             if not self._open:
                 self._progress_at = time.monotonic()
-            self._open[tag] = _Round(promise, tensors, placement, finish, len(shares))
+            self._open[tag] = opened
             done = functools.partial(self._on_result, tag)
             ended = None
             for stream, (encoded, upload, spans) in zip(self._streams, shares, strict=True):
@@ -98,6 +148,7 @@ class StrictWorker(Worker):
                     break
         if ended:
             self._fail(ended, ended.message, tag)
+        return not ended
 
     def give_up(self, promise: Promise, cause: BaseException) -> None:
         if not self._leaving:
@@ -113,8 +164,7 @@ class StrictWorker(Worker):
         tensors: Tensors,
         placement: Placement,
         leading: tuple[int, ...],
-    ) -> tuple[bytes, collections.deque[Array], list[Array]]:
-        """One server's tensors as encoded, the bytes to upload to it, and those that it returns."""
+    ) -> _Share:
         sources, results = placement.sources, placement.results
         encoded = b"" if sources else wire.encode_shapes(tensors.arrays)
         upload: collections.deque[Array] = collections.deque()
@@ -168,6 +218,8 @@ class StrictWorker(Worker):
             stream.close(tell)
             for tag in failed:
                 stream.forget(tag)
+        if self._ring:
+            self._ring.stop()
         self.retire()
         for ended in failed.values():
             ended.placement.abandon()
@@ -185,8 +237,10 @@ class StrictWorker(Worker):
         self._fail(Error(grpc.StatusCode.DEADLINE_EXCEEDED, message), message)
         return 0
 
-    def _is_idle(self) -> bool:
-        return not self._open
+    def _close_streams(self, failure: str = "") -> None:
+        super()._close_streams(failure)
+        if self._ring:
+            self._ring.close()
 
 
 def _hand_over(spans: list[Array], result: Any) -> list[Array]:

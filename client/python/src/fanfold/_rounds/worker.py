@@ -35,6 +35,7 @@ class Worker(abc.ABC):
 
     rank: int
     epoch: int
+    _open: dict[Any, Any]  # The rounds that have not ended.
 
     def __init__(self, client: object, router: Router, join: Any, timeout: float) -> None:
         self.contributors: Sequence[int] = ()
@@ -73,9 +74,6 @@ class Worker(abc.ABC):
     def _tend(self) -> float:
         """Does what is due, and returns the time at which more will be."""
 
-    @abc.abstractmethod
-    def _is_idle(self) -> bool: ...
-
     def retire(self) -> None:
         """Leaves once the open rounds have ended. Safe in a finalizer."""
         self._leaving = True
@@ -98,6 +96,9 @@ class Worker(abc.ABC):
             self.abort(cause)
         self.retire()
         self._wait_until_left(2 * CLOSE_SECONDS)
+
+    def _is_idle(self) -> bool:
+        return not self._open
 
     def _refusal(self) -> Error | None:
         if self._failure:

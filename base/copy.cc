@@ -1,4 +1,4 @@
-#include "client/cpp/copy.h"
+#include "base/copy.h"
 
 #include <algorithm>
 #include <cstdint>
@@ -7,7 +7,7 @@
 #include <emmintrin.h>
 #endif
 
-namespace fanfold::internal {
+namespace fanfold::base {
 
 void CopyPiece(std::span<const std::byte> source, std::byte* destination,
                [[maybe_unused]] size_t total) {
@@ -19,8 +19,8 @@ void CopyPiece(std::span<const std::byte> source, std::byte* destination,
   if (total >= kSmallestStreamed && source.size() > kLookAhead) {
     size_t done = -reinterpret_cast<uintptr_t>(destination) % kLine;
     std::copy_n(source.data(), done, destination);
-    for (; done + kLookAhead < source.size(); done += kLine) {
-      __builtin_prefetch(&source[done + kLookAhead], 0, 2);
+    for (; done + kLine <= source.size(); done += kLine) {
+      __builtin_prefetch(&source[std::min(done + kLookAhead, source.size() - 1)], 0, 2);
       const auto* from = reinterpret_cast<const __m128i*>(&source[done]);
       auto* to = reinterpret_cast<__m128i*>(destination + done);
       _mm_stream_si128(to, _mm_loadu_si128(from));
@@ -33,7 +33,8 @@ void CopyPiece(std::span<const std::byte> source, std::byte* destination,
     destination += done;
   }
 #endif
-  std::ranges::copy(source, destination);
+  // GCC 12 compiles std::ranges::copy to a loop over bytes here.
+  std::copy_n(source.data(), source.size(), destination);
 }
 
-}  // namespace fanfold::internal
+}  // namespace fanfold::base

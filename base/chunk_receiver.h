@@ -1,0 +1,48 @@
+// Putting tensors together from the chunks that carry their bytes.
+
+#ifndef FANFOLD_BASE_CHUNK_RECEIVER_H_
+#define FANFOLD_BASE_CHUNK_RECEIVER_H_
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "absl/status/status.h"
+
+namespace fanfold::base {
+
+// The unread bytes of a received chunk, which need not lie together.
+class ChunkSource {
+ public:
+  virtual ~ChunkSource() = default;
+
+  virtual size_t size() const = 0;
+
+  // Moves the first out.size() bytes, which must be there, to `out`. `total` is as in CopyPiece.
+  void Read(std::span<std::byte> out, size_t total = 0);
+
+ private:
+  // Removes from 1 to `most` bytes, which stay valid as long as the chunk does.
+  virtual std::span<const std::byte> Take(size_t most) = 0;
+};
+
+class ChunkReceiver {
+ public:
+  // The next destination.size() bytes go there. The caller keeps the memory alive.
+  void Expect(std::span<std::byte> destination);
+
+  size_t missing_bytes() const { return missing_; }
+
+  // Copies the chunk to its place. Fails, copying nothing, if it holds more than is missing.
+  absl::Status Receive(ChunkSource& chunk);
+
+ private:
+  std::vector<std::span<std::byte>> unfilled_;
+  size_t next_ = 0;
+  size_t total_ = 0;
+  size_t missing_ = 0;
+};
+
+}  // namespace fanfold::base
+
+#endif  // FANFOLD_BASE_CHUNK_RECEIVER_H_
