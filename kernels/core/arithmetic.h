@@ -71,9 +71,9 @@ inline T Divide(T a, T b) {
   return a / b;
 }
 
+// These two take the TruncatedRemainder.
 template <typename T>
-inline T FloorDivide(T a, T b) {
-  const T remainder = TruncatedRemainder(a, b);
+inline T FloorDivide(T a, T b, T remainder) {
   const T lower = FloorIsLower(remainder, b) ? 1 : 0;
   if constexpr (std::is_integral_v<T>) {
     return Divide(a, b) - lower;
@@ -88,8 +88,7 @@ inline T FloorDivide(T a, T b) {
 }
 
 template <typename T>
-inline T FloorModulo(T a, T b) {
-  const T remainder = TruncatedRemainder(a, b);
+inline T FloorModulo(T b, T remainder) {
   if constexpr (std::is_floating_point_v<T>) {
     if (remainder == 0) return std::copysign(T{0}, b);
   }
@@ -117,8 +116,8 @@ inline auto EvaluateBinary(T a, T b) {
   if constexpr (P == kSub) return static_cast<T>(Wrapping(a) - Wrapping(b));
   if constexpr (P == kMul) return static_cast<T>(Wrapping(a) * Wrapping(b));
   if constexpr (P == kDiv) return Divide(a, b);
-  if constexpr (P == kFloorDiv) return FloorDivide(a, b);
-  if constexpr (P == kFloorMod) return FloorModulo(a, b);
+  if constexpr (P == kFloorDiv) return FloorDivide(a, b, TruncatedRemainder(a, b));
+  if constexpr (P == kFloorMod) return FloorModulo(b, TruncatedRemainder(a, b));
   if constexpr (P == kPow) return Power(a, b);
   if constexpr (P == kMaximum) return a != a ? a : (a > b ? a : b);  // NOLINT(misc-redundant-*)
   if constexpr (P == kMinimum) return a != a ? a : (a < b ? a : b);  // NOLINT(misc-redundant-*)

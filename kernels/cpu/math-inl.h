@@ -10,6 +10,7 @@
 #include <hwy/contrib/math/math-inl.h>
 #include <hwy/highway.h>
 
+#include <cmath>
 #include <limits>
 
 #include "kernels/core/primitive.h"
@@ -50,6 +51,25 @@ HWY_INLINE hn::Vec<D> TotalLog(D d, hn::Vec<D> x) {
 template <class D>
 HWY_INLINE hn::Vec<D> TotalTanh(D d, hn::Vec<D> x) {
   return hn::IfThenElse(hn::IsNaN(x), x, hn::Tanh(d, WithoutNaN(x)));
+}
+
+// std::fmod on each lane. Below 2^22 or 2^51 the rounded quotient is right or one too large, and a
+// fused multiply-add then gives the remainder exactly. libm takes the rest.
+template <class D>
+HWY_INLINE hn::Vec<D> Remainder(D d, hn::Vec<D> a, hn::Vec<D> b) {
+  using T = hn::TFromD<D>;
+  const auto quotient = hn::Floor(hn::Abs(hn::Div(a, b)));
+  const auto small = hn::Lt(quotient, hn::Set(d, sizeof(T) == 4 ? 0x1p22 : 0x1p51));
+  if (HWY_NATIVE_FMA != 0 && hn::AllTrue(d, hn::And(small, hn::IsFinite(b)))) {
+    const auto rest = hn::NegMulAdd(quotient, hn::Abs(b), hn::Abs(a));
+    return hn::CopySignToAbs(
+        hn::Add(rest, hn::IfThenElseZero(hn::Lt(rest, hn::Zero(d)), hn::Abs(b))), a);
+  }
+  T x[hn::MaxLanes(D())], y[hn::MaxLanes(D())];
+  hn::StoreU(a, d, x);
+  hn::StoreU(b, d, y);
+  for (size_t i = 0; i < hn::Lanes(d); ++i) x[i] = std::fmod(x[i], y[i]);
+  return hn::LoadU(d, x);
 }
 
 // EvaluateBinary on each lane. A comparison gives a mask.

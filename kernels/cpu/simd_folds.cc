@@ -13,7 +13,7 @@
 #include <hwy/highway.h>
 
 #include "kernels/cpu/convert-inl.h"
-#include "kernels/cpu/half_sums-inl.h"
+#include "kernels/cpu/fours-inl.h"
 #include "kernels/cpu/math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -358,14 +358,19 @@ class Folder {
   const int64_t lookahead_;
 };
 
-template <typename T>
-constexpr FoldFunction kSum = Folder<Primitive::kAdd, T>::Fold;
+template <Primitive P, typename T>
+FoldFunction FoldOf() {
+  if constexpr (kIsHalf<T> || (std::is_same_v<T, float> && P != Primitive::kAdd)) {
+    return FoldByFours<P, T, Folder<P, T>::Fold, Folder<P, float>::Fold>;
+  }
+  return Folder<P, T>::Fold;
+}
 
 template <typename T>
 FoldFunction ChooseFoldOf(Primitive reduction) {
-  if (reduction == Primitive::kMax) return Folder<Primitive::kMaximum, T>::Fold;
-  if (reduction == Primitive::kMin) return Folder<Primitive::kMinimum, T>::Fold;
-  return kSum<T>;
+  if (reduction == Primitive::kMax) return FoldOf<Primitive::kMaximum, T>();
+  if (reduction == Primitive::kMin) return FoldOf<Primitive::kMinimum, T>();
+  return FoldOf<Primitive::kAdd, T>();
 }
 
 template <typename T>
@@ -385,9 +390,9 @@ ShortSumFunction ChooseShortSum(DType dtype, int64_t length) {
 FoldFunction ChooseFold(Primitive reduction, DType dtype) {
   switch (dtype) {
     case DType::kFloat16:
-      return SumHalves<Float16, kSum<Float16>, kSum<float>>;
+      return FoldOf<Primitive::kAdd, Float16>();
     case DType::kBFloat16:
-      return SumHalves<BFloat16, kSum<BFloat16>, kSum<float>>;
+      return FoldOf<Primitive::kAdd, BFloat16>();
     case DType::kFloat32:
       return ChooseFoldOf<float>(reduction);
     case DType::kFloat64:

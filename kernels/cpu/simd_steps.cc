@@ -72,12 +72,31 @@ bool UnaryStep(const Step& step, std::byte* const* values, int64_t count, Prefet
 }
 
 template <Primitive P, typename T>
+HWY_INLINE bool FloorStep(Cursor<T> a, Cursor<T> b, int64_t count, Prefetch prefetch, T* out) {
+  const Tag<T> d;
+  for (const T* end = out + count; out < end; out += kStrip, a.at += a.advance, b.at += b.advance) {
+    prefetch.Next();
+    T remainders[kStrip];
+    for (size_t i = 0; i < kStrip; i += hn::Lanes(d))
+      hn::StoreU(Remainder(d, hn::LoadU(d, a.at + i), hn::LoadU(d, b.at + i)), d, remainders + i);
+#pragma GCC ivdep
+    for (int i = 0; i < kStrip; ++i) {
+      out[i] = P == Primitive::kFloorDiv ? FloorDivide(a.at[i], b.at[i], remainders[i])
+                                         : FloorModulo(b.at[i], remainders[i]);
+    }
+  }
+  return true;
+}
+
+template <Primitive P, typename T>
 bool BinaryStep(const Step& step, std::byte* const* values, int64_t count, Prefetch prefetch) {
   const Cursor<T> a = OperandOf<T>(step, values, 0);
   const Cursor<T> b = OperandOf<T>(step, values, 1);
-  constexpr bool kLibm =
-      P == Primitive::kPow || P == Primitive::kFloorDiv || P == Primitive::kFloorMod;
-  if constexpr (kLibm || (std::is_integral_v<T> && !FailureOf(P, DType::kInt64).empty())) {
+  if constexpr (std::is_floating_point_v<T> &&
+                (P == Primitive::kFloorDiv || P == Primitive::kFloorMod)) {
+    return FloorStep<P>(a, b, count, prefetch, reinterpret_cast<T*>(values[step.result]));
+  } else if constexpr (P == Primitive::kPow ||
+                       (std::is_integral_v<T> && !FailureOf(P, DType::kInt64).empty())) {
     // Exactly `count`, since the padding may hold anything. Each operand is read once, since a
     // client may be writing to it.
     auto* out = reinterpret_cast<T*>(values[step.result]);

@@ -39,10 +39,10 @@ double WidthOf(DType dtype) { return ElementBytes(dtype) == 8 ? 2 : 1; }
 double CostOf(const Instruction& instruction) {
   using enum Primitive;
   const Primitive op = instruction.op;
-  if (op == kPow || op == kFloorDiv || op == kFloorMod || !FailureOf(op, instruction.dtype).empty())
-    return 64;
+  if (op == kPow || !FailureOf(op, instruction.dtype).empty()) return 64;
   if (op == kDiv || op == kSqrt) return 2 * WidthOf(instruction.dtype);
-  if (op == kExp || op == kLog || op == kTanh) return 2.0 * ElementBytes(instruction.dtype);
+  if (op == kFloorDiv || op == kFloorMod || op == kExp || op == kLog || op == kTanh)
+    return 2.0 * ElementBytes(instruction.dtype);
   return op == kConstant
              ? 0
              : WidthOf(instruction.dtype) * std::max<double>(1, instruction.operands.size() / 2.0);

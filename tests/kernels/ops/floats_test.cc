@@ -211,6 +211,21 @@ TEST(SpecialValues, FollowIeee754) {
   ExpectOnEveryTarget(OneOp("floor_div", {Scalar(kF64, 1), Scalar(kF64, 0.1)}), Scalar(kF64, 9));
 }
 
+// Just below a multiple, the quotient rounds up to an integer that is one too large.
+TEST(SpecialValues, RemaindersAreExactBesideEveryMultiple) {
+  for (DType dtype : {kF32, kF64}) {
+    const Array divisors = Noise(dtype, {3 * 64 * 16}, Style::kSmooth, 1);
+    Array dividends = divisors, remainders = divisors;
+    for (int i = 0; i < divisors.size(); ++i) {
+      const Number b = divisors.values[i];
+      const Number multiple = Round(dtype, b * (std::floor(std::ldexp(1.37L, i / 48)) + i % 5));
+      dividends.values[i] = Round(dtype, multiple + (i % 3 - 1) * Ulp(dtype, multiple));
+      remainders.values[i] = std::fmod(dividends.values[i], b);
+    }
+    ExpectOnEveryTarget(OneOp("floor_mod", {dividends, divisors}), remainders);
+  }
+}
+
 // Row i has its NaN in column i, so that every lane, strand and tail holds one.
 TEST(SpecialValues, ANanAnywhereReachesAReduction) {
   for (DType dtype : kFloatDTypes) {
