@@ -19,8 +19,8 @@ set(narrow_simd_sources cpu/simd_chain.cc cpu/simd_folds.cc cpu/simd_gemv.cc cpu
 set(simd_sources ${narrow_simd_sources} cpu/simd_steps.cc)
 fanfold_library(fanfold_cpu
   SOURCES cpu/chain_assembler.cc cpu/chain_writer.cc cpu/cpu_device.cc cpu/fused.cc cpu/grid.cc
-          cpu/layout.cc cpu/matmul.cc cpu/rewrite.cc cpu/run_box.cc cpu/sparse.cc
-          cpu/tile_program.cc cpu/traffic.cc ${simd_sources}
+          cpu/layout.cc cpu/matmul.cc cpu/repeats.cc cpu/rewrite.cc cpu/run_box.cc
+          cpu/sparse.cc cpu/tile_program.cc cpu/traffic.cc ${simd_sources}
   PUBLIC fanfold_core
   PRIVATE hwy::hwy TBB::tbb)
 set_source_files_properties(cpu/chain_assembler.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -68,7 +68,8 @@ struct Link {
 
   struct Place {
     uint16_t index = kNowhere;
-    uint16_t scale = 0;  // The bytes from one element to the next; 0 for a strip.
+    uint8_t scale = 0;   // The bytes from one element to the next; 0 for a strip.
+    bool wraps = false;  // It starts again after each of the chain's periods.
   };
 
   Op op = Op::kLoad;
@@ -95,7 +96,8 @@ struct Chain {
   Function function = nullptr;
   DType dtype = DType::kFloat32;  // Or float64.
   std::vector<Link> links;
-  bool exact = true;  // If not, it writes only registers, and so may do so in whole strips.
+  bool exact = true;   // If not, it writes only registers, and so may do so in whole strips.
+  int64_t period = 0;  // Whole strips, if a place wraps. The chain must then begin at 0.
   std::vector<Prefetched> prefetched;
   std::shared_ptr<void> code;  // Set if the function was assembled for this chain.
 };

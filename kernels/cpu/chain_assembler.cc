@@ -50,8 +50,8 @@ constexpr Literals kLiterals;
 // Writes a Chain::Function that takes a group of two vectors at a time through the links.
 //
 // ymm0-1 are the running value, 2-5 temporaries, 6-13 strips, 14 is 1.0 and 15 a spare. rsi is the
-// places, rdx the position, rcx the end and rdi the literals; rax and r8 are temporaries, and the
-// other general registers hold places.
+// places, rdx the position, r9 that within the period, rcx the end and rdi the literals; rax and r8
+// are temporaries, and the other general registers hold places.
 class Assembler : Xbyak::CodeGenerator {
   using Op = Link::Op;
   using Place = Link::Place;
@@ -76,7 +76,7 @@ class Assembler : Xbyak::CodeGenerator {
   // Returns the code's size.
   size_t Write() {
     const std::array<Reg64, 6> preserved = {rbx, rbp, r12, r13, r14, r15};
-    const size_t borrowed = std::max<size_t>(AssignPointers(), 3) - 3;
+    const size_t borrowed = std::max<size_t>(AssignPointers(), 2) - 2;
     for (size_t i = 0; i < borrowed; ++i) push(preserved[i]);
     for (const auto& [place, pointer] : pointers_) mov(pointer, ptr[rsi + 8 * place]);
     mov(rdi, reinterpret_cast<uintptr_t>(&kLiterals));
@@ -84,6 +84,7 @@ class Assembler : Xbyak::CodeGenerator {
     ForEachRowSum(chain_, [&](const Link* row) { StartRow(row[1].place); });
 
     Xbyak::Label rest, done;
+    xor_(r9d, r9d);
     sub(rcx, length_);
     if (std::ranges::any_of(chain_.links, MayStream)) {
       Xbyak::Label cached;
@@ -124,7 +125,7 @@ class Assembler : Xbyak::CodeGenerator {
 
   // Tensors get the registers first, since most strips are never in memory.
   size_t AssignPointers() {
-    const std::array<Reg64, 9> registers = {r9, r10, r11, rbx, rbp, r12, r13, r14, r15};
+    const std::array<Reg64, 8> registers = {r10, r11, rbx, rbp, r12, r13, r14, r15};
     for (const bool moving : {true, false}) {
       for (const Link& link : chain_.links) {
         for (const Place place : {link.load_before, link.place}) {
@@ -147,7 +148,7 @@ class Assembler : Xbyak::CodeGenerator {
     const auto held = pointers_.find(place.index);
     if (held == pointers_.end()) mov(rax, ptr[rsi + 8 * place.index]);
     const Reg64 base = held == pointers_.end() ? rax : held->second;
-    return place.scale == 0 ? RegExp(base) : base + rdx * place.scale;
+    return place.scale == 0 ? RegExp(base) : base + (place.wraps ? r9 : rdx) * place.scale;
   }
 
   // Calls use(k, x) with each vector at a place of the chain's own dtype.
@@ -185,6 +186,12 @@ class Assembler : Xbyak::CodeGenerator {
       if (std::in_range<int32_t>(distance)) prefetcht0(ptr[At(place) + distance]);
     }
     WriteGroup(group);
+    if (chain_.period != 0) {
+      xor_(eax, eax);
+      add(r9, length_);
+      cmp(r9, chain_.period);
+      cmove(r9, rax);
+    }
     add(rdx, length_);
     cmp(rdx, rcx);
     jle(again);

@@ -83,7 +83,7 @@ class ChainWriter {
     links_.push_back({op,
                       0,
                       {static_cast<uint16_t>(strips_[value] == kNone ? value : strips_[value]),
-                       static_cast<uint16_t>(moves ? ElementBytes(code_[value].dtype) : 0)}});
+                       static_cast<uint8_t>(moves ? ElementBytes(code_[value].dtype) : 0)}});
   }
 
   // Before the running value is lost.
@@ -181,7 +181,7 @@ std::optional<DType> ChainDType(const FusedKernel& kernel, const Instruction& in
 Link StoreLink(DType chain, DType dtype, int place) {
   return {Converting(LinkOp::kStore, chain, dtype),
           0,
-          {static_cast<uint16_t>(place), static_cast<uint16_t>(ElementBytes(dtype))}};
+          {static_cast<uint16_t>(place), static_cast<uint8_t>(ElementBytes(dtype))}};
 }
 
 Chain WriteChain(const FusedKernel& kernel, std::span<const int> stretch,

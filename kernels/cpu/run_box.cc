@@ -153,9 +153,10 @@ class BoxRunner {
   }
 
   bool WalkRow(int64_t extent) {
-    const int64_t stacked = std::min(extent, tiling_.chunk) * tiling_.inner;
     for (const TileProgram::Reduction& r : program_.reductions) {
-      if (r.unstack != nullptr) ResetSums(r.op, r.dtype, stacked, workspace_ + r.stack_offset);
+      if (r.unstack != nullptr)
+        ResetSums(r.op, r.dtype, std::min(extent, r.stack_steps) * tiling_.inner,
+                  workspace_ + r.stack_offset);
     }
     for (int64_t done = 0;; done += tiling_.chunk) {
       const int64_t count = std::min(tiling_.chunk, extent - done) * tiling_.inner;
@@ -171,7 +172,7 @@ class BoxRunner {
       }
     }
     for (const TileProgram::Reduction& r : program_.reductions) {
-      if (r.unstack != nullptr) Unstack(r, std::min(extent, tiling_.chunk));
+      if (r.unstack != nullptr) Unstack(r, std::min(extent, r.stack_steps));
     }
     return true;
   }
@@ -310,7 +311,7 @@ class BoxRunner {
       values_[load.value] = inside ? At(load.operand) : Register(load.value);
       if (inside) return;
     }
-    if (load.mode == Mode::kUniform) count = kStrip;
+    count = load.mode == Mode::kUniform ? kStrip : std::min(count, load.most);
     if (input.offset != input.held_offset || count > input.held_count) GatherTile(load, count);
   }
 

@@ -41,8 +41,9 @@ class Pass {
   static constexpr int64_t kLength = kVectors * kLanes;
   static_assert(kStrip % kLength == 0);
 
-  HWY_INLINE Pass(std::byte* const* places, int64_t position, int64_t count, bool stream)
-      : places_(places), position_(position), count_(count), stream_(stream) {}
+  HWY_INLINE Pass(std::byte* const* places, int64_t position, int64_t phase, int64_t count,
+                  bool stream)
+      : places_(places), position_(position), phase_(phase), count_(count), stream_(stream) {}
 
   HWY_INLINE void Interpret(const std::vector<Link>& links) {
     const Link* link = links.data();
@@ -121,7 +122,8 @@ class Pass {
 
   template <typename U>
   HWY_INLINE U* At(Link::Place place) const {
-    return Opaque(reinterpret_cast<U*>(places_[place.index] + position_ * place.scale));
+    return Opaque(reinterpret_cast<U*>(places_[place.index] +
+                                       (place.wraps ? phase_ : position_) * place.scale));
   }
 
   template <typename U>
@@ -219,7 +221,7 @@ class Pass {
   }
 
   std::byte* const* const places_;
-  const int64_t position_, count_;
+  const int64_t position_, phase_, count_;  // The phase is the position within the period.
   const bool stream_;
   V a_[kVectors];
 };
@@ -233,8 +235,8 @@ double RowTotal(const double* sums) {
 // Out of line, since its calls would push the running value out of the registers in whole passes.
 template <typename T>
 HWY_NOINLINE void RunShortPass(const Chain& chain, std::byte* const* places, int64_t position,
-                               int64_t end, bool stream) {
-  Pass<T, true>(places, position, end - position, stream).Interpret(chain.links);
+                               int64_t phase, int64_t end, bool stream) {
+  Pass<T, true>(places, position, phase, end - position, stream).Interpret(chain.links);
 }
 
 template <typename T>
@@ -246,6 +248,7 @@ void RunChain(const Chain& chain, std::byte* const* places, int64_t position, in
     return reinterpret_cast<double*>(places[link.place.index]);
   };
   ForEachRowSum(chain, [&](const Link* link) { std::fill_n(sums(link[1]), kRowSums, 0); });
+  int64_t phase = 0;
   for (; position + kLength <= end; position += kLength) {
     for (const auto& [place, distance] : chain.prefetched) {
       const std::byte* ahead = places[place.index] + position * place.scale + distance;
@@ -253,9 +256,10 @@ void RunChain(const Chain& chain, std::byte* const* places, int64_t position, in
       for (int64_t i = 0; i < kLines; ++i)
         __builtin_prefetch(ahead + i * (kLength / kLines * place.scale));
     }
-    Pass<T, false>(places, position, kLength, stream).Interpret(chain.links);
+    Pass<T, false>(places, position, phase, kLength, stream).Interpret(chain.links);
+    phase = phase + kLength == chain.period ? 0 : phase + kLength;
   }
-  if (position < end) RunShortPass<T>(chain, places, position, end, stream);
+  if (position < end) RunShortPass<T>(chain, places, position, phase, end, stream);
   ForEachRowSum(chain, [&](const Link* link) { *sums(*link) += RowTotal(sums(link[1])); });
 }
 
@@ -271,7 +275,9 @@ namespace fanfold::kernels::cpu {
 
 HWY_EXPORT(ChooseInterpreter);
 
-Chain::Function ChooseInterpreter(DType dtype) { return HWY_DYNAMIC_DISPATCH(ChooseInterpreter)(dtype); }
+Chain::Function ChooseInterpreter(DType dtype) {
+  return HWY_DYNAMIC_DISPATCH(ChooseInterpreter)(dtype);
+}
 
 }  // namespace fanfold::kernels::cpu
 #endif

@@ -76,6 +76,7 @@ class TileLowering {
     ProtectFoldedValues();
     AddComputes();
     PlanTraffic(traffic_, program_);
+    WrapRepeats(program_);
     for (TileProgram::Compute& compute : program_.computes) {
       if (compute.chain.function != nullptr && ElementCount(kernel_.extents) >= kFewestAssembled)
         Assemble(compute.chain);
@@ -216,7 +217,7 @@ class TileLowering {
   }
 
   // Whether the value's chain can do the fold, which it then does.
-  bool FoldInChain(const TileProgram::Reduction& reduction) {
+  bool FoldInChain(TileProgram::Reduction& reduction) {
     const bool stacks = reduction.unstack != nullptr;
     if ((reduction.op != Primitive::kSum && reduction.op != Primitive::kMean) ||
         ChainOf(reduction.value) != kernel_.code[reduction.value].dtype ||
@@ -225,6 +226,7 @@ class TileLowering {
     }
     const auto place =
         static_cast<uint16_t>(stacks ? NewPlace(reduction.stack_offset) : NewOutlet());
+    if (stacks) reduction.stack_place = place;
     std::vector<Link>& endings = values_[reduction.value].endings;
     if (stacks || !reduction.folding.rows) {
       endings.push_back({Link::Op::kAddToColumns, 0, {place, 8}});
@@ -266,6 +268,7 @@ class TileLowering {
     reduction.sums_offset = Reserve(8 * (accumulators + kStrip));
     if (StacksTiles(kernel_, tiling(), output)) {
       reduction.unstack = ChooseFold(output.ending, WideDType(dtype));
+      reduction.stack_steps = tiling().chunk;
       reduction.stack_offset = Reserve(8 * (tiling().size() + kStrip));
     }
     if (!FoldInChain(reduction)) {

@@ -32,6 +32,7 @@ struct TileProgram {
     bool folded = false;
     Runs runs;
     GatherFunction gather = nullptr;
+    int64_t most = kLargestTile;  // The elements of a tile that its readers need.
   };
 
   struct Constant {
@@ -84,6 +85,8 @@ struct TileProgram {
     // See StacksTiles. Set, it is `fold` that stacks tiles, and this that folds the stack.
     FoldFunction unstack = nullptr;
     int64_t stack_offset = 0;
+    int64_t stack_steps = 0;  // Its length along the tile's first axis.
+    int stack_place = -1;     // If a chain adds to it.
 
     // With several splits, each has `size` partial sums in the scratch, `pitch` apart, and `round`
     // only copies.
@@ -126,9 +129,12 @@ struct TileProgram {
 
 TileProgram LowerToTiles(FusedKernel kernel);
 
-// The last stage of lowering: chooses strands, lookaheads and streamed stores for a kernel whose
+// Chooses strands, lookaheads and streamed stores for a kernel whose
 // tensors total `bytes`.
 void PlanTraffic(int64_t bytes, TileProgram& program);
+
+// Shortens what repeats within a tile to one period. Call it after PlanTraffic.
+void WrapRepeats(TileProgram& program);
 
 // Runs one box of the grid.
 std::optional<Fault> RunBox(const TileProgram& program, int64_t task, const Launch& launch);

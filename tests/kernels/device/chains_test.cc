@@ -28,7 +28,8 @@ cpu::TileProgram LastKernelOf(const Request& r) {
 // Arithmetic on any bit patterns, with more live values, tensors and sums than there are registers.
 Request RandomChain() {
   const DType dtype = PickFrom(kFloatDTypes);
-  const Shape shape = {Pick(1, 4), Pick(512, 2'200)};
+  const Shape shape = OneIn(3) ? Shape{Pick(300, 3'000), PickFrom({2, 3, 4, 6})}
+                               : Shape{Pick(1, 4), Pick(512, 2'200)};
   const Style style = OneIn(2) ? Style::kWild : Style::kSmooth;
   Request r;
   const auto given = [&](DType type) {

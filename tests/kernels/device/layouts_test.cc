@@ -60,17 +60,13 @@ TEST(Layouts, EveryPatternOfAxesReduces) {
 // Narrow, wide, tall and crossing cases, each past one task's share.
 TEST(Layouts, BothGradientsOfAProduct) {
   const std::vector<std::tuple<DType, Shape, Shape>> cases = {
-      {kF32, {100'003, 3}, {3}},
-      {kF32, {70'001, 4}, {70'001, 1}},
-      {kF32, {6, 64, 23, 23}, {64, 1, 1}},
-      {kF32, {7, 40'009}, {40'009}},
-      {kF64, {1'031, 257}, {257}},
-      {kBF16, {257, 1'031}, {257, 1}},
-      {kF32, {701, 1}, {1, 503}},
-      {kF64, {9, 1}, {1, 40'009}},
-      {kF32, {40'009, 1}, {1, 9}},
-      {kF32, {70, 1, 64}, {1, 70, 64}},
-      {kF16, {4, 1, 8, 1, 16, 1}, {1, 9, 1, 7, 1, 8}}};
+      {kF32, {100'003, 3}, {3}},           {kF32, {70'001, 4}, {70'001, 1}},
+      {kF32, {6, 64, 23, 23}, {64, 1, 1}}, {kF32, {7, 40'009}, {40'009}},
+      {kF64, {1'031, 257}, {257}},         {kBF16, {257, 1'031}, {257, 1}},
+      {kF32, {701, 1}, {1, 503}},          {kF64, {9, 1}, {1, 40'009}},
+      {kF32, {40'009, 1}, {1, 9}},         {kF32, {70, 1, 64}, {1, 70, 64}},
+      {kF32, {9, 1, 48}, {1, 203, 48}},    {kBF16, {5, 1, 3}, {1, 3'001, 3}},
+      {kF64, {5, 1, 16}, {1, 301, 16}},    {kF16, {4, 1, 8, 1, 16, 1}, {1, 9, 1, 7, 1, 8}}};
   for (const auto& [dtype, left, right] : cases) {
     const Array a = Noise(dtype, left, Style::kCoarse, 1);
     const Array b = Noise(dtype, right, Style::kCoarse, 2);
