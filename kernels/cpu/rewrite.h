@@ -17,7 +17,8 @@ void SkipWidening(FusedKernel& kernel);
 // accumulators. Returns the element of its slot at which each of the kernel's inputs starts.
 std::vector<int64_t> AddSlices(FusedKernel& kernel);
 
-// Where a kernel's only store copies an input, has it store the loaded value, and returns that copy.
+// Where a kernel's only store copies an input, has it store the loaded value, and returns that
+// copy.
 std::optional<Executable::Copy> StoreWhatIsLoaded(FusedKernel& kernel);
 
 // Whether the kernel only reduces one dense tensor.

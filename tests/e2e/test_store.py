@@ -129,3 +129,15 @@ def test_resident_tensors_count_against_the_memory_limit(start_server, connect):
         client.put("b", large)
     client.delete("a")
     assert client.run("max", client.put("b", large)) == 1
+
+
+def test_an_output_that_equals_a_resident_tensor_outlasts_its_update(client):
+    """Such an output shares the tensor's memory, which an update would otherwise write in place."""
+    ones = np.ones((1024, MIB // 256), np.float32)
+    w = client.put("w", ones)
+    reads = []
+    for _ in range(4):
+        reads.append(client.submit("stop_gradient", w))
+        client.submit("assign_add", w, 1.0)
+    for updates, read in enumerate(reads):
+        assert_same(read.result(), ones + updates)
