@@ -38,9 +38,10 @@ class Outbox {
   void Add(std::shared_ptr<Request> finished) { finished_.push_back(std::move(finished)); }
   void SetChunkLimit(uint64_t limit) { chunk_limit_ = limit; }
   size_t size() const { return finished_.size() + downloads_.size() + (chunk_limit_ > 0 ? 1 : 0); }
+  bool empty() const { return size() == 0; }
   void Clear();
 
-  // The next StreamResponse. Requires size() > 0.
+  // The next StreamResponse. Requires !empty().
   grpc::ByteBuffer NextStreamFrame();
 
   // The one reply of a unary call: its response message, or its failure.
