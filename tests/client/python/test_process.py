@@ -5,6 +5,9 @@ import subprocess
 import sys
 import textwrap
 
+import numpy as np
+import pytest
+
 from harness.checks import Code, refused
 from harness.raw_rounds import wait_for_arrivals
 from harness.server import PATIENCE, environment, wait_until
@@ -120,19 +123,22 @@ def test_children_forked_before_connecting_work_and_no_framework_is_imported(ser
     assert output_of(python(script, server.tcp)) == "[0, -1, -2] -7 set()"
 
 
-def test_ctrl_c_in_a_strict_round_tells_the_other_ranks(server, connect, job_name):
+@pytest.mark.parametrize(("transport", "size"), [("tcp", 1), ("unix", 1 << 21)])
+def test_ctrl_c_in_a_strict_round_tells_the_other_ranks(server, connect, job_name, transport, size):
     script = """
         import signal
         signal.signal(signal.SIGINT, signal.default_int_handler)
         job = fanfold.connect(sys.argv[1]).join(sys.argv[2], rank=1, world_size=3)
+        x = np.ones(int(sys.argv[3]))
         try:
-            job.barrier()
+            job.all_reduce(x, out=x)
         except KeyboardInterrupt:
             sys.stdin.read()
             print(job.barrier(wait=False).exception().code.name)
     """
-    future = connect(server.tcp).join(job_name, rank=0, world_size=3).barrier(wait=False)
-    process = python(script, server.tcp, job_name)
+    job = connect(server.tcp).join(job_name, rank=0, world_size=3)
+    future = job.all_reduce(np.ones(size), wait=False)
+    process = python(script, getattr(server, transport), job_name, str(size))
     wait_for_arrivals(server.tcp, job_name, [0, 1])
     process.send_signal(signal.SIGINT)
     with refused(Code.ABORTED, "rank 1", "KeyboardInterrupt"):
