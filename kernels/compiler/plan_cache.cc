@@ -68,12 +68,12 @@ class PlanKey {
   std::string bytes_;
 };
 
-// A rough figure, which includes a device's tables for each operand and a page of code.
+// A rough figure, which includes a device's tables for each operand.
 int64_t EstimateBytes(const Plan& plan) {
   int64_t bytes = 1024 + 80 * plan.labels.size() + sizeof(Slot) * plan.slots.size();
   for (const Kernel& kernel : plan.kernels) {
     const auto* fused = std::get_if<FusedKernel>(&kernel.work);
-    bytes += 768 + (fused != nullptr ? 4096 + 224 * fused->code.size() +
+    bytes += 768 + (fused != nullptr ? 224 * fused->code.size() +
                                            256 * (fused->inputs.size() + fused->outputs.size())
                                      : 0);
   }
@@ -94,8 +94,8 @@ std::shared_ptr<const Executable> PlanCache::Find(const Program& program,
 absl::StatusOr<std::shared_ptr<const Executable>> PlanCache::Add(const Program& program,
                                                                  std::span<const Input> inputs) {
   FANFOLD_ASSIGN_OR_RETURN(Plan plan, Compile(program, inputs));
-  const int64_t bytes = EstimateBytes(plan);
   std::shared_ptr<const Executable> executable = device_.Prepare(std::move(plan));
+  const int64_t bytes = EstimateBytes(executable->plan) + executable->code_bytes;
   PlanKey key(program, inputs);
   absl::MutexLock lock(&mutex_);
   std::shared_ptr<const Executable> kept = Insert(key.bytes(), executable, bytes);

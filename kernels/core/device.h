@@ -27,6 +27,7 @@ struct Executable {
 
   Plan plan;
   int64_t scratch_bytes = 0;
+  int64_t code_bytes = 0;  // Of generated code that it holds.
 
   // Whether it runs in the device's own memory. The host's workspace then holds only arguments.
   bool in_device_memory = false;

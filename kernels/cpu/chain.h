@@ -16,6 +16,7 @@ namespace fanfold::kernels::cpu {
 
 // `a` is the running value, and `x` what lies at the link's place. A mask has all bits set or none.
 struct Link {
+  // The groups are told apart by their order.
   enum class Op : uint8_t {
     // a = x, from the chain's own dtype or the one named.
     kLoad,
@@ -40,7 +41,7 @@ struct Link {
     kTwice,
     kSquare,
 
-    // a = op(a, x), or with kReversed op(x, a).
+    // a = op(a, x), or op(x, a) with the kReversed that comes next.
     kAdd,
     kMul,
     kSub,
@@ -100,6 +101,7 @@ struct Chain {
   int64_t period = 0;  // Whole strips, if a place wraps. The chain must then begin at 0.
   std::vector<Prefetched> prefetched;
   std::shared_ptr<void> code;  // Set if the function was assembled for this chain.
+  int64_t code_bytes = 0;
 };
 
 // Calls `visit` with the first of each pair of kAddToRow links.

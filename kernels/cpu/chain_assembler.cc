@@ -1,8 +1,12 @@
 #include "kernels/cpu/chain_assembler.h"
 
-#ifdef __x86_64__
+#include "absl/base/config.h"
+
+// ThreadSanitizer cannot see into machine code.
+#if defined(__x86_64__) && !defined(ABSL_HAVE_THREAD_SANITIZER)
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -126,7 +130,7 @@ class Assembler : Avx2Writer {
     Xbyak::Label again;
     cmp(rdx, rcx);
     jg(exit);
-    align(32);
+    nop(-getSize() % 32);
     L(again);
     for (const auto& [place, distance] : chain_.prefetched) {
       if (std::in_range<int32_t>(distance)) prefetcht0(ptr[At(place) + distance]);
@@ -302,7 +306,7 @@ class Assembler : Avx2Writer {
 };
 
 // A float64 chain seldom meets 16-bit floats or stores a bool, and leaves that to the interpreter.
-bool CanAssemble(const Chain& chain) {
+bool HasInstructionsFor(const Chain& chain) {
   return chain.dtype == DType::kFloat32 || std::ranges::none_of(chain.links, [](const Link& link) {
            using enum Link::Op;
            return link.op == kLoadFloat16 || link.op == kLoadBFloat16 ||
@@ -312,8 +316,10 @@ bool CanAssemble(const Chain& chain) {
 
 }  // namespace
 
+bool CanAssemble() { return InstructionSet().starts_with("AVX"); }
+
 void Assemble(Chain& chain) {
-  if (InstructionSet() != "AVX2" || !CanAssemble(chain)) return;
+  if (!CanAssemble() || !HasInstructionsFor(chain)) return;
   constexpr size_t kMostLinkBytes = 1024;  // In all three kinds of group.
   std::vector<uint8_t> code(kMostLinkBytes * (chain.links.size() + 1));
   const size_t size = Assembler(chain, code).Write();
@@ -326,12 +332,14 @@ void Assemble(Chain& chain) {
   if (mprotect(pages, size, PROT_READ | PROT_EXEC) != 0) return;
   chain.function = reinterpret_cast<Chain::Function>(pages);
   chain.code = std::move(owner);
+  chain.code_bytes = RoundUp(size, getpagesize());
 }
 
 }  // namespace fanfold::kernels::cpu
 
 #else
 
+bool fanfold::kernels::cpu::CanAssemble() { return false; }
 void fanfold::kernels::cpu::Assemble(Chain& /*chain*/) {}
 
 #endif

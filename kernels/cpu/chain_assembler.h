@@ -8,8 +8,12 @@
 
 namespace fanfold::kernels::cpu {
 
+// Whether this build has an assembler for this processor. It needs AVX2.
+bool CanAssemble();
+
 // Replaces the chain's interpreter with code that gives the same bits, but for the payload of a
-// NaN. It leaves the chain alone without AVX2, or where the system allows no executable memory.
+// NaN. It leaves the chain alone unless CanAssemble, or where the system allows no executable
+// memory.
 void Assemble(Chain& chain);
 
 }  // namespace fanfold::kernels::cpu

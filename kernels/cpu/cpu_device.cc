@@ -79,6 +79,7 @@ class CpuDevice final : public Device {
     for (const auto& phase : executable->phases) {
       executable->scratch_bytes = std::max(executable->scratch_bytes, phase->scratch_bytes);
       executable->cost += kPhaseCost + phase->cost;
+      executable->code_bytes += phase->code_bytes;
       if (phase->optional_copy) executable->optional_copies.push_back(*phase->optional_copy);
     }
     executable->plan = std::move(plan);

@@ -10,7 +10,6 @@
 #include <hwy/highway.h>
 
 #include <algorithm>
-#include <limits>
 
 #include "kernels/core/arithmetic.h"
 #include "kernels/cpu/convert-inl.h"
@@ -18,13 +17,6 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace fanfold::kernels::cpu::HWY_NAMESPACE {
-
-template <typename Wide>
-Wide Identity(Primitive join) {
-  constexpr double kInfinity = std::numeric_limits<double>::infinity();
-  if (join == Primitive::kAdd) return 0;
-  return Convert<Wide>(join == Primitive::kMaximum ? -kInfinity : kInfinity);
-}
 
 // P is kAdd, kMaximum or kMinimum.
 template <Primitive P, typename T>

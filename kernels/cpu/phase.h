@@ -29,6 +29,7 @@ class Phase {
   int64_t tasks = 1;
   int64_t scratch_bytes = 0;  // Of Launch::scratch, which lasts from phase to phase of a kernel.
   double cost = 0;            // As Executable::cost.
+  int64_t code_bytes = 0;
   std::optional<Executable::Copy> optional_copy;
 };
 

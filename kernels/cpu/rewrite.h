@@ -21,7 +21,7 @@ std::vector<int64_t> AddSlices(FusedKernel& kernel);
 // copy.
 std::optional<Executable::Copy> StoreWhatIsLoaded(FusedKernel& kernel);
 
-// Whether the kernel only reduces one dense tensor.
+// Whether the kernel does nothing but reduce one dense tensor, and perhaps copy it.
 bool OnlyFolds(const FusedKernel& kernel);
 
 }  // namespace fanfold::kernels::cpu

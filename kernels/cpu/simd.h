@@ -7,9 +7,11 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <string>
 
 #include "kernels/core/primitive.h"
+#include "kernels/core/scalar.h"
 #include "kernels/cpu/layout.h"
 
 namespace fanfold::kernels::cpu {
@@ -95,6 +97,14 @@ using ShortSumFunction = void (*)(const std::byte* tile, int64_t rows, int64_t l
 
 // Null unless the rows are a vector or two of float32 or float64.
 ShortSumFunction ChooseShortSum(DType dtype, int64_t length);
+
+// What `join`, which is kAdd, kMaximum or kMinimum, starts from.
+template <typename Wide>
+Wide Identity(Primitive join) {
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  if (join == Primitive::kAdd) return 0;
+  return Convert<Wide>(join == Primitive::kMaximum ? -kInfinity : kInfinity);
+}
 
 // Sets accumulators to the reduction's identity.
 void ResetSums(Primitive reduction, DType dtype, int64_t count, std::byte* sums);

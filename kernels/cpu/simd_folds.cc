@@ -1,7 +1,6 @@
-// Chooses the loop for a reduction.
+// Chooses the loop for a reduction, and starts its accumulators.
 
 #include <algorithm>
-#include <limits>
 
 #include "kernels/core/arithmetic.h"
 #include "kernels/core/scalar.h"
@@ -82,14 +81,14 @@ FoldFunction ChooseFold(Primitive reduction, DType dtype) {
 }
 
 void ResetSums(Primitive reduction, DType dtype, int64_t count, std::byte* sums) {
-  constexpr double kInfinity = std::numeric_limits<double>::infinity();
-  const double identity = reduction == Primitive::kMax ? -kInfinity : kInfinity;
+  const Primitive extreme =
+      reduction == Primitive::kMax ? Primitive::kMaximum : Primitive::kMinimum;
   if (reduction == Primitive::kSum || reduction == Primitive::kMean) {
     std::fill_n(sums, count * 8, std::byte{0});
   } else if (IsFloat(dtype)) {
-    std::fill_n(reinterpret_cast<double*>(sums), count, identity);
+    std::fill_n(reinterpret_cast<double*>(sums), count, Identity<double>(extreme));
   } else {
-    std::fill_n(reinterpret_cast<int64_t*>(sums), count, Convert<int64_t>(identity));
+    std::fill_n(reinterpret_cast<int64_t*>(sums), count, Identity<int64_t>(extreme));
   }
 }
 

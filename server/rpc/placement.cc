@@ -36,6 +36,7 @@ bool IsSafeTarget(std::span<const std::byte> target, const kernels::Slot& slot,
 
 absl::Status Placement::Decode(const v1::RunRequest& request,
                                std::span<const kernels::Input> inputs, Services& services) {
+  reads_regions_ = std::ranges::any_of(request.inputs(), &v1::Tensor::has_shared);
   if (request.has_output_space()) {
     FANFOLD_RETURN_IF_ERROR(space_.Open(request.output_space(), services));
     for (const kernels::Input& input : inputs) {
@@ -121,10 +122,8 @@ absl::StatusOr<std::vector<Outgoing>> Placement::PlaceOutputs(
                      plan.slots[slot], inputs))
       invocation.Place(slot, shared->memory);
   }
-  // Deliver writes to shared memory, where an input may lie.
-  if (std::ranges::none_of(outputs,
-                           [](const Outgoing& output) { return output.shared.has_value(); }))
-    invocation.ShareInputs();
+  // A client may refill its region once it has the reply, which comes before the reply's chunks.
+  if (!reads_regions_) invocation.ShareInputs();
   return outputs;
 }
 

@@ -31,6 +31,7 @@ class Placement {
  private:
   std::vector<Outgoing> destinations_;
   OutputSpace space_;
+  bool reads_regions_ = false;
 };
 
 // Lets updates replace their resident tensors in place, where the plan allows it and nothing but

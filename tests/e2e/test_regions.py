@@ -188,3 +188,19 @@ def test_a_client_killed_mid_request_leaks_nothing(start_server, connect):
     wait_until(lambda: server.mapped_regions() == 0)
     client = connect(server.tcp)
     wait_until(lambda: client.submit("max", np.ones(48 * MIB, "i1")).exception() is None)
+
+
+def test_a_region_may_be_refilled_once_the_reply_has_come(regions, stream):
+    """The output equals the input, and most of its chunks have yet to be sent by then."""
+    size = 64 * MIB
+    token, memory = regions.attach(size)
+    memory[:] = b"\1" * size
+    x = shared("x", token, length=size, count=size, dtype="int8")
+    stream.call(1, raw.one_op("stop_gradient", x))
+    while not (message := next(stream.messages)).replies:
+        pass
+    memory[:] = bytes(size)
+    chunks = [message.chunk]
+    while sum(map(len, chunks)) < size:
+        chunks.append(next(stream.messages).chunk)
+    assert b"".join(chunks).count(1) == size

@@ -10,6 +10,7 @@
 #include <future>
 
 #include "kernels/compiler/compile.h"
+#include "kernels/cpu/chain_assembler.h"
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/cpu/tile_program.h"
 #include "kernels/ops/op.h"
@@ -85,7 +86,7 @@ int CountAssembled(const Request& r) {
 }
 
 TEST(Chains, WithoutExecutableMemoryTheInterpreterGivesTheSameBits) {
-  if (cpu::InstructionSet() != "AVX2") GTEST_SKIP() << "only AVX2 is assembled";
+  if (!cpu::CanAssemble()) GTEST_SKIP() << "every chain is interpreted here";
   int assembled = 0;
   CheckProperty(300, [&] {
     const Request r = RandomChain();
