@@ -26,8 +26,8 @@ Value ToFirstIf(Value first, Value g, int i) { return i == 0 ? Keep(first, g) : 
 
 std::vector<Op> BinaryOps() {
   using enum Primitive;
+  using enum Domain;
   const std::vector<Operand> xy = {"x", "y"};
-  constexpr Domain kNumbers = Domain::kNumbers;
   return {
       {"add", xy, kNumbers, {"activation"}, Just<kAdd>, Unchanged},
       {"sub",

@@ -58,3 +58,16 @@ def test_setting_up_tls_and_a_token(server, start_server, bin_dir, tmp_path):
     secured = start_server(*flags, prefix=["env", f"--chdir={tmp_path}"])
     call = call.replace("reducer.example:50051", secured.tcp)
     assert "rounds" in shell(call, FANFOLD_TLS_SERVER_NAME="reducer.example")
+
+
+def test_the_worked_op_is_the_code_of_the_files_that_it_names():
+    section = (ROOT / "docs/architecture.md").read_text().partition("## Adding an op")[2]
+    steps = re.findall(r"\*\*\d\..*?`(\S+/\S+)`(.*?)(?=\*\*\d\.)", section, re.DOTALL)
+    quoted = [
+        (path, block)
+        for path, text in steps
+        for block in re.findall(r"```\w+\n(.*?)```", text, re.DOTALL)
+    ]
+    assert len(quoted) == 4
+    for path, block in quoted:
+        assert "".join(block.split()) in "".join((ROOT / path).read_text().split()), path

@@ -161,11 +161,15 @@ def test_a_sticky_error_ends_the_process_and_keeps_the_checkpoint(
 
 def test_the_gpu_benchmark_scales_and_checks_a_workload(simulated, monkeypatch):
     from bench import gpu
+    from bench.resize import enlarged
 
     for name, value in simulated.items():
         monkeypatch.setenv(name, value)
     listed = json.loads((ROOT / "tests/bench/kernels/workloads.json").read_text())
-    workload = gpu.scaled(next(w for w in listed if w["name"] == "grad_div_rows"), 1 / 1024)
+    small = next(w for w in listed if w["name"] == "grad_div_rows")
+    for spec in small["inputs"]:
+        spec["shape"][0] = 2
+    workload = enlarged(small, 4)
     assert [spec["shape"] for spec in workload["inputs"]] == [[8, 1024], [8, 1], [8, 1024]]
     inputs = gpu.make_inputs(workload, "cpu")
     command = [BIN_DIR / "fanfold-kernel-bench"]
