@@ -34,15 +34,6 @@ class Folder {
   // From this length, a row is better read in quarters than with its neighbours.
   static constexpr int64_t kLongRow = 128;
 
-  // The runs of one tile, which may be short of a whole one.
-  struct Pattern {
-    int64_t length;
-    const int32_t* kept;
-    int64_t kept_count;
-    const int32_t* reduced;
-    int64_t reduced_count;
-  };
-
  public:
   static void Fold(const std::byte* tile, int64_t count, const Folding& folding,
                    const Strands& strands, std::byte* accumulators) {
@@ -50,7 +41,7 @@ class Folder {
     auto* sums = reinterpret_cast<Wide*>(accumulators);
     const auto [tiles, gap, sum_gap, lookahead] = strands;
     const Folder folder(lookahead);
-    const Pattern pattern = PatternOf(folding, count);
+    const RunPattern pattern = PatternOf(folding, count);
     if (folding.rows && folding.length != 0 &&
         folding.length < (tiles > 1 ? 2 * kLineLength : kLongRow)) {
       folder.ShortRows(in, pattern, strands, sums);
@@ -118,18 +109,6 @@ class Folder {
   HWY_INLINE explicit Folder(int64_t lookahead)
       : identity_(hn::Set(D(), Identity<Wide>(P))), lookahead_(lookahead) {}
 
-  static HWY_INLINE Pattern PatternOf(const Folding& folding, int64_t count) {
-    static constexpr int32_t kOnly = 0;
-    if (folding.length == 0) return {count, &kOnly, 1, &kOnly, 1};
-    Pattern p{folding.length, folding.kept.data(), std::ssize(folding.kept), folding.reduced.data(),
-              std::ssize(folding.reduced)};
-    if (const int64_t whole = p.length * p.kept_count * p.reduced_count; count < whole) {
-      int64_t& fewer = folding.keeps_first_axis ? p.kept_count : p.reduced_count;
-      fewer = fewer * count / whole;
-    }
-    return p;
-  }
-
   static HWY_INLINE V Join(V a, V b) { return Evaluate<P>(D(), a, b); }
 
   // Join, for where `x` has just been converted.
@@ -196,7 +175,7 @@ class Folder {
   }
 
   // Each row as four quarters.
-  HWY_INLINE void LongRows(const T* in, const Pattern& p, Wide* sums) const {
+  HWY_INLINE void LongRows(const T* in, const RunPattern& p, Wide* sums) const {
     const int64_t quarter = p.length / (4 * kLanes) * kLanes;
     for (int64_t k = 0; k < p.kept_count; ++k) {
       const T* row = in + p.kept[k];
@@ -215,7 +194,7 @@ class Folder {
   }
 
   // Each row with the same row of the other strands.
-  HWY_INLINE void StrandedRows(const T* in, const Pattern& p, const Strands& strands,
+  HWY_INLINE void StrandedRows(const T* in, const RunPattern& p, const Strands& strands,
                                Wide* sums) const {
     const int64_t gap = strands.tile_gap;
     // Runs go in the order of memory, but for float64, where a tile makes one addition to a sum.
@@ -237,7 +216,8 @@ class Folder {
   }
 
   // Four neighbouring rows at a time, so that one vector takes their totals.
-  HWY_INLINE void ShortRows(const T* in, const Pattern p, const Strands strands, Wide* sums) const {
+  HWY_INLINE void ShortRows(const T* in, const RunPattern p, const Strands strands,
+                            Wide* sums) const {
     int64_t k = 0;
     if (p.length <= kLanes && p.kept[p.kept_count - 1] == (p.kept_count - 1) * p.length &&
         p.reduced_count == 1) {
@@ -303,7 +283,7 @@ class Folder {
   }
 
   // Runs of columns. Each one's totals overshoot into those of the next, which come after them.
-  static HWY_NOINLINE void Blocks(const T* in, const Pattern p, int64_t lookahead, Wide* sums) {
+  static HWY_NOINLINE void Blocks(const T* in, const RunPattern p, int64_t lookahead, Wide* sums) {
     const D d;
     const Folder folder(lookahead);
     Wide totals[kLargestTile / 2 + kFoldSlack];
@@ -324,7 +304,7 @@ class Folder {
   }
 
   // One vector of columns, over all the reduced offsets.
-  HWY_INLINE V Narrow(const T* at, const Pattern& p) const {
+  HWY_INLINE V Narrow(const T* at, const RunPattern& p) const {
     const D d;
     const int32_t* offset = p.reduced + 1;
     const int32_t* const end = p.reduced + p.reduced_count;

@@ -71,7 +71,9 @@ class GridPlanner {
 
   Grid Plan() && {
     const int64_t total = ElementCount(kernel_.extents);
-    const int64_t least = std::clamp(CeilDiv(total, 4), kSmallestBox, 2 * kSmallestBox);
+    // A kernel that computes nothing needs more elements to pay for a task.
+    const int64_t worthwhile = (kernel_.code.size() == 1 ? 4 : 2) * kSmallestBox;
+    const int64_t least = std::clamp(CeilDiv(total, 4), kSmallestBox, worthwhile);
     const int64_t volume = std::clamp(CeilDiv(total, kWantedTasks), least, kLargestBox);
     const auto accumulators = [&](const Grid& grid) {
       return Sum([&](const Output& o) { return grid.Footprint(o); });

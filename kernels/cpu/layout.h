@@ -43,6 +43,27 @@ struct Folding {
   bool keeps_first_axis = true;  // Then a short tile has fewer of `kept`, and else of `reduced`.
 };
 
+// The runs of one tile, which may be short of a whole one.
+struct RunPattern {
+  int64_t length;
+  const int32_t* kept;
+  int64_t kept_count;
+  const int32_t* reduced;
+  int64_t reduced_count;
+};
+
+inline RunPattern PatternOf(const Folding& folding, int64_t count) {
+  static constexpr int32_t kOnly = 0;
+  if (folding.length == 0) return {count, &kOnly, 1, &kOnly, 1};
+  RunPattern p{folding.length, folding.kept.data(), std::ssize(folding.kept),
+               folding.reduced.data(), std::ssize(folding.reduced)};
+  if (const int64_t whole = p.length * p.kept_count * p.reduced_count; count < whole) {
+    int64_t& fewer = folding.keeps_first_axis ? p.kept_count : p.reduced_count;
+    fewer = fewer * count / whole;
+  }
+  return p;
+}
+
 // `tile` has the tile's extents, and `strides` the access's strides along those axes.
 Runs RunsOf(const Shape& tile, std::span<const int64_t> strides, int64_t element_bytes);
 Folding FoldingOf(const Shape& tile, std::span<const int64_t> strides);

@@ -18,7 +18,15 @@ constexpr int64_t kFewestAssembled = 512;
 // Large enough to pay for the calls, and small enough that the registers in use fit in L1. Steps
 // each fill one; chains, on long rows, none.
 int64_t TileSize(const FusedKernel& kernel) {
-  if (OnlyFolds(kernel)) return 1024;
+  if (OnlyFolds(kernel)) {
+    // Rows keep nothing in L1, but a lane of float64 may take only so many additions in a row.
+    const bool rows = std::ranges::all_of(kernel.outputs, [](const FusedKernel::Output& output) {
+      return !output.reduces() || output.access.strides.back() == 0;
+    });
+    return rows && kernel.code[0].dtype != DType::kFloat64
+               ? std::clamp<int64_t>(kernel.extents.back(), 1024, 2048)
+               : 1024;
+  }
   std::vector<bool> varies;
   bool steps = false, wide = false;
   for (const Instruction& instruction : kernel.code) {

@@ -203,9 +203,11 @@ class TileRunner {
                          load.runs, count, values_[load.value]);
     auto* out = reinterpret_cast<int64_t*>(values_[load.value]);
     const int64_t length = load.runs.length == 0 ? count : load.runs.length;
+    const int64_t stride = load.runs.stride;
     for (int64_t run = 0; run * length < count; ++run) {
-      for (int64_t i = 0; i < length; ++i)
-        *out++ = input.offset + load.runs.starts[run] + i * load.runs.stride;
+      const int64_t first = input.offset + load.runs.starts[run];
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < length; ++i) *out++ = first + i * stride;
     }
   }
 

@@ -95,6 +95,24 @@ TEST(Layouts, ShortRunsOfEveryLength) {
   }
 }
 
+// Long rows are taken a few vectors at a time, and what is left overlaps what came before.
+TEST(Layouts, LongRowsWithEveryRemainder) {
+  const std::vector<std::pair<std::string, DType>> cases = {
+      {"sum", kF16}, {"sum", kBF16}, {"max", kF32}, {"min", kF32}};
+  for (const auto& [op, dtype] : cases) {
+    for (int64_t length = 255; length <= 320; ++length) {
+      Array x = Noise(dtype, {5, 2, 3, length}, Style::kCoarse, 1);
+      for (int64_t row = 0; row < 30; ++row)
+        x.values[row * length + row * 7 % length] = (op == "min" ? -1 : 1) * (64 + row);
+      x.values.back() = op == "min" ? -128 : 128;
+      const Shape kept = length % 2 == 0 ? Shape{5, 2, 3, 1} : Shape{5, 1, 3, 1};
+      Request r;
+      r.Output({AddReduction(r, op, r.Given(x), kept)});
+      VerifyOnEveryTarget(r, {ReferenceReduce(op, x, kept)});
+    }
+  }
+}
+
 // Small terms lie among large ones that cancel, and float32 cannot hold the sum of one of each.
 TEST(Layouts, SumsOf16BitFloatsLoseNoSmallTerm) {
   for (const DType dtype : {kF16, kBF16}) {
