@@ -1,7 +1,10 @@
 // Usage: fanfold-bandwidth THREADS
 //
 // Prints how many bytes a second the threads read from a buffer far larger than the caches. Each
-// reads four distant streams at once, which keeps more misses in flight than one stream does.
+// reads four distant streams at once, which keeps more misses in flight than one stream does. Like
+// the kernels, it has huge pages and prefetches.
+
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <barrier>
@@ -16,15 +19,30 @@
 namespace {
 
 constexpr size_t kWords = (size_t{1} << 30) / sizeof(uint64_t);
+constexpr size_t kLineWords = 8, kLookaheadWords = 256;
 constexpr int kPasses = 21;
 
 uint64_t Sum(std::span<const uint64_t> words) {
   const size_t quarter = words.size() / 4;
   uint64_t sum = 0;
-  for (size_t i = 0; i < quarter; ++i) {
-    sum += words[i] + words[quarter + i] + words[2 * quarter + i] + words[3 * quarter + i];
+  for (size_t i = 0; i < quarter; i += kLineWords) {
+    for (size_t start = i; start < words.size(); start += quarter) {
+      __builtin_prefetch(words.data() + start + kLookaheadWords);
+      for (const uint64_t word : words.subspan(start, kLineWords)) sum += word;
+    }
   }
   return sum;
+}
+
+// Never unmapped.
+std::span<const uint64_t> Ones(size_t count) {
+  const size_t bytes = (count + kLookaheadWords) * sizeof(uint64_t);
+  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) std::abort();
+  madvise(pages, bytes, MADV_HUGEPAGE);
+  const std::span words(static_cast<uint64_t*>(pages), count);
+  std::ranges::fill(words, 1);
+  return words;
 }
 
 }  // namespace
@@ -36,7 +54,7 @@ int main(int argc, char** argv) {
     return 2;
   }
   // Streams that lie a power of two apart would contend for the same cache sets.
-  const size_t share = (kWords / threads / 4 - 1032) * 4;
+  const size_t share = (kWords / threads / 4 / kLineWords - 129) * kLineWords * 4;
 
   std::vector<std::chrono::steady_clock::time_point> marks;
   marks.reserve(kPasses + 1);
@@ -45,7 +63,7 @@ int main(int argc, char** argv) {
   std::vector<std::jthread> readers(threads);
   for (std::jthread& reader : readers) {
     reader = std::jthread([&] {
-      const std::vector<uint64_t> words(share, 1);
+      const std::span<const uint64_t> words = Ones(share);
       pass_ends.arrive_and_wait();
       for (int pass = 0; pass < kPasses; ++pass) {
         if (Sum(words) != share) std::abort();
