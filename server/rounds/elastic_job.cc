@@ -190,6 +190,16 @@ class ElasticJob final : public Job {
   // Whether an open round has nobody waiting for it.
   bool Abandoned(RoundId id) const { return !rounds_.at(id).closed && CallsIn(id).empty(); }
 
+  // Whether it waits for a quorum, uploads included, while the job has gone on without its worker.
+  // After a restart, a worker that was behind can open a round before its key is known to be old.
+  bool LeftBehind(const Call& call) const {
+    if (!call.in_round || !kept_.PassedBy(call.round, call.id.first)) return false;
+    const ElasticRound& round = rounds_.at(call.round);
+    const auto uploads = [&](const CallPtr& other) { return !round.has(other->id.first); };
+    return !round.closed &&
+           round.count() + std::ranges::count_if(CallsIn(call.round), uploads) < terms_.min_workers;
+  }
+
   void Cancel(RoundId id) {
     rounds_.erase(id);
     metrics().CountAbortedRounds(1);
@@ -315,6 +325,8 @@ class ElasticJob final : public Job {
     }
     if (Connected() == 0 || (workshop_.draining && calls_.empty()))
       return Stop(absl::UnavailableError("the server is stopping"));
+    for (const CallPtr& call : CallsWhere([&](const Call& call) { return LeftBehind(call); }))
+      Answer(call, NoLongerKept(call->round));
     metrics().CountAbortedRounds(std::erase_if(rounds_, [&](const auto& entry) {
       const auto& [id, round] = entry;
       return (round.count() == 0 || kept_.TooOld(id)) && Abandoned(id);

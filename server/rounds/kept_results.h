@@ -3,6 +3,7 @@
 #ifndef FANFOLD_SERVER_ROUNDS_KEPT_RESULTS_H_
 #define FANFOLD_SERVER_ROUNDS_KEPT_RESULTS_H_
 
+#include <algorithm>
 #include <map>
 #include <memory>
 
@@ -29,6 +30,13 @@ class KeptResults {
 
   bool TooOld(RoundId id) const {
     return of(id.first).size() == kCount && id.second < of(id.first).begin()->first;
+  }
+
+  // Whether it is too old, and the rank is in none of the rounds that made it so.
+  bool PassedBy(RoundId id, int rank) const {
+    return TooOld(id) && std::ranges::none_of(of(id.first), [&](const auto& entry) {
+             return std::ranges::count(entry.second.round.contributors, rank) > 0;
+           });
   }
 
   void Keep(RoundId id, Kept result) {

@@ -114,6 +114,24 @@ def test_the_last_four_results_are_kept_and_an_older_key_never_reopens(server, j
     assert outcome(job, 60) == (1, [0])
 
 
+def test_a_worker_that_waits_while_the_job_goes_on_without_it_is_told(server, join, job_name):
+    behind, *others = join([server.tcp] * 3, min_workers=2, straggler_wait=0.01)
+    waiting = behind.all_reduce(digit(behind), key=0, wait=False)
+    wait_for_arrivals(server.tcp, job_name, [0])
+    for key in range(1, 5):
+        assert not waiting.done()
+        assert outcomes(others, key) == [(110, [1, 2])] * 2
+    assert waiting.exception(PATIENCE).code == Code.OUT_OF_RANGE
+
+
+def test_an_old_key_stays_open_for_a_worker_that_is_in_the_later_ones(server, join):
+    eager, other = join([server.tcp] * 2, min_workers=2)
+    futures = [eager.all_reduce(digit(eager), key=key, wait=False) for key in range(6)]
+    for key in [1, 2, 3, 4, 5, 0]:
+        assert outcome(other, key) == (11, [0, 1])
+    assert [future.result(PATIENCE).item() for future in futures] == [11] * 6
+
+
 def test_several_keys_may_be_open_and_be_sent_in_any_order(server, join):
     parts = [[noise(400_000, "f4", [key, rank]) for rank in range(2)] for key in range(3)]
 
