@@ -68,6 +68,22 @@ install_packages() {
   apt_get_as_root install --no-install-recommends "${missing[@]}"
 }
 
+# provide_prometheus VENV: installing Debian's package would start a service, so its programs are
+# only unpacked.
+provide_prometheus() {
+  if [[ ! -x $cache/promtool || ! -x $cache/prometheus ]]; then
+    say "Unpacking Debian's prometheus into $cache"
+    local download
+    download=$(mktemp -d)
+    (cd "$download" && { apt-get -qq download prometheus 2>/dev/null ||
+      { apt_get_as_root update && apt-get -qq download prometheus; }; })
+    dpkg-deb --extract "$download"/prometheus_*.deb "$download"
+    install -D -t "$cache" "$download"/usr/bin/{prometheus,promtool}
+    rm -rf "$download"
+  fi
+  ln -s "$cache"/{prometheus,promtool} "$1/bin/"
+}
+
 # How many compilers fit: one for each core, and for each 2 GiB that the machine or container has.
 parallel_jobs() {
   if [[ -n ${CMAKE_BUILD_PARALLEL_LEVEL-} ]]; then
