@@ -68,21 +68,28 @@ install_packages() {
   apt_get_as_root install --no-install-recommends "${missing[@]}"
 }
 
-# provide_prometheus VENV: installing Debian's package would start a service, so its programs are
-# only unpacked.
-provide_prometheus() {
-  if [[ ! -x $cache/promtool || ! -x $cache/prometheus ]]; then
-    say "Unpacking Debian's prometheus into $cache"
-    local download
-    download=$(mktemp -d)
-    (cd "$download" && { apt-get -qq download prometheus 2>/dev/null ||
-      { apt_get_as_root update && apt-get -qq download prometheus; }; })
-    dpkg-deb --extract "$download"/prometheus_*.deb "$download"
-    install -D -t "$cache" "$download"/usr/bin/{prometheus,promtool}
-    rm -rf "$download"
-  fi
-  ln -s "$cache"/{prometheus,promtool} "$1/bin/"
+# provide_programs VENV PACKAGE PATH...: installing these Debian packages would start a service, so
+# the programs at the given paths are only unpacked, and linked into the environment.
+provide_programs() {
+  local venv=$1 package=$2 path download=
+  for path in "${@:3}"; do
+    if [[ ! -x $cache/${path##*/} ]]; then
+      if [[ -z $download ]]; then
+        say "Unpacking Debian's $package into $cache"
+        download=$(mktemp -d)
+        (cd "$download" && { apt-get -qq download "$package" 2>/dev/null ||
+          { apt_get_as_root update && apt-get -qq download "$package"; }; })
+        dpkg-deb --extract "$download/$package"_*.deb "$download"
+      fi
+      install -D -t "$cache" "$download$path"
+    fi
+    ln -sf "$cache/${path##*/}" "$venv/bin/"
+  done
+  [[ -z $download ]] || rm -rf "$download"
 }
+
+provide_prometheus() { provide_programs "$1" prometheus /usr/bin/{prometheus,promtool}; }
+provide_nginx() { provide_programs "$1" nginx /usr/sbin/nginx; }
 
 # How many compilers fit: one for each core, and for each 2 GiB that the machine or container has.
 parallel_jobs() {
