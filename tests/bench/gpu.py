@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from bench import formulas
+from bench import fitness, formulas
 from bench.resize import enlarged
 
 # Takes the smallest workload's inputs to 128 MiB, and most to 256 MiB or more.
@@ -83,14 +83,13 @@ def measure(command, workload):
         if not torch.equal(first.view(torch.uint8), second.view(torch.uint8)):
             sys.exit(f"two runs of {workload['name']} gave different bits")
     eager = formulas.plain(torch, workload)
-    # Workloads share code objects, and Dynamo specializes each only a few times.
-    torch.compiler.reset()
-    compiled = torch.compile(eager, fullgraph=True, dynamic=False)
+    compiled = fitness.compile_whole(eager, *inputs)
     peers = [median_micros(function, *inputs) for function in (eager, compiled)]
     return figures["median_us"], *peers, figures["io_bytes"]
 
 
 def main(command):
+    fitness.check_environment()
     source = torch.rand(1 << 28, device="cuda")
     copy_rate = 2 * source.nbytes / median_micros(torch.empty_like(source).copy_, source)
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")

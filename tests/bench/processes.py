@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 from harness.server import environment
 
@@ -16,6 +17,10 @@ WARM_ALLOCATOR = {
     "MALLOC_TRIM_THRESHOLD_": "4000000000",
     "MALLOC_ARENA_MAX": "1",
 }
+
+# conda-forge's PyTorch leaves SLEEF in a library of its own, which Inductor does not link. Unless
+# that is preloaded, Inductor's vector code fails to load, and it compiles scalar code instead.
+SLEEF = Path(sys.base_prefix, "lib/libsleef.so.3")
 
 
 def threads():
@@ -27,8 +32,12 @@ def keep_to_cores(count):
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
 
 
-def _python_environment():
+def _python_environment(cache):
     settings = environment(OMP_NUM_THREADS=str(threads()), **WARM_ALLOCATOR)
+    # A cache that outlived the run would keep the scalar code of an earlier one.
+    settings["TORCHINDUCTOR_CACHE_DIR"] = cache
+    if SLEEF.exists():
+        settings["LD_PRELOAD"] = f"{SLEEF} {settings.get('LD_PRELOAD', '')}".strip()
     return {name: value for name, value in settings.items() if not name.startswith("OPENBLAS_")}
 
 
@@ -49,10 +58,11 @@ def worker():
     for a while after their work and would slow the next contender.
     """
     with (
+        tempfile.TemporaryDirectory(prefix="fanfold-bench-", ignore_cleanup_errors=True) as cache,
         tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(
             [sys.executable, "-P", "-m", "bench.worker"],
-            env=_python_environment(),
+            env=_python_environment(cache),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,

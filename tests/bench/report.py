@@ -10,7 +10,7 @@ import re
 import sys
 from pathlib import Path
 
-from bench import processes
+from bench import fitness, processes
 
 COMPARISONS = {">=": operator.ge, "<=": operator.le, "<": operator.lt, "==": operator.eq}
 
@@ -88,6 +88,7 @@ def parse(parser):
     options = parser.parse_args()
     if options.threads > processes.threads():
         parser.error(f"--threads is more than the {processes.threads()} cores that are available")
+    fitness.check_environment()
     processes.keep_to_cores(options.threads)
     return options
 

@@ -144,7 +144,7 @@ void Measure(benchmark::State& state, const json& workload, const std::string& d
     for (const json& input : workload["inputs"])
       copy.inputs.push_back(InputOf(input, prefix, pool));
   }
-  const auto executable = device.Prepare(ValueOf(Compile(program, turns[0].inputs)));
+  const auto executable = ValueOf(device.Prepare(ValueOf(Compile(program, turns[0].inputs))));
   DeviceMemory* const memory = device.memory();
   for (Copy& copy : turns) {
     for (Input& input : copy.inputs) {

@@ -2,7 +2,8 @@
 
 A peer module has `VERSION`; `tensor(array)` and `array(tensor)`, which convert from and to NumPy;
 and `spellings(workload)`, which returns callables that each compute the workload and wait for the
-result. A peer's time is that of its fastest spelling that gives the right answer.
+result. A peer's time is that of its fastest spelling that gives the right answer. Importing a peer
+module exits if the peer is crippled.
 """
 
 import functools

@@ -3,10 +3,11 @@
 import jax
 import numpy as np
 
-from bench import formulas
+from bench import fitness, formulas
 
 VERSION = jax.__version__
 jax.config.update("jax_enable_x64", True)
+fitness.check_jax()
 
 tensor = jax.numpy.array
 array = np.asarray

@@ -2,9 +2,11 @@
 
 import numpy as np
 
-from bench import formulas
+from bench import fitness, formulas
 
 VERSION = np.__version__
+fitness.check_numpy()
+
 tensor = array = np.asarray
 
 

@@ -4,10 +4,11 @@ import types
 
 import tensorflow as tf
 
-from bench import formulas, processes
+from bench import fitness, formulas, processes
 
 VERSION = tf.__version__
 tf.config.threading.set_intra_op_parallelism_threads(processes.threads())
+fitness.check_tensorflow(processes.threads())
 
 XP = types.SimpleNamespace(
     relu=tf.nn.relu,

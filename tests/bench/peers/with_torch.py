@@ -6,10 +6,11 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from bench import formulas, processes
+from bench import fitness, formulas, processes
 
 VERSION = torch.__version__
 torch.set_num_threads(processes.threads())
+fitness.check_torch(processes.threads())
 
 
 def tensor(array):

@@ -2,13 +2,20 @@
 
 import torch
 
-from bench import formulas
+from bench import fitness, formulas, processes
 from bench.peers.with_torch import VERSION, array, tensor
 
 __all__ = ["VERSION", "array", "spellings", "tensor"]
 
+fitness.check_inductor(processes.threads())
+
 
 def spellings(workload):
-    # Workloads share code objects, and Dynamo specializes each only a few times.
-    torch.compiler.reset()
-    return [torch.compile(formulas.plain(torch, workload), fullgraph=True, dynamic=False)]
+    compiled = None
+
+    def run(*inputs):
+        nonlocal compiled
+        compiled = compiled or fitness.compile_whole(formulas.plain(torch, workload), *inputs)
+        return compiled(*inputs)
+
+    return [run]

@@ -12,6 +12,8 @@ import time
 
 import numpy as np
 
+from bench import fitness
+
 BATCH_ROUNDS, BATCH_BYTES = 256, 32 << 20
 
 
@@ -28,6 +30,7 @@ def _gloo(options):
     import torch
     from torch import distributed
 
+    fitness.check_gloo()
     distributed.init_process_group(
         "gloo", f"file://{options.job}", rank=options.rank, world_size=options.world_size
     )

@@ -126,6 +126,9 @@ void Call(size_t size, const std::string& port, std::chrono::duration<double> du
 }  // namespace fanfold
 
 int main(int argc, char** argv) try {
+#ifndef __OPTIMIZE__
+  throw std::runtime_error("this build is not optimized, and would be a crippled peer");
+#endif
   const std::vector<std::string> words(argv + 1, argv + argc);
   fanfold::wire::KeepAllocatorWarm();
   // As the server does: Debian's Abseil checks every lock for cycles, gRPC's included.

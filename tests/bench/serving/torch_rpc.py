@@ -9,6 +9,7 @@ import time
 import torch
 from torch.distributed import rpc
 
+from bench import fitness, processes
 from bench.timing import median_seconds
 
 # Left to itself, PyTorch RPC finds that its peer is on the same host, and shares memory with it.
@@ -43,6 +44,7 @@ def _requests_per_second(x, b, concurrency, seconds):
 
 def measure(transport, shapes, seconds, concurrency=None):
     """Requests a second at `concurrency`, or without it the median seconds of a lone call."""
+    fitness.check_torch(processes.threads())
     x, b = (torch.rand(shape) for shape in shapes)
     with tempfile.TemporaryDirectory(prefix="fanfold-bench-") as folder:
         context = multiprocessing.get_context("spawn")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench import processes
+from bench import fitness, processes
 from bench.checks import Check, serving
 from bench.report import Target
 from harness.server import BIN_DIR
@@ -31,6 +31,7 @@ def train_locally():
     import torch
     from torch import nn
 
+    fitness.check_torch(processes.threads())
     torch.manual_seed(0)
     # Adam's moments decay into denormals for pixels that are nearly always blank.
     torch.set_flush_denormal(True)
