@@ -1,5 +1,6 @@
 fanfold_library(fanfold_core
-  SOURCES core/buffer_pool.cc core/invocation.cc core/numbers.cc core/restrict.cc core/shape.cc
+  SOURCES core/buffer_pool.cc core/compile_meter.cc core/heap_bytes.cc core/invocation.cc
+          core/numbers.cc core/restrict.cc core/shape.cc
   PUBLIC fanfold_base absl::inlined_vector absl::synchronization)
 
 fanfold_library(fanfold_ops
@@ -11,7 +12,7 @@ fanfold_library(fanfold_ops
 fanfold_library(fanfold_compiler
   SOURCES compiler/compile.cc compiler/explain.cc compiler/expression.cc compiler/fusion.cc
           compiler/gradient.cc compiler/memory.cc compiler/plan_cache.cc compiler/storage.cc
-          compiler/structure.cc
+          compiler/structure.cc compiler/update_order.cc
   PUBLIC fanfold_ops)
 
 # These use vectors of at most 256 bits, so a machine with AVX-512 runs their AVX2 build.
@@ -20,7 +21,8 @@ set(simd_sources ${narrow_simd_sources} cpu/simd_steps.cc)
 fanfold_library(fanfold_cpu
   SOURCES cpu/chain_assembler.cc cpu/chain_writer.cc cpu/cpu_device.cc cpu/fused.cc cpu/grid.cc
           cpu/layout.cc cpu/matmul.cc cpu/repeats.cc cpu/rewrite.cc cpu/run_box.cc
-          cpu/sparse.cc cpu/tile_program.cc cpu/traffic.cc ${simd_sources}
+          cpu/sparse.cc cpu/tile_program.cc cpu/tile_program_bytes.cc cpu/traffic.cc
+          ${simd_sources}
   PUBLIC fanfold_core
   PRIVATE hwy::hwy TBB::tbb)
 set_source_files_properties(cpu/chain_assembler.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

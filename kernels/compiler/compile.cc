@@ -22,14 +22,19 @@ class Tracer {
         values_(structure.value_count),
         absent_(structure.value_count) {}
 
-  void AddInputs(int count) {
-    for (int i = 0; i < count; ++i) {
+  absl::Status AddInputs(int count) {
+    for (int i = 0; i < count && trace_.status().ok(); ++i) {
       values_[i] = trace_.AddInput(i, std::ranges::binary_search(structure_.shape_inputs, i));
     }
+    return trace_.status();
   }
 
   absl::Status AddNode(const Node& node, const Structure::Step& step) {
+    // For the lists of operands, gradients and terms that a node makes on its way.
+    ScopedHeap temporaries(trace_.graph().meter());
+    FANFOLD_RETURN_IF_ERROR(temporaries.Hold(step.operands.size() * 4 * sizeof(Value)));
     Values operands;
+    operands.reserve(step.operands.size());
     for (int value : step.operands)
       operands.push_back(value == Structure::kOmitted ? Value() : values_[value]);
     if (step.op == nullptr) {
@@ -77,7 +82,7 @@ class Tracer {
   void AddGradients(const Values& operands, int first_result) {
     const Values xs(operands.begin() + 2, operands.end());
     const Values gradients = differentiator_.Gradients(operands[0], operands[1], xs);
-    for (size_t i = 0; i < xs.size(); ++i) {
+    for (size_t i = 0; i < xs.size() && trace_.status().ok(); ++i) {
       absent_[first_result + i] = !gradients[i];
       const Value x = gradients[i] ? Value() : trace_.Typed(xs[i]);
       values_[first_result + i] = gradients[i] ? gradients[i] : BroadcastTo(x.Like(0), x.shape());
@@ -101,47 +106,75 @@ TermId ResultTerm(Graph& graph, TermId value) {
   return constant && term.dtype == DType::kInt64 ? graph.Unshared(stored) : stored;
 }
 
-}  // namespace
-
-absl::StatusOr<Plan> Compile(const Program& program, std::span<const Input> inputs,
-                             CompileOptions options) {
-  FANFOLD_ASSIGN_OR_RETURN(Structure structure, CheckStructure(program, inputs));
-  Trace trace(inputs, options.optimize);
-  Graph& graph = trace.graph();
+// Writes the graph, and the plan's results with the numbers of terms where slots belong. The trace
+// is as large as the graph and no later pass reads it, so it ends here.
+absl::Status TraceProgram(const Program& program, std::span<const Input> inputs,
+                          Structure& structure, Graph& graph, Plan& plan) {
+  CompileMeter& meter = graph.meter();
+  ScopedHeap temporaries(meter);
+  FANFOLD_RETURN_IF_ERROR(temporaries.Hold(structure.value_count * (1 + sizeof(Value))));
+  Trace trace(inputs, graph);
   Tracer tracer(structure, trace);
-  tracer.AddInputs(static_cast<int>(inputs.size()));
+  FANFOLD_RETURN_IF_ERROR(tracer.AddInputs(static_cast<int>(inputs.size())));
   for (int node : structure.order) {
     graph.set_origin(node);
-    FANFOLD_RETURN_IF_ERROR(base::Annotate(
-        tracer.AddNode(program.nodes[node], structure.steps[node]), structure.labels[node]));
-    structure.labels[node] += tracer.IndexContext(structure.steps[node]);
+    std::string& label = structure.labels[node];
+    FANFOLD_RETURN_IF_ERROR(
+        base::Annotate(tracer.AddNode(program.nodes[node], structure.steps[node]), label));
+    const int64_t before = HeapBytes(label);
+    label += tracer.IndexContext(structure.steps[node]);
+    FANFOLD_RETURN_IF_ERROR(meter.Hold(HeapBytes(label) - before));
   }
   graph.set_origin(-1);
 
-  // Until AssignMemory, a slot's number is that of the term that it holds.
-  Plan plan;
-  std::vector<TermId> wanted;
-  const auto want = [&](TermId term, int updated_input) {
-    const TermId stored = ResultTerm(graph, term);
-    wanted.push_back(stored);
-    return Result{stored, graph[term].shape, updated_input};
+  const auto add_result = [&](std::vector<Result>& results, std::optional<TermId> term,
+                              int updated_input) {
+    results.push_back(term ? Result{ResultTerm(graph, *term), graph[*term].shape, updated_input}
+                           : Result());
+    return meter.Hold(kVectorEntryBytes<Result> + kVectorEntryBytes<TermId> +
+                      HeapBytes(results.back()));
   };
-  for (int output : structure.outputs) {
-    const std::optional<TermId> term = tracer.OutputTerm(output);
-    plan.outputs.push_back(term ? want(*term, -1) : Result());
-  }
+  for (int output : structure.outputs)
+    FANFOLD_RETURN_IF_ERROR(add_result(plan.outputs, tracer.OutputTerm(output), -1));
   for (const Trace::Update& update : trace.updates())
-    plan.updates.push_back(want(update.term, update.input));
-  FANFOLD_RETURN_IF_ERROR(trace.status());
+    FANFOLD_RETURN_IF_ERROR(add_result(plan.updates, update.term, update.input));
+  plan.zero_tested_inputs = trace.zero_tested_inputs();
+  FANFOLD_RETURN_IF_ERROR(meter.Hold(HeapBytes(plan.zero_tested_inputs)));
+  return trace.status();
+}
 
-  plan.kernels = Fuse(graph, wanted, options.optimize);
-  AssignMemory(graph, plan);
+absl::StatusOr<Plan> RunPasses(const Program& program, std::span<const Input> inputs, bool optimize,
+                               CompileMeter& meter) {
+  FANFOLD_RETURN_IF_ERROR(meter.Poll());
+  FANFOLD_ASSIGN_OR_RETURN(Structure structure, CheckStructure(program, inputs, meter));
+  Graph graph(optimize, meter);
+  Plan plan;
+  FANFOLD_RETURN_IF_ERROR(TraceProgram(program, inputs, structure, graph, plan));
+
+  std::vector<TermId> wanted;
+  for (const auto* results : {&plan.outputs, &plan.updates}) {
+    for (const Result& result : *results) {
+      if (result.slot != Result::kAbsent) wanted.push_back(result.slot);
+    }
+  }
+  FANFOLD_ASSIGN_OR_RETURN(plan.kernels, Fuse(graph, wanted, optimize));
+  FANFOLD_RETURN_IF_ERROR(AssignMemory(graph, plan));
   plan.labels = std::move(structure.labels);
   plan.live = std::move(structure.live);
-  plan.zero_tested_inputs = trace.zero_tested_inputs();
   for (int input : structure.shape_inputs) {
     if (CanFold(inputs[input].tensor)) plan.folded_inputs.push_back(input);
   }
+  return plan;
+}
+
+}  // namespace
+
+absl::StatusOr<Plan> Compile(const Program& program, std::span<const Input> inputs,
+                             const CompileOptions& options) {
+  CompileMeter meter(options.poll);
+  absl::StatusOr<Plan> plan = RunPasses(program, inputs, options.optimize, meter);
+  // The poll's own status, without the names that passes add to a failure.
+  FANFOLD_RETURN_IF_ERROR(meter.status());
   return plan;
 }
 

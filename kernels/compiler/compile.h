@@ -6,6 +6,7 @@
 #include <span>
 
 #include "absl/status/statusor.h"
+#include "kernels/core/device.h"
 #include "kernels/core/plan.h"
 #include "kernels/core/program.h"
 
@@ -15,11 +16,13 @@ struct CompileOptions {
   // Off, no term is shared and each has a kernel of its own. That changes no result, except where
   // it changes the order of a sum.
   bool optimize = true;
+
+  CompilePoll poll;
 };
 
 // Takes time about linear in the program, and little stack.
 absl::StatusOr<Plan> Compile(const Program& program, std::span<const Input> inputs,
-                             CompileOptions options = {});
+                             const CompileOptions& options = {});
 
 }  // namespace fanfold::kernels
 

@@ -1,8 +1,10 @@
 #include "kernels/compiler/fusion.h"
 
 #include <algorithm>
+#include <map>
 
 #include "absl/container/flat_hash_map.h"
+#include "base/status.h"
 #include "kernels/compiler/expression.h"
 
 namespace fanfold::kernels {
@@ -13,23 +15,41 @@ constexpr size_t kMostOutputs = 24;
 
 // An order in which terms that can share a kernel are neighbours: by how many reductions and opaque
 // kernels come before them, and then small before large, since a broadcast only grows.
-std::vector<TermId> ScheduleTerms(const Graph& graph, const std::vector<bool>& stored) {
+absl::StatusOr<std::vector<TermId>> ScheduleTerms(const Graph& graph,
+                                                  const std::vector<bool>& stored) {
+  std::map<std::pair<int, int64_t>, std::vector<TermId>> groups;
+  ScopedHeap temporaries(graph.meter());
+  FANFOLD_RETURN_IF_ERROR(temporaries.Hold(graph.size() * sizeof(int)));
   std::vector<int> stages(graph.size());
-  std::vector<std::tuple<int, int64_t, TermId>> keyed;
+  size_t count = 0;
   for (TermId id = 0; id < graph.size(); ++id) {
+    FANFOLD_RETURN_IF_ERROR(graph.meter().Work());
     for (TermId operand : graph[id].operands) {
       const bool waits =
           IsReduction(graph[operand].op) || IsOpaque(graph[operand].op) || IsOpaque(graph[id].op);
       stages[id] = std::max(stages[id], stages[operand] + (waits ? 1 : 0));
     }
-    if (stored[id] && !IsGiven(graph[id]))
-      keyed.emplace_back(stages[id], ElementCount(IterationShape(graph, id)), id);
+    if (!stored[id] || IsGiven(graph[id])) continue;
+    std::vector<TermId>& group = groups[{stages[id], ElementCount(IterationShape(graph, id))}];
+    FANFOLD_RETURN_IF_ERROR(temporaries.Hold(
+        kVectorEntryBytes<TermId> +
+        (group.empty() ? kTreeEntryBytes<decltype(groups)::value_type> + BlockBytes(1) : 0)));
+    group.push_back(id);
+    ++count;
   }
-  std::ranges::sort(keyed);
   std::vector<TermId> order;
-  order.reserve(keyed.size());
-  for (const auto& key : keyed) order.push_back(std::get<2>(key));
+  order.reserve(count);
+  for (const auto& [key, group] : groups) {
+    FANFOLD_RETURN_IF_ERROR(graph.meter().Work());
+    order.insert(order.end(), group.begin(), group.end());
+  }
   return order;
+}
+
+// The meter's steps for a walk over a kernel's inputs and outputs.
+int64_t StepsOf(const Kernel& kernel) {
+  const auto* fused = std::get_if<FusedKernel>(&kernel.work);
+  return 1 + (fused != nullptr ? std::ssize(fused->code) * std::ssize(fused->extents) / 4 : 0);
 }
 
 // The value in `kernel` that holds, at each point, just what `input` would read there.
@@ -76,13 +96,15 @@ void MergeAxes(FusedKernel& kernel) {
 }
 
 // Drops the stores that only their own kernel had a use for.
-void Finish(std::vector<Kernel>& kernels, std::vector<bool> needed) {
+absl::Status Finish(std::vector<Kernel>& kernels, std::vector<bool> needed, CompileMeter& meter) {
   for (Kernel& kernel : kernels) {
+    FANFOLD_RETURN_IF_ERROR(meter.Work(StepsOf(kernel)));
     VisitSlots(kernel, [&](int slot, bool written) {
       if (!written) needed[slot] = true;
     });
   }
   for (Kernel& kernel : kernels) {
+    FANFOLD_RETURN_IF_ERROR(meter.Work(StepsOf(kernel)));
     if (auto* fused = std::get_if<FusedKernel>(&kernel.work)) {
       std::erase_if(fused->outputs,
                     [&](const FusedKernel::Output& output) { return !needed[output.access.slot]; });
@@ -97,12 +119,19 @@ void Finish(std::vector<Kernel>& kernels, std::vector<bool> needed) {
     const auto* fused = std::get_if<FusedKernel>(&kernel.work);
     return fused != nullptr && fused->outputs.empty();
   });
+  return absl::OkStatus();
 }
 
 }  // namespace
 
-std::vector<Kernel> Fuse(const Graph& graph, std::span<const TermId> wanted, bool fuse) {
-  const std::vector<bool> stored = ChooseStored(graph, wanted, fuse);
+absl::StatusOr<std::vector<Kernel>> Fuse(const Graph& graph, std::span<const TermId> wanted,
+                                         bool fuse) {
+  CompileMeter& meter = graph.meter();
+  ScopedHeap temporaries(meter);
+  // For `order`, `writer` and the flags.
+  FANFOLD_RETURN_IF_ERROR(temporaries.Hold(graph.size() * (1 + 2 * sizeof(int))));
+  FANFOLD_ASSIGN_OR_RETURN(const std::vector<bool> stored, ChooseStored(graph, wanted, fuse));
+  FANFOLD_ASSIGN_OR_RETURN(const std::vector<TermId> order, ScheduleTerms(graph, stored));
   std::vector<Kernel> kernels;
   std::vector<int> writer(graph.size(), -1);
   absl::flat_hash_map<Shape, int> latest;  // The last fused kernel over each shape.
@@ -116,25 +145,32 @@ std::vector<Kernel> Fuse(const Graph& graph, std::span<const TermId> wanted, boo
                     ForwardedValue(kernel, input);
            });
   };
-  for (TermId term : ScheduleTerms(graph, stored)) {
+  for (TermId term : order) {
     Kernel kernel = KernelOf(graph, stored, term);
+    FANFOLD_RETURN_IF_ERROR(meter.Work(4 * StepsOf(kernel)));
     writer[term] = static_cast<int>(kernels.size());
     if (const auto* part = std::get_if<FusedKernel>(&kernel.work); part != nullptr && fuse) {
       const auto [host, first] = latest.try_emplace(part->extents, writer[term]);
-      if (!first && can_absorb(host->second, *part)) {
+      if (first) {
+        FANFOLD_RETURN_IF_ERROR(temporaries.Hold(kHashEntryBytes<decltype(latest)::value_type> +
+                                                 HeapBytes(part->extents)));
+      } else if (can_absorb(host->second, *part)) {
         Kernel& joined = kernels[writer[term] = host->second];
+        const int64_t before = HeapBytes(joined);
         Absorb(std::get<FusedKernel>(joined.work), *part);
         joined.origins.insert(joined.origins.end(), kernel.origins.begin(), kernel.origins.end());
+        FANFOLD_RETURN_IF_ERROR(meter.Hold(HeapBytes(joined) - before));
         continue;
       }
       host->second = writer[term];
     }
+    FANFOLD_RETURN_IF_ERROR(meter.Hold(kVectorEntryBytes<Kernel> + HeapBytes(kernel)));
     kernels.push_back(std::move(kernel));
   }
 
   std::vector<bool> needed(graph.size());
   for (TermId term : wanted) needed[term] = true;
-  Finish(kernels, std::move(needed));
+  FANFOLD_RETURN_IF_ERROR(Finish(kernels, std::move(needed), meter));
   return kernels;
 }
 

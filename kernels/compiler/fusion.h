@@ -13,8 +13,9 @@
 namespace fanfold::kernels {
 
 // The kernels, in order, that store `wanted`, which holds no reshape and no input. Slots are
-// numbered as the terms they hold.
-std::vector<Kernel> Fuse(const Graph& graph, std::span<const TermId> wanted, bool fuse);
+// numbered as the terms they hold. The graph's meter goes on counting them.
+absl::StatusOr<std::vector<Kernel>> Fuse(const Graph& graph, std::span<const TermId> wanted,
+                                         bool fuse);
 
 }  // namespace fanfold::kernels
 

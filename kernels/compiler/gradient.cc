@@ -8,9 +8,9 @@ namespace {
 
 constexpr int64_t kMaxVisits = int64_t{1} << 27;
 
-Values SourcesOf(const Trace::Entry& entry) {
-  if (entry.call.op() != nullptr) return entry.call.operands();
-  return entry.same_as ? Values{entry.same_as} : Values{};
+std::span<const Value> SourcesOf(const Trace::Entry& entry) {
+  if (entry.call != nullptr) return entry.call->operands();
+  return {&entry.same_as, entry.same_as ? 1U : 0U};
 }
 
 Value Total(const Values& parts) { return parts.size() == 1 ? parts[0] : Apply("add_n", parts); }
@@ -31,11 +31,88 @@ Value Differentiator::Seed(Value y, Value upstream) {
   return BroadcastTo(upstream, y.shape());
 }
 
+// One walk back from y, over the entries from `first` on.
+class Differentiator::Pass {
+ public:
+  Pass(Trace& trace, int first, Value y)
+      : trace_(trace), meter_(trace.graph().meter()), heap_(meter_), first_(first), last_(y.id()) {}
+
+  // Finds the values that depend on `xs`.
+  absl::Status Mark(const Values& xs) {
+    FANFOLD_RETURN_IF_ERROR(heap_.Hold((last_ - first_) / 8));
+    varies_.resize(last_ + 1 - first_);
+    for (Value x : xs) {
+      for (Value use : trace_.Uses(x)) {
+        FANFOLD_RETURN_IF_ERROR(heap_.Hold(kHashEntryBytes<decltype(totals_)::value_type>));
+        totals_.try_emplace(use.id());
+        if (use.id() <= last_) varies_[use.id() - first_] = IsFloat(use.dtype());
+      }
+    }
+    for (int id = first_; id <= last_; ++id) {
+      const std::span<const Value> sources = SourcesOf(trace_[id]);
+      FANFOLD_RETURN_IF_ERROR(meter_.Work(1 + std::ssize(sources) / 16));
+      if (IsFloat(trace_[id].dtype) &&
+          std::ranges::any_of(sources, [&](Value source) { return Varies(source); }))
+        varies_[id - first_] = true;
+    }
+    return absl::OkStatus();
+  }
+
+  // Latest first, so that a value has all its parts by its turn.
+  absl::Status Propagate(Value seed) {
+    FANFOLD_RETURN_IF_ERROR(AddPart(last_, seed));
+    while (!parts_.empty() && trace_.status().ok()) {
+      const auto node = parts_.extract(parts_.begin());
+      const int id = node.key();
+      const Value total = Total(node.mapped());
+      if (const auto wanted = totals_.find(id); wanted != totals_.end()) wanted->second = total;
+      const Call* call = trace_[id].call;
+      const std::span<const Value> sources = SourcesOf(trace_[id]);
+      for (int i = 0; i < sources.size() && trace_.status().ok(); ++i) {
+        FANFOLD_RETURN_IF_ERROR(meter_.Work());
+        if (!Varies(sources[i])) continue;
+        Value part =
+            call != nullptr ? call->op()->derivative(*call, total, {&trace_, id}, i) : total;
+        if (part.shape() != sources[i].shape()) part = SumTo(part, sources[i].shape());
+        FANFOLD_RETURN_IF_ERROR(AddPart(sources[i].id(), part));
+      }
+      FANFOLD_RETURN_IF_ERROR(heap_.Hold(-kPartBytes * std::ssize(node.mapped())));
+    }
+    return trace_.status();
+  }
+
+  // For a use of one of the xs: its gradient, or Value() if y does not depend on it.
+  Value TotalOf(Value use) const {
+    const auto found = totals_.find(use.id());
+    return found != totals_.end() ? found->second : Value();
+  }
+
+ private:
+  // As if each part had a node of its own, which is more than one in a longer list takes.
+  static constexpr int64_t kPartBytes = kTreeEntryBytes<std::pair<int, Values>>;
+
+  bool Varies(Value value) const { return value.id() >= first_ && varies_[value.id() - first_]; }
+
+  absl::Status AddPart(int id, Value part) {
+    parts_[id].push_back(part);
+    return heap_.Hold(kPartBytes);
+  }
+
+  Trace& trace_;
+  CompileMeter& meter_;
+  ScopedHeap heap_;
+  const int first_, last_;
+  std::vector<bool> varies_;
+  std::map<int, Values, std::greater<>> parts_;  // Of the values whose turn is yet to come.
+  absl::flat_hash_map<int, Value> totals_;
+};
+
 Values Differentiator::Gradients(Value y, Value upstream, const Values& xs) {
   y = trace_.Typed(y);
   Values gradients(xs.size());
   if (!IsFloat(y.dtype())) return gradients;
 
+  const Value seed = Seed(y, upstream);
   int first = y.id();
   for (Value x : xs) {
     for (Value use : trace_.Uses(x)) first = std::min(first, use.id());
@@ -46,40 +123,16 @@ Values Differentiator::Gradients(Value y, Value upstream, const Values& xs) {
         "the program has too many gradient nodes for its size; ask one for several gradients"));
     return gradients;
   }
-  std::vector<bool> flags(y.id() + 1 - first);
-  const auto varies = [&](Value value) { return value.id() >= first && flags[value.id() - first]; };
-  for (Value x : xs) {
-    for (Value use : trace_.Uses(x)) {
-      if (use.id() <= y.id()) flags[use.id() - first] = IsFloat(use.dtype());
-    }
-  }
-  for (int id = first; id <= y.id(); ++id) {
-    if (IsFloat(trace_[id].dtype) && std::ranges::any_of(SourcesOf(trace_[id]), varies))
-      flags[id - first] = true;
-  }
+  Pass pass(trace_, first, y);
+  absl::Status status = pass.Mark(xs);
+  if (status.ok()) status = pass.Propagate(seed);
+  if (!status.ok()) trace_.Fail(std::move(status));
 
-  // Latest first, so that a value has all its parts by its turn.
-  std::map<int, Values, std::greater<>> parts = {{y.id(), {Seed(y, upstream)}}};
-  for (auto& [id, own] : parts) {
-    if (!trace_.status().ok()) return gradients;
-    own = {Total(own)};
-    const Call& call = trace_[id].call;
-    const Values sources = SourcesOf(trace_[id]);
-    for (int i = 0; i < sources.size() && trace_.status().ok(); ++i) {
-      if (!varies(sources[i])) continue;
-      Value part =
-          call.op() != nullptr ? call.op()->derivative(call, own[0], {&trace_, id}, i) : own[0];
-      if (part.shape() != sources[i].shape()) part = SumTo(part, sources[i].shape());
-      parts[sources[i].id()].push_back(part);
-    }
-  }
-
-  for (size_t i = 0; i < xs.size(); ++i) {
+  for (size_t i = 0; i < xs.size() && trace_.status().ok(); ++i) {
     Values found;  // A plain number has one for each dtype that it was used as.
     for (Value use : trace_.Uses(xs[i])) {
-      if (!parts.contains(use.id())) continue;
-      const Value part = parts[use.id()][0];
-      found.push_back(found.empty() ? part : Cast(part, found[0].dtype()));
+      if (const Value part = pass.TotalOf(use))
+        found.push_back(found.empty() ? part : Cast(part, found[0].dtype()));
     }
     if (!found.empty()) gradients[i] = trace_.Alias(Total(found));
   }

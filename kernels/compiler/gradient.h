@@ -18,6 +18,8 @@ class Differentiator {
   Values Gradients(Value y, Value upstream, const Values& xs);
 
  private:
+  class Pass;
+
   Value Seed(Value y, Value upstream);
 
   Trace& trace_;

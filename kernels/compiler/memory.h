@@ -9,8 +9,9 @@
 namespace fanfold::kernels {
 
 // Takes a plan whose kernels and results name terms where slots belong. Makes its slots and
-// arguments, and lets intermediates whose lives do not overlap share workspace.
-void AssignMemory(const Graph& graph, Plan& plan);
+// arguments, and lets intermediates whose lives do not overlap share workspace. Updates go
+// last, and only there may they take the memory of inputs.
+absl::Status AssignMemory(const Graph& graph, Plan& plan);
 
 }  // namespace fanfold::kernels
 

@@ -1,5 +1,7 @@
 #include "kernels/compiler/storage.h"
 
+#include "base/status.h"
+
 namespace fanfold::kernels {
 namespace {
 
@@ -33,8 +35,8 @@ TermId BeneathViews(const Graph& graph, const std::vector<bool>& stored, TermId 
 }
 
 // Marks what must be stored whatever it costs, and counts each term's uses.
-std::vector<int> MarkRequired(const Graph& graph, std::span<const TermId> wanted,
-                              std::vector<bool>& stored) {
+absl::StatusOr<std::vector<int>> MarkRequired(const Graph& graph, std::span<const TermId> wanted,
+                                              std::vector<bool>& stored) {
   std::vector<int> uses(graph.size());
   for (TermId term : wanted) {
     if (graph[term].size() == 0) continue;
@@ -42,6 +44,7 @@ std::vector<int> MarkRequired(const Graph& graph, std::span<const TermId> wanted
     ++uses[term];
   }
   for (TermId id = graph.size() - 1; id >= 0; --id) {
+    FANFOLD_RETURN_IF_ERROR(graph.meter().Work());
     if (uses[id] == 0) continue;
     const Term& term = graph[id];
     if (term.op == Primitive::kLoad || IsReduction(term.op) || IsOpaque(term.op)) stored[id] = true;
@@ -70,9 +73,12 @@ bool Regroups(const Graph& graph, TermId term) {
          Squeeze(graph[term].shape) != Squeeze(graph[graph[term].operands[0]].shape);
 }
 
-std::vector<bool> ChooseStored(const Graph& graph, std::span<const TermId> wanted, bool fuse) {
+absl::StatusOr<std::vector<bool>> ChooseStored(const Graph& graph, std::span<const TermId> wanted,
+                                               bool fuse) {
+  ScopedHeap temporaries(graph.meter());
+  FANFOLD_RETURN_IF_ERROR(temporaries.Hold(graph.size() * (1 + sizeof(int) + sizeof(Expression))));
   std::vector<bool> stored(graph.size());
-  const std::vector<int> uses = MarkRequired(graph, wanted, stored);
+  FANFOLD_ASSIGN_OR_RETURN(const std::vector<int> uses, MarkRequired(graph, wanted, stored));
   std::vector<Expression> expressions(graph.size());
   const auto source = [&](TermId term) { return BeneathViews(graph, stored, term); };
   const auto fused = [&](TermId term) {
@@ -81,6 +87,7 @@ std::vector<bool> ChooseStored(const Graph& graph, std::span<const TermId> wante
 
   for (TermId id = 0; id < graph.size(); ++id) {
     const Term& term = graph[id];
+    FANFOLD_RETURN_IF_ERROR(graph.meter().Work());
     if (uses[id] == 0 || IsLeaf(term.op)) continue;
     int size = 1;
     for (TermId operand : term.operands) {

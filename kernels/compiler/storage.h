@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "kernels/ops/graph.h"
 
 namespace fanfold::kernels {
@@ -29,7 +30,8 @@ inline bool IsGiven(const Term& term) {
 
 // By term: whether it is stored. Each stored term is a bounded expression of earlier ones. Terms
 // that `wanted` does not depend on are not stored.
-std::vector<bool> ChooseStored(const Graph& graph, std::span<const TermId> wanted, bool fuse);
+absl::StatusOr<std::vector<bool>> ChooseStored(const Graph& graph, std::span<const TermId> wanted,
+                                               bool fuse);
 
 }  // namespace fanfold::kernels
 

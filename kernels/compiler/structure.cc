@@ -63,7 +63,8 @@ absl::Status CheckSignature(const Node& node, Structure::Step& step) {
 }
 
 // Depth first, on a stack of its own, since a program may be one long chain.
-absl::Status SortNodes(const std::vector<int>& producers, Structure& structure) {
+absl::Status SortNodes(const std::vector<int>& producers, Structure& structure,
+                       CompileMeter& meter) {
   enum class Visit : uint8_t { kNew, kOpen, kDone };
   std::vector<Visit> visits(structure.steps.size(), Visit::kNew);
   std::vector<std::pair<int, size_t>> stack;  // A node, and its next operand.
@@ -74,6 +75,7 @@ absl::Status SortNodes(const std::vector<int>& producers, Structure& structure) 
   };
   for (int start = 0; start < visits.size(); ++start) {
     for (enter(start); !stack.empty();) {
+      FANFOLD_RETURN_IF_ERROR(meter.Work());
       const int node = stack.back().first;
       const auto& operands = structure.steps[node].operands;
       if (stack.back().second == operands.size()) {
@@ -94,13 +96,15 @@ absl::Status SortNodes(const std::vector<int>& producers, Structure& structure) 
   return absl::OkStatus();
 }
 
-void TraceUses(const Program& program, size_t input_count, Structure& structure) {
+absl::Status TraceUses(const Program& program, size_t input_count, Structure& structure,
+                       CompileMeter& meter) {
   std::vector<bool> used(structure.value_count);
   std::vector<bool> is_shape(structure.value_count);
   for (int output : structure.outputs) used[output] = true;
   structure.live.resize(structure.steps.size());
   for (auto node = structure.order.rbegin(); node != structure.order.rend(); ++node) {
     const Structure::Step& step = structure.steps[*node];
+    FANFOLD_RETURN_IF_ERROR(meter.Work(1 + std::ssize(step.operands) / 16));
     const auto any_result = [&](const std::vector<bool>& flags) {
       const auto first = flags.begin() + step.first_result;
       return std::count(first, first + program.nodes[*node].outputs.size(), true) > 0;
@@ -120,6 +124,7 @@ void TraceUses(const Program& program, size_t input_count, Structure& structure)
   for (int input = 0; input < input_count; ++input) {
     if (is_shape[input]) structure.shape_inputs.push_back(input);
   }
+  return meter.Hold(HeapBytes(structure.shape_inputs));
 }
 
 }  // namespace
@@ -130,13 +135,29 @@ absl::Status TooManyNodes(const Node& first_extra, size_t count) {
                                                 " nodes, over the limit of ", kMaxNodes));
 }
 
-absl::StatusOr<Structure> CheckStructure(const Program& program, std::span<const Input> inputs) {
+absl::StatusOr<Structure> CheckStructure(const Program& program, std::span<const Input> inputs,
+                                         CompileMeter& meter) {
   if (program.nodes.size() > kMaxNodes)
     return TooManyNodes(program.nodes[kMaxNodes], program.nodes.size());
   Structure structure;
   absl::flat_hash_map<std::string_view, int> values;
   std::vector<int> producers;
+  int64_t value_count = std::ssize(inputs);
+  for (const Node& node : program.nodes) value_count += std::ssize(node.outputs);
+  const int64_t nodes = std::ssize(program.nodes);
+  ScopedHeap temporaries(meter);
+  FANFOLD_RETURN_IF_ERROR(
+      temporaries.Hold(value_count * kHashEntryBytes<decltype(values)::value_type> +
+                       nodes * kVectorEntryBytes<std::pair<int, size_t>>));
+  FANFOLD_RETURN_IF_ERROR(meter.Hold(nodes *
+                                     (sizeof(Structure::Step) + sizeof(std::string) +
+                                      kVectorEntryBytes<int>)+std::ssize(program.outputs) *
+                                     kVectorEntryBytes<int>));
+  values.reserve(value_count);
+  producers.reserve(value_count);
+  structure.labels.reserve(nodes);
   const auto define = [&](const std::string& name, int producer) {
+    FANFOLD_RETURN_IF_ERROR(meter.Work(1 + std::ssize(name) / 1024));
     if (name.empty()) return Invalid("a value has no name");
     if (!values.try_emplace(name, producers.size()).second)
       return Invalid(Quote(name), " is defined twice");
@@ -151,7 +172,10 @@ absl::StatusOr<Structure> CheckStructure(const Program& program, std::span<const
     structure.labels.push_back(LabelOf(program.nodes[i], i));
     structure.steps[i].first_result = static_cast<int>(producers.size());
     absl::Status status = CheckSignature(program.nodes[i], structure.steps[i]);
-    for (const std::string& name : program.nodes[i].outputs) status.Update(define(name, i));
+    status.Update(meter.Hold(HeapBytes(structure.labels[i])));
+    for (const std::string& name : program.nodes[i].outputs) {
+      if (status.ok()) status = define(name, i);
+    }
     FANFOLD_RETURN_IF_ERROR(base::Annotate(status, structure.labels[i]));
   }
   structure.value_count = static_cast<int>(producers.size());
@@ -163,17 +187,19 @@ absl::StatusOr<Structure> CheckStructure(const Program& program, std::span<const
   for (int i = 0; i < program.nodes.size(); ++i) {
     Structure::Step& step = structure.steps[i];
     for (const std::string& name : program.nodes[i].inputs) {
+      FANFOLD_RETURN_IF_ERROR(meter.Hold(kVectorEntryBytes<int>));
       const bool omitted = name.empty() && step.op == nullptr && step.operands.size() == 1;
       if (!omitted && !values.contains(name)) return undefined(structure.labels[i], name);
       step.operands.push_back(omitted ? Structure::kOmitted : values[name]);
     }
   }
   for (const std::string& name : program.outputs) {
+    FANFOLD_RETURN_IF_ERROR(meter.Work());
     if (!values.contains(name)) return undefined("outputs", name);
     structure.outputs.push_back(values[name]);
   }
-  FANFOLD_RETURN_IF_ERROR(SortNodes(producers, structure));
-  TraceUses(program, inputs.size(), structure);
+  FANFOLD_RETURN_IF_ERROR(SortNodes(producers, structure, meter));
+  FANFOLD_RETURN_IF_ERROR(TraceUses(program, inputs.size(), structure, meter));
   return structure;
 }
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "kernels/core/compile_meter.h"
 #include "kernels/core/program.h"
 #include "kernels/ops/op.h"
 
@@ -38,8 +39,10 @@ struct Structure {
 // The refusal of a program with more than kMaxNodes.
 absl::Status TooManyNodes(const Node& first_extra, size_t count);
 
-// Refuses unknown ops and attributes, names that are undefined or defined twice, and cycles.
-absl::StatusOr<Structure> CheckStructure(const Program& program, std::span<const Input> inputs);
+// Refuses unknown ops and attributes, names that are undefined or defined twice, and cycles. The
+// meter goes on counting the structure.
+absl::StatusOr<Structure> CheckStructure(const Program& program, std::span<const Input> inputs,
+                                         CompileMeter& meter);
 
 }  // namespace fanfold::kernels
 

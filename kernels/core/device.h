@@ -11,10 +11,16 @@
 
 #include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "kernels/core/device_memory.h"
 #include "kernels/core/plan.h"
 
 namespace fanfold::kernels {
+
+// A compile calls this on its own thread, about every millisecond of work or more often, with an
+// upper estimate of the heap that the compile holds. A status that is not OK ends the compile with
+// that status, and the poll is not called again. An empty poll is never called.
+using CompilePoll = std::function<absl::Status(int64_t bytes)>;
 
 // A plan made ready for one device. Immutable, so any number of runs may share it.
 struct Executable {
@@ -27,7 +33,9 @@ struct Executable {
 
   Plan plan;
   int64_t scratch_bytes = 0;
-  int64_t code_bytes = 0;  // Of generated code that it holds.
+
+  // An upper estimate of the host memory that it holds, with its plan and its generated code.
+  int64_t bytes = 0;
 
   // Whether it runs in the device's own memory. The host's workspace then holds only arguments.
   bool in_device_memory = false;
@@ -48,7 +56,8 @@ struct Launch {
   // and null for the rest. Such a result is also copied to `slots`, unless that is null.
   std::vector<std::byte*> device_slots;
 
-  // If set, it is polled while the run lasts, and true ends the run as CANCELLED.
+  // If set, it is polled while the run lasts, and true ends the run as CANCELLED. It is not
+  // polled from Plan::first_update_kernel on, so a cancelled run has changed no resident tensor.
   const std::atomic<bool>* stop = nullptr;
 
   absl::Status status;
@@ -75,7 +84,10 @@ class Device {
   virtual ~Device() = default;
 
   virtual Description Describe() const = 0;
-  virtual std::shared_ptr<const Executable> Prepare(Plan plan) const = 0;
+
+  // Fails only with a status from `poll`, whose bytes include the plan's.
+  virtual absl::StatusOr<std::shared_ptr<const Executable>> Prepare(
+      Plan plan, const CompilePoll& poll = {}) const = 0;
 
   // Returns at once. Batches in progress share the device evenly, whatever their sizes.
   virtual void Submit(Batch batch) = 0;

@@ -105,11 +105,12 @@ absl::Status Invocation::Bind(const Program& program, std::span<const Input> inp
 
 void Invocation::TakeInputsForCopies(std::span<const Input> inputs) {
   if (std::ranges::any_of(results_, [](const Buffer& placed) { return placed != nullptr; })) return;
+  // What becomes resident must be the server's own memory.
+  absl::InlinedVector<bool, 16> is_update(plan().slots.size());
+  for (const Result& update : plan().updates) is_update[update.slot] = true;
   for (const auto [from, to] : executable_->optional_copies) {
-    // What becomes resident must be the server's own memory.
     if (plan().slots[from].kind == Slot::Kind::kInput &&
-        plan().slots[to].kind == Slot::Kind::kResult &&
-        std::ranges::count(plan().updates, to, &Result::slot) == 0) {
+        plan().slots[to].kind == Slot::Kind::kResult && !is_update[to]) {
       results_[to] = inputs[plan().slots[from].position].tensor.data;
     }
   }

@@ -3,6 +3,7 @@
 #ifndef FANFOLD_KERNELS_CORE_PLAN_H_
 #define FANFOLD_KERNELS_CORE_PLAN_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <limits>
 #include <string>
@@ -32,8 +33,8 @@ struct Instruction {
   DType dtype = DType::kFloat32;
   absl::InlinedVector<int, 4> operands;  // Earlier instructions.
   int input = 0;                         // kLoad, and kIota, whose value is the access's offset.
-  int64_t bits = 0;                      // kConstant: an int64, or a double's bits.
-  int origin = 0;                        // The program's node, for messages.
+  int64_t bits = 0;  // kConstant: an int64, or a double's bits. kCheckIndex: in Plan::index_checks.
+  int origin = 0;    // The program's node, for messages.
 };
 
 // An expression evaluated at every point of `extents`, with each input read once.
@@ -51,6 +52,12 @@ struct FusedKernel {
   std::vector<Instruction> code;
   std::vector<Output> outputs;
 };
+
+inline bool CanFail(const FusedKernel& kernel) {
+  return std::ranges::any_of(kernel.code, [](const Instruction& instruction) {
+    return !FailureOf(instruction.op, instruction.dtype).empty();
+  });
+}
 
 // c[batch..., m, n] = a[batch..., m, k] b[batch..., k, n], in float32, float64 or int64. c is
 // dense.
@@ -141,6 +148,13 @@ struct Result {
   int updated_input = -1;
 };
 
+// What a message needs to know about a kCheckIndex. The points of the kernel that holds the check
+// are the elements of `shape`, in order.
+struct IndexCheck {
+  Shape shape;  // Of the indices, with 1 along each axis where they are only broadcast.
+  Shape sizes;  // The bounds, which consecutive indices take in turn.
+};
+
 struct Plan {
   std::vector<Slot> slots;
   std::vector<Argument> arguments;
@@ -157,6 +171,12 @@ struct Plan {
   // plain numbers that were tested for zero.
   std::vector<int> folded_inputs;
   std::vector<int> zero_tested_inputs;
+
+  std::vector<IndexCheck> index_checks;
+
+  // No earlier kernel may update a resident tensor in place. From this one on, nothing can fail,
+  // and the work is in proportion to the updated tensors.
+  int first_update_kernel = std::numeric_limits<int>::max();
 };
 
 // Byte counts saturate here, far past any limit, so that adding them cannot overflow.

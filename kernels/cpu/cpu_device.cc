@@ -8,6 +8,7 @@
 
 #include "absl/container/fixed_array.h"
 #include "base/status.h"
+#include "kernels/core/compile_meter.h"
 #include "kernels/cpu/phase.h"
 #include "kernels/cpu/simd.h"
 
@@ -26,6 +27,7 @@ namespace {
 
 struct CpuExecutable : Executable {
   cpu::Phases phases;
+  size_t first_update_phase = SIZE_MAX;  // See Plan::first_update_kernel.
 };
 
 // A share of the open phase's tasks. A thread works through one lane before it helps with others,
@@ -70,18 +72,30 @@ class CpuDevice final : public Device {
 
   Description Describe() const override { return {"cpu", cpu::InstructionSet(), threads_}; }
 
-  std::shared_ptr<const Executable> Prepare(Plan plan) const override {
+  absl::StatusOr<std::shared_ptr<const Executable>> Prepare(
+      Plan plan, const CompilePoll& poll) const override {
+    CompileMeter meter(poll);
+    FANFOLD_RETURN_IF_ERROR(meter.Hold(plan));
     auto executable = std::make_shared<CpuExecutable>();
-    for (const Kernel& kernel : plan.kernels) {
-      std::visit([&](const auto& work) { cpu::AppendPhases(work, executable->phases); },
-                 kernel.work);
+    cpu::Phases& phases = executable->phases;
+    for (int k = 0; k < plan.kernels.size(); ++k) {
+      // Lowering one kernel can take a few hundred microseconds.
+      FANFOLD_RETURN_IF_ERROR(meter.Poll());
+      const size_t first = phases.size();
+      if (k == plan.first_update_kernel) executable->first_update_phase = first;
+      std::visit([&](const auto& work) { cpu::AppendPhases(work, phases); }, plan.kernels[k].work);
+      for (const auto& phase : std::span(phases).subspan(first)) {
+        executable->scratch_bytes = std::max(executable->scratch_bytes, phase->scratch_bytes);
+        executable->cost += kPhaseCost + phase->cost;
+        if (phase->optional_copy) executable->optional_copies.push_back(*phase->optional_copy);
+        FANFOLD_RETURN_IF_ERROR(meter.Hold(cpu::kPhaseBytes + phase->owned_bytes +
+                                           kVectorEntryBytes<void*> +
+                                           kVectorEntryBytes<Executable::Copy>));
+      }
     }
-    for (const auto& phase : executable->phases) {
-      executable->scratch_bytes = std::max(executable->scratch_bytes, phase->scratch_bytes);
-      executable->cost += kPhaseCost + phase->cost;
-      executable->code_bytes += phase->code_bytes;
-      if (phase->optional_copy) executable->optional_copies.push_back(*phase->optional_copy);
-    }
+    FANFOLD_RETURN_IF_ERROR(meter.Hold(BlockBytes(sizeof(CpuExecutable) + 16)));
+    FANFOLD_RETURN_IF_ERROR(meter.Poll());
+    executable->bytes = meter.bytes();
     executable->plan = std::move(plan);
     return executable;
   }
@@ -127,6 +141,9 @@ class CpuDevice final : public Device {
       std::exchange(job->batch.done, nullptr)();
       return false;
     }
+    if (job->next_phase == job->executable().first_update_phase) {
+      for (int64_t i = 0; i < launches; ++i) CancelIfStopped(*job, i);
+    }
     const cpu::Phase& phase = *phases[job->next_phase++];
     const int64_t tasks = phase.tasks * launches;
     const int64_t first = job->first = std::exchange(job->open, job->open + tasks);
@@ -168,16 +185,20 @@ class CpuDevice final : public Device {
     }
   }
 
+  static void CancelIfStopped(Job& job, int64_t index) {
+    Launch& launch = *job.batch.launches[index];
+    if (launch.stop != nullptr && *launch.stop && !job.failed[index].exchange(true))
+      launch.status = absl::CancelledError("the request was cancelled");
+  }
+
   // Returns its cost.
   static double RunTask(Job& job, int64_t index) {
     const cpu::Phase& phase = *job.executable().phases[job.next_phase - 1];
     Launch& launch = *job.batch.launches[index / phase.tasks];
     std::atomic<bool>& failed = job.failed[index / phase.tasks];
+    if (job.next_phase <= job.executable().first_update_phase)
+      CancelIfStopped(job, index / phase.tasks);
     if (failed) return 0;
-    if (launch.stop != nullptr && *launch.stop) {
-      if (!failed.exchange(true)) launch.status = absl::CancelledError("the request was cancelled");
-      return 0;
-    }
     const std::optional<cpu::Fault> fault = phase.Run(index % phase.tasks, launch);
     if (fault && !failed.exchange(true)) {
       launch.status = base::Invalid(job.executable().plan.labels[fault->origin], ": ", fault->what);

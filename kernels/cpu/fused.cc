@@ -21,8 +21,7 @@ class BoxPhase final : public Phase {
     tasks = program_.grid.tasks();
     scratch_bytes = program_.scratch_bytes;
     optional_copy = program_.optional_copy;
-    for (const TileProgram::Compute& compute : program_.computes)
-      code_bytes += compute.chain.code_bytes;
+    owned_bytes = sizeof(program_) + OwnedBytes(program_);
     cost = program_.cost_per_element * static_cast<double>(ElementCount(program_.extents));
   }
 

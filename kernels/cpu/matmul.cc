@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "kernels/core/arithmetic.h"
+#include "kernels/core/heap_bytes.h"
 #include "kernels/cpu/gemm.h"
 #include "kernels/cpu/gemv.h"
 #include "kernels/cpu/phase.h"
@@ -88,6 +89,7 @@ class MatmulPhase final : public Phase {
     blocks_ = blocks();
     blocks_per_task_ = std::max<int64_t>(1, static_cast<int64_t>(kInlineCost / (cost / blocks_)));
     tasks = CeilDiv(blocks_, blocks_per_task_);
+    owned_bytes = HeapBytes(kernel_);
   }
 
   std::optional<Fault> Run(int64_t task, const Launch& launch) const override {
@@ -157,6 +159,7 @@ class GemvPhase final : public Phase {
     const int64_t rows = kernel_.a.strides.back() == 1 ? cheap : long_runs;
     rows_ = RoundUp(CeilDiv(kernel_.m, CeilDiv(kernel_.m, rows)), 16);
     tasks = matrices * CeilDiv(kernel_.m, rows_);
+    owned_bytes = HeapBytes(kernel_);
   }
 
   std::optional<Fault> Run(int64_t task, const Launch& launch) const override {

@@ -29,9 +29,12 @@ class Phase {
   int64_t tasks = 1;
   int64_t scratch_bytes = 0;  // Of Launch::scratch, which lasts from phase to phase of a kernel.
   double cost = 0;            // As Executable::cost.
-  int64_t code_bytes = 0;
+  int64_t owned_bytes = 0;    // Its heap and generated code, beyond kPhaseBytes.
   std::optional<Executable::Copy> optional_copy;
 };
+
+// At least the size of any phase without its tile program.
+inline constexpr int64_t kPhaseBytes = 384;
 
 using Phases = std::vector<std::unique_ptr<const Phase>>;
 

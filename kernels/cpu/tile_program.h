@@ -129,6 +129,9 @@ struct TileProgram {
 
 TileProgram LowerToTiles(FusedKernel kernel);
 
+// The heap and generated code that a program owns.
+int64_t OwnedBytes(const TileProgram& program);
+
 // Chooses strands, lookaheads and streamed stores for a kernel whose
 // tensors total `bytes`.
 void PlanTraffic(int64_t bytes, TileProgram& program);

@@ -75,8 +75,9 @@ class CudaDevice final : public Device {
     return {"cuda", base::Cat(context_->name(), ", sm_", context_->architecture()), kOverlap};
   }
 
-  std::shared_ptr<const Executable> Prepare(Plan plan) const override {
-    return MakeExecutable(std::move(plan), modules_);
+  absl::StatusOr<std::shared_ptr<const Executable>> Prepare(
+      Plan plan, const CompilePoll& poll) const override {
+    return MakeExecutable(std::move(plan), modules_, poll);
   }
 
   void Submit(Batch batch) override {
@@ -104,7 +105,7 @@ class CudaDevice final : public Device {
                      {Slot::Kind::kResult, DType::kFloat32, shape}},
                     {},
                     {{DenseCopy(shape, {0, DType::kFloat32, {1}}, 1)}}};
-    const auto executable = MakeExecutable(plan, modules_);
+    FANFOLD_ASSIGN_OR_RETURN(const auto executable, MakeExecutable(plan, modules_, {}));
     FANFOLD_RETURN_IF_ERROR(executable->status);
     return std::get<std::shared_ptr<Module>>(executable->runners[0])->Function().status();
   }

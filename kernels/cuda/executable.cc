@@ -1,5 +1,6 @@
 #include "kernels/cuda/executable.h"
 
+#include "absl/container/flat_hash_set.h"
 #include "kernels/core/invocation.h"
 
 namespace fanfold::kernels::cuda {
@@ -34,29 +35,48 @@ std::vector<CudaExecutable::Role> RolesOf(const Plan& plan) {
   return roles;
 }
 
-absl::Status FindRunners(CudaExecutable& executable, Modules& modules) {
+absl::Status FindRunners(CudaExecutable& executable, Modules& modules, CompileMeter& meter) {
+  absl::flat_hash_set<const Module*> counted;
   for (auto& step : executable.lowered.steps) {
+    FANFOLD_RETURN_IF_ERROR(meter.Poll());
+    int64_t bytes = kVectorEntryBytes<decltype(executable.runners)::value_type>;
     if (auto* launch = std::get_if<KernelLaunch>(&step)) {
       FANFOLD_ASSIGN_OR_RETURN(auto module, modules.Get(launch->source));
+      // A module keeps its cubin and a copy of its source.
+      bytes +=
+          counted.insert(module.get()).second ? module->cubin_bytes() : -HeapBytes(launch->source);
       executable.runners.emplace_back(std::move(module));
       std::string().swap(launch->source);
     } else {
       executable.runners.emplace_back(*PlanGemm(std::get<MatmulKernel>(step)));
+      bytes += 2 * HeapBytes(std::get<MatmulKernel>(step));
     }
+    FANFOLD_RETURN_IF_ERROR(meter.Hold(bytes));
   }
   return absl::OkStatus();
 }
 
 }  // namespace
 
-std::shared_ptr<const CudaExecutable> MakeExecutable(Plan plan, Modules& modules) {
+absl::StatusOr<std::shared_ptr<const CudaExecutable>> MakeExecutable(Plan plan, Modules& modules,
+                                                                     const CompilePoll& poll) {
+  CompileMeter meter(poll);
+  FANFOLD_RETURN_IF_ERROR(meter.Hold(plan));
+  // The working copy of the plan, and the copies of operands that it gains.
+  const int64_t working_bytes = 2 * meter.bytes();
+  FANFOLD_RETURN_IF_ERROR(meter.Hold(working_bytes));
   auto executable = std::make_shared<CudaExecutable>();
   executable->plan = plan;
   MakeOperandsContiguous(plan);
-  executable->lowered = Lower(plan, {.leave_matmul = [](const MatmulKernel& kernel) {
-                                return PlanGemm(kernel).has_value();
-                              }});
-  executable->status = FindRunners(*executable, modules);
+  const LowerOptions options{
+      .leave_matmul = [](const MatmulKernel& kernel) { return PlanGemm(kernel).has_value(); }};
+  FANFOLD_ASSIGN_OR_RETURN(executable->lowered, Lower(plan, options, meter));
+  executable->status = FindRunners(*executable, modules, meter);
+  FANFOLD_RETURN_IF_ERROR(meter.Poll());
+  executable->bytes = BlockBytes(sizeof(CudaExecutable) + 16) + meter.bytes() - working_bytes +
+                      HeapBytes(plan.slots);
+  for (const Slot& slot : plan.slots)
+    executable->bytes += sizeof(CudaExecutable::Role) + HeapBytes(slot);
   executable->roles = RolesOf(plan);
   executable->slots = std::move(plan.slots);
   executable->workspace_bytes = plan.workspace_bytes;

@@ -26,8 +26,9 @@ struct CudaExecutable : Executable {
   std::vector<std::variant<std::shared_ptr<Module>, GemmPlan>> runners;  // By step.
 };
 
-// Blocks while kernels compile.
-std::shared_ptr<const CudaExecutable> MakeExecutable(Plan plan, Modules& modules);
+// Blocks while kernels compile. It polls between kernels, since NVRTC cannot be interrupted.
+absl::StatusOr<std::shared_ptr<const CudaExecutable>> MakeExecutable(Plan plan, Modules& modules,
+                                                                     const CompilePoll& poll);
 
 }  // namespace fanfold::kernels::cuda
 

@@ -13,12 +13,15 @@ namespace fanfold::kernels::cuda {
 class Module {
  public:
   Module(const std::shared_ptr<Context>& context, std::string cubin)
-      : cubin_(std::move(cubin)), module_(context) {}
+      : cubin_bytes_(std::ssize(cubin)), cubin_(std::move(cubin)), module_(context) {}
+
+  int64_t cubin_bytes() const { return cubin_bytes_; }
 
   // Loads it if that has not succeeded yet, as when the card was full. Requires the context.
   absl::StatusOr<CUfunction> Function();
 
  private:
+  const int64_t cubin_bytes_;
   absl::Mutex mutex_;
   std::string cubin_ ABSL_GUARDED_BY(mutex_);
   Owned<CUmodule, cuModuleUnload> module_ ABSL_GUARDED_BY(mutex_);

@@ -9,6 +9,15 @@ Graph& Call::graph() const { return trace().graph(); }
 Value Call::FailWith(absl::Status status) const { return trace().Fail(std::move(status)); }
 bool Call::failed() const { return !trace().status().ok(); }
 
+int64_t Call::OwnedBytes() const {
+  int64_t bytes = HeapBytes(operands_) + HeapBytes(attributes_);
+  for (const Attribute& attribute : attributes_) {
+    if (const auto* list = std::get_if<Shape>(&attribute.value)) bytes += HeapBytes(*list);
+    if (const auto* text = std::get_if<std::string>(&attribute.value)) bytes += HeapBytes(*text);
+  }
+  return bytes;
+}
+
 Value Call::Wrap(TermId term, std::optional<DType> dtype) const {
   return trace().Wrap(term, dtype.value_or(operands_[0].dtype()));
 }
@@ -54,6 +63,7 @@ bool Call::CheckShape(const Shape& shape) const {
 Shape Call::BroadcastShape() const {
   Shape shape;
   for (Value operand : operands_) {
+    graph().meter().Work().IgnoreError();
     absl::StatusOr<Shape> wider = BroadcastShapes(shape, operand.shape());
     if (!wider.ok()) FailWith(wider.status());
     shape = std::move(wider).value_or(Shape());

@@ -17,7 +17,6 @@ namespace fanfold::kernels {
 // rely on the result.
 class Call {
  public:
-  Call() = default;
   Call(const Op& op, Values operands, std::vector<Attribute> attributes)
       : op_(&op), operands_(std::move(operands)), attributes_(std::move(attributes)) {}
 
@@ -80,10 +79,13 @@ class Call {
   Value FailWith(absl::Status status) const;
   bool failed() const;
 
+  // The heap that its operands and attributes take.
+  int64_t OwnedBytes() const;
+
   Value second_result;  // Set by the formula of an op with two.
 
  private:
-  const Op* op_ = nullptr;
+  const Op* op_;
   Values operands_;
   std::vector<Attribute> attributes_;
 };

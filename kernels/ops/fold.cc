@@ -87,6 +87,9 @@ std::optional<Shape> FoldIntegers(const Graph& graph, const Term& term) {
     if (graph[operand].op != Primitive::kConstant || IsFloat(graph[operand].dtype))
       return std::nullopt;
   }
+  // A reduction reads each element of its operand, and anything else each of its own.
+  const Term& widest = IsReduction(term.op) ? graph[term.operands[0]] : term;
+  graph.meter().Work(widest.size() * (1 + std::ssize(widest.shape) / 16)).IgnoreError();
   Shape values;
   for (int64_t i = 0; i < term.size(); ++i) {
     const std::optional<int64_t> value = FoldElement(graph, term, i);

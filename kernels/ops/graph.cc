@@ -20,6 +20,7 @@ auto Identity(const Term& term) {
 TermId Graph::Add(Term term) {
   if (term.size() == 0 && term.op != Primitive::kBroadcast)
     return Filled(0, term.dtype, term.shape);
+  meter_.Work(1 + std::ssize(term.shape) / 4).IgnoreError();
   if (std::optional<Shape> values = FoldIntegers(*this, term)) {
     term = {Primitive::kConstant, term.dtype, term.shape, {}, *std::move(values)};
   }
@@ -31,6 +32,14 @@ TermId Graph::Add(Term term) {
     if (!added && Identity(terms_[twin->second]) == Identity(term)) return twin->second;
   }
   term.origin = origin_;
+  return Append(std::move(term));
+}
+
+TermId Graph::Append(Term term) {
+  meter_
+      .Hold(kDequeEntryBytes<Term> + kHashEntryBytes<decltype(by_hash_)::value_type> +
+            HeapBytes(term.shape) + HeapBytes(term.operands) + HeapBytes(term.data))
+      .IgnoreError();
   terms_.push_back(std::move(term));
   return size() - 1;
 }
@@ -55,6 +64,7 @@ TermId Graph::Input(int index, DType dtype, const Shape& shape) {
 TermId Graph::AddArgument(Argument argument, const Shape& shape) {
   if (ElementCount(shape) == 0) return Filled(0, argument.dtype, shape);
   argument.origin = origin_;
+  meter_.Hold(kVectorEntryBytes<Argument> + HeapBytes(argument)).IgnoreError();
   arguments_.push_back(std::move(argument));
   return Input(-static_cast<int>(arguments_.size()), arguments_.back().dtype, shape);
 }
@@ -106,16 +116,14 @@ TermId Graph::Copy(TermId x) {
   return Add({Primitive::kCast, terms_[x].dtype, terms_[x].shape, {x}});
 }
 
-TermId Graph::Unshared(TermId x) {
-  terms_.push_back(terms_[x]);
-  return size() - 1;
-}
+TermId Graph::Unshared(TermId x) { return Append(terms_[x]); }
 
 TermId Graph::AddN(std::span<const TermId> addends) {
   const DType dtype = terms_[addends[0]].dtype;
   Shape shape;
   TermIds level;
   for (TermId addend : addends) {
+    meter_.Work().IgnoreError();
     shape = *BroadcastShapes(shape, terms_[addend].shape);
     const Term& source = terms_[SkipViews(addend)];
     const bool zero = source.op == Primitive::kConstant &&
@@ -125,13 +133,14 @@ TermId Graph::AddN(std::span<const TermId> addends) {
   if (level.empty() || ElementCount(shape) == 0) return Filled(0, dtype, shape);
   if (!IsFloat(dtype)) {
     TermId sum = level[0];
-    for (size_t i = 1; i < level.size(); ++i)
+    for (size_t i = 1; i < level.size() && meter_.status().ok(); ++i)
       sum = Elementwise(Primitive::kAdd, dtype, {sum, level[i]});
     return Broadcast(sum, shape);
   }
   while (level.size() > kMaxAddends) {
     TermIds sums;
     for (size_t i = 0; i < level.size(); i += kMaxAddends) {
+      if (!meter_.status().ok()) return Filled(0, dtype, shape);
       const TermIds group(level.begin() + i,
                           level.begin() + std::min(i + kMaxAddends, level.size()));
       sums.push_back(Elementwise(Primitive::kAddN, DType::kFloat64, group));

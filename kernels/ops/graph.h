@@ -10,6 +10,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/inlined_vector.h"
+#include "kernels/core/compile_meter.h"
 #include "kernels/core/plan.h"
 
 namespace fanfold::kernels {
@@ -41,7 +42,10 @@ class Graph {
   static constexpr int kMostStackedViews = 8;
 
   // With `simplify`, equal terms are shared and zeros are dropped from sums.
-  explicit Graph(bool simplify) : simplify_(simplify) {}
+  // After the meter has refused, terms keep their dtypes and shapes but may have any values.
+  Graph(bool simplify, CompileMeter& meter) : simplify_(simplify), meter_(meter) {}
+
+  CompileMeter& meter() const { return meter_; }
 
   // The reference stays valid as the graph grows.
   const Term& operator[](TermId id) const { return terms_[id]; }
@@ -88,11 +92,13 @@ class Graph {
 
  private:
   TermId Add(Term term);
+  TermId Append(Term term);
   TermId Filled(double value, DType dtype, const Shape& shape);
   TermId SkipViews(TermId x) const;
   int CountViews(TermId x) const;
 
   const bool simplify_;
+  CompileMeter& meter_;
   int origin_ = -1;
   std::deque<Term> terms_;
   std::vector<Argument> arguments_;

@@ -40,8 +40,9 @@ bool IsPlainZero(const Tensor& tensor) {
          std::ranges::all_of(tensor.bytes(), [](std::byte b) { return b == std::byte{0}; });
 }
 
-Trace::Trace(std::span<const Input> inputs, bool simplify) : inputs_(inputs), graph_(simplify) {
-  Wrap(graph_.Scalar(0, DType::kFloat32), DType::kFloat32);  // What Fail returns.
+Trace::Trace(std::span<const Input> inputs, Graph& graph)
+    : inputs_(inputs), graph_(graph), heap_(graph.meter()) {
+  entries_.push_back({graph_.Scalar(0, DType::kFloat32)});  // What Fail returns.
 }
 
 Value Trace::Fail(absl::Status status) {
@@ -49,12 +50,13 @@ Value Trace::Fail(absl::Status status) {
   return {this, 0};
 }
 
-Value Trace::Record(Entry entry) {
+Value Trace::Record(const Entry& entry) {
   if (size() >= kMaxEntries || graph_.size() >= kMaxEntries) {
     return Fail(absl::ResourceExhaustedError(base::Cat(
         "the program and its gradients expand past the limit of ", kMaxEntries, " values")));
   }
-  entries_.push_back(std::move(entry));
+  status_.Update(heap_.Hold(kDequeEntryBytes<Entry>));
+  entries_.push_back(entry);
   return {this, size() - 1};
 }
 
@@ -76,7 +78,7 @@ Value Trace::AddInput(int index, bool fold) {
     const TermId stored = graph_.Input(index, dtype == DType::kBool ? DType::kUInt8 : dtype, shape);
     term = graph_.Cast(stored, ComputeDType(dtype));
   }
-  return Record({.term = term, .dtype = dtype, .input = index, .plain = plain});
+  return Record({.term = term, .dtype = dtype, .plain = plain, .input = index});
 }
 
 Values Trace::Uses(Value value) const {
@@ -98,6 +100,7 @@ Value Trace::Typed(Value value, std::optional<DType> wanted) {
   // The argument stays, to check that the constant fits.
   if (entry.term != 0 && IsInteger(dtype)) term = graph_.Cast(entry.term, dtype);
   const Value typed = Wrap(graph_.Cast(term, ComputeDType(dtype)), dtype);
+  status_.Update(heap_.Hold(kHashEntryBytes<decltype(uses_)::value_type>));
   uses_[entry.input].push_back(typed);
   return typed;
 }
@@ -106,6 +109,7 @@ Value Trace::Typed(Value value, std::optional<DType> wanted) {
 Value Trace::TypedFill(Value value, DType dtype) {
   const Entry& entry = entries_[value.id()];
   if (!entry.plain) return value;
+  status_.Update(heap_.Hold(kVectorEntryBytes<int>));
   zero_tested_.push_back(entry.input);
   const Value typed = Typed(value, dtype);
   if (!IsPlainZero(inputs_[entry.input].tensor)) return typed;
@@ -132,7 +136,8 @@ void Trace::TypeOperands(const Op& op, Values& operands, const std::vector<Attri
     }
   }
   const DType data = given.value_or(op.domain == Domain::kBools ? DType::kBool : suggested);
-  for (size_t i = 0; i < operands.size(); ++i) {
+  for (size_t i = 0; i < operands.size() && status_.ok(); ++i) {
+    status_.Update(graph_.meter().Work());
     Value& operand = operands[i];
     const auto expect = [&](bool holds, const char* what) {
       if (!holds)
@@ -175,7 +180,10 @@ Values Trace::Apply(const Op& op, Values operands, std::vector<Attribute> attrib
   if (op.derivative == nullptr) {
     result = Alias(result);
   } else {
-    result = Record({.term = result.term(), .dtype = result.dtype(), .call = std::move(call)});
+    status_.Update(heap_.Hold(kDequeEntryBytes<Call> + call.OwnedBytes()));
+    result = Record({.term = result.term(),
+                     .dtype = result.dtype(),
+                     .call = &calls_.emplace_back(std::move(call))});
   }
   if (activation == "relu" || activation == "relu6" || activation == "relu_n1_to_1" ||
       activation == "tanh") {
@@ -206,6 +214,8 @@ Value Trace::AddUpdate(Value target, std::string_view operand, Value value) {
   }
   const TermId stored =
       graph_.Broadcast(graph_.Narrow(value.term(), target.dtype()), target.shape());
+  status_.Update(
+      heap_.Hold(kVectorEntryBytes<Update> + kHashEntryBytes<std::string> + HeapBytes(name)));
   updates_.push_back({index, stored});
   return Wrap(graph_.Cast(stored, ComputeDType(target.dtype())), target.dtype());
 }

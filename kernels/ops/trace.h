@@ -21,10 +21,10 @@ class Trace {
   struct Entry {
     TermId term = 0;
     DType dtype = DType::kFloat32;
-    Call call;           // If its op is set, that op's derivative leads on from here.
-    Value same_as;       // Otherwise the gradient passes unchanged to this, if it is set.
-    int input = -1;      // The request's input that this is.
-    bool plain = false;  // An input with no dtype yet; its term is 0 unless it is folded.
+    bool plain = false;          // An input with no dtype yet; its term is 0 unless it is folded.
+    int input = -1;              // The request's input that this is.
+    const Call* call = nullptr;  // If it is set, its op's derivative leads on from here.
+    Value same_as;               // Otherwise the gradient passes unchanged to this, if it is set.
   };
 
   struct Update {
@@ -35,7 +35,8 @@ class Trace {
   // Bounds the time and memory of compiling, which nested gradients would grow exponentially.
   static constexpr int kMaxEntries = 1 << 21;
 
-  Trace(std::span<const Input> inputs, bool simplify);
+  // Writes to `graph`, which must outlive it. A refusal of the graph's meter is a failure.
+  Trace(std::span<const Input> inputs, Graph& graph);
 
   Graph& graph() { return graph_; }
   const Graph& graph() const { return graph_; }
@@ -67,13 +68,15 @@ class Trace {
   Value Fail(absl::Status status);
 
  private:
-  Value Record(Entry entry);
+  Value Record(const Entry& entry);
   Value TypedFill(Value value, DType dtype);
   void TypeOperands(const Op& op, Values& operands, const std::vector<Attribute>& attributes);
 
   const std::span<const Input> inputs_;
-  Graph graph_;
+  Graph& graph_;
+  ScopedHeap heap_;
   std::deque<Entry> entries_;
+  std::deque<Call> calls_;
   absl::Status status_;
   absl::flat_hash_map<int, Values> uses_;  // Of each plain input.
   absl::flat_hash_set<std::string> updated_names_;

@@ -109,17 +109,21 @@ absl::StatusOr<std::vector<Outgoing>> Placement::PlaceOutputs(
     }
     if (!output.shared) output.shared = space_.Take(slot.bytes());
   }
+  // What becomes resident must be the server's own, and so must a constant, which may be an index.
+  std::vector<bool> private_slots;
+  if (std::ranges::any_of(outputs,
+                          [](const Outgoing& output) { return output.shared.has_value(); })) {
+    private_slots.resize(plan.slots.size());
+    for (const kernels::Result& update : plan.updates) private_slots[update.slot] = true;
+    for (const kernels::Argument& argument : plan.arguments) private_slots[argument.slot] = true;
+  }
   for (size_t i = 0; i < outputs.size(); ++i) {
     const int slot = plan.outputs[i].slot;
     const std::optional<Outgoing::Shared>& shared = outputs[i].shared;
-    // What becomes resident must be the server's own, and so must a constant, which may be an
-    // index.
-    if (!shared || invocation.placed(slot) ||
-        std::ranges::count(plan.updates, slot, &kernels::Result::slot) > 0 ||
-        std::ranges::count(plan.arguments, slot, &kernels::Argument::slot) > 0)
-      continue;
-    if (IsSafeTarget({shared->memory.get(), static_cast<size_t>(plan.slots[slot].bytes())},
-                     plan.slots[slot], inputs))
+    if (!shared || invocation.placed(slot) || private_slots[slot]) continue;
+    const std::span<const std::byte> target(shared->memory.get(), plan.slots[slot].bytes());
+    // Decode has checked that no input lies in the output space.
+    if (Overlap(target, space_.bytes()) || IsSafeTarget(target, plan.slots[slot], inputs))
       invocation.Place(slot, shared->memory);
   }
   // A client may refill its region once it has the reply, which comes before the reply's chunks.

@@ -35,8 +35,7 @@ class Placement {
 };
 
 // Lets updates replace their resident tensors in place, where the plan allows it and nothing but
-// the store and this input holds the memory. Returns whether any does; the run must then not be cut
-// short.
+// the store and this input holds the memory. Returns whether any does.
 bool PlaceUpdates(std::span<const kernels::Input> inputs, kernels::Invocation& invocation);
 
 // Gives the other updates the device's own memory, where their tensors belong there.

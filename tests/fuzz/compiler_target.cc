@@ -141,11 +141,11 @@ bool RunCompiler(std::string_view text) {
             "a refused program is invalid, or over a limit", plan.status());
     return false;
   }
-  const auto fused = device->Prepare(*std::move(plan));
+  const auto fused = *device->Prepare(*std::move(plan));
   Require(kernels::Explain(*fused, program, *inputs).peak_bytes >= 0, "sizes do not overflow");
   plan = kernels::Compile(program, *inputs, {.optimize = false});
   Require(plan.ok(), "what compiles with the passes does without them", plan.status());
-  const auto plain = device->Prepare(*std::move(plan));
+  const auto plain = *device->Prepare(*std::move(plan));
   if (std::max(fused->cost, plain->cost) > kMostRunCost ||
       std::ranges::any_of(*inputs, [](const auto& input) { return !input.tensor.data; }))
     return true;

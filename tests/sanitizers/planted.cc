@@ -23,7 +23,7 @@ void Race(BufferPool& pool) {
   };
   absl::Mutex ours, theirs;
   absl::Notification done;
-  device->Submit({device->Prepare({}), {}, [&] {
+  device->Submit({*device->Prepare({}), {}, [&] {
                     write(theirs);
                     written.store(true, std::memory_order_relaxed);
                     done.Notify();

@@ -23,11 +23,27 @@ absl::Status LoweredPlan::StatusOf(uint32_t fault) const {
   return absl::InternalError(base::Cat("a kernel reported the unknown fault ", fault));
 }
 
-LoweredPlan Lower(const Plan& plan, const LowerOptions& options) {
+absl::StatusOr<LoweredPlan> Lower(const Plan& plan, const LowerOptions& options,
+                                  CompileMeter& meter) {
   Lowering lowering{plan, options};
+  const auto& [steps, scratch_bytes, faults] = lowering.lowered;
   for (const Kernel& kernel : plan.kernels) {
+    // Printing one kernel can take a few hundred microseconds.
+    FANFOLD_RETURN_IF_ERROR(meter.Poll());
+    const size_t first_step = steps.size(), first_fault = faults.size();
     lowering.scratch_bounds.resize(1);
     std::visit([&](const auto& work) { AppendLaunches(work, lowering); }, kernel.work);
+    int64_t bytes = 0;
+    for (const absl::Status& fault : std::span(faults).subspan(first_fault))
+      bytes += BlockBytes(128 + fault.message().size());
+    for (const auto& step : std::span(steps).subspan(first_step)) {
+      const auto* launch = std::get_if<KernelLaunch>(&step);
+      bytes += kVectorEntryBytes<decltype(step)> +
+               (launch == nullptr ? HeapBytes(std::get<MatmulKernel>(step))
+                                  : HeapBytes(launch->source) + HeapBytes(launch->words) +
+                                        HeapBytes(launch->relocations));
+    }
+    FANFOLD_RETURN_IF_ERROR(meter.Hold(bytes));
   }
   return std::move(lowering.lowered);
 }

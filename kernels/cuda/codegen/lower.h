@@ -11,6 +11,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "kernels/core/compile_meter.h"
 #include "kernels/core/plan.h"
 
 namespace fanfold::kernels::cuda {
@@ -68,7 +70,9 @@ struct LowerOptions {
   int64_t fewest_packed_elements = 1 << 13;
 };
 
-LoweredPlan Lower(const Plan& plan, const LowerOptions& options = {});
+// The meter goes on counting the result.
+absl::StatusOr<LoweredPlan> Lower(const Plan& plan, const LowerOptions& options,
+                                  CompileMeter& meter);
 
 }  // namespace fanfold::kernels::cuda
 

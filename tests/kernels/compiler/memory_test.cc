@@ -141,7 +141,8 @@ TEST(Memory, AnOutputIsAnInputsMemoryOnlyIfNothingIsPlacedOrUpdated) {
     if (updated) r.Op("assign", {r.Resident(Full(kF32, {3, 5}, 0)), x});
     r.Output({x, r.Op("sum", {x})});
     BufferPool pool(1 << 20);
-    Invocation invocation(MakeInlineCpuDevice()->Prepare(OrThrow(Compile(r.program, r.inputs))));
+    Invocation invocation(
+        OrThrow(MakeInlineCpuDevice()->Prepare(OrThrow(Compile(r.program, r.inputs)))));
     const Plan& plan = invocation.plan();
     invocation.ShareInputs();
     if (placed) invocation.Place(plan.outputs[1].slot, OrThrow(pool.Allocate(4)));

@@ -18,9 +18,11 @@ class HostDevice final : public Device {
 
   Description Describe() const override { return {"host"}; }
 
-  std::shared_ptr<const Executable> Prepare(Plan plan) const override {
+  absl::StatusOr<std::shared_ptr<const Executable>> Prepare(
+      Plan plan, const CompilePoll& poll) const override {
     auto executable = std::make_shared<HostExecutable>();
-    executable->lowered = cuda::Lower(plan, options_);
+    CompileMeter meter(poll);
+    FANFOLD_ASSIGN_OR_RETURN(executable->lowered, cuda::Lower(plan, options_, meter));
     executable->scratch_bytes = executable->lowered.scratch_bytes;
     executable->plan = std::move(plan);
     return executable;

@@ -11,10 +11,16 @@
 
 namespace fanfold::kernels::test {
 
+inline cuda::LoweredPlan Lowered(const Request& request, const cuda::LowerOptions& options = {},
+                                 const CompilePoll& poll = {}) {
+  CompileMeter meter(poll);
+  return OrThrow(cuda::Lower(OrThrow(Compile(request.program, request.inputs)), options, meter));
+}
+
 inline std::vector<cuda::KernelLaunch> LaunchesOf(const Request& request,
                                                   const cuda::LowerOptions& options = {}) {
   std::vector<cuda::KernelLaunch> launches;
-  for (auto& step : cuda::Lower(OrThrow(Compile(request.program, request.inputs)), options).steps)
+  for (auto& step : Lowered(request, options).steps)
     launches.push_back(std::get<cuda::KernelLaunch>(std::move(step)));
   return launches;
 }

@@ -53,8 +53,7 @@ TEST(Lowering, FillsACardWhateverTheAxesWithLittleScratch) {
     const Request r = DeclaredSum(shape, kept);
     EXPECT_GE(LaunchesOf(r)[0].blocks, 1'056);
     EXPECT_LE(LaunchesOf(r).size(), 3);
-    EXPECT_LE(cuda::Lower(OrThrow(Compile(r.program, r.inputs))).scratch_bytes,
-              4 * ElementCount(shape) / 50);
+    EXPECT_LE(Lowered(r).scratch_bytes, 4 * ElementCount(shape) / 50);
   }
 }
 
@@ -72,7 +71,7 @@ TEST(Lowering, LeavesTheProductsThatALibraryTakes) {
       .leave_matmul = [](const MatmulKernel& kernel) { return IsFloat(kernel.a.dtype); }};
   for (DType dtype : {kF32, kI64}) {
     const Request r = DeclaredOp("matmul", {{4, 5}, {5, 6}}, {}, dtype);
-    const auto steps = cuda::Lower(OrThrow(Compile(r.program, r.inputs)), floats).steps;
+    const auto steps = Lowered(r, floats).steps;
     ASSERT_EQ(steps.size(), 1);
     EXPECT_EQ(std::holds_alternative<MatmulKernel>(steps[0]), dtype == kF32);
   }

@@ -57,7 +57,7 @@ class Cuda : public testing::Test {
   Job& Add(Request request, bool same_plan = false) {
     const auto executable =
         same_plan ? jobs_.back().invocation.executable()
-                  : device_->Prepare(OrThrow(Compile(request.program, request.inputs)));
+                  : OrThrow(device_->Prepare(OrThrow(Compile(request.program, request.inputs))));
     Job& job = jobs_.emplace_back(Job{std::move(request), Invocation(executable)});
     std::vector<Input>& inputs = job.request.inputs;
     for (Input& input : inputs) {

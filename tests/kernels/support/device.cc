@@ -56,8 +56,9 @@ class BorrowedDevice final : public Device {
   }
 
   Description Describe() const override { return device_.Describe(); }
-  std::shared_ptr<const Executable> Prepare(Plan plan) const override {
-    return device_.Prepare(std::move(plan));
+  absl::StatusOr<std::shared_ptr<const Executable>> Prepare(
+      Plan plan, const CompilePoll& poll) const override {
+    return device_.Prepare(std::move(plan), poll);
   }
   void Submit(Batch batch) override { device_.Submit(Counted(std::move(batch))); }
   void Join(Batch batch) override { device_.Join(Counted(std::move(batch))); }

@@ -157,7 +157,7 @@ absl::StatusOr<Outcome> TryRun(const Request& request, const RunOptions& options
   absl::Notification done;
   const std::shared_ptr<Device> device =
       options.device ? options.device : MakeTestDevice(options.threads);
-  Batch batch{device->Prepare(std::move(plan)), {}, [&] { done.Notify(); }};
+  Batch batch{OrThrow(device->Prepare(std::move(plan))), {}, [&] { done.Notify(); }};
   std::deque<WatchedRun> runs;
   for (int i = 1; i <= options.batch; ++i) {
     WatchedRun& run = runs.emplace_back(request, batch.executable, options);
