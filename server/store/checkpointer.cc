@@ -15,6 +15,7 @@ namespace {
 
 constexpr const char* kCheckpointName = "checkpoint.safetensors";
 constexpr const char* kPartialName = "checkpoint.partial";
+constexpr const char* kLockName = "lock";
 
 }  // namespace
 
@@ -24,14 +25,21 @@ absl::StatusOr<std::unique_ptr<Checkpointer>> Checkpointer::Open(
   std::error_code error;
   std::filesystem::create_directories(directory, error);
   if (error) return absl::ErrnoToStatus(error.value(), "cannot make " + directory.string());
-  base::Fd lock(open(directory.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (!lock.valid() || access(directory.c_str(), W_OK) != 0)
+  base::Fd folder(open(directory.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (!folder.valid() || access(directory.c_str(), W_OK) != 0)
     return absl::ErrnoToStatus(errno, "cannot write to " + directory.string());
-  if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0) {
-    return absl::ErrnoToStatus(errno, directory.string() + " is in use by another server");
+  const std::filesystem::path lock_path = directory / kLockName;
+  base::Fd lock(open(lock_path.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600));
+  if (!lock.valid()) return absl::ErrnoToStatus(errno, "cannot open " + lock_path.string());
+  // NFS shows other hosts only the lock on a regular file. Servers of the first release lock only
+  // the directory.
+  if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0 || flock(folder.get(), LOCK_EX | LOCK_NB) != 0) {
+    return absl::ErrnoToStatus(errno, errno == EWOULDBLOCK
+                                          ? directory.string() + " is in use by another server"
+                                          : "cannot lock " + lock_path.string());
   }
   std::unique_ptr<Checkpointer> checkpointer(
-      new Checkpointer(directory, std::move(lock), store, residence, metrics));
+      new Checkpointer(directory, std::move(folder), std::move(lock), store, residence, metrics));
 
   const std::filesystem::path path = directory / kCheckpointName;
   if (std::filesystem::symlink_status(path, error).type() !=
@@ -50,9 +58,10 @@ absl::StatusOr<std::unique_ptr<Checkpointer>> Checkpointer::Open(
   return checkpointer;
 }
 
-Checkpointer::Checkpointer(std::filesystem::path directory, base::Fd lock, Store& store,
-                           const Residence& residence, Metrics& metrics)
+Checkpointer::Checkpointer(std::filesystem::path directory, base::Fd folder, base::Fd lock,
+                           Store& store, const Residence& residence, Metrics& metrics)
     : directory_(std::move(directory)),
+      folder_(std::move(folder)),
       lock_(std::move(lock)),
       store_(store),
       residence_(residence),
@@ -97,20 +106,14 @@ Checkpointer::Result Checkpointer::Write() {
     return *saved_;
 
   const Clock::time_point start = Clock::now();
-  Store::Transaction transaction;
-  store_.ClaimAndWait(transaction, std::nullopt, false);
-  Snapshot snapshot;
-  for (auto& [key, claim] : transaction.claims) {
-    if (claim.resident.version == 0) continue;
-    ++totals.tensors;
-    totals.bytes += claim.resident.tensor.byte_count();
-    snapshot.emplace(key, std::move(claim.resident));
-  }
+  const Snapshot snapshot = store_.TakeSnapshot();
+  totals.tensors = std::ssize(snapshot);
+  for (const auto& [key, resident] : snapshot) totals.bytes += resident.tensor.byte_count();
 
   const std::filesystem::path partial = directory_ / kPartialName;
   absl::Status status = WriteCheckpoint(partial, snapshot, residence_);
   if (status.ok() && (rename(partial.c_str(), (directory_ / kCheckpointName).c_str()) != 0 ||
-                      fsync(lock_.get()) != 0)) {
+                      fsync(folder_.get()) != 0)) {
     status = absl::ErrnoToStatus(errno, "cannot rename " + partial.string());
   }
   metrics_.CountCheckpoint(status.ok());

@@ -41,14 +41,14 @@ class Checkpointer {
   Result Save();
 
  private:
-  Checkpointer(std::filesystem::path directory, base::Fd lock, Store& store,
+  Checkpointer(std::filesystem::path directory, base::Fd folder, base::Fd lock, Store& store,
                const Residence& residence, Metrics& metrics);
   bool HasNews() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return stopping_ || !waiting_.empty(); }
   void Serve(absl::Duration interval);
   Result Write();
 
   const std::filesystem::path directory_;
-  const base::Fd lock_;  // The directory itself.
+  const base::Fd folder_, lock_;  // The directory itself, and its lock file.
   Store& store_;
   const Residence& residence_;
   Metrics& metrics_;

@@ -55,20 +55,51 @@ void Store::Begin(Transaction& transaction) {
   Join(transaction);
 }
 
-void Store::ClaimAndWait(Transaction& transaction, const std::optional<Key>& prefix, bool writes) {
+void Store::ClaimAndWait(Transaction& transaction, const Key& prefix, bool writes) {
   const auto granted = std::make_shared<absl::Notification>();
   transaction.on_granted = [granted] { granted->Notify(); };
   {
     absl::MutexLock lock(&mutex_);
-    for (auto it = entries_.lower_bound(prefix.value_or(Key())); it != entries_.end(); ++it) {
+    for (auto it = entries_.lower_bound(prefix); it != entries_.end(); ++it) {
       const Key& key = it->first;
-      if (prefix && (key.name_space != prefix->name_space || !key.name.starts_with(prefix->name)))
-        break;
+      if (key.name_space != prefix.name_space || !key.name.starts_with(prefix.name)) break;
       transaction.Add(key).writes |= writes;
     }
     Join(transaction);
   }
   granted->WaitForNotification();
+}
+
+void Store::SetOverwrites(Transaction& transaction, bool overwrites) {
+  absl::MutexLock lock(&mutex_);
+  transaction.overwrites = overwrites;
+  if (!overwrites) CompleteSnapshot(transaction);
+}
+
+std::map<Key, Resident> Store::TakeSnapshot() {
+  absl::MutexLock lock(&mutex_);
+  for (const auto& [key, entry] : entries_) {
+    // A granted transaction is first in the lines of the names that it writes, and in no others.
+    Transaction* writer = entry.line.empty() ? nullptr : entry.line.front();
+    if (writer != nullptr && writer->overwrites) {
+      if (!std::exchange(writer->snapshot_waits, true)) ++snapshot_awaits_;
+    } else if (entry.resident.version != 0) {
+      snapshot_.emplace_hint(snapshot_.end(), key, entry.resident);
+    }
+  }
+  mutex_.Await(absl::Condition(this, &Store::IsSnapshotComplete));
+  return std::exchange(snapshot_, {});
+}
+
+// Gives a snapshot that waits for this transaction the names that it writes, as they are now.
+void Store::CompleteSnapshot(Transaction& transaction) {
+  if (!std::exchange(transaction.snapshot_waits, false)) return;
+  --snapshot_awaits_;
+  for (const auto& [key, claim] : transaction.claims) {
+    const auto entry = entries_.find(key);
+    if (claim.writes && entry != entries_.end() && entry->second.resident.version != 0)
+      snapshot_.emplace(key, entry->second.resident);
+  }
 }
 
 void Store::Leave(Transaction& transaction, const Key& key) {
@@ -131,6 +162,7 @@ absl::Status Store::Commit(Transaction& transaction) {
     claim.resident.tensor.data.reset();
     Leave(transaction, key);
   }
+  CompleteSnapshot(transaction);
   Grant();
   return status;
 }

@@ -30,9 +30,10 @@ struct Resident {
   uint64_t version = 0;  // 0 if there is no such tensor.
 };
 
-// Thread-safe, and only ClaimAndWait blocks. Each name has a line, which transactions join in one
-// global order, so they cannot deadlock. One at the head of all its lines gets its snapshot, leaves
-// the lines of the names it only reads, and leaves the others when it ends.
+// Thread-safe, and only ClaimAndWait and TakeSnapshot block. Each name has a line, which
+// transactions join in one global order, so they cannot deadlock. One at the head of all its lines
+// gets its snapshot, leaves the lines of the names it only reads, and leaves the others when it
+// ends.
 class Store {
  public:
   struct Claim {
@@ -54,7 +55,10 @@ class Store {
     // Called once the snapshot is taken, on any thread, with no lock held. It must not block.
     std::function<void()> on_granted;
 
-    size_t lines_ahead = 0;  // The store's.
+    // The store's.
+    size_t lines_ahead = 0;
+    bool overwrites = false;
+    bool snapshot_waits = false;
   };
 
   struct Totals {
@@ -70,9 +74,18 @@ class Store {
   // The transaction must last until Withdraw succeeds, or until Commit or Abort.
   void Begin(Transaction& transaction);
 
-  // Begins with a further claim on every name that starts as `prefix` does, or on all names if
-  // there is none, and waits for the snapshot.
-  void ClaimAndWait(Transaction& transaction, const std::optional<Key>& prefix, bool writes);
+  // Begins with a further claim on every name that starts as `prefix` does, and waits to be
+  // granted.
+  void ClaimAndWait(Transaction& transaction, const Key& prefix, bool writes);
+
+  // A granted transaction calls this before it looks for tensors that it alone holds, to write over
+  // them in place. `overwrites` is false if it then found none.
+  void SetOverwrites(Transaction& transaction, bool overwrites);
+
+  // Every tensor, with all that was committed before the call and no part of any later commit. It
+  // joins no line, so no transaction waits for it. It waits only for those that are overwriting,
+  // whose old values are gone, and includes their commits. For one thread at a time.
+  std::map<Key, Resident> TakeSnapshot();
 
   // Takes a transaction out of line unless it was granted already, and says whether it did.
   bool Withdraw(Transaction& transaction);
@@ -98,6 +111,10 @@ class Store {
   void Set(Entry& entry, Resident resident) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Join(Transaction& transaction) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Leave(Transaction& transaction, const Key& key) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void CompleteSnapshot(Transaction& transaction) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool IsSnapshotComplete() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return snapshot_awaits_ == 0;
+  }
   void Grant() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   kernels::BufferPool& pool_;
@@ -107,6 +124,10 @@ class Store {
   bool granting_ ABSL_GUARDED_BY(mutex_) = false;
   uint64_t last_version_ ABSL_GUARDED_BY(mutex_);
   Totals totals_ ABSL_GUARDED_BY(mutex_);
+
+  // What TakeSnapshot has so far, and how many transactions it waits for.
+  std::map<Key, Resident> snapshot_ ABSL_GUARDED_BY(mutex_);
+  int snapshot_awaits_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace fanfold::server

@@ -1,7 +1,9 @@
 """Checkpoints: their format, and what they survive."""
 
 import concurrent.futures
+import fcntl
 import json
+import os
 import random
 import time
 
@@ -161,6 +163,26 @@ def test_two_servers_cannot_share_a_directory(start, connect, tmp_path):
     assert caught.value.returncode > 0 and str(tmp_path) in caught.value.log
     client.put("w", 1)
     assert client.checkpoint().tensors == 1
+
+
+def test_the_lock_is_on_a_regular_file_which_nfs_shares_between_hosts(start, tmp_path):
+    with open(tmp_path / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with pytest.raises(StartError, match="in use by another server"):
+            start()
+    server = start()
+    with open(tmp_path / "lock") as lock, pytest.raises(BlockingIOError):
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    server.kill()
+    start()
+
+
+def test_a_server_of_the_first_release_which_locks_the_directory_is_noticed(start, tmp_path):
+    directory = os.open(tmp_path, os.O_RDONLY)
+    fcntl.flock(directory, fcntl.LOCK_EX)
+    with pytest.raises(StartError, match="in use by another server"):
+        start()
+    os.close(directory)
 
 
 def test_sigkill_never_loses_an_acknowledged_checkpoint(start, connect, request):

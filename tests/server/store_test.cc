@@ -3,7 +3,9 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <future>
 #include <list>
+#include <thread>
 
 namespace fanfold::server {
 namespace {
@@ -75,6 +77,36 @@ TEST_F(StoreTest, AReaderSeesAllOfAnEarlierWriteAndHoldsUpNoLaterOne) {
     EXPECT_NE(VersionOf(reader, name), 0);
     EXPECT_EQ(VersionOf(reader, name), VersionOf(writer, name));
   }
+}
+
+TEST_F(StoreTest, ASnapshotPassesAWriterThatIsNotOverwriting) {
+  Write(Begin("A"));
+  Store::Transaction& writer = Begin("AB");
+  const std::map<Key, Resident> snapshot = store_.TakeSnapshot();
+  EXPECT_THAT(snapshot, testing::ElementsAre(testing::Key(Key{"", "a"})));
+  EXPECT_EQ(snapshot.at({"", "a"}).version, VersionOf(writer, "a"));
+}
+
+TEST_F(StoreTest, ASnapshotIncludesAllOfAnOverwriteAndHoldsUpNoWriter) {
+  Write(Begin("AC"));
+  const kernels::Buffer old_c = Begin("c").claims.begin()->second.resident.tensor.data;
+  const int64_t holders = old_c.use_count();
+  Store::Transaction& overwriter = Begin("AB");
+  store_.SetOverwrites(overwriter, true);
+  auto taken = std::async(std::launch::async, [&] { return store_.TakeSnapshot(); });
+  while (old_c.use_count() == holders) std::this_thread::yield();
+
+  Write(Begin("CD"));
+  EXPECT_EQ(granted_.back(), "CD");
+  Store::Transaction& next = Begin("A");
+  Write(overwriter);
+  Write(next);
+
+  const std::map<Key, Resident> snapshot = taken.get();
+  ASSERT_EQ(snapshot.size(), 3);
+  for (const char* name : {"a", "b"})
+    EXPECT_EQ(snapshot.at({"", name}).version, VersionOf(overwriter, name));
+  EXPECT_EQ(snapshot.at({"", "c"}).tensor.data, old_c);
 }
 
 TEST_F(StoreTest, WithdrawingFreesThoseBehind) {
