@@ -3,14 +3,34 @@
 #ifndef FANFOLD_SERVER_RPC_ADDRESS_H_
 #define FANFOLD_SERVER_RPC_ADDRESS_H_
 
-#include <sys/un.h>
+#include <netinet/in.h>
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 
 namespace fanfold::server {
+
+// An address and port of either family. Socket calls take a pointer to it.
+union IpAddress {
+  static IpAddress Wildcard(sa_family_t family) { return {.v6 = {.sin6_family = family}}; }
+
+  // Both structures begin with the family and the port.
+  int family() const { return v6.sin6_family; }
+  int port() const { return ntohs(v6.sin6_port); }
+  void set_port(int port) { v6.sin6_port = htons(port); }
+
+  bool is_wildcard() const;
+  bool is_loopback() const;
+
+  sockaddr_in6 v6;
+  sockaddr_in v4;
+};
+
+// The distinct addresses of HOST:PORT; at least one.
+absl::StatusOr<std::vector<IpAddress>> Resolve(const std::string& address);
 
 // The PATH of "unix:PATH" or "unix:///PATH".
 std::optional<std::string> UnixPathOf(const std::string& address);
@@ -18,15 +38,8 @@ std::optional<std::string> UnixPathOf(const std::string& address);
 // Whether only this host can reach it. Fails if it is neither HOST:PORT nor a usable unix:PATH.
 absl::StatusOr<bool> IsLocalAddress(const std::string& address);
 
-// Fails, with the reason, if the address cannot be bound. gRPC gives none, and would take a Unix
-// socket's path from a live server.
-absl::Status CheckBindable(const std::string& address);
-
 // `address` with the port that it was given for a 0.
 std::string WithPort(const std::string& address, int port);
-
-// Requires a path that IsLocalAddress accepts.
-sockaddr_un UnixSocketAddress(const std::string& path);
 
 }  // namespace fanfold::server
 

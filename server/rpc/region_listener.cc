@@ -1,16 +1,15 @@
 #include "server/rpc/region_listener.h"
 
 #include <poll.h>
+#include <sys/eventfd.h>
 #include <sys/socket.h>
 
 #include <cstring>
-#include <filesystem>
 #include <list>
 #include <set>
 
 #include "base/status.h"
 #include "fanfold/v1/tensor.pb.h"
-#include "server/rpc/address.h"
 
 namespace fanfold::server {
 namespace {
@@ -90,47 +89,47 @@ class RegionOwner {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<RegionListener>> RegionListener::Start(const std::string& path,
+absl::StatusOr<std::unique_ptr<RegionListener>> RegionListener::Start(const std::string& address,
                                                                       Regions& regions) {
-  if (std::error_code ignored; std::filesystem::is_socket(path, ignored)) unlink(path.c_str());
-  const sockaddr_un address = UnixSocketAddress(path);
-  base::Fd listener(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  if (bind(listener.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) != 0 ||
-      listen(listener.get(), SOMAXCONN) != 0) {
-    return absl::ErrnoToStatus(errno, "cannot listen on " + path);
-  }
-  return std::make_unique<RegionListener>(path, std::move(listener), regions);
+  FANFOLD_ASSIGN_OR_RETURN(auto listener, Listener::Open(address, SOCK_SEQPACKET));
+  base::Fd wakeup(eventfd(0, EFD_CLOEXEC));
+  if (!wakeup.valid()) return absl::ErrnoToStatus(errno, "cannot listen on " + address);
+  return std::make_unique<RegionListener>(std::move(listener), std::move(wakeup), regions);
 }
 
-RegionListener::RegionListener(std::string path, base::Fd listener, Regions& regions)
-    : path_(std::move(path)),
-      listener_(std::move(listener)),
+RegionListener::RegionListener(std::unique_ptr<Listener> listener, base::Fd wakeup,
+                               Regions& regions)
+    : listener_(std::move(listener)),
+      wakeup_(std::move(wakeup)),
       regions_(regions),
-      thread_([this] { Serve(); }) {}
+      thread_([this](const std::stop_token& stop) { Serve(stop); }) {
+  listener_->Start([this](base::Fd client) {
+    absl::MutexLock lock(&mutex_);
+    accepted_.push_back(std::move(client));
+    eventfd_write(wakeup_.get(), 1);
+  });
+}
 
 RegionListener::~RegionListener() {
-  unlink(path_.c_str());
-  shutdown(listener_.get(), SHUT_RDWR);  // Wakes the thread with POLLHUP.
+  listener_.reset();
+  thread_.request_stop();
+  eventfd_write(wakeup_.get(), 1);
 }
 
-void RegionListener::Serve() {
+void RegionListener::Serve(const std::stop_token& stop) {
   std::list<RegionOwner> owners;
-  while (true) {
-    std::vector<pollfd> fds = {{listener_.get(), POLLIN}};
+  while (!stop.stop_requested()) {
+    std::vector<pollfd> fds = {{wakeup_.get(), POLLIN}};
     for (const RegionOwner& owner : owners) fds.push_back({owner.fd(), POLLIN});
     if (poll(fds.data(), fds.size(), -1) < 0) continue;
-    if ((fds[0].revents & POLLHUP) != 0) return;
     auto polled = fds.begin();
     owners.remove_if(
         [&](RegionOwner& owner) { return (++polled)->revents != 0 && !owner.AnswerPacket(); });
-    if (fds[0].revents == 0) continue;
-    if (base::Fd client(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-        client.valid()) {
+    if (eventfd_t count = 0; fds[0].revents == 0 || eventfd_read(wakeup_.get(), &count) != 0)
+      continue;
+    absl::MutexLock lock(&mutex_);
+    for (base::Fd& client : std::exchange(accepted_, {}))
       owners.emplace_back(std::move(client), regions_);
-    } else {
-      // Out of descriptors, most likely.
-      std::this_thread::sleep_for(std::chrono::milliseconds(10));
-    }
   }
 }
 

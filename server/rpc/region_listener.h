@@ -6,9 +6,12 @@
 #include <memory>
 #include <string>
 #include <thread>
+#include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
 #include "base/fd.h"
+#include "server/rpc/listener.h"
 #include "server/shm/regions.h"
 
 namespace fanfold::server {
@@ -17,19 +20,21 @@ namespace fanfold::server {
 // regions.
 class RegionListener {
  public:
-  // Replaces a socket that a dead server left at `path`.
-  static absl::StatusOr<std::unique_ptr<RegionListener>> Start(const std::string& path,
+  // `address` is unix:PATH.
+  static absl::StatusOr<std::unique_ptr<RegionListener>> Start(const std::string& address,
                                                                Regions& regions);
 
-  RegionListener(std::string path, base::Fd listener, Regions& regions);
+  RegionListener(std::unique_ptr<Listener> listener, base::Fd wakeup, Regions& regions);
   ~RegionListener();
 
  private:
-  void Serve();
+  void Serve(const std::stop_token& stop);
 
-  const std::string path_;
-  const base::Fd listener_;
+  std::unique_ptr<Listener> listener_;
+  const base::Fd wakeup_;  // An eventfd, for a new client or the end.
   Regions& regions_;
+  absl::Mutex mutex_;
+  std::vector<base::Fd> accepted_ ABSL_GUARDED_BY(mutex_);
   std::jthread thread_;
 };
 

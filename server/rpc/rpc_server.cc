@@ -5,21 +5,29 @@
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
+#include <netinet/tcp.h>
 #include <sys/stat.h>
 
+#include <future>
 #include <list>
 
 #include "base/status.h"
 #include "proto/wire/transport.h"
 #include "server/rpc/address.h"
-#include "server/rpc/health_service.h"
+#include "server/rpc/listener.h"
 #include "server/rpc/poller.h"
 #include "server/rpc/region_listener.h"
 
 namespace fanfold::server {
 namespace {
 
+using Acceptor = grpc::experimental::ExternalConnectionAcceptor;
+
 constexpr int64_t kSmallestQuota = 512 << 20;
+
+// gRPC's reflection service takes a thread for each stream, and needs no token. Streams past this
+// many are refused.
+constexpr int kMostReflectionThreads = 16;
 
 std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const Tls& tls) {
   grpc::SslServerCredentialsOptions options(
@@ -32,13 +40,24 @@ std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const Tls& tls) {
 
 // A link is quiet for a third of `keepalive` before it is pinged, and has a half to answer. The
 // rest is for timers that run late.
+int KeepaliveTimeoutMs(absl::Duration keepalive) {
+  return static_cast<int>(absl::ToInt64Milliseconds(keepalive / 2));
+}
+
 void AddChannelSettings(absl::Duration keepalive, grpc::ServerBuilder& builder) {
   std::map<std::string, int> settings;
   for (const auto& [name, value] : wire::ChannelSettings()) settings[name] = value;
-  const auto whole = static_cast<int>(absl::ToInt64Milliseconds(keepalive));
-  settings[GRPC_ARG_KEEPALIVE_TIME_MS] = whole / 3;
-  settings[GRPC_ARG_KEEPALIVE_TIMEOUT_MS] = whole / 2;
+  settings[GRPC_ARG_KEEPALIVE_TIME_MS] = static_cast<int>(absl::ToInt64Milliseconds(keepalive / 3));
+  settings[GRPC_ARG_KEEPALIVE_TIMEOUT_MS] = KeepaliveTimeoutMs(keepalive);
   for (const auto& [name, value] : settings) builder.AddChannelArgument(name, value);
+}
+
+// gRPC sets these only on sockets that it made. A ping queues behind unsent data, so only the
+// kernel's timeout notices a link that is cut in the middle of a write.
+void SetTcpOptions(const base::Fd& connection, absl::Duration keepalive) {
+  const int on = 1, timeout = KeepaliveTimeoutMs(keepalive);
+  setsockopt(connection.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+  setsockopt(connection.get(), IPPROTO_TCP, TCP_USER_TIMEOUT, &timeout, sizeof(timeout));
 }
 
 // They were made private, so nobody had more access meanwhile.
@@ -52,48 +71,50 @@ absl::Status SetSocketMode(const std::string& path, int mode) {
 
 class GrpcServer final : public RpcServer {
  public:
-  explicit GrpcServer(Services& services) : services_(services), health_(services.draining) {}
+  explicit GrpcServer(Services& services) : services_(services) {}
 
   absl::Status Listen(const Settings& settings) {
-    const std::vector<std::string>& addresses = settings.addresses;
-    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-    grpc::ServerBuilder builder;
-    std::vector<int> ports(addresses.size());
-    for (size_t i = 0; i < addresses.size(); ++i) {
-      FANFOLD_RETURN_IF_ERROR(CheckBindable(addresses[i]));
-      const std::optional<std::string> path = UnixPathOf(addresses[i]);
-      builder.AddListeningPort(
-          addresses[i],
-          settings.tls && !path ? CredentialsOf(*settings.tls) : grpc::InsecureServerCredentials(),
-          &ports[i]);
-      if (path) {
+    for (const std::string& address : settings.addresses) {
+      FANFOLD_ASSIGN_OR_RETURN(listeners_.emplace_back(), Listener::Open(address));
+      addresses_.push_back(listeners_.back()->address());
+      if (const std::optional<std::string> path = UnixPathOf(address)) {
         FANFOLD_ASSIGN_OR_RETURN(region_listeners_.emplace_back(),
-                                 RegionListener::Start(*path + ".shm", services_.regions));
+                                 RegionListener::Start(address + ".shm", services_.regions));
+        FANFOLD_RETURN_IF_ERROR(SetSocketMode(*path, settings.socket_mode));
       }
     }
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    grpc::ServerBuilder builder;
+    const auto add_acceptor = [&](std::shared_ptr<grpc::ServerCredentials> credentials) {
+      return builder.experimental().AddExternalConnectionAcceptor(
+          grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+          std::move(credentials));
+    };
+    unix_acceptor_ = add_acceptor(grpc::InsecureServerCredentials());
+    tcp_acceptor_ = add_acceptor(settings.tls ? CredentialsOf(*settings.tls)
+                                              : grpc::InsecureServerCredentials());
     AddChannelSettings(settings.keepalive, builder);
     // Near it gRPC shrinks its windows, and past it cancels streams.
-    builder.SetResourceQuota(
-        grpc::ResourceQuota().Resize(std::max(services_.pool.limit_bytes() / 4, kSmallestQuota)));
+    builder.SetResourceQuota(grpc::ResourceQuota()
+                                 .Resize(std::max(services_.pool.limit_bytes() / 4, kSmallestQuota))
+                                 .SetMaxThreads(kMostReflectionThreads));
     builder.SetMaxReceiveMessageSize(wire::kMaxMessageBytes);
     for (RawService& service : served_) builder.RegisterService(&service);
-    builder.RegisterService(&health_);
     // Pollers pass the sockets between them at a cost in latency, so there are few.
     for (int i = 0; i < (services_.device.Describe().threads + 3) / 4; ++i)
       pollers_.emplace_back(builder.AddCompletionQueue(), services_);
     server_ = builder.BuildAndStart();
-    if (server_ == nullptr)
-      return absl::UnavailableError("gRPC could not listen on every address; its log says why");
-    for (size_t i = 0; i < addresses.size(); ++i)
-      addresses_.push_back(WithPort(addresses[i], ports[i]));
+    if (server_ == nullptr) return absl::UnavailableError("gRPC could not start; its log says why");
     for (Poller& poller : pollers_) poller.Start(served_);
-    absl::Status status;
-    for (const std::string& address : addresses) {
-      if (const auto path = UnixPathOf(address))
-        status.Update(SetSocketMode(*path, settings.socket_mode));
+    for (const std::unique_ptr<Listener>& listener : listeners_) {
+      const bool tcp = !UnixPathOf(listener->address());
+      listener->Start([this, tcp, keepalive = settings.keepalive](base::Fd connection) {
+        if (tcp) SetTcpOptions(connection, keepalive);
+        Acceptor::NewConnectionParameters parameters{.fd = connection.Release()};
+        (tcp ? tcp_acceptor_ : unix_acceptor_)->HandleNewConnection(&parameters);
+      });
     }
-    if (!status.ok()) Drain(absl::ZeroDuration());
-    return status;
+    return absl::OkStatus();
   }
 
   const std::vector<std::string>& addresses() const override { return addresses_; }
@@ -108,19 +129,31 @@ class GrpcServer final : public RpcServer {
       absl::SleepFor(absl::Milliseconds(1));
     // Their workers get a moment to hear why.
     if (services_.jobs.EndDrain()) deadline = absl::Now() + absl::Milliseconds(200);
+    for (const auto& listener : listeners_) listener->Stop();
     // Last replies may still be in the transport.
-    server_->Shutdown(absl::ToChronoTime(std::min(deadline, absl::Now() + absl::Seconds(1))));
+    deadline = std::min(deadline, absl::Now() + absl::Seconds(1));
+    const std::future<void> shutdown =
+        std::async(std::launch::async, [&] { server_->Shutdown(absl::ToChronoTime(deadline)); });
+    // At the deadline gRPC cancels every call, but then waits for its writes, even to a client
+    // that never reads.
+    const auto cut_time = absl::ToChronoTime(deadline + absl::Milliseconds(100));
+    if (shutdown.wait_until(cut_time) == std::future_status::timeout) {
+      for (const auto& listener : listeners_) listener->ShutDownConnections();
+    }
+    shutdown.wait();
     for (Poller& poller : pollers_) poller.Join();
   }
 
  private:
   Services& services_;
-  std::array<RawService, 2> served_{RawService("fanfold.v1.Runtime", RuntimeRoutes()),
-                                    RawService("fanfold.v1.Rounds", RoundsRoutes())};
-  HealthService health_;
+  std::array<RawService, 3> served_{RawService(kRuntimeService, RuntimeRoutes()),
+                                    RawService(kRoundsService, RoundsRoutes()),
+                                    RawService("grpc.health.v1.Health", HealthRoutes())};
   std::vector<std::unique_ptr<RegionListener>> region_listeners_;
   std::list<Poller> pollers_;
   std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<Acceptor> unix_acceptor_, tcp_acceptor_;
+  std::vector<std::unique_ptr<Listener>> listeners_;
   std::vector<std::string> addresses_;
 };
 

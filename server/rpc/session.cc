@@ -22,7 +22,7 @@ Session::Session(Services& services, bool unary) : services_(services), unary_(u
 }
 
 absl::Status Session::Authenticate() const {
-  if (services_.tokens == nullptr) return absl::OkStatus();
+  if (services_.tokens == nullptr || !needs_token()) return absl::OkStatus();
   const auto& metadata = context_.client_metadata();
   const auto found = metadata.find("authorization");
   absl::Status status = services_.tokens->Check(

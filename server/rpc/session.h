@@ -77,6 +77,9 @@ class Session : public std::enable_shared_from_this<Session> {
   // Whether the client of a stream owes bytes, and so may not stall.
   virtual bool owed_bytes() const { return false; }
 
+  // Whether the client needs a token, on a server that has any.
+  virtual bool needs_token() const { return true; }
+
   // Starts whichever of a write, a read and the finish is due. For any thread.
   void Advance() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
@@ -115,9 +118,13 @@ struct Route {
   std::function<std::shared_ptr<Session>(Services&)> make;
 };
 
-// In runtime_session.cc and rounds_session.cc.
+inline constexpr const char* kRuntimeService = "fanfold.v1.Runtime";
+inline constexpr const char* kRoundsService = "fanfold.v1.Rounds";
+
+// In runtime_session.cc, rounds_session.cc and health_session.cc.
 std::vector<Route> RuntimeRoutes();
 std::vector<Route> RoundsRoutes();
+std::vector<Route> HealthRoutes();
 
 }  // namespace fanfold::server
 

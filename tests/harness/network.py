@@ -22,6 +22,10 @@ class Host:
     # Put before a command, runs it on this host as the same process.
     prefix: tuple[str, ...]
 
+    def can_connect(self, address, port):
+        command = [*self.prefix, "bash", "-c", f": </dev/tcp/{address}/{port}"]
+        return subprocess.run(command).returncode == 0
+
 
 def _entering(pid):
     return ("nsenter", f"--target={pid}", "--user", "--net", "--preserve-credentials")

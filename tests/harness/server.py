@@ -14,6 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 BIN_DIR = Path(os.environ.get("FANFOLD_BIN_DIR", ROOT / "build" / "bin")).resolve()
 PATIENCE = 60
+SANITIZED = "ASAN_OPTIONS" in os.environ  # As scripts/sanitize sets it, for either sanitizer.
 
 
 def environment(**settings):
@@ -120,6 +121,15 @@ class Server:
         """A size from /proc/PID/status; VmHWM is the peak of VmRSS."""
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return int(re.search(rf"{field}:\s+(\d+) kB", status)[1]) * 1024
+
+    def assert_peak_under(self, limit_bytes):
+        """A sanitizer keeps memory of its own, so under one the peak says nothing."""
+        if not SANITIZED:
+            assert self.memory_bytes("VmHWM") < limit_bytes
+
+    def count(self, folder):
+        """The entries of /proc/PID/FOLDER: "fd" has the descriptors, and "task" the threads."""
+        return len(os.listdir(f"/proc/{self.process.pid}/{folder}"))
 
     def mapped_regions(self):
         return Path(f"/proc/{self.process.pid}/maps").read_text().count("/memfd:")
