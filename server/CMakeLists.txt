@@ -1,36 +1,37 @@
 set(health ${CMAKE_CURRENT_BINARY_DIR}/generated/grpc/health/v1/health)
-set(health_sources ${health}.pb.cc ${health}.pb.h ${health}.grpc.pb.cc ${health}.grpc.pb.h)
+set(health_sources ${health}.pb.cc ${health}.pb.h)
 file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/generated)
 add_custom_command(OUTPUT ${health_sources}
-  COMMAND protobuf::protoc -I ${FANFOLD_GRPC_PROTO_DIR} --cpp_out generated --grpc_out generated
-          --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin> grpc/health/v1/health.proto)
-fanfold_library(fanfold_health SOURCES ${health_sources} PUBLIC gRPC::grpc++ protobuf::libprotobuf)
+  COMMAND protobuf::protoc -I ${FANFOLD_GRPC_PROTO_DIR} --cpp_out generated
+          grpc/health/v1/health.proto)
+fanfold_library(fanfold_health SOURCES ${health_sources} PUBLIC protobuf::libprotobuf)
 target_include_directories(fanfold_health SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR}/generated)
 target_compile_options(fanfold_health PRIVATE -O0)
 set_target_properties(fanfold_health PROPERTIES UNITY_BUILD OFF)
 
 # What the server is made of, apart from the protocol.
 fanfold_library(fanfold_services
-  SOURCES metrics/metrics.cc scheduler/scheduler.cc security/tls.cc security/tokens.cc
-          shm/regions.cc shm/ring.cc
+  SOURCES metrics/metrics.cc scheduler/compile_queue.cc scheduler/scheduler.cc
+          security/tls.cc security/tokens.cc shm/regions.cc shm/ring.cc
           store/checkpoint_file.cc store/checkpointer.cc store/residence.cc store/store.cc
   PUBLIC fanfold_core absl::flat_hash_map
-  PRIVATE nlohmann_json::nlohmann_json OpenSSL::Crypto prometheus-cpp::pull spdlog::spdlog
-          ZLIB::ZLIB)
+  PRIVATE fanfold_safetensors OpenSSL::Crypto prometheus-cpp::pull spdlog::spdlog)
 
 fanfold_library(fanfold_rounds
-  SOURCES rounds/arithmetic.cc rounds/contribution.cc rounds/elastic_job.cc rounds/elastic_round.cc
-          rounds/job.cc rounds/jobs.cc rounds/strict_job.cc rounds/strict_round.cc rounds/weights.cc
+  SOURCES rounds/arithmetic.cc rounds/contribution.cc rounds/elastic_job.cc rounds/elastic_roster.cc
+          rounds/elastic_round.cc rounds/finite.cc rounds/job.cc rounds/jobs.cc rounds/strict_job.cc
+          rounds/strict_round.cc rounds/update.cc rounds/upload.cc rounds/weights.cc
   PUBLIC fanfold_compiler fanfold_services
   PRIVATE fanfold_cpu spdlog::spdlog)
 
 fanfold_library(fanfold_rpc
-  SOURCES rpc/address.cc rpc/inbox.cc rpc/info_request.cc rpc/outbox.cc rpc/placement.cc
-          rpc/poller.cc rpc/region_listener.cc rpc/request.cc rpc/rounds_codec.cc
+  SOURCES rpc/address.cc rpc/health_session.cc rpc/inbox.cc rpc/info_request.cc rpc/listener.cc
+          rpc/outbox.cc rpc/placement.cc rpc/poller.cc rpc/program_codec.cc
+          rpc/region_listener.cc rpc/request.cc rpc/rounds_codec.cc
           rpc/rounds_session.cc rpc/rpc_server.cc rpc/run_request.cc rpc/runtime_session.cc
           rpc/session.cc rpc/store_request.cc rpc/tensor_codec.cc rpc/worker.cc
   PUBLIC fanfold_rounds
-  PRIVATE fanfold_health fanfold_wire gRPC::grpc++_reflection)
+  PRIVATE fanfold_health fanfold_wire gRPC::grpc++_reflection spdlog::spdlog)
 set_target_properties(fanfold_rpc PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 
 add_executable(fanfold-server log.cc machine.cc main.cc options.cc)

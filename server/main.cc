@@ -2,6 +2,7 @@
 
 #include <grpc/grpc.h>
 #include <spdlog/spdlog.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -15,6 +16,7 @@
 #include "server/log.h"
 #include "server/options.h"
 #include "server/rpc/address.h"
+#include "server/rpc/listener.h"
 #include "server/rpc/rpc_server.h"
 
 namespace fanfold::server {
@@ -38,6 +40,11 @@ void ConfigureProcess() {
   wire::KeepAllocatorWarm();
   grpc_init();  // Never undone, since a kernel thread may drop the last hold on an RPC.
   umask(S_IRWXG | S_IRWXO);  // Sockets and checkpoints are their owner's alone.
+  // Each connection takes a descriptor, and the usual soft limit is 1,024.
+  if (rlimit descriptors{}; getrlimit(RLIMIT_NOFILE, &descriptors) == 0) {
+    descriptors.rlim_cur = descriptors.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &descriptors);
+  }
   // Both are reported by the call that causes them.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
@@ -55,7 +62,8 @@ absl::StatusOr<std::unique_ptr<kernels::Device>> OpenDevice(const Options& optio
 }
 
 absl::Status ServeMetrics(const std::string& address, Services& services) {
-  FANFOLD_RETURN_IF_ERROR(CheckBindable(address));
+  // The metrics library gives no reason when it cannot listen.
+  FANFOLD_RETURN_IF_ERROR(Listener::Open(address).status());
   const auto read_levels = [&services] {
     const kernels::BufferPool& pool = services.pool;
     const Store::Totals store = services.store.totals();
@@ -135,7 +143,7 @@ absl::Status Serve(const Options& options, const sigset_t& signals) {
   Regions regions(pool);
   FANFOLD_ASSIGN_OR_RETURN(const std::unique_ptr<kernels::Device> device, OpenDevice(options));
   const Residence residence(pool, device->memory());
-  kernels::PlanCache plans(*device);
+  kernels::PlanCache plans(*device, pool);
   Scheduler scheduler(
       *device, metrics,
       {options.max_batch_size,
@@ -154,11 +162,13 @@ absl::Status Serve(const Options& options, const sigset_t& signals) {
   }
   Jobs jobs({pool, store, residence, checkpointer.get(), metrics, options.threads});
   Chores chores(kChoreThreads);
+  CompileQueue compiles(pool);
   const bool shares_memory = std::ranges::any_of(
       options.listen, [](const std::string& address) { return UnixPathOf(address).has_value(); });
   Services services{pool,
                     *device,
                     plans,
+                    compiles,
                     scheduler,
                     chores,
                     store,

@@ -68,18 +68,6 @@ class PlanKey {
   std::string bytes_;
 };
 
-// A rough figure, which includes a device's tables for each operand.
-int64_t EstimateBytes(const Plan& plan) {
-  int64_t bytes = 1024 + 80 * plan.labels.size() + sizeof(Slot) * plan.slots.size();
-  for (const Kernel& kernel : plan.kernels) {
-    const auto* fused = std::get_if<FusedKernel>(&kernel.work);
-    bytes += 768 + (fused != nullptr ? 224 * fused->code.size() +
-                                           256 * (fused->inputs.size() + fused->outputs.size())
-                                     : 0);
-  }
-  return bytes;
-}
-
 }  // namespace
 
 std::shared_ptr<const Executable> PlanCache::Find(const Program& program,
@@ -92,21 +80,35 @@ std::shared_ptr<const Executable> PlanCache::Find(const Program& program,
 }
 
 absl::StatusOr<std::shared_ptr<const Executable>> PlanCache::Add(const Program& program,
-                                                                 std::span<const Input> inputs) {
-  FANFOLD_ASSIGN_OR_RETURN(Plan plan, Compile(program, inputs));
-  std::shared_ptr<const Executable> executable = device_.Prepare(std::move(plan));
-  const int64_t bytes = EstimateBytes(executable->plan) + executable->code_bytes;
+                                                                 std::span<const Input> inputs,
+                                                                 const CompilePoll& poll) {
+  FANFOLD_ASSIGN_OR_RETURN(Plan plan, Compile(program, inputs, {.poll = poll}));
+  FANFOLD_ASSIGN_OR_RETURN(const auto executable, device_.Prepare(std::move(plan), poll));
   PlanKey key(program, inputs);
   absl::MutexLock lock(&mutex_);
-  std::shared_ptr<const Executable> kept = Insert(key.bytes(), executable, bytes);
-  if (key.AddAssumptions(executable->plan, inputs)) kept = Insert(key.bytes(), executable, bytes);
-  // The newest program stays whatever its size, under both of its keys.
-  while (bytes_ > capacity_ && entries_.size() > 2) {
+  std::shared_ptr<const Executable> kept = Insert(key.bytes(), executable);
+  const bool has_two_keys = key.AddAssumptions(executable->plan, inputs);
+  if (has_two_keys) kept = Insert(key.bytes(), executable);
+  Evict(/*kept=*/has_two_keys ? 2 : 1);
+  excess_ = {};
+  if (bytes_ > capacity_) {
+    absl::StatusOr<BufferPool::Reservation> excess = pool_.Reserve(bytes_ - capacity_);
+    if (excess.ok()) {
+      excess_ = *std::move(excess);
+    } else {
+      Evict(/*kept=*/0);
+    }
+  }
+  return kept;
+}
+
+// Drops the least recently used entries until the rest fit the capacity, or are `kept` in number.
+void PlanCache::Evict(size_t kept) {
+  while (bytes_ > capacity_ && entries_.size() > kept) {
     bytes_ -= entries_.back().bytes;
     by_key_.erase(entries_.back().key);
     entries_.pop_back();
   }
-  return kept;
 }
 
 std::shared_ptr<const Executable> PlanCache::Touch(std::string_view key) {
@@ -117,9 +119,9 @@ std::shared_ptr<const Executable> PlanCache::Touch(std::string_view key) {
 }
 
 std::shared_ptr<const Executable> PlanCache::Insert(
-    const std::string& key, const std::shared_ptr<const Executable>& executable, int64_t bytes) {
+    const std::string& key, const std::shared_ptr<const Executable>& executable) {
   if (auto earlier = Touch(key)) return earlier;
-  entries_.push_front({key, executable, bytes + static_cast<int64_t>(key.size())});
+  entries_.push_front({key, executable, executable->bytes + static_cast<int64_t>(key.size())});
   by_key_.emplace(entries_.front().key, entries_.begin());
   bytes_ += entries_.front().bytes;
   return executable;

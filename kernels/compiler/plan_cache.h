@@ -11,25 +11,28 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "kernels/core/buffer_pool.h"
 #include "kernels/core/device.h"
 #include "kernels/core/program.h"
 
 namespace fanfold::kernels {
 
 // Keyed by the program, its inputs' dtypes and shapes, and the values that Plan says it assumed.
-// Thread-safe. The least recently used go when the estimated size passes the capacity.
+// Thread-safe. The least recently used go when the estimated size passes the capacity. The newest
+// stays whatever its size, as long as `pool` has room for what passes the capacity.
 class PlanCache {
  public:
-  explicit PlanCache(const Device& device, int64_t capacity_bytes = 48 << 20)
-      : device_(device), capacity_(capacity_bytes) {}
+  PlanCache(const Device& device, BufferPool& pool, int64_t capacity_bytes = 48 << 20)
+      : device_(device), pool_(pool), capacity_(capacity_bytes) {}
 
   // Null on a miss.
   std::shared_ptr<const Executable> Find(const Program& program, std::span<const Input> inputs);
 
-  // Compiles, which can take a second, and keeps the result. Threads that add one program at once
+  // Compiles, which can take seconds, and keeps the result. Threads that add one program at once
   // get the same executable, so that their requests can share a batch.
   absl::StatusOr<std::shared_ptr<const Executable>> Add(const Program& program,
-                                                        std::span<const Input> inputs);
+                                                        std::span<const Input> inputs,
+                                                        const CompilePoll& poll = {});
 
  private:
   struct Entry {
@@ -41,15 +44,19 @@ class PlanCache {
   std::shared_ptr<const Executable> Touch(std::string_view key)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::shared_ptr<const Executable> Insert(const std::string& key,
-                                           const std::shared_ptr<const Executable>& executable,
-                                           int64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+                                           const std::shared_ptr<const Executable>& executable)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  void Evict(size_t kept) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Device& device_;
+  BufferPool& pool_;
   const int64_t capacity_;
   absl::Mutex mutex_;
   std::list<Entry> entries_ ABSL_GUARDED_BY(mutex_);  // Most recent first.
   absl::flat_hash_map<std::string_view, std::list<Entry>::iterator> by_key_ ABSL_GUARDED_BY(mutex_);
   int64_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  BufferPool::Reservation excess_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace fanfold::kernels

@@ -54,6 +54,12 @@ class SliceInput final : public google::protobuf::io::ZeroCopyInputStream {
   int64_t position_ = 0;
 };
 
+grpc::Slice Borrow(std::span<const std::byte> bytes, std::shared_ptr<const void> owner) {
+  using Owner = std::shared_ptr<const void>;
+  return {const_cast<std::byte*>(bytes.data()), bytes.size(),
+          [](void* held) { delete static_cast<Owner*>(held); }, new Owner(std::move(owner))};
+}
+
 }  // namespace
 
 std::span<const std::byte> Chunk::Take(size_t most) {
@@ -103,16 +109,18 @@ grpc::ByteBuffer MakeFrame(const google::protobuf::MessageLite& message,
   const size_t prefix = chunk.empty() ? 0 : 1 + CodedOutputStream::VarintSize64(chunk.size());
   grpc_slice head = grpc_slice_malloc(message.ByteSizeLong() + prefix);
   uint8_t* end = message.SerializeWithCachedSizesToArray(GRPC_SLICE_START_PTR(head));
-  std::array<grpc::Slice, 2> slices;
   if (!chunk.empty()) {
     CodedOutputStream::WriteVarint64ToArray(chunk.size(),
                                             CodedOutputStream::WriteTagToArray(kChunkTag, end));
-    using Owner = std::shared_ptr<const void>;
-    slices[1] = grpc::Slice(
-        const_cast<std::byte*>(chunk.data()), chunk.size(),
-        [](void* held) { delete static_cast<Owner*>(held); }, new Owner(std::move(owner)));
   }
-  slices[0] = grpc::Slice(head, grpc::Slice::STEAL_REF);
+  std::array<grpc::Slice, 2> slices = {grpc::Slice(head, grpc::Slice::STEAL_REF)};
+  if (!chunk.empty()) {
+    slices[1] = Borrow(chunk, std::move(owner));
+  } else if (owner != nullptr) {
+    const auto both = std::make_shared<std::pair<std::shared_ptr<const void>, grpc::Slice>>(
+        std::move(owner), std::move(slices[0]));
+    slices[0] = Borrow(std::as_bytes(std::span(both->second.begin(), both->second.size())), both);
+  }
   return {slices.data(), chunk.empty() ? 1U : 2U};
 }
 

@@ -16,10 +16,15 @@ namespace fanfold::server {
 // An arena whose first block outlives Reset, so that a message of small calls allocates little.
 class MessageArena {
  public:
+  struct Reset {
+    void operator()(const void* /*message*/) const { arena->Reset(); }
+    google::protobuf::Arena* arena;
+  };
+
+  // One at a time. A large message's memory is freed with it, so an idle RPC holds none.
   template <typename Message>
-  Message& Fresh() {
-    arena_.Reset();
-    return *google::protobuf::Arena::CreateMessage<Message>(&arena_);
+  std::unique_ptr<Message, Reset> New() {
+    return {google::protobuf::Arena::CreateMessage<Message>(&arena_), Reset{&arena_}};
   }
 
  private:
@@ -54,8 +59,8 @@ class Outbox {
     Clock::time_point start;
   };
 
-  // Returns its size.
-  size_t WriteNextReply(v1::Reply& reply);
+  // Returns the memory that is reserved for the reply, or null.
+  std::shared_ptr<const void> WriteNextReply(v1::Reply& reply);
 
   Metrics& metrics_;
   MessageArena arena_;

@@ -13,6 +13,23 @@ Refusal ReasonOf(const absl::Status& status) {
   return absl::StrContains(status.message(), "--max-queue-size") ? Refusal::kQueue : Refusal::kSize;
 }
 
+// Bytes of a client's share and of the budget.
+class ReplyMemory {
+ public:
+  ReplyMemory(std::shared_ptr<ClientShare> share, kernels::BufferPool::Reservation reservation,
+              int64_t bytes)
+      : share_(std::move(share)), reservation_(std::move(reservation)), bytes_(bytes) {
+    share_->held_bytes += bytes_;
+  }
+  ReplyMemory(const ReplyMemory&) = delete;
+  ~ReplyMemory() { share_->held_bytes -= bytes_; }
+
+ private:
+  const std::shared_ptr<ClientShare> share_;
+  const kernels::BufferPool::Reservation reservation_;
+  const int64_t bytes_;
+};
+
 }  // namespace
 
 absl::Status DeadlineExceeded() {
@@ -35,7 +52,7 @@ bool Request::Accept(const v1::Call& call) {
     if (call.timeout_micros() < 0) return base::Invalid("timeout_micros is negative");
     // These two are answered at once, and are how one looks into an overloaded server.
     if (origin_.method != Method::kInfo && origin_.method != Method::kList) {
-      FANFOLD_ASSIGN_OR_RETURN(place_, services().scheduler.Admit(origin_.caller->account));
+      FANFOLD_ASSIGN_OR_RETURN(place_, services().scheduler.Admit(share().account));
     }
     return Decode(call);
   }();
@@ -94,7 +111,10 @@ void Request::Finish(absl::Status status) {
   if (absl::IsResourceExhausted(status) && origin_.method != Method::kCheckpoint)
     services().metrics.CountRefusal(ReasonOf(status));
   services().metrics.CountRequest(origin_.method, status.code(), Clock::now() - origin_.arrival);
-  if (!status.ok()) EndHold();
+  if (!status.ok()) {
+    EndHold();
+    reply_memory_.reset();
+  }
   status_ = std::move(status);
   origin_.caller->OnFinished(self);
 }
@@ -142,20 +162,34 @@ absl::Status Request::CheckExists(const Store::Claim& claim) {
       base::Cat("there is no resident tensor ", base::Quote(claim.key.name), where));
 }
 
-absl::Status Request::Hold(int64_t bytes) {
-  const int64_t others = origin_.caller->held_bytes - held_bytes_;
-  const int64_t share = services().pool.limit_bytes() / 4 * 3;
+absl::Status Request::CheckShare(int64_t bytes) const {
+  const int64_t others = share().held_bytes - held_bytes_;
+  const int64_t most = services().pool.limit_bytes() / 4 * 3;
   // One large request may take it all, and small ones that come with it do not count as crowding.
-  if (others > share / 8 && bytes > wire::kSmallestChunked &&
-      others + held_bytes_ + bytes > share) {
-    return absl::ResourceExhaustedError(base::Cat(
-        "needs ", base::FormatBytes(bytes), " while this stream's other requests hold ",
-        base::FormatBytes(others),
-        ", and one stream may hold three quarters of the memory; --memory-limit raises it"));
-  }
+  if (others <= most / 8 || bytes <= wire::kSmallestChunked || others + held_bytes_ + bytes <= most)
+    return absl::OkStatus();
+  const char* client = on_stream() ? "stream" : "connection";
+  return absl::ResourceExhaustedError(base::Cat(
+      "needs ", base::FormatBytes(bytes), " while this ", client,
+      "'s other requests and unread replies hold ", base::FormatBytes(others), ", and one ", client,
+      " may hold three quarters of the memory; --memory-limit raises it"));
+}
+
+absl::Status Request::Hold(int64_t bytes) {
+  FANFOLD_RETURN_IF_ERROR(CheckShare(bytes));
   FANFOLD_RETURN_IF_ERROR(services().pool.CheckRoom(bytes));
   held_bytes_ += bytes;
-  origin_.caller->held_bytes += bytes;
+  share().held_bytes += bytes;
+  return absl::OkStatus();
+}
+
+absl::Status Request::ReserveReply(int64_t bytes) {
+  if (bytes <= kLargestUncountedReply) return absl::OkStatus();
+  FANFOLD_RETURN_IF_ERROR(base::Annotate(CheckShare(bytes), "the reply"));
+  auto reservation = services().pool.Reserve(bytes);
+  FANFOLD_RETURN_IF_ERROR(base::Annotate(reservation.status(), "the reply"));
+  reply_memory_ =
+      std::make_shared<ReplyMemory>(origin_.caller->share, *std::move(reservation), bytes);
   return absl::OkStatus();
 }
 

@@ -15,6 +15,15 @@ namespace fanfold::server {
 
 class Request;
 
+// A server whose memory is full still answers with a message of this size.
+inline constexpr int64_t kLargestUncountedReply = 64 << 10;
+
+// What one client holds of the server. A client is a stream, or all unary calls of a connection.
+struct ClientShare {
+  Scheduler::Account account;
+  std::atomic<int64_t> held_bytes = 0;  // By its uploads and its results, until they are sent.
+};
+
 // Where requests come from, and their replies go.
 class Caller {
  public:
@@ -24,8 +33,7 @@ class Caller {
   virtual void OnFinished(std::shared_ptr<Request> request) = 0;
 
   bool is_stream = false;
-  Scheduler::Account account;
-  std::atomic<int64_t> held_bytes = 0;  // By its uploads and its results, until they are sent.
+  std::shared_ptr<ClientShare> share;  // Set before its first request.
 };
 
 // The caller's one thread calls Accept, fills upload() and calls Start; it may call Stop at any
@@ -57,7 +65,10 @@ class Request : public std::enable_shared_from_this<Request> {
 
   // Returns its share of the caller's memory. Call it before the reply's last frame leaves, or the
   // client's next request could find that share still taken.
-  void EndHold() { origin_.caller->held_bytes -= std::exchange(held_bytes_, 0); }
+  void EndHold() { share().held_bytes -= std::exchange(held_bytes_, 0); }
+
+  // What ReserveReply took, or null. It belongs with the frame that carries the reply.
+  std::shared_ptr<const void> TakeReplyMemory() { return std::move(reply_memory_); }
 
   const Origin& origin() const { return origin_; }
   base::ChunkReceiver& upload() { return upload_; }
@@ -95,10 +106,18 @@ class Request : public std::enable_shared_from_this<Request> {
   // Counts bytes against the caller's share of the memory, which keeps some free for the others.
   absl::Status Hold(int64_t bytes);
 
+  // Counts a reply message of up to `bytes` against that share and the budget, until gRPC has sent
+  // it. Call it before anything is changed. Small replies are not counted.
+  absl::Status ReserveReply(int64_t bytes);
+
+  // See Store::SetOverwrites.
+  void SetOverwrites(bool overwrites) { services().store.SetOverwrites(transaction_, overwrites); }
+
   // Not OK once it has been stopped or has expired.
   absl::Status CheckLive(Clock::time_point now) const;
 
   Services& services() const { return origin_.services; }
+  ClientShare& share() const { return *origin_.caller->share; }
   bool on_stream() const { return origin_.caller->is_stream; }
   base::ChunkReceiver* upload_if_stream() { return on_stream() ? &upload_ : nullptr; }
 
@@ -109,6 +128,7 @@ class Request : public std::enable_shared_from_this<Request> {
 
  private:
   void OnGranted();
+  absl::Status CheckShare(int64_t bytes) const;
 
   base::ChunkReceiver upload_;
   Store::Transaction transaction_;
@@ -116,6 +136,7 @@ class Request : public std::enable_shared_from_this<Request> {
   bool started_ = false;
   bool granted_ = false;
   int64_t held_bytes_ = 0;
+  std::shared_ptr<const void> reply_memory_;
   absl::Status status_;
 };
 

@@ -5,32 +5,18 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "base/status.h"
-#include "kernels/compiler/explain.h"
+#include "base/units.h"
 #include "kernels/compiler/structure.h"
 #include "kernels/ops/op.h"
+#include "proto/wire/transport.h"
 #include "server/rpc/placement.h"
+#include "server/rpc/program_codec.h"
 #include "server/rpc/request.h"
 
 namespace fanfold::server {
 namespace {
 
 using kernels::Input;
-
-kernels::Node DecodeNode(const v1::Node& given) {
-  kernels::Node node{given.op(),
-                     {given.inputs().begin(), given.inputs().end()},
-                     {given.outputs().begin(), given.outputs().end()}};
-  for (const v1::Attribute& attribute : given.attributes())
-    node.attributes.push_back(DecodeAttribute(attribute));
-  return node;
-}
-
-kernels::Program DecodeProgram(const v1::Program& given) {
-  kernels::Program program{{}, {given.outputs().begin(), given.outputs().end()}};
-  program.nodes.reserve(given.nodes_size());
-  for (const v1::Node& node : given.nodes()) program.nodes.push_back(DecodeNode(node));
-  return program;
-}
 
 // Every operand of an update, which is all that can be known before compiling.
 absl::flat_hash_set<std::string_view> MaybeUpdated(const kernels::Program& program) {
@@ -42,7 +28,7 @@ absl::flat_hash_set<std::string_view> MaybeUpdated(const kernels::Program& progr
   return names;
 }
 
-class RunRequest final : public Request, public Scheduler::Job {
+class RunRequest final : public Request, public CompileQueue::Task, public Scheduler::Job {
  public:
   using Request::Request;
 
@@ -147,28 +133,34 @@ class RunRequest final : public Request, public Scheduler::Job {
       services().metrics.CountPlanLookup(true);
       return Queue(std::move(executable));
     }
-    Later([this] {
-      const auto executable = FindOrCompile();
-      if (!executable.ok()) return Finish(executable.status());
-      if (explains()) {
-        explanation_ = std::make_unique<kernels::Explanation>(
-            kernels::Explain(**executable, program_, inputs_));
-        return Finish(absl::OkStatus());
-      }
-      Queue(*executable);
-      services().scheduler.Dispatch();
-    });
+    services().compiles.Submit(&share(), {shared_from_this(), this});
+    if (stopped_) Interrupt();
   }
 
-  // A request just ahead may have compiled the same program meanwhile.
-  absl::StatusOr<std::shared_ptr<const kernels::Executable>> FindOrCompile() {
-    auto found = services().plans.Find(program_, inputs_);
-    services().metrics.CountPlanLookup(found != nullptr);
-    if (found) return found;
-    const Clock::time_point start = Clock::now();
-    auto compiled = services().plans.Add(program_, inputs_);
-    services().metrics.CountStage(Stage::kCompile, Clock::now() - start);
-    return compiled;
+  absl::Status Compile(const kernels::CompilePoll& poll) override {
+    // A request just ahead may have compiled the same program meanwhile.
+    compiled_ = services().plans.Find(program_, inputs_);
+    if (!std::exchange(lookup_counted_, true))
+      services().metrics.CountPlanLookup(compiled_ != nullptr);
+    if (compiled_ == nullptr) {
+      const Clock::time_point start = Clock::now();
+      auto compiled = services().plans.Add(program_, inputs_, poll);
+      services().metrics.CountStage(Stage::kCompile, Clock::now() - start);
+      FANFOLD_ASSIGN_OR_RETURN(compiled_, std::move(compiled));
+      // The cache may drop the plan while this request still holds it.
+      if (compiled_->bytes > CompileQueue::kUncountedBytes) {
+        auto reservation = services().pool.Reserve(compiled_->bytes);
+        FANFOLD_RETURN_IF_ERROR(base::Annotate(reservation.status(), "the compiled program"));
+        plan_memory_ = *std::move(reservation);
+      }
+    }
+    return explains() ? Explain(*compiled_) : absl::OkStatus();
+  }
+
+  void OnCompiled(absl::Status status) override {
+    if (!status.ok() || explains()) return Finish(std::move(status));
+    Queue(std::move(compiled_));
+    services().scheduler.Dispatch();
   }
 
   absl::Status TakeMemory(std::shared_ptr<const kernels::Executable> executable) {
@@ -179,7 +171,8 @@ class RunRequest final : public Request, public Scheduler::Job {
     for (const Outgoing& output : outputs_) {
       if (!output.shared) sent_bytes = kernels::AddBytes(sent_bytes, output.tensor.byte_count());
     }
-    if (!PlaceUpdates(inputs_, invocation())) invocation().launch().stop = &stopped_;
+    if (MayUpdateInPlace()) UpdateInPlace();
+    invocation().launch().stop = &stopped_;
     FANFOLD_RETURN_IF_ERROR(base::Annotate(Hold(sent_bytes), "the result"));
     for (const Outgoing& output : outputs_) FANFOLD_RETURN_IF_ERROR(writer_->CheckFits(output));
     for (const kernels::Result& update : plan.updates) {
@@ -187,8 +180,25 @@ class RunRequest final : public Request, public Scheduler::Job {
       FANFOLD_RETURN_IF_ERROR(
           writer_->CheckFits({target.resident_name, false, target.tensor, Outgoing::Shared()}));
     }
+    FANFOLD_RETURN_IF_ERROR(ReserveReply(writer_->message_bytes()));
     FANFOLD_RETURN_IF_ERROR(KeepUpdatesOnDevice(services().residence, invocation()));
     return invocation().Bind(program_, inputs_, services().pool);
+  }
+
+  // A checkpoint has to wait for a request that overwrites its tensors. So a long request, to which
+  // a second copy adds next to no time, takes one if there is room.
+  bool MayUpdateInPlace() {
+    constexpr double kLongCost = 32768 * kernels::kInlineCost;  // About a second of one core.
+    const kernels::Executable& executable = *invocation().executable();
+    if (executable.plan.updates.empty()) return false;
+    return services().checkpointer == nullptr || executable.cost < kLongCost ||
+           executable.in_device_memory ||
+           !services().pool.CheckRoom(kernels::PeakBytes(executable)).ok();
+  }
+
+  void UpdateInPlace() {
+    SetOverwrites(true);
+    if (!PlaceUpdates(inputs_, invocation())) SetOverwrites(false);
   }
 
   void Queue(std::shared_ptr<const kernels::Executable> executable) {
@@ -202,8 +212,10 @@ class RunRequest final : public Request, public Scheduler::Job {
   }
 
   void Interrupt() override {
-    services().scheduler.Withdraw(origin_.caller->account, *this, stop_status_);
+    services().compiles.Withdraw(&share(), *this, stop_status_);
+    services().scheduler.Withdraw(share().account, *this, stop_status_);
   }
+
   kernels::Invocation& invocation() override { return *invocation_; }
   absl::Status CheckWanted(Clock::time_point now) override { return CheckLive(now); }
 
@@ -223,6 +235,8 @@ class RunRequest final : public Request, public Scheduler::Job {
 
   void Release() override {
     invocation_.reset();
+    compiled_.reset();
+    plan_memory_ = {};
     inputs_ = std::vector<Input>();
     program_ = {};
     program_memory_ = {};
@@ -230,7 +244,7 @@ class RunRequest final : public Request, public Scheduler::Job {
   }
 
   void WriteResponse(v1::Reply& reply, wire::ChunkSender& chunks) override {
-    if (explains()) return WriteExplanation(*reply.mutable_explain());
+    if (explains()) return reply.set_allocated_explain(explanation_.release());
     v1::RunResponse& response = *reply.mutable_run();
     for (Outgoing& output : outputs_)
       writer_->Write(std::move(output), *response.add_outputs(), chunks);
@@ -241,25 +255,23 @@ class RunRequest final : public Request, public Scheduler::Job {
     response.set_batch_size(timing_.batch_size);
   }
 
-  void WriteExplanation(v1::ExplainResponse& response) const {
-    for (const kernels::Explanation::Kernel& kernel : explanation_->kernels) {
-      v1::ExplainResponse::Kernel& out = *response.add_kernels();
-      out.set_kind(kernel.kind);
-      out.mutable_shape()->Add(kernel.shape.begin(), kernel.shape.end());
-      out.mutable_nodes()->Add(kernel.nodes.begin(), kernel.nodes.end());
-      out.set_summary(kernel.summary);
+  absl::Status Explain(const kernels::Executable& executable) {
+    auto response = EncodeExplanation(kernels::Explain(executable, program_, inputs_));
+    if (response->ByteSizeLong() > wire::kMaxMessageBytes - wire::kChunkBytes / 2) {
+      return absl::ResourceExhaustedError("the explanation is over the message limit of " +
+                                          base::FormatBytes(wire::kMaxMessageBytes));
     }
-    response.mutable_folded()->Add(explanation_->folded.begin(), explanation_->folded.end());
-    response.mutable_dead()->Add(explanation_->dead.begin(), explanation_->dead.end());
-    response.set_peak_bytes(explanation_->peak_bytes);
-    response.set_text(explanation_->text);
-    response.set_dot(explanation_->dot);
+    FANFOLD_RETURN_IF_ERROR(ReserveReply(static_cast<int64_t>(response->SpaceUsedLong())));
+    explanation_ = std::move(response);
+    return absl::OkStatus();
   }
 
   using ResidentInput = std::pair<int, Store::Claim*>;
 
   kernels::Program program_;
-  kernels::BufferPool::Reservation program_memory_;
+  kernels::BufferPool::Reservation program_memory_, plan_memory_;
+  std::shared_ptr<const kernels::Executable> compiled_;
+  bool lookup_counted_ = false;
   std::vector<Input> inputs_;
   std::vector<ResidentInput> residents_;  // By input.
   Placement placement_;
@@ -268,7 +280,7 @@ class RunRequest final : public Request, public Scheduler::Job {
   std::vector<Outgoing> outputs_;
   std::vector<const Store::Claim*> updated_;
   Scheduler::Timing timing_;
-  std::unique_ptr<kernels::Explanation> explanation_;
+  std::unique_ptr<v1::ExplainResponse> explanation_;
 };
 
 }  // namespace

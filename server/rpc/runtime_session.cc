@@ -13,22 +13,48 @@ int64_t UploadWindow(int64_t memory_limit) {
   return std::clamp<int64_t>(memory_limit / 64, 4 << 20, 32 << 20);
 }
 
+// Thread-safe. gRPC tells TCP connections apart by their peer's address, and gives all connections
+// to a Unix socket the same one.
+class Connections {
+ public:
+  std::shared_ptr<ClientShare> ShareOf(const std::string& peer) {
+    absl::MutexLock lock(&mutex_);
+    if (shares_.size() >= sweep_size_) {
+      absl::erase_if(shares_, [](const auto& entry) { return entry.second.expired(); });
+      sweep_size_ = 2 * shares_.size() + 64;
+    }
+    std::weak_ptr<ClientShare>& known = shares_[peer];
+    std::shared_ptr<ClientShare> share = known.lock();
+    if (share == nullptr) known = share = std::make_shared<ClientShare>();
+    return share;
+  }
+
+ private:
+  absl::Mutex mutex_;
+  absl::flat_hash_map<std::string, std::weak_ptr<ClientShare>> shares_ ABSL_GUARDED_BY(mutex_);
+  size_t sweep_size_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
 // A stream ends when the client has half-closed or the server drains, and nothing is owed.
 class RuntimeSession final : public Session, public Caller {
  public:
   // `method` is the unary call's, or nothing for the stream.
-  RuntimeSession(Services& services, std::optional<Method> method)
+  RuntimeSession(Services& services, std::optional<Method> method,
+                 std::shared_ptr<Connections> connections)
       : Session(services, method.has_value()),
         method_(method),
+        connections_(std::move(connections)),
         inbox_(services),
         outbox_(services.metrics) {
     is_stream = !method;
+    if (is_stream) share = std::make_shared<ClientShare>();
   }
 
  private:
   absl::StatusOr<int> Take(const grpc::ByteBuffer& frame, Clock::time_point now) override {
     if (!is_stream) return TakeUnaryFrame(frame, now);
-    auto& message = arena_.Fresh<v1::StreamRequest>();
+    const auto received = arena_.New<v1::StreamRequest>();
+    v1::StreamRequest& message = *received;
     wire::Chunk chunk;
     FANFOLD_RETURN_IF_ERROR(wire::ParseFrame(frame, message, chunk));
     for (const v1::Call& call : message.calls())
@@ -50,16 +76,17 @@ class RuntimeSession final : public Session, public Caller {
   }
 
   absl::StatusOr<int> TakeUnaryFrame(const grpc::ByteBuffer& frame, Clock::time_point now) {
-    auto& call = arena_.Fresh<v1::Call>();
+    share = connections_->ShareOf(context_.peer());
+    const auto call = arena_.New<v1::Call>();
     const auto* field =
         v1::Call::descriptor()->FindFieldByNumber(v1::Call::kRun + static_cast<int>(*method_));
     wire::Chunk unused;
-    FANFOLD_RETURN_IF_ERROR(
-        wire::ParseFrame(frame, *v1::Call::GetReflection()->MutableMessage(&call, field), unused));
+    FANFOLD_RETURN_IF_ERROR(wire::ParseFrame(
+        frame, *v1::Call::GetReflection()->MutableMessage(call.get(), field), unused));
     const auto timeout =
         std::chrono::ceil<std::chrono::microseconds>(std::min<std::chrono::nanoseconds>(
             context_.deadline() - std::chrono::system_clock::now(), std::chrono::years(2)));
-    FANFOLD_RETURN_IF_ERROR(Accept(call, now, std::max(timeout, std::chrono::microseconds(1))));
+    FANFOLD_RETURN_IF_ERROR(Accept(*call, now, std::max(timeout, std::chrono::microseconds(1))));
     return 1;
   }
 
@@ -101,6 +128,7 @@ class RuntimeSession final : public Session, public Caller {
   bool owed_bytes() const override { return inbox_.uploading(); }
 
   const std::optional<Method> method_;
+  const std::shared_ptr<Connections> connections_;
   MessageArena arena_;
   Inbox inbox_;
   Outbox outbox_;  // Under the lock.
@@ -110,14 +138,15 @@ class RuntimeSession final : public Session, public Caller {
 }  // namespace
 
 std::vector<Route> RuntimeRoutes() {
+  const auto connections = std::make_shared<Connections>();
   std::vector<Route> routes;
   for (size_t i = 0; i <= kMethodNames.size(); ++i) {
     const auto method =
         i < kMethodNames.size() ? std::optional(static_cast<Method>(i)) : std::nullopt;
-    routes.push_back(
-        {method ? std::string(kMethodNames[i]) : "Stream", [method](Services& services) {
-           return std::make_shared<RuntimeSession>(services, method);
-         }});
+    routes.push_back({method ? std::string(kMethodNames[i]) : "Stream",
+                      [method, connections](Services& services) {
+                        return std::make_shared<RuntimeSession>(services, method, connections);
+                      }});
   }
   return routes;
 }

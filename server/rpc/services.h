@@ -9,6 +9,7 @@
 #include "server/metrics/metrics.h"
 #include "server/rounds/jobs.h"
 #include "server/scheduler/chores.h"
+#include "server/scheduler/compile_queue.h"
 #include "server/scheduler/scheduler.h"
 #include "server/security/tokens.h"
 #include "server/shm/regions.h"
@@ -22,6 +23,7 @@ struct Services {
   kernels::BufferPool& pool;
   kernels::Device& device;
   kernels::PlanCache& plans;
+  CompileQueue& compiles;
   Scheduler& scheduler;
   Chores& chores;
   Store& store;

@@ -79,6 +79,7 @@ class GetRequest final : public Request {
     result_ = {claim_->key.name, false, claim_->resident.tensor,
                space_.Take(claim_->resident.tensor.byte_count())};
     status.Update(writer_->CheckFits(result_));
+    if (status.ok()) status = ReserveReply(writer_->message_bytes());
     if (!status.ok() || !(result_.shared || kernels::OnDevice(result_.tensor.data)))
       return Finish(status);
     Later([this] { Finish(CopyOut()); });
@@ -135,7 +136,7 @@ class ListRequest final : public Request {
   using Request::Request;
 
  private:
-  static constexpr size_t kPage = 1000;
+  static constexpr int kPage = 1000;
 
   absl::Status Decode(const v1::Call& call) override {
     after_ = {call.list().name_space(), call.list().after()};
@@ -146,12 +147,16 @@ class ListRequest final : public Request {
 
   // Listed only now, so that replies which wait to be read hold nothing.
   void WriteResponse(v1::Reply& reply, wire::ChunkSender& /*chunks*/) override {
-    auto found = services().store.List(after_, kPage + 1);
+    const auto found = services().store.List(after_, kPage + 1);
     v1::ListResponse& response = *reply.mutable_list();
-    response.set_more(found.size() > kPage);
-    if (response.more()) found.pop_back();
-    for (const auto& [name, resident] : found)
-      WriteTensorInfo(name, resident, *response.add_tensors());
+    int64_t bytes = 0;
+    for (const auto& [name, resident] : found) {
+      if (response.tensors_size() == kPage || bytes >= kLargestUncountedReply)
+        return response.set_more(true);
+      v1::TensorInfo& info = *response.add_tensors();
+      WriteTensorInfo(name, resident, info);
+      bytes += static_cast<int64_t>(info.ByteSizeLong());
+    }
   }
 
   Key after_;

@@ -69,6 +69,10 @@ class TensorWriter {
   // Fails if, with those before it, the result would not fit in a message. It needs no data.
   absl::Status CheckFits(const Outgoing& result);
 
+  // The most that the results given to CheckFits add to the message, apart from small ones on a
+  // stream.
+  int64_t message_bytes() const { return promised_; }
+
   void Write(Outgoing result, v1::Tensor& out, wire::ChunkSender& chunks);
 
  private:

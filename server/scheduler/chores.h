@@ -1,4 +1,4 @@
-// Threads for work too slow for a gRPC thread and not fit for the device: compiling, long
+// Threads for work too slow for a gRPC thread and not fit for the device: compiles, long
 // copies, and the sums of rounds.
 
 #ifndef FANFOLD_SERVER_SCHEDULER_CHORES_H_

@@ -80,6 +80,7 @@ void Scheduler::Enqueue(std::shared_ptr<Job> job, Place place) {
     absl::MutexLock lock(&mutex_);
     auto& queue = place->queues_[lane];
     if (queue.empty()) lanes_[lane].turns.push_back(place.get());
+    job->account_ = place.get();
     job->queue_place_ = std::move(place);
     queue.push_back(std::move(job));
     full = queue.size() >= limits_.max_batch_size || depth_ >= limits_.max_queue_size;
@@ -111,11 +112,17 @@ void Scheduler::Withdraw(Account& account, Job& job, absl::Status status) {
 
 Scheduler::Jobs Scheduler::TakeBatch(size_t lane) {
   std::deque<Account*>& turns = lanes_[lane].turns;
-  if (lane > 0 && lanes_[lane].running >= batches_per_lane_) return {};
+  const bool last = lane == kLanes - 1;
+  if (lane > 0 && lanes_[lane].running >= batches_per_lane_) {
+    const auto idle =
+        last ? std::ranges::find(turns, 0, &Account::running_in_last_lane_) : turns.end();
+    if (idle == turns.end()) return {};
+    std::rotate(turns.begin(), idle, std::next(idle));
+  }
   for (size_t tries = turns.size(); tries > 0; --tries) {
     Job& first = *turns.front()->queues_[lane].front();
     const kernels::Executable& executable = ExecutableOf(first);
-    const bool merges = lane < kLaneCosts.size() && executable.plan.updates.empty();
+    const bool merges = !last && executable.plan.updates.empty();
     const auto most = static_cast<size_t>(
         merges ? std::min<double>(limits_.max_batch_size, kLaneCosts[lane] / executable.cost) : 1);
 
@@ -143,6 +150,7 @@ Scheduler::Jobs Scheduler::TakeBatch(size_t lane) {
     for (size_t i = chosen.size(); i-- > 0;)
       jobs[i] = Remove(*chosen[i].first, lane, chosen[i].second);
     if (lane > 0) ++lanes_[lane].running;
+    if (last) ++jobs[0]->account_->running_in_last_lane_;
     return jobs;
   }
   return {};
@@ -164,16 +172,13 @@ void Scheduler::Dispatch() {
 
 void Scheduler::Launch(size_t lane, Jobs jobs) {
   const Clock::time_point start = Clock::now();
+  const std::shared_ptr<Job> first = jobs[0];
   std::erase_if(jobs, [&](const std::shared_ptr<Job>& job) {
     const absl::Status status = job->CheckWanted(start);
     if (!status.ok()) job->OnEnded(status, {});
     return !status.ok();
   });
-  if (jobs.empty()) {
-    absl::MutexLock lock(&mutex_);
-    if (lane > 0) --lanes_[lane].running;
-    return;
-  }
+  if (jobs.empty()) return LeaveLane(lane, *first);
   kernels::Batch batch{jobs[0]->invocation().executable()};
   batch.launches.reserve(jobs.size());
   for (const auto& job : jobs) batch.launches.push_back(&job->invocation().launch());
@@ -186,20 +191,20 @@ void Scheduler::Launch(size_t lane, Jobs jobs) {
       job->OnEnded(job->invocation().launch().status,
                    {start - job->enqueued_, kernel, static_cast<int>(jobs.size())});
     }
-    if (lane > 0) OnBatchEnded(lane);
+    if (lane == 0) return;
+    LeaveLane(lane, *jobs[0]);
+    Dispatch();
+    --running_;
   };
   if (lane == 0) return device_.Join(std::move(batch));
   ++running_;
   device_.Submit(std::move(batch));
 }
 
-void Scheduler::OnBatchEnded(size_t lane) {
-  {
-    absl::MutexLock lock(&mutex_);
-    --lanes_[lane].running;
-  }
-  Dispatch();
-  --running_;
+void Scheduler::LeaveLane(size_t lane, Job& first) {
+  absl::MutexLock lock(&mutex_);
+  if (lane > 0) --lanes_[lane].running;
+  if (lane == kLanes - 1) --first.account_->running_in_last_lane_;
 }
 
 void Scheduler::StopDelaying() {

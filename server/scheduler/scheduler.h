@@ -18,7 +18,8 @@ namespace fanfold::server {
 
 // Thread-safe. Work is sorted by cost into lanes that never wait for each other. The cheapest lane
 // runs on the thread that calls Dispatch, since waking another would take longer. Within a lane,
-// connections take turns, and a batch gathers the jobs of any of them that share its plan.
+// connections take turns, and a batch gathers the jobs of any of them that share its plan. Jobs in
+// the last lane may run for any time, so there each connection may always have one running.
 class Scheduler {
  public:
   static constexpr size_t kLanes = 4;
@@ -40,6 +41,7 @@ class Scheduler {
   class Account {
     friend class Scheduler;
     std::atomic<int> places_ = 0;
+    int running_in_last_lane_ = 0;
     std::array<std::deque<std::shared_ptr<Job>>, kLanes> queues_;
   };
 
@@ -65,6 +67,7 @@ class Scheduler {
    private:
     friend class Scheduler;
     Place queue_place_;
+    Account* account_ = nullptr;
     Clock::time_point enqueued_;
   };
 
@@ -109,7 +112,7 @@ class Scheduler {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Jobs TakeBatch(size_t lane) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Launch(size_t lane, Jobs jobs);
-  void OnBatchEnded(size_t lane);
+  void LeaveLane(size_t lane, Job& first);
 
   kernels::Device& device_;
   Metrics& metrics_;

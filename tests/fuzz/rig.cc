@@ -22,9 +22,11 @@ server::Metrics& LastingMetrics() {
 
 }  // namespace
 
-std::shared_ptr<const kernels::Executable> SteppedDevice::Prepare(kernels::Plan plan) const {
-  auto executable = cpu_->Prepare(std::move(plan));
-  std::const_pointer_cast<kernels::Executable>(executable)->cost *= kCostScale;
+absl::StatusOr<std::shared_ptr<const kernels::Executable>> SteppedDevice::Prepare(
+    kernels::Plan plan, const kernels::CompilePoll& poll) const {
+  auto executable = cpu_->Prepare(std::move(plan), poll);
+  if (executable.ok())
+    std::const_pointer_cast<kernels::Executable>(*executable)->cost *= kCostScale;
   return executable;
 }
 
@@ -51,6 +53,7 @@ Rig::Rig()
       services_{.pool = pool_,
                 .device = device_,
                 .plans = plans_,
+                .compiles = compiles_,
                 .scheduler = scheduler_,
                 .chores = chores_,
                 .store = store_,
@@ -93,7 +96,7 @@ bool Rig::RunAll() {
 
 bool Rig::RunChores() {
   bool any = false;
-  while (chores_.RunOne()) any = true;
+  while (chores_.RunOne() || compiles_.RunOne()) any = true;
   return any;
 }
 

@@ -15,7 +15,8 @@ namespace fanfold::fuzz {
 class SteppedDevice final : public kernels::Device {
  public:
   Description Describe() const override { return cpu_->Describe(); }
-  std::shared_ptr<const kernels::Executable> Prepare(kernels::Plan plan) const override;
+  absl::StatusOr<std::shared_ptr<const kernels::Executable>> Prepare(
+      kernels::Plan plan, const kernels::CompilePoll& poll) const override;
   void Submit(kernels::Batch batch) override { held_.push_back(std::move(batch)); }
   void Join(kernels::Batch batch) override;
 
@@ -57,7 +58,8 @@ class Rig {
   server::Regions regions_{pool_};
   SteppedDevice device_;
   const server::Residence residence_{pool_, nullptr};
-  kernels::PlanCache plans_{device_, /*capacity_bytes=*/16 << 10};
+  kernels::PlanCache plans_{device_, pool_, /*capacity_bytes=*/16 << 10};
+  server::CompileQueue compiles_{pool_, /*threads=*/0};
   server::Scheduler scheduler_;
   server::Chores chores_{/*threads=*/0};
   server::Jobs jobs_;

@@ -14,7 +14,10 @@ class RuntimePeer final : public Peer,
                           public server::Caller,
                           public std::enable_shared_from_this<RuntimePeer> {
  public:
-  RuntimePeer(Rig& rig, bool streams) : services_(rig.services()) { is_stream = streams; }
+  RuntimePeer(Rig& rig, bool streams) : services_(rig.services()) {
+    is_stream = streams;
+    share = std::make_shared<server::ClientShare>();
+  }
 
   void Send(const grpc::ByteBuffer& frame) override {
     v1::StreamRequest message;
@@ -56,7 +59,8 @@ class RuntimePeer final : public Peer,
 
   bool CheckEnd() override {
     Require(inbox_.empty(), "every request ends");
-    Require(held_bytes == 0, "a caller's share of the memory comes back", held_bytes.load());
+    Require(share->held_bytes == 0, "a caller's share of the memory comes back",
+            share->held_bytes.load());
     for (const auto& [tag, count] : replies_owed_)
       Require(cut_ || count == 0, "every call is answered", "tag ", tag);
     for (const auto& [tag, bytes] : bytes_owed_)

@@ -15,8 +15,9 @@ using testing::HasSubstr;
 class ManualDevice final : public kernels::Device {
  public:
   Description Describe() const override { return {"manual", "", 2}; }
-  std::shared_ptr<const kernels::Executable> Prepare(kernels::Plan /*plan*/) const override {
-    return nullptr;
+  absl::StatusOr<std::shared_ptr<const kernels::Executable>> Prepare(
+      kernels::Plan /*plan*/, const kernels::CompilePoll& /*poll*/) const override {
+    return absl::UnimplementedError("the tests make their own executables");
   }
   void Submit(kernels::Batch batch) override { running.push_back(std::move(batch)); }
   void Join(kernels::Batch batch) override { batch.done(); }
@@ -125,6 +126,20 @@ TEST_F(SchedulerTest, CheaperWorkPassesAFullLane) {
   EXPECT_EQ(device_.running.back().executable->cost, kMedium);
 }
 
+TEST_F(SchedulerTest, EndlessWorkOfOneConnectionLeavesAnotherRoomForOneJob) {
+  Start({});
+  for (const char* name : {"a1", "a2", "a3"}) Add(name, Costing(kHuge));
+  scheduler_->Dispatch();
+  for (const char* name : {"b1", "b2"}) Add(name, Costing(kHuge));
+  for (const char* name : {"b1", "b2"}) {
+    scheduler_->Dispatch();
+    ASSERT_EQ(device_.running.size(), 3);
+    std::swap(device_.running.front(), device_.running.back());
+    device_.EndOldest();
+    EXPECT_EQ(ended_.back(), name);
+  }
+}
+
 TEST_F(SchedulerTest, ConnectionsTakeTurns) {
   Start({});
   for (const char* name : {"a1", "a2", "a3", "a4", "b1", "b2", "c1"}) Add(name, Costing(kHuge));
@@ -142,7 +157,8 @@ TEST_F(SchedulerTest, AFullQueueRefusesTheConnectionThatFilledIt) {
 
   const auto modest = Add("b1", Costing(kHuge));
   EXPECT_TRUE(absl::IsResourceExhausted(greedy[4]->status));
-  EXPECT_EQ(scheduler_->depth(), 3);
+  EXPECT_EQ(device_.running.size(), 3);
+  EXPECT_EQ(scheduler_->depth(), 2);
   EndAll();
   EXPECT_TRUE(modest->status.ok());
   EXPECT_TRUE(greedy[3]->status.ok());

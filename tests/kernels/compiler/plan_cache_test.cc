@@ -32,9 +32,9 @@ class Cache : public testing::Test {
     return Decode(invocation.tensor(invocation.plan().outputs[0]));
   }
 
-  BufferPool pool_{1 << 20};
+  BufferPool pool_{16 << 20};
   const std::unique_ptr<Device> device_ = MakeTestDevice();
-  PlanCache cache_{*device_, 64 << 10};
+  PlanCache cache_{*device_, pool_, 64 << 10};
 };
 
 TEST_F(Cache, AProgramCompiledTwiceHasOneExecutable) {
@@ -119,6 +119,22 @@ TEST_F(Cache, KeepsAProgramLargerThanItsCapacityButNoFailure) {
   const Request bad = OneOp("exp", {Scalar(kI32, 1)});
   EXPECT_FALSE(cache_.Add(bad.program, bad.inputs).ok());
   EXPECT_EQ(Find(bad), nullptr);
+}
+
+TEST_F(Cache, WhatPassesTheCapacityCountsAgainstTheBudget) {
+  Request large = Negation(1);
+  Name value = "i0";
+  for (int i = 0; i < 2000; ++i) value = large.Op("neg", {value});
+  large.Output({value});
+  const int64_t bytes = Add(large)->bytes;
+  ASSERT_GT(bytes, 64 << 10);
+  EXPECT_GE(pool_.used_bytes(), bytes - (64 << 10));
+  Add(Negation(1));
+  EXPECT_EQ(pool_.used_bytes(), 0);
+
+  const auto everything = pool_.Reserve(pool_.limit_bytes());
+  EXPECT_NE(Add(large), nullptr);
+  EXPECT_EQ(Find(large), nullptr);
 }
 
 TEST_F(Cache, ServesManyThreadsWhileItEvicts) {
