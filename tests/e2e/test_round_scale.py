@@ -19,7 +19,7 @@ def test_a_gibibyte_from_each_of_four_workers_takes_under_200_mib(start_server, 
     for block in np.split(total, range(expected.size, size, expected.size)):
         assert np.array_equal(block, expected[: block.size])
     assert server.metric("fanfold_moved_bytes_total", path="wire_in") >= 4 << 30
-    assert server.memory_bytes("VmHWM") < 200 * MIB
+    server.assert_peak_under(200 * MIB)
 
 
 def test_64_workers(server, connect, job_name):

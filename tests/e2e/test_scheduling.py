@@ -29,7 +29,7 @@ def test_the_memory_limit_refuses_from_the_header_alone(start_server, connect):
         with refused(Code.RESOURCE_EXHAUSTED, "--memory-limit"):
             client.run("sum", terabytes)
         assert client.run("sum", terabytes[:5]) == 5e6
-    assert server.memory_bytes("VmHWM") < (32 + 150) * MIB
+    server.assert_peak_under((32 + 150) * MIB)
 
 
 def test_a_full_queue_names_its_flag_and_empties_by_deadline_and_cancel(start_server):
@@ -143,7 +143,7 @@ def test_overload_stays_within_the_limit_and_what_is_accepted_is_right(start_ser
     with concurrent.futures.ThreadPoolExecutor(6) as threads:
         accepted = sum(threads.map(flood, [connect(server.tcp) for _ in range(6)]))
     assert accepted > 0
-    assert server.memory_bytes("VmHWM") < limit + 150 * MIB
+    server.assert_peak_under(limit + 150 * MIB)
 
 
 def test_a_tensor_over_2_gib_goes_there_and_back(start_server, connect):

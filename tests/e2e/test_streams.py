@@ -136,5 +136,5 @@ def test_a_client_that_never_reads_harms_only_itself(start_server, connect, resu
             stream.send(calls=[pb.Call(tag=tag, run=request) for tag in range(first, first + 8)])
             assert client.run("neg", np.float32(first)) == -first
         assert client.run("max", np.ones(8 * MIB, "i1")) == 1
-        assert server.memory_bytes("VmHWM") < limit + 150 * MIB
+        server.assert_peak_under(limit + 150 * MIB)
     wait_until(lambda: client.submit("max", np.ones(200 * MIB, "i1")).exception() is None)

@@ -23,6 +23,8 @@ if len(samples) < 3:
     sys.exit("too few waves to judge growth; raise --minutes or --cores")
 
 print(f"{len(samples)} waves of {len(run.SCENARIOS)} scenarios gave no wrong answer.")
+peak = samples[-1]["peak_mib"]
+print(f"Resident memory peaked at {peak:.0f} MiB, under a limit of {run.MEMORY_LIMIT_MIB} MiB.")
 print("The server held nothing at the end. Its medians in each third of the run:")
 for level in run.MOST_GROWTH:
     print(f"  {level:12}", *(f"{median:7.1f}" for median in run.medians(samples, level)))

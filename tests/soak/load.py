@@ -9,7 +9,7 @@ import numpy as np
 
 import fanfold
 from harness.checks import assert_same
-from harness.rounds import assert_equal, noise, reduced, together
+from harness.rounds import MIB, assert_equal, noise, reduced, together
 from harness.server import PATIENCE
 
 WORLD = 3
@@ -27,6 +27,7 @@ class Stage:
         self.elastic[0].init(self.weights)
         self.count = np.zeros(30_000, "i8")
         self.counter = self.clients[0].put("counter", self.count)
+        self.large = self.clients[0].put("large", np.zeros(15 * MIB, "u1"))
 
     def join(self, name=None, ranks=range(WORLD), **options):
         """Ranks of one job, over TCP and the Unix socket in turn."""
@@ -37,11 +38,17 @@ class Stage:
     def client(self, random):
         return self.clients[random.integers(2)]
 
+    def new_client(self, random, **options):
+        return fanfold.connect(self.server.targets[random.integers(2)], timeout=PATIENCE, **options)
+
     def close(self):
         for job in self.strict + self.elastic:
             job.leave()
         self.clients[0].abort("lasting", remove_weights=True)
         self.clients[0].delete(self.counter)
+        self.clients[0].delete(self.large)
+        with fanfold.connect(self.server.tcp, namespace="endless") as client:
+            client.delete("w")
         for client in self.clients:
             client.close()
 
@@ -98,7 +105,7 @@ def resident_tensors(stage, random):
 
 def shared_memory(stage, random):
     x = whole(random, any_size(random))
-    with fanfold.connect(stage.server.unix) as client:
+    with fanfold.connect(stage.server.unix, timeout=PATIENCE) as client:
         shared = client.shared_empty(x.shape, x.dtype)
         shared[:] = x
         client.run("add", shared, x, out=shared)

@@ -11,26 +11,27 @@ import numpy as np
 import fanfold
 from harness.rounds import MIB, begin
 from harness.server import PATIENCE, Server, wait_until
-from soak import faults, load
+from soak import faults, hogs, load
 
-SCENARIOS = load.SCENARIOS + faults.SCENARIOS
+SCENARIOS = load.SCENARIOS + faults.SCENARIOS + hogs.SCENARIOS
 
 # How far each level's median may rise from the middle third of a soak to the last. In the first
 # third the plan cache fills.
 MOST_GROWTH = {"rss_mib": 8, "descriptors": 2, "threads": 1}
 
-MEMORY_LIMIT_MIB = 128
+MEMORY_LIMIT_MIB = 256
+MOST_OVERHEAD_MIB = 150  # How far the peak of the resident set may pass the limit.
 
 HOLDINGS = ["memory_bytes", "resident_tensors", "shared_regions", "jobs", "workers", "queue_depth"]
 
 
 def levels(server):
-    process = f"/proc/{server.process.pid}"
     return {
         # Pages of clients' regions are the clients'.
         "rss_mib": server.memory_bytes("RssAnon") / MIB,
-        "descriptors": len(os.listdir(f"{process}/fd")),
-        "threads": len(os.listdir(f"{process}/task")),
+        "descriptors": server.count("fd"),
+        "threads": server.count("task"),
+        "peak_mib": server.memory_bytes("VmHWM") / MIB,
     }
 
 
@@ -60,15 +61,18 @@ def fill_pool(server):
 def waves(seconds, cores, seed):
     """Yields the server's levels after each wave, in which every scenario runs at once.
 
-    Raises at a wrong answer, or if the server holds anything once the clients have gone.
+    Raises at a wrong answer, a refusal of a client that behaves, or too much resident memory; or if
+    the server holds anything once the clients have gone.
     """
     with tempfile.TemporaryDirectory(prefix="fanfold-") as folder:
         flags = [
             "--device=cpu",
             f"--memory-limit={MEMORY_LIMIT_MIB}MiB",
             f"--state-dir={folder}/state",
+            "--checkpoint-interval=5s",
         ]
-        server = Server(*flags, listen=["127.0.0.1:0", f"unix:{folder}/socket"])
+        prefix = ["prlimit", f"--nofile={hogs.DESCRIPTOR_LIMIT}"]
+        server = Server(*flags, listen=["127.0.0.1:0", f"unix:{folder}/socket"], prefix=prefix)
         try:
             descriptors = levels(server)["descriptors"]
             fill_pool(server)
@@ -79,6 +83,7 @@ def waves(seconds, cores, seed):
                 calls = zip(SCENARIOS, randoms, strict=True)
                 for future in [begin(scenario, stage, random) for scenario, random in calls]:
                     future.result(2 * PATIENCE)
+                server.assert_peak_under((MEMORY_LIMIT_MIB + MOST_OVERHEAD_MIB) * MIB)
                 due = start + (cpu_seconds(server) - spent) / cores
                 time.sleep(max(0, due - time.monotonic()))
                 yield levels(server)
