@@ -1,7 +1,11 @@
 // Elastic jobs: one server, calls that fail alone, and joining again when the server is lost.
 
 #include <algorithm>
+#include <array>
+#include <set>
 
+#include "absl/strings/str_join.h"
+#include "client/cpp/fail.h"
 #include "client/cpp/membership.h"
 
 namespace fanfold::internal {
@@ -9,6 +13,10 @@ namespace {
 
 // A whole job's workers dial a restarting server at this pace.
 constexpr auto kRejoinPause = std::chrono::milliseconds(200);
+
+// JoinResponse.features.
+constexpr std::array kElasticFeatures = {"exactly_once",   "finite_steps",  "average",
+                                         "master_weights", "narrow_deltas", "job_warnings"};
 
 class Elastic final : public Membership {
  public:
@@ -21,6 +29,9 @@ class Elastic final : public Membership {
     if (std::exchange(dormant_, false)) Connect(0);
     JobLink* link = links()[0].get();
     if (link == nullptr || !link->joined()) return;
+    if (!round->header.average().empty() && missing_features_.contains("average")) {
+      return Finish(*round, Error(Code::kUnimplemented, Lacks("the feature average")));
+    }
     // The deltas belong to weights that a restarted server may have lost.
     const bool step = round->header.kind() == v1::Contribution::KIND_STEP;
     link->Send(round, step && weights_epoch_ != epoch());
@@ -34,13 +45,37 @@ class Elastic final : public Membership {
     }
   }
 
+  std::string Lacks(const std::string& features) {
+    return base::Cat("the server at ", request().servers(0),
+                     " is older than this client, and lacks ", features);
+  }
+
+  // The server knows which of the open calls have counted, so all of them are sent again.
   void OnJoined(const JobLink& link, const v1::JoinResponse& response) override {
+    missing_features_ = {kElasticFeatures.begin(), kElasticFeatures.end()};
+    for (const std::string& feature : response.features()) missing_features_.erase(feature);
     if (!admitted()) weights_epoch_ = response.epoch();
+    if (!admitted() && !missing_features_.empty()) {
+      OnWarning(Lacks("the features " + absl::StrJoin(missing_features_, ", ")));
+    }
+    const bool may_count_twice = missing_features_.contains("exactly_once") &&
+                                 response.epoch() == epoch() && response.rank() != rank();
     request().set_rank(response.rank());
     request().set_rejoin(true);
     Membership::OnJoined(link, response);
     for (const auto& round : std::deque(open_rounds())) {
-      if (!round->doomed) SendAgain(round);
+      if (round->doomed) continue;
+      const v1::Contribution::Kind kind = round->header.kind();
+      if (may_count_twice &&
+          (kind == v1::Contribution::KIND_ALL_REDUCE || kind == v1::Contribution::KIND_STEP)) {
+        Finish(
+            *round,
+            Error(Code::kAborted,
+                  "another worker took this one's rank, under which the call may have counted; " +
+                      Lacks("the feature exactly_once")));
+      } else {
+        SendAgain(round);
+      }
     }
   }
 
@@ -48,7 +83,7 @@ class Elastic final : public Membership {
     Round& round = *part.round();
     if (part.error()) {
       // A draining server ends the link next, and the round goes to its successor.
-      if (part.error()->code() != Code::kUnavailable) Finish(round, part.error());
+      if (part.error()->code() != Code::kUnavailable) FinishWith(round, *part.error());
       return;
     }
     const v1::Contribution::Kind kind = round.header.kind();
@@ -69,11 +104,18 @@ class Elastic final : public Membership {
       link->DropParts();
       link->Cut();
     }
-    Finish(round, error);
+    FinishWith(round, error);
+  }
+
+  // A proxy that cuts every attempt would otherwise show only as a timeout.
+  void FinishWith(Round& round, const Error& error) {
+    if (round.last_loss.empty()) return Finish(round, error);
+    Finish(round, Error(error.code(),
+                        base::Cat(error.what(), "; the call had been cut off: ", round.last_loss)));
   }
 
   void OnLost(const JobLink& link, const Error& error,
-              const std::vector<std::shared_ptr<Round>>& /*cut_off*/) override {
+              const std::vector<std::shared_ptr<Round>>& cut_off) override {
     const bool rank_taken =
         !link.joined() && request().rejoin() && error.code() == Code::kFailedPrecondition;
     if (rank_taken && !options().rank) {
@@ -82,6 +124,7 @@ class Elastic final : public Membership {
       return Connect(0);
     }
     if (error.code() != Code::kUnavailable) return Abort(error);
+    for (const auto& round : cut_off) round->last_loss = error.what();
     if (link.joined()) {
       retry_until_ = DeadlineAfter(options().timeout);
       return Connect(0);
@@ -95,6 +138,7 @@ class Elastic final : public Membership {
     dormant_ = true;
   }
 
+  std::set<std::string> missing_features_;
   Clock::time_point retry_until_;
   // The worker has stopped dialling, until its next call.
   bool dormant_ = false;

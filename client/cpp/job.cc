@@ -46,11 +46,13 @@ std::pair<const char*, Attributes> OpOf(const Adam& adam) {
            {"convention", adam.convention}}};
 }
 
-RoundRequest StepRound(Tensors deltas, uint64_t key, const Optimizer& update, double weight) {
+RoundRequest StepRound(Tensors deltas, uint64_t key, const Optimizer& update,
+                       const StepOptions& options) {
   RoundRequest request = RoundOf(Contribution::KIND_STEP, std::move(deltas));
   request.header.set_op("mean");
   request.header.set_key(key);
-  request.header.set_weight(weight);
+  request.header.set_weight(options.weight);
+  for (const std::string& name : options.average) request.header.add_average(name);
   const auto [op, settings] = std::visit([](const auto& chosen) { return OpOf(chosen); }, update);
   request.header.set_optimizer(op);
   for (const Attribute& setting : settings) {
@@ -108,7 +110,12 @@ uint64_t Job::Init(Tensors weights) {
 Result Job::Latest() { return membership_->Perform(RoundOf(Contribution::KIND_LATEST)); }
 
 Result Job::Step(Tensors deltas, uint64_t key, const Optimizer& update, double weight) {
-  return membership_->Perform(StepRound(std::move(deltas), key, update, weight));
+  return Step(std::move(deltas), key, update, StepOptions{.weight = weight});
+}
+
+Result Job::Step(Tensors deltas, uint64_t key, const Optimizer& update,
+                 const StepOptions& options) {
+  return membership_->Perform(StepRound(std::move(deltas), key, update, options));
 }
 
 Future Job::SubmitAllReduce(Tensors tensors, ReduceOptions options) {
@@ -127,7 +134,12 @@ Future Job::SubmitAllGather(Tensors tensors, std::vector<Tensor> out) {
 Future Job::SubmitBarrier() { return membership_->Submit(RoundOf(Contribution::KIND_BARRIER)); }
 
 Future Job::SubmitStep(Tensors deltas, uint64_t key, const Optimizer& update, double weight) {
-  return membership_->Submit(StepRound(std::move(deltas), key, update, weight));
+  return SubmitStep(std::move(deltas), key, update, StepOptions{.weight = weight});
+}
+
+Future Job::SubmitStep(Tensors deltas, uint64_t key, const Optimizer& update,
+                       const StepOptions& options) {
+  return membership_->Submit(StepRound(std::move(deltas), key, update, options));
 }
 
 void Job::Leave() { membership_->Leave(); }

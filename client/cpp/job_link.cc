@@ -82,7 +82,12 @@ grpc::ByteBuffer JobLink::NextMessage() {
 }
 
 void JobLink::Deliver(const grpc::ByteBuffer& frame) {
-  Parse<v1::JobMessage>(frame, std::bind_front(&JobLink::Apply, this));
+  try {
+    Parse<v1::JobMessage>(frame, std::bind_front(&JobLink::Apply, this));
+  } catch (const Error&) {
+    malformed_ = true;
+    throw;
+  }
   Write();
 }
 
@@ -91,6 +96,7 @@ void JobLink::Apply(const v1::JobMessage& message, wire::Chunk& chunk) {
   if (message.has_joined() && !std::exchange(joined_, true)) {
     owner_->OnJoined(*this, message.joined());
   }
+  for (const std::string& warning : message.warnings()) owner_->OnWarning(warning);
   for (const uint64_t tag : message.accepted()) {
     Part* part = Find(tag);
     if (part != nullptr && part->next_chunk_bytes() > 0) uploads_.push_back(part);
@@ -134,7 +140,16 @@ void JobLink::OnEnded(const Error& error) {
   cut_off.reserve(parts_.size());
   for (const auto& [tag, part] : parts_) cut_off.push_back(part.round());
   DropParts();
-  std::exchange(owner_, nullptr)->OnLinkEnded(*this, error, cut_off);
+  // A server never ends this call with either code. They are how gRPC reports a proxy that has
+  // reset the stream, or timed it out.
+  const bool reset =
+      !malformed_ && (error.code() == Code::kInternal || error.code() == Code::kDeadlineExceeded);
+  std::exchange(owner_, nullptr)
+      ->OnLinkEnded(
+          *this,
+          reset ? Error(Code::kUnavailable, std::string("lost the connection to ") + error.what())
+                : error,
+          cut_off);
 }
 
 }  // namespace fanfold::internal

@@ -20,6 +20,7 @@ class JobLink final : public Link {
    public:
     virtual ~Owner() = default;
     virtual void OnJoined(const JobLink& link, const v1::JoinResponse& response) = 0;
+    virtual void OnWarning(const std::string& warning) = 0;
     // The part has its whole result, or the server's refusal.
     virtual void OnPartDone(const Part& part) = 0;
     // The rounds whose parts were left unfinished are in `cut_off`.
@@ -62,6 +63,8 @@ class JobLink final : public Link {
   const int servers_;
   const bool elastic_;
   bool joined_ = false;
+  // The server sent something that this client could not follow.
+  bool malformed_ = false;
 
   // A serialized message that goes before all else: the join, or a failure.
   std::string preface_;

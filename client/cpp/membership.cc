@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdio>
 #include <random>
 
 #include "client/cpp/fail.h"
@@ -180,6 +181,11 @@ void Membership::OnJoined(const JobLink& link, const v1::JoinResponse& response)
   if (failure_ || !std::ranges::all_of(links_, [](auto& l) { return l && l->joined(); })) return;
   admitted_ = true;
   Announce(answered_);
+}
+
+void Membership::OnWarning(const std::string& warning) {
+  if (options_.on_warning) return options_.on_warning(warning);
+  std::fprintf(stderr, "fanfold: warning: %s\n", warning.c_str());
 }
 
 void Membership::OnLinkEnded(const JobLink& link, const Error& error,

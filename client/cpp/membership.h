@@ -52,6 +52,7 @@ class Membership : public JobLink::Owner, public std::enable_shared_from_this<Me
                       const std::vector<std::shared_ptr<Round>>& cut_off) = 0;
 
   void OnJoined(const JobLink& link, const v1::JoinResponse& response) override;
+  void OnWarning(const std::string& warning) final;
 
   // Opens a new link to a server, after `pause`.
   void Connect(int server, Clock::duration pause = {});

@@ -94,6 +94,7 @@ Round::Round(RoundRequest request, const Seat& seat, Memory& memory)
   RequireUtf8(header.op(), "the op");
   for (const auto& setting : header.optimizer_settings())
     RequireUtf8(setting.text(), "the setting");
+  for (const std::string& name : header.average()) RequireUtf8(name, "the name in average");
   if (kind == v1::Contribution::KIND_ALL_REDUCE && request.has_key != seat.elastic) {
     FailInvalid(seat.elastic ? "an all-reduce in an elastic job needs a key"
                              : "a key is for elastic jobs; strict rounds match by call order");

@@ -70,6 +70,8 @@ struct Round {
   Clock::time_point deadline = kNever;
   // Strict: how many servers have yet to answer.
   size_t open_parts = 0;
+  // Elastic: why the link that last carried it was lost, if one was.
+  std::string last_loss;
   // It can no longer succeed.
   bool doomed = false;
 };

@@ -34,6 +34,8 @@ def work(args: argparse.Namespace, rank: int, doomed: bool) -> None:
     images, labels = (tensor[rank::WORKERS] for tensor in args.train)
     torch.manual_seed(rank)
     model, inner = args.model, args.inner
+    # This model has none, but BatchNorm's statistics, for one, must not get the outer momentum.
+    buffers = [name for name, x in model.state_dict(keep_vars=True).items() if not x.requires_grad]
     client = fanfold.connect()
     with client.join(
         args.job, rank=rank, world_size=WORKERS, min_workers=WORKERS - 1, straggler_wait=30
@@ -55,7 +57,7 @@ def work(args: argparse.Namespace, rank: int, doomed: bool) -> None:
                 torch.autograd.backward(cross_entropy(model(images[batch]), labels[batch]))
                 inner.step()
             deltas = {name: weights[name] - now for name, now in model.state_dict().items()}
-            step, weights = job.step(deltas, key=step, update=OUTER)
+            step, weights = job.step(deltas, key=step, update=OUTER, average=buffers)
             if rank == 0:
                 print(f"step {step} from ranks {job.contributors}", flush=True)
     if rank == 0:

@@ -22,7 +22,8 @@ constexpr int64_t kPlanCacheBytes = 16 << 20;
 // Writes the program of one reduction.
 class Formula {
  public:
-  Formula(ReduceOp op, DType dtype, int64_t count, const Terms& terms) : dtype_(dtype) {
+  Formula(ReduceOp op, DType dtype, DType out_dtype, int64_t count, const Terms& terms)
+      : dtype_(dtype), out_dtype_(out_dtype) {
     std::vector<std::string> values;
     for (const Arithmetic::Term& term : terms)
       values.push_back(Input({dtype, {count}, term.elements}));
@@ -77,7 +78,8 @@ class Formula {
   std::string Sum(std::vector<std::string> values, const Terms& terms, bool mean) {
     const bool weighted =
         std::ranges::any_of(terms, [](const auto& term) { return term.weight != 1; });
-    if (!weighted && !mean && values.size() <= kernels::kMaxAddends) return Node("add_n", values);
+    if (!weighted && !mean && out_dtype_ == dtype_ && values.size() <= kernels::kMaxAddends)
+      return Node("add_n", values);
     double total = 0;
     for (size_t i = 0; i < values.size(); ++i) {
       values[i] = Cast(values[i], kernels::WideDType(dtype_));
@@ -91,14 +93,14 @@ class Formula {
       first += count - 1;
     }
     return Cast(mean ? Node("div", std::array{values.back(), Number(total)}) : values.back(),
-                dtype_);
+                out_dtype_);
   }
 
   struct alignas(8) Scalar {
     std::array<std::byte, 8> bytes;
   };
 
-  const DType dtype_;
+  const DType dtype_, out_dtype_;
   std::deque<Scalar> numbers_;
 };
 
@@ -139,16 +141,18 @@ void IntegerMean(const Terms& terms, std::span<T> out) {
 }  // namespace
 
 Arithmetic::Arithmetic(kernels::BufferPool& pool)
-    : pool_(pool), device_(kernels::MakeInlineCpuDevice()), plans_(*device_, kPlanCacheBytes) {}
+    : pool_(pool),
+      device_(kernels::MakeInlineCpuDevice()),
+      plans_(*device_, pool, kPlanCacheBytes) {}
 
 absl::Status Arithmetic::Reduce(ReduceOp op, DType dtype, int64_t count, std::vector<Term> terms,
-                                const Buffer& out) {
+                                const Buffer& out, std::optional<DType> out_dtype) {
   // A worker with no samples may well hold NaN.
   std::erase_if(terms, [](const Term& term) { return term.weight == 0; });
   if (terms.empty()) {
     if (op == ReduceOp::kMean)
       return base::Invalid("every rank's weight is 0, so there is no mean");
-    std::memset(out.get(), 0, count * ElementBytes(dtype));
+    std::memset(out.get(), 0, count * ElementBytes(out_dtype.value_or(dtype)));
     return absl::OkStatus();
   }
   if (op == ReduceOp::kMean && !IsFloat(dtype) && dtype != DType::kBool) {
@@ -158,7 +162,7 @@ absl::Status Arithmetic::Reduce(ReduceOp op, DType dtype, int64_t count, std::ve
     });
     return absl::OkStatus();
   }
-  const Formula formula(op, dtype, count, terms);
+  const Formula formula(op, dtype, out_dtype.value_or(dtype), count, terms);
   return Run(formula.program, formula.inputs, {&out, 1});
 }
 

@@ -4,6 +4,7 @@
 #define FANFOLD_SERVER_ROUNDS_ARITHMETIC_H_
 
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "kernels/compiler/plan_cache.h"
@@ -27,20 +28,21 @@ class Arithmetic {
 
   explicit Arithmetic(kernels::BufferPool& pool);
 
-  // Folds `count` elements of each term, in order, into `out`, which overlaps none of them.
+  // Folds `count` elements of each term, in order, into `out`, which overlaps none of them. A sum
+  // or mean of floats rounds to `out_dtype`, if one is given.
   absl::Status Reduce(ReduceOp op, DType dtype, int64_t count, std::vector<Term> terms,
-                      const kernels::Buffer& out);
+                      const kernels::Buffer& out, std::optional<DType> out_dtype = std::nullopt);
 
   // Applies the update op to the weights and the gradient. `state` holds the weights, then the
   // op's other operands in order; apply_adam's step is one int64.
   absl::Status Update(kernels::Node update, DType dtype, int64_t count,
                       const kernels::Buffer& gradient, std::span<const Change> state);
 
- private:
   // `results` has the memory for the program's one output, or for the update of each input.
   absl::Status Run(const kernels::Program& program, std::span<const kernels::Input> inputs,
                    std::span<const kernels::Buffer> results);
 
+ private:
   kernels::BufferPool& pool_;
   const std::unique_ptr<kernels::Device> device_;
   kernels::PlanCache plans_;

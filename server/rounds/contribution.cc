@@ -128,6 +128,16 @@ absl::Status CheckAgree(int rank, const Contribution& ours, int other_rank,
       });
   if (differing != ours.items.end() || other != theirs.items.end())
     return differ([i = differing - ours.items.begin()](C c) { return DescribeItem(c, i); });
+  if (ours.average != theirs.average) {
+    std::vector<std::string> disputed;
+    std::ranges::set_symmetric_difference(ours.average, theirs.average,
+                                          std::back_inserter(disputed));
+    return differ([&](C c) {
+      return base::Cat("an average ",
+                       std::ranges::binary_search(c.average, disputed[0]) ? "with " : "without ",
+                       base::Quote(disputed[0]));
+    });
+  }
   const bool same_optimizer =
       ours.optimizer.op == theirs.optimizer.op &&
       std::ranges::equal(

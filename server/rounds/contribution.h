@@ -72,8 +72,9 @@ struct Contribution {
   double weight = 1;
   int root = 0;
   std::vector<Item> items;
-  std::shared_ptr<Ring> ring;  // If set, it carries all items and their results.
-  kernels::Node optimizer;     // Its op and attributes, the latter sorted.
+  std::shared_ptr<Ring> ring;        // If set, it carries all items and their results.
+  kernels::Node optimizer;           // Its op and attributes, the latter sorted.
+  std::vector<std::string> average;  // Sorted, and each name once.
   Clock::time_point deadline = Clock::time_point::max();
   std::shared_ptr<kernels::BufferPool::Reservation> header_memory;
 };
@@ -117,6 +118,7 @@ struct Outcome {
   std::vector<Item> items;
   std::vector<int> contributors;
   uint64_t step = 0;
+  std::string warning;  // For the worker's user, unless it is empty.
 };
 
 }  // namespace fanfold::server

@@ -4,8 +4,9 @@
 #include <deque>
 
 #include "base/status.h"
-#include "server/rounds/job.h"
+#include "server/rounds/elastic_roster.h"
 #include "server/rounds/kept_results.h"
+#include "server/rounds/upload.h"
 
 namespace fanfold::server {
 namespace {
@@ -13,15 +14,13 @@ namespace {
 // After a restart, the first worker back would otherwise close rounds without the rest.
 constexpr std::chrono::seconds kRegathering{2};
 
-class ElasticJob final : public Job {
+class ElasticJob final : public ElasticRoster {
  public:
-  ElasticJob(Workshop& workshop, const Application& founder) : Job(workshop, founder) {
+  ElasticJob(Workshop& workshop, const Application& founder) : ElasticRoster(workshop, founder) {
     if (founder.rejoin) regathered_ = Clock::now() + kRegathering;
   }
 
  private:
-  using Code = absl::StatusCode;
-
   using CallId = std::pair<int, uint64_t>;  // Rank and tag.
   using Result = absl::StatusOr<std::shared_ptr<const Outcome>>;
 
@@ -32,46 +31,28 @@ class ElasticJob final : public Job {
     Contribution contribution;  // Until it is whole, or not wanted.
     Clock::time_point deadline;
     bool in_round = false;
-    base::ChunkReceiver upload;  // Once it is accepted.
+    bool displaced = false;  // Its round holds another worker's contribution under its rank.
+    Upload upload;           // Once it is accepted.
   };
   using CallPtr = std::shared_ptr<Call>;
 
-  absl::StatusOr<int> ChooseRank(const Application& application) override {
-    if (!application.rank) return FreeRank();
-    const int rank = *application.rank;
-    const absl::Status fenced =
-        Failure(Code::kFailedPrecondition, base::Cat("another worker has taken rank ", rank));
-    if (application.rejoin && members_[rank].seen &&
-        members_[rank].worker_id != application.worker_id)
-      return fenced;
-    Drop(rank, fenced);
-    return rank;
-  }
-
-  // Where it can, one whose last holder is in no open round, where the new one would not count.
-  absl::StatusOr<int> FreeRank() const {
-    std::optional<int> lowest;
-    for (int rank = 0; rank < terms_.world_size; ++rank) {
-      if (members_[rank].link != nullptr) continue;
-      if (std::ranges::none_of(rounds_, [&](const auto& entry) { return entry.second.has(rank); }))
-        return rank;
-      if (!lowest) lowest = rank;
+  // The worker's contributions follow it to its rank. Each rank that this frees lets its own holder
+  // count, whether by a contribution that follows in turn or by a call that was displaced.
+  void OnAdmitted(int rank) override {
+    for (auto& [id, round] : rounds_) {
+      for (std::optional<int> freed = rank; freed;) freed = round.Follow(Holder(*freed));
     }
-    if (lowest) return *lowest;
-    return Failure(Code::kResourceExhausted,
-                   base::Cat("all ", terms_.world_size, " ranks of its world_size are taken"));
+    for (const CallPtr& call : CallsWhere([](const Call& call) { return call.displaced; }))
+      Enter(call);
   }
 
-  // What it gave whole still counts.
-  void Drop(int rank, const absl::Status& why) {
+  bool InOpenRound(int rank) const override {
+    return std::ranges::any_of(rounds_, [&](const auto& entry) { return entry.second.has(rank); });
+  }
+
+  void Drop(int rank, const absl::Status& why) override {
     std::erase_if(calls_, [&](const auto& entry) { return entry.first.first == rank; });
     Dismiss(rank, why);
-  }
-
-  void OnLost(int rank, const std::string& how) override {
-    const absl::Status why = Failure(Code::kAborted, base::Cat(NameWorker(rank), " ", how));
-    Log(why);
-    Drop(rank, why);
   }
 
   void Stop(const absl::Status& why) override {
@@ -112,11 +93,19 @@ class ElasticJob final : public Job {
     if (!Unanswered(call)) return;
     calls_.erase(call->id);
     const auto [rank, tag] = call->id;
+    if (result.ok() && !(*result)->warning.empty()) Warn(rank, (*result)->warning);
     if (result.ok()) return To(rank).Answer(tag, *result, Outcome::Delivery::kWhole);
     const absl::Status& why = result.status();
+    if (absl::IsOutOfRange(why) && Connected() > terms_.min_workers)
+      NoteAttendance(rank, call->round, false);
     if (absl::IsResourceExhausted(why)) metrics().CountRefusal(Refusal::kMemory);
     To(rank).Refuse(
         tag, Failure(why.code(), base::Cat("rank ", rank, ": ", std::string(why.message()))));
+  }
+
+  void RefuseTensors(const CallPtr& call, const absl::Status& why) {
+    NoteRefusal(call->id.first, call->round, why);
+    Answer(call, why);
   }
 
   static Result Share(absl::StatusOr<Outcome> outcome) {
@@ -136,24 +125,26 @@ class ElasticJob final : public Job {
     call->deadline = given->deadline;
     call->contribution = *std::move(given);
     const RoundKind kind = call->round.first;
+    if (const absl::Status finite = CheckHeldDeltas(call->contribution); !finite.ok())
+      return RefuseTensors(call, finite);
     if (EnterKnownRound(call)) return;
     if (workshop_.draining && kind != RoundKind::kLatest)
       return Answer(call, absl::UnavailableError("the server is stopping"));
-    if (kind == RoundKind::kAllReduce) return OpenRound(call);
+    Contribution outline = call->contribution.Outline();
+    if (kind == RoundKind::kAllReduce) return OpenRound(call, {std::move(outline)});
 
     if (kind == RoundKind::kStep) {
-      return Later(
-          [this, outline = call->contribution.Outline()] { return weights_.CheckStep(outline); },
-          [this, call](const absl::Status& status) {
-            if (!Unanswered(call) || EnterKnownRound(call)) return;
-            status.ok() ? OpenRound(call) : Answer(call, status);
-          });
+      return Later([this, outline] { return weights_.CheckStep(outline); },
+                   [this, call](const absl::StatusOr<Weights::Forecast>& forecast) {
+                     if (!Unanswered(call) || EnterKnownRound(call)) return;
+                     forecast.ok() ? OpenRound(call, *forecast) : Answer(call, forecast.status());
+                   });
     }
-    Later([this, kind] { return weights_.Latest(kind == RoundKind::kLatest); },
-          [this, call](absl::StatusOr<Outcome> latest) {
-            const bool wanted =
-                call->round.first == RoundKind::kInit && !latest.ok() && Unanswered(call);
-            wanted ? Upload(call) : Answer(call, Share(std::move(latest)));
+    const bool init = kind == RoundKind::kInit;
+    Later([this, init, outline] { return init ? weights_.Compare(outline) : weights_.Latest(); },
+          [this, init, call](absl::StatusOr<Outcome> outcome) {
+            const bool wanted = init && !outcome.ok() && Unanswered(call);
+            wanted ? StartUpload(call) : Answer(call, Share(std::move(outcome)));
           });
   }
 
@@ -173,18 +164,23 @@ class ElasticJob final : public Job {
       if (kept == nullptr) open->second.last_refusal = std::string(agrees.message());
       Answer(call, base::Annotate(agrees, base::Cat("key ", call->round.second)));
     } else if (kept != nullptr) {
+      NoteAttendance(rank, call->round, round.counts(Holder(rank)));
       Answer(call, kept->outcome != nullptr ? Result(kept->outcome) : NoLongerKept(call->round));
     } else {
       call->in_round = true;
-      round.closed || round.has(rank) ? Discard(*call) : Upload(call);
+      NoteRetry(rank, call->round);
+      Enter(call);
     }
     return true;
   }
 
-  static absl::Status NoLongerKept(RoundId id) {
-    return absl::OutOfRangeError(base::Cat("key ", id.second, " is too old; the last ",
-                                           KeptResults::kCount,
-                                           " results are kept, or fewer if memory is short"));
+  // Decides whether a call in a round contributes, or only waits for the result.
+  void Enter(const CallPtr& call) {
+    const ElasticRound& round = rounds_.at(call->round);
+    const int rank = call->id.first;
+    if (round.closed || round.counts(Holder(rank))) return Discard(*call);
+    call->displaced = round.has(rank);
+    if (!call->displaced) StartUpload(call);
   }
 
   // Whether an open round has nobody waiting for it.
@@ -193,7 +189,7 @@ class ElasticJob final : public Job {
   // Whether it waits for a quorum, uploads included, while the job has gone on without its worker.
   // After a restart, a worker that was behind can open a round before its key is known to be old.
   bool LeftBehind(const Call& call) const {
-    if (!call.in_round || !kept_.PassedBy(call.round, call.id.first)) return false;
+    if (!call.in_round || !kept_.PassedBy(call.round, Holder(call.id.first))) return false;
     const ElasticRound& round = rounds_.at(call.round);
     const auto uploads = [&](const CallPtr& other) { return !round.has(other->id.first); };
     return !round.closed &&
@@ -226,13 +222,13 @@ class ElasticJob final : public Job {
     }
   }
 
-  void OpenRound(const CallPtr& call) {
+  void OpenRound(const CallPtr& call, const Weights::Forecast& forecast) {
     if (call->round.first == RoundKind::kAllReduce && kept_.TooOld(call->round))
       return Answer(call, NoLongerKept(call->round));
     const int contributors = std::max(terms_.min_workers, Connected());
-    MakeRoom(ElasticRound::PeakBytes(call->contribution, contributors));
-    absl::StatusOr<ElasticRound> round =
-        ElasticRound::Open(call->id.first, call->contribution, contributors, workshop_.parts.pool);
+    MakeRoom(ElasticRound::PeakBytes(call->contribution, forecast, contributors));
+    absl::StatusOr<ElasticRound> round = ElasticRound::Open(
+        call->id.first, call->contribution, forecast, contributors, workshop_.parts.pool);
     if (!round.ok()) return Answer(call, round.status());
     rounds_.emplace(call->round, *std::move(round));
     EnterKnownRound(call);
@@ -240,17 +236,15 @@ class ElasticJob final : public Job {
 
   static void Discard(Call& call) {
     call.contribution = {};
+    call.displaced = false;
     call.upload = {};
   }
 
-  void Upload(const CallPtr& call) {
+  void StartUpload(const CallPtr& call) {
     MakeRoom(call->contribution.byte_count());
     const absl::Status memory = AllocateItems(call->contribution, workshop_.parts.pool);
     if (!memory.ok()) return Answer(call, memory);
-    for (const Contribution::Item& item : call->contribution.items) {
-      if (item.source == Contribution::Item::Source::kChunked)
-        call->upload.Expect(item.tensor.bytes());
-    }
+    call->upload = Upload(call->contribution);
     call->upload.missing_bytes() > 0 ? To(call->id.first).Accept(call->id.second) : OnWhole(call);
   }
 
@@ -261,9 +255,8 @@ class ElasticJob final : public Job {
         (found->second->in_round && found->second->contribution.items.empty()))
       return;
     const CallPtr call = found->second;
-    if (!call->upload.Receive(chunk).ok()) {
-      Answer(call, base::Invalid("its chunks came before it was accepted, or hold more than its "
-                                 "shapes declare"));
+    if (const absl::Status received = call->upload.Receive(chunk); !received.ok()) {
+      RefuseTensors(call, received);
     } else if (call->upload.missing_bytes() == 0) {
       OnWhole(call);
     }
@@ -271,11 +264,13 @@ class ElasticJob final : public Job {
 
   void OnWhole(const CallPtr& call) {
     Contribution whole = std::exchange(call->contribution, {});
-    if (call->in_round) return rounds_.at(call->round).Add(call->id.first, std::move(whole));
+    Discard(*call);
+    if (call->in_round)
+      return rounds_.at(call->round).Add(Holder(call->id.first), std::move(whole));
     Later(
         [this, whole = std::move(whole)]() -> absl::StatusOr<std::pair<bool, Outcome>> {
           FANFOLD_ASSIGN_OR_RETURN(const bool first, weights_.Init(whole));
-          FANFOLD_ASSIGN_OR_RETURN(Outcome outcome, weights_.Latest(false));
+          FANFOLD_ASSIGN_OR_RETURN(Outcome outcome, weights_.Compare(whole));
           return std::pair(first, std::move(outcome));
         },
         [this, call](absl::StatusOr<std::pair<bool, Outcome>> result) {
@@ -284,11 +279,6 @@ class ElasticJob final : public Job {
           if (result->first) kept_.Forget(RoundKind::kStep);
           Answer(call, Share(std::move(result->second)));
         });
-  }
-
-  int Connected() const {
-    return terms_.world_size -
-           static_cast<int>(std::ranges::count(members_, nullptr, &Member::link));
   }
 
   template <typename Wanted>
@@ -304,12 +294,12 @@ class ElasticJob final : public Job {
     return CallsWhere([&](const Call& call) { return call.in_round && call.round == id; });
   }
 
-  // With `connected`, only those whom the round waits for once it has its quorum.
-  std::vector<int> Missing(const ElasticRound& round, bool connected) const {
+  // With `awaited`, only those whom the round waits for once it has its quorum.
+  std::vector<int> Missing(RoundId id, bool awaited) const {
+    const ElasticRound& round = rounds_.at(id);
     std::vector<int> missing;
     for (int rank = 0; rank < terms_.world_size && !round.closed; ++rank) {
-      if (!round.has(rank) && (!connected || members_[rank].link != nullptr))
-        missing.push_back(rank);
+      if (!round.has(rank) && (!awaited || IsAwaited(rank, id))) missing.push_back(rank);
     }
     return missing;
   }
@@ -337,7 +327,7 @@ class ElasticJob final : public Job {
   void CloseIfDue(RoundId id, ElasticRound& round, Clock::time_point now) {
     if (round.closed || round.count() < terms_.min_workers) return;
     if (!round.quorate) round.quorate = now;
-    const size_t stragglers = Missing(round, true).size();
+    const size_t stragglers = Missing(id, true).size();
     Clock::time_point due = *round.quorate + terms_.straggler_wait;
     if (stragglers == 0) due = std::min(due, regathered_);
     if (round.count() < terms_.world_size && now < due) return workshop_.alarm.Set(due);
@@ -351,8 +341,12 @@ class ElasticJob final : public Job {
   void Finish(RoundId id, Result result) {
     if (absl::IsInvalidArgument(result.status()))
       result = absl::AbortedError(result.status().message());
-    for (const CallPtr& call : CallsIn(id)) Answer(call, result);
     ElasticRound round = std::move(rounds_.extract(id).mapped());
+    for (const CallPtr& call : CallsIn(id)) {
+      const int rank = call->id.first;
+      if (result.ok()) NoteAttendance(rank, id, round.counts(Holder(rank)));
+      Answer(call, result);
+    }
     if (!result.ok()) return metrics().CountAbortedRounds(1);
     metrics().CountCompletedRound(Clock::now() - round.opened);
     ++completed_rounds_;
@@ -370,8 +364,9 @@ class ElasticJob final : public Job {
         const ElasticRound& round = rounds_.at(call->round);
         absl::StrAppend(&message, " at key ", call->round.second, " with ", round.count(),
                         " in and min_workers ", terms_.min_workers, ", waiting for ",
-                        NameRanks(Missing(round, round.quorate.has_value())),
-                        round.last_refusal.empty() ? "" : "; " + round.last_refusal);
+                        NameRanks(Missing(call->round, round.quorate.has_value())));
+        for (const std::string& refusal : {round.last_refusal, DescribeRefusal(call->round)})
+          absl::StrAppend(&message, refusal.empty() ? "" : "; ", refusal);
       }
       Answer(call, absl::AbortedError(message));
     }
@@ -381,7 +376,7 @@ class ElasticJob final : public Job {
     std::vector<JobReport::Round> reports;
     for (const auto& [id, round] : rounds_) {
       JobReport::Round report{id.second, id.first, now - round.opened, round.contributors,
-                              Missing(round, false)};
+                              Missing(id, false)};
       for (int rank = 0; rank < terms_.world_size; ++rank) {
         if (round.has(rank)) report.arrived.push_back(rank);
       }

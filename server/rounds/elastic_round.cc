@@ -2,23 +2,28 @@
 
 #include "base/status.h"
 #include "base/units.h"
+#include "server/rounds/finite.h"
+#include "server/rounds/update.h"
 
 namespace fanfold::server {
 namespace {
 
 absl::Status ReduceInto(const Contribution& result, const std::map<int, Contribution>& given,
                         Workshop& workshop) {
-  const std::vector<ItemRun> runs = CutIntoRuns(result.items);
+  std::vector<ItemRun> runs;
+  for (size_t i = 0; i < result.items.size(); ++i)
+    AppendRuns(i, result.items[i].tensor.size(), runs);
   return workshop.Spread(runs.size(), [&](size_t i) {
     const auto run_of = [&](const Contribution& contribution) {
-      return Bytes{contribution.items[runs[i].item].tensor.data}.Part(runs[i].offset, 0).data;
+      return Slice(contribution.items[runs[i].item].tensor, runs[i].first, runs[i].count);
     };
     std::vector<Arithmetic::Term> terms;
     terms.reserve(given.size());
     for (const auto& [rank, contribution] : given)
-      terms.push_back({run_of(contribution), contribution.weight});
-    return workshop.arithmetic.Reduce(result.op, result.items[runs[i].item].tensor.dtype,
-                                      runs[i].count, std::move(terms), run_of(result));
+      terms.push_back({run_of(contribution).data, contribution.weight});
+    const kernels::Tensor out = run_of(result);
+    return workshop.arithmetic.Reduce(result.op, run_of(given.begin()->second).dtype, runs[i].count,
+                                      std::move(terms), out.data, out.dtype);
   });
 }
 
@@ -37,21 +42,47 @@ absl::Status AllocateItems(Contribution& contribution, kernels::BufferPool& pool
 }
 
 // A step frees the contributions before it makes the new weights and state.
-int64_t ElasticRound::PeakBytes(const Contribution& first, int contributors) {
-  const int made = first.kind == RoundKind::kStep ? Weights::TensorsPerWeight(first.optimizer) : 0;
-  return first.byte_count() * (1 + std::max(contributors, made));
+int64_t ElasticRound::PeakBytes(const Contribution& first, const Weights::Forecast& forecast,
+                                int contributors) {
+  return forecast.reduced.byte_count() +
+         std::max(first.byte_count() * contributors, forecast.step_bytes);
 }
 
 absl::StatusOr<ElasticRound> ElasticRound::Open(int rank, const Contribution& first,
-                                                int contributors, kernels::BufferPool& pool) {
+                                                const Weights::Forecast& forecast, int contributors,
+                                                kernels::BufferPool& pool) {
   FANFOLD_RETURN_IF_ERROR(base::Annotate(
-      pool.CheckRoom(PeakBytes(first, contributors)),
+      pool.CheckRoom(PeakBytes(first, forecast, contributors)),
       base::Cat("a round of ", contributors, " times ", base::FormatBytes(first.byte_count()))));
   ElasticRound round;
   round.first_rank_ = rank;
-  round.result_ = first.Outline();
+  round.first_ = first.Outline();
+  round.result_ = forecast.reduced;
   FANFOLD_RETURN_IF_ERROR(AllocateItems(round.result_, pool));
   return round;
+}
+
+std::optional<int> ElasticRound::RankOf(Contributor worker) const {
+  if (worker.worker_id == 0) {
+    const bool counted = has(worker.rank) || std::ranges::count(contributors, worker.rank) > 0;
+    return counted ? std::optional(worker.rank) : std::nullopt;
+  }
+  const auto found = ranks_.find(worker.worker_id);
+  return found != ranks_.end() ? std::optional(found->second) : std::nullopt;
+}
+
+void ElasticRound::Add(Contributor from, Contribution&& whole) {
+  if (counts(from) || has(from.rank)) return;
+  whole_.emplace(from.rank, std::move(whole));
+  if (from.worker_id != 0) ranks_[from.worker_id] = from.rank;
+}
+
+std::optional<int> ElasticRound::Follow(Contributor worker) {
+  const std::optional<int> former = RankOf(worker);
+  if (closed || !former || has(worker.rank)) return std::nullopt;
+  whole_.emplace(worker.rank, std::move(whole_.extract(*former).mapped()));
+  ranks_[worker.worker_id] = worker.rank;
+  return former;
 }
 
 std::function<absl::StatusOr<Outcome>()> ElasticRound::Close(Workshop& workshop,
@@ -59,7 +90,7 @@ std::function<absl::StatusOr<Outcome>()> ElasticRound::Close(Workshop& workshop,
   closed = true;
   for (const auto& [rank, contribution] : whole_) contributors.push_back(rank);
   return [&workshop, weights, ranks = contributors, given = std::exchange(whole_, {}),
-          result = std::exchange(result_, result_.Outline())]() mutable -> absl::StatusOr<Outcome> {
+          result = std::exchange(result_, {})]() mutable -> absl::StatusOr<Outcome> {
     const Contribution reduced = std::move(result);
     FANFOLD_RETURN_IF_ERROR(ReduceInto(reduced, std::exchange(given, {}), workshop));
 

@@ -12,26 +12,43 @@ namespace fanfold::server {
 
 using RoundId = std::pair<RoundKind, uint64_t>;  // With its key.
 
-// Not thread-safe.
+// A worker, under the rank that it holds now. One whose id is 0 is known only by that rank.
+struct Contributor {
+  int rank = 0;
+  uint64_t worker_id = 0;
+};
+
+// It holds at most one contribution of each worker, and at most one under each rank. Not
+// thread-safe.
 class ElasticRound {
  public:
   // The most memory that a round of that many contributions holds.
-  static int64_t PeakBytes(const Contribution& first, int contributors);
+  static int64_t PeakBytes(const Contribution& first, const Weights::Forecast& forecast,
+                           int contributors);
 
   // Takes the result's memory, if there is room for the peak.
-  static absl::StatusOr<ElasticRound> Open(int rank, const Contribution& first, int contributors,
+  static absl::StatusOr<ElasticRound> Open(int rank, const Contribution& first,
+                                           const Weights::Forecast& forecast, int contributors,
                                            kernels::BufferPool& pool);
 
   absl::Status CheckAgrees(int rank, const Contribution& contribution) const {
-    return CheckAgree(rank, contribution, first_rank_, result_);
+    return CheckAgree(rank, contribution, first_rank_, first_);
   }
 
-  // Only a rank's first one counts.
-  void Add(int rank, Contribution&& whole) { whole_.try_emplace(rank, std::move(whole)); }
+  // Does nothing if the worker, or another under its rank, has contributed already.
+  void Add(Contributor from, Contribution&& whole);
+
+  // Whether the worker has contributed, under any rank. It can tell after Close too.
+  bool counts(Contributor worker) const { return RankOf(worker).has_value(); }
+
+  // Moves a worker's contribution to the rank that it holds now, if the round is open and has none
+  // under that rank. Returns the rank that this frees.
+  std::optional<int> Follow(Contributor worker);
+
+  // These three are of the contributions that it still holds.
   bool has(int rank) const { return whole_.contains(rank); }
   int count() const { return static_cast<int>(whole_.size()); }
-
-  int64_t held_bytes() const { return result_.byte_count() * (1 + count()); }
+  int64_t held_bytes() const { return result_.byte_count() + first_.byte_count() * count(); }
 
   // Takes the contributions and the result's memory away with it, and leaves the round able only
   // to check. The function reduces them, takes the step if this is one, and may wait.
@@ -45,9 +62,14 @@ class ElasticRound {
   std::vector<int> contributors;  // Once closed.
 
  private:
+  // The rank under which the worker's contribution lies.
+  std::optional<int> RankOf(Contributor worker) const;
+
   int first_rank_ = 0;
-  Contribution result_;  // The first contribution's outline.
-  std::map<int, Contribution> whole_;
+  Contribution first_;  // The first contribution's outline.
+  Contribution result_;
+  std::map<int, Contribution> whole_;  // By rank.
+  std::map<uint64_t, int> ranks_;      // Of the contributions, by worker id, unless that is 0.
 };
 
 // Gives memory to the items that have none.

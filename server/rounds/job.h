@@ -30,6 +30,7 @@ class Link {
   virtual void Answer(uint64_t tag, std::shared_ptr<const Outcome> outcome,
                       Outcome::Delivery delivery) = 0;
   virtual void Refuse(uint64_t tag, absl::Status why) = 0;
+  virtual void Warn(std::string warning) = 0;
   virtual void SendChunk(uint64_t tag, Bytes bytes) = 0;
 
   // Ends the stream after what is queued.

@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 
+#include "base/status.h"
 #include "server/rounds/elastic_round.h"
 
 namespace fanfold::server {
@@ -32,10 +33,10 @@ class KeptResults {
     return of(id.first).size() == kCount && id.second < of(id.first).begin()->first;
   }
 
-  // Whether it is too old, and the rank is in none of the rounds that made it so.
-  bool PassedBy(RoundId id, int rank) const {
+  // Whether it is too old, and the worker is in none of the rounds that made it so.
+  bool PassedBy(RoundId id, Contributor worker) const {
     return TooOld(id) && std::ranges::none_of(of(id.first), [&](const auto& entry) {
-             return std::ranges::count(entry.second.round.contributors, rank) > 0;
+             return entry.second.round.counts(worker);
            });
   }
 
@@ -65,6 +66,12 @@ class KeptResults {
 
   std::array<std::map<uint64_t, Kept>, static_cast<size_t>(RoundKind::kStep) + 1> kinds_;
 };
+
+inline absl::Status NoLongerKept(RoundId id) {
+  return absl::OutOfRangeError(base::Cat("key ", id.second, " is too old; the last ",
+                                         KeptResults::kCount,
+                                         " results are kept, or fewer if memory is short"));
+}
 
 }  // namespace fanfold::server
 

@@ -1,10 +1,14 @@
 #include "server/rounds/weights.h"
 
-#include <cstring>
+#include <cmath>
 #include <map>
 
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "base/status.h"
+#include "kernels/core/scalar.h"
+#include "server/rounds/finite.h"
+#include "server/rounds/update.h"
 
 namespace fanfold::server {
 namespace {
@@ -14,30 +18,45 @@ constexpr std::string_view kStepName = "step";
 constexpr std::string_view kWeightsPrefix = "weights/";
 constexpr std::string_view kOptimizerPrefix = "optimizer/";
 constexpr std::string_view kAdamStepName = "optimizer/adam_step";
+constexpr std::string_view kMasterPrefix = "optimizer/master/";
 constexpr std::string_view kVelocityPrefix = "optimizer/velocity/";
 constexpr std::string_view kAdamMeanPrefix = "optimizer/adam_m/";
 constexpr std::string_view kAdamSquarePrefix = "optimizer/adam_v/";
 
-bool IsAdam(const kernels::Node& optimizer) { return optimizer.op == "apply_adam"; }
-
-// Of the tensors that the optimizer changes for each weight, in the order of its operands.
+// Of the state that the optimizer keeps for each weight, in the order of its operands.
 std::vector<std::string_view> StatePrefixes(const kernels::Node& optimizer) {
-  if (IsAdam(optimizer)) return {kWeightsPrefix, kAdamMeanPrefix, kAdamSquarePrefix};
+  if (IsAdam(optimizer)) return {kAdamMeanPrefix, kAdamSquarePrefix};
   const bool momentum = std::ranges::any_of(optimizer.attributes, [](const auto& attribute) {
     return attribute.name == "momentum" && attribute.value != kernels::Attribute::Value(0.0);
   });
-  if (momentum) return {kWeightsPrefix, kVelocityPrefix};
-  return {kWeightsPrefix};
+  if (momentum) return {kVelocityPrefix};
+  return {};
 }
 
-// They stand in for every run of a state that does not exist yet.
-absl::StatusOr<kernels::Buffer> Zeros(kernels::BufferPool& pool, std::span<const ItemRun> runs) {
-  int64_t count = 1;
-  for (const ItemRun& run : runs) count = std::max(count, run.count);
-  FANFOLD_ASSIGN_OR_RETURN(const kernels::Tensor zeros,
-                           pool.AllocateTensor(DType::kInt64, {count}));
-  std::memset(zeros.data.get(), 0, zeros.byte_count());
-  return zeros.data;
+bool IsAveraged(const Contribution& step, const NamedTensor& delta) {
+  return !IsFloat(delta.tensor.dtype) || std::ranges::binary_search(step.average, delta.name);
+}
+
+std::vector<std::string_view> StatePrefixes(const Contribution& step, const NamedTensor& delta) {
+  return IsAveraged(step, delta) ? std::vector<std::string_view>() : StatePrefixes(step.optimizer);
+}
+
+// A float delta may be narrower than the dtype that its weight computes in, but not wider.
+bool DeltaFits(const kernels::Tensor& delta, const kernels::Tensor& weight) {
+  if (delta.shape != weight.shape) return false;
+  if (!IsFloat(delta.dtype) || !IsFloat(weight.dtype)) return delta.dtype == weight.dtype;
+  return ElementBytes(delta.dtype) <= ElementBytes(kernels::ComputeDType(weight.dtype));
+}
+
+absl::Status CheckNoNan(const NamedTensor& weight) {
+  const int64_t size = AllFinite(weight.tensor) ? 0 : weight.tensor.size();
+  for (int64_t i = 0; i < size; ++i) {
+    if (std::isnan(ElementAt(weight.tensor, i))) {
+      return base::Invalid("init set no weights, since element ", i, " of ", weight.Describe(),
+                           " is NaN");
+    }
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<kernels::Tensor> Count(kernels::BufferPool& pool, int64_t value) {
@@ -51,7 +70,7 @@ absl::Status CheckOptimizer(const kernels::Node& optimizer, Workshop& workshop) 
   if (!IsAdam(optimizer) && optimizer.op != "apply_sgd")
     return base::Invalid("the optimizer must be apply_sgd or apply_adam, not ",
                          base::Quote(optimizer.op));
-  const size_t operands = StatePrefixes(optimizer).size() + (IsAdam(optimizer) ? 1 : 0);
+  const size_t operands = 1 + StatePrefixes(optimizer).size() + (IsAdam(optimizer) ? 1 : 0);
   for (const auto& [name, value] : optimizer.attributes) {
     if (operands == 1 && name == "nesterov" && value == kernels::Attribute::Value(true))
       return base::Invalid("nesterov needs a momentum above 0");
@@ -124,6 +143,55 @@ class Weights::Access {
     return names;
   }
 
+  // Their bytes may be on the device.
+  std::map<std::string, NamedTensor> WeightsByName() const {
+    std::map<std::string, NamedTensor> weights;
+    for (const std::string& name : WeightNames())
+      weights[name] = {name, *Find(base::Cat(kWeightsPrefix, name))};
+    return weights;
+  }
+
+  // Reads a tensor with the dtype and shape of `before`, if that is given, and replaces it with
+  // unwritten memory for those of `after`.
+  absl::StatusOr<WeightUpdate::Change> Renew(const std::string& name,
+                                             const std::optional<kernels::Tensor>& before,
+                                             const kernels::Tensor& after) {
+    WeightUpdate::Change change{KeyOf(name).name};
+    if (before) {
+      FANFOLD_ASSIGN_OR_RETURN(change.before, Read(name, *before));
+    }
+    FANFOLD_ASSIGN_OR_RETURN(change.after, parts_.pool.AllocateTensor(after.dtype, after.shape));
+    Replace(name, change.after);
+    return change;
+  }
+
+  // Renews the weight that the mean is for, with its master copy and its state.
+  absl::StatusOr<WeightUpdate> RenewWeight(const Contribution& step, const NamedTensor& mean) {
+    WeightUpdate update{mean.tensor, IsAveraged(step, mean)};
+    const std::string weight_name = base::Cat(kWeightsPrefix, mean.name);
+    const kernels::Tensor& weight = *Find(weight_name);
+    const kernels::Tensor wide{kernels::ComputeDType(weight.dtype), weight.shape};
+    FANFOLD_ASSIGN_OR_RETURN(update.weight, Renew(weight_name, weight, weight));
+    if (wide.dtype != weight.dtype) {
+      // A master of another shape belongs to a weight that has since been replaced.
+      const std::string name = base::Cat(kMasterPrefix, mean.name);
+      const kernels::Tensor* found = Find(name);
+      const bool fits =
+          found != nullptr && found->dtype == wide.dtype && found->shape == wide.shape;
+      FANFOLD_ASSIGN_OR_RETURN(update.master,
+                               Renew(name, fits ? std::optional(wide) : std::nullopt, wide));
+    }
+    for (std::string_view prefix : StatePrefixes(step, mean)) {
+      // Checkpoints may hold 16-bit state.
+      const std::string name = base::Cat(prefix, mean.name);
+      const kernels::Tensor* found = Find(name);
+      const DType stored = found != nullptr && IsFloat(found->dtype) ? found->dtype : wide.dtype;
+      FANFOLD_ASSIGN_OR_RETURN(update.state.emplace_back(),
+                               Renew(name, kernels::Tensor{stored, wide.shape}, wide));
+    }
+    return update;
+  }
+
   // With the replacements made so far.
   absl::Status AddWeightsTo(Outcome& outcome) const {
     for (const std::string& name : WeightNames()) {
@@ -175,15 +243,41 @@ absl::Status Weights::CheckWanted() const {
   return over_ != nullptr && *over_ ? absl::AbortedError("it has ended") : absl::OkStatus();
 }
 
-int Weights::TensorsPerWeight(const kernels::Node& optimizer) {
-  return static_cast<int>(StatePrefixes(optimizer).size());
-}
-
-absl::StatusOr<Outcome> Weights::Latest(bool with_tensors) const {
+absl::StatusOr<Outcome> Weights::Latest() const {
   const Access access(*this, false);
   Outcome outcome;
   FANFOLD_ASSIGN_OR_RETURN(outcome.step, access.Step());
-  if (with_tensors) FANFOLD_RETURN_IF_ERROR(access.AddWeightsTo(outcome));
+  FANFOLD_RETURN_IF_ERROR(access.AddWeightsTo(outcome));
+  return outcome;
+}
+
+absl::StatusOr<Outcome> Weights::Compare(const Contribution& initial) const {
+  constexpr size_t kMostNamed = 8;
+  const Access access(*this, false);
+  Outcome outcome;
+  FANFOLD_ASSIGN_OR_RETURN(outcome.step, access.Step());
+  std::map<std::string, NamedTensor> unmatched = access.WeightsByName();
+  std::vector<std::string> differences;
+  for (const Contribution::Item& item : initial.items) {
+    const auto weight = unmatched.extract(item.name);
+    if (!weight) {
+      differences.push_back(base::Cat("the job lacks ", item.Describe()));
+    } else if (const kernels::Tensor& held = weight.mapped().tensor;
+               held.dtype != item.tensor.dtype || held.shape != item.tensor.shape) {
+      differences.push_back(base::Cat("init has ", item.Describe(), " where the job has ",
+                                      weight.mapped().Describe()));
+    }
+  }
+  for (const auto& [name, weight] : unmatched)
+    differences.push_back(base::Cat("init lacks ", weight.Describe()));
+  if (differences.empty()) return outcome;
+  if (const size_t count = differences.size(); count > kMostNamed) {
+    differences.resize(kMostNamed);
+    differences.push_back(base::Cat("and ", count - kMostNamed, " more"));
+  }
+  outcome.warning = base::Cat("gave init another model than the job holds at step ", outcome.step,
+                              ", and the job keeps its own: ", absl::StrJoin(differences, "; "),
+                              ". Use another name, or abort the job with remove_weights");
   return outcome;
 }
 
@@ -199,6 +293,7 @@ absl::StatusOr<bool> Weights::Init(const Contribution& initial) const {
   Access access(*this, true, names);
   FANFOLD_RETURN_IF_ERROR(CheckWanted());
   if (access.Find(kStepName) != nullptr) return false;
+  for (const Contribution::Item& item : initial.items) FANFOLD_RETURN_IF_ERROR(CheckNoNan(item));
   access.EraseAll();
   FANFOLD_ASSIGN_OR_RETURN(kernels::Tensor step, Count(workshop_.parts.pool, 0));
   access.Replace(kStepName, std::move(step));
@@ -217,16 +312,18 @@ absl::Status Weights::Check(const Access& access, const Contribution& mean) cons
     return mean.key < step ? absl::OutOfRangeError(message)
                            : absl::FailedPreconditionError(message);
   }
-  std::map<std::string, NamedTensor> unmatched;
-  for (const std::string& name : access.WeightNames())
-    unmatched[name] = {name, *access.Find(base::Cat(kWeightsPrefix, name))};
+  std::map<std::string, NamedTensor> unmatched = access.WeightsByName();
+  for (const std::string& name : mean.average) {
+    if (!unmatched.contains(name))
+      return base::Invalid("average names ", base::Quote(name), ", which is not among the weights");
+  }
   for (const Contribution::Item& item : mean.items) {
     const auto weight = unmatched.extract(item.name);
     if (!weight)
       return base::Invalid(item.Describe(), item.name.empty() ? ", which has no name," : "",
                            " is not among the weights");
     const kernels::Tensor& tensor = weight.mapped().tensor;
-    if (tensor.dtype != item.tensor.dtype || tensor.shape != item.tensor.shape)
+    if (!DeltaFits(item.tensor, tensor))
       return base::Invalid(item.Describe(), " does not match the weight ",
                            weight.mapped().Describe());
     if (tensor.dtype == DType::kBool)
@@ -239,65 +336,45 @@ absl::Status Weights::Check(const Access& access, const Contribution& mean) cons
   return CheckOptimizer(mean.optimizer, workshop_);
 }
 
-absl::Status Weights::CheckStep(const Contribution& mean) const {
-  return Check(Access(*this, false), mean);
+absl::StatusOr<Weights::Forecast> Weights::CheckStep(const Contribution& deltas) const {
+  const Access access(*this, false);
+  FANFOLD_RETURN_IF_ERROR(Check(access, deltas));
+  Forecast forecast{deltas.Outline()};
+  for (Contribution::Item& mean : forecast.reduced.items) {
+    const kernels::Tensor& weight = *access.Find(base::Cat(kWeightsPrefix, mean.name));
+    mean.tensor.dtype = kernels::ComputeDType(weight.dtype);
+    const int64_t wide_tensors =
+        std::ssize(StatePrefixes(deltas, mean)) + (kernels::IsHalf(weight.dtype) ? 1 : 0);
+    forecast.step_bytes += weight.byte_count() + wide_tensors * mean.tensor.byte_count();
+  }
+  return forecast;
 }
 
 absl::StatusOr<Outcome> Weights::Step(const Contribution& mean) const {
   kernels::BufferPool& pool = workshop_.parts.pool;
-  const bool adam = IsAdam(mean.optimizer);
-  const std::vector<std::string_view> prefixes = StatePrefixes(mean.optimizer);
-  const auto prefixes_of = [&](const NamedTensor& item) {
-    return std::span(prefixes).first(IsFloat(item.tensor.dtype) ? prefixes.size() : 1);
-  };
   std::vector<std::string> names = {std::string(kAdamStepName)};
   for (const Contribution::Item& item : mean.items) {
-    for (std::string_view prefix : prefixes_of(item)) names.push_back(base::Cat(prefix, item.name));
+    if (item.tensor.dtype == DType::kFloat32) names.push_back(base::Cat(kMasterPrefix, item.name));
+    for (std::string_view prefix : StatePrefixes(mean, item))
+      names.push_back(base::Cat(prefix, item.name));
   }
   Access access(*this, true, names);
   FANFOLD_RETURN_IF_ERROR(Check(access, mean));
 
-  std::vector<std::vector<Arithmetic::Change>> changes;  // By item.
-  bool fresh = false;
+  std::vector<WeightUpdate> updates;
   for (const Contribution::Item& item : mean.items) {
-    changes.emplace_back();
-    for (std::string_view prefix : prefixes_of(item)) {
-      const std::string name = base::Cat(prefix, item.name);
-      FANFOLD_ASSIGN_OR_RETURN(const kernels::Tensor before, access.Read(name, item.tensor));
-      FANFOLD_ASSIGN_OR_RETURN(const kernels::Tensor after,
-                               pool.AllocateTensor(before.dtype, before.shape));
-      changes.back().push_back({before.data, after.data});
-      access.Replace(name, after);
-      fresh |= before.data == nullptr;
-    }
+    FANFOLD_ASSIGN_OR_RETURN(updates.emplace_back(), access.RenewWeight(mean, item));
   }
-  FANFOLD_ASSIGN_OR_RETURN(kernels::Tensor adam_step, access.Read(kAdamStepName, {DType::kInt64}));
-  const std::vector<ItemRun> runs = CutIntoRuns(mean.items);
-  kernels::Buffer zeros;
-  if (fresh || (adam && adam_step.data == nullptr)) {
-    FANFOLD_ASSIGN_OR_RETURN(zeros, Zeros(pool, runs));
-  }
-  if (adam_step.data == nullptr) adam_step.data = zeros;
-  FANFOLD_RETURN_IF_ERROR(workshop_.Spread(runs.size(), [&](size_t i) {
-    const auto at = [&](const kernels::Buffer& whole) {
-      return whole == nullptr ? zeros : Bytes{whole}.Part(runs[i].offset, 0).data;
-    };
-    const kernels::Tensor& gradient = mean.items[runs[i].item].tensor;
-    std::vector<Arithmetic::Change> state;
-    for (const auto& [before, after] : changes[runs[i].item])
-      state.push_back({at(before), at(after)});
-    if (adam && IsFloat(gradient.dtype)) state.push_back({adam_step.data});
-    return workshop_.arithmetic.Update(
-        IsFloat(gradient.dtype) ? mean.optimizer : kernels::Node{"assign_sub"}, gradient.dtype,
-        runs[i].count, at(gradient.data), state);
-  }));
+  FANFOLD_ASSIGN_OR_RETURN(const kernels::Tensor adam_step,
+                           access.Read(kAdamStepName, {DType::kInt64}));
+  FANFOLD_RETURN_IF_ERROR(ComputeUpdates(updates, mean.optimizer, adam_step, workshop_));
 
   Outcome outcome{.step = mean.key + 1};
   FANFOLD_ASSIGN_OR_RETURN(kernels::Tensor step, Count(pool, static_cast<int64_t>(outcome.step)));
   access.Replace(kStepName, std::move(step));
-  if (adam) {
-    FANFOLD_ASSIGN_OR_RETURN(
-        step, Count(pool, static_cast<int64_t>(adam_step.elements<uint64_t>()[0] + 1)));
+  if (IsAdam(mean.optimizer)) {
+    const uint64_t earlier = adam_step.data != nullptr ? adam_step.elements<uint64_t>()[0] : 0;
+    FANFOLD_ASSIGN_OR_RETURN(step, Count(pool, static_cast<int64_t>(earlier + 1)));
     access.Replace(kAdamStepName, std::move(step));
   }
   FANFOLD_RETURN_IF_ERROR(access.AddWeightsTo(outcome));
@@ -316,18 +393,6 @@ bool Weights::Remove() const {
 // A failure is logged, and the next checkpoint tries again.
 void Weights::Persist() const {
   if (workshop_.parts.checkpointer != nullptr) workshop_.parts.checkpointer->Save().IgnoreError();
-}
-
-std::vector<ItemRun> CutIntoRuns(std::span<const Contribution::Item> items) {
-  constexpr int64_t kRunElements = 1 << 18;
-  std::vector<ItemRun> runs;
-  for (size_t i = 0; i < items.size(); ++i) {
-    const kernels::Tensor& tensor = items[i].tensor;
-    for (int64_t first = 0; first < tensor.size(); first += kRunElements)
-      runs.push_back(
-          {i, first * ElementBytes(tensor.dtype), std::min(kRunElements, tensor.size() - first)});
-  }
-  return runs;
 }
 
 }  // namespace fanfold::server

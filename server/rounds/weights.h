@@ -12,29 +12,39 @@ namespace fanfold::server {
 
 // Each call is one transaction, and waits for the store. The job has weights if JOB/step exists.
 // Tensors are replaced and never changed in place, so an outcome or a checkpoint can share them.
+// A step computes in float32 or wider, so 16-bit weights have a float32 master copy.
 class Weights {
  public:
+  // What a round needs to know of its result before it has any contribution.
+  struct Forecast {
+    // An outline of the reduced tensors. For a step they have the dtypes that it computes in.
+    Contribution reduced;
+    int64_t step_bytes = 0;  // Of the new weights and state.
+  };
+
   // Once `*over` is set, Init and Step fail, so that an ended job cannot touch the next one's
   // weights.
   Weights(Workshop& workshop, const Key& job, const std::atomic<bool>* over = nullptr);
 
-  // The step, and the weights too if asked. FAILED_PRECONDITION if there are none.
-  absl::StatusOr<Outcome> Latest(bool with_tensors) const;
+  // The step and the weights. FAILED_PRECONDITION if there are none.
+  absl::StatusOr<Outcome> Latest() const;
 
-  // Unless there are weights already. Returns whether it set them.
+  // The step, with a warning if `initial` has other names, dtypes or shapes than the weights.
+  // FAILED_PRECONDITION if there are none.
+  absl::StatusOr<Outcome> Compare(const Contribution& initial) const;
+
+  // Unless there are weights already. Returns whether it set them. It refuses a NaN, but not an
+  // infinity, which a model's attention mask may hold.
   absl::StatusOr<bool> Init(const Contribution& initial) const;
 
   // Fails as Step would for the key, the tensors' names, dtypes and shapes, or the optimizer.
-  absl::Status CheckStep(const Contribution& mean) const;
+  absl::StatusOr<Forecast> CheckStep(const Contribution& deltas) const;
 
   // If the step is mean.key, applies the optimizer and counts the step, together or not at all.
   absl::StatusOr<Outcome> Step(const Contribution& mean) const;
 
   // Returns whether there was anything.
   bool Remove() const;
-
-  // How many tensors of a weight's size one step makes.
-  static int TensorsPerWeight(const kernels::Node& optimizer);
 
  private:
   class Access;
@@ -50,13 +60,6 @@ class Weights {
   const Key prefix_;
   const std::atomic<bool>* over_;
 };
-
-// Runs of elements of the items, small enough to stay in a core's cache.
-struct ItemRun {
-  size_t item;
-  int64_t offset, count;  // In bytes, and in elements.
-};
-std::vector<ItemRun> CutIntoRuns(std::span<const Contribution::Item> items);
 
 }  // namespace fanfold::server
 

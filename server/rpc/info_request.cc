@@ -3,6 +3,7 @@
 #include "kernels/ops/op.h"
 #include "proto/wire/transport.h"
 #include "server/rpc/request.h"
+#include "server/rpc/rounds_codec.h"
 
 namespace fanfold::server {
 namespace {
@@ -41,6 +42,7 @@ class InfoRequest final : public Request {
     for (DType dtype : kAllDTypes) response.add_dtypes(std::string(DTypeName(dtype)));
     for (const char* feature : {"stream", "explain", "store", "rounds"})
       response.add_features(feature);
+    for (const char* feature : kRoundsFeatures) response.add_features(feature);
     if (services().shares_memory) response.add_features("shared_memory");
     if (services().checkpointer != nullptr) response.add_features("checkpoints");
 

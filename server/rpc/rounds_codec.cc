@@ -1,5 +1,7 @@
 #include "server/rpc/rounds_codec.h"
 
+#include <set>
+
 #include "absl/strings/ascii.h"
 #include "base/status.h"
 #include "server/rounds/strict_round.h"
@@ -131,6 +133,10 @@ absl::StatusOr<Contribution> DecodeContribution(const v1::Contribution& given,
                                                   " tensors, over the limit of ",
                                                   kMaxRoundTensors));
   }
+  if (given.average_size() > kMaxRoundTensors) {
+    return absl::ResourceExhaustedError(base::Cat("average has ", given.average_size(),
+                                                  " names, over the limit of ", kMaxRoundTensors));
+  }
   if (!given.destinations().empty() && given.destinations_size() != given.tensors_size())
     return base::Invalid("there are ", given.destinations_size(), " destinations for ",
                          given.tensors_size(), " tensors");
@@ -143,6 +149,8 @@ absl::StatusOr<Contribution> DecodeContribution(const v1::Contribution& given,
   } else if (out.kind == RoundKind::kStep) {
     out.op = ReduceOp::kMean;
     out.optimizer = DecodeOptimizer(given);
+    const std::set<std::string> average(given.average().begin(), given.average().end());
+    out.average.assign(average.begin(), average.end());
   } else if (out.kind == RoundKind::kBroadcast) {
     out.root = given.root();
   }
@@ -153,6 +161,7 @@ absl::StatusOr<Contribution> DecodeContribution(const v1::Contribution& given,
   size_t header_bytes = sizeof(Contribution) + given.optimizer().size();
   for (const v1::Attribute& setting : given.optimizer_settings())
     header_bytes += sizeof(kernels::Attribute) + setting.ByteSizeLong();
+  for (const std::string& name : out.average) header_bytes += 2 * (sizeof(name) + name.size());
   for (const v1::Tensor& tensor : given.tensors())
     header_bytes += 2 * (sizeof(Contribution::Item) + tensor.name().size() +
                          sizeof(int64_t) * tensor.shape_size());

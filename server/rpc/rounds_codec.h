@@ -8,6 +8,10 @@
 
 namespace fanfold::server {
 
+// JoinResponse.features.
+inline constexpr std::array kRoundsFeatures = {"exactly_once",   "finite_steps",  "average",
+                                               "master_weights", "narrow_deltas", "job_warnings"};
+
 Application DecodeApplication(const v1::JoinRequest& request);
 
 // Takes memory for the tensors that lie in the message.

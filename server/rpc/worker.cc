@@ -28,7 +28,8 @@ std::string Relayed(const std::string& text) {
 }  // namespace
 
 absl::Status Worker::Take(const grpc::ByteBuffer& frame, Clock::time_point now) {
-  auto& message = received_.Fresh<v1::WorkerMessage>();
+  const auto received = received_.New<v1::WorkerMessage>();
+  v1::WorkerMessage& message = *received;
   wire::Chunk chunk;
   FANFOLD_RETURN_IF_ERROR(wire::ParseFrame(frame, message, chunk));
   if (message.has_join() == member_.has_value())
@@ -81,6 +82,7 @@ void Worker::Welcome(int rank, uint64_t epoch) {
   absl::MutexLock lock(&mutex_);
   next_.mutable_joined()->set_rank(rank);
   next_.mutable_joined()->set_epoch(epoch);
+  for (const char* feature : kRoundsFeatures) next_.mutable_joined()->add_features(feature);
 }
 
 void Worker::Grant(int64_t credit_bytes) {
@@ -101,6 +103,11 @@ void Worker::Answer(uint64_t tag, std::shared_ptr<const Outcome> outcome,
 
 void Worker::Refuse(uint64_t tag, absl::Status why) {
   Queue({.tag = tag, .refusal = std::move(why)});
+}
+
+void Worker::Warn(std::string warning) {
+  absl::MutexLock lock(&mutex_);
+  next_.add_warnings(std::move(warning));
 }
 
 void Worker::SendChunk(uint64_t tag, Bytes bytes) {

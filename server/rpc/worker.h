@@ -51,6 +51,7 @@ class Worker final : public Link, public std::enable_shared_from_this<Worker> {
   void Answer(uint64_t tag, std::shared_ptr<const Outcome> outcome,
               Outcome::Delivery delivery) override;
   void Refuse(uint64_t tag, absl::Status why) override;
+  void Warn(std::string warning) override;
   void SendChunk(uint64_t tag, Bytes bytes) override;
   void End(absl::Status status) override;
   void Flush() override { wake_(); }

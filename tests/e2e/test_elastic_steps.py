@@ -113,7 +113,7 @@ def test_integer_weights_have_the_mean_subtracted_or_are_left_alone(server, join
         ({"f4": model()["f4"]}, PLAIN, "f8"),
         (model() | {"extra": np.ones(1)}, PLAIN, "extra"),
         (model(size=8), PLAIN, "f4"),
-        (model() | {"f8": np.ones(5, "f4")}, PLAIN, "float32"),
+        (model() | {"f4": np.ones((7, 3), "f8")}, PLAIN, "float64"),
         (model(), fanfold.SGD(lr=1.0, nesterov=True), "momentum"),
     ],
     ids=["missing", "extra", "shape", "dtype", "settings"],

@@ -38,6 +38,15 @@ class Relay:
         """Passes on nothing more, not even a close."""
         self._forwarding.clear()
 
+    def resume(self):
+        """Ends a silence."""
+        self._forwarding.set()
+
+    def cut(self):
+        """Closes the open connections. New ones are silent until `resume`."""
+        self.silence()
+        self.reset()
+
     def reset(self):
         """Closes the open connections. New ones work."""
         self.resets += 1

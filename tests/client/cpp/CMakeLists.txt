@@ -1,7 +1,18 @@
 fanfold_test(client_test
   SOURCES connection_test.cc docs_test.cc elastic_test.cc future_test.cc program_test.cc
           run_test.cc shared_memory_test.cc store_test.cc strict_failure_test.cc strict_test.cc tensor_test.cc
+          view_test.cc
   LIBRARIES fanfold::client fanfold_test_support)
+
+# The tests in tests/rounds drive it.
+add_executable(line_worker line_worker.cc)
+target_link_libraries(line_worker PRIVATE fanfold::client nlohmann_json::nlohmann_json)
+target_compile_options(line_worker PRIVATE -O0)
+
+# A program of its own, since it changes the environment.
+fanfold_test(proxy_test SOURCES proxy_test.cc LIBRARIES fanfold::client nlohmann_json::nlohmann_json)
+target_compile_definitions(proxy_test PRIVATE
+  FANFOLD_TARGET_CASES="${PROJECT_SOURCE_DIR}/tests/client/targets.json")
 
 # Each C++ block of the page becomes HEADING.inc, for docs_test.cc to run. Its addresses and paths
 # become variables.

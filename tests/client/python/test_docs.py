@@ -28,12 +28,11 @@ def test_the_examples_of_rounds_run(start_server, monkeypatch):
     monkeypatch.setenv("FANFOLD_TARGET", start_server().tcp)
     alone = "store=torch.distributed.HashStore(), rank=0, world_size=1"
     source = examples_in("rounds.md").replace('group("fanfold")', f'group("fanfold", {alone})')
-    names = {"rank": 0, "world_size": 1, "min_workers": 1, "initial_weights": {"w": torch.ones(2)}}
-    names["train_locally"] = lambda weights: {"w": weights["w"] / 2}
+    names = {"rank": 0, "world_size": 1}
     try:
         exec(source, names)
     finally:
         torch.distributed.destroy_process_group()
-    assert names["model"].module.bias.grad.tolist() == [8, 8]
+    assert names["ddp"].module.bias.grad.tolist() == [8, 8]
     assert names["losses"].tolist() == [0.25] and names["mean"]["b"].tolist() == [1, 1]
-    assert names["step"] == 10 and names["weights"]["w"].abs().max() < 0.1
+    assert names["step"] == 10

@@ -145,19 +145,3 @@ def test_an_array_that_is_changed_after_a_timeout_is_never_summed(server, connec
         resumed.set()
         wait_until(lambda: job.all_reduce(1, key=1, wait=False).exception() is None)
     assert_same(connect(server.tcp).join(job_name, rank=0, **settings).all_reduce(x, key=0), x)
-
-
-def test_a_call_is_not_counted_under_two_ranks(server, connect, job_name):
-    settings = {"world_size": 3, "min_workers": 2, "timeout": PATIENCE}
-    with Relay(server.tcp) as relay:
-        job = connect(relay.target).join(job_name, **settings)
-        other = connect(server.tcp).join(job_name, **settings)
-        future = job.all_reduce(1, key=0, wait=False)
-        wait_for_arrivals(server.tcp, job_name, [0])
-        relay.upstream = None
-        relay.reset()
-        usurper = connect(server.tcp).join(job_name, rank=0, **settings)
-        relay.upstream = server.tcp
-        with refused(Code.ABORTED, "took rank 0", "now rank 2"):
-            future.result(PATIENCE)
-        assert other.all_reduce(10, key=0) == usurper.all_reduce(100, key=0) == 11

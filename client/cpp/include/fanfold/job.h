@@ -8,6 +8,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <initializer_list>
 #include <map>
 #include <memory>
@@ -41,6 +42,11 @@ struct JobOptions {
 
   // For joining, for each round, and for an elastic worker's attempts to reach a lost server.
   std::chrono::nanoseconds timeout = std::chrono::seconds(300);
+
+  // Gets each warning to an elastic worker, such as that it is always too late to count. It runs as
+  // a Future's callback does, before the call that caused the warning ends. By default warnings go
+  // to stderr.
+  std::function<void(const std::string&)> on_warning = {};
 };
 
 // NOLINTBEGIN(google-explicit-constructor)
@@ -93,6 +99,15 @@ struct Adam {
 };
 using Optimizer = std::variant<Sgd, Adam>;
 
+struct StepOptions {
+  // Of this worker's deltas in the mean. With 0 they are not read.
+  double weight = 1;
+
+  // The weights that have the mean delta subtracted from them, with no optimizer, as BatchNorm's
+  // statistics need. All workers must give the same names.
+  std::vector<std::string> average = {};
+};
+
 // One worker's place in a job, from Client::Join. Any number of threads may use it, though in a
 // strict job they must agree on the order of their calls. Every failure throws Error.
 //
@@ -124,15 +139,18 @@ class Job {
   Result AllGather(Tensors tensors, std::vector<Tensor> out = {});
   void Barrier();
 
-  // Elastic only. Init sets the job's weights unless it has some, and returns their step. Latest
-  // returns them, sorted by name, with Result::step.
+  // Elastic only. Init sets the job's weights unless it has some, and returns their step. It warns
+  // if the job's have other names, dtypes or shapes. Latest returns them, sorted by name, with
+  // Result::step.
   uint64_t Init(Tensors weights);
   Result Latest();
 
   // Elastic only. Applies the optimizer to the mean of the deltas, once for each key, and returns
   // the new weights with the step key + 1. If the server has restarted from a checkpoint at another
-  // step than `key`, it returns that step and its weights instead, with no contributors.
+  // step than `key`, it returns that step and its weights instead, with no contributors. Deltas
+  // that are not finite are kInvalidArgument, and do not count.
   Result Step(Tensors deltas, uint64_t key, const Optimizer& update, double weight = 1);
+  Result Step(Tensors deltas, uint64_t key, const Optimizer& update, const StepOptions& options);
 
   // As above, without waiting. Leave the tensors as they are until the future is done. Cancelling a
   // strict round ends the job, and a cancelled elastic contribution may still count.
@@ -141,6 +159,8 @@ class Job {
   Future SubmitAllGather(Tensors tensors, std::vector<Tensor> out = {});
   Future SubmitBarrier();
   Future SubmitStep(Tensors deltas, uint64_t key, const Optimizer& update, double weight = 1);
+  Future SubmitStep(Tensors deltas, uint64_t key, const Optimizer& update,
+                    const StepOptions& options);
 
   // Waits for this worker's unfinished rounds, and leaves. It does not throw for a job that has
   // failed or that others have left.

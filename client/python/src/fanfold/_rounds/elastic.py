@@ -26,6 +26,16 @@ _STEP = pb.Contribution.KIND_STEP
 _ROUNDS = (pb.Contribution.KIND_ALL_REDUCE, _STEP)
 _UNAVAILABLE = grpc.StatusCode.UNAVAILABLE
 
+# JoinResponse.features.
+_FEATURES = {
+    "exactly_once",
+    "finite_steps",
+    "average",
+    "master_weights",
+    "narrow_deltas",
+    "job_warnings",
+}
+
 # Between attempts to join again. The pause doubles, and is drawn so that workers do not keep step.
 _FIRST_PAUSE_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 1.0
@@ -39,7 +49,13 @@ class _Call:
     finish: Callable[..., Any]
     deadline: float
     part: wire.Part | None = None  # The latest attempt.
+    last_loss: str = ""  # Why the link that last carried it was lost, if one was.
     results: dict[str, Array] = field(default_factory=dict)  # Never out=, which may be the input.
+
+    def explain(self, error: Error) -> Error:
+        """A proxy that cuts every attempt would otherwise show only as a timeout."""
+        loss = self.last_loss and f"; the call had been cut off: {self.last_loss}"
+        return Error(error.code, error.message + loss)
 
 
 class ElasticWorker(Worker):
@@ -54,6 +70,8 @@ class ElasticWorker(Worker):
         self._lost_at = self._retry_at = 0.0
         self._pause = _FIRST_PAUSE_SECONDS
         self._random = random.Random()  # Drawing from the global one would disturb a seeded run.
+        if missing := _FEATURES.difference(self._streams[0].joined.features):
+            self.warnings.append(self._lacks(f"the features {', '.join(sorted(missing))}"))
         self._begin()
 
     def start(
@@ -62,7 +80,7 @@ class ElasticWorker(Worker):
         arrays = {name: to_dense(array) for name, array in tensors.arrays.items()}
         call = _Call(promise, fields, arrays, finish, time.monotonic() + self._timeout)
         with self._lock:
-            if refusal := self._refusal():
+            if refusal := self._refusal() or self._unsupported(call):
                 call.promise.set_exception(refusal)
             else:
                 self._open[call.promise] = call
@@ -73,8 +91,24 @@ class ElasticWorker(Worker):
             self._withdraw(call, Error(grpc.StatusCode.CANCELLED, "the call was interrupted"))
 
     def _connect(self, timeout: float) -> Stream:
-        router = self._router
-        return Stream(router.targets[0], router.credentials, self._join, timeout, self._on_end)
+        target, credentials = self._router.targets[0], self._router.credentials
+        return Stream(target, credentials, self._join, timeout, self._on_end, self.warnings.append)
+
+    def _lacks(self, features: str) -> str:
+        target = self._streams[0].target
+        return f"the server at {target} is older than this client, and lacks {features}"
+
+    def _unsupported(self, call: _Call, renamed: bool = False) -> Error | None:
+        """Why an older server must not get the call. `renamed` says that the rank has changed."""
+        features = self._streams[0].joined.features
+        if call.fields.average and "average" not in features:
+            return Error(grpc.StatusCode.UNIMPLEMENTED, self._lacks("the feature average"))
+        if renamed and call.fields.kind in _ROUNDS and "exactly_once" not in features:
+            cause = "another worker took this one's rank, under which the call may have counted"
+            return Error(
+                grpc.StatusCode.ABORTED, f"{cause}; {self._lacks('the feature exactly_once')}"
+            )
+        return None
 
     def _send(self, call: _Call) -> None:
         """Requires the lock. With no stream, the call waits for the next one."""
@@ -122,7 +156,7 @@ class ElasticWorker(Worker):
             call.part = None
         try:
             if error:
-                raise error
+                raise call.explain(error)
             if call.fields.kind in _ROUNDS:
                 self.contributors = () if checking else tuple(result.contributors)
             value = call.finish(call.results, result.step)
@@ -145,7 +179,7 @@ class ElasticWorker(Worker):
                 if not part.sent:
                     self._streams[0].cancel()
         self._chores.put(None)
-        call.promise.set_exception(error)
+        call.promise.set_exception(call.explain(error))
 
     def _on_end(self, stream: Stream) -> None:
         self._chores.put(None)
@@ -156,12 +190,15 @@ class ElasticWorker(Worker):
             calls = list(self._open.values())
         self.retire()
         for call in calls:
-            self._withdraw(call, Error(error.code, error.message))
+            self._withdraw(call, error)
 
     def _tend(self) -> float:
         if (error := self._streams[0].error) and not self._loss:
             self._loss, self._lost_at = error, time.monotonic()
             self._retry_at, self._pause = 0.0, _FIRST_PAUSE_SECONDS
+            if error.code is _UNAVAILABLE:
+                for call in list(self._open.values()):
+                    call.last_loss = error.message
         if self._loss and self._loss.code is not _UNAVAILABLE:
             self._fail(self._loss)
             return 0
@@ -206,21 +243,17 @@ class ElasticWorker(Worker):
         return self._connect(timeout)
 
     def _resume(self, stream: Stream) -> None:
-        """Sends the open calls again, but for those that might then count twice."""
-        doubtful = []
+        """Sends the open calls again. The server knows which of them have counted."""
+        refused = []
         with self._lock:
-            former = self.rank
-            renamed = stream.joined.epoch == self.epoch and stream.joined.rank != former
+            renamed = stream.joined.epoch == self.epoch and stream.joined.rank != self.rank
             self.rank, self.epoch = stream.joined.rank, stream.joined.epoch
             self._streams, self._loss = [stream], None
             for call in self._open.values():
-                if renamed and call.fields.kind in _ROUNDS and call.part and call.part.sent:
-                    doubtful.append(call)
+                call.part = None
+                if error := self._unsupported(call, renamed):
+                    refused.append((call, error))
                 else:
                     self._send(call)
-        message = (
-            f"another worker took rank {former}, as which this call may have counted, while the"
-            f" connection was lost; this worker is now rank {self.rank}"
-        )
-        for call in doubtful:
-            self._withdraw(call, Error(grpc.StatusCode.ABORTED, message))
+        for call, error in refused:
+            self._withdraw(call, error)

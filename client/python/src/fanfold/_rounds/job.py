@@ -1,12 +1,14 @@
 """A job's verbs."""
 
+import contextlib
 import math
 import operator
 import os
 import secrets
 import socket
+import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from fanfold._arrays import Array, Kind
@@ -65,7 +67,9 @@ def join(
     if timeout is None or to_deadline(timeout) == math.inf:
         timeout = math.inf
     kind = ElasticWorker if request.min_workers else StrictWorker
-    return Job(request, kind(client, router, request, float(timeout)))
+    job = Job(request, kind(client, router, request, float(timeout)))
+    job._show_warnings()
+    return job
 
 
 class Job:
@@ -172,7 +176,10 @@ class Job:
         return self._run(lambda: (self._fields("barrier"), to_tensors({}), _nothing), wait)
 
     def init(self, weights: Any) -> None:
-        """Gives an elastic job its weights, at step 0, unless it has some already."""
+        """Gives an elastic job its weights, at step 0, unless it has some already.
+
+        It warns if the job's have other names, dtypes or shapes than these.
+        """
 
         def prepare() -> _Call:
             fields, tensors = self._fields("init"), to_tensors(weights)
@@ -196,17 +203,22 @@ class Job:
         key: int | None = None,
         update: SGD | Adam,
         weight: float | None = None,
+        average: Iterable[str] | None = None,
         wait: bool = True,
     ) -> Any:
         """Applies `update` to the mean of the ranks' deltas, once. Returns (key + 1, weights).
 
         `key` is the step of the weights that the deltas belong to. If the server has restarted at
         another step, this returns that step and its weights instead, with no contributors.
+
+        The weights named in `average` have the mean subtracted from them, with no optimizer, as
+        BatchNorm's statistics need. Deltas that are not finite are refused, unless `weight` is 0.
         """
 
         def prepare() -> _Call:
             fields, tensors = self._fields("step", key, weight), to_tensors(deltas)
             fields.MergeFromString(encode_update(update))
+            fields.average.extend(_averaged_names(average))
             left_out = {n: k for n, k in self._weight_kinds.items() if n not in tensors.kinds}
             tensors.kinds = self._weight_kinds = tensors.kinds | left_out
             return _returning_weights(fields, tensors)
@@ -216,6 +228,13 @@ class Job:
     def leave(self) -> None:
         """Waits for the open rounds, and leaves. It does not fail, and may be repeated."""
         self._worker.leave()
+        self._show_warnings(stacklevel=3)
+
+    def _show_warnings(self, stacklevel: int = 4) -> None:
+        """On the caller's thread, so that its filters apply and its line is named."""
+        while self._worker.warnings:
+            with contextlib.suppress(IndexError):  # Another thread took the last.
+                warnings.warn(self._worker.warnings.popleft(), stacklevel=stacklevel)
 
     def _fields(self, verb: str, key: Any = None, weight: Any = None, **fields: Any) -> Any:
         if self._elastic and verb in ("broadcast", "all_gather", "barrier"):
@@ -243,6 +262,8 @@ class Job:
         except BaseException as cause:
             self._worker.give_up(promise, cause)
             raise
+        finally:
+            self._show_warnings()
 
 
 def _returning_tensors(fields: Any, tensors: Tensors) -> _Call:
@@ -255,6 +276,16 @@ def _returning_weights(fields: Any, tensors: Tensors) -> _Call:
 
 def _nothing(arrays: dict[str, Array], step: int) -> None:
     return None
+
+
+def _averaged_names(average: Any) -> list[str]:
+    if average is None:
+        return []
+    if isinstance(average, str):
+        average = [average]
+    if not isinstance(average, Iterable):
+        raise invalid(f"average= takes the names of weights, not {average!r:.80}")
+    return [check_text(name, "a name in average=") for name in average]
 
 
 def _integer(value: Any, what: str, allowed: range = range(-1 << 31, 1 << 31)) -> int:

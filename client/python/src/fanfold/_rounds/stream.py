@@ -15,8 +15,9 @@ from fanfold._rounds.part import Part
 from fanfold._rounds.sender import Sender
 from fanfold._session import ServiceThread
 
-# How gRPC reports a server that dies, or that cancels its streams on the way out.
-_LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.UNKNOWN)
+# How gRPC reports a server that dies or cancels its streams on the way out, and a proxy that resets
+# a stream or times it out. A server gives none of these as its verdict on a worker.
+_LOST = ("UNAVAILABLE", "CANCELLED", "UNKNOWN", "INTERNAL", "DEADLINE_EXCEEDED")
 
 
 class Stream:
@@ -29,12 +30,14 @@ class Stream:
         join: Any,
         timeout: float,
         on_end: Callable[["Stream"], object],
+        on_warning: Callable[[str], object] = lambda warning: None,
     ) -> None:
         """Joins within `timeout`, or raises. `on_end` runs once `error` is set."""
         self.target = target
         self.error: Error | None = None
         self.joined: Any = None  # The JoinResponse.
         self._on_end = on_end
+        self._on_warning = on_warning
         self._lock = threading.Lock()  # Held while writing to a part's memory.
         self._parts: dict[int, Part] = {}
         self._answered = threading.Event()
@@ -53,8 +56,9 @@ class Stream:
         except BaseException as failure:
             self._sender.close()
             self._channel.close()
-            if isinstance(failure, Error) and failure.code is grpc.StatusCode.DEADLINE_EXCEEDED:
-                raise no_answer(target, timeout) from None
+            if isinstance(failure, Error) and failure is not self.error:
+                timed_out = failure.code is grpc.StatusCode.DEADLINE_EXCEEDED
+                raise (no_answer(target, timeout) if timed_out else _as_lost(failure)) from None
             raise
 
     def send(self, part: Part) -> bool:
@@ -92,9 +96,7 @@ class Stream:
             for frame in self._call:
                 self._on_frame(frame)
         except grpc.RpcError as failure:
-            error = from_rpc(failure, self.target)
-            if error.code in _LOST:
-                error = Error(grpc.StatusCode.UNAVAILABLE, error.message)
+            error = _as_lost(from_rpc(failure, self.target))
         except Exception as failure:
             error = Error(grpc.StatusCode.INTERNAL, f"{self.target}: bad reply: {failure!r}")
         with self._lock:
@@ -110,6 +112,8 @@ class Stream:
         if self.joined is None and message.HasField("joined"):
             self.joined = message.joined
             self._answered.set()
+        for warning in message.warnings:
+            self._on_warning(warning)
         if message.credit_bytes:
             self._sender.on_credit(message.credit_bytes)
         for tag in message.accepted:
@@ -139,3 +143,7 @@ class Stream:
                 return
             del self._parts[tag]
         part.done(part.result)
+
+
+def _as_lost(error: Error) -> Error:
+    return Error(grpc.StatusCode.UNAVAILABLE, error.message) if error.code.name in _LOST else error

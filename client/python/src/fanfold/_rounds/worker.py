@@ -2,6 +2,7 @@
 
 import abc
 import atexit
+import collections
 import contextlib
 import functools
 import itertools
@@ -39,6 +40,7 @@ class Worker(abc.ABC):
 
     def __init__(self, client: object, router: Router, join: Any, timeout: float) -> None:
         self.contributors: Sequence[int] = ()
+        self.warnings: collections.deque[str] = collections.deque()  # Not yet shown to the caller.
         self._client = client  # Kept connected, since rounds use its shared memory.
         self._router = router
         self._join = join

@@ -1,0 +1,101 @@
+"""Elastic workers of either client, as processes that a test gives one call at a time."""
+
+import contextlib
+import json
+import os
+import select
+import subprocess
+import sys
+
+import grpc
+import numpy as np
+
+import fanfold
+from harness.server import BIN_DIR, PATIENCE, ROOT, environment
+
+COMMANDS = {
+    "python": [sys.executable, "-m", "harness.line_worker"],
+    "cpp": [BIN_DIR / "line_worker"],
+}
+
+
+def filled(value, size=1, dtype="float64"):
+    """A vector of `size` equal elements, as a worker is told of it."""
+    element = np.array(value).astype(dtype)
+    return {"dtype": element.dtype.name, "size": size, "element": list(element.tobytes())}
+
+
+class Worker:
+    """harness.line_worker describes the calls. The attributes are as of the last reply."""
+
+    def __init__(self, language):
+        self.language = language
+        self.rank = self.contributors = self.step = None
+        self.warnings = []
+        self.busy = False
+        path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+        self.process = subprocess.Popen(
+            COMMANDS[language],
+            env=environment(PYTHONPATH=path),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def begin(self, call, **arguments):
+        assert not self.busy
+        self.busy = True
+        print(json.dumps({"call": call, **arguments}), file=self.process.stdin, flush=True)
+
+    def result(self):
+        """The one value of each tensor, by name. A failure of the call is raised here."""
+        assert select.select([self.process.stdout], [], [], PATIENCE)[0], "the worker is silent"
+        reply = json.loads(self.process.stdout.readline())
+        self.busy = False
+        self.rank, self.contributors, self.step = map(reply.get, ("rank", "contributors", "step"))
+        self.warnings += reply["warnings"]
+        if "code" in reply:
+            raise fanfold.Error(grpc.StatusCode[reply["code"]], reply["message"])
+        tensors = reply.get("tensors", {})
+        assert all(tensor["uniform"] for tensor in tensors.values())
+        return {n: np.frombuffer(bytes(t["element"]), t["dtype"])[0] for n, t in tensors.items()}
+
+    def call(self, call, **arguments):
+        self.begin(call, **arguments)
+        return self.result()
+
+    def join(self, target, job, **options):
+        self.call("join", target=target, job=job, options={"timeout": PATIENCE} | options)
+        return self
+
+    def close(self):
+        if self.busy:
+            self.process.kill()
+        self.process.communicate(timeout=PATIENCE)
+        assert self.busy or self.process.returncode == 0
+
+
+class WorkerPool:
+    """Keeps processes from one test to the next, since they take longer to start than a test."""
+
+    def __init__(self):
+        self._idle = {language: [] for language in COMMANDS}
+
+    @contextlib.contextmanager
+    def lend(self, language):
+        idle = self._idle[language]
+        worker = idle.pop() if idle else Worker(language)
+        try:
+            yield worker
+        finally:
+            if worker.busy:
+                worker.close()
+            else:
+                worker.call("leave")
+                worker.warnings.clear()
+                idle.append(worker)
+
+    def close(self):
+        for idle in self._idle.values():
+            for worker in idle:
+                worker.close()

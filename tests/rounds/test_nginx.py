@@ -1,0 +1,120 @@
+"""Jobs behind a real nginx, set up as docs/operating.md says."""
+
+import re
+import socket
+import subprocess
+
+import numpy as np
+import pytest
+
+import fanfold
+from harness.checks import assert_same
+from harness.relay import Relay
+from harness.rounds import MIB, noise, reduced, together
+from harness.server import PATIENCE, ROOT, wait_until
+from harness.workers import filled
+
+# Nothing is written outside the test's folder.
+CONFIGURATION = """
+daemon off;
+master_process off;
+pid nginx.pid;
+events {{}}
+http {{
+  access_log off;
+  client_body_temp_path .; fastcgi_temp_path .; proxy_temp_path .; scgi_temp_path .;
+  uwsgi_temp_path .;
+  {server}
+}}
+"""
+PAIR = {"world_size": 2, "min_workers": 2}
+
+
+def accepts(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.fixture
+def nginx(tmp_path):
+    """Starts one before an upstream, and returns its target. Keywords override directives."""
+    processes = []
+
+    def start(upstream, **directives):
+        (block,) = re.findall(r"```nginx\n(.*?)```", (ROOT / "docs/operating.md").read_text(), re.S)
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            port = unused.getsockname()[1]
+        directives["grpc_pass"] = f"grpc://{upstream}"
+        for name, value in directives.items():
+            block, count = re.subn(rf"\b{name} [^;]+;", f"{name} {value};", block)
+            assert count == 1, name
+        block, count = re.subn(r"\blisten \S+", f"listen 127.0.0.1:{port}", block)
+        assert count == 1
+        (tmp_path / "nginx.conf").write_text(CONFIGURATION.format(server=block))
+        processes.append(subprocess.Popen(["nginx", "-p", tmp_path, "-c", "nginx.conf"]))
+        wait_until(lambda: processes[-1].poll() is not None or accepts(port))
+        assert processes[-1].poll() is None
+        return f"127.0.0.1:{port}"
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.wait(PATIENCE)
+
+
+@pytest.mark.parametrize("limit", ["grpc_read_timeout", "client_body_timeout"])
+def test_a_stream_that_is_reset_while_idle_is_a_lost_link(
+    start_server, nginx, new_worker, language, limit
+):
+    server = start_server()
+    near = new_worker(language).join(server.tcp, "job", **PAIR)
+    far = new_worker(language).join(nginx(server.tcp, **{limit: "300ms"}), "job", **PAIR)
+
+    def wait_for_resets(count):
+        wait_until(lambda: server.log.count("was lost") >= count)
+
+    wait_for_resets(1)
+    far.begin("all_reduce", tensors={"x": filled(10)}, key=0)
+    wait_for_resets(2)
+    assert near.call("all_reduce", tensors={"x": filled(1)}, key=0) == far.result() == {"x": 11}
+
+
+def test_the_manuals_settings_carry_large_rounds_with_no_loss(
+    start_server, nginx, new_worker, language
+):
+    server = start_server()
+    target = nginx(server.tcp)
+    workers = [new_worker(language).join(target, "job", **PAIR) for _ in range(2)]
+    for key in range(3):
+        for worker in workers:
+            worker.begin("all_reduce", tensors={"x": filled(key, MIB)}, key=key)
+        assert [worker.result() for worker in workers] == [{"x": 2 * key}] * 2
+    assert "was lost" not in server.log
+
+
+def test_the_manuals_settings_carry_strict_rounds_and_programs(server, nginx, join, connect):
+    target = nginx(server.tcp)
+    parts = [noise(2 * MIB, "f4", rank) for rank in range(2)]
+    for total in together(join([target] * 2), lambda job: job.all_reduce(parts[job.rank])):
+        assert_same(total, reduced(parts))
+    assert_same(connect(target).run("neg", parts[0]), np.negative(parts[0]))
+
+
+def test_a_worker_rides_out_a_restart_behind_the_proxy(start_server, nginx, new_worker, language):
+    server = start_server()
+    with Relay(server.tcp) as relay:
+        worker = new_worker(language).join(nginx(relay.target), "job", world_size=1, min_workers=1)
+        relay.upstream = None
+        server.kill()
+        worker.begin("all_reduce", tensors={"x": filled(1)}, key=0)
+        relay.upstream = start_server().tcp
+        assert worker.result() == {"x": 1}
+
+
+def test_a_call_that_the_proxy_cuts_every_time_says_so(
+    server, nginx, new_worker, language, job_name
+):
+    target = nginx(server.tcp, client_max_body_size="64k")
+    worker = new_worker(language).join(target, job_name, world_size=1, min_workers=1, timeout=1)
+    with pytest.raises(fanfold.Error, match="the call had been cut off"):
+        worker.call("all_reduce", tensors={"x": filled(1, MIB)}, key=0)

@@ -1,0 +1,95 @@
+"""A client says which feature an older server lacks."""
+
+import concurrent.futures
+
+import grpc
+import pytest
+
+from fanfold._protocol import pb
+from harness import raw
+from harness.checks import Code, refused
+from harness.raw_rounds import wait_for_arrivals, wait_for_workers
+from harness.relay import Relay
+from harness.workers import filled
+
+FEATURES = [
+    "exactly_once",
+    "finite_steps",
+    "average",
+    "master_weights",
+    "narrow_deltas",
+    "job_warnings",
+]
+
+
+class WithoutFeatures(grpc.GenericRpcHandler):
+    """Passes calls on to a server, and hides the features that it gives to a worker."""
+
+    def __init__(self, channel):
+        self._channel = channel
+
+    def service(self, details):
+        def forward(requests, context):
+            replies = self._channel.stream_stream(details.method)(requests)
+            context.add_callback(replies.cancel)
+            try:
+                for reply in replies:
+                    yield self._hide(reply) if details.method.endswith("/Join") else reply
+            except grpc.RpcError as error:
+                context.abort(error.code(), error.details())
+
+        return grpc.stream_stream_rpc_method_handler(forward)
+
+    @staticmethod
+    def _hide(frame):
+        message = pb.JobMessage.FromString(frame)
+        if not message.HasField("joined"):
+            return frame
+        message.joined.ClearField("features")
+        return message.SerializeToString()
+
+
+@pytest.fixture
+def older(server):
+    with raw.channel(server.tcp) as channel, concurrent.futures.ThreadPoolExecutor(16) as threads:
+        front = grpc.server(threads, [WithoutFeatures(channel)])
+        port = front.add_insecure_port("127.0.0.1:0")
+        front.start()
+        yield f"127.0.0.1:{port}"
+        front.stop(0).wait()
+
+
+def test_info_lists_the_features_and_a_worker_misses_none(
+    client, server, new_worker, language, job_name
+):
+    assert set(FEATURES) <= set(client.info().features)
+    assert not new_worker(language).join(server.tcp, job_name, world_size=1, min_workers=1).warnings
+
+
+def test_joining_warns_and_average_is_refused(older, new_worker, language, job_name):
+    worker = new_worker(language).join(older, job_name, world_size=1, min_workers=1)
+    (warning,) = worker.warnings
+    assert all(word in warning for word in [older, *FEATURES])
+    step = {"tensors": {"w": filled(1)}, "key": 0, "sgd": {"lr": 0.5}}
+    worker.call("init", tensors=step["tensors"])
+    with refused(Code.UNIMPLEMENTED, older, "average"):
+        worker.call("step", average=["w"], **step)
+    assert worker.call("step", **step) == {"w": 0.5}
+
+
+def test_a_call_is_not_sent_again_under_another_rank(
+    older, server, connect, new_worker, language, job_name
+):
+    terms = {"world_size": 3, "min_workers": 2}
+    with Relay(older) as relay, connect(server.tcp) as client:
+        worker = new_worker(language).join(relay.target, job_name, **terms)
+        others = [client.join(job_name, **terms)]
+        worker.begin("all_reduce", tensors={"x": filled(1)}, key=0)
+        wait_for_arrivals(server.tcp, job_name, [0])
+        relay.cut()
+        wait_for_workers(server.tcp, job_name, [1])
+        others.append(client.join(job_name, rank=0, **terms))
+        relay.resume()
+        with refused(Code.ABORTED, "exactly_once"):
+            worker.result()
+        assert worker.rank == 2
