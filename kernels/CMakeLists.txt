@@ -1,6 +1,6 @@
 fanfold_library(fanfold_core
-  SOURCES core/buffer_pool.cc core/compile_meter.cc core/heap_bytes.cc core/invocation.cc
-          core/numbers.cc core/restrict.cc core/shape.cc
+  SOURCES core/buffer_pool.cc core/compile_meter.cc core/fault.cc core/heap_bytes.cc
+          core/invocation.cc core/numbers.cc core/restrict.cc core/shape.cc
   PUBLIC fanfold_base absl::inlined_vector absl::synchronization)
 
 fanfold_library(fanfold_ops
@@ -20,7 +20,8 @@ set(narrow_simd_sources cpu/simd_chain.cc cpu/simd_folds.cc cpu/simd_gemv.cc cpu
 set(simd_sources ${narrow_simd_sources} cpu/simd_steps.cc)
 fanfold_library(fanfold_cpu
   SOURCES cpu/chain_assembler.cc cpu/chain_writer.cc cpu/cpu_device.cc cpu/fused.cc cpu/grid.cc
-          cpu/layout.cc cpu/matmul.cc cpu/repeats.cc cpu/rewrite.cc cpu/run_box.cc
+          cpu/instruction_set.cc cpu/layout.cc cpu/matmul.cc cpu/repeats.cc cpu/rewrite.cc
+          cpu/run_box.cc
           cpu/sparse.cc cpu/tile_program.cc cpu/tile_program_bytes.cc cpu/traffic.cc
           ${simd_sources}
   PUBLIC fanfold_core

@@ -71,6 +71,14 @@ class Tracer {
     return base::Cat(context, " to ", FormatShape(values_[step.first_result].shape()));
   }
 
+  std::optional<int> IndexRank(const Structure::Step& step) const {
+    if (step.op == nullptr) return std::nullopt;
+    const auto& operands = step.op->operands;
+    const auto indices = std::ranges::find(operands, Operand::Role::kIndex, &Operand::role);
+    if (indices == operands.end()) return std::nullopt;
+    return trace_.Uses(values_[step.operands[indices - operands.begin()]])[0].rank();
+  }
+
   // The term that holds a value in its own dtype; nothing for an absent gradient.
   std::optional<TermId> OutputTerm(int index) {
     if (absent_[index]) return std::nullopt;
@@ -121,6 +129,7 @@ absl::Status TraceProgram(const Program& program, std::span<const Input> inputs,
     std::string& label = structure.labels[node];
     FANFOLD_RETURN_IF_ERROR(
         base::Annotate(tracer.AddNode(program.nodes[node], structure.steps[node]), label));
+    structure.steps[node].index_rank = tracer.IndexRank(structure.steps[node]);
     const int64_t before = HeapBytes(label);
     label += tracer.IndexContext(structure.steps[node]);
     FANFOLD_RETURN_IF_ERROR(meter.Hold(HeapBytes(label) - before));
@@ -143,6 +152,29 @@ absl::Status TraceProgram(const Program& program, std::span<const Input> inputs,
   return trace.status();
 }
 
+// Gives each kCheckIndex, whose bits are its term, an entry in the plan instead.
+absl::Status DescribeIndexChecks(const Structure& structure, const Graph& graph, Plan& plan) {
+  for (Kernel& kernel : plan.kernels) {
+    FANFOLD_RETURN_IF_ERROR(graph.meter().Work());
+    auto* fused = std::get_if<FusedKernel>(&kernel.work);
+    if (fused == nullptr) continue;
+    for (Instruction& instruction : fused->code) {
+      if (instruction.op != Primitive::kCheckIndex) continue;
+      const Term& term = graph[static_cast<TermId>(instruction.bits)];
+      // The term lacks leading axes that are only broadcast, and has the last axis of 1 that
+      // segment_sum adds to its ids.
+      const size_t rank = structure.steps[term.origin].index_rank.value_or(term.shape.size());
+      IndexCheck check{PadToRank(term.shape, std::max(rank, term.shape.size())),
+                       graph[term.operands[1]].data};
+      check.shape.resize(rank);
+      FANFOLD_RETURN_IF_ERROR(graph.meter().Hold(kVectorEntryBytes<IndexCheck> + HeapBytes(check)));
+      instruction.bits = std::ssize(plan.index_checks);
+      plan.index_checks.push_back(std::move(check));
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Plan> RunPasses(const Program& program, std::span<const Input> inputs, bool optimize,
                                CompileMeter& meter) {
   FANFOLD_RETURN_IF_ERROR(meter.Poll());
@@ -158,6 +190,7 @@ absl::StatusOr<Plan> RunPasses(const Program& program, std::span<const Input> in
     }
   }
   FANFOLD_ASSIGN_OR_RETURN(plan.kernels, Fuse(graph, wanted, optimize));
+  FANFOLD_RETURN_IF_ERROR(DescribeIndexChecks(structure, graph, plan));
   FANFOLD_RETURN_IF_ERROR(AssignMemory(graph, plan));
   plan.labels = std::move(structure.labels);
   plan.live = std::move(structure.live);

@@ -106,6 +106,7 @@ class ExpressionWriter {
       for (TermId operand : term.operands)
         instruction.operands.push_back(Emit(PlaceOperand(graph_, placed, operand)));
       instruction.origin = term.origin;
+      if (term.op == Primitive::kCheckIndex) instruction.bits = placed.term;
       origins_.push_back(term.origin);
     }
     return Intern(kernel_, instruction);

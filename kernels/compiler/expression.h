@@ -13,7 +13,7 @@ namespace fanfold::kernels {
 // The axes that the kernel of `term` iterates over.
 Shape IterationShape(const Graph& graph, TermId term);
 
-// A fused kernel's axes are left unmerged.
+// A fused kernel's axes are left unmerged, and the bits of a kCheckIndex are its term.
 Kernel KernelOf(const Graph& graph, const std::vector<bool>& stored, TermId term);
 
 // The index in the kernel of an equal input or instruction, added if there is none.

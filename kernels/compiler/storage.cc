@@ -48,6 +48,8 @@ absl::StatusOr<std::vector<int>> MarkRequired(const Graph& graph, std::span<cons
     if (uses[id] == 0) continue;
     const Term& term = graph[id];
     if (term.op == Primitive::kLoad || IsReduction(term.op) || IsOpaque(term.op)) stored[id] = true;
+    // A check runs over its indices' own shape, so that a kernel knows a bad one's position.
+    if (term.op == Primitive::kCheckIndex) stored[id] = true;
     if (term.op == Primitive::kConstant && term.size() > 1) stored[id] = true;
     for (int i = 0; i < term.operands.size(); ++i) {
       TermId operand = term.operands[i];

@@ -3,6 +3,7 @@
 #ifndef FANFOLD_KERNELS_COMPILER_STRUCTURE_H_
 #define FANFOLD_KERNELS_COMPILER_STRUCTURE_H_
 
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -25,6 +26,9 @@ struct Structure {
 
     // The attribute that the last operand stands for, if it does.
     std::string_view operand_attribute;
+
+    // The rank of the operand that holds indices, if there is one. Tracing sets it.
+    std::optional<int> index_rank;
   };
 
   std::vector<Step> steps;  // By node.

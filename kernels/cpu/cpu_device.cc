@@ -7,10 +7,11 @@
 #include <thread>
 
 #include "absl/container/fixed_array.h"
+#include "absl/synchronization/mutex.h"
 #include "base/status.h"
 #include "kernels/core/compile_meter.h"
+#include "kernels/cpu/instruction_set.h"
 #include "kernels/cpu/phase.h"
-#include "kernels/cpu/simd.h"
 
 namespace fanfold::kernels {
 
@@ -30,26 +31,73 @@ struct CpuExecutable : Executable {
   size_t first_update_phase = SIZE_MAX;  // See Plan::first_update_kernel.
 };
 
-// A share of the open phase's tasks. A thread works through one lane before it helps with others,
+// A share of the open pass's tasks. A thread works through one lane before it helps with others,
 // so that it reads memory in long runs, and meets the data that it left in its cache.
 struct alignas(64) Lane {
   std::atomic<int64_t> next = 0, end = 0;
 };
 
-// A batch in progress. Its tasks are numbered through all phases and launches. Whoever ends a
-// phase's last task opens the next, so no thread ever waits.
+// A batch in progress. Its tasks are numbered through all phases, passes and launches. Whoever ends
+// a pass's last task opens the next pass, so no thread ever waits.
 struct Job {
+  struct Progress {
+    static constexpr int64_t kNoFailure = INT64_MAX;
+
+    // The launch's tasks from this one on are skipped. Earlier ones still run, and the earliest
+    // failure is the one reported, so the status does not depend on the threads.
+    std::atomic<int64_t> failed_task = kNoFailure;
+  };
+
   Job(Batch given, int threads)
-      : batch(std::move(given)), failed(batch.launches.size()), lanes(threads) {}
+      : batch(std::move(given)), progress(batch.launches.size()), lanes(threads) {}
 
   const CpuExecutable& executable() const {
     return static_cast<const CpuExecutable&>(*batch.executable);
   }
+  const cpu::Phase& open_phase() const { return *executable().phases[phase]; }
+
+  void Fail(int64_t launch, int64_t task, absl::Status status) {
+    absl::MutexLock lock(&failing);
+    if (task >= progress[launch].failed_task) return;
+    progress[launch].failed_task = task;
+    batch.launches[launch]->status = std::move(status);
+  }
+
+  void CancelIfStopped(int64_t launch) {
+    const std::atomic<bool>* stop = batch.launches[launch]->stop;
+    if (stop != nullptr && *stop)
+      Fail(launch, 0, absl::CancelledError("the request was cancelled"));
+  }
+
+  // Between passes: moves on to the next. False if there is none, or if every launch has failed.
+  bool Advance() {
+    const CpuExecutable& code = executable();
+    if (pass >= 0 && pass + 1 == open_phase().passes) {
+      ++phase;
+      pass = -1;
+    }
+    ++pass;
+    if (phase == code.phases.size()) return false;
+    bool any_left = false;
+    for (int64_t launch = 0; launch < std::ssize(progress); ++launch) {
+      // The last chance to stop: no task of an update asks.
+      if (phase == code.first_update_phase && pass == 0) CancelIfStopped(launch);
+      std::atomic<int64_t>& failed_task = progress[launch].failed_task;
+      if (failed_task == Progress::kNoFailure) {
+        any_left = true;
+      } else {
+        failed_task = 0;
+      }
+    }
+    return any_left;
+  }
 
   Batch batch;
-  std::vector<std::atomic<bool>> failed;  // By launch.
-  size_t next_phase = 0;
-  int64_t first = 0, open = 0;  // The open phase's tasks.
+  std::vector<Progress> progress;  // By launch.
+  absl::Mutex failing;
+  size_t phase = 0;
+  int64_t pass = -1;
+  int64_t first = 0, open = 0;  // The open pass's tasks.
   absl::FixedArray<Lane, 4> lanes;
   std::atomic<int> helpers = 0;  // Queued.
   std::atomic<int64_t> ended = 0;
@@ -70,7 +118,7 @@ class CpuDevice final : public Device {
     while (enqueued_ > 0) std::this_thread::yield();
   }
 
-  Description Describe() const override { return {"cpu", cpu::InstructionSet(), threads_}; }
+  Description Describe() const override { return {"cpu", cpu::WidestInstructionSet(), threads_}; }
 
   absl::StatusOr<std::shared_ptr<const Executable>> Prepare(
       Plan plan, const CompilePoll& poll) const override {
@@ -130,26 +178,23 @@ class CpuDevice final : public Device {
   }
 
   void Start(const std::shared_ptr<Job>& job) {
-    if (OpenNextPhase(job, 0)) Work(job, 0);
+    if (OpenNextPass(job, 0)) Work(job, 0);
   }
 
   // False if there was none, and the batch is done. Helpers are sent to the lanes after `home`.
-  bool OpenNextPhase(const std::shared_ptr<Job>& job, size_t home) {
-    const cpu::Phases& phases = job->executable().phases;
-    const auto launches = static_cast<int64_t>(job->batch.launches.size());
-    if (job->next_phase == phases.size()) {
+  bool OpenNextPass(const std::shared_ptr<Job>& job, size_t home) {
+    if (!job->Advance()) {
       std::exchange(job->batch.done, nullptr)();
       return false;
     }
-    if (job->next_phase == job->executable().first_update_phase) {
-      for (int64_t i = 0; i < launches; ++i) CancelIfStopped(*job, i);
-    }
-    const cpu::Phase& phase = *phases[job->next_phase++];
+    const cpu::Phase& phase = job->open_phase();
+    const auto launches = static_cast<int64_t>(job->batch.launches.size());
     const int64_t tasks = phase.tasks * launches;
     const int64_t first = job->first = std::exchange(job->open, job->open + tasks);
-    const int64_t lanes =
-        phase.cost * launches <= kInlineCost ? 1 : std::min<int64_t>(job->lanes.size(), tasks);
-    // No lane is empty, so the phase cannot end before the last is set.
+    const int64_t lanes = phase.cost / phase.passes * launches <= kInlineCost
+                              ? 1
+                              : std::min<int64_t>(job->lanes.size(), tasks);
+    // No lane is empty, so the pass cannot end before the last is set.
     for (int64_t i = 0; i < lanes; ++i) {
       job->lanes[i].next = first + tasks * i / lanes;
       job->lanes[i].end = first + tasks * (i + 1) / lanes;
@@ -178,32 +223,38 @@ class CpuDevice final : public Device {
       if (spent > kTurnCost && waiting_ > job->helpers) return AddHelper(job, home);
       if (!lane.next.compare_exchange_weak(task, task + 1)) continue;
       const int64_t end = job->open;
-      spent += RunTask(*job, task - job->first);
-      if (++job->ended != end) continue;
-      if (!OpenNextPhase(job, home)) return;
+      const cpu::Phase& phase = job->open_phase();
+      const int64_t launch = (task - job->first) / phase.tasks;
+      const int64_t launch_first = job->first + launch * phase.tasks;
+      int64_t taken = 1;
+      if (RunTask(*job, launch, task - launch_first)) {
+        spent += phase.cost / phase.passes / phase.tasks;
+      } else {
+        taken += TakeUpTo(lane, launch_first + phase.tasks);
+      }
+      if ((job->ended += taken) != end) continue;
+      if (!OpenNextPass(job, home)) return;
       passed = 0;
     }
   }
 
-  static void CancelIfStopped(Job& job, int64_t index) {
-    Launch& launch = *job.batch.launches[index];
-    if (launch.stop != nullptr && *launch.stop && !job.failed[index].exchange(true))
-      launch.status = absl::CancelledError("the request was cancelled");
+  // False if the task is to be skipped, and so are its launch's later ones.
+  static bool RunTask(Job& job, int64_t launch, int64_t task) {
+    if (job.phase < job.executable().first_update_phase) job.CancelIfStopped(launch);
+    if (task >= job.progress[launch].failed_task) return false;
+    if (const auto fault = job.open_phase().Run(job.pass, task, *job.batch.launches[launch]))
+      job.Fail(launch, task, FaultStatus(job.executable().plan, *fault));
+    return true;
   }
 
-  // Returns its cost.
-  static double RunTask(Job& job, int64_t index) {
-    const cpu::Phase& phase = *job.executable().phases[job.next_phase - 1];
-    Launch& launch = *job.batch.launches[index / phase.tasks];
-    std::atomic<bool>& failed = job.failed[index / phase.tasks];
-    if (job.next_phase <= job.executable().first_update_phase)
-      CancelIfStopped(job, index / phase.tasks);
-    if (failed) return 0;
-    const std::optional<cpu::Fault> fault = phase.Run(index % phase.tasks, launch);
-    if (fault && !failed.exchange(true)) {
-      launch.status = base::Invalid(job.executable().plan.labels[fault->origin], ": ", fault->what);
+  // Takes all of the lane's tasks before `end` at once, since there may be billions to skip.
+  // Returns how many. The caller holds one of the lane's tasks, which keeps the pass open.
+  static int64_t TakeUpTo(Lane& lane, int64_t end) {
+    end = std::min<int64_t>(end, lane.end);
+    int64_t next = lane.next;
+    while (next < end && !lane.next.compare_exchange_weak(next, end)) {
     }
-    return phase.cost / phase.tasks;
+    return std::max<int64_t>(end - next, 0);
   }
 
   const int threads_;

@@ -18,6 +18,7 @@ constexpr int64_t kJoinGroup = 16;
 class BoxPhase final : public Phase {
  public:
   explicit BoxPhase(TileProgram program) : program_(std::move(program)) {
+    passes = program_.grid.passes();
     tasks = program_.grid.tasks();
     scratch_bytes = program_.scratch_bytes;
     optional_copy = program_.optional_copy;
@@ -25,8 +26,8 @@ class BoxPhase final : public Phase {
     cost = program_.cost_per_element * static_cast<double>(ElementCount(program_.extents));
   }
 
-  std::optional<Fault> Run(int64_t task, const Launch& launch) const override {
-    return RunBox(program_, task, launch);
+  std::optional<Fault> Run(int64_t pass, int64_t task, const Launch& launch) const override {
+    return RunBox(program_, pass, task, launch);
   }
 
  private:
@@ -37,6 +38,8 @@ class BoxPhase final : public Phase {
 // `stride`th split, in groups of `group`. With one group it is the last, and writes the result.
 class JoinPhase final : public Phase {
  public:
+  static constexpr int64_t kBlock = 512;
+
   JoinPhase(const TileProgram::Reduction& reduction, int slot, int64_t stride, int64_t group)
       : slot_(slot),
         size_(reduction.size),
@@ -52,7 +55,7 @@ class JoinPhase final : public Phase {
     cost = kJoinCost * static_cast<double>(size_ * splits_);
   }
 
-  std::optional<Fault> Run(int64_t task, const Launch& launch) const override {
+  std::optional<Fault> Run(int64_t /*pass*/, int64_t task, const Launch& launch) const override {
     const int64_t first = task % CeilDiv(size_, kBlock) * kBlock;
     const int64_t split = task / CeilDiv(size_, kBlock) * group_;
     const int64_t count = std::min(kBlock, size_ - first);
@@ -64,8 +67,6 @@ class JoinPhase final : public Phase {
   }
 
  private:
-  static constexpr int64_t kBlock = 512;
-
   // Leaves the result in the first split.
   void Join(std::byte* sums, int64_t splits, int64_t count) const {
     if (splits == 1) return;
@@ -101,14 +102,22 @@ void AppendPhases(const FusedKernel& kernel, Phases& phases) {
   }
   Phases joins;
   for (const TileProgram::Reduction& reduction : program.reductions) {
-    if (reduction.splits == 1) continue;
+    if (!reduction.partial) continue;
     const int slot = program.accesses[reduction.operand].slot;
     const bool many =
         reduction.splits > kJoinGroup &&
         kJoinCost * static_cast<double>(reduction.size * reduction.splits) > kInlineCost;
-    if (many) joins.push_back(std::make_unique<JoinPhase>(reduction, slot, 1, kJoinGroup));
-    joins.push_back(
-        std::make_unique<JoinPhase>(reduction, slot, many ? kJoinGroup : 1, reduction.splits));
+    // The last join has one task for each block, and each partial sum that it reads is a cache
+    // miss.
+    const auto too_long = [&](int64_t stride) {
+      return kJoinCost * std::clamp<int64_t>(reduction.size, 8, JoinPhase::kBlock) *
+                 CeilDiv(reduction.splits, stride) >
+             kMostTaskCost;
+    };
+    int64_t stride = 1;
+    for (; stride == 1 ? many : too_long(stride); stride *= kJoinGroup)
+      joins.push_back(std::make_unique<JoinPhase>(reduction, slot, stride, kJoinGroup));
+    joins.push_back(std::make_unique<JoinPhase>(reduction, slot, stride, reduction.splits));
   }
   phases.push_back(std::make_unique<BoxPhase>(std::move(program)));
   std::ranges::move(joins, std::back_inserter(phases));

@@ -4,6 +4,8 @@
 #include <numeric>
 #include <optional>
 
+#include "kernels/cpu/phase.h"
+
 namespace fanfold::kernels::cpu {
 namespace {
 
@@ -12,6 +14,9 @@ using Output = FusedKernel::Output;
 constexpr int64_t kWantedTasks = 64;
 constexpr int64_t kSmallestBox = 1 << 14;
 constexpr int64_t kLargestBox = 1 << 18;
+
+// Far below the most, since costs are rough and a slice adds little work of its own.
+constexpr int64_t kSliceCost = kMostTaskCost / 16;
 
 // A box's accumulators must fit in L2, and are best in L1.
 constexpr int64_t kMostAccumulators = 1 << 15;
@@ -180,11 +185,36 @@ Shape Tiling::Extents(const Shape& kernel_extents) const {
   return tile;
 }
 
+int64_t Grid::passes() const {
+  int64_t passes = 1;
+  for (size_t axis = 0; axis < slice.size(); ++axis) passes *= CeilDiv(box[axis], slice[axis]);
+  return passes;
+}
+
+bool Grid::Resumes(const Output& output) const {
+  return !slice.empty() &&
+         ProductWhere(false, output.access, slice) < ProductWhere(false, output.access, box);
+}
+
 int64_t Grid::Splits(const Output& output) const {
   return ProductWhere(false, output.access, counts);
 }
 int64_t Grid::Footprint(const Output& output) const {
   return ProductWhere(true, output.access, box);
+}
+
+void SliceBoxes(double cost_per_element, Grid& grid) {
+  const auto cost = [&](const Shape& extents) {
+    return cost_per_element * static_cast<double>(ElementCount(extents));
+  };
+  if (cost(grid.box) <= kMostTaskCost) return;
+  grid.slice = grid.box;
+  for (int axis = 0; axis <= grid.tiling.cut; ++axis) {
+    const int64_t unit = axis == grid.tiling.cut ? grid.tiling.chunk : 1;
+    int64_t& extent = grid.slice[axis];
+    while (extent > unit && cost(grid.slice) > kSliceCost)
+      extent = RoundUp(CeilDiv(extent, 2), unit);
+  }
 }
 
 int64_t OutputSize(const FusedKernel& kernel, const Output& output) {

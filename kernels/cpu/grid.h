@@ -30,6 +30,13 @@ struct Tiling {
 struct Grid {
   int64_t tasks() const { return ElementCount(counts); }
 
+  // The slices of one box, which its task runs in a pass each.
+  int64_t passes() const;
+
+  // Whether a box is sliced along an axis that this reduction folds. Its sums then wait among the
+  // partial sums from pass to pass.
+  bool Resumes(const FusedKernel::Output& output) const;
+
   // How many boxes fold into each element of a reduction. If several, each leaves partial sums.
   int64_t Splits(const FusedKernel::Output& output) const;
 
@@ -39,6 +46,7 @@ struct Grid {
   Tiling tiling;
   Shape box;     // Its extents; the last one along an axis may be shorter.
   Shape counts;  // Boxes along each axis.
+  Shape slice;   // Its extents. Empty if a box is run whole.
 
   // Whether partial sums stay a small share of the tensors, with enough tasks to go round. If not,
   // reductions along different axes are better done in a pass each.
@@ -46,6 +54,10 @@ struct Grid {
 };
 
 Grid PlanGrid(const FusedKernel& kernel, int64_t tile_size);
+
+// Boxes stay large where partial sums would outweigh the tensors, as in the sum of a broadcast.
+// This cuts those that cost too much for one task into slices.
+void SliceBoxes(double cost_per_element, Grid& grid);
 
 // The elements of an output.
 int64_t OutputSize(const FusedKernel& kernel, const FusedKernel::Output& output);

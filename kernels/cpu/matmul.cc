@@ -1,13 +1,12 @@
 // Matrix products, as blocks of the result whose sizes depend on shapes alone.
 
-#include <hwy/targets.h>
-
 #include <algorithm>
 
 #include "kernels/core/arithmetic.h"
 #include "kernels/core/heap_bytes.h"
 #include "kernels/cpu/gemm.h"
 #include "kernels/cpu/gemv.h"
+#include "kernels/cpu/instruction_set.h"
 #include "kernels/cpu/phase.h"
 
 namespace fanfold::kernels::cpu {
@@ -21,14 +20,6 @@ void MultiplyIntegers(const Gemm<int64_t>& g) {
         g.c[i * g.c_row + j] += a * g.b[p * g.b_row + j * g.b_column];
     }
   }
-}
-
-GemmFunctions BestGemm() {
-#if HWY_ARCH_X86_64
-  if ((hwy::SupportedTargets() & HWY_AVX3) != 0) return Avx512Gemm();
-  if ((hwy::SupportedTargets() & HWY_AVX2) != 0) return Avx2Gemm();
-#endif
-  return BaselineGemm();
 }
 
 // If neither stride is 1, as under a broadcast, points the operand at a dense copy.
@@ -89,19 +80,26 @@ class MatmulPhase final : public Phase {
     blocks_ = blocks();
     blocks_per_task_ = std::max<int64_t>(1, static_cast<int64_t>(kInlineCost / (cost / blocks_)));
     tasks = CeilDiv(blocks_, blocks_per_task_);
+    // A pass takes whole steps along k, so passes change no bit.
+    depth_ = CeilDiv(k, CeilDiv(k, kGemmDepth));
+    const auto steps = static_cast<double>(CeilDiv(k, depth_));
+    pass_depth_ = depth_ * static_cast<int64_t>(
+                               std::clamp(kMostTaskCost / (cost / blocks_) * steps, 1.0, steps));
+    passes = CeilDiv(k, pass_depth_);
     owned_bytes = HeapBytes(kernel_);
   }
 
-  std::optional<Fault> Run(int64_t task, const Launch& launch) const override {
+  std::optional<Fault> Run(int64_t pass, int64_t task, const Launch& launch) const override {
     const int64_t end = std::min(blocks_, (task + 1) * blocks_per_task_);
-    for (int64_t block = task * blocks_per_task_; block < end; ++block) RunBlock(block, launch);
+    for (int64_t block = task * blocks_per_task_; block < end; ++block)
+      RunBlock(pass, block, launch);
     return std::nullopt;
   }
 
  private:
   static constexpr double kCallCost = 2048;
 
-  void RunBlock(int64_t block, const Launch& launch) const {
+  void RunBlock(int64_t pass, int64_t block, const Launch& launch) const {
     const auto& [batch, m, n, k, a, b, c] = kernel_;
     const int64_t across = CeilDiv(n, columns_);
     const int64_t down = CeilDiv(m, rows_);
@@ -115,15 +113,14 @@ class MatmulPhase final : public Phase {
     const auto* right = reinterpret_cast<const T*>(launch.slots[b.slot]) +
                         OffsetOf(matrix, batch, b.strides) + column * b.strides.back();
     T* out = reinterpret_cast<T*>(launch.slots[c]) + (matrix * m + row) * n + column;
-    for (int64_t i = 0; i < rows; ++i) std::fill_n(out + i * n, columns, T{0});
+    for (int64_t i = 0; i < rows && pass == 0; ++i) std::fill_n(out + i * n, columns, T{0});
 
-    const int64_t depth = CeilDiv(k, CeilDiv(k, kGemmDepth));
     auto* workspace = reinterpret_cast<T*>(
-        ThreadWorkspace((kGemmWorkspace + (rows + columns) * depth) * sizeof(T)));
-    for (int64_t p = 0; p < k; p += depth) {
+        ThreadWorkspace((kGemmWorkspace + (rows + columns) * depth_) * sizeof(T)));
+    for (int64_t p = pass * pass_depth_; p < std::min(k, (pass + 1) * pass_depth_); p += depth_) {
       Gemm<T> g{rows,
                 columns,
-                std::min(depth, k - p),
+                std::min(depth_, k - p),
                 left + p * a.strides.back(),
                 a.strides.end()[-2],
                 a.strides.back(),
@@ -134,7 +131,8 @@ class MatmulPhase final : public Phase {
                 n,
                 workspace};
       MakeUnitStride(g.a, g.a_row, g.a_column, g.m, g.k, workspace + kGemmWorkspace);
-      MakeUnitStride(g.b, g.b_row, g.b_column, g.k, g.n, workspace + kGemmWorkspace + rows * depth);
+      MakeUnitStride(g.b, g.b_row, g.b_column, g.k, g.n,
+                     workspace + kGemmWorkspace + rows * depth_);
       multiply_(g);
     }
   }
@@ -143,6 +141,7 @@ class MatmulPhase final : public Phase {
   void (*const multiply_)(const Gemm<T>&);
   int64_t rows_ = 0, columns_ = 0;  // Of a block.
   int64_t blocks_ = 0, blocks_per_task_ = 1;
+  int64_t depth_ = 0, pass_depth_ = 0;  // Along k: of one product, and of one pass.
 };
 
 // Products whose result is one column, in blocks of its elements.
@@ -159,10 +158,12 @@ class GemvPhase final : public Phase {
     const int64_t rows = kernel_.a.strides.back() == 1 ? cheap : long_runs;
     rows_ = RoundUp(CeilDiv(kernel_.m, CeilDiv(kernel_.m, rows)), 16);
     tasks = matrices * CeilDiv(kernel_.m, rows_);
+    pass_depth_ = kMostTaskCost / std::min(rows_, kernel_.m);
+    passes = CeilDiv(kernel_.k, pass_depth_);
     owned_bytes = HeapBytes(kernel_);
   }
 
-  std::optional<Fault> Run(int64_t task, const Launch& launch) const override {
+  std::optional<Fault> Run(int64_t pass, int64_t task, const Launch& launch) const override {
     const auto& [batch, m, n, k, a, x, y] = kernel_;
     const int64_t matrix = task / CeilDiv(m, rows_);
     const int64_t row = task % CeilDiv(m, rows_) * rows_;
@@ -170,8 +171,13 @@ class GemvPhase final : public Phase {
       return reinterpret_cast<const T*>(launch.slots[operand.slot]) +
              OffsetOf(matrix, batch, operand.strides);
     };
-    multiply_({std::min(rows_, m - row), k, at(a) + row * a.strides.end()[-2], a.strides.end()[-2],
-               a.strides.back(), at(x), reinterpret_cast<T*>(launch.slots[y]) + matrix * m + row});
+    const int64_t rows = std::min(rows_, m - row), p = pass * pass_depth_;
+    T* out = reinterpret_cast<T*>(launch.slots[y]) + matrix * m + row;
+    T* part = pass == 0 ? out : reinterpret_cast<T*>(ThreadWorkspace(rows * sizeof(T)));
+    multiply_({rows, std::min(pass_depth_, k - p),
+               at(a) + row * a.strides.end()[-2] + p * a.strides.back(), a.strides.end()[-2],
+               a.strides.back(), at(x) + p, part});
+    for (int64_t i = 0; i < rows && pass > 0; ++i) out[i] += part[i];
     return std::nullopt;
   }
 
@@ -179,6 +185,7 @@ class GemvPhase final : public Phase {
   const MatmulKernel kernel_;
   void (*const multiply_)(const Gemv<T>&);
   int64_t rows_ = 0;  // Of a block.
+  int64_t pass_depth_ = 0;
 };
 
 // The same product with one column, if GemvPhase can run it. A row of results lies as a column
@@ -209,9 +216,9 @@ std::unique_ptr<Phase> FloatPhase(const MatmulKernel& kernel, void (*gemm)(const
 void AppendPhases(const MatmulKernel& kernel, Phases& phases) {
   const MatmulKernel folded = FoldBatchIntoRows(kernel);
   if (kernel.a.dtype == DType::kFloat32) {
-    phases.push_back(FloatPhase(folded, BestGemm().f32, ChooseGemv().f32));
+    phases.push_back(FloatPhase(folded, ChooseGemm().f32, ChooseGemv().f32));
   } else if (kernel.a.dtype == DType::kFloat64) {
-    phases.push_back(FloatPhase(folded, BestGemm().f64, ChooseGemv().f64));
+    phases.push_back(FloatPhase(folded, ChooseGemm().f64, ChooseGemv().f64));
   } else {
     phases.push_back(std::make_unique<MatmulPhase<int64_t>>(folded, MultiplyIntegers));
   }

@@ -6,26 +6,28 @@
 #include <cstddef>
 #include <memory>
 #include <optional>
-#include <string_view>
 #include <vector>
 
 #include "kernels/core/device.h"
+#include "kernels/core/fault.h"
 
 namespace fanfold::kernels::cpu {
 
-// Why a task could not finish: FailureOf some primitive, and the program's node.
-struct Fault {
-  std::string_view what;
-  int origin;
-};
+// The most that a task may cost, as Executable::cost: some tens of milliseconds. A run is stopped,
+// and gives its turn to others, only between tasks.
+inline constexpr int64_t kMostTaskCost = int64_t{1} << 28;
 
 // Tasks that may run in any order, on any threads. Their number and their results depend on shapes
 // alone. A kernel is one phase or several, each starting when the one before has ended.
+//
+// Where a task would cost more than kMostTaskCost, the phase has several passes. All its tasks run
+// in each pass, and each goes on from where it stopped in the pass before.
 class Phase {
  public:
   virtual ~Phase() = default;
-  virtual std::optional<Fault> Run(int64_t task, const Launch& launch) const = 0;
+  virtual std::optional<Fault> Run(int64_t pass, int64_t task, const Launch& launch) const = 0;
 
+  int64_t passes = 1;
   int64_t tasks = 1;
   int64_t scratch_bytes = 0;  // Of Launch::scratch, which lasts from phase to phase of a kernel.
   double cost = 0;            // As Executable::cost.

@@ -1,6 +1,7 @@
 // Walks one box tile by tile, and keeps its sums.
 
 #include <algorithm>
+#include <cstring>
 
 #include "kernels/cpu/tile_runner.h"
 
@@ -9,7 +10,7 @@ namespace {
 
 class BoxRunner : TileRunner {
  public:
-  BoxRunner(const TileProgram& program, int64_t task, const Launch& launch)
+  BoxRunner(const TileProgram& program, int64_t pass, int64_t task, const Launch& launch)
       : TileRunner(program, launch),
         tiling_(program.grid.tiling),
         launch_(launch),
@@ -21,12 +22,20 @@ class BoxRunner : TileRunner {
       origin_[axis] = task % grid.counts[axis] * grid.box[axis];
       extents_[axis] = std::min(grid.box[axis], program.extents[axis] - origin_[axis]);
     }
+    for (size_t axis = grid.slice.size(); axis-- > 0;) {
+      const int64_t slices = CeilDiv(grid.box[axis], grid.slice[axis]);
+      const int64_t done = pass % slices * grid.slice[axis];
+      pass /= slices;
+      origin_[axis] += done;
+      extents_[axis] = std::min(grid.slice[axis], extents_[axis] - done);
+      past_edge_ = past_edge_ || extents_[axis] <= 0;
+    }
     for (size_t i = 0; i < operands_.size(); ++i)
       operands_[i].offset += Dot(origin_, program.accesses[i].strides);
   }
 
   std::optional<Fault> Run() {
-    if (stored_.empty() && program_.reductions.empty()) return std::nullopt;
+    if (past_edge_ || (stored_.empty() && program_.reductions.empty())) return std::nullopt;
     for (size_t i = 0; i < program_.reductions.size(); ++i)
       StartSums(program_.reductions[i], sum_strides_[i]);
     if (!ComputeInvariants() || !WalkBox()) return fault_;
@@ -55,6 +64,19 @@ class BoxRunner : TileRunner {
     }
     operands_[reduction.operand] = {workspace_ + reduction.sums_offset, strides.data(), 8};
     ResetSums(reduction.op, reduction.dtype, count, workspace_ + reduction.sums_offset);
+    if (!Resumes(reduction)) return;
+    ForEachRunOfSums(reduction, [](std::byte* sums, int64_t length, const std::byte* saved) {
+      std::memcpy(sums, saved, 8 * length);
+    });
+  }
+
+  // Whether an earlier slice of this box has folded into the same accumulators.
+  bool Resumes(const TileProgram::Reduction& reduction) const {
+    const Shape& strides = program_.accesses[reduction.operand].strides;
+    for (size_t axis = 0; axis < program_.grid.slice.size(); ++axis) {
+      if (strides[axis] == 0 && origin_[axis] % program_.grid.box[axis] != 0) return true;
+    }
+    return false;
   }
 
   // The outermost axis that divides into strands with little left over, or -1.
@@ -145,9 +167,17 @@ class BoxRunner : TileRunner {
     r.unstack(stack, tiling_.inner, r.folding, {}, At(r.operand));
   }
 
-  // To the output, or to this box's split of the partial sums.
   void WriteSums(const TileProgram::Reduction& reduction) {
     if (reduction.points_in_tile != 0) return;
+    ForEachRunOfSums(reduction, [&](const std::byte* sums, int64_t length, std::byte* destination) {
+      reduction.round(sums, length, reduction.partial ? 1 : reduction.divisor, destination);
+    });
+  }
+
+  // Calls visit(accumulators, length, destination), where the destination is in the output or in
+  // this box's split of the partial sums.
+  template <typename Visitor>
+  void ForEachRunOfSums(const TileProgram::Reduction& reduction, Visitor visit) {
     const Access& output = program_.accesses[reduction.operand];
     int64_t split = 0;
     int64_t length = 1;  // Of the runs that are contiguous in the output.
@@ -163,22 +193,22 @@ class BoxRunner : TileRunner {
         runs[axis] = extents_[axis];
       }
     }
-    const bool partial = reduction.splits > 1;
+    const bool partial = reduction.partial;
     const int64_t bytes = partial ? 8 : ElementBytes(output.dtype);
     std::byte* base = partial
                           ? launch_.scratch + reduction.scratch_offset + split * reduction.pitch * 8
                           : launch_.slots[output.slot];
     base += Dot(origin_, output.strides) * bytes;
     for (int64_t run = 0, count = ElementCount(runs); run < count; ++run) {
-      reduction.round(workspace_ + reduction.sums_offset + run * length * 8, length,
-                      partial ? 1 : reduction.divisor,
-                      base + OffsetOf(run, runs, output.strides) * bytes);
+      visit(workspace_ + reduction.sums_offset + run * length * 8, length,
+            base + OffsetOf(run, runs, output.strides) * bytes);
     }
   }
 
   const Tiling tiling_;
   const Launch& launch_;
   Shape origin_, extents_;
+  bool past_edge_ = false;                    // A short box has fewer slices than there are passes.
   absl::InlinedVector<Operand*, 12> moving_;  // Along a row.
   absl::InlinedVector<Shape, 2> sum_strides_;
   int64_t turns_ = 1;  // The calls to RunTile that cover the strands.
@@ -186,8 +216,9 @@ class BoxRunner : TileRunner {
 
 }  // namespace
 
-std::optional<Fault> RunBox(const TileProgram& program, int64_t task, const Launch& launch) {
-  return BoxRunner(program, task, launch).Run();
+std::optional<Fault> RunBox(const TileProgram& program, int64_t pass, int64_t task,
+                            const Launch& launch) {
+  return BoxRunner(program, pass, task, launch).Run();
 }
 
 }  // namespace fanfold::kernels::cpu

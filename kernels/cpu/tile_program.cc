@@ -74,12 +74,17 @@ class TileLowering {
     for (int value = 0; value < kernel_.code.size(); ++value) AddValue(value);
     for (FusedKernel::Output& output : kernel_.outputs) {
       if (variation_[output.value] != Variation::kElement) output.value = Expand(output.value);
+      program_.cost_per_element += WidthOf(kernel_.code[output.value].dtype);
     }
+    SliceBoxes(program_.cost_per_element, program_.grid);
     AssignRegisters();
     for (const FusedKernel::Output& output : kernel_.outputs) {
       program_.accesses.push_back(output.access);
       output.reduces() ? AddReduction(output) : AddStore(output);
-      program_.cost_per_element += WidthOf(kernel_.code[output.value].dtype);
+    }
+    if (ChecksIndices(kernel_)) {
+      program_.accesses.push_back({Access::kNoSlot, DType::kInt64, DenseStrides(kernel_.extents)});
+      program_.points = last_operand();
     }
     ProtectFoldedValues();
     AddComputes();
@@ -130,6 +135,8 @@ class TileLowering {
     variation_.push_back(variation);
     values_.push_back({variation == Variation::kElement});
     if (values_.back().varies) program_.cost_per_element += CostOf(instruction);
+    if (variation == Variation::kTile && !IsLeaf(instruction.op))
+      program_.cost_per_element += CostOf(instruction) * kStrip / tiling().size();
   }
 
   Variation AddConstant(int value) {
@@ -186,7 +193,7 @@ class TileLowering {
       step.operands[step.arity] = operand;
       step.advance[step.arity++] = values_[operand].varies ? kStrip : 0;
     }
-    computes.push_back({step, {FailureOf(instruction.op, instruction.dtype), instruction.origin}});
+    computes.push_back({step, FaultOf(instruction)});
   }
 
   // Values that vary keep their order, since an output may replace an input after its last use.
@@ -260,11 +267,12 @@ class TileLowering {
                                      output.access.dtype};
     reduction.size = OutputSize(kernel_, output);
     reduction.splits = program_.grid.Splits(output);
+    reduction.partial = reduction.splits > 1 || program_.grid.Resumes(output);
     reduction.pitch = RoundUp(reduction.size, kFoldSlack);
     const int64_t points = ElementCount(kernel_.extents) / reduction.size;
     if (output.ending == Primitive::kMean) reduction.divisor = static_cast<double>(points);
     reduction.folding = FoldingOf(tile_, tiling().Strides(output.access));
-    reduction.round = ChooseRound(reduction.splits > 1 ? WideDType(dtype) : reduction.dtype);
+    reduction.round = ChooseRound(reduction.partial ? WideDType(dtype) : reduction.dtype);
     int64_t accumulators = program_.grid.Footprint(output);
     if (EndsInTile(kernel_, tiling(), output)) {
       reduction.points_in_tile = points;
@@ -283,7 +291,7 @@ class TileLowering {
       reduction.fold = ChooseFold(output.ending, dtype);
       ++values_[output.value].uses;
     }
-    if (reduction.splits > 1) {
+    if (reduction.partial) {
       reduction.scratch_offset = program_.scratch_bytes;
       program_.scratch_bytes =
           AddBytes(program_.scratch_bytes, RoundUp(8 * reduction.splits * reduction.pitch, 64));

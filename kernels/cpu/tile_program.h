@@ -88,15 +88,16 @@ struct TileProgram {
     int64_t stack_steps = 0;  // Its length along the tile's first axis.
     int stack_place = -1;     // If a chain adds to it.
 
-    // With several splits, each has `size` partial sums in the scratch, `pitch` apart, and `round`
+    // If `partial`, each split has `size` partial sums in the scratch, `pitch` apart, and `round`
     // only copies.
+    bool partial = false;
     int64_t size = 0, pitch = 0, splits = 1;
     int64_t scratch_offset = 0;
   };
 
   Shape extents;
   Grid grid;
-  std::vector<Access> accesses;    // Inputs, then outputs.
+  std::vector<Access> accesses;    // Inputs, then outputs, then any `points`.
   std::vector<int64_t> registers;  // By place: an offset in the workspace.
   std::vector<Constant> constants;
   std::vector<Load> scalars;  // Tensors of one element, loaded once.
@@ -109,6 +110,9 @@ struct TileProgram {
   std::vector<Reduction> reductions;
   std::vector<int> stored;                        // The operands that are not reductions.
   std::optional<Executable::Copy> optional_copy;  // If set, it is the only store.
+
+  // If the kernel checks indices: an operand with no memory, whose offset counts its points.
+  int points = -1;
 
   // Set, stores bypass the caches, and chains align their passes to this many elements.
   StreamFunction stream = nullptr;
@@ -139,8 +143,9 @@ void PlanTraffic(int64_t bytes, TileProgram& program);
 // Shortens what repeats within a tile to one period. Call it after PlanTraffic.
 void WrapRepeats(TileProgram& program);
 
-// Runs one box of the grid.
-std::optional<Fault> RunBox(const TileProgram& program, int64_t task, const Launch& launch);
+// Runs one box of the grid, or its slice for this pass.
+std::optional<Fault> RunBox(const TileProgram& program, int64_t pass, int64_t task,
+                            const Launch& launch);
 
 }  // namespace fanfold::kernels::cpu
 

@@ -14,9 +14,9 @@ int64_t BlocksOf(const Containers&... containers) {
 }  // namespace
 
 int64_t OwnedBytes(const TileProgram& p) {
-  int64_t bytes = BlocksOf(p.extents, p.grid.box, p.grid.counts, p.accesses, p.registers,
-                           p.constants, p.scalars, p.loads, p.invariants, p.uniforms, p.computes,
-                           p.outlets, p.stores, p.reductions, p.stored);
+  int64_t bytes = BlocksOf(p.extents, p.grid.box, p.grid.counts, p.grid.slice, p.accesses,
+                           p.registers, p.constants, p.scalars, p.loads, p.invariants, p.uniforms,
+                           p.computes, p.outlets, p.stores, p.reductions, p.stored);
   for (const Access& access : p.accesses) bytes += HeapBytes(access);
   for (const auto* loads : {&p.scalars, &p.loads}) {
     for (const TileProgram::Load& load : *loads)

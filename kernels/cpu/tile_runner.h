@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "kernels/core/arithmetic.h"
 #include "kernels/cpu/tile_program.h"
 
 namespace fanfold::kernels::cpu {
@@ -229,10 +230,26 @@ class TileRunner {
       }
       if (compute.step.function(compute.step, values, count, PrefetchOf(compute.lookahead)))
         continue;
-      fault_ = compute.fault;
+      RecordFault(compute, count);
       return false;
     }
     return true;
+  }
+
+  // A check stops at the bad index, and leaves its operands there as they were.
+  [[gnu::noinline]] void RecordFault(const TileProgram::Compute& compute, int64_t count) {
+    fault_ = compute.fault;
+    if (fault_.index_check < 0) return;
+    const Step& step = compute.step;
+    const auto element = [&](int operand, int64_t i) {
+      return reinterpret_cast<const int64_t*>(
+          values_[step.operands[operand]])[step.advance[operand] != 0 ? i : 0];
+    };
+    for (int64_t i = 0; i < count && !fault_.bad_index; ++i) {
+      if (const int64_t index = element(0, i);
+          !InDomain<Primitive::kCheckIndex>(index, element(1, i)))
+        fault_.bad_index = Fault::BadIndex{index, operands_[program_.points].offset + i};
+    }
   }
 
   const TileProgram& program_;

@@ -115,7 +115,8 @@ void PlanTraffic(int64_t bytes, TileProgram& program) {
       PrefetchInChain(load.operand, load.value, program);
   }
   // A lone input is read in two places, unless that would mean gathering a repeating tile again.
-  if (distant.size() == 1 && !gathers) program.strands = 2;
+  // Indices are read in order, so that the first bad one is the one reported.
+  if (distant.size() == 1 && !gathers && program.points < 0) program.strands = 2;
   const bool few = distant.size() <= std::max(kMostPrefetchedInputs, program.computes.size());
   for (int operand : program.stored) {
     const int64_t element_bytes = ElementBytes(program.accesses[operand].dtype);

@@ -52,7 +52,7 @@ absl::Status BatchMemory::Place(std::span<const Range> ranges, CardMemory& memor
 
 absl::Status BatchMemory::Allocate(CardMemory& memory, CUstream stream) {
   slots_.assign(launches_.size(), std::vector<uint64_t>(executable_.slots.size()));
-  faults_.assign(launches_.size(), 0);
+  faults_.assign(launches_.size(), FaultRecord());
   const std::vector<Range> ranges = ListRanges();
   const size_t together = pack_ ? ranges.size() : 1;
   for (size_t i = 0; i < ranges.size(); i += together)

@@ -13,9 +13,9 @@ namespace fanfold::kernels::cuda {
 
 // Packed, it is one allocation:
 //
-//   inputs and arguments of every run | fault words | results of every run | workspace | scratch
-//   '------------------- one upload ---------------'
-//                                     '------------- one download --------'
+//   inputs and arguments of every run | fault records | results of every run | workspace | scratch
+//   '-------------------- one upload ----------------'
+//                                     '-------------- one download ---------'
 //
 // The runs follow each other on one stream, so they share the workspace and scratch.
 class BatchMemory {
@@ -30,13 +30,14 @@ class BatchMemory {
   absl::Status Allocate(CardMemory& memory, CUstream stream);
 
   RunAddresses addresses(size_t run) const {
-    return {slots_[run], scratch_, faults_address_ + sizeof(uint32_t) * run};
+    return {slots_[run], scratch_, faults_address_ + sizeof(FaultRecord) * run};
   }
   std::span<const Piece> uploads() const { return uploads_; }
 
-  // Each is owned by its run. The fault words come first, so they are known before a result lands.
+  // Each is owned by its run. The fault records come first, so they are known before a result
+  // lands.
   std::span<const Piece> downloads() const { return downloads_; }
-  uint32_t fault(size_t run) const { return faults_[run]; }
+  const FaultRecord& fault(size_t run) const { return faults_[run]; }
 
  private:
   struct Range {
@@ -57,7 +58,7 @@ class BatchMemory {
   std::vector<Buffer> allocations_;
   std::vector<std::vector<uint64_t>> slots_;  // By run.
   uint64_t workspace_ = 0, scratch_ = 0, faults_address_ = 0;
-  std::vector<uint32_t> faults_;
+  std::vector<FaultRecord> faults_;
   std::vector<Piece> uploads_, downloads_;
 };
 

@@ -49,7 +49,7 @@ void BatchRunner::Run(const CudaExecutable& executable, std::vector<Launch*> lau
   if (status.ok()) {
     status = memory_.CountTime(stream_);
     for (size_t run = 0; run < launches.size(); ++run)
-      launches[run]->status.Update(executable.lowered.StatusOf(batch->fault(run)));
+      launches[run]->status.Update(executable.lowered.StatusOf(executable.plan, batch->fault(run)));
   }
   if (!started && absl::IsResourceExhausted(status) && launches.size() > 1) {
     // No request is refused for the company it keeps.
@@ -75,7 +75,7 @@ absl::Status BatchRunner::Queue(const CudaExecutable& executable, std::span<Laun
   FANFOLD_RETURN_IF_ERROR(stream_.Mark(Stream::kComputed));
   return stream_.Download(batch.downloads(), [&](const Piece& piece) {
     return piece.owner == BatchMemory::kNoOwner ||
-           (launches[piece.owner]->status.ok() && batch.fault(piece.owner) == 0);
+           (launches[piece.owner]->status.ok() && batch.fault(piece.owner).code == 0);
   });
 }
 

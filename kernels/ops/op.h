@@ -16,6 +16,7 @@ class Call;
 struct Operand {
   enum class Role : uint8_t {
     kData,       // All of an op's data operands share one dtype, which plain numbers take.
+    kState,      // As kData, or float32 beside 16-bit data.
     kCondition,  // Bool.
     kIndex,      // Any integer dtype.
     kShape,      // Integers that are known at compile time.

@@ -62,8 +62,8 @@ Value Trace::Record(const Entry& entry) {
 
 Value Trace::Wrap(TermId term, DType dtype) { return Record({term, dtype}); }
 
-Value Trace::Alias(Value value) {
-  return Record({.term = value.term(), .dtype = value.dtype(), .same_as = value});
+Value Trace::Alias(Value value, Value same_as) {
+  return Record({.term = value.term(), .dtype = value.dtype(), .same_as = same_as});
 }
 
 Value Trace::AddInput(int index, bool fold) {
@@ -124,13 +124,16 @@ void Trace::TypeOperands(const Op& op, Values& operands, const std::vector<Attri
   std::optional<DType> given;
   DType suggested = DType::kBool;  // Floats come first among dtypes, and bool last.
   for (size_t i = 0; i < operands.size(); ++i) {
-    if (spec(i).role != Role::kData) continue;
     const DType dtype = operands[i].dtype();
+    const bool is_state = spec(i).role == Role::kState;
+    if (spec(i).role != Role::kData && !is_state) continue;
+    if (is_state && given && dtype == ComputeDType(*given)) continue;
     if (entries_[operands[i].id()].plain) {
       suggested = std::min(suggested, DefaultDType(dtype));
     } else if (given.value_or(dtype) != dtype) {
-      Fail(base::Invalid("operands have different dtypes, ", DTypeName(*given), " and ",
-                         DTypeName(dtype), "; cast one"));
+      Fail(base::Invalid(
+          "operands have different dtypes, ", DTypeName(*given), " and ", DTypeName(dtype),
+          is_state && IsHalf(*given) ? "; optimizer state may also be float32" : "; cast one"));
     } else {
       given = dtype;
     }
@@ -145,6 +148,7 @@ void Trace::TypeOperands(const Op& op, Values& operands, const std::vector<Attri
     };
     switch (spec(i).role) {
       case Role::kData:
+      case Role::kState:
         operand = Typed(operand, data);
         status_.Update(CheckDomain(op.domain, data));
         break;

@@ -50,8 +50,9 @@ class Trace {
   Value AddInput(int index, bool fold);
   Value Wrap(TermId term, DType dtype);
 
-  // A new value equal to `value`, through which gradients pass.
-  Value Alias(Value value);
+  // A new value equal to `value`, whose gradient passes unchanged to `same_as`.
+  Value Alias(Value value, Value same_as);
+  Value Alias(Value value) { return Alias(value, value); }
 
   // Checks the operands' count and dtypes, gives plain ones theirs, and runs the formula.
   Values Apply(const Op& op, Values operands, std::vector<Attribute> attributes);

@@ -97,10 +97,36 @@ Value Argmax(Call& c) {
 
 Shape SoftmaxAxis(const Call& c) { return {c.Axis(c.Get<int64_t>("axis", -1), c[0].rank())}; }
 
+Value LessMaximum(const Call& c) { return c[0] - ReduceOver("max", c[0], SoftmaxAxis(c)); }
+
+// The sum of exp(shifted), less the 1 of one maximum, beside which the rest could round away.
+Value SumBesideMaximum(Value shifted, const Shape& axis) {
+  const Value is_maximum = IsZero(shifted);
+  return ReduceOver("sum", Drop(is_maximum, Apply("exp", {shifted})), axis) +
+         (ReduceOver("sum", Keep(is_maximum, shifted.Like(1)), axis) + -1.0);
+}
+
+// log(1 + x) for x >= 0. The second term gives back what rounding the sum has lost.
+Value LogOnePlus(Value x) {
+  const Value sum = x + 1;
+  return Apply("log", {sum}) + (x - (sum + -1.0)) / sum;
+}
+
 Value LogSoftmax(Call& c) {
+  const Value shifted = LessMaximum(c);
+  return shifted - LogOnePlus(SumBesideMaximum(shifted, SoftmaxAxis(c)));
+}
+
+// g - p sum(g), where p is the softmax. Where p is near 1 that would cancel, so there it is
+// (1 - p) sum(g), less the other elements' g. At most one p in a row is above exp(-0.5).
+Value LogSoftmaxDerivative(const Call& c, Value g, Value y, int /*i*/) {
   const Shape axis = SoftmaxAxis(c);
-  const Value shifted = c[0] - ReduceOver("max", c[0], axis);
-  return shifted - Apply("log", {ReduceOver("sum", Apply("exp", {shifted}), axis)});
+  const Value total = ReduceOver("sum", g, axis);
+  const Value simple = g - Apply("exp", {y}) * total;
+  const Value dominant = -0.5 < y;
+  const Value rest = SumBesideMaximum(LessMaximum(c), axis);
+  const Value at_dominant = rest / (rest + 1) * total - ReduceOver("sum", Drop(dominant, g), axis);
+  return DifferentiatedAs(Where(dominant, at_dominant, simple), simple);
 }
 
 Value OneHot(Call& c) {
@@ -126,14 +152,7 @@ std::vector<Op> TrainingOps() {
        Matmul,
        MatmulDerivative},
       {"argmax", {"x"}, Domain::kAny, {"axis"}, Argmax},
-      {"log_softmax",
-       {"x"},
-       Domain::kFloats,
-       {"axis"},
-       LogSoftmax,
-       [](const Call& c, Value g, Value y, int) {
-         return g - Apply("exp", {y}) * ReduceOver("sum", g, SoftmaxAxis(c));
-       }},
+      {"log_softmax", {"x"}, Domain::kFloats, {"axis"}, LogSoftmax, LogSoftmaxDerivative},
       {"one_hot", {{"indices", Operand::Role::kIndex}}, Domain::kAny, {"depth", "dtype"}, OneHot},
   };
 }

@@ -17,6 +17,22 @@ Value ClampDerivative(const Call& c, Value g, Value /*y*/, int /*i*/) {
   return Keep((kLow < c[0]) & (c[0] < kHigh), g);
 }
 
+// Far from 0, the results of sigmoid and tanh round to 1 and no longer tell their slopes.
+Value SigmoidSlope(Value x) {
+  const Value tail = Apply("exp", {-Apply("abs", {x})});
+  return tail / Apply("square", {tail + 1});
+}
+
+Value TanhDerivative(const Call& c, Value g, Value y, int /*i*/) {
+  return g * DifferentiatedAs(4 * SigmoidSlope(c[0] + c[0]), 1 - Apply("square", {y}));
+}
+
+// Near 0 the result rounds to 0.5, and the second derivative is proportional to what is lost.
+Value SigmoidDerivative(const Call& c, Value g, Value y, int /*i*/) {
+  const Value centred = DifferentiatedAs(0.5 * Apply("tanh", {0.5 * c[0]}), y + -0.5);
+  return g * DifferentiatedAs(SigmoidSlope(c[0]), 0.25 - Apply("square", {centred}));
+}
+
 Value CastFormula(Call& c) {
   const DType dtype = c.GetDType(std::nullopt);
   Graph& graph = c.graph();
@@ -68,18 +84,13 @@ std::vector<Op> UnaryOps() {
        {},
        Just<kLog>,
        [](const Call& c, Value g, Value, int) { return g / c[0]; }},
-      {"tanh",
-       {"x"},
-       kFloats,
-       {},
-       Just<kTanh>,
-       [](const Call&, Value g, Value y, int) { return g * (1 - y * y); }},
+      {"tanh", {"x"}, kFloats, {}, Just<kTanh>, TanhDerivative},
       {"sigmoid",
        {"x"},
        kFloats,
        {},
        [](Call& c) { return 1 / (Apply("exp", {-c[0]}) + 1); },
-       [](const Call&, Value g, Value y, int) { return g * y * (1 - y); }},
+       SigmoidDerivative},
       {"relu",
        {"x"},
        kNumbers,

@@ -28,6 +28,40 @@ Value Coefficient(const Call& c, Value setting) {
   return c.Wrap(c.graph().Cast(setting.term(), ComputeDType(c[0].dtype())));
 }
 
+// State may be float32 beside 16-bit weights. Both compute in float32, so no conversion is needed.
+Value State(const Call& c, int operand) { return c.Wrap(c[operand].term()); }
+
+constexpr double kSmallestFloat16 = 0x1p-24, kLargestFloat16 = 65504;
+constexpr double kSmallestBFloat16 = 0x1p-133, kLargestBFloat16 = 0x1.FEp127;
+
+// Adam divides by the root of v, so a 16-bit v that rounded to 0 would throw its weight far away,
+// and one that rounded to infinity would freeze it for good. Both stop at the ends of the range.
+Value KeepInRange(Value v, DType stored) {
+  if (!IsHalf(stored)) return v;
+  const bool brain = stored == DType::kBFloat16;
+  const Value clipped = Apply("clip", {v, v.Like(brain ? kSmallestBFloat16 : kSmallestFloat16),
+                                       v.Like(brain ? kLargestBFloat16 : kLargestFloat16)});
+  return Where((0 < v) & (v < std::numeric_limits<double>::infinity()), clipped, v);
+}
+
+// The squares of ordinary gradients reach the ends of float16, where the stored v is only a bound.
+// There m tells more. At the bottom, gradients of one sign that left this m left at
+// most m^2 `ratio` in v, and exactly that if only the first was not 0. At the top, a v of m^2 keeps
+// the weight's change near the learning rate.
+Value RecoverFloat16Moment(Value v, Value m, Value ratio) {
+  const Value square = m * m;
+  const Value bound = square * ratio;
+  const Value smallest = v.Like(kSmallestFloat16);
+  const Value large = Where(Equal(v, v.Like(kLargestFloat16)), Apply("maximum", {v, square}), v);
+  return Where((v <= smallest) & (0 < bound), Apply("minimum", {bound, smallest}), large);
+}
+
+// The largest v / m^2 that one gradient can have left, if it came in the last `steps` steps.
+Value LargestMomentRatio(Value beta1, Value beta2, Value steps) {
+  const Value growth = Apply("maximum", {beta2 / (beta1 * beta1), beta1.Like(1)});
+  return (1 - beta2) / Apply("square", {1 - beta1}) * Apply("pow", {growth, steps + -1.0});
+}
+
 bool CheckStateShapes(const Call& c, int count) {
   for (int i = 1; i < count && !c.failed(); ++i) {
     if (c[i].shape() == c[0].shape()) continue;
@@ -47,7 +81,7 @@ Value ApplySgd(Call& c) {
   const Value momentum = Coefficient(c, c.Setting("momentum", 0, allowed));
   Value direction = c[1];
   if (has_velocity) {
-    const Value velocity = momentum * c[2] + c[1];
+    const Value velocity = momentum * State(c, 2) + c[1];
     Update(c, 2, velocity);
     direction = nesterov ? c[1] + momentum * velocity : velocity;
   }
@@ -75,10 +109,14 @@ Value ApplyAdam(Call& c) {
   const Value correction1 = 1 - Apply("pow", {beta1, step});
   const Value root_correction2 = Apply("sqrt", {1 - Apply("pow", {beta2, step})});
   const Value g = c[1];
-  const Value m = c[2] + k(1 - beta1) * (g - c[2]);
-  const Value v = k(beta2) * c[3] + k(1 - beta2) * g * g;
+  const Value old_m = State(c, 2);
+  Value old_v = State(c, 3);
+  if (c[3].dtype() == DType::kFloat16)
+    old_v = RecoverFloat16Moment(old_v, old_m, k(LargestMomentRatio(beta1, beta2, step + -1.0)));
+  const Value m = old_m + k(1 - beta1) * (g - old_m);
+  const Value v = k(beta2) * old_v + k(1 - beta2) * g * g;
   Update(c, 2, m);
-  Update(c, 3, v);
+  Update(c, 3, KeepInRange(v, c[3].dtype()));
   // PyTorch adds epsilon to the corrected root of v, and TensorFlow to the uncorrected one.
   const Value offset = convention == "pytorch" ? epsilon * root_correction2 : epsilon;
   const Value change =
@@ -89,6 +127,7 @@ Value ApplyAdam(Call& c) {
 }  // namespace
 
 std::vector<Op> UpdateOps() {
+  constexpr Operand::Role kState = Operand::Role::kState;
   return {
       {"assign", {"w", "x"}, Domain::kAny, {}, [](Call& c) { return Update(c, 0, c[1]); }},
       {"assign_add",
@@ -101,9 +140,13 @@ std::vector<Op> UpdateOps() {
        Domain::kNumbers,
        {},
        [](Call& c) { return Update(c, 0, c[0] - c[1]); }},
-      {"apply_sgd", {"w", "g", "v?"}, Domain::kFloats, {"lr", "momentum", "nesterov"}, ApplySgd},
+      {"apply_sgd",
+       {"w", "g", {"v?", kState}},
+       Domain::kFloats,
+       {"lr", "momentum", "nesterov"},
+       ApplySgd},
       {"apply_adam",
-       {"w", "g", "m", "v", {"step", Operand::Role::kIndex}},
+       {"w", "g", {"m", kState}, {"v", kState}, {"step", Operand::Role::kIndex}},
        Domain::kFloats,
        {"lr", "beta1", "beta2", "epsilon", "weight_decay", "convention"},
        ApplyAdam},

@@ -15,6 +15,10 @@ Value Value::Like(double number) const {
   return trace_->Wrap(trace_->graph().Scalar(number, ComputeDType(dtype())), dtype());
 }
 
+Value DifferentiatedAs(Value accurate, Value simple) {
+  return accurate.trace().Alias(accurate, simple);
+}
+
 Value Apply(std::string_view op, Values operands, std::vector<Attribute> attributes) {
   Trace& trace = operands[0].trace();
   return trace.Apply(*FindOp(op), std::move(operands), std::move(attributes))[0];

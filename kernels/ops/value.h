@@ -69,6 +69,10 @@ inline Value Where(Value condition, Value x, Value y) { return Apply("where", {c
 inline Value Keep(Value condition, Value x) { return Where(condition, x, x.Like(0)); }
 inline Value Drop(Value condition, Value x) { return Where(condition, x.Like(0), x); }
 
+// The elements of `accurate`, differentiated as `simple` is. The two are one function, but `simple`
+// may lose to rounding what `accurate` keeps, while its own derivative is shorter.
+Value DifferentiatedAs(Value accurate, Value simple);
+
 inline Value Cast(Value x, DType dtype) {
   return Apply("cast", {x}, {{"dtype", std::string(DTypeName(dtype))}});
 }

@@ -63,9 +63,8 @@ void LaunchWriter::Pointer(std::string_view element, std::string_view name, int 
 }
 
 int LaunchWriter::AddFault(const Instruction& instruction) {
-  std::vector<absl::Status>& faults = lowering_.lowered.faults;
-  faults.push_back(base::Invalid(lowering_.plan.labels[instruction.origin], ": ",
-                                 FailureOf(instruction.op, instruction.dtype)));
+  std::vector<Fault>& faults = lowering_.lowered.faults;
+  faults.push_back(FaultOf(instruction));
   return static_cast<int>(faults.size() - 1 - first_fault_);
 }
 

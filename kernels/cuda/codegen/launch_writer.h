@@ -50,7 +50,7 @@ class LaunchWriter {
     members_ += base::Cat("  ", pieces..., "\n");
   }
 
-  // The `place` for Faults::Checked.
+  // The `place` for Faults::Checked and CheckedIndex.
   int AddFault(const Instruction& instruction);
 
   // Appends the launch to the plan, with a block for each task as far as the grid allows.

@@ -16,11 +16,19 @@ std::vector<uint64_t> KernelLaunch::Parameter(const RunAddresses& addresses) con
   return parameter;
 }
 
-absl::Status LoweredPlan::StatusOf(uint32_t fault) const {
-  if (fault == 0) return absl::OkStatus();
-  const uint32_t index = kFirstFaultCode - fault;
-  if (index < faults.size()) return faults[index];
-  return absl::InternalError(base::Cat("a kernel reported the unknown fault ", fault));
+absl::Status LoweredPlan::StatusOf(const Plan& plan, const FaultRecord& record) const {
+  if (record.code == 0) return absl::OkStatus();
+  const uint32_t number = kFirstFaultCode - record.code;
+  if (number >= faults.size())
+    return absl::InternalError(base::Cat("a kernel reported the unknown fault ", record.code));
+  Fault fault = faults[number];
+  if (fault.index_check >= 0) {
+    uint64_t value = 0;
+    for (int i = 0; i < 4; ++i) value |= (record.bad_index[i] & 0xFFFF) << 16 * i;
+    const uint64_t position = ~record.bad_index[0] >> 16 & ((uint64_t{1} << 41) - 1);
+    fault.bad_index = Fault::BadIndex{static_cast<int64_t>(value), static_cast<int64_t>(position)};
+  }
+  return FaultStatus(plan, fault);
 }
 
 absl::StatusOr<LoweredPlan> Lower(const Plan& plan, const LowerOptions& options,
@@ -33,9 +41,7 @@ absl::StatusOr<LoweredPlan> Lower(const Plan& plan, const LowerOptions& options,
     const size_t first_step = steps.size(), first_fault = faults.size();
     lowering.scratch_bounds.resize(1);
     std::visit([&](const auto& work) { AppendLaunches(work, lowering); }, kernel.work);
-    int64_t bytes = 0;
-    for (const absl::Status& fault : std::span(faults).subspan(first_fault))
-      bytes += BlockBytes(128 + fault.message().size());
+    int64_t bytes = kVectorEntryBytes<Fault> * (faults.size() - first_fault);
     for (const auto& step : std::span(steps).subspan(first_step)) {
       const auto* launch = std::get_if<KernelLaunch>(&step);
       bytes += kVectorEntryBytes<decltype(step)> +

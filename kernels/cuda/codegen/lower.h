@@ -3,6 +3,7 @@
 #ifndef FANFOLD_KERNELS_CUDA_CODEGEN_LOWER_H_
 #define FANFOLD_KERNELS_CUDA_CODEGEN_LOWER_H_
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <span>
@@ -13,6 +14,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "kernels/core/compile_meter.h"
+#include "kernels/core/fault.h"
 #include "kernels/core/plan.h"
 
 namespace fanfold::kernels::cuda {
@@ -22,11 +24,20 @@ namespace fanfold::kernels::cuda {
 inline constexpr char kEntryPoint[] = "fanfold_kernel";
 inline constexpr int kBlockThreads = 256;
 
+// Where a run's kernels leave its first fault. It starts as zeros; see Faults in device/common.h.
+struct FaultRecord {
+  uint32_t code = 0;
+
+  // From the top, each word has 7 bits for the check and 41 for the position, both inverted, and 16
+  // bits of the index. No card holds 2^41 indices.
+  std::array<uint64_t, 4> bad_index{};
+};
+
 // The device addresses of one run.
 struct RunAddresses {
   std::span<const uint64_t> slots;  // Each aligned to its element; 16 bytes is faster.
   uint64_t scratch = 0;             // Aligned to 16 bytes. It may hold anything.
-  uint64_t fault = 0;               // A uint32_t that starts as 0. Unused if nothing can fail.
+  uint64_t fault = 0;               // A FaultRecord. Unused if nothing can fail.
 };
 
 struct KernelLaunch {
@@ -49,14 +60,14 @@ struct KernelLaunch {
 };
 
 struct LoweredPlan {
-  // How a run ended, given its fault word after the last step.
-  absl::Status StatusOf(uint32_t fault) const;
+  // How a run of `plan` ended, given its record after the last step.
+  absl::Status StatusOf(const Plan& plan, const FaultRecord& record) const;
 
   // To be run in order. After a fault, later launches write nothing, so a run that fails leaves
   // the inputs in Slot::may_overwrite as they were.
   std::vector<std::variant<KernelLaunch, MatmulKernel>> steps;
   int64_t scratch_bytes = 0;
-  std::vector<absl::Status> faults;  // Empty if nothing can fail.
+  std::vector<Fault> faults;  // Empty if nothing can fail.
 };
 
 struct LowerOptions {

@@ -120,6 +120,14 @@ class PassPrinter {
       if (!kernel_.outputs[i].reduces()) AddOffset(access);
       out_.Pointer(TypeName(access.dtype), Cat("out", i), access.slot);
     }
+    if (ChecksIndices(kernel_)) AddOffset(Points());
+  }
+
+  // An access whose offset is a point's position in the kernel.
+  Access Points() const { return {Access::kNoSlot, DType::kInt64, DenseStrides(kernel_.extents)}; }
+
+  std::string LaneAt(const Access& access) const {
+    return Cat(At(access), " + LaneOffset(j, point.count, ", Gap(access), ")");
   }
 
   void AddOffset(const Access& access) {
@@ -277,10 +285,11 @@ class PassPrinter {
       case Primitive::kConstant:
         out_.Field(type, Cat("constant", index), {ConstantWord(instruction)});
         return Cat("constant", index);
-      case Primitive::kIota: {
-        const Access& input = kernel_.inputs[instruction.input];
-        return Cat(At(input), " + LaneOffset(j, point.count, ", Gap(input), ")");
-      }
+      case Primitive::kIota:
+        return LaneAt(kernel_.inputs[instruction.input]);
+      case Primitive::kCheckIndex:
+        return Cat("faults.CheckedIndex(", all, ", ", out_.AddFault(instruction), ", ",
+                   LaneAt(Points()), ")");
       case Primitive::kCast:
         return Cat("Convert<", type, ">(", all, ")");
       case Primitive::kNeg:

@@ -32,6 +32,10 @@ inline void atomicMax(unsigned* word, unsigned value) {
   if (*word < value) *word = value;
 }
 
+inline void atomicMax(unsigned long long* word, unsigned long long value) {
+  if (*word < value) *word = value;
+}
+
 #define FANFOLD_UNARY(name)                                     \
   inline float name(float x) { return __builtin_##name##f(x); } \
   inline double name(double x) { return __builtin_##name(x); }

@@ -32,7 +32,7 @@ class HostDevice final : public Device {
 
   void Join(Batch batch) override {
     for (Launch* launch : batch.launches)
-      launch->status = Run(static_cast<const HostExecutable&>(*batch.executable).lowered, *launch);
+      launch->status = Run(static_cast<const HostExecutable&>(*batch.executable), *launch);
     batch.done();
   }
 
@@ -41,11 +41,12 @@ class HostDevice final : public Device {
     cuda::LoweredPlan lowered;
   };
 
-  static absl::Status Run(const cuda::LoweredPlan& plan, const Launch& launch) {
+  static absl::Status Run(const HostExecutable& executable, const Launch& launch) {
+    const cuda::LoweredPlan& plan = executable.lowered;
     const auto address = [](const void* pointer) { return reinterpret_cast<uint64_t>(pointer); };
     std::vector<uint64_t> slots(launch.slots.size());
     std::ranges::transform(launch.slots, slots.begin(), address);
-    uint32_t fault = 0;
+    cuda::FaultRecord fault;
     const cuda::RunAddresses addresses{slots, address(launch.scratch),
                                        plan.faults.empty() ? 0 : address(&fault)};
     for (const auto& step : plan.steps) {
@@ -53,7 +54,7 @@ class HostDevice final : public Device {
       FANFOLD_ASSIGN_OR_RETURN(const HostKernel* loaded, HostKernel::Load(kernel.source));
       FANFOLD_RETURN_IF_ERROR(loaded->Run(kernel.blocks, kernel.Parameter(addresses).data()));
     }
-    return plan.StatusOf(fault);
+    return plan.StatusOf(executable.plan, fault);
   }
 
   const cuda::LowerOptions options_;

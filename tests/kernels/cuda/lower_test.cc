@@ -22,6 +22,22 @@ TEST(Lowering, SharesSourcesAmongSizes) {
   EXPECT_EQ(sources(3, 5), sources(6, 7));
 }
 
+TEST(Lowering, PollsBeforeEachKernelAndCountsItsSource) {
+  Request r;
+  Name y = r.Declared({64, 64});
+  for (int i = 0; i < 100; ++i) y = r.Op("matmul", {y, y});
+  const Plan plan = OrThrow(Compile(r.Output({y}).program, r.inputs));
+  std::vector<int64_t> estimates;
+  const CompilePoll poll = [&](int64_t bytes) {
+    estimates.push_back(bytes);
+    return estimates.size() < 100 ? absl::OkStatus() : absl::AbortedError("enough");
+  };
+  CompileMeter meter(poll);
+  EXPECT_EQ(cuda::Lower(plan, {}, meter).status(), absl::AbortedError("enough"));
+  ASSERT_EQ(estimates.size(), 100);
+  EXPECT_GT(estimates.back() - estimates.front(), 99 * LaunchesOf(r)[0].source.size());
+}
+
 TEST(Lowering, Uses32BitIndicesOnlyBelow2To31) {
   const auto narrow = [](const Request& request) {
     return LaunchesOf(request).at(0).source.find("using Index = uint32_t") != std::string::npos;

@@ -72,11 +72,12 @@ TEST(Integers, AnIndexOutOfRangeFailsTheRequest) {
       EXPECT_THAT(
           StatusOf(request),
           testing::MatchesRegex("INVALID_ARGUMENT: node \"n0\" \\(" + request.program.nodes[0].op +
-                                "\\) from \\[3.* to \\[3,.*: an index is out of range"));
+                                "\\) from \\[3.* to \\[3,.*: an index is out of range: .*"));
     }
   }
   // The flat position is in range, but the second coordinate is not.
-  EXPECT_THAT(StatusOf(OneOp("gather_nd", {table, List(kI32, {0, 2})})), EndsWith("out of range"));
+  EXPECT_THAT(StatusOf(OneOp("gather_nd", {table, List(kI32, {0, 2})})),
+              EndsWith("out of range: 2 at position [1], for an axis of size 2"));
   EXPECT_THAT(StatusOf(OneOp("gather_nd", {Full(kF32, {0, 2}, 0), List(kI32, {0})})),
               HasSubstr("out of range"));
 }

@@ -39,7 +39,9 @@ void CheckAgainstReference(const OpModel& model, DType dtype, int64_t budget) {
       Verify(Mismatch((*outcome)[i], expected[i], use.tolerance), request);
     for (size_t i = 0; i < use.resident.size(); ++i) {
       const Array& updated = outcome->updates.at(request.inputs[use.resident[i]].name);
-      Verify(Mismatch(updated, expected[i], use.tolerance), request);
+      const Tolerance tolerance =
+          use.update_tolerances.empty() ? use.tolerance : use.update_tolerances[i];
+      Verify(Mismatch(updated, expected[i], tolerance), request);
     }
   });
 }

@@ -37,6 +37,7 @@ struct OpCase {
 
   Tolerance tolerance;
   std::vector<int> resident;
+  std::vector<Tolerance> update_tolerances;  // For each of `resident`, if they have their own.
 };
 
 enum class Takes : uint8_t { kAll, kNumbers, kFloats, kIntegers, kBools };

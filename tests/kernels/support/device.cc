@@ -4,7 +4,6 @@
 #include <hwy/targets.h>
 
 #include <iostream>
-#include <map>
 #include <stdexcept>
 
 #include "absl/cleanup/cleanup.h"
@@ -14,18 +13,6 @@
 
 namespace fanfold::kernels::test {
 namespace {
-
-// Highway numbers its targets best first. One that was not compiled falls to the next that was.
-std::map<int64_t, std::string> FindTargets() {
-  std::map<std::string, int64_t> masks;
-  for (int64_t mask = hwy::SupportedTargets(); mask != 0; mask &= mask - 1) {
-    hwy::SetSupportedTargetsForTest(mask);
-    masks[MakeTestDevice()->Describe().instruction_set] = mask;
-  }
-  std::map<int64_t, std::string> targets;
-  for (const auto& [name, mask] : masks) targets[-mask] = name;
-  return targets;
-}
 
 std::string_view DeviceSetting() {
   const char* setting = std::getenv("FANFOLD_TEST_DEVICE");
@@ -99,12 +86,25 @@ std::unique_ptr<Device> MakeTestDevice(int threads) {
   return MakeCpuDevice(threads);
 }
 
+// Highway numbers its targets best first. One that was not compiled falls to the next that was.
+std::vector<Target> FindTargets(int64_t supported) {
+  const absl::Cleanup restore = [] { hwy::SetSupportedTargetsForTest(0); };
+  std::vector<Target> targets;
+  for (int64_t mask = supported; mask != 0; mask &= mask - 1) {
+    hwy::SetSupportedTargetsForTest(mask);
+    std::string name = MakeInlineCpuDevice()->Describe().instruction_set;
+    if (!targets.empty() && targets.back().name == name) targets.pop_back();
+    targets.push_back({mask, std::move(name)});
+  }
+  return targets;
+}
+
 void OnEveryTarget(const std::function<void()>& body) {
   if (TestsCuda()) return body();
   const absl::Cleanup restore = [] { hwy::SetSupportedTargetsForTest(0); };
-  static const auto kTargets = FindTargets();
-  for (const auto& [negated_mask, name] : kTargets) {
-    hwy::SetSupportedTargetsForTest(-negated_mask);
+  static const auto kTargets = FindTargets(hwy::SupportedTargets());
+  for (const auto& [mask, name] : kTargets) {
+    hwy::SetSupportedTargetsForTest(mask);
     SCOPED_TRACE(name);
     try {
       body();

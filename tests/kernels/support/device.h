@@ -5,6 +5,8 @@
 
 #include <functional>
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "kernels/core/device.h"
 
@@ -16,6 +18,14 @@ bool TestsCuda();
 
 // Keep one at a time: the thread limits of CPU devices that live together combine to the lowest.
 std::unique_ptr<Device> MakeTestDevice(int threads = 2);
+
+struct Target {
+  int64_t mask;  // Highway's.
+  std::string name;
+};
+
+// The instruction sets that OnEveryTarget takes on a machine with these of Highway's targets.
+std::vector<Target> FindTargets(int64_t supported);
 
 // Calls `body` once with each of the device's instruction sets that this machine has, best first.
 // Failures inside it name the set.

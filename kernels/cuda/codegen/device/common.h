@@ -66,20 +66,44 @@ struct Axis {
   uint32_t shift;
 };
 
-// The places where a plan can fail have codes that count down from 2^32 - 1, and a run's word keeps
-// the highest that was raised. So the report does not depend on which thread came first.
+// As in lower.h.
+struct FaultRecord {
+  uint32_t code;
+  unsigned long long bad_index[4];
+};
+
+// The places where a plan can fail have codes that count down from 2^32 - 1, and a run's record
+// keeps the highest that was raised. So the report does not depend on which thread came first.
 struct Faults {
-  bool InAnEarlierLaunch() const { return first_code != ~0U && *word > first_code; }
+  bool InAnEarlierLaunch() const { return first_code != ~0U && record->code > first_code; }
 
   // `place` counts this launch's checks.
   template <Primitive P, typename T>
   T Checked(T a, T b, uint32_t place) const {
     if (InDomain<P>(a, b)) return EvaluateBinary<P>(a, b);
-    if (*word < first_code - place) atomicMax(word, first_code - place);
+    Raise(place);
     return 0;
   }
 
-  uint32_t* word;
+  // No atomic is wide enough for a position and an index together. So each quarter of the index
+  // goes under the same rank, and every word keeps the quarter from the first place and position.
+  int64_t CheckedIndex(int64_t index, int64_t size, uint32_t place, uint64_t position) const {
+    if (InDomain<Primitive::kCheckIndex>(index, size)) return index;
+    Raise(place);
+    const uint64_t rank = ~(uint64_t{place} << 41 | position) << 16;
+#pragma unroll 1
+    for (int i = 0; i < 4; ++i) {
+      const uint64_t word = rank | (static_cast<uint64_t>(index) >> 16 * i & 0xFFFF);
+      if (record->bad_index[i] < word) atomicMax(&record->bad_index[i], word);
+    }
+    return 0;
+  }
+
+  void Raise(uint32_t place) const {
+    if (record->code < first_code - place) atomicMax(&record->code, first_code - place);
+  }
+
+  FaultRecord* record;
   uint32_t first_code;
 };
 

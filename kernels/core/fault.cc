@@ -1,0 +1,25 @@
+#include "kernels/core/fault.h"
+
+#include "base/status.h"
+
+namespace fanfold::kernels {
+
+Fault FaultOf(const Instruction& instruction) {
+  return {FailureOf(instruction.op, instruction.dtype), instruction.origin,
+          instruction.op == Primitive::kCheckIndex ? static_cast<int>(instruction.bits) : -1};
+}
+
+absl::Status FaultStatus(const Plan& plan, const Fault& fault) {
+  const std::string& label = plan.labels[fault.origin];
+  if (!fault.bad_index) return base::Invalid(label, ": ", fault.what);
+  const auto& [shape, sizes] = plan.index_checks[fault.index_check];
+  const auto [value, position] = *fault.bad_index;
+  Shape coordinates = DenseStrides(shape);
+  for (size_t axis = 0; axis < shape.size(); ++axis)
+    coordinates[axis] = position / coordinates[axis] % shape[axis];
+  return base::Invalid(label, ": ", fault.what, ": ", value, " at position ",
+                       FormatShape(coordinates), ", for an axis of size ",
+                       sizes[position % std::ssize(sizes)]);
+}
+
+}  // namespace fanfold::kernels
