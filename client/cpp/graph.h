@@ -3,6 +3,7 @@
 #ifndef FANFOLD_CLIENT_CPP_GRAPH_H_
 #define FANFOLD_CLIENT_CPP_GRAPH_H_
 
+#include <deque>
 #include <memory>
 #include <string>
 #include <utility>
@@ -59,6 +60,8 @@ class ProgramState : public std::enable_shared_from_this<ProgramState> {
 
  private:
   std::shared_ptr<Graph> graph_ = std::make_shared<Graph>();
+  // Values point at these.
+  std::deque<std::string> names_;
   size_t next_number_ = 0;
 };
 

@@ -36,14 +36,16 @@ Graph& ProgramState::Edit() {
   return *graph_;
 }
 
-Value ProgramState::MakeValue(std::string name) { return {shared_from_this(), std::move(name)}; }
+Value ProgramState::MakeValue(std::string name) {
+  return {shared_from_this(), &names_.emplace_back(std::move(name))};
+}
 
 std::string ProgramState::NameOf(const Argument& argument) {
   if (const auto* value = std::get_if<Value>(&argument.value_)) {
     if (value->program_.get() != this) {
-      FailInvalid("the value ", base::Quote(value->name_), " belongs to another program");
+      FailInvalid("the value ", base::Quote(value->name()), " belongs to another program");
     }
-    return value->name_;
+    return value->name();
   }
   std::string name = base::Cat("constant:", next_number_++);
   Edit().constants.emplace_back(name, std::get<Operand>(argument.value_));

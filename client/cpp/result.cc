@@ -8,14 +8,14 @@
 
 namespace fanfold {
 
-const Tensor& Result::operator[](size_t index) const {
+const Tensor& Result::operator[](size_t index) const& {
   if (index >= outputs.size()) {
     internal::FailInvalid("there is no output ", index, " among ", outputs.size());
   }
   return outputs[index];
 }
 
-const Tensor& Result::operator[](std::string_view name) const {
+const Tensor& Result::operator[](std::string_view name) const& {
   const auto found = std::ranges::find(names, name);
   if (found == names.end()) {
     internal::FailInvalid("there is no output ", base::Quote(name), " among [",
@@ -42,9 +42,14 @@ const Result& Future::Get() const& {
   return call_->result;
 }
 
-const Error* Future::error() const {
+const Error* Future::error() const& {
   session_->Await(*call_);
   return call_->error ? &*call_->error : nullptr;
+}
+
+const Error* Future::error() const&& {
+  const Error* failure = error();
+  return failure == nullptr ? nullptr : &session_->Keep(*failure);
 }
 
 void Future::Cancel() const { session_->Cancel(call_); }

@@ -51,6 +51,11 @@ void Session::Close() {
   memory_.Trim(kNever);
 }
 
+const Error& Session::Keep(const Error& error) {
+  const std::lock_guard lock(kept_mutex_);
+  return kept_errors_.try_emplace({error.code(), error.what()}, error).first->second;
+}
+
 size_t Session::AskMemoryLimit() {
   v1::InfoResponse info;
   ParseResponse(AskAny(0, endpoints_.size(), "/fanfold.v1.Runtime/Info", "", kNever), info);

@@ -7,7 +7,9 @@
 
 #include <atomic>
 #include <deque>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -52,6 +54,9 @@ class Session : public std::enable_shared_from_this<Session> {
   void Cancel(const std::shared_ptr<Call>& call);
   void After(Call& call, Loop::Task task) { loop_.After(call.done, std::move(task)); }
 
+  // A copy that lasts as long as the session. Equal errors share one.
+  const Error& Keep(const Error& error);
+
   // A unary call to one target, which must be safe to repeat. Returns the response's bytes.
   std::string Ask(const std::string& method, const std::string& request, const CallOptions& options,
                   size_t target = 0);
@@ -82,6 +87,8 @@ class Session : public std::enable_shared_from_this<Session> {
   std::atomic<uint64_t> next_tag_ = 1;
   std::atomic<size_t> turn_ = 0;
   std::atomic<bool> closed_ = false;
+  std::mutex kept_mutex_;
+  std::map<std::pair<Code, std::string>, Error> kept_errors_;
 };
 
 // Parses what Session::Ask returned.

@@ -31,16 +31,17 @@ class ProgramState;
 // An input of a Program, or a result of one of its nodes.
 class Value {
  public:
-  // What the server calls it in messages and plans: an input's name, or such as "tanh:3".
-  const std::string& name() const { return name_; }
+  // What the server calls it in messages and plans: an input's name, or such as "tanh:3". The text
+  // lasts as long as the program.
+  const std::string& name() const { return *name_; }
 
  private:
   friend class internal::ProgramState;
-  Value(std::shared_ptr<internal::ProgramState> program, std::string name)
-      : program_(std::move(program)), name_(std::move(name)) {}
+  Value(std::shared_ptr<internal::ProgramState> program, const std::string* name)
+      : program_(std::move(program)), name_(name) {}
 
   std::shared_ptr<internal::ProgramState> program_;
-  std::string name_;
+  const std::string* name_;
 };
 
 // An operand of a node: a Value, or any Operand, which is then sent with each run.

@@ -45,9 +45,12 @@ struct Result {
   std::vector<int> contributors;
   uint64_t step = 0;
 
-  // Each throws Error if there is no such output.
-  const Tensor& operator[](size_t index) const;
-  const Tensor& operator[](std::string_view name) const;
+  // Each throws Error if there is no such output. A temporary gives a copy, which a reference keeps
+  // alive.
+  const Tensor& operator[](size_t index) const&;
+  const Tensor& operator[](std::string_view name) const&;
+  Tensor operator[](size_t index) const&& { return (*this)[index]; }
+  Tensor operator[](std::string_view name) const&& { return (*this)[name]; }
 
   // The only output, so that `Tensor y = client.Run("add", {a, b});` works.
   operator Tensor() const;  // NOLINT(google-explicit-constructor)
@@ -66,8 +69,10 @@ class Future {
   const Result& Get() const&;
   Result Get() const&& { return Get(); }
 
-  // Waits, and returns the request's Error, or null if it succeeded.
-  const Error* error() const;
+  // Waits, and returns the request's Error, or null if it succeeded. The Error lasts as long as
+  // the future, or if that is a temporary, as long as the client.
+  const Error* error() const&;
+  const Error* error() const&&;
 
   // Asks the server to drop the request, and does not wait. It then fails with kCancelled, having
   // changed nothing, unless it was too far along and ends as usual.

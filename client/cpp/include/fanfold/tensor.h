@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "fanfold/dtype.h"
+#include "fanfold/view.h"
 
 namespace fanfold {
 
@@ -69,21 +70,26 @@ class Tensor {
   explicit operator bool() const { return size_ >= 0; }
 
   DType dtype() const { return dtype_; }
-  const Shape& shape() const { return shape_; }
-  const std::shared_ptr<const void>& owner() const { return owner_; }
+
+  // A temporary gives a copy, which a reference or a range-for keeps alive.
+  const Shape& shape() const& { return shape_; }
+  Shape shape() const&& { return shape_; }
+  const std::shared_ptr<const void>& owner() const& { return owner_; }
+  std::shared_ptr<const void> owner() const&& { return owner_; }
 
   // The number of elements.
   int64_t size() const { return size_ < 0 ? 0 : size_; }
 
-  std::span<std::byte> bytes() const {
-    return {data_, static_cast<size_t>(size() * ElementBytes(dtype_))};
+  // This view and the next keep the elements alive, as a copy of the tensor would.
+  View<std::byte> bytes() const {
+    return {std::span(data_, size() * ElementBytes(dtype_)), owner_};
   }
 
   // Throws Error unless T is the type of the elements.
   template <typename T>
-  std::span<T> values() const {
+  View<T> values() const {
     RequireDType(DTypeOf<std::remove_const_t<T>>());
-    return {reinterpret_cast<T*>(data_), static_cast<size_t>(size_)};
+    return {std::span(reinterpret_cast<T*>(data_), size_), owner_};
   }
 
   // A copy of the elements of any dtype. An int64 past 2^53 is rounded.
