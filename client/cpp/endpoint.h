@@ -17,8 +17,8 @@ namespace fanfold::internal {
 class Endpoint {
  public:
   // Throws Error as Peer does. `options` must outlive the endpoint.
-  Endpoint(std::string target, const ClientOptions& options)
-      : peer_(std::move(target), options), options_(options) {}
+  Endpoint(const std::string& target, const ClientOptions& options)
+      : peer_(target, options), options_(options) {}
 
   const std::string& target() const { return peer_.target(); }
   bool shares_memory() const { return options_.shared_memory && !peer_.path().empty(); }

@@ -1,13 +1,11 @@
 #include "client/cpp/peer.h"
 
 #include <grpcpp/create_channel.h>
-#include <sys/un.h>
 
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
 #include "base/secrets.h"
 #include "client/cpp/fail.h"
@@ -18,28 +16,6 @@ namespace {
 
 // Servers refuse a call whose metadata passes 8 KiB.
 constexpr size_t kMaxTokenBytes = 4096;
-
-// The path of a unix: target, or "" for another kind. gRPC itself would take a missing port as 443
-// and a URL as a host name, and report either as a failure to connect.
-std::string CheckTarget(const std::string& target) {
-  absl::string_view rest = target;
-  if (absl::ConsumePrefix(&rest, "unix:")) {
-    if (absl::StartsWith(rest, "///")) rest.remove_prefix(2);
-    if (rest.empty() || rest.size() >= sizeof(sockaddr_un::sun_path)) {
-      FailInvalid("the path of the target ", base::Quote(target), " must have 1 to ",
-                  sizeof(sockaddr_un::sun_path) - 1, " bytes");
-    }
-    return {rest.begin(), rest.end()};
-  }
-  const size_t colon = target.rfind(':');
-  int port = 0;
-  if (colon == std::string::npos || colon == 0 || absl::StartsWith(target, "http://") ||
-      absl::StartsWith(target, "https://") || !absl::SimpleAtoi(target.substr(colon + 1), &port) ||
-      port < 1 || port > 65535) {
-    FailInvalid("the target ", base::Quote(target), " is not HOST:PORT or unix:PATH");
-  }
-  return "";
-}
 
 // gRPC aborts the process on metadata that is not printable, and logs the value.
 std::string AuthorizationFor(const std::string& given) {
@@ -90,9 +66,9 @@ std::string TlsAdvice(const ClientOptions& options) {
 
 }  // namespace
 
-Peer::Peer(std::string target, const ClientOptions& options)
-    : target_(std::move(target)),
-      path_(CheckTarget(target_)),
+Peer::Peer(const std::string& target, const ClientOptions& options)
+    : address_(ParseAddress(target)),
+      proxy_(ProxyFor(address_.host)),
       authorization_(AuthorizationFor(options.token)),
       credentials_(grpc::InsecureChannelCredentials()) {
   for (const auto& [name, value] : wire::ChannelSettings()) arguments_.SetInt(name, value);
@@ -101,8 +77,17 @@ Peer::Peer(std::string target, const ClientOptions& options)
   arguments_.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments_.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS,
                     std::clamp<int64_t>(options.connect_timeout.count(), 100, INT32_MAX));
-  if (!path_.empty()) return;
-  if ((options.tls_ca + options.tls_cert + options.tls_key + options.tls_server_name).empty()) {
+  arguments_.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, proxy_.url.empty() ? 0 : 1);
+  arguments_.SetString(GRPC_ARG_HTTP_PROXY, proxy_.url);
+  // Given apart from the URL, which gRPC may log, and whose password it cannot always parse.
+  if (!proxy_.authorization.empty()) {
+    arguments_.SetString("grpc.http_connect_headers",
+                         "Proxy-Authorization:" + proxy_.authorization);
+  }
+  if (!path().empty()) return;
+  if (!address_.tls &&
+      (options.tls_ca + options.tls_cert + options.tls_key + options.tls_server_name).empty()) {
+    if (!proxy_.url.empty()) return;
     handshake_advice_ =
         "; if the server uses TLS, set the `tls_ca` option to its CA, or pass --tls-ca";
     return;
@@ -115,7 +100,7 @@ Peer::Peer(std::string target, const ClientOptions& options)
 }
 
 std::shared_ptr<grpc::Channel> Peer::Dial() const {
-  return grpc::CreateCustomChannel(target_, credentials_, arguments_);
+  return grpc::CreateCustomChannel(address_.uri, credentials_, arguments_);
 }
 
 void Peer::Authorize(grpc::ClientContext& context) const {
@@ -130,21 +115,25 @@ Error Peer::Explain(const std::string& method, const grpc::Status& status, bool 
     case grpc::CANCELLED:
     case grpc::UNKNOWN:
     case grpc::UNAVAILABLE:
-      if (connected) return {Code::kUnavailable, "lost the connection to " + target_ + detail};
+      if (connected)
+        return {Code::kUnavailable,
+                base::Cat("lost the connection to ", target(), detail, proxy_.note)};
       // Only the advice depends on gRPC's wording, never the code.
       return {Code::kUnavailable,
-              base::Cat("no Fanfold server answers at ", target_, detail,
+              base::Cat("no Fanfold server answers at ", target(), detail, proxy_.note,
                         absl::StrContains(message, "refused") ? "" : handshake_advice_)};
+    case grpc::DEADLINE_EXCEEDED:
+      return {Code::kDeadlineExceeded, base::Cat(target(), ": ", message, proxy_.note)};
     case grpc::UNIMPLEMENTED:
-      return {Code::kUnimplemented, "the server at " + target_ + " does not offer " + method};
+      return {Code::kUnimplemented, "the server at " + target() + " does not offer " + method};
     case grpc::UNAUTHENTICATED:
       return {Code::kUnauthenticated,
-              base::Cat("the server at ", target_,
+              base::Cat("the server at ", target(),
                         authorization_.empty()
                             ? " needs a token; set the `token` option, or pass --token-file"
                             : " does not accept this client's token")};
     default:
-      return {CodeFromWire(status.error_code()), base::Cat(target_, ": ", message)};
+      return {CodeFromWire(status.error_code()), base::Cat(target(), ": ", message)};
   }
 }
 

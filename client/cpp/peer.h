@@ -12,6 +12,8 @@
 #include <memory>
 #include <string>
 
+#include "client/cpp/address.h"
+#include "client/cpp/proxy.h"
 #include "fanfold/client.h"
 
 namespace fanfold::internal {
@@ -20,12 +22,12 @@ namespace fanfold::internal {
 class Peer {
  public:
   // Throws Error if `target` is not an address, or if a TLS file or the token cannot be used.
-  Peer(std::string target, const ClientOptions& options);
+  Peer(const std::string& target, const ClientOptions& options);
 
-  const std::string& target() const { return target_; }
+  const std::string& target() const { return address_.name; }
 
   // Empty unless the target is unix:PATH.
-  const std::string& path() const { return path_; }
+  const std::string& path() const { return address_.path; }
 
   // A channel with a connection of its own.
   std::shared_ptr<grpc::Channel> Dial() const;
@@ -36,8 +38,8 @@ class Peer {
   Error Explain(const std::string& method, const grpc::Status& status, bool connected) const;
 
  private:
-  const std::string target_;
-  const std::string path_;
+  const Address address_;
+  const Proxy proxy_;
   const std::string authorization_;
   std::shared_ptr<grpc::ChannelCredentials> credentials_;
   grpc::ChannelArguments arguments_;

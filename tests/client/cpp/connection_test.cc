@@ -6,7 +6,7 @@ namespace {
 FANFOLD_OVER_EACH_TRANSPORT(Connection);
 
 TEST(Target, MustBeAnAddress) {
-  for (const char* target : {"localhost", "127.0.0.1:", "127.0.0.1:99999", "http://127.0.0.1:1"}) {
+  for (const char* target : {"localhost", "127.0.0.1:", "127.0.0.1:99999", "ftp://127.0.0.1:1"}) {
     EXPECT_FAILS(Client{target}, kInvalidArgument, "HOST:PORT");
   }
   EXPECT_FAILS(Client("unix:/" + std::string(200, 'a')), kInvalidArgument, "107 bytes");

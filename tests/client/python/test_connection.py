@@ -28,7 +28,7 @@ def test_a_silent_listener_is_given_up_on():
             fanfold.connect(target, timeout=0.1)
 
 
-@pytest.mark.parametrize("target", ["", "50051", "unix:", "http://127.0.0.1:1", [], 50051, [None]])
+@pytest.mark.parametrize("target", ["", "50051", "unix:", "ftp://127.0.0.1:1", [], 50051, [None]])
 def test_a_malformed_target_is_named(target):
     with invalid():
         fanfold.connect(target)

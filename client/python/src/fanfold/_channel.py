@@ -1,19 +1,18 @@
-"""gRPC channels, and the targets that they go to."""
+"""gRPC channels, and what a failure to connect one means."""
 
 import os
 import sys
-from collections.abc import Sequence
 from typing import Any
-from urllib.parse import quote
 
 import grpc
 import numpy as np
 
+from fanfold._address import parse_address
 from fanfold._credentials import Credentials
-from fanfold._errors import Error, from_rpc, invalid
+from fanfold._errors import Error, from_rpc
 from fanfold._fork import claim_grpc, closed_in_children
-from fanfold._operands import check_text
 from fanfold._protocol import pb
+from fanfold._proxy import proxy_for
 
 _OPTIONS = [
     # The server bounds what it sends.
@@ -40,26 +39,9 @@ _TLS_HINT = (
 )
 
 
-def parse_targets(target: str | Sequence[str] | None) -> list[str]:
-    if target is None:
-        target = os.environ.get("FANFOLD_TARGET") or "127.0.0.1:50051"
-    given = target.split(",") if isinstance(target, str) else target
-    if not isinstance(given, Sequence) or not given:
-        raise invalid(f"expected HOST:PORT, unix:PATH or a list of them, not {target!r}")
-    targets = [check_text(entry, "a target").strip() for entry in given]
-    for entry in targets:
-        if entry.startswith(("http://", "https://")) or ":" not in entry or entry.endswith(":"):
-            raise invalid(f"target {entry!r} is not HOST:PORT or unix:PATH")
-    return targets
-
-
-def unix_path(target: str) -> str | None:
-    return target.removeprefix("unix:").removeprefix("//") if target.startswith("unix:") else None
-
-
 def region_socket_path(target: str) -> str | None:
     """Where the server takes shared memory, if this host and target can share any."""
-    path = unix_path(target)
+    path = parse_address(target).path
     return f"{path}.shm" if path and sys.platform == "linux" else None
 
 
@@ -68,13 +50,15 @@ def open_channel(target: str, credentials: Credentials) -> grpc.Channel:
     # Once it has freed a block this large, glibc keeps smaller ones instead of returning them to
     # the kernel. gRPC allocates several for each chunk, and takes half as long again on cold ones.
     np.empty(30 << 20, np.uint8)
-    if path := unix_path(target):
-        # gRPC reads a target as a URI, and would send the path as the :authority header.
-        options: list[Any] = [*_OPTIONS, ("grpc.default_authority", "localhost")]
-        return grpc.insecure_channel(f"unix:{quote(path)}", options)
-    if credentials.tls:
-        return grpc.secure_channel(target, credentials.tls, [*_OPTIONS, *credentials.tls_options])
-    return grpc.insecure_channel(target, _OPTIONS)
+    address = parse_address(target)
+    options = [*_OPTIONS, *proxy_for(address.host).channel_options()]
+    if address.path:
+        # gRPC would send the path as the :authority header.
+        options.append(("grpc.default_authority", "localhost"))
+    elif credentials.tls or address.tls:
+        tls = credentials.tls or grpc.ssl_channel_credentials()
+        return grpc.secure_channel(address.uri, tls, [*options, *credentials.tls_options])
+    return grpc.insecure_channel(address.uri, options)
 
 
 def greet(channel: grpc.Channel, target: str, credentials: Credentials, timeout: float) -> Any:
@@ -92,20 +76,30 @@ def greet(channel: grpc.Channel, target: str, credentials: Credentials, timeout:
     if error.code is grpc.StatusCode.DEADLINE_EXCEEDED:
         raise Error(error.code, no_answer(target, timeout).message)
     if error.code.name in ("UNAVAILABLE", "UNIMPLEMENTED", "CANCELLED"):
-        hint = "" if unix_path(target) else _TLS_HINT if credentials.tls else _PLAIN_HINT
+        hint = _hint(target, credentials)
         raise Error(grpc.StatusCode.UNAVAILABLE, f"no Fanfold server at {error.message}{hint}")
     if error.code is grpc.StatusCode.UNAUTHENTICATED and not credentials.metadata:
         raise Error(error.code, f"{error.message} (this client was given no token=)")
     raise error
 
 
+def _hint(target: str, credentials: Credentials) -> str:
+    address = parse_address(target)
+    if address.path:
+        return ""
+    proxy = proxy_for(address.host)
+    if credentials.tls or address.tls:
+        return proxy.note + _TLS_HINT
+    return proxy.note if proxy.url else proxy.note + _PLAIN_HINT
+
+
 def _is_address_of(target: str, peer: Any) -> bool:
     """As far as can be told without resolving a name or a path."""
-    if path := unix_path(target):
+    if path := parse_address(target).path:
         return isinstance(peer, str) and os.path.basename(peer) == os.path.basename(path)
     return isinstance(peer, tuple) and target.endswith(f":{peer[1]}")
 
 
 def no_answer(target: str, timeout: float) -> Error:
     message = f"no answer from {target} within {max(0, timeout):.3g} s"
-    return Error(grpc.StatusCode.UNAVAILABLE, message)
+    return Error(grpc.StatusCode.UNAVAILABLE, message + proxy_for(parse_address(target).host).note)
