@@ -83,7 +83,11 @@ def to_numpy(value: Any) -> tuple[Array, Kind]:
         array, kind = _view_of_tensor(torch, value), "torch"
     elif (jax := sys.modules.get("jax")) and isinstance(value, jax.Array):
         if isinstance(value, jax.core.Tracer):
-            raise invalid("the JAX array is being traced; use jax.pure_callback under jit or grad")
+            raise invalid(
+                "the JAX array is being traced; under jit, make the call in"
+                " jax.experimental.io_callback(..., ordered=True), which JAX neither drops nor"
+                " reorders, and keep it outside grad and vmap"
+            )
         array, kind = np.asarray(value), "jax"
     elif isinstance(value, np.ma.MaskedArray):
         raise invalid("a masked array would lose its mask; call .filled() first")

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import datetime
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -54,6 +55,16 @@ class UnsupportedError(CollectiveError, NotImplementedError):
 def _unsupported(what: str, offer: str) -> UnsupportedError:
     message = f'the "{_NAME}" back end does not support {what}; it offers {offer}'
     return UnsupportedError(grpc.StatusCode.UNIMPLEMENTED, message)
+
+
+def _require_recent_torch() -> None:
+    """Older versions collect a Work written in Python while C++ still holds it, and DDP hangs."""
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 7):
+        raise CollectiveError(
+            grpc.StatusCode.FAILED_PRECONDITION,
+            f'the "{_NAME}" back end needs PyTorch 2.7 or later, and this is {torch.__version__};'
+            " upgrade, or keep another back end and use fanfold.torch.all_reduce_hook for DDP",
+        )
 
 
 class _Work(dist.Work):
@@ -124,6 +135,7 @@ def _copy_back(
 
 class _ProcessGroup(dist.ProcessGroup):
     def __init__(self, store: Any, rank: int, size: int, timeout: datetime.timedelta) -> None:
+        _require_recent_torch()
         super().__init__(rank, size)  # type: ignore[call-arg]
         self._name = self._description = ""
         client = self._client = connect_from_environment()
