@@ -8,6 +8,16 @@ find_package(gRPC CONFIG REQUIRED)
 if(FANFOLD_BUILD_TOOLS OR FANFOLD_BUILD_SERVER)
   find_package(CLI11 CONFIG REQUIRED)
   find_package(nlohmann_json CONFIG REQUIRED)
+  find_package(ZLIB REQUIRED)
+endif()
+
+if(FANFOLD_BUILD_TOOLS)
+  # Debian's CMake package for libzip fails unless three unrelated programs are installed.
+  find_library(FANFOLD_ZIP_LIBRARY zip REQUIRED)
+  find_path(FANFOLD_ZIP_INCLUDE_DIR zip.h REQUIRED)
+  add_library(fanfold_zip UNKNOWN IMPORTED)
+  set_target_properties(fanfold_zip PROPERTIES
+    IMPORTED_LOCATION ${FANFOLD_ZIP_LIBRARY} INTERFACE_INCLUDE_DIRECTORIES ${FANFOLD_ZIP_INCLUDE_DIR})
 endif()
 
 if(FANFOLD_BUILD_SERVER)
@@ -17,7 +27,6 @@ if(FANFOLD_BUILD_SERVER)
   find_package(spdlog CONFIG REQUIRED)
   find_package(prometheus-cpp CONFIG REQUIRED)
   find_package(OpenSSL REQUIRED)
-  find_package(ZLIB REQUIRED)
   find_path(FANFOLD_GRPC_PROTO_DIR grpc/health/v1/health.proto PATHS /usr/share/grpc-proto REQUIRED)
   # Optional. -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON leaves it out.
   if(NOT CMAKE_CROSSCOMPILING)
