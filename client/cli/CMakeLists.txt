@@ -1,6 +1,9 @@
 fanfold_library(fanfold_formats
-  SOURCES connection.cc files.cc literal.cc npy.cc print.cc
-  PUBLIC fanfold_client fanfold_base)
+  SOURCES connection.cc formats/cell.cc formats/convert.cc formats/formats.cc formats/json.cc
+          formats/literal.cc formats/npy.cc formats/npz.cc formats/print.cc formats/safetensors.cc
+          formats/table.cc inputs.cc outputs.cc
+  PUBLIC fanfold_client fanfold_base
+  PRIVATE fanfold_safetensors fanfold_zip nlohmann_json::nlohmann_json)
 
 add_executable(fanfold_cli job_commands.cc main.cc server_commands.cc tensor_commands.cc)
 target_link_libraries(fanfold_cli PRIVATE

@@ -16,13 +16,15 @@ struct Command {
   CallOptions call;
   bool json = false;
 
-  // The op of run and grad, or the resident name of put and get.
+  // The op of run and grad, the resident name of put and get, or the file of put --all.
   std::string subject;
   // Operands as typed, the names to remove, or the job to abort.
   std::vector<std::string> arguments;
   Attributes attributes;
   std::optional<std::string> upstream;
   std::vector<std::string> outputs;
+  std::optional<DType> dtype;
+  bool all = false;
   bool if_absent = false;
   bool remove_weights = false;
 };
@@ -31,7 +33,6 @@ struct Command {
 int Run(const Command& command);
 int Grad(const Command& command);
 int Get(const Command& command);
-Operand ReadOperand(const std::string& text);
 
 // In server_commands.cc.
 int Put(const Command& command);

@@ -3,23 +3,27 @@
 #include <algorithm>
 
 #include "absl/strings/numbers.h"
+#include "base/shape.h"
 #include "base/status.h"
 #include "client/cli/commands.h"
-#include "client/cli/literal.h"
+#include "client/cli/formats/literal.h"
 #include "client/cli/program_main.h"
+#include "client/cpp/fail.h"
 
 namespace fanfold::cli {
 namespace {
 
 constexpr char kOperandHelp[] =
-    "An operand is a .npy file (- is standard input), a literal such as [[1,2],[3,4]] or -3,\n"
-    "or @NAME for a resident tensor.";
+    "An operand is a literal such as [[1,2],[3,4]] or -3, @NAME for a resident tensor, or a\n"
+    ".npy, .npz, .safetensors, .csv or .json file (- is standard input). FILE:NAME picks one of\n"
+    "a file's tensors.";
 
 constexpr char kExamples[] =
     "Examples:\n"
     "  fanfold run add '[[1,2],[3,4]]' '[10,20]'\n"
     "  fanfold run sum_to g.npy --shape 1,1,1,1280 -o db.npy\n"
-    "  fanfold grad mul x.npy s.npy --upstream g.npy -o dx.npy -o ds.npy";
+    "  fanfold grad mul x.npy s.npy --upstream g.npy -o dx.npy -o ds.npy\n"
+    "  fanfold put --all model.safetensors";
 
 // A flag that may be repeated, with one value each time.
 template <typename Take>
@@ -76,7 +80,9 @@ void AddGuards(CLI::App& app, CallOptions& options) {
 }
 
 void AddOutputs(CLI::App& app, std::vector<std::string>& outputs) {
-  AddRepeated(app, "-o,--output", "A .npy file for each result; without one, results are printed",
+  AddRepeated(app, "-o,--output",
+              "A .npy, .npz, .safetensors, .csv, .tsv or .json file for each result; without one, "
+              "results are printed",
               [&](const std::string& path) { outputs.push_back(path); })
       ->type_name("FILE");
 }
@@ -94,7 +100,8 @@ void AddCommon(CLI::App& app, Command& command) {
 std::vector<std::string> Unparsed(const CLI::App& app) {
   std::vector<std::string> arguments = app.remaining();
   for (const std::string& argument : arguments) {
-    if (argument.size() > 1 && argument[0] == '-' && !LooksLikeLiteral(argument)) {
+    if (argument.size() > 1 && argument[0] == '-' && argument[1] != ':' &&
+        !LooksLikeLiteral(argument)) {
       throw CLI::ValidationError("unknown flag " + base::Quote(argument));
     }
   }
@@ -116,7 +123,7 @@ int Main(int argc, char** argv) {
   };
   CLI::App* run = add("run", "Run an op: run OP OPERAND...", Run);
   CLI::App* grad = add("grad", "Compute each operand's gradient: grad OP OPERAND...", Grad);
-  CLI::App* put = add("put", "Store a resident tensor: put NAME OPERAND", Put);
+  CLI::App* put = add("put", "Store resident tensors: put NAME OPERAND, or put --all FILE", Put);
   CLI::App* get = add("get", "Fetch a resident tensor: get NAME", Get);
   add("ls", "List the resident tensors", List);
   CLI::App* rm = add("rm", "Remove resident tensors: rm NAME...", Remove)->allow_extras();
@@ -138,6 +145,14 @@ int Main(int argc, char** argv) {
           "--upstream", [&](const std::string& text) { command.upstream = text; },
           "The gradient of the op's result; by default ones")
       ->type_name("OPERAND");
+  put->add_flag("--all", command.all, "Store every tensor of a .safetensors or .npz file");
+  put->add_option_function<std::string>(
+         "--dtype",
+         [&](const std::string& name) {
+           command.dtype = internal::OrThrow(base::ParseDType(name));
+         },
+         "Convert to this dtype; with --all, only the floats or only the integers")
+      ->type_name("NAME");
   put->add_flag("--if-absent", command.if_absent, "Keep a tensor that already has the name");
   abort->allow_extras()->add_flag("--remove-weights", command.remove_weights,
                                   "Also delete the weights and optimizer state that the job keeps");

@@ -21,7 +21,7 @@ inline void AddConnectionFlags(CLI::App& app, Connection& connection) {
   };
   ClientOptions& client = connection.client;
   add("--target", connection.target, "LIST",
-      "HOST:PORT or unix:PATH; by default $FANFOLD_TARGET, or 127.0.0.1:50051");
+      "HOST:PORT, grpcs://HOST:PORT or unix:PATH; by default $FANFOLD_TARGET, or 127.0.0.1:50051");
   add("--token-file", connection.token_file, "FILE",
       "Send its first token; by default $FANFOLD_TOKEN_FILE");
   add("--tls-ca", client.tls_ca, "FILE",

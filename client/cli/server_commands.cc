@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "base/shape.h"
 #include "base/units.h"
+#include "client/cli/inputs.h"
 #include "client/cli/report.h"
 #include "client/cpp/fail.h"
 #include "client/cpp/targets.h"
@@ -61,19 +62,55 @@ std::string Describe(const ServerInfo& info) {
   return text;
 }
 
-}  // namespace
+using PutResult = std::pair<Resident, bool>;
 
-int Put(const Command& command) {
-  if (command.arguments.size() != 1) internal::FailInvalid("put takes a name and one value");
-  const Operand value = ReadOperand(command.arguments[0]);
-  Client client = command.connection.Connect();
-  const auto [tensor, stored] =
-      command.if_absent ? client.PutIfAbsent(command.subject, value, command.call)
-                        : std::pair(client.Put(command.subject, value, command.call), true);
+// Also tells the user of a tensor that was kept.
+Json ReportOfPut(const PutResult& result) {
+  const auto& [tensor, stored] = result;
   if (!stored) std::cerr << "fanfold: " << base::Quote(tensor.name) << " exists, and is kept\n";
   Json json = ToJson(tensor);
   json["stored"] = stored;
-  return Report(command, json, Table({tensor}));
+  return json;
+}
+
+// The whole file is read first, so a damaged one stores nothing.
+int PutAll(const Command& command) {
+  if (!command.arguments.empty()) internal::FailInvalid("put --all takes one file, and no name");
+  if (!command.call.if_version.empty()) internal::FailInvalid("put --all takes no --if-version");
+  const Tensors tensors =
+      ReadAll(command.subject, command.connection.client.name_space, command.dtype);
+  Client client = command.connection.Connect();
+  std::vector<PutResult> results;
+  if (command.if_absent) {
+    results = client.PutAllIfAbsent(tensors, command.call);
+  } else {
+    for (const Resident& put : client.PutAll(tensors, command.call))
+      results.emplace_back(put, true);
+  }
+  Json json = Json::array();
+  std::vector<Resident> held;
+  for (const PutResult& result : results) {
+    json.push_back(ReportOfPut(result));
+    held.push_back(result.first);
+  }
+  return Report(command, json, Table(held));
+}
+
+}  // namespace
+
+int Put(const Command& command) {
+  if (command.all) return PutAll(command);
+  if (command.arguments.size() != 1) {
+    internal::FailInvalid("put takes a name and one value, or --all and a file");
+  }
+  std::vector<Operand> value = {
+      ReadOperand(command.arguments[0], command.connection.client.name_space, command.dtype)};
+  TypeLargeTables(value);
+  Client client = command.connection.Connect();
+  const PutResult result =
+      command.if_absent ? client.PutIfAbsent(command.subject, value[0], command.call)
+                        : PutResult(client.Put(command.subject, value[0], command.call), true);
+  return Report(command, ReportOfPut(result), Table({result.first}));
 }
 
 int List(const Command& command) {

@@ -1,122 +1,132 @@
 // The subcommands whose results are tensors.
 
 #include <algorithm>
-#include <filesystem>
 #include <iostream>
 
 #include "base/shape.h"
 #include "client/cli/commands.h"
-#include "client/cli/files.h"
-#include "client/cli/literal.h"
-#include "client/cli/print.h"
+#include "client/cli/formats/json.h"
+#include "client/cli/formats/print.h"
+#include "client/cli/inputs.h"
+#include "client/cli/outputs.h"
 #include "client/cpp/fail.h"
 #include "client/cpp/graph.h"
 
 namespace fanfold::cli {
 namespace {
 
+// The upstream, if there is one, comes last.
 std::vector<Operand> ReadOperands(const Command& command) {
+  std::vector<std::string> texts = command.arguments;
+  if (command.upstream) texts.push_back(*command.upstream);
   std::vector<Operand> operands;
-  operands.reserve(command.arguments.size());
-  for (const std::string& text : command.arguments) operands.push_back(ReadOperand(text));
+  operands.reserve(texts.size());
+  for (const std::string& text : texts) {
+    operands.push_back(ReadOperand(text, command.connection.client.name_space));
+  }
+  TypeLargeTables(operands);
   return operands;
 }
 
+bool OneFileTakesAll(const Command& command) {
+  return command.outputs.size() == 1 && TakesSeveral(command.outputs[0]);
+}
+
 void RequireFileForEach(const Command& command, size_t results) {
-  if (!command.outputs.empty() && command.outputs.size() != results) {
+  if (!command.outputs.empty() && command.outputs.size() != results && !OneFileTakesAll(command)) {
     internal::FailInvalid("-o is given ", command.outputs.size(), " times, but the number of ",
-                          "results is ", results);
+                          "results is ", results, "; one .npz, .safetensors or .json takes all");
   }
 }
 
-void PrintResults(const std::vector<Tensor>& results, bool json) {
-  if (json) std::cout << R"({"outputs":[)";
-  for (const Tensor& result : results) {
-    if (json) {
-      std::cout << (&result == results.data() ? "" : ",") << TensorToJson(result);
-    } else if (result) {
+void PrintResults(const std::vector<NamedTensor>& results, bool json) {
+  if (json) {
+    for (const Bytes& piece : WriteJson(results)) std::cout << piece.view;
+    return;
+  }
+  for (const auto& [name, result] : results) {
+    if (result) {
       std::cout << DTypeName(result.dtype()) << ' ' << base::FormatShape(result.shape()) << '\n'
                 << FormatTensor(result) << '\n';
     } else {
       std::cout << "no gradient\n";
     }
   }
-  if (json) std::cout << "]}\n";
-}
-
-Tensor ForNpy(const Tensor& tensor, const std::string& path) {
-  if (tensor.dtype() != DType::kBFloat16) return tensor;
-  std::cerr << "fanfold: .npy has no bfloat16, so " << base::Quote(path)
-            << " holds the same values as float32\n";
-  const std::vector<double> values = tensor.ToDoubles();
-  return {tensor.shape(), std::vector<float>(values.begin(), values.end())};
 }
 
 // There is a file for each result, or for each that exists.
-int Emit(const Command& command, std::vector<Tensor> results) {
-  if (command.outputs.empty()) {
-    PrintResults(results, command.json);
-    return 0;
-  }
+std::vector<OutputFile> FileForEach(const Command& command, std::vector<NamedTensor> results) {
   if (results.size() != command.outputs.size()) {
-    std::erase_if(results, [](const Tensor& result) { return !result; });
+    std::erase_if(results, [](const NamedTensor& result) { return !result.tensor; });
   }
   RequireFileForEach(command, results.size());
   std::vector<OutputFile> files;
   for (size_t i = 0; i < results.size(); ++i) {
     const std::string& path = command.outputs[i];
-    if (results[i]) {
-      files.push_back({path, ForNpy(results[i], path)});
+    if (results[i].tensor) {
+      files.push_back({path, {results[i]}});
     } else {
       std::cerr << "fanfold: operand " << i + 1 << " has no gradient, so " << base::Quote(path)
                 << " is not written\n";
     }
   }
-  SaveAll(files);
+  return files;
+}
+
+int Emit(const Command& command, std::vector<NamedTensor> results) {
+  if (command.outputs.empty()) {
+    PrintResults(results, command.json);
+  } else if (OneFileTakesAll(command)) {
+    SaveAll({{command.outputs[0], std::move(results)}});
+  } else {
+    SaveAll(FileForEach(command, std::move(results)));
+  }
   return 0;
 }
 
-}  // namespace
-
-Operand ReadOperand(const std::string& text) {
-  if (text.starts_with('@')) return Resident{text.substr(1)};
-  // A name such as "1 (copy).npy" starts as a literal does.
-  if (text.ends_with(".npy") || !LooksLikeLiteral(text)) return LoadNpy(text);
-  if (std::error_code error; std::filesystem::is_regular_file(text, error)) {
-    internal::FailInvalid(base::Quote(text), " is both a literal and a file here; write ./", text,
-                          " for the file, or put a space before the literal");
+// Calls them STEM0, STEM1, ..., or a single one STEM.
+std::vector<NamedTensor> Numbered(const char* stem, const std::vector<Tensor>& tensors) {
+  std::vector<NamedTensor> named;
+  named.reserve(tensors.size());
+  for (const Tensor& tensor : tensors) {
+    named.push_back({tensors.size() == 1 ? stem : base::Cat(stem, named.size()), tensor});
   }
-  return ParseLiteral(text);
+  return named;
 }
+
+}  // namespace
 
 int Run(const Command& command) {
   RequireFileForEach(command, internal::ResultCount(command.subject));
   CheckWritable(command.outputs);
   std::vector<Operand> operands = ReadOperands(command);
-  Result result = command.connection.Connect().Run(command.subject, std::move(operands),
-                                                   command.attributes, command.call);
-  return Emit(command, std::move(result.outputs));
+  const Result result = command.connection.Connect().Run(command.subject, std::move(operands),
+                                                         command.attributes, command.call);
+  return Emit(command, Numbered("y", result.outputs));
 }
 
 int Grad(const Command& command) {
   CheckWritable(command.outputs);
   std::vector<Operand> operands = ReadOperands(command);
   std::optional<Operand> upstream;
-  if (command.upstream) upstream = ReadOperand(*command.upstream);
-  Result result = command.connection.Connect().Grad(
+  if (command.upstream) {
+    upstream = std::move(operands.back());
+    operands.pop_back();
+  }
+  const Result result = command.connection.Connect().Grad(
       command.subject, std::move(operands), std::move(upstream), command.attributes, command.call);
   if (std::ranges::none_of(result.outputs, &Tensor::operator bool)) {
     internal::FailInvalid(
         "no operand has a gradient: only floats do, so write a literal as 2.0 rather than 2");
   }
-  return Emit(command, std::move(result.outputs));
+  return Emit(command, Numbered("dx", result.outputs));
 }
 
 int Get(const Command& command) {
   RequireFileForEach(command, 1);
   CheckWritable(command.outputs);
   Tensor tensor = command.connection.Connect().Get(command.subject, command.call);
-  return Emit(command, {std::move(tensor)});
+  return Emit(command, {{command.subject, std::move(tensor)}});
 }
 
 }  // namespace fanfold::cli

@@ -1,6 +1,8 @@
 #include "fanfold/client.h"
 
 #include <algorithm>
+#include <functional>
+#include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
@@ -82,6 +84,34 @@ Request PutRequest(Request::Verb verb, std::string name, Operand value, CallOpti
   Request request{.verb = verb, .options = std::move(options)};
   request.inputs.emplace_back(std::move(name), std::move(value));
   return request;
+}
+
+// Calls `put` on each tensor, once all of them have passed the checks that need no server.
+template <typename Put>
+auto PutEach(const Tensors& tensors, const CallOptions& options, Put put) {
+  if (!options.if_version.empty() || !options.out.empty()) {
+    internal::FailInvalid("PutAll takes neither if_version nor out");
+  }
+  std::set<std::string_view> names;
+  for (const auto& [name, tensor] : tensors.items) {
+    if (name.empty()) internal::FailInvalid("every tensor needs a name");
+    internal::RequireUtf8(name, "a tensor's name");
+    if (!tensor) internal::FailInvalid("there is no tensor for ", base::Quote(name));
+    if (!names.insert(name).second) internal::FailInvalid(base::Quote(name), " is given twice");
+  }
+  const internal::Clock::time_point deadline = internal::DeadlineAfter(options.timeout);
+  std::vector<std::invoke_result_t<Put, std::string, Tensor, CallOptions>> results;
+  for (const auto& [name, tensor] : tensors.items) {
+    CallOptions remaining;
+    if (deadline != internal::kNever) remaining.timeout = deadline - internal::Clock::now();
+    try {
+      results.push_back(put(name, tensor, std::move(remaining)));
+    } catch (const Error& error) {
+      internal::Fail(error.code(), "cannot put ", base::Quote(name), ", after ", results.size(),
+                     " of ", tensors.items.size(), " tensors: ", error.what());
+    }
+  }
+  return results;
 }
 
 }  // namespace
@@ -177,6 +207,15 @@ std::pair<Resident, bool> Client::PutIfAbsent(std::string name, Operand value,
   const auto call = session_->Perform(PutRequest(Request::Verb::kPutIfAbsent, std::move(name),
                                                  std::move(value), std::move(options)));
   return {std::move(call->result.updated[0]), call->stored};
+}
+
+std::vector<Resident> Client::PutAll(const Tensors& tensors, const CallOptions& options) {
+  return PutEach(tensors, options, std::bind_front(&Client::Put, this));
+}
+
+std::vector<std::pair<Resident, bool>> Client::PutAllIfAbsent(const Tensors& tensors,
+                                                              const CallOptions& options) {
+  return PutEach(tensors, options, std::bind_front(&Client::PutIfAbsent, this));
 }
 
 Tensor Client::Get(std::string name, CallOptions options) {

@@ -9,7 +9,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "base/shape.h"
-#include "client/cli/literal.h"
+#include "client/cli/formats/literal.h"
 #include "client/cli/program_main.h"
 #include "client/cpp/fail.h"
 #include "client/load/all_reduce.h"

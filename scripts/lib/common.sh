@@ -13,7 +13,7 @@ build_packages=(
   cmake g++ ninja-build
   libabsl-dev libcli11-dev libeigen3-dev libgrpc++-dev libhwy-dev libprotobuf-dev libspdlog-dev
   libtbb-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc
-  grpc-proto zlib1g-dev
+  grpc-proto libzip-dev zlib1g-dev
 )
 [[ $(uname -m) != x86_64 ]] || build_packages+=(libxbyak-dev)
 test_packages=(libbenchmark-dev libgmock-dev libgtest-dev librapidcheck-dev)

@@ -40,9 +40,10 @@ class InfoRequest final : public Request {
     response.set_threads(device.threads);
     WriteOps(response);
     for (DType dtype : kAllDTypes) response.add_dtypes(std::string(DTypeName(dtype)));
-    for (const char* feature : {"stream", "explain", "store", "rounds"})
+    for (const char* feature : {"stream", "explain", "store", "put_all", "rounds"})
       response.add_features(feature);
     for (const char* feature : kRoundsFeatures) response.add_features(feature);
+    response.add_features("float32_state");
     if (services().shares_memory) response.add_features("shared_memory");
     if (services().checkpointer != nullptr) response.add_features("checkpoints");
 

@@ -1,8 +1,9 @@
 // The .npy reader throws Error, or gives a tensor that survives being written and read again.
 
 #include <algorithm>
+#include <array>
 
-#include "client/cli/npy.h"
+#include "client/cli/formats/npy.h"
 #include "fanfold/error.h"
 #include "tests/fuzz/target.h"
 
@@ -24,13 +25,19 @@ bool RunNpy(std::string_view input) {
     Require(error.code() == Code::kInvalidArgument, "a bad file is INVALID_ARGUMENT", error.what());
     return false;
   }
+  // Neither bfloat16 nor a widened integer is written as it was read.
+  if (tensor.dtype() == DType::kBFloat16) return true;
+  const bool widened = std::ranges::any_of(
+      std::array{"i2", "u2", "u4", "u8"},
+      [&](const char* code) { return input.find(code) != std::string_view::npos; });
+  const std::string written = NpyFile(tensor);
+  Require(NpyFile(cli::ParseNpy(written)) == written, "a written file reads back the same");
+  if (widened) return true;
   const std::string_view elements = input.substr(input.size() - tensor.bytes().size());
   std::string sorted(elements), read = NpyFile(tensor).substr(cli::NpyHeader(tensor).size());
   std::ranges::sort(sorted);
   std::ranges::sort(read);
   Require(read == sorted, "the tensor holds the file's last bytes, in some order");
-  const std::string written = NpyFile(tensor);
-  Require(NpyFile(cli::ParseNpy(written)) == written, "a written file reads back the same");
   return true;
 }
 
@@ -62,7 +69,8 @@ void MutateNpy(std::string& input, std::string_view /*other*/, Dice& dice) {
   if (choice == 1) replace("<", dice.From({">", "=", "|", ""}));
   if (choice == 2) replace("(", "(" + std::to_string(dice.Integer()) + dice.From({",", "L,"}));
   if (choice == 3) replace("(", dice.From({"(1,", "(1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,"}));
-  if (choice > 3) dice.Scramble(header);
+  if (choice == 4) replace("i4", dice.From({"u4", "i2", "u2", "u8", "V2"}));
+  if (choice > 4) dice.Scramble(header);
   header += '\n';
   input.replace(kNpyPrefixBytes, end + 1 - kNpyPrefixBytes, header);
   input[kNpyPrefixBytes - 2] = static_cast<char>(header.size());

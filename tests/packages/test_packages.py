@@ -46,7 +46,7 @@ def test_a_cmake_project_runs_the_backward_pass(prefix, server, tmp_path):
 
 def test_the_deb_needs_the_libraries_of_its_programs_and_no_more(deb):
     depends = output("dpkg-deb", "--field", deb, "Depends")
-    assert "libgrpc++" in depends and "libtbb" in depends
+    assert "libgrpc++" in depends and "libtbb" in depends and "libzip" in depends
     assert not re.search("-dev|cuda|cublas|nvidia", depends)
 
 

@@ -54,15 +54,25 @@ def test_every_shape(echo, shape):
     np.testing.assert_array_equal(echo(saved(stored)), array, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "wider"), [("i2", "i4"), ("u2", "i4"), ("u4", "i8"), ("u8", "i8")]
+)
+@pytest.mark.parametrize(("byte_order", "order"), [("<", "C"), (">", "F")])
+def test_an_integer_that_fanfold_lacks_widens(echo, dtype, wider, byte_order, order):
+    limits = np.iinfo(dtype)
+    array = np.array([[limits.min, 1, 258], [3, 4, min(limits.max, 2**63 - 1)]], dtype)
+    stored = array.astype(byte_order + dtype, order=order)
+    np.testing.assert_array_equal(echo(saved(stored)), array.astype(wider), strict=True)
+
+
+def test_bfloat16_is_read_as_ml_dtypes_saves_it(fanfold_command, tmp_path):
+    np.save(tmp_path / "x.npy", np.array([1.5, -(2.0**100)], ml_dtypes.bfloat16))
+    assert fanfold_command("run", "neg", "x.npy").stdout == "bfloat16 [2]\n[-1.5, 1.2676506e+30]\n"
+
+
 def test_a_header_from_python_2(echo):
     header = "{'shape': (1L, 2L), \"fortran_order\": False, 'descr': '|u1'}\n"
     assert echo(with_header(header, b"\x07\x08")).tolist() == [[7, 8]]
-
-
-def npz():
-    file = io.BytesIO()
-    np.savez(file, x=np.ones(3))
-    return file.getvalue()
 
 
 GOOD = saved(np.ones((2, 3), "f4"))
@@ -73,13 +83,12 @@ BAD_FILES = {
     "takes 24 bytes, and it has 23": GOOD[:-1],
     "more than one array": GOOD + GOOD,
     "not a .npy file": b"1,2\n3,4\n",
-    ".npz": npz(),
     "pickled": saved(np.array([{}, 1], object)),
     "structured": saved(np.zeros(2, [("a", "f4"), ("b", "i4")])),
     '"<c8" is not supported': saved(np.ones(2, "c8")),
-    '"<i2" is not supported': saved(np.ones(2, "i2")),
+    "int64 cannot hold the value 9223372036854775808 at [1,0]": saved(np.uint64([[1], [2**63]])),
     '"<U1" is not supported': saved(np.array(["a"])),
-    "bfloat16": saved(np.ones(2, ml_dtypes.bfloat16)),
+    'V1" is not supported': saved(np.ones(2, ml_dtypes.float8_e4m3fn)),
     "format is 4": GOOD[:6] + b"\x04" + GOOD[7:],
     "damaged": GOOD.replace(b"shape", b"sh\xffpe"),
     "negative": with_header(HEADER.format("-1, 4")),

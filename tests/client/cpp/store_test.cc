@@ -25,6 +25,28 @@ TEST_P(Store, PutsGetsListsAndDeletes) {
   EXPECT_FAILS(client_.Delete("a"), kNotFound, "\"a\"");
 }
 
+TEST_P(Store, PutsAllOfSeveral) {
+  const std::vector<Resident> put = client_.PutAll({{"w", Ramp(kLarge)}, {"b", Ramp(2, 5)}});
+  ASSERT_EQ(put.size(), 2);
+  EXPECT_EQ(put[1].name, "b");
+  EXPECT_TRUE(IsRamp(client_.Get("w"), kLarge, 0));
+  const auto again = client_.PutAllIfAbsent({{"b", Ramp(1)}, {"c", Ramp(3)}});
+  EXPECT_FALSE(again[0].second);
+  EXPECT_TRUE(again[1].second);
+  EXPECT_TRUE(IsRamp(client_.Get("b"), 2, 5));
+}
+
+TEST_P(Store, PutAllChecksFirstAndNamesWhatFails) {
+  const Tensors::Named good = {"a", Ramp(1)};
+  EXPECT_FAILS(client_.PutAll({good, {"b", Tensor()}}), kInvalidArgument, "\"b\"");
+  EXPECT_FAILS(client_.PutAll({good, good}), kInvalidArgument, "twice");
+  EXPECT_FAILS(client_.PutAll(Ramp(1)), kInvalidArgument, "needs a name");
+  EXPECT_FAILS(client_.PutAll({good}, {.if_version = {{"a", 0}}}), kInvalidArgument, "if_version");
+  EXPECT_TRUE(client_.List().empty());
+  EXPECT_FAILS(client_.PutAll({good, {std::string(5000, 'n'), Ramp(1)}}), kInvalidArgument,
+               "after 1 of 2 tensors");
+}
+
 TEST_P(Store, APutKeepsNothingOfItsStagingMemory) {
   client_.Put("first", Ramp(kLarge));
   client_.Put("second", Ramp(kLarge, 5));

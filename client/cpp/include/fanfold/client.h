@@ -49,8 +49,8 @@ struct ClientOptions {
   // A bearer token for a server that has --token-file.
   std::string token = {};
 
-  // Any of these four turns TLS on for HOST:PORT targets; unix: ones never use it. They are the
-  // paths of PEM files with the CAs to trust, by default the system's, and with this client's
+  // Any of these four turns TLS on for TCP targets, as grpcs:// does; unix: never uses it. They are
+  // the paths of PEM files with the CAs to trust, by default the system's, and with this client's
   // certificate and key; and the name to expect in a server's certificate, by default its host.
   std::string tls_ca = {};
   std::string tls_cert = {};
@@ -87,9 +87,9 @@ using Inputs = std::map<std::string, Operand>;
 // call writes a resident tensor or overwrites its own input: that fails with kUnavailable.
 class Client {
  public:
-  // Connects to "HOST:PORT" or "unix:PATH", or to several of them separated by commas. Calls that
-  // involve a resident tensor go to the first, and the others to any. Throws kUnavailable if no
-  // server answers, and kUnauthenticated if one refuses the token.
+  // Connects to "HOST:PORT", "grpcs://HOST:PORT" or "unix:PATH", or to several of them separated by
+  // commas. Calls that involve a resident tensor go to the first, and the others to any. Throws
+  // kUnavailable if no server answers, and kUnauthenticated if one refuses the token.
   explicit Client(const std::string& targets, ClientOptions options = {});
   explicit Client(const std::vector<std::string>& targets, ClientOptions options = {});
 
@@ -130,6 +130,12 @@ class Client {
 
   // What the name holds afterwards, and whether this call stored it.
   std::pair<Resident, bool> PutIfAbsent(std::string name, Operand value, CallOptions options = {});
+
+  // Puts each tensor under its name, in order. A failure names the tensor, and leaves the earlier
+  // ones stored. `timeout` bounds the whole call, and is the only option that these two accept.
+  std::vector<Resident> PutAll(const Tensors& tensors, const CallOptions& options = {});
+  std::vector<std::pair<Resident, bool>> PutAllIfAbsent(const Tensors& tensors,
+                                                        const CallOptions& options = {});
 
   Tensor Get(std::string name, CallOptions options = {});
   std::pair<Tensor, uint64_t> GetWithVersion(std::string name, CallOptions options = {});

@@ -3,6 +3,7 @@
 import builtins
 import math
 import operator
+import os
 import queue
 import time
 import weakref
@@ -13,6 +14,7 @@ from typing import Any, TypeVar, overload
 import grpc
 import numpy as np
 
+from fanfold._address import parse_targets
 from fanfold._arrays import (
     DTYPES,
     describe,
@@ -23,10 +25,10 @@ from fanfold._arrays import (
 )
 from fanfold._binding import Binder, Outputs, Versions
 from fanfold._call import Call, CallFuture, Outcome, to_deadline
-from fanfold._channel import parse_targets
 from fanfold._credentials import Credentials, File, credentials_from_environment
 from fanfold._errors import Error, invalid
-from fanfold._operands import Handle, Resident, check_text, to_operand
+from fanfold._files import read_tensors
+from fanfold._operands import Handle, Resident, check_named, check_text, to_operand
 from fanfold._program import Program
 from fanfold._protocol import pb, serialize
 from fanfold._reports import (
@@ -65,9 +67,10 @@ def connect(
     live on the first server, and other calls take turns among the servers that are up. `timeout`
     bounds each attempt to connect, now and after a loss; it does not bound calls.
 
-    `token` goes with every call. Any `tls_` setting turns TLS on, except for unix: targets. Three
-    are PEM files: the authority that signed the server's certificate, and this client's own
-    certificate and key. `tls_server_name` is the name to expect, if it is not the target's host.
+    `token` goes with every call. A grpcs:// or https:// target uses TLS, and so does every TCP
+    target once any `tls_` setting is given. Three of those are PEM files: the authority that signed
+    the server's certificate, and this client's own certificate and key. `tls_server_name` is the
+    name to expect, if it is not the target's host.
     With no target and none of these, they come from FANFOLD_TOKEN_FILE and FANFOLD_TLS_*.
     """
     binder = Binder(namespace)
@@ -249,6 +252,31 @@ class Client:
         inputs = [(self._binder.name_of(name), operand)]
         results = self._wait(Request("put", head, inputs, resident=True, updates=True), timeout)
         return self._binder.handle(results.response.info, kind or "numpy")
+
+    def put_all(
+        self,
+        tensors: Mapping[str, Any] | File,
+        *,
+        if_absent: bool = False,
+        timeout: float | None = None,
+    ) -> dict[str, Handle]:
+        """Puts each tensor of a dict, or of a .safetensors or .npz file, under its own name.
+
+        All are checked before the first is sent. A later failure names the tensor, and leaves the
+        earlier ones stored. `timeout` bounds the whole call.
+        """
+        deadline = to_deadline(timeout)
+        if isinstance(tensors, str | os.PathLike):
+            tensors = read_tensors(tensors, self.namespace)
+        handles: dict[str, Handle] = {}
+        for name, value in check_named(tensors).items():
+            left = None if timeout is None else max(0.0, deadline - time.monotonic())
+            try:
+                handles[name] = self.put(name, value, if_absent=if_absent, timeout=left)
+            except Error as error:
+                where = f"cannot put {name!r}, after {len(handles)} of {len(tensors)} tensors"
+                raise Error(error.code, f"{where}: {error.message}") from None
+        return handles
 
     def get(self, name: Handle | str, *, out: Any = None, timeout: float | None = None) -> Any:
         """A copy of a resident tensor: of the kind that was put for a handle, or a NumPy array."""

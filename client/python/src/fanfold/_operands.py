@@ -10,7 +10,7 @@ import numpy as np
 
 from fanfold import _protocol
 from fanfold._arrays import Array, Kind, dtype_name, to_numpy
-from fanfold._errors import invalid
+from fanfold._errors import Error, invalid
 from fanfold._protocol import pb, serialize
 
 _ATTRIBUTES = _protocol.field_key(pb.Node, "attributes")
@@ -100,6 +100,21 @@ def check_text(value: object, what: str) -> str:
     except UnicodeEncodeError:
         raise invalid(f"{what} {value!r} is not valid Unicode") from None
     return value
+
+
+def check_named(tensors: Any) -> Mapping[str, Any]:
+    """Requires a dict from names to values that can be stored."""
+    if not isinstance(tensors, Mapping):
+        raise invalid(f"expected a dict of tensors or a file's path, not {type(tensors).__name__}")
+    for name, value in tensors.items():
+        if not check_text(name, "a resident tensor's name"):
+            raise invalid("every tensor needs a name")
+        try:
+            if isinstance(to_operand(value)[0], Resident):
+                raise invalid("expected an array; to copy a resident tensor, get it first")
+        except Error as error:
+            raise invalid(f"{name!r}: {error.message}") from None
+    return tensors
 
 
 def _attribute_value(name: str, value: Any) -> dict[str, Any]:

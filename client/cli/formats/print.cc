@@ -1,4 +1,4 @@
-#include "client/cli/print.h"
+#include "client/cli/formats/print.h"
 
 #include <array>
 #include <charconv>
@@ -15,11 +15,8 @@ constexpr int64_t kMostShownInFull = 1000;
 constexpr int64_t kShownAtEachEnd = 3;
 
 template <typename Float>
-std::string FormatFloat(Float value, bool json) {
-  if (!std::isfinite(value)) {
-    const char* word = std::isnan(value) ? "nan" : value > 0 ? "inf" : "-inf";
-    return json ? base::Cat("\"", word, "\"") : word;
-  }
+std::string FormatFloat(Float value) {
+  if (!std::isfinite(value)) return std::isnan(value) ? "nan" : value > 0 ? "inf" : "-inf";
   const bool fixed = value == 0 || (std::abs(value) >= 1e-4F && std::abs(value) < 1e15F);
   std::array<char, 64> digits;
   const auto format = fixed ? std::chars_format::fixed : std::chars_format::scientific;
@@ -61,23 +58,9 @@ class Printer {
   }
 
   void PrintElement(int64_t index) {
-    const DType dtype = tensor_.dtype();
-    const std::byte* element = &tensor_.bytes()[index * ElementBytes(dtype)];
-    if (dtype == DType::kInt64) {
-      int64_t integer = 0;
-      std::memcpy(&integer, element, sizeof(integer));
-      return absl::StrAppend(&text_, integer);
-    }
-    const double value = Tensor::Wrap(dtype, {}, element).ToDoubles()[0];
-    if (dtype == DType::kBool) {
-      text_ += value != 0 ? "true" : "false";
-    } else if (IsInteger(dtype)) {
-      absl::StrAppend(&text_, static_cast<int64_t>(value));
-    } else if (dtype == DType::kFloat64) {
-      text_ += FormatFloat(value, json_);
-    } else {
-      text_ += FormatFloat(static_cast<float>(value), json_);
-    }
+    const std::string element = FormatElement(tensor_, index);
+    const bool word = element.ends_with("nan") || element.ends_with("inf");
+    text_ += json_ && word ? base::Cat("\"", element, "\"") : element;
   }
 
   const Tensor& tensor_;
@@ -87,6 +70,20 @@ class Printer {
 };
 
 }  // namespace
+
+std::string FormatElement(const Tensor& tensor, int64_t index) {
+  const DType dtype = tensor.dtype();
+  const std::byte* element = &tensor.bytes()[index * ElementBytes(dtype)];
+  if (dtype == DType::kInt64) {
+    int64_t integer = 0;
+    std::memcpy(&integer, element, sizeof(integer));
+    return std::to_string(integer);
+  }
+  const double value = Tensor::Wrap(dtype, {}, element).ToDoubles()[0];
+  if (dtype == DType::kBool) return value != 0 ? "true" : "false";
+  if (IsInteger(dtype)) return std::to_string(static_cast<int64_t>(value));
+  return dtype == DType::kFloat64 ? FormatFloat(value) : FormatFloat(static_cast<float>(value));
+}
 
 std::string FormatTensor(const Tensor& tensor) { return Printer(tensor, false).Print(); }
 

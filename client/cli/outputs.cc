@@ -1,4 +1,4 @@
-#include "client/cli/files.h"
+#include "client/cli/outputs.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -9,7 +9,8 @@
 #include <set>
 
 #include "base/fd.h"
-#include "client/cli/npy.h"
+#include "client/cli/formats/context.h"
+#include "client/cli/formats/formats.h"
 #include "client/cli/signals.h"
 #include "client/cpp/fail.h"
 
@@ -18,38 +19,37 @@ namespace {
 
 namespace fs = std::filesystem;
 
-void RequireCall(bool succeeded, const char* verb, const std::string& path) {
+void RequireCall(bool succeeded, const std::string& path) {
   if (succeeded) return;
   const std::string reason = std::generic_category().message(errno);
-  internal::FailInvalid("cannot ", verb, " ", base::Quote(path), ": ", reason);
+  internal::FailInvalid("cannot write ", base::Quote(path), ": ", reason);
 }
 
-std::string ReadAll(const std::string& path) {
-  const base::Fd file(path == "-" ? dup(STDIN_FILENO) : open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  struct stat status {};
-  RequireCall(file.valid() && fstat(file.get(), &status) == 0, "read", path);
-  std::string bytes(std::max<size_t>(status.st_size + 1, 4096), '\0');
-  for (size_t size = 0;;) {
-    const ssize_t count = TEMP_FAILURE_RETRY(read(file.get(), &bytes[size], bytes.size() - size));
-    RequireCall(count >= 0, "read", path);
-    size += count;
-    // A stream that is plainly something else, such as /dev/zero, may never end.
-    if (count == 0 || bytes[0] != '\x93') {
-      bytes.resize(size);
-      return bytes;
-    }
-    if (size == bytes.size()) bytes.resize(2 * size);
-  }
+Format FormatOf(const std::string& path) {
+  return InContext("cannot write " + base::Quote(path), [&] { return FormatToWrite(path); });
 }
 
-void WriteNpy(const base::Fd& file, const OutputFile& output) {
-  RequireCall(file.valid(), "write", output.path);
-  const std::string header = NpyHeader(output.tensor);
-  for (auto rest : {std::as_bytes(std::span(header)), std::as_bytes(output.tensor.bytes())}) {
-    while (!rest.empty()) {
+struct EncodedFile {
+  std::string path;
+  std::vector<Bytes> pieces;
+};
+
+EncodedFile EncodeFile(const OutputFile& file) {
+  const Format format = FormatOf(file.path);
+  std::vector<std::string> notes;
+  std::vector<Bytes> pieces = InContext("cannot write " + base::Quote(file.path),
+                                        [&] { return Encode(format, file.tensors, notes); });
+  for (const std::string& note : std::set(notes.begin(), notes.end())) Note(file.path, note);
+  return {file.path, std::move(pieces)};
+}
+
+void WritePieces(const base::Fd& file, const EncodedFile& output) {
+  RequireCall(file.valid(), output.path);
+  for (const Bytes& piece : output.pieces) {
+    for (std::string_view rest = piece.view; !rest.empty();) {
       const ssize_t count = TEMP_FAILURE_RETRY(write(file.get(), rest.data(), rest.size()));
-      RequireCall(count >= 0, "write", output.path);
-      rest = rest.subspan(count);
+      RequireCall(count >= 0, output.path);
+      rest.remove_prefix(count);
     }
   }
 }
@@ -64,7 +64,7 @@ fs::path Resolve(const std::string& path) {
   std::error_code error;
   fs::path resolved = fs::weakly_canonical(fs::absolute(path, error), error);
   errno = path.empty() ? ENOENT : error.value();
-  RequireCall(errno == 0, "write", path);
+  RequireCall(errno == 0, path);
   return resolved;
 }
 
@@ -82,18 +82,18 @@ class Replacement {
     unlink(backup_.c_str());
   }
 
-  void Write(const OutputFile& output) {
+  void Write(const EncodedFile& output) {
     const base::Fd file(open(fresh_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
     struct stat old {};
     existed_ = stat(destination_.c_str(), &old) == 0;
     if (existed_ && file.valid()) fchmod(file.get(), old.st_mode & 0777);
-    WriteNpy(file, output);
-    RequireCall(fsync(file.get()) == 0, "write", path_);
+    WritePieces(file, output);
+    RequireCall(fsync(file.get()) == 0, path_);
   }
 
   void Commit() {
     backed_up_ = link(destination_.c_str(), backup_.c_str()) == 0;
-    RequireCall(rename(fresh_.c_str(), destination_.c_str()) == 0, "write", path_);
+    RequireCall(rename(fresh_.c_str(), destination_.c_str()) == 0, path_);
     committed_ = true;
   }
 
@@ -112,18 +112,12 @@ class Replacement {
 
 }  // namespace
 
-Tensor LoadNpy(const std::string& path) {
-  const auto bytes = std::make_shared<const std::string>(ReadAll(path));
-  try {
-    return ParseNpy(*bytes, bytes);
-  } catch (const Error& error) {
-    internal::Fail(error.code(), "cannot read ", base::Quote(path), ": ", error.what());
-  }
-}
+bool TakesSeveral(const std::string& path) { return HoldsSeveral(FormatOf(path)); }
 
 void CheckWritable(const std::vector<std::string>& paths) {
   std::set<fs::path> seen;
   for (const std::string& path : paths) {
+    FormatOf(path);
     if (IsStream(path)) continue;
     const fs::path file = Resolve(path);
     if (!seen.insert(file).second)
@@ -132,22 +126,25 @@ void CheckWritable(const std::vector<std::string>& paths) {
     errno = EISDIR;
     RequireCall(!directory && access(file.parent_path().c_str(), W_OK) == 0 &&
                     (access(file.c_str(), W_OK) == 0 || errno == ENOENT),
-                "write", path);
+                path);
   }
 }
 
-void SaveAll(const std::vector<OutputFile>& files) {
+void SaveAll(const std::vector<OutputFile>& outputs) {
+  std::vector<EncodedFile> files;
+  files.reserve(outputs.size());
+  for (const OutputFile& output : outputs) files.push_back(EncodeFile(output));
   // A file-size limit then fails the write, and does not end the program in the middle of it.
   std::signal(SIGXFSZ, SIG_IGN);
-  for (const OutputFile& file : files) {
+  for (const EncodedFile& file : files) {
     if (!IsStream(file.path)) continue;
     const char* path = file.path.c_str();
-    WriteNpy(base::Fd(file.path == "-" ? dup(STDOUT_FILENO) : open(path, O_WRONLY)), file);
+    WritePieces(base::Fd(file.path == "-" ? dup(STDOUT_FILENO) : open(path, O_WRONLY)), file);
   }
   const SignalsHeld held;
   std::list<Replacement> replacements;
   try {
-    for (const OutputFile& file : files) {
+    for (const EncodedFile& file : files) {
       if (IsStream(file.path)) continue;
       replacements.emplace_back(file.path, replacements.size()).Write(file);
     }

@@ -1,4 +1,4 @@
-#include "client/cli/npy.h"
+#include "client/cli/formats/npy.h"
 
 #include <algorithm>
 #include <array>
@@ -7,7 +7,8 @@
 
 #include "absl/strings/str_join.h"
 #include "base/shape.h"
-#include "client/cli/scanner.h"
+#include "client/cli/formats/convert.h"
+#include "client/cli/formats/scanner.h"
 #include "client/cpp/fail.h"
 
 namespace fanfold::cli {
@@ -90,28 +91,34 @@ Header ParseHeader(std::string_view text) {
   return header;
 }
 
-DType ParseDescr(std::string_view descr) {
+// How a file's elements are stored.
+struct NpyElements {
+  DType dtype;
+  // If set, `dtype` only carries the bits.
+  std::optional<ForeignInteger> foreign = {};
+};
+
+NpyElements ParseDescr(std::string_view descr) {
   std::string_view code = descr;
   if (code.find_first_of("<>|=") == 0) code.remove_prefix(1);
   const auto* type = std::ranges::find(kNpyTypes, code, &NpyType::code);
-  if (type != kNpyTypes.end()) return type->dtype;
-  if (code.starts_with('O')) FailInvalid("it holds pickled Python objects, not numbers");
-  if (code == "V2") {
-    FailInvalid(
-        "it holds 2-byte values of no stated type, which is how NumPy saves bfloat16; "
-        "save array.astype('float32')");
+  if (type != kNpyTypes.end()) return {type->dtype};
+  if (code == "V2" || code == "bfloat16") return {DType::kBFloat16};
+  for (const auto& [name, foreign] : {std::pair{"i2", ForeignInteger::kInt16},
+                                      {"u2", ForeignInteger::kUInt16},
+                                      {"u4", ForeignInteger::kUInt32},
+                                      {"u8", ForeignInteger::kUInt64}}) {
+    if (code == name) return {CarrierOf(foreign), foreign};
   }
+  if (code.starts_with('O')) FailInvalid("it holds pickled Python objects, not numbers");
   FailInvalid("its dtype ", base::Quote(descr),
               " is not supported; convert it with astype to "
-              "float16, float32, float64, int8, uint8, int32, int64 or bool");
+              "float16, float32, float64, an integer type or bool");
 }
 
 // Splits off the header, and leaves the elements in `file`.
 std::string_view TakeHeader(std::string_view& file) {
   if (file.empty()) FailInvalid("the file is empty");
-  if (file.starts_with("PK")) {
-    FailInvalid("it is a zip archive, such as .npz or .pt; save one array with numpy.save");
-  }
   if (!kMagic.starts_with(file.substr(0, kMagic.size()))) FailInvalid("it is not a .npy file");
   const auto take = [&](size_t count) {
     if (count > file.size()) FailInvalid("the file is truncated inside its header");
@@ -135,9 +142,10 @@ void CopyFromFortranOrder(const char* source, const Tensor& tensor) {
     strides[axis] = strides[axis - 1] * shape[axis - 1];
   }
   Shape index(shape.size());
+  const std::span<std::byte> bytes = tensor.bytes();
   int64_t offset = 0;
   for (int64_t i = 0; i < tensor.size(); ++i) {
-    std::memcpy(&tensor.bytes()[i * width], source + offset, width);
+    std::memcpy(&bytes[i * width], source + offset, width);
     for (size_t axis = shape.size(); axis-- > 0;) {
       offset += strides[axis];
       if (++index[axis] < shape[axis]) break;
@@ -146,29 +154,38 @@ void CopyFromFortranOrder(const char* source, const Tensor& tensor) {
   }
 }
 
+// Takes the header off `start`, and checks it against the file's size.
+std::pair<Header, NpyElements> TakeCheckedHeader(std::string_view& start, uint64_t file_bytes) {
+  const uint64_t unseen = file_bytes - start.size();
+  const Header header = ParseHeader(TakeHeader(start));
+  const NpyElements elements = ParseDescr(*header.descr);
+  const uint64_t needed = internal::OrThrow(base::CheckedByteCount(elements.dtype, *header.shape));
+  const uint64_t present = start.size() + unseen;
+  if (present != needed) {
+    FailInvalid(present < needed ? "the file is truncated" : "the file holds more than one array",
+                ": ", base::Quote(*header.descr), " ", base::FormatShape(*header.shape), " takes ",
+                needed, " bytes, and it has ", present);
+  }
+  return {header, elements};
+}
+
 }  // namespace
 
 Tensor ParseNpy(std::string_view file, std::shared_ptr<const void> owner) {
-  const Header header = ParseHeader(TakeHeader(file));
-  const DType dtype = ParseDescr(*header.descr);
-  const size_t size = internal::OrThrow(base::CheckedByteCount(dtype, *header.shape));
-  if (file.size() != size) {
-    FailInvalid(file.size() < size ? "the file is truncated" : "the file holds more than one array",
-                ": ", DTypeName(dtype), " ", base::FormatShape(*header.shape), " takes ", size,
-                " bytes, and it has ", file.size());
-  }
-
-  Tensor stored = Tensor::Wrap(dtype, *header.shape, file.data(), std::move(owner));
+  const auto [header, elements] = TakeCheckedHeader(file, file.size());
+  Tensor tensor = Tensor::Wrap(elements.dtype, *header.shape, file.data(), std::move(owner));
   const bool big_endian = header.descr->starts_with('>');
-  if (!big_endian && !*header.fortran_order) return stored;
-  Tensor tensor = stored.Clone();
+  if (big_endian || *header.fortran_order) tensor = tensor.Clone();
   if (*header.fortran_order) CopyFromFortranOrder(file.data(), tensor);
-  const int64_t width = ElementBytes(dtype);
-  for (size_t i = 0; big_endian && i < size; i += width) {
-    std::ranges::reverse(tensor.bytes().subspan(i, width));
+  const std::span<std::byte> bytes = tensor.bytes();
+  const int64_t width = ElementBytes(elements.dtype);
+  for (size_t i = 0; big_endian && i < bytes.size(); i += width) {
+    std::ranges::reverse(bytes.subspan(i, width));
   }
-  return tensor;
+  return elements.foreign ? Widen(tensor, *elements.foreign) : tensor;
 }
+
+void CheckNpy(std::string_view start, uint64_t file_bytes) { TakeCheckedHeader(start, file_bytes); }
 
 std::string NpyHeader(const Tensor& tensor) {
   const auto* type = std::ranges::find(kNpyTypes, tensor.dtype(), &NpyType::dtype);
