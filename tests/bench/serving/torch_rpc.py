@@ -15,6 +15,9 @@ from bench.timing import median_seconds
 # Left to itself, PyTorch RPC finds that its peer is on the same host, and shares memory with it.
 TRANSPORTS = {"tcp": {"_transports": ["uv"], "_channels": ["basic"]}, "local": {}}
 
+# In both processes. MKL would otherwise cap it at the physical cores.
+torch.set_num_threads(processes.threads())
+
 
 def _join(name, rank, folder, transport):
     os.environ["TP_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"

@@ -31,6 +31,7 @@ def train_locally():
     import torch
     from torch import nn
 
+    torch.set_num_threads(processes.threads())
     fitness.check_torch(processes.threads())
     torch.manual_seed(0)
     # Adam's moments decay into denormals for pixels that are nearly always blank.
