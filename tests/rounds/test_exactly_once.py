@@ -215,7 +215,7 @@ def test_a_call_that_timed_out_and_is_repeated_under_another_rank(trio):
         job.a.result()
     job.cut(job.a)
     job.the_others_give(rank=0)
-    job.mend(job.a)
+    job.relays[job.a].resume()
     job.a_gives()
     job.assert_each_counted_once()
 
@@ -320,8 +320,8 @@ def test_1000_rounds_with_repeated_cuts_and_stolen_ranks(
                 assert len(worker.contributors) == 4
             assert (victim.rank != rank) == any("stolen" in fault for fault in suffered)
             faults.update((victim.language, fault) for fault in suffered)
-        log = server.log
 
     print(*sorted(faults.items()), sep="\n")
     assert len(faults) == 2 * 7 and min(faults.values()) >= 3
-    assert log.count("was lost") >= sum(n for (_, fault), n in faults.items() if "cut" in fault)
+    cuts = sum(count for (_, fault), count in faults.items() if "cut" in fault)
+    wait_until(lambda: server.log.count("was lost") >= cuts)

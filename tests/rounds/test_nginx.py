@@ -100,6 +100,15 @@ def test_the_manuals_settings_carry_strict_rounds_and_programs(server, nginx, jo
     assert_same(connect(target).run("neg", parts[0]), np.negative(parts[0]))
 
 
+def test_a_client_goes_on_after_its_idle_stream_was_reset(start_server, nginx, connect):
+    server = start_server()
+    client = connect(nginx(server.tcp, grpc_read_timeout="300ms"))
+    client.put("x", np.ones(1))
+    with client.join("job", world_size=1, min_workers=1):  # Its stream is the younger one.
+        wait_until(lambda: "was lost" in server.log)
+    assert client.get("x") == 1
+
+
 def test_a_worker_rides_out_a_restart_behind_the_proxy(start_server, nginx, new_worker, language):
     server = start_server()
     with Relay(server.tcp) as relay:

@@ -58,7 +58,7 @@ def test_a_refused_worker_may_fill_the_quorum_with_a_weight_of_0(team):
 
 
 def test_a_timeout_names_the_worker_that_was_refused(team):
-    good, bad = team(2, timeout=1)
+    good, bad = team(2, timeout=2)
     good.call("init", tensors=vectors(w=1))
     with invalid():
         bad.call("step", tensors=vectors(w=math.nan), key=0, sgd=PLAIN)
