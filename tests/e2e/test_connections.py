@@ -24,7 +24,7 @@ def test_the_soft_descriptor_limit_is_raised_to_the_hard_one(start_server):
 
 def test_it_accepts_again_after_running_out_of_descriptors(start_server, connect, tmp_path):
     server = start_server(f"--state-dir={tmp_path}", prefix=["prlimit", "--nofile=1024"])
-    bystander = connect(server.unix, timeout=PATIENCE)
+    bystander = connect(server.unix)
     bystander.put("w", np.ones(1 << 18, "f4"))
     for _ in range(2):
         with hogs.idle_connections(server.tcp, 1030):

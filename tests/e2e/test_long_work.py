@@ -22,19 +22,19 @@ def start_endless(server, client, program, inputs):
 
 def test_checkpoints_and_other_names_go_on_beside_an_endless_step(start_server, connect, tmp_path):
     server = start_server(f"--state-dir={tmp_path}", "--checkpoint-interval=500ms")
-    slipped, other = connect(server.tcp), connect(server.tcp, namespace="other", timeout=20)
-    other.put("x", 0)
+    slipped, other = connect(server.tcp), connect(server.tcp, namespace="other")
+    other.put("x", 0, timeout=PATIENCE)
     step = start_endless(server, slipped, *hogs.slipped_step(slipped))
 
     written = server.metric("fanfold_checkpoints_total")
     for i in range(1, 3):
-        other.put("x", i)
+        other.put("x", i, timeout=PATIENCE)
         wait_until(lambda i=i: server.metric("fanfold_checkpoints_total") >= written + i)
-        assert other.get("x") == i
+        assert other.get("x", timeout=PATIENCE) == i
     with other.join("job", world_size=1, min_workers=1, timeout=20) as job:
         job.init(np.ones(3, "f4"))
-    other.put("x", 3)
-    other.checkpoint()
+    other.put("x", 3, timeout=PATIENCE)
+    other.checkpoint(timeout=PATIENCE)
     assert not step.done()
     server.kill()
 
@@ -48,15 +48,15 @@ def test_a_checkpoint_that_waits_for_an_update_in_place_holds_no_name(
 ):
     # With the ballast there is no room for a second copy, so the step updates in place.
     server = start_server(f"--state-dir={tmp_path}", "--memory-limit=128MiB")
-    slipped, other = connect(server.tcp), connect(server.tcp, namespace="other", timeout=20)
+    slipped, other = connect(server.tcp), connect(server.tcp, namespace="other")
     other.put("ballast", np.zeros(112 * MIB, "i1"))
     step = start_endless(server, slipped, *hogs.slipped_step(slipped))
     with raw.channel(server.tcp) as channel:
         checkpoint = channel.unary_unary("/fanfold.v1.Runtime/Checkpoint").future(b"", PATIENCE)
         wait_until(lambda: server.metric("fanfold_queue_depth") == 1)
         for i in range(20):
-            other.put("x", i)
-            assert other.get("x") == i
+            other.put("x", i, timeout=PATIENCE)
+            assert other.get("x", timeout=PATIENCE) == i
         assert not checkpoint.done()
         step.cancel()
         assert pb.CheckpointResponse.FromString(checkpoint.result()).tensors >= 2
@@ -91,14 +91,14 @@ def test_sigterm_does_not_wait_for_stalled_connections(start_server, connect, tm
 
 def test_a_large_request_starts_beside_another_clients_endless_ones(start_server, connect):
     server = start_server("--threads=2")
-    hog, bystander = connect(server.tcp), connect(server.tcp, timeout=PATIENCE)
+    hog, bystander = connect(server.tcp), connect(server.tcp)
     endless = [
         start_endless(server, hog, hogs.endless_sum(), {"x": np.float32(1)}) for _ in range(2)
     ]
     column = np.ones((1 << 14, 1), "f4")
     p = fanfold.Program()
     p.output(y=p.sum(p.input("a") * p.input("b")))
-    assert bystander.run(p, inputs={"a": column, "b": column.T})["y"] == 1 << 28
+    assert bystander.run(p, inputs={"a": column, "b": column.T}, timeout=PATIENCE)["y"] == 1 << 28
     assert all(future.cancel() for future in endless)
 
 
@@ -108,7 +108,7 @@ def compiled(server):
 
 def test_abandoned_compiles_stop_and_stay_within_the_budget(start_server, connect):
     server = start_server("--memory-limit=64MiB")
-    hog, bystander = connect(server.tcp), connect(server.tcp, timeout=PATIENCE)
+    hog, bystander = connect(server.tcp), connect(server.tcp)
     program = hogs.high_order_gradient(10)
     futures = [hog.submit(program, inputs={"x": np.ones(n, "f4")}) for n in range(2, 8)]
     wait_until(lambda: server.metric("fanfold_queue_depth") + compiled(server) == len(futures))
@@ -136,7 +136,7 @@ def test_a_compile_stops_at_its_deadline(start_server, connect):
 
 def test_other_clients_compile_ahead_of_a_backlog(start_server, connect):
     server = start_server()
-    hog, bystander = connect(server.tcp), connect(server.tcp, timeout=PATIENCE)
+    hog, bystander = connect(server.tcp), connect(server.tcp)
     program = hogs.high_order_gradient(8)
     backlog = [hog.submit(program, inputs={"x": np.ones(n, "f4")}) for n in range(2, 42)]
     wait_until(lambda: server.metric("fanfold_queue_depth") + compiled(server) == len(backlog))
