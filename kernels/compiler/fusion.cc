@@ -109,11 +109,16 @@ absl::Status Finish(std::vector<Kernel>& kernels, std::vector<bool> needed, Comp
       std::erase_if(fused->outputs,
                     [&](const FusedKernel::Output& output) { return !needed[output.access.slot]; });
       MergeAxes(*fused);
+      // A cached plan would keep the spare room for as long as it lasts.
+      fused->inputs.shrink_to_fit();
+      fused->code.shrink_to_fit();
+      fused->outputs.shrink_to_fit();
     }
     std::erase(kernel.origins, -1);
     std::ranges::sort(kernel.origins);
     kernel.origins.erase(std::unique(kernel.origins.begin(), kernel.origins.end()),
                          kernel.origins.end());
+    kernel.origins.shrink_to_fit();
   }
   std::erase_if(kernels, [](const Kernel& kernel) {
     const auto* fused = std::get_if<FusedKernel>(&kernel.work);

@@ -94,6 +94,7 @@ class TileLowering {
       if (compute.chain.function != nullptr && ElementCount(kernel_.extents) >= kFewestAssembled)
         Assemble(compute.chain);
     }
+    ShrinkToFit(program_);
     return std::move(program_);
   }
 

@@ -133,6 +133,9 @@ struct TileProgram {
 
 TileProgram LowerToTiles(FusedKernel kernel);
 
+// Gives back the spare room of its lists, which a cached executable would keep for long.
+void ShrinkToFit(TileProgram& program);
+
 // The heap and generated code that a program owns.
 int64_t OwnedBytes(const TileProgram& program);
 

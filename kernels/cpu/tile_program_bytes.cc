@@ -13,6 +13,13 @@ int64_t BlocksOf(const Containers&... containers) {
 
 }  // namespace
 
+void ShrinkToFit(TileProgram& p) {
+  const auto shrink = [](auto&... lists) { (lists.shrink_to_fit(), ...); };
+  shrink(p.accesses, p.registers, p.constants, p.scalars, p.loads, p.invariants, p.uniforms,
+         p.computes, p.outlets, p.stores, p.reductions);
+  for (TileProgram::Compute& compute : p.computes) shrink(compute.chain.links);
+}
+
 int64_t OwnedBytes(const TileProgram& p) {
   int64_t bytes = BlocksOf(p.extents, p.grid.box, p.grid.counts, p.grid.slice, p.accesses,
                            p.registers, p.constants, p.scalars, p.loads, p.invariants, p.uniforms,

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from ml_dtypes import bfloat16
 
 import fanfold
 from harness.checks import sample
@@ -82,3 +83,19 @@ def test_adam_follows_tensorflows_formula_when_asked(client):
         v = beta2 * v + (1 - beta2) * g * g
         w = w - lr * np.sqrt(1 - beta2**t) / (1 - beta1**t) * m / (np.sqrt(v) + epsilon)
     np.testing.assert_allclose(client.get(weights), w, rtol=1e-11)
+
+
+@pytest.mark.parametrize(("weights", "state"), [("f2", "f2"), ("f2", "f4"), (bfloat16, "f4")])
+def test_adam_on_16_bit_weights_after_a_small_gradient(client, weights, state):
+    assert "float32_state" in client.info().features
+    w = client.put("w", np.full(3, 2**-6, weights))
+    m, v = (client.put(name, np.zeros(3, state)) for name in ("m", "v"))
+    step = client.put("step", np.int64(0))
+    expected = torch.full((3,), 2**-6, dtype=torch.float64)
+    optimizer = torch.optim.Adam([expected])
+    for gradient in (1e-3, 0):
+        client.run("apply_adam", w, np.full(3, gradient, weights), m, v, step)
+        expected.grad = torch.full_like(expected, gradient)
+        optimizer.step()
+    np.testing.assert_allclose(client.get("w").astype("f8"), expected.numpy(), atol=1e-4)
+    assert client.get("v").dtype == state and (client.get("v") > 0).all()

@@ -2,10 +2,9 @@
 
 #include <gmock/gmock.h>
 
-#include <thread>
-
+#include "kernels/compiler/compile.h"
 #include "kernels/core/invocation.h"
-#include "tests/kernels/support/device.h"
+#include "kernels/cpu/cpu_device.h"
 #include "tests/kernels/support/request.h"
 
 namespace fanfold::kernels::test {
@@ -82,64 +81,53 @@ TEST(UpdateOrder, EveryLayerIsUpdatedInPlaceAfterTheLastProduct) {
   EXPECT_LE(UnstoppablePoints(executable->plan), 96 * 400 + 400 * 300 + 300 * 10 + 6);
 }
 
-TEST(UpdateOrder, AStopAtAnyMomentLeavesAllTensorsOldOrAllNew) {
-  const Request r = TrainingStep();
-  const auto executable = Prepare(r);
-  const Plan& plan = executable->plan;
-  const std::shared_ptr<Device> device = MakeTestDevice();
-  BufferPool pool(1 << 26);
+// Two updates in place, each a kernel of several tasks, and one other output. Every tensor is bytes
+// that go from 0 to 1, so any of them can serve as the stop flag, which the run then raises itself.
+class StoppedStep : public testing::Test {
+ protected:
+  static constexpr int64_t kSize = 200'000;
 
-  // Gives the status, and the bytes of what the store would hold afterwards.
-  const auto run =
-      [&](const std::function<void(std::atomic<bool>&, const std::atomic<bool>&)>& wait) {
-        std::vector<Input> inputs = r.inputs;
-        Invocation invocation(executable);
-        for (const Result& update : plan.updates) {
-          Tensor& tensor = inputs[update.updated_input].tensor;
-          const Tensor given = tensor;
-          tensor = OrThrow(pool.AllocateTensor(given.dtype, given.shape));
-          std::ranges::copy(given.bytes(), tensor.data.get());
-          if (UpdatesInPlace(plan, update)) invocation.Place(update.slot, tensor.data);
-        }
-        EXPECT_EQ(invocation.Bind(r.program, inputs, pool), absl::OkStatus());
-        std::atomic<bool> stop = false, done = false;
-        invocation.launch().stop = &stop;
-        device->Submit({executable, {&invocation.launch()}, [&] { done = true; }});
-        wait(stop, done);
-        while (!done) std::this_thread::yield();
-        const bool ok = invocation.launch().status.ok();
-        std::string stored;
-        for (const Result& update : plan.updates) {
-          const Tensor tensor =
-              ok ? invocation.tensor(update) : inputs[update.updated_input].tensor;
-          stored.append(reinterpret_cast<const char*>(tensor.data.get()), tensor.byte_count());
-        }
-        return std::pair(ok, stored);
-      };
-
-  std::string old_bytes;
-  for (const Result& update : plan.updates) {
-    const Tensor& tensor = r.inputs[update.updated_input].tensor;
-    old_bytes.append(reinterpret_cast<const char*>(tensor.data.get()), tensor.byte_count());
+  void SetUp() override {
+    const Name one = r_.Plain(Scalar(kI64, 1));
+    for (int64_t size : {kSize, kSize + 1})
+      r_.Op("assign_add", {r_.Resident(Full(kU8, {size}, 0)), one});
+    r_.Output({r_.Op("add", {r_.Given(Full(kU8, {kSize + 2}, 0)), one})});
+    invocation_.emplace(OrThrow(device_->Prepare(OrThrow(Compile(r_.program, r_.inputs)))));
+    const Plan& plan = invocation_->plan();
+    for (const Result& update : plan.updates) {
+      ASSERT_TRUE(UpdatesInPlace(plan, update));
+      invocation_->Place(update.slot, r_.inputs[update.updated_input].tensor.data);
+    }
+    invocation_->Place(plan.outputs[0].slot, r_.inputs[3].tensor.data);
+    ASSERT_EQ(invocation_->Bind(r_.program, r_.inputs, pool_), absl::OkStatus());
   }
-  const std::string new_bytes = run([](auto&, const auto&) {}).second;
-  ASSERT_TRUE(new_bytes != old_bytes);
 
-  // The delay homes in on the moment when the updates begin, and then hovers around it.
-  std::chrono::nanoseconds delay = std::chrono::microseconds(100);
-  int finished = 0, cancelled = 0;
-  while (finished < 20 && cancelled < 500) {
-    const auto [ok, stored] = run([&](std::atomic<bool>& stop, const std::atomic<bool>& done) {
-      const auto due = std::chrono::steady_clock::now() + delay;
-      while (!done && std::chrono::steady_clock::now() < due) std::this_thread::yield();
-      stop = true;
-    });
-    ASSERT_TRUE(stored == (ok ? new_bytes : old_bytes)) << (ok ? "finished" : "cancelled");
-    ++(ok ? finished : cancelled);
-    delay = delay * (ok ? 9 : 12) / 10;
+  absl::Status RunUntilWritten(const std::byte& flag) {
+    static_assert(sizeof(std::atomic<bool>) == 1);
+    invocation_->launch().stop = reinterpret_cast<const std::atomic<bool>*>(&flag);
+    device_->Join({invocation_->executable(), {&invocation_->launch()}, [] {}});
+    return invocation_->launch().status;
   }
-  EXPECT_GT(finished, 0);
-  EXPECT_GT(cancelled, 0);
+
+  std::span<std::byte> Bytes(int input) const { return r_.inputs[input].tensor.bytes(); }
+  int64_t CountUpdated() const {
+    return std::ranges::count(Bytes(1), std::byte{1}) + std::ranges::count(Bytes(2), std::byte{1});
+  }
+
+  const std::unique_ptr<Device> device_ = MakeInlineCpuDevice();
+  BufferPool pool_{1 << 20};
+  Request r_;
+  std::optional<Invocation> invocation_;
+};
+
+TEST_F(StoppedStep, JustBeforeTheUpdatesLeavesEveryTensorOld) {
+  EXPECT_EQ(RunUntilWritten(Bytes(3).back()).code(), absl::StatusCode::kCancelled);
+  EXPECT_EQ(CountUpdated(), 0);
+}
+
+TEST_F(StoppedStep, AtTheFirstWriteFinishesEveryTensor) {
+  EXPECT_EQ(RunUntilWritten(Bytes(1).front()), absl::OkStatus());
+  EXPECT_EQ(CountUpdated(), 2 * kSize + 1);
 }
 
 }  // namespace

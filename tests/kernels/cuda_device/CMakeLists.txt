@@ -27,7 +27,7 @@ set_tests_properties(cuda_device_test PROPERTIES ENVIRONMENT "${simulated}")
 # The suite, less its tests of the compiler, the CPU and host memory. Each new kernel is compiled for the
 # host, so the properties draw a share of their usual cases, and two halves run side by side.
 set(conformance kernels_test
-  --gtest_filter=-BufferPool.*:Cache.*:Chains.*:CompilePolls.*:Errors.*:Explain.*:Folding.*:Fusion.*:InstructionSets.*:LongPrograms.*:LongWork.*:OpTable.*:UpdateOrder.*)
+  --gtest_filter=-BufferPool.*:Cache.*:Chains.*:CompilePolls.*:Errors.*:Explain.*:Folding.*:Fusion.*:InstructionSets.*:LongPrograms.*:LongWork.*:OpTable.*:StoppedStep.*:UpdateOrder.*)
 foreach(half 0 1)
   add_test(NAME cuda_conformance_test_${half} COMMAND ${conformance})
   set_tests_properties(cuda_conformance_test_${half} PROPERTIES TIMEOUT 900 ENVIRONMENT

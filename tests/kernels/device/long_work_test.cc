@@ -4,6 +4,7 @@
 
 #include "absl/synchronization/notification.h"
 #include "kernels/core/invocation.h"
+#include "kernels/cpu/phase.h"
 #include "tests/kernels/support/device.h"
 #include "tests/kernels/support/request.h"
 
@@ -21,6 +22,17 @@ Array Sawtooth(DType dtype, const Shape& shape, int64_t period) {
   Array array = Full(dtype, shape, 0);
   for (int64_t i = 0; i < array.size(); ++i) array.values[i] = i % period;
   return array;
+}
+
+// Throws unless some phase of the request has several passes.
+Outcome ExecuteInPasses(const Request& r) {
+  cpu::Phases phases;
+  const auto executable = Prepare(r);
+  for (const Kernel& kernel : executable->plan.kernels)
+    std::visit([&](const auto& work) { cpu::AppendPhases(work, phases); }, kernel.work);
+  if (std::ranges::all_of(phases, [](const auto& phase) { return phase->passes == 1; }))
+    throw std::runtime_error("the request is too small to need passes");
+  return Execute(r, {.threads = 3});
 }
 
 // On a device of one thread, a small run must get by the request, which must then stop.
@@ -93,7 +105,7 @@ TEST(LongWork, TheLaterKernelsOfAStoppedRunAreSkipped) {
 
 // An integer quotient is costly enough that these few points take several passes.
 TEST(LongWork, ReductionsInPassesAreRight) {
-  constexpr int64_t kRepeats = 3'001, kWidth = 2'500, kDivisor = 7;
+  constexpr int64_t kRepeats = 12'001, kWidth = 700, kDivisor = 7;
   const Array x = Sawtooth(kI64, {kRepeats, 1}, 1'000), y = Sawtooth(kI64, {kWidth}, 100);
   // By the value of y, the sum and the maximum over x.
   std::vector<Number> sums(100), maxima(100);
@@ -119,7 +131,7 @@ TEST(LongWork, ReductionsInPassesAreRight) {
             r.Op("mean", {r.Op("cast", {q}, {DTypeAttribute(kF32)})}, down)});
   const Outcome expected{
       {by_column(kI64, sums, 1), by_column(kI64, maxima, 1), by_column(kF32, sums, kRepeats)}};
-  EXPECT_TRUE(Execute(r, {.threads = 3}) == expected);
+  EXPECT_TRUE(ExecuteInPasses(r) == expected);
 }
 
 TEST(LongWork, SumsOfBroadcastsInPassesAreRight) {
@@ -127,11 +139,11 @@ TEST(LongWork, SumsOfBroadcastsInPassesAreRight) {
   const Array row = List(kF32, {1, 0.5, -3});
   Request columns;
   columns.Output({columns.Op("sum", {Repeated(columns, row, {kRows, 3})}, {{"axes", Shape{0}}})});
-  EXPECT_EQ(Execute(columns)[0], List(kF32, {kRows, 0.5L * kRows, -3.0L * kRows}));
+  EXPECT_EQ(ExecuteInPasses(columns)[0], List(kF32, {kRows, 0.5L * kRows, -3.0L * kRows}));
   Request rows;
   rows.Output({rows.Op("sum", {Repeated(rows, Shaped(kF32, {2, 1}, {1, -3}), {2, 3 * kRows})},
                        {{"axes", Shape{1}}})});
-  EXPECT_EQ(Execute(rows)[0], List(kF32, {3.0L * kRows, -9.0L * kRows}));
+  EXPECT_EQ(ExecuteInPasses(rows)[0], List(kF32, {3.0L * kRows, -9.0L * kRows}));
 }
 
 TEST(LongWork, ProductsInPassesAreRight) {
@@ -141,7 +153,7 @@ TEST(LongWork, ProductsInPassesAreRight) {
   for (int64_t i = 0; i < a.size(); ++i) dots[i / kDepth] += a.values[i] * b.values[i % kDepth];
   Request r;
   r.Output({r.Op("matmul", {r.Given(a), Repeated(r, b, {kDepth, 2})})});
-  EXPECT_EQ(Execute(r)[0], Shaped(kI64, {2, 2}, {dots[0], dots[0], dots[1], dots[1]}));
+  EXPECT_EQ(ExecuteInPasses(r)[0], Shaped(kI64, {2, 2}, {dots[0], dots[0], dots[1], dots[1]}));
 
   // A matrix times a vector, where the matrix repeats one column.
   constexpr int64_t kRows = 256, kLength = (1 << 20) + 1'001;
@@ -151,7 +163,7 @@ TEST(LongWork, ProductsInPassesAreRight) {
       {narrow.Op("matmul", {Repeated(narrow, column, {kRows, kLength}), narrow.Given(vector)})});
   Array expected = column;
   for (Number& value : expected.values) value *= (kLength - 1) / 2.0L;
-  EXPECT_EQ(Execute(narrow)[0], expected);
+  EXPECT_EQ(ExecuteInPasses(narrow)[0], expected);
 }
 
 TEST(LongWork, SparseOpsInPassesAndPiecesAreRight) {
@@ -164,7 +176,8 @@ TEST(LongWork, SparseOpsInPassesAndPiecesAreRight) {
     ids.values[i] = id;
     expected.values[id] += x.values[i];
   }
-  EXPECT_TRUE(Eval("segment_sum", {x, ids}, {{"num_segments", kSegments}}) == expected);
+  EXPECT_TRUE(ExecuteInPasses(OneOp("segment_sum", {x, ids}, {{"num_segments", kSegments}}))[0] ==
+              expected);
 
   constexpr int64_t kWidth = 530'000;
   const Array table = Sawtooth(kF64, {2, kWidth}, 1'009);
