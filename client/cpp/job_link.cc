@@ -82,12 +82,7 @@ grpc::ByteBuffer JobLink::NextMessage() {
 }
 
 void JobLink::Deliver(const grpc::ByteBuffer& frame) {
-  try {
-    Parse<v1::JobMessage>(frame, std::bind_front(&JobLink::Apply, this));
-  } catch (const Error&) {
-    malformed_ = true;
-    throw;
-  }
+  Parse<v1::JobMessage>(frame, std::bind_front(&JobLink::Apply, this));
   Write();
 }
 
@@ -140,16 +135,7 @@ void JobLink::OnEnded(const Error& error) {
   cut_off.reserve(parts_.size());
   for (const auto& [tag, part] : parts_) cut_off.push_back(part.round());
   DropParts();
-  // A server never ends this call with either code. They are how gRPC reports a proxy that has
-  // reset the stream, or timed it out.
-  const bool reset =
-      !malformed_ && (error.code() == Code::kInternal || error.code() == Code::kDeadlineExceeded);
-  std::exchange(owner_, nullptr)
-      ->OnLinkEnded(
-          *this,
-          reset ? Error(Code::kUnavailable, std::string("lost the connection to ") + error.what())
-                : error,
-          cut_off);
+  std::exchange(owner_, nullptr)->OnLinkEnded(*this, error, cut_off);
 }
 
 }  // namespace fanfold::internal

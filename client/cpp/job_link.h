@@ -63,8 +63,6 @@ class JobLink final : public Link {
   const int servers_;
   const bool elastic_;
   bool joined_ = false;
-  // The server sent something that this client could not follow.
-  bool malformed_ = false;
 
   // A serialized message that goes before all else: the join, or a failure.
   std::string preface_;

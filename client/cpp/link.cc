@@ -124,6 +124,10 @@ void Link::OnFinished() {
     const Lock lock(mutex_);
     state_ = State::kEnded;
   }
+  // A server never ends a stream with either code. They are how gRPC reports a proxy that has reset
+  // the stream, or timed it out.
+  if (status_.error_code() == grpc::INTERNAL || status_.error_code() == grpc::DEADLINE_EXCEEDED)
+    status_ = {grpc::UNAVAILABLE, status_.error_message()};
   OnEnded(protocol_error_.value_or(peer_->Explain(method_, status_, was_connected_)));
   loop_.Expect();
   loop_.Raise(finished_);

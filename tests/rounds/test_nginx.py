@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import fanfold
-from harness.checks import assert_same
+from harness import tools
+from harness.checks import Code, assert_same, refused
 from harness.relay import Relay
 from harness.rounds import MIB, noise, reduced, together
 from harness.server import PATIENCE, ROOT, wait_until
@@ -107,6 +108,16 @@ def test_a_client_goes_on_after_its_idle_stream_was_reset(start_server, nginx, c
     with client.join("job", world_size=1, min_workers=1):  # Its stream is the younger one.
         wait_until(lambda: "was lost" in server.log)
     assert client.get("x") == 1
+
+
+def test_a_request_whose_stream_is_reset_has_lost_its_link(start_server, nginx, connect):
+    server = start_server("--max-batch-delay=1h")  # No program is ever run.
+    target = nginx(server.tcp, client_body_timeout="500ms")
+    client = connect(target)
+    x = client.put("x", 1)
+    with refused(Code.UNAVAILABLE):
+        client.run("assign_add", x, 1, timeout=PATIENCE)
+    assert "UNAVAILABLE" in tools.run("fanfold", "run", "neg", "1", f"--target={target}").stderr
 
 
 def test_a_worker_rides_out_a_restart_behind_the_proxy(start_server, nginx, new_worker, language):

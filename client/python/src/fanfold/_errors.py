@@ -4,6 +4,10 @@ import grpc
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
+# How gRPC reports a server that dies or cancels its streams on the way out, and a proxy that resets
+# a stream or times it out. A server ends no stream with these for a fault of the client's.
+_LOST = ("UNAVAILABLE", "CANCELLED", "UNKNOWN", "INTERNAL", "DEADLINE_EXCEEDED")
+
 
 class Error(Exception):
     """A failed call. `code` is the gRPC status code, and `message` names the cause."""
@@ -29,3 +33,8 @@ def from_wire(code: int, message: str) -> Error:
 
 def from_rpc(error: grpc.RpcError, target: str) -> Error:
     return Error(error.code(), f"{target}: {error.details()}")
+
+
+def as_lost(error: Error) -> Error:
+    """The error that ended a stream, as UNAVAILABLE if it means that the link was lost."""
+    return Error(grpc.StatusCode.UNAVAILABLE, error.message) if error.code.name in _LOST else error

@@ -19,7 +19,7 @@ import numpy as np
 from fanfold._call import Call
 from fanfold._channel import greet, open_channel, region_socket_path
 from fanfold._credentials import Credentials
-from fanfold._errors import Error, from_rpc, from_wire
+from fanfold._errors import Error, as_lost, from_rpc, from_wire
 from fanfold._outbox import Outbox, Outgoing
 from fanfold._pool import IDLE_SECONDS, WARM_RESULT_BYTES, Pool
 from fanfold._protocol import parse_frame, pb
@@ -164,7 +164,7 @@ class Session:
             for frame in self._stream:
                 self._on_frame(frame)
         except grpc.RpcError as failure:
-            error = from_rpc(failure, self.target)
+            error = as_lost(from_rpc(failure, self.target))
         except Exception as failure:
             error = Error(grpc.StatusCode.INTERNAL, f"{self.target}: bad reply: {failure!r}")
         self._end(error)
@@ -239,10 +239,8 @@ class Session:
         self._buffers.close()
         if self.shared:
             self.shared.close()
-        # gRPC reports a server that cancels its streams on the way out as CANCELLED.
-        lost = error.code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
         for exchange in orphans:
-            if lost:
+            if error.code is grpc.StatusCode.UNAVAILABLE:
                 unknown = "; the call's updates may or may not have been made"
                 message = error.message + (unknown if exchange.outgoing.request.updates else "")
                 self._on_unavailable(exchange.call, Error(grpc.StatusCode.UNAVAILABLE, message))

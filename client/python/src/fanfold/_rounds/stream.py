@@ -8,16 +8,12 @@ import grpc
 
 from fanfold._channel import greet, no_answer, open_channel
 from fanfold._credentials import Credentials
-from fanfold._errors import Error, from_rpc
+from fanfold._errors import Error, as_lost, from_rpc
 from fanfold._protocol import parse_frame, pb
 from fanfold._results import fill
 from fanfold._rounds.part import Part
 from fanfold._rounds.sender import Sender
 from fanfold._session import ServiceThread
-
-# How gRPC reports a server that dies or cancels its streams on the way out, and a proxy that resets
-# a stream or times it out. A server gives none of these as its verdict on a worker.
-_LOST = ("UNAVAILABLE", "CANCELLED", "UNKNOWN", "INTERNAL", "DEADLINE_EXCEEDED")
 
 
 class Stream:
@@ -58,7 +54,7 @@ class Stream:
             self._channel.close()
             if isinstance(failure, Error) and failure is not self.error:
                 timed_out = failure.code is grpc.StatusCode.DEADLINE_EXCEEDED
-                raise (no_answer(target, timeout) if timed_out else _as_lost(failure)) from None
+                raise (no_answer(target, timeout) if timed_out else as_lost(failure)) from None
             raise
 
     def send(self, part: Part) -> bool:
@@ -96,7 +92,7 @@ class Stream:
             for frame in self._call:
                 self._on_frame(frame)
         except grpc.RpcError as failure:
-            error = _as_lost(from_rpc(failure, self.target))
+            error = as_lost(from_rpc(failure, self.target))
         except Exception as failure:
             error = Error(grpc.StatusCode.INTERNAL, f"{self.target}: bad reply: {failure!r}")
         with self._lock:
@@ -143,7 +139,3 @@ class Stream:
                 return
             del self._parts[tag]
         part.done(part.result)
-
-
-def _as_lost(error: Error) -> Error:
-    return Error(grpc.StatusCode.UNAVAILABLE, error.message) if error.code.name in _LOST else error
