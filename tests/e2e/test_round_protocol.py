@@ -108,7 +108,7 @@ def test_a_worker_that_never_reads_costs_little_memory_and_is_named(start_server
     deaf.contribute(1, shape, kind=Kind.KIND_BROADCAST, root=0)
     with pytest.raises(fanfold.Error, match="rank 1"):
         job.broadcast(np.zeros(size, "i1"), root=0)
-    assert server.memory_bytes("VmHWM") - before < 64 * MIB
+    server.assert_peak_under(before + 64 * MIB)
     raw.assert_serving(server.tcp)
 
 
