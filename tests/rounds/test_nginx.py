@@ -116,7 +116,7 @@ def test_a_request_whose_stream_is_reset_has_lost_its_link(start_server, nginx, 
     client = connect(target)
     x = client.put("x", 1)
     with refused(Code.UNAVAILABLE):
-        client.run("assign_add", x, 1, timeout=PATIENCE)
+        client.run("neg", x, timeout=PATIENCE)
     assert "UNAVAILABLE" in tools.run("fanfold", "run", "neg", "1", f"--target={target}").stderr
 
 
