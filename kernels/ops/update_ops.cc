@@ -39,9 +39,10 @@ constexpr double kSmallestBFloat16 = 0x1p-133, kLargestBFloat16 = 0x1.FEp127;
 Value KeepInRange(Value v, DType stored) {
   if (!IsHalf(stored)) return v;
   const bool brain = stored == DType::kBFloat16;
-  const Value clipped = Apply("clip", {v, v.Like(brain ? kSmallestBFloat16 : kSmallestFloat16),
-                                       v.Like(brain ? kLargestBFloat16 : kLargestFloat16)});
-  return Where((0 < v) & (v < std::numeric_limits<double>::infinity()), clipped, v);
+  const Value smallest = v.Like(brain ? kSmallestBFloat16 : kSmallestFloat16);
+  const Value largest = v.Like(brain ? kLargestBFloat16 : kLargestFloat16);
+  v = Where(0 < v, Apply("maximum", {v, smallest}), v);
+  return Where(v < std::numeric_limits<double>::infinity(), Apply("minimum", {v, largest}), v);
 }
 
 // The squares of ordinary gradients reach the ends of float16, where the stored v is only a bound.
@@ -53,7 +54,7 @@ Value RecoverFloat16Moment(Value v, Value m, Value ratio) {
   const Value bound = square * ratio;
   const Value smallest = v.Like(kSmallestFloat16);
   const Value large = Where(Equal(v, v.Like(kLargestFloat16)), Apply("maximum", {v, square}), v);
-  return Where((v <= smallest) & (0 < bound), Apply("minimum", {bound, smallest}), large);
+  return Where(v <= smallest, Where(0 < bound, Apply("minimum", {bound, smallest}), v), large);
 }
 
 // The largest v / m^2 that one gradient can have left, if it came in the last `steps` steps.

@@ -111,7 +111,9 @@ int64_t HeapInUse() {
 TEST(CompilePolls, EstimatesLieBetweenTheRealHeapAndThriceIt) {
   // Blocks that this thread has freed lately count as in use.
   constexpr int64_t kCached = 128 << 10;
-  if (HeapInUse() == 0) GTEST_SKIP() << "a sanitizer has replaced malloc";
+  const int64_t before_probe = HeapInUse();
+  const std::vector<char> probe(kCached);
+  if (HeapInUse() < before_probe + kCached) GTEST_SKIP() << "a sanitizer has replaced malloc";
   const std::pair<const char*, Request> programs[] = {
       {"gradient", HighOrderGradient(7)}, {"layers", Layers(300)},
       {"wide", WideSum(20'000, kF32)},    {"wide integers", WideSum(20'000, kI32)},
