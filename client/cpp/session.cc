@@ -53,7 +53,8 @@ void Session::Close() {
 
 const Error& Session::Keep(const Error& error) {
   const std::lock_guard lock(kept_mutex_);
-  return kept_errors_.try_emplace({error.code(), error.what()}, error).first->second;
+  if (kept_errors_.size() == kKeptErrors) kept_errors_.pop_front();
+  return kept_errors_.emplace_back(error);
 }
 
 size_t Session::AskMemoryLimit() {

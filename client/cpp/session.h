@@ -7,7 +7,6 @@
 
 #include <atomic>
 #include <deque>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -54,7 +53,8 @@ class Session : public std::enable_shared_from_this<Session> {
   void Cancel(const std::shared_ptr<Call>& call);
   void After(Call& call, Loop::Task task) { loop_.After(call.done, std::move(task)); }
 
-  // A copy that lasts as long as the session. Equal errors share one.
+  // A copy that lasts until the session ends, or has kept this many more.
+  static constexpr size_t kKeptErrors = 1024;
   const Error& Keep(const Error& error);
 
   // A unary call to one target, which must be safe to repeat. Returns the response's bytes.
@@ -88,7 +88,7 @@ class Session : public std::enable_shared_from_this<Session> {
   std::atomic<size_t> turn_ = 0;
   std::atomic<bool> closed_ = false;
   std::mutex kept_mutex_;
-  std::map<std::pair<Code, std::string>, Error> kept_errors_;
+  std::deque<Error> kept_errors_;
 };
 
 // Parses what Session::Ask returned.

@@ -1,5 +1,7 @@
 #include "kernels/compiler/plan_cache.h"
 
+#include <algorithm>
+
 #include "base/status.h"
 #include "kernels/compiler/compile.h"
 #include "kernels/ops/attributes.h"
@@ -75,56 +77,70 @@ std::shared_ptr<const Executable> PlanCache::Find(const Program& program,
   PlanKey key(program, inputs);
   absl::MutexLock lock(&mutex_);
   // Any plan under the short key tells which values complete it.
-  std::shared_ptr<const Executable> found = Touch(key.bytes());
-  return found && key.AddAssumptions(found->plan, inputs) ? Touch(key.bytes()) : found;
+  std::shared_ptr<Cached> found = Touch(key.bytes());
+  if (found && key.AddAssumptions(found->executable->plan, inputs)) found = Touch(key.bytes());
+  return {found, found ? found->executable.get() : nullptr};
 }
 
 absl::StatusOr<std::shared_ptr<const Executable>> PlanCache::Add(const Program& program,
                                                                  std::span<const Input> inputs,
                                                                  const CompilePoll& poll) {
   FANFOLD_ASSIGN_OR_RETURN(Plan plan, Compile(program, inputs, {.poll = poll}));
-  FANFOLD_ASSIGN_OR_RETURN(const auto executable, device_.Prepare(std::move(plan), poll));
+  const auto added = std::make_shared<Cached>();
+  FANFOLD_ASSIGN_OR_RETURN(added->executable, device_.Prepare(std::move(plan), poll));
   PlanKey key(program, inputs);
   absl::MutexLock lock(&mutex_);
-  std::shared_ptr<const Executable> kept = Insert(key.bytes(), executable);
-  const bool has_two_keys = key.AddAssumptions(executable->plan, inputs);
-  if (has_two_keys) kept = Insert(key.bytes(), executable);
-  Evict(/*kept=*/has_two_keys ? 2 : 1);
-  excess_ = {};
-  if (bytes_ > capacity_) {
-    absl::StatusOr<BufferPool::Reservation> excess = pool_.Reserve(bytes_ - capacity_);
-    if (excess.ok()) {
-      excess_ = *std::move(excess);
-    } else {
-      Evict(/*kept=*/0);
-    }
+  std::shared_ptr<Cached> kept = Insert(key.bytes(), added);
+  const bool has_two_keys = key.AddAssumptions(added->executable->plan, inputs);
+  if (has_two_keys) kept = Insert(key.bytes(), added);
+  if (const absl::Status fits = FitCapacity(/*kept=*/has_two_keys ? 2 : 1); !fits.ok()) {
+    while (added->keys > 0) Erase(std::ranges::find(entries_, added, &Entry::cached));
+    return base::Annotate(fits, "keeping the compiled program");
   }
-  return kept;
+  return std::shared_ptr<const Executable>(kept, kept->executable.get());
 }
 
-// Drops the least recently used entries until the rest fit the capacity, or are `kept` in number.
-void PlanCache::Evict(size_t kept) {
+// Drops the least recently used entries, but not the `kept` newest.
+absl::Status PlanCache::FitCapacity(size_t kept) {
   while (bytes_ > capacity_ && entries_.size() > kept) {
-    bytes_ -= entries_.back().bytes;
-    by_key_.erase(entries_.back().key);
-    entries_.pop_back();
+    const std::shared_ptr<Cached>& oldest = entries_.back().cached;
+    if (oldest->keys == 1 && oldest.use_count() > 1)
+      FANFOLD_RETURN_IF_ERROR(CountAgainstPool(*oldest));
+    Erase(std::prev(entries_.end()));
   }
+  Cached& newest = *entries_.front().cached;
+  return newest.executable->bytes > capacity_ ? CountAgainstPool(newest) : absl::OkStatus();
 }
 
-std::shared_ptr<const Executable> PlanCache::Touch(std::string_view key) {
+absl::Status PlanCache::CountAgainstPool(Cached& cached) {
+  if (cached.memory) return absl::OkStatus();
+  FANFOLD_ASSIGN_OR_RETURN(cached.memory, pool_.Reserve(cached.executable->bytes));
+  return absl::OkStatus();
+}
+
+std::shared_ptr<PlanCache::Cached> PlanCache::Touch(std::string_view key) {
   const auto found = by_key_.find(key);
   if (found == by_key_.end()) return nullptr;
   entries_.splice(entries_.begin(), entries_, found->second);
-  return found->second->executable;
+  return found->second->cached;
 }
 
-std::shared_ptr<const Executable> PlanCache::Insert(
-    const std::string& key, const std::shared_ptr<const Executable>& executable) {
+// Returns what the key leads to, which may have been inserted earlier.
+std::shared_ptr<PlanCache::Cached> PlanCache::Insert(const std::string& key,
+                                                     const std::shared_ptr<Cached>& cached) {
   if (auto earlier = Touch(key)) return earlier;
-  entries_.push_front({key, executable, executable->bytes + static_cast<int64_t>(key.size())});
+  entries_.push_front({key, cached});
   by_key_.emplace(entries_.front().key, entries_.begin());
-  bytes_ += entries_.front().bytes;
-  return executable;
+  bytes_ += entries_.front().bytes();
+  ++cached->keys;
+  return cached;
+}
+
+void PlanCache::Erase(Entries::iterator entry) {
+  --entry->cached->keys;
+  bytes_ -= entry->bytes();
+  by_key_.erase(entry->key);
+  entries_.erase(entry);
 }
 
 }  // namespace fanfold::kernels

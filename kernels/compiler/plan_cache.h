@@ -5,6 +5,7 @@
 
 #include <list>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -19,7 +20,10 @@ namespace fanfold::kernels {
 
 // Keyed by the program, its inputs' dtypes and shapes, and the values that Plan says it assumed.
 // Thread-safe. The least recently used go when the estimated size passes the capacity. The newest
-// stays whatever its size, as long as `pool` has room for what passes the capacity.
+// stays whatever its size.
+//
+// Executables outside the capacity count against `pool` for as long as they live: one that is
+// larger than the capacity, and those that were dropped while a request still held them.
 class PlanCache {
  public:
   PlanCache(const Device& device, BufferPool& pool, int64_t capacity_bytes = 48 << 20)
@@ -29,34 +33,42 @@ class PlanCache {
   std::shared_ptr<const Executable> Find(const Program& program, std::span<const Input> inputs);
 
   // Compiles, which can take seconds, and keeps the result. Threads that add one program at once
-  // get the same executable, so that their requests can share a batch.
+  // get the same executable, so that their requests can share a batch. RESOURCE_EXHAUSTED if the
+  // pool lacks the room that this takes.
   absl::StatusOr<std::shared_ptr<const Executable>> Add(const Program& program,
                                                         std::span<const Input> inputs,
                                                         const CompilePoll& poll = {});
 
  private:
-  struct Entry {
-    std::string key;
+  // What Find and Add return shares ownership of this.
+  struct Cached {
     std::shared_ptr<const Executable> executable;
-    int64_t bytes;
+    int keys = 0;  // Entries that lead to it.
+    std::optional<BufferPool::Reservation> memory;
   };
 
-  std::shared_ptr<const Executable> Touch(std::string_view key)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  std::shared_ptr<const Executable> Insert(const std::string& key,
-                                           const std::shared_ptr<const Executable>& executable)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  struct Entry {
+    int64_t bytes() const { return cached->executable->bytes + std::ssize(key); }
 
-  void Evict(size_t kept) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+    std::string key;
+    std::shared_ptr<Cached> cached;
+  };
+  using Entries = std::list<Entry>;
+
+  std::shared_ptr<Cached> Touch(std::string_view key) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::shared_ptr<Cached> Insert(const std::string& key, const std::shared_ptr<Cached>& cached)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Erase(Entries::iterator entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status FitCapacity(size_t kept) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status CountAgainstPool(Cached& cached) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Device& device_;
   BufferPool& pool_;
   const int64_t capacity_;
   absl::Mutex mutex_;
-  std::list<Entry> entries_ ABSL_GUARDED_BY(mutex_);  // Most recent first.
-  absl::flat_hash_map<std::string_view, std::list<Entry>::iterator> by_key_ ABSL_GUARDED_BY(mutex_);
+  Entries entries_ ABSL_GUARDED_BY(mutex_);  // Most recent first.
+  absl::flat_hash_map<std::string_view, Entries::iterator> by_key_ ABSL_GUARDED_BY(mutex_);
   int64_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;
-  BufferPool::Reservation excess_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace fanfold::kernels

@@ -36,8 +36,9 @@ class ElasticJob final : public ElasticRoster {
   };
   using CallPtr = std::shared_ptr<Call>;
 
-  // The worker's contributions follow it to its rank. Each rank that this frees lets its own holder
-  // count, whether by a contribution that follows in turn or by a call that was displaced.
+  // Moves the worker's open contributions to its new rank. That frees its old rank in each round,
+  // so the worker who holds the old rank can count: its contribution moves too, or its call is
+  // entered.
   void OnAdmitted(int rank) override {
     for (auto& [id, round] : rounds_) {
       for (std::optional<int> freed = rank; freed;) freed = round.Follow(Holder(*freed));

@@ -36,7 +36,7 @@ std::optional<int> ElasticRoster::LastRankOf(uint64_t worker_id) const {
   return static_cast<int>(found - members_.begin());
 }
 
-// Where it can, one whose last holder is in no open round, where the new one might not count.
+// Prefers a rank with no contribution in an open round, since a round counts each rank once.
 absl::StatusOr<int> ElasticRoster::FreeRank() const {
   std::optional<int> lowest;
   for (int rank = 0; rank < terms_.world_size; ++rank) {

@@ -45,7 +45,7 @@ class ElasticRound {
   // under that rank. Returns the rank that this frees.
   std::optional<int> Follow(Contributor worker);
 
-  // These three are of the contributions that it still holds.
+  // The contributions that the round holds. After Close it holds none.
   bool has(int rank) const { return whole_.contains(rank); }
   int count() const { return static_cast<int>(whole_.size()); }
   int64_t held_bytes() const { return result_.byte_count() + first_.byte_count() * count(); }
@@ -56,7 +56,7 @@ class ElasticRound {
 
   Clock::time_point opened = Clock::now();
   std::optional<Clock::time_point> quorate;  // When min_workers were in.
-  // Of a contribution that disagreed, for whoever times out waiting for it.
+  // Why the round last refused a contribution, for the error of a worker that times out.
   std::string last_refusal;
   bool closed = false;
   std::vector<int> contributors;  // Once closed.

@@ -35,10 +35,10 @@ class RunUpdater {
     const kernels::Tensor end = Part(half ? update_.master.after : update_.weight.after);
     std::vector<Arithmetic::Change> operands = {{start.data, end.data}};
     for (const WeightUpdate::Change& state : update_.state) {
-      const bool underflows =
+      const bool was_float16 =
           adam && &state == &update_.state.back() && state.before.dtype == DType::kFloat16;
       FANFOLD_ASSIGN_OR_RETURN(const kernels::Tensor before,
-                               underflows ? WidenAdamSquare() : Widen(state.before));
+                               was_float16 ? WidenAdamSquare() : Widen(state.before));
       operands.push_back({before.data, Part(state.after).data});
     }
     if (adam) operands.push_back({adam_step});
@@ -89,8 +89,9 @@ class RunUpdater {
         {"equal", {"rounded", "weight"}, {"current"}},
         {"where", {"current", "master", "wide"}, {update_.averaged ? "exact" : "y"}}};
     if (!update_.averaged) return Temporary(std::move(nodes), inputs);
-    // Workers measure their deltas from the rounded weight. What rounding took off is dropped where
-    // it outweighs the workers' average, since it could make a small variance negative.
+    // The workers' average is the rounded weight less the mean delta. The master's remainder, which
+    // is its distance from the rounded weight, is dropped where it is larger than that average,
+    // since it could make a small variance negative.
     inputs.push_back({"mean", mean});
     nodes.insert(nodes.end(), {{"sub", {"exact", "wide"}, {"remainder"}},
                                {"sub", {"wide", "mean"}, {"average"}},
@@ -104,18 +105,25 @@ class RunUpdater {
   // A checkpoint may hold Adam's state in float16, where v underflows long before m does, and
   // m / sqrt(v) would then throw the weight far away. So a v of 0 becomes the square of m, or the
   // largest number that float16 rounds to 0 if that is less. Any other v is larger than both.
+  // A v that has overflowed becomes the largest float16.
   absl::StatusOr<kernels::Tensor> WidenAdamSquare() const {
-    float largest_lost = 0x1p-25F;
-    const kernels::Buffer scalar(kernels::Buffer(), reinterpret_cast<std::byte*>(&largest_lost));
+    float largest_lost = 0x1p-25F, largest = 65504;
+    const auto scalar = [](float& value) {
+      return kernels::Tensor{
+          DType::kFloat32, {}, {kernels::Buffer(), reinterpret_cast<std::byte*>(&value)}};
+    };
     FANFOLD_ASSIGN_OR_RETURN(const kernels::Tensor m, Widen(update_.state.front().before));
     return Temporary({CastNode("v", "wide_v", wide_),
                       CastNode("lost", "wide_lost", wide_),
                       {"mul", {"m", "m"}, {"square"}},
                       {"minimum", {"square", "wide_lost"}, {"least"}},
-                      {"maximum", {"wide_v", "least"}, {"y"}}},
+                      {"maximum", {"wide_v", "least"}, {"raised"}},
+                      CastNode("largest", "wide_largest", wide_),
+                      {"minimum", {"raised", "wide_largest"}, {"y"}}},
                      {{"m", m},
                       {"v", Part(update_.state.back().before)},
-                      {"lost", {DType::kFloat32, {}, scalar}}});
+                      {"lost", scalar(largest_lost)},
+                      {"largest", scalar(largest)}});
   }
 
   // The state comes first, since a NaN that was put there spoils the weight too.

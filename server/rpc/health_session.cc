@@ -54,7 +54,7 @@ class HealthSession final : public Session {
   bool owed_bytes() const override { return !known_service_; }
 
   const bool watches_;
-  std::optional<bool> known_service_;  // From the request on.
+  std::optional<bool> known_service_;  // Empty until the request has arrived.
   Response::ServingStatus sent_ = Response::UNKNOWN;
 };
 

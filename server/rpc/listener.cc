@@ -16,9 +16,6 @@
 namespace fanfold::server {
 namespace {
 
-// Connections leave this many descriptors for checkpoints, metrics and shared memory.
-constexpr int64_t kSpareDescriptors = 32;
-
 constexpr absl::Duration kRetryInterval = absl::Milliseconds(10);
 constexpr absl::Duration kWarningInterval = absl::Minutes(1);
 
@@ -29,10 +26,9 @@ int64_t DescriptorLimit() {
 }
 
 // A new descriptor takes the lowest free number, so the highest numbers stay spare.
-bool HasRoomForConnection(const base::Fd& socket) {
+bool HasRoomForConnection(const base::Fd& socket, int spare_descriptors) {
   const base::Fd lowest_free(fcntl(socket.get(), F_DUPFD_CLOEXEC, 0));
-  const int64_t limit = DescriptorLimit();
-  return lowest_free.valid() && lowest_free.get() < limit - std::min(kSpareDescriptors, limit / 4);
+  return lowest_free.valid() && lowest_free.get() < DescriptorLimit() - spare_descriptors;
 }
 
 // Unlike its descriptor's number, a socket's inode is not given to the next one. 0 on failure.
@@ -135,11 +131,14 @@ void Listener::ShutDownConnections() const {
   }
 }
 
-void Listener::Start(std::function<void(base::Fd)> serve) {
-  thread_ = std::jthread([this, serve = std::move(serve)] { AcceptUntilShutdown(serve); });
+void Listener::Start(int spare_descriptors, std::function<void(base::Fd)> serve) {
+  thread_ = std::jthread([this, spare_descriptors, serve = std::move(serve)] {
+    AcceptUntilShutdown(spare_descriptors, serve);
+  });
 }
 
-void Listener::AcceptUntilShutdown(const std::function<void(base::Fd)>& serve) {
+void Listener::AcceptUntilShutdown(int spare_descriptors,
+                                   const std::function<void(base::Fd)>& serve) {
   std::vector<pollfd> polled;
   polled.reserve(sockets_.size());
   for (const base::Fd& socket : sockets_) polled.push_back({socket.get(), POLLIN});
@@ -149,7 +148,7 @@ void Listener::AcceptUntilShutdown(const std::function<void(base::Fd)>& serve) {
     for (size_t i = 0; i < polled.size(); ++i) {
       if ((polled[i].revents & POLLHUP) != 0) return;
       if (polled[i].revents == 0) continue;
-      if (HasRoomForConnection(sockets_[i])) {
+      if (HasRoomForConnection(sockets_[i], spare_descriptors)) {
         base::Fd connection(accept4(polled[i].fd, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
         if (connection.valid()) {
           accepted_[connection.get()] = InodeOf(connection);

@@ -33,7 +33,8 @@ class Listener {
   const std::string& address() const { return address_; }
 
   // Passes each connection, which is non-blocking, to `serve` on a thread of the listener's.
-  void Start(std::function<void(base::Fd)> serve);
+  // Connections wait in the backlog while the process has only `spare_descriptors` left.
+  void Start(int spare_descriptors, std::function<void(base::Fd)> serve);
 
   // Accepts no more.
   void Stop();
@@ -45,7 +46,7 @@ class Listener {
   Listener(std::string address, std::vector<base::Fd> sockets)
       : address_(std::move(address)), sockets_(std::move(sockets)) {}
 
-  void AcceptUntilShutdown(const std::function<void(base::Fd)>& serve);
+  void AcceptUntilShutdown(int spare_descriptors, const std::function<void(base::Fd)>& serve);
 
   const std::string address_;
   const std::vector<base::Fd> sockets_;

@@ -14,6 +14,9 @@
 namespace fanfold::server {
 namespace {
 
+// Descriptors that connections to PATH.shm leave for checkpoints, metrics and the regions' files.
+constexpr int kSpareForFiles = 12;
+
 // One client's socket, and the regions that end with it.
 class RegionOwner {
  public:
@@ -103,7 +106,7 @@ RegionListener::RegionListener(std::unique_ptr<Listener> listener, base::Fd wake
       wakeup_(std::move(wakeup)),
       regions_(regions),
       thread_([this](const std::stop_token& stop) { Serve(stop); }) {
-  listener_->Start([this](base::Fd client) {
+  listener_->Start(kSpareForFiles, [this](base::Fd client) {
     absl::MutexLock lock(&mutex_);
     accepted_.push_back(std::move(client));
     eventfd_write(wakeup_.get(), 1);

@@ -165,9 +165,8 @@ absl::Status Request::CheckExists(const Store::Claim& claim) {
 absl::Status Request::CheckShare(int64_t bytes) const {
   const int64_t others = share().held_bytes - held_bytes_;
   const int64_t most = services().pool.limit_bytes() / 4 * 3;
-  // One large request may take it all, and small ones that come with it do not count as crowding.
-  if (others <= most / 8 || bytes <= wire::kSmallestChunked || others + held_bytes_ + bytes <= most)
-    return absl::OkStatus();
+  // One large request may take it all, even with a few small ones beside it.
+  if (others <= most / 8 || others + held_bytes_ + bytes <= most) return absl::OkStatus();
   const char* client = on_stream() ? "stream" : "connection";
   return absl::ResourceExhaustedError(base::Cat(
       "needs ", base::FormatBytes(bytes), " while this ", client,
@@ -176,7 +175,7 @@ absl::Status Request::CheckShare(int64_t bytes) const {
 }
 
 absl::Status Request::Hold(int64_t bytes) {
-  FANFOLD_RETURN_IF_ERROR(CheckShare(bytes));
+  if (bytes > wire::kSmallestChunked) FANFOLD_RETURN_IF_ERROR(CheckShare(bytes));
   FANFOLD_RETURN_IF_ERROR(services().pool.CheckRoom(bytes));
   held_bytes_ += bytes;
   share().held_bytes += bytes;

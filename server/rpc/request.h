@@ -16,7 +16,7 @@ namespace fanfold::server {
 class Request;
 
 // A server whose memory is full still answers with a message of this size.
-inline constexpr int64_t kLargestUncountedReply = 64 << 10;
+inline constexpr int64_t kLargestUncountedReply = 16 << 10;
 
 // What one client holds of the server. A client is a stream, or all unary calls of a connection.
 struct ClientShare {

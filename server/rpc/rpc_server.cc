@@ -25,6 +25,13 @@ using Acceptor = grpc::experimental::ExternalConnectionAcceptor;
 
 constexpr int64_t kSmallestQuota = 512 << 20;
 
+// gRPC connections leave this many descriptors, so that clients who are connected already can still
+// checkpoint and reach PATH.shm.
+constexpr int kSpareDescriptors = 32;
+
+// An open RPC holds some tens of KiB outside the budget. A client queues its calls past this many.
+constexpr int kMostCallsPerConnection = 2048;
+
 // gRPC's reflection service takes a thread for each stream, and needs no token. Streams past this
 // many are refused.
 constexpr int kMostReflectionThreads = 16;
@@ -47,6 +54,7 @@ int KeepaliveTimeoutMs(absl::Duration keepalive) {
 void AddChannelSettings(absl::Duration keepalive, grpc::ServerBuilder& builder) {
   std::map<std::string, int> settings;
   for (const auto& [name, value] : wire::ChannelSettings()) settings[name] = value;
+  settings[GRPC_ARG_MAX_CONCURRENT_STREAMS] = kMostCallsPerConnection;
   settings[GRPC_ARG_KEEPALIVE_TIME_MS] = static_cast<int>(absl::ToInt64Milliseconds(keepalive / 3));
   settings[GRPC_ARG_KEEPALIVE_TIMEOUT_MS] = KeepaliveTimeoutMs(keepalive);
   for (const auto& [name, value] : settings) builder.AddChannelArgument(name, value);
@@ -108,11 +116,12 @@ class GrpcServer final : public RpcServer {
     for (Poller& poller : pollers_) poller.Start(served_);
     for (const std::unique_ptr<Listener>& listener : listeners_) {
       const bool tcp = !UnixPathOf(listener->address());
-      listener->Start([this, tcp, keepalive = settings.keepalive](base::Fd connection) {
-        if (tcp) SetTcpOptions(connection, keepalive);
-        Acceptor::NewConnectionParameters parameters{.fd = connection.Release()};
-        (tcp ? tcp_acceptor_ : unix_acceptor_)->HandleNewConnection(&parameters);
-      });
+      listener->Start(kSpareDescriptors,
+                      [this, tcp, keepalive = settings.keepalive](base::Fd connection) {
+                        if (tcp) SetTcpOptions(connection, keepalive);
+                        Acceptor::NewConnectionParameters parameters{.fd = connection.Release()};
+                        (tcp ? tcp_acceptor_ : unix_acceptor_)->HandleNewConnection(&parameters);
+                      });
     }
     return absl::OkStatus();
   }
@@ -127,7 +136,7 @@ class GrpcServer final : public RpcServer {
     absl::Time deadline = absl::Now() + timeout;
     while (absl::Now() < deadline && std::ranges::any_of(pollers_, &Poller::rpcs))
       absl::SleepFor(absl::Milliseconds(1));
-    // Their workers get a moment to hear why.
+    // The workers of jobs that are ended here get a moment to hear why.
     if (services_.jobs.EndDrain()) deadline = absl::Now() + absl::Milliseconds(200);
     for (const auto& listener : listeners_) listener->Stop();
     // Last replies may still be in the transport.

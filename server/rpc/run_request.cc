@@ -147,12 +147,6 @@ class RunRequest final : public Request, public CompileQueue::Task, public Sched
       auto compiled = services().plans.Add(program_, inputs_, poll);
       services().metrics.CountStage(Stage::kCompile, Clock::now() - start);
       FANFOLD_ASSIGN_OR_RETURN(compiled_, std::move(compiled));
-      // The cache may drop the plan while this request still holds it.
-      if (compiled_->bytes > CompileQueue::kUncountedBytes) {
-        auto reservation = services().pool.Reserve(compiled_->bytes);
-        FANFOLD_RETURN_IF_ERROR(base::Annotate(reservation.status(), "the compiled program"));
-        plan_memory_ = *std::move(reservation);
-      }
     }
     return explains() ? Explain(*compiled_) : absl::OkStatus();
   }
@@ -185,15 +179,22 @@ class RunRequest final : public Request, public CompileQueue::Task, public Sched
     return invocation().Bind(program_, inputs_, services().pool);
   }
 
-  // A checkpoint has to wait for a request that overwrites its tensors. So a long request, to which
-  // a second copy adds next to no time, takes one if there is room.
+  // A checkpoint has to wait for a request that overwrites its tensors. So one that will run or
+  // queue for long, to which a second copy adds next to no time, takes one if there is room.
   bool MayUpdateInPlace() {
     constexpr double kLongCost = 32768 * kernels::kInlineCost;  // About a second of one core.
     const kernels::Executable& executable = *invocation().executable();
     if (executable.plan.updates.empty()) return false;
-    return services().checkpointer == nullptr || executable.cost < kLongCost ||
-           executable.in_device_memory ||
-           !services().pool.CheckRoom(kernels::PeakBytes(executable)).ok();
+    if (services().checkpointer == nullptr || executable.in_device_memory) return true;
+    if (executable.cost < kLongCost &&
+        !services().scheduler.MayWaitLong(share().account, executable.cost))
+      return true;
+    int64_t bytes = kernels::PeakBytes(executable);
+    for (const kernels::Slot& slot : executable.plan.slots) {
+      if (slot.kind == kernels::Slot::Kind::kInput) bytes -= slot.bytes();
+    }
+    // The pool rounds each buffer up.
+    return !services().pool.CheckRoom(kernels::AddBytes(bytes, bytes / 8)).ok();
   }
 
   void UpdateInPlace() {
@@ -236,7 +237,6 @@ class RunRequest final : public Request, public CompileQueue::Task, public Sched
   void Release() override {
     invocation_.reset();
     compiled_.reset();
-    plan_memory_ = {};
     inputs_ = std::vector<Input>();
     program_ = {};
     program_memory_ = {};
@@ -269,7 +269,7 @@ class RunRequest final : public Request, public CompileQueue::Task, public Sched
   using ResidentInput = std::pair<int, Store::Claim*>;
 
   kernels::Program program_;
-  kernels::BufferPool::Reservation program_memory_, plan_memory_;
+  kernels::BufferPool::Reservation program_memory_;
   std::shared_ptr<const kernels::Executable> compiled_;
   bool lookup_counted_ = false;
   std::vector<Input> inputs_;

@@ -69,8 +69,8 @@ class TensorWriter {
   // Fails if, with those before it, the result would not fit in a message. It needs no data.
   absl::Status CheckFits(const Outgoing& result);
 
-  // The most that the results given to CheckFits add to the message, apart from small ones on a
-  // stream.
+  // An upper bound on the size of the reply's message, for the results given to CheckFits. It
+  // leaves out the up to 1 MiB of small raw tensors that a stream sends inside the message.
   int64_t message_bytes() const { return promised_; }
 
   void Write(Outgoing result, v1::Tensor& out, wire::ChunkSender& chunks);

@@ -1,5 +1,4 @@
-// Threads for work too slow for a gRPC thread and not fit for the device: compiles, long
-// copies, and the sums of rounds.
+// A pool of threads for work that is too slow for a gRPC thread and not fit for the device.
 
 #ifndef FANFOLD_SERVER_SCHEDULER_CHORES_H_
 #define FANFOLD_SERVER_SCHEDULER_CHORES_H_

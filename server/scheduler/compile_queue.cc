@@ -12,7 +12,7 @@
 namespace fanfold::server {
 namespace {
 
-// Slices are measured in this, so that a busy machine does not make a short compile a long one.
+// Time slices count CPU time, so that a busy machine does not make a short compile a long one.
 Clock::duration ThreadCpuTime() {
   timespec time{};
   clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
@@ -124,8 +124,7 @@ void CompileQueue::Withdraw(const void* client, const Task& task, absl::Status s
   if (withdrawn != nullptr) withdrawn->OnCompiled(std::move(status));
 }
 
-// Once for each task that becomes able to start. Which task runs is decided only when a thread is
-// free.
+// Called whenever a task becomes able to start. RunNext picks the task only once a thread is free.
 void CompileQueue::PostRunNext() {
   threads_.Post([this] { RunNext(); });
 }

@@ -186,13 +186,13 @@ void Scheduler::Launch(size_t lane, Jobs jobs) {
     const Clock::duration kernel = Clock::now() - start;
     metrics_.CountBatch(jobs.size());
     metrics_.CountStage(Stage::kKernel, kernel);
+    if (lane > 0) LeaveLane(lane, *jobs[0]);
     for (const auto& job : jobs) {
       metrics_.CountQueueTime(start - job->enqueued_);
       job->OnEnded(job->invocation().launch().status,
                    {start - job->enqueued_, kernel, static_cast<int>(jobs.size())});
     }
     if (lane == 0) return;
-    LeaveLane(lane, *jobs[0]);
     Dispatch();
     --running_;
   };
@@ -205,6 +205,12 @@ void Scheduler::LeaveLane(size_t lane, Job& first) {
   absl::MutexLock lock(&mutex_);
   if (lane > 0) --lanes_[lane].running;
   if (lane == kLanes - 1) --first.account_->running_in_last_lane_;
+}
+
+bool Scheduler::MayWaitLong(const Account& account, double cost) {
+  if (cost <= kLaneCosts.back()) return false;
+  absl::MutexLock lock(&mutex_);
+  return account.running_in_last_lane_ > 0 || !account.queues_.back().empty();
 }
 
 void Scheduler::StopDelaying() {

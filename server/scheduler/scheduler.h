@@ -89,6 +89,9 @@ class Scheduler {
   // Ends the job with `status` if it is still queued.
   void Withdraw(Account& account, Job& job, absl::Status status);
 
+  // Whether a job of this cost would queue behind work that may take any time.
+  bool MayWaitLong(const Account& account, double cost);
+
   // From now on no batch waits to fill.
   void StopDelaying();
 

@@ -17,6 +17,9 @@ constexpr const char* kCheckpointName = "checkpoint.safetensors";
 constexpr const char* kPartialName = "checkpoint.partial";
 constexpr const char* kLockName = "lock";
 
+// An endless update in place must fail checkpoints, which is seen, and not stall them in silence.
+constexpr absl::Duration kLongestWaitForUpdate = absl::Seconds(20);
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Checkpointer>> Checkpointer::Open(
@@ -106,7 +109,12 @@ Checkpointer::Result Checkpointer::Write() {
     return *saved_;
 
   const Clock::time_point start = Clock::now();
-  const Snapshot snapshot = store_.TakeSnapshot();
+  const absl::StatusOr<Snapshot> taken = store_.TakeSnapshot(kLongestWaitForUpdate);
+  if (!taken.ok()) {
+    metrics_.CountCheckpoint(false);
+    return taken.status();
+  }
+  const Snapshot& snapshot = *taken;
   totals.tensors = std::ssize(snapshot);
   for (const auto& [key, resident] : snapshot) totals.bytes += resident.tensor.byte_count();
 

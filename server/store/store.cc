@@ -76,25 +76,30 @@ void Store::SetOverwrites(Transaction& transaction, bool overwrites) {
   if (!overwrites) CompleteSnapshot(transaction);
 }
 
-std::map<Key, Resident> Store::TakeSnapshot() {
+absl::StatusOr<std::map<Key, Resident>> Store::TakeSnapshot(absl::Duration timeout) {
   absl::MutexLock lock(&mutex_);
   for (const auto& [key, entry] : entries_) {
     // A granted transaction is first in the lines of the names that it writes, and in no others.
     Transaction* writer = entry.line.empty() ? nullptr : entry.line.front();
     if (writer != nullptr && writer->overwrites) {
-      if (!std::exchange(writer->snapshot_waits, true)) ++snapshot_awaits_;
+      snapshot_awaits_.try_emplace(writer, key);
     } else if (entry.resident.version != 0) {
       snapshot_.emplace_hint(snapshot_.end(), key, entry.resident);
     }
   }
-  mutex_.Await(absl::Condition(this, &Store::IsSnapshotComplete));
-  return std::exchange(snapshot_, {});
+  mutex_.AwaitWithTimeout(absl::Condition(this, &Store::IsSnapshotComplete), timeout);
+  std::map<Key, Resident> snapshot = std::exchange(snapshot_, {});
+  if (snapshot_awaits_.empty()) return snapshot;
+  const Key key = std::exchange(snapshot_awaits_, {}).begin()->second;
+  return absl::ResourceExhaustedError(base::Cat(
+      "a request has been updating ", base::Quote(key.name), " in namespace ",
+      base::Quote(key.name_space), " in place for ", absl::FormatDuration(timeout),
+      "; with room for a second copy under --memory-limit, a checkpoint would not wait for it"));
 }
 
 // Gives a snapshot that waits for this transaction the names that it writes, as they are now.
 void Store::CompleteSnapshot(Transaction& transaction) {
-  if (!std::exchange(transaction.snapshot_waits, false)) return;
-  --snapshot_awaits_;
+  if (snapshot_awaits_.erase(&transaction) == 0) return;
   for (const auto& [key, claim] : transaction.claims) {
     const auto entry = entries_.find(key);
     if (claim.writes && entry != entries_.end() && entry->second.resident.version != 0)

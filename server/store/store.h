@@ -55,10 +55,9 @@ class Store {
     // Called once the snapshot is taken, on any thread, with no lock held. It must not block.
     std::function<void()> on_granted;
 
-    // The store's.
+    // Only the store uses these.
     size_t lines_ahead = 0;
     bool overwrites = false;
-    bool snapshot_waits = false;
   };
 
   struct Totals {
@@ -84,8 +83,9 @@ class Store {
 
   // Every tensor, with all that was committed before the call and no part of any later commit. It
   // joins no line, so no transaction waits for it. It waits only for those that are overwriting,
-  // whose old values are gone, and includes their commits. For one thread at a time.
-  std::map<Key, Resident> TakeSnapshot();
+  // whose old values are gone, and includes their commits; after `timeout` it fails instead. For
+  // one thread at a time.
+  absl::StatusOr<std::map<Key, Resident>> TakeSnapshot(absl::Duration timeout);
 
   // Takes a transaction out of line unless it was granted already, and says whether it did.
   bool Withdraw(Transaction& transaction);
@@ -113,7 +113,7 @@ class Store {
   void Leave(Transaction& transaction, const Key& key) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void CompleteSnapshot(Transaction& transaction) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool IsSnapshotComplete() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
-    return snapshot_awaits_ == 0;
+    return snapshot_awaits_.empty();
   }
   void Grant() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
@@ -125,9 +125,10 @@ class Store {
   uint64_t last_version_ ABSL_GUARDED_BY(mutex_);
   Totals totals_ ABSL_GUARDED_BY(mutex_);
 
-  // What TakeSnapshot has so far, and how many transactions it waits for.
+  // What TakeSnapshot has so far, and the transactions that it waits for, each with one of its
+  // names.
   std::map<Key, Resident> snapshot_ ABSL_GUARDED_BY(mutex_);
-  int snapshot_awaits_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::map<const Transaction*, Key> snapshot_awaits_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace fanfold::server

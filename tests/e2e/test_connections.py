@@ -30,6 +30,7 @@ def test_it_accepts_again_after_running_out_of_descriptors(start_server, connect
         with hogs.idle_connections(server.tcp, 1030):
             wait_until(lambda: server.count("fd") > 980)
             # Each of these needs a descriptor of the server's.
+            raw.RegionSocket(server.unix).attach(1 << 20)
             bystander.put("w", bystander.shared_empty(1 << 22))
             assert bystander.checkpoint().tensors == 1
             assert server.metric("fanfold_resident_tensors") == 1
@@ -80,6 +81,19 @@ def test_health_watchers_need_no_token_and_no_thread_and_hear_of_the_drain(start
         assert server.stop() == 0
         assert {next(watcher) for watcher in watchers} == {NOT_SERVING}
         assert {watcher.code() for watcher in [*watchers, stranger]} == {Code.UNAVAILABLE}
+
+
+def test_calls_past_a_connections_limit_wait_in_the_client(start_server):
+    server = start_server()
+    with raw.channel(server.tcp) as channel:
+        watch = channel.unary_stream("/grpc.health.v1.Health/Watch")
+        watchers = [watch(b"", PATIENCE) for _ in range(2048)]
+        assert {next(watcher) for watcher in watchers} == {SERVING}
+        check = channel.unary_unary("/grpc.health.v1.Health/Check")
+        assert check.future(b"", 0.3).code() == Code.DEADLINE_EXCEEDED
+        raw.assert_serving(server.tcp)
+        watchers[0].cancel()
+        assert check(b"", PATIENCE) == SERVING
 
 
 @pytest.mark.parametrize(

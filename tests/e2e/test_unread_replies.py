@@ -24,9 +24,7 @@ def filled(count, dtype, **fields):
 def long_names():
     """Its explanation takes several MiB."""
     names = [f"{i:0>400}" for i in range(2001)]
-    nodes = [
-        pb.Node(op="neg", inputs=[a], outputs=[b]) for a, b in itertools.pairwise(names)
-    ]
+    nodes = [pb.Node(op="neg", inputs=[a], outputs=[b]) for a, b in itertools.pairwise(names)]
     program = pb.Program(nodes=nodes, outputs=names[-1:])
     return pb.RunRequest(program=program, inputs=[raw.tensor(names[0], np.ones(9, "f4"))])
 
@@ -118,5 +116,5 @@ def test_long_names_are_listed_in_small_pages(start_server, connect):
     client, names = connect(server.tcp), [f"{i:0>1000}" for i in range(300)]
     for name in names:
         client.put(name, 1)
-    assert len(raw.unary(server.tcp, "/fanfold.v1.Runtime/List", b"")) < 70_000
+    assert len(raw.unary(server.tcp, "/fanfold.v1.Runtime/List", b"")) < 20_000
     assert [w.name for w in client.list()] == names

@@ -89,6 +89,20 @@ def test_adams_v_does_not_underflow(client, job, stored):
     assert weights["w"] == pytest.approx(0.998, abs=1e-3)
 
 
+def test_a_job_whose_float16_v_had_overflowed_goes_on(client, job):
+    job.init({"w": np.float16([0])})
+    stored = {
+        "adam_m/w": np.float16([1000]),
+        "adam_v/w": np.float16([np.inf]),
+        "adam_step": np.int64(1),
+    }
+    for name, value in stored.items():
+        client.put(f"job/optimizer/{name}", value)
+    _, weights = job.step({"w": np.float16([0])}, key=0, update=fanfold.Adam(lr=1))
+    m, v = 900 / (1 - 0.9**2), 0.999 * 65504 / (1 - 0.999**2)
+    assert weights["w"] == pytest.approx(-m / v**0.5, rel=1e-3)
+
+
 def test_the_mean_of_narrow_deltas_is_not_rounded_to_their_dtype(server, join):
     jobs = join([server.tcp] * 2, min_workers=2)
     jobs[0].init(np.zeros(1, "f4"))

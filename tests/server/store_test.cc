@@ -82,7 +82,7 @@ TEST_F(StoreTest, AReaderSeesAllOfAnEarlierWriteAndHoldsUpNoLaterOne) {
 TEST_F(StoreTest, ASnapshotPassesAWriterThatIsNotOverwriting) {
   Write(Begin("A"));
   Store::Transaction& writer = Begin("AB");
-  const std::map<Key, Resident> snapshot = store_.TakeSnapshot();
+  const std::map<Key, Resident> snapshot = *store_.TakeSnapshot(absl::ZeroDuration());
   EXPECT_THAT(snapshot, testing::ElementsAre(testing::Key(Key{"", "a"})));
   EXPECT_EQ(snapshot.at({"", "a"}).version, VersionOf(writer, "a"));
 }
@@ -93,7 +93,8 @@ TEST_F(StoreTest, ASnapshotIncludesAllOfAnOverwriteAndHoldsUpNoWriter) {
   const int64_t holders = old_c.use_count();
   Store::Transaction& overwriter = Begin("AB");
   store_.SetOverwrites(overwriter, true);
-  auto taken = std::async(std::launch::async, [&] { return store_.TakeSnapshot(); });
+  auto taken = std::async(std::launch::async,
+                          [&] { return *store_.TakeSnapshot(absl::InfiniteDuration()); });
   while (old_c.use_count() == holders) std::this_thread::yield();
 
   Write(Begin("CD"));
@@ -107,6 +108,16 @@ TEST_F(StoreTest, ASnapshotIncludesAllOfAnOverwriteAndHoldsUpNoWriter) {
   for (const char* name : {"a", "b"})
     EXPECT_EQ(snapshot.at({"", name}).version, VersionOf(overwriter, name));
   EXPECT_EQ(snapshot.at({"", "c"}).tensor.data, old_c);
+}
+
+TEST_F(StoreTest, ASnapshotGivesUpOnAnOverwriteThatDoesNotEnd) {
+  Write(Begin("AB"));
+  Store::Transaction& overwriter = Begin("B");
+  store_.SetOverwrites(overwriter, true);
+  EXPECT_THAT(std::string(store_.TakeSnapshot(absl::Milliseconds(1)).status().message()),
+              testing::HasSubstr("updating \"b\""));
+  Write(overwriter);
+  EXPECT_EQ(store_.TakeSnapshot(absl::ZeroDuration())->size(), 2);
 }
 
 TEST_F(StoreTest, WithdrawingFreesThoseBehind) {

@@ -128,13 +128,24 @@ TEST_F(Cache, WhatPassesTheCapacityCountsAgainstTheBudget) {
   large.Output({value});
   const int64_t bytes = Add(large)->bytes;
   ASSERT_GT(bytes, 64 << 10);
-  EXPECT_GE(pool_.used_bytes(), bytes - (64 << 10));
+  EXPECT_EQ(pool_.used_bytes(), bytes);
   Add(Negation(1));
   EXPECT_EQ(pool_.used_bytes(), 0);
 
   const auto everything = pool_.Reserve(pool_.limit_bytes());
-  EXPECT_NE(Add(large), nullptr);
+  EXPECT_TRUE(absl::IsResourceExhausted(cache_.Add(large.program, large.inputs).status()));
   EXPECT_EQ(Find(large), nullptr);
+  EXPECT_NE(Add(Negation(2)), nullptr);
+}
+
+TEST_F(Cache, WhatItDropsWhileARequestHoldsItCountsAgainstTheBudget) {
+  std::vector<std::shared_ptr<const Executable>> held;
+  int64_t bytes = 0;
+  for (int64_t size = 1; size < 300; ++size) bytes += held.emplace_back(Add(Negation(size)))->bytes;
+  EXPECT_GE(pool_.used_bytes(), bytes - (64 << 10));
+  EXPECT_GT(pool_.used_bytes(), 0);
+  held.clear();
+  EXPECT_EQ(pool_.used_bytes(), 0);
 }
 
 TEST_F(Cache, ServesManyThreadsWhileItEvicts) {

@@ -70,7 +70,7 @@ class Future {
   Result Get() const&& { return Get(); }
 
   // Waits, and returns the request's Error, or null if it succeeded. The Error lasts as long as
-  // the future, or if that is a temporary, as long as the client.
+  // the future. If that is a temporary, the client keeps the Error among its last 1,024 such.
   const Error* error() const&;
   const Error* error() const&&;
 
