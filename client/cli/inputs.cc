@@ -88,8 +88,8 @@ std::vector<Item> ItemsOfNamespace(const Contents& contents, const std::string& 
   const std::set<std::string> present(contents.name_spaces.begin(), contents.name_spaces.end());
   if (present.empty()) return contents.items;
   if (present.size() > 1 && !present.contains(wanted)) {
-    internal::FailInvalid("the checkpoint has the namespaces ", ListNames(present),
-                          "; choose one with --namespace");
+    internal::FailInvalid("the checkpoint has the namespaces ", ListNames(present), ", and not ",
+                          base::Quote(wanted), "; choose one with --namespace");
   }
   std::vector<Item> items;
   for (size_t i = 0; i < contents.items.size(); ++i) {

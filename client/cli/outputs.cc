@@ -37,6 +37,8 @@ struct EncodedFile {
 EncodedFile EncodeFile(const OutputFile& file) {
   const Format format = FormatOf(file.path);
   std::vector<std::string> notes;
+  if (!HasKnownEnding(file.path) && std::filesystem::path(file.path).has_extension())
+    notes.emplace_back("its ending names no format, so it is written as .npy");
   std::vector<Bytes> pieces = InContext("cannot write " + base::Quote(file.path),
                                         [&] { return Encode(format, file.tensors, notes); });
   for (const std::string& note : std::set(notes.begin(), notes.end())) Note(file.path, note);

@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "base/shape.h"
 #include "base/units.h"
+#include "client/cli/formats/convert.h"
 #include "client/cli/inputs.h"
 #include "client/cli/report.h"
 #include "client/cpp/fail.h"
@@ -103,13 +104,13 @@ int Put(const Command& command) {
   if (command.arguments.size() != 1) {
     internal::FailInvalid("put takes a name and one value, or --all and a file");
   }
-  std::vector<Operand> value = {
-      ReadOperand(command.arguments[0], command.connection.client.name_space, command.dtype)};
-  TypeLargeTables(value);
+  Operand value =
+      ReadOperand(command.arguments[0], command.connection.client.name_space, command.dtype);
+  if (const auto* plain = value.get_if<Plain>()) value = Convert(*plain, DefaultDType(*plain));
   Client client = command.connection.Connect();
-  const PutResult result =
-      command.if_absent ? client.PutIfAbsent(command.subject, value[0], command.call)
-                        : PutResult(client.Put(command.subject, value[0], command.call), true);
+  const PutResult result = command.if_absent
+                               ? client.PutIfAbsent(command.subject, value, command.call)
+                               : PutResult(client.Put(command.subject, value, command.call), true);
   return Report(command, ReportOfPut(result), Table({result.first}));
 }
 

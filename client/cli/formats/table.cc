@@ -35,17 +35,21 @@ size_t FindUnquoted(std::string_view text, std::string_view stops) {
 struct Line {
   size_t number;
   std::string_view text;
+  bool follows_blank;
 };
 
-// Leaves out blank lines and # comments. A quoted heading may span several lines.
+// Leaves out blank lines and comments. A comment starts with "# ", since a cell may start with #,
+// as a spreadsheet's errors do in every language. A quoted heading may span several lines.
 std::vector<Line> SplitLines(std::string_view text) {
   std::vector<Line> lines;
+  bool blank = false;
   for (size_t number = 1; !text.empty(); ++number) {
-    const std::string_view first = Trim(text.substr(0, text.find_first_of(",;\t\r\n")));
-    const bool comment = first.starts_with('#') && !MarksMissingValue(first);
+    const std::string_view start = Trim(text.substr(0, text.find_first_of("\r\n")));
+    const bool comment = start == "#" || start.starts_with("# ");
     const std::string_view line =
         text.substr(0, comment ? text.find_first_of("\r\n") : FindUnquoted(text, "\r\n"));
-    if (!comment && !Trim(line).empty()) lines.push_back({number, line});
+    if (!comment && !Trim(line).empty()) lines.push_back({number, line, blank});
+    blank = start.empty();
     number += std::ranges::count(line, '\n');
     text.remove_prefix(line.size());
     text.remove_prefix(text.starts_with("\r\n") ? 2 : text.empty() ? 0 : 1);
@@ -64,7 +68,8 @@ bool StartsAsText(std::string_view text) {
 char FindDelimiter(const std::vector<Line>& lines) {
   const auto appears = [&](char mark) {
     return std::ranges::any_of(lines, [&](const Line& line) {
-      if (StartsAsText(line.text) && &line != &lines.back()) return false;
+      if ((StartsAsText(line.text) || line.text.starts_with('#')) && &line != &lines.back())
+        return false;
       const std::string_view text = Trim(line.text);
       const size_t at = FindUnquoted(text, {&mark, 1});
       return at < text.size() && (mark != '\t' || text[at - 1] != ',');
@@ -104,7 +109,11 @@ bool CountsFromZero(std::span<const std::string_view> cells) {
 // A line with a number or a missing value is data, so that a typing mistake is not skipped.
 bool IsHeading(const Cells& cells) {
   if (cells[0].empty() && CountsFromZero(std::span(cells).subspan(1))) return true;
-  return std::ranges::any_of(cells, StartsAsText) &&
+  const auto is_text = [](std::string_view cell) {
+    return StartsAsText(cell) ||
+           (cell.starts_with('#') && std::ranges::any_of(cell, absl::ascii_islower));
+  };
+  return std::ranges::any_of(cells, is_text) &&
          std::ranges::none_of(cells, [](std::string_view cell) {
            return MarksMissingValue(cell) || ReadCell(cell).any();
          });
@@ -177,6 +186,8 @@ class TableReader {
       const auto filled = std::ranges::find_if_not(cells, &std::string_view::empty);
       first_column_ = std::min<size_t>(first_column_, filled - cells.begin());
     }
+    if (width_ == 1) NoteGap();
+    if (HasRowNamesOfR()) heading_.insert(heading_.begin(), "");
     if (heading_.size() != width_) return;
     if (!heading_[0].empty()) {
       first_column_ = 0;
@@ -184,6 +195,22 @@ class TableReader {
       notes_.emplace_back("the first column has no heading, and is skipped as the rows' labels");
       first_column_ = 1;
     }
+  }
+
+  // In a single column, a spreadsheet saves an empty cell as a blank line.
+  void NoteGap() {
+    const auto after = std::ranges::find_if(lines_.begin() + 1, lines_.end(), &Line::follows_blank);
+    if (after != lines_.end())
+      notes_.push_back(
+          base::Cat("blank lines are skipped, from the one before line ", after->number));
+  }
+
+  // R's write.table quotes the rows' names and not the numbers, and gives the names no heading.
+  bool HasRowNamesOfR() const {
+    return heading_.size() + 1 == width_ && !heading_.empty() &&
+           std::ranges::all_of(lines_, [](const Line& line) {
+             return line.text.starts_with('"') && std::ranges::count(line.text, '"') == 2;
+           });
   }
 
   // A failure of `visit` gets the cell's place.
@@ -206,7 +233,10 @@ class TableReader {
   void Survey(std::string_view cell) {
     if (cell.empty()) internal::FailInvalid("the value is missing; write nan if that is meant");
     const Readings readings = ReadCell(cell);
-    if (!readings.any()) internal::FailInvalid(base::Quote(cell), " is not a number");
+    if (!readings.any()) {
+      internal::FailInvalid(base::Quote(cell), " is not a number",
+                            cell.starts_with('#') ? "; a comment starts with # and a space" : "");
+    }
     if (!readings.with_comma && !needs_point_) needs_point_ = place_;
     if (!readings.with_point && !needs_comma_) needs_comma_ = place_;
     if (!readings.with_point || !readings.with_comma) return;

@@ -26,6 +26,7 @@ FORMS = {
     "starts at B2": ",,\n,a,b\n,1234.5,-2\n,0.25,4\n",
     "spaces after commas": "1234.5, -2\n 0.25,\t4 \n",
     "aligned": '# a 5" disk\n  1.2345E+03   -2\n  0.25         +4\n',
+    "a heading after #": "#first,second\n1234.5,-2\n# 1,2\n0.25,4\n",
     "bars": "1234.5|-2\n0.25|4\n",
 }
 
@@ -33,6 +34,7 @@ NOTED = {
     "pandas' index": (",a,b\n0,1234.5,-2\n1,0.25,4\n", "labels"),
     "pandas' defaults": (",0,1\n0,1234.5,-2\n1,0.25,4\n", "labels"),
     "R's row names": ('"","a","b"\n"x",1234.5,-2\n"y",0.25,4\n', "labels"),
+    "R's write.table": ('"a" "b"\n"1" 1234.5 -2\n"2" 0.25 4\n', "labels"),
     "an empty row": ("1234.5,-2\n,\n0.25,4\n", "line 2"),
 }
 
@@ -59,6 +61,19 @@ def test_what_is_skipped_is_said(read, form):
     content, word = NOTED[form]
     values, said = read(content)
     assert values == TABLE and word in said
+
+
+def test_a_gap_in_a_single_column_is_pointed_out(read):
+    values, said = read("x\r\n1.5\r\n\r\n2.5\r\n")
+    assert values == [1.5, 2.5] and "before line 4" in said
+    assert read("x\n\n1.5\n2.5\n\n") == ([1.5, 2.5], "")
+
+
+def test_put_refuses_a_number_that_float32_would_make_infinite(fanfold_command, tmp_path):
+    (tmp_path / "t.csv").write_text("1.5,2\n1e40,3\n")
+    for value in ("t.csv", "1.5,1e40"):
+        assert "float32" in fanfold_command("put", "t", value, status=1).stderr
+        fanfold_command("put", "t", value, "--dtype", "float64")
 
 
 def test_a_row_that_may_be_pandas_header_is_pointed_out(read):
@@ -107,6 +122,9 @@ def test_savetxt_reads_as_loadtxt_does(fanfold_command, tmp_path, options, shape
         ("1,x\n3,4\n", 'line 1, column 2: "x" is not a number'),
         ("NA\n1\n", '"NA" is not a number'),
         ("1,2\n#DIV/0!,4\n", 'line 2, column 1: "#DIV/0!"'),
+        ("a;b\n1;2\n#WERT!;5\n3;4\n", 'line 3, column 1: "#WERT!"'),
+        ("a;b\n#NV;5\n3;4\n", 'line 2, column 1: "#NV"'),
+        ("a\n########\n3\n", "a comment starts with # and a space"),
         ("1,2\nTotal,2\n", 'line 2, column 1: "Total"'),
         ("5%,1\n", '"5%"'),
         ("2024-01-02,1\n", '"2024-01-02"'),

@@ -87,7 +87,8 @@ def _verify_checkpoint(
 def _choose_namespace(arrays: dict[tuple[str, str], Array], wanted: str) -> dict[str, Array]:
     present = sorted({namespace for namespace, _ in arrays})
     if len(present) > 1 and wanted not in present:
-        raise ValueError(f"the checkpoint has the namespaces {present}; connect to one of them")
+        message = f"the checkpoint has the namespaces {present}, and not {wanted!r}"
+        raise ValueError(f"{message}; connect to one of them")
     chosen = {n: a for (space, n), a in arrays.items() if len(present) == 1 or space == wanted}
     if others := len(arrays) - len(chosen):
         message = f"left out {others} tensor(s) of other namespaces than {wanted!r}"
