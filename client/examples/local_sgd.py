@@ -57,7 +57,12 @@ def work(args: argparse.Namespace, rank: int, doomed: bool) -> None:
                 torch.autograd.backward(cross_entropy(model(images[batch]), labels[batch]))
                 inner.step()
             deltas = {name: weights[name] - now for name, now in model.state_dict().items()}
-            step, weights = job.step(deltas, key=step, update=OUTER, average=buffers)
+            try:
+                step, weights = job.step(deltas, key=step, update=OUTER, average=buffers)
+            except fanfold.Error as error:
+                if error.code.name != "OUT_OF_RANGE":
+                    raise
+                step, weights = job.latest()  # The others are more than 4 steps ahead.
             if rank == 0:
                 print(f"step {step} from ranks {job.contributors}", flush=True)
     if rank == 0:

@@ -49,7 +49,7 @@ def test_a_checkpoint_that_waits_for_an_update_in_place_holds_no_name(
     # With the ballast there is no room for a second copy, so the step updates in place.
     server = start_server(f"--state-dir={tmp_path}", "--memory-limit=128MiB")
     slipped, other = connect(server.tcp), connect(server.tcp, namespace="other")
-    other.put("ballast", np.zeros(112 * MIB, "i1"))
+    other.put("ballast", np.zeros(115 * MIB, "i1"))
     step = start_endless(server, slipped, *hogs.slipped_step(slipped))
     with raw.channel(server.tcp) as channel:
         checkpoint = channel.unary_unary("/fanfold.v1.Runtime/Checkpoint").future(b"", PATIENCE)
@@ -60,6 +60,21 @@ def test_a_checkpoint_that_waits_for_an_update_in_place_holds_no_name(
         assert not checkpoint.done()
         step.cancel()
         assert pb.CheckpointResponse.FromString(checkpoint.result()).tensors >= 2
+
+
+def test_a_checkpoint_passes_an_update_that_is_queued_behind_endless_work(
+    start_server, connect, tmp_path
+):
+    server = start_server(f"--state-dir={tmp_path}", "--threads=2")
+    hog = connect(server.tcp)
+    for _ in range(2):
+        start_endless(server, hog, hogs.endless_sum(), {"x": np.float32(1)})
+    step, inputs = hogs.slipped_step(hog, 1 << 14)  # Well under a second, if it could start.
+    hog.explain(step, inputs=inputs)  # Compiles it.
+    queued = hog.submit(step, inputs=inputs)
+    wait_until(lambda: server.metric("fanfold_queue_depth") == 1)
+    assert connect(server.tcp).checkpoint(timeout=PATIENCE).tensors == 1
+    assert not queued.done()
 
 
 @pytest.mark.parametrize("work", ["sum", "step", "compiles"])

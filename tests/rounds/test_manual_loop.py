@@ -59,6 +59,18 @@ def test_alone_it_runs_as_shown_and_follows_pytorch(start_server, connect, monke
     torch.testing.assert_close(model.state_dict(), local.state_dict(), rtol=1e-3, atol=1e-3)
 
 
+def test_a_worker_that_falls_far_behind_catches_up(start_server, monkeypatch):
+    monkeypatch.setenv("FANFOLD_TARGET", start_server().tcp)
+    source, ahead = the_loop().replace("straggler_wait=30", "straggler_wait=0"), []
+    train = "    while step < 10:\n"
+    assert train in source
+    # Another worker does the whole run once this one has read the weights of step 0.
+    names = {"overtake": lambda: ahead.append(run(source))}
+    torch.manual_seed(0)
+    exec(source.replace(train, "    overtake()\n" + train), names)
+    torch.testing.assert_close(names["model"].state_dict(), ahead[0].state_dict(), rtol=0, atol=0)
+
+
 def test_two_workers_that_start_apart_end_with_one_model(start_server, monkeypatch):
     monkeypatch.setenv("FANFOLD_TARGET", start_server().tcp)
     source = the_loop().replace("min_workers=1,", "min_workers=2,")

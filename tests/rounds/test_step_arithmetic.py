@@ -236,10 +236,10 @@ def test_the_infinities_of_a_mask_stay(job, dtype):
 def test_average_takes_any_collection_of_names_and_may_name_what_is_left_out(job):
     job.init({"var": np.ones(1), "flag": np.ones(1, bool), "seen": np.int64([3])})
     step = {"deltas": {"var": np.full(1, 0.25)}, "update": fanfold.SGD(lr=100.0)}
-    for bad in (True, [1]):
+    for bad in (True, [1], iter(["var"])):
         with invalid("average"):
             job.step(key=0, average=bad, **step)
-    for key, average in enumerate([{"var": 0}, {"var", "flag"}, iter(["seen", "var"]), "var"]):
+    for key, average in enumerate([{"var": 0}, {"var", "flag"}, ("seen", "var"), "var"]):
         _, weights = job.step(key=key, average=average, **step)
     assert {name: x.item() for name, x in weights.items()} == {"var": 0, "flag": True, "seen": 3}
 

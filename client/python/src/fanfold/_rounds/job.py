@@ -8,7 +8,7 @@ import secrets
 import socket
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 from fanfold._arrays import Array, Kind
@@ -203,7 +203,7 @@ class Job:
         key: int | None = None,
         update: SGD | Adam,
         weight: float | None = None,
-        average: Iterable[str] | None = None,
+        average: Collection[str] | None = None,
         wait: bool = True,
     ) -> Any:
         """Applies `update` to the mean of the ranks' deltas, once. Returns (key + 1, weights).
@@ -283,8 +283,9 @@ def _averaged_names(average: Any) -> list[str]:
         return []
     if isinstance(average, str):
         average = [average]
-    if not isinstance(average, Iterable):
-        raise invalid(f"average= takes the names of weights, not {average!r:.80}")
+    # A generator would be empty from the second step on, and the optimizer would then take over.
+    if not isinstance(average, Collection):
+        raise invalid(f"average= takes a list or set of the weights' names, not {average!r:.80}")
     return [check_text(name, "a name in average=") for name in average]
 
 
