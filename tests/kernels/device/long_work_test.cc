@@ -182,7 +182,7 @@ TEST(LongWork, SparseOpsInPassesAndPiecesAreRight) {
   constexpr int64_t kWidth = 530'000;
   const Array table = Sawtooth(kF64, {2, kWidth}, 1'009);
   Array swapped = table;
-  std::ranges::rotate(swapped.values, swapped.values.begin() + kWidth);
+  std::rotate(swapped.values.begin(), swapped.values.begin() + kWidth, swapped.values.end());
   EXPECT_TRUE(Eval("gather_nd", {table, Shaped(kI32, {2, 1}, {1, 0})}) == swapped);
 }
 
