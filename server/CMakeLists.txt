@@ -37,5 +37,5 @@ set_target_properties(fanfold_rpc PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 add_executable(fanfold-server log.cc machine.cc main.cc options.cc)
 target_link_libraries(fanfold-server PRIVATE
   fanfold_cpu fanfold_cuda_loader fanfold_rpc fanfold_wire CLI11::CLI11
-  nlohmann_json::nlohmann_json spdlog::spdlog)
+  nlohmann_json::nlohmann_json OpenSSL::Crypto spdlog::spdlog)
 target_compile_options(fanfold-server PRIVATE -O1)

@@ -1,6 +1,7 @@
 // fanfold-server: puts the parts together, serves until SIGINT or SIGTERM, and stops in order.
 
 #include <grpc/grpc.h>
+#include <openssl/crypto.h>
 #include <spdlog/spdlog.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -36,6 +37,8 @@ sigset_t BlockSignals() {
 }
 
 void ConfigureProcess() {
+  // gRPC's threads may still use OpenSSL while the process exits, so it must not clean up then.
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   wire::KeepAllocatorWarm();
   grpc_init();  // Never undone, since a kernel thread may drop the last hold on an RPC.

@@ -7,7 +7,7 @@ fanfold_library(fanfold_formats
 
 add_executable(fanfold_cli job_commands.cc main.cc server_commands.cc tensor_commands.cc)
 target_link_libraries(fanfold_cli PRIVATE
-  fanfold_formats fanfold_wire CLI11::CLI11 nlohmann_json::nlohmann_json)
+  fanfold_formats fanfold_wire CLI11::CLI11 nlohmann_json::nlohmann_json OpenSSL::Crypto)
 # Flags and reports take no time to run, and CLI11 takes long to optimize.
 target_compile_options(fanfold_cli PRIVATE -O0)
 set_target_properties(fanfold_cli PROPERTIES OUTPUT_NAME fanfold)

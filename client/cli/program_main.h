@@ -3,6 +3,8 @@
 #ifndef FANFOLD_CLIENT_CLI_PROGRAM_MAIN_H_
 #define FANFOLD_CLIENT_CLI_PROGRAM_MAIN_H_
 
+#include <openssl/crypto.h>
+
 #include <CLI/CLI.hpp>
 #include <chrono>
 #include <iostream>
@@ -49,6 +51,8 @@ void AddDuration(CLI::App& app, const std::string& flag, Duration& duration,
 // Parses the flags and runs `body`. Returns its status, or 1 for a failure, or 2 for bad flags.
 template <typename Body>
 int RunProgram(CLI::App& app, int argc, char** argv, Body body) {
+  // gRPC's threads may still use OpenSSL while the process exits, so it must not clean up then.
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
   wire::KeepAllocatorWarm();
   // Debian builds Abseil with this debugging aid on, which slows each of gRPC's locks.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);

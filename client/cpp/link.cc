@@ -17,7 +17,8 @@ void Link::Start(Route route) {
   peer_ = route.peer;
   regions_ = std::move(route.regions);
   peer_->Authorize(context_);
-  call_ = grpc::GenericStub(route.channel).PrepareCall(&context_, method_, loop_.queue());
+  channel_ = std::move(route.channel);
+  call_ = grpc::GenericStub(channel_).PrepareCall(&context_, method_, loop_.queue());
   call_->StartCall(&on_started_);
 }
 

@@ -96,6 +96,8 @@ class Link : public std::enable_shared_from_this<Link> {
   const char* const method_;
   const Peer* peer_ = nullptr;
   std::shared_ptr<RegionSocket> regions_;
+  // Outlives the context's own reference, so that ThreadSanitizer can see the last one go.
+  std::shared_ptr<grpc::Channel> channel_;
   grpc::ClientContext context_;
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> call_;
   Loop::Event on_started_, on_written_, on_read_, on_finished_;

@@ -5,6 +5,7 @@ fanfold_library(fanfold_measure
 target_compile_options(fanfold_measure PRIVATE -O3)
 
 add_executable(fanfold-load main.cc)
-target_link_libraries(fanfold-load PRIVATE fanfold_measure fanfold_formats fanfold_wire CLI11::CLI11)
+target_link_libraries(fanfold-load PRIVATE
+  fanfold_measure fanfold_formats fanfold_wire CLI11::CLI11 OpenSSL::Crypto)
 # Flags take no time to run, and CLI11 takes long to optimize.
 target_compile_options(fanfold-load PRIVATE -O1)

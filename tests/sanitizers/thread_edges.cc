@@ -1,10 +1,13 @@
-// Shows ThreadSanitizer the orderings that Abseil, gRPC and oneTBB promise. The system's builds of
-// them are not instrumented, so it would report whatever they protect. Each function here is linked
-// ahead of the library's own, and calls it.
+// Shows ThreadSanitizer the orderings that Abseil, gRPC, oneTBB and libstdc++ promise. The system's
+// builds of them are not instrumented, so it would report whatever they protect. Each function here
+// is linked ahead of the library's own, and calls it.
 
 #include <dlfcn.h>
 #include <grpc/grpc.h>
 #include <oneapi/tbb/task_arena.h>
+
+#include <mutex>
+#include <string>
 
 #include "absl/synchronization/blocking_counter.h"
 #include "absl/synchronization/mutex.h"
@@ -40,7 +43,19 @@ struct ReleaseMeanwhile : AcquireAfter {
   explicit ReleaseMeanwhile(const void* mutex) : AcquireAfter{mutex} { __tsan_release(mutex); }
 };
 
+// Stands for the messages of all statuses.
+const char kStatusMessages = 0;
+
 }  // namespace
+
+// std::runtime_error::~runtime_error, by its symbol. Copies of an exception share their text, which
+// the last of them frees, after the others have ended.
+extern "C" void _ZNSt13runtime_errorD2Ev(void* error) {
+  static auto* const original = Original<void(void*)>();
+  static std::mutex one_at_a_time;
+  const std::lock_guard lock(one_at_a_time);
+  original(error);
+}
 
 namespace absl {
 
@@ -129,11 +144,22 @@ bool grpc_cq_begin_op(grpc_completion_queue* queue, void* tag) {
   return original(queue, tag);
 }
 
+// A call's status message is made into a slice before the event that delivers it.
+grpc_slice grpc_slice_from_cpp_string(std::string text) {
+  static auto* const original = Original<grpc_slice(std::string)>();
+  const grpc_slice slice = original(std::move(text));
+  __tsan_release(&kStatusMessages);
+  return slice;
+}
+
 grpc_event grpc_completion_queue_next(grpc_completion_queue* queue, gpr_timespec deadline,
                                       void* reserved) {
   static auto* const original = Original<decltype(grpc_completion_queue_next)>();
   const grpc_event event = original(queue, deadline, reserved);
-  if (event.type == GRPC_OP_COMPLETE) __tsan_acquire(event.tag);
+  if (event.type == GRPC_OP_COMPLETE) {
+    __tsan_acquire(event.tag);
+    __tsan_acquire(&kStatusMessages);
+  }
   return event;
 }
 

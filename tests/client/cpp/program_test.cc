@@ -42,7 +42,8 @@ TEST_P(Programs, ExplainShowsOneKernelForABroadcastsBackward) {
   Program p;
   const Value x = p.Input("x");
   const Value b = p.Input("b");
-  const Value y = p.Op("tanh", {x + p.Op("broadcast_to", {b}, {{"shape", {4096, 64}}})});
+  const Value sum = x + p.Op("broadcast_to", {b}, {{"shape", {4096, 64}}});
+  const Value y = p.Op("tanh", {sum});
   const Value unused = p.Op("exp", {x});
   const std::vector<Value> gradients = p.Grad(y, {x, b}, p.Input("g"));
   p.Output("dx", gradients[0]);
@@ -50,7 +51,7 @@ TEST_P(Programs, ExplainShowsOneKernelForABroadcastsBackward) {
   const Tensor large = Tensor::Empty(DType::kFloat32, {4096, 64});
   const Explanation plan = client_.Explain(p, {{"x", large}, {"g", large}, {"b", Ramp(64)}});
   ASSERT_EQ(plan.kernels.size(), 1);
-  EXPECT_THAT(plan.kernels[0].nodes, testing::Contains(y.name()));
+  EXPECT_THAT(plan.kernels[0].nodes, testing::Contains(sum.name()));
   EXPECT_THAT(plan.dead, ElementsAre(unused.name()));
   EXPECT_GE(plan.peak_bytes, 3 * large.bytes().size());
   EXPECT_THAT(plan.dot, testing::HasSubstr("digraph"));
