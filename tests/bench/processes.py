@@ -74,8 +74,9 @@ def worker():
             process.send_signal(signal.SIGCONT)
             print(json.dumps([function, arguments]), file=process.stdin, flush=True)
             if not (answer := process.stdout.readline()):
+                status = process.wait()  # Its output closes before it has logged why.
                 log.seek(0)
-                sys.exit(f"{function} exited with {process.wait()}:\n{log.read()}")
+                sys.exit(f"{function} exited with {status}:\n{log.read()}")
             process.send_signal(signal.SIGSTOP)
             return json.loads(answer)
 
