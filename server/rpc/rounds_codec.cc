@@ -161,7 +161,8 @@ absl::StatusOr<Contribution> DecodeContribution(const v1::Contribution& given,
   size_t header_bytes = sizeof(Contribution) + given.optimizer().size();
   for (const v1::Attribute& setting : given.optimizer_settings())
     header_bytes += sizeof(kernels::Attribute) + setting.ByteSizeLong();
-  for (const std::string& name : out.average) header_bytes += 2 * (sizeof(name) + name.size());
+  for (const std::string& name : out.average)
+    header_bytes += 2 * (sizeof(std::string) + name.size());
   for (const v1::Tensor& tensor : given.tensors())
     header_bytes += 2 * (sizeof(Contribution::Item) + tensor.name().size() +
                          sizeof(int64_t) * tensor.shape_size());
