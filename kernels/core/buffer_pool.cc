@@ -1,5 +1,6 @@
 #include "kernels/core/buffer_pool.h"
 
+#include <malloc.h>
 #include <sys/mman.h>
 
 #include <bit>
@@ -56,7 +57,9 @@ BufferPool::Reservation& BufferPool::Reservation::operator=(Reservation&& other)
 }
 
 BufferPool::Reservation::~Reservation() {
-  if (pool_ != nullptr) pool_->held_ -= bytes_;
+  if (pool_ == nullptr) return;
+  pool_->reserved_ -= bytes_;
+  pool_->held_ -= bytes_;
 }
 
 BufferPool::~BufferPool() {
@@ -94,6 +97,7 @@ absl::StatusOr<Buffer> BufferPool::AllocatePages(int64_t bytes) {
   }
   if (pages == nullptr) {
     FANFOLD_RETURN_IF_ERROR(Charge(size));
+    TrimHeap();
     pages = MapPages(size);
     if (pages == nullptr) {
       held_ -= size;
@@ -118,6 +122,9 @@ absl::StatusOr<Tensor> BufferPool::AllocateTensor(DType dtype, Shape shape) {
 
 absl::StatusOr<BufferPool::Reservation> BufferPool::Reserve(int64_t bytes) {
   FANFOLD_RETURN_IF_ERROR(Charge(bytes));
+  if (const int64_t reserved = reserved_ += bytes; reserved > most_reserved_)
+    most_reserved_ = reserved;
+  TrimHeap();
   Reservation reservation;
   reservation.pool_ = this;
   reservation.bytes_ = bytes;
@@ -145,6 +152,16 @@ absl::Status BufferPool::Refusal(int64_t bytes) const {
   return absl::ResourceExhaustedError(base::Cat(
       "needs ", base::FormatBytes(bytes), " of memory, with ", base::FormatBytes(used_bytes()),
       " in use and a limit of ", base::FormatBytes(limit_), "; --memory-limit raises it"));
+}
+
+// Most reservations stand for memory from malloc, which stays resident when it is freed. So before
+// their room in the budget is used again, malloc gives that memory back to the system.
+void BufferPool::TrimHeap() {
+  constexpr int64_t kMostUntrimmed = 32 << 20;
+  const int64_t reserved = reserved_;
+  if (most_reserved_ - reserved < kMostUntrimmed) return;
+  most_reserved_ = reserved;
+  malloc_trim(0);
 }
 
 bool BufferPool::UnmapOneIdle() {

@@ -55,10 +55,13 @@ class BufferPool {
   absl::Status Refusal(int64_t bytes) const;
   absl::StatusOr<Buffer> AllocatePages(int64_t bytes);
   bool UnmapOneIdle();
+  void TrimHeap();
 
   const int64_t limit_;
   std::atomic<int64_t> held_ = 0;  // In use or idle.
   std::atomic<int64_t> idle_bytes_ = 0;
+  std::atomic<int64_t> reserved_ = 0;
+  std::atomic<int64_t> most_reserved_ = 0;  // Since the heap was last trimmed.
   absl::Mutex mutex_;
   std::multimap<int64_t, std::byte*> idle_ ABSL_GUARDED_BY(mutex_);
 };

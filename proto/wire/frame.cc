@@ -109,19 +109,23 @@ grpc::ByteBuffer MakeFrame(const google::protobuf::MessageLite& message,
   const size_t prefix = chunk.empty() ? 0 : 1 + CodedOutputStream::VarintSize64(chunk.size());
   grpc_slice head = grpc_slice_malloc(message.ByteSizeLong() + prefix);
   uint8_t* end = message.SerializeWithCachedSizesToArray(GRPC_SLICE_START_PTR(head));
+  std::array<grpc::Slice, 2> slices;
   if (!chunk.empty()) {
     CodedOutputStream::WriteVarint64ToArray(chunk.size(),
                                             CodedOutputStream::WriteTagToArray(kChunkTag, end));
-  }
-  std::array<grpc::Slice, 2> slices = {grpc::Slice(head, grpc::Slice::STEAL_REF)};
-  if (!chunk.empty()) {
     slices[1] = Borrow(chunk, std::move(owner));
-  } else if (owner != nullptr) {
-    const auto both = std::make_shared<std::pair<std::shared_ptr<const void>, grpc::Slice>>(
-        std::move(owner), std::move(slices[0]));
-    slices[0] = Borrow(std::as_bytes(std::span(both->second.begin(), both->second.size())), both);
   }
+  slices[0] = grpc::Slice(head, grpc::Slice::STEAL_REF);
   return {slices.data(), chunk.empty() ? 1U : 2U};
+}
+
+grpc::ByteBuffer MakeFrameIn(std::span<std::byte> memory, std::shared_ptr<const void> owner,
+                             const google::protobuf::MessageLite& message) {
+  const size_t size = message.ByteSizeLong();
+  if (size > memory.size()) return MakeFrame(message);
+  message.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(memory.data()));
+  const grpc::Slice slice = Borrow(memory.first(size), std::move(owner));
+  return {&slice, 1};
 }
 
 }  // namespace fanfold::wire

@@ -41,11 +41,16 @@ absl::Status ParseFrame(const grpc::ByteBuffer& frame, google::protobuf::Message
                         Chunk& chunk);
 
 // Serializes `message`, followed by `chunk` as its chunk field unless that is empty. The chunk is
-// not copied. gRPC holds `owner` until it has finished with the chunk, or with the message if there
-// is no chunk. That can be after the write has completed, and on any thread.
+// not copied: gRPC holds `owner` until it has finished with the bytes, which can be after the write
+// has completed, and drops it on any thread.
 grpc::ByteBuffer MakeFrame(const google::protobuf::MessageLite& message,
                            std::span<const std::byte> chunk = {},
                            std::shared_ptr<const void> owner = nullptr);
+
+// Serializes `message` into `memory`, or onto the heap if that is too small. gRPC holds `owner` as
+// above.
+grpc::ByteBuffer MakeFrameIn(std::span<std::byte> memory, std::shared_ptr<const void> owner,
+                             const google::protobuf::MessageLite& message);
 
 }  // namespace fanfold::wire
 

@@ -13,18 +13,16 @@ void Outbox::Clear() {
   downloads_.clear();
 }
 
-std::shared_ptr<const void> Outbox::WriteNextReply(v1::Reply& reply) {
+void Outbox::WriteNextReply(v1::Reply& reply) {
   Download download{std::move(finished_.front())};
   finished_.pop_front();
   download.request->WriteReply(reply, download.chunks);
-  std::shared_ptr<const void> memory = download.request->TakeReplyMemory();
   if (download.chunks.done()) {
     download.request->EndHold();
   } else {
     download.start = Clock::now();
     downloads_.push_back(std::move(download));
   }
-  return memory;
 }
 
 grpc::ByteBuffer Outbox::NextStreamFrame() {
@@ -32,9 +30,12 @@ grpc::ByteBuffer Outbox::NextStreamFrame() {
   message->set_chunk_limit(std::exchange(chunk_limit_, 0));
   size_t bytes = 0;
   while (!finished_.empty() && bytes < kFullMessage) {
+    const std::shared_ptr<ReplyMemory> memory = finished_.front()->reply_memory();
+    // A reply with memory of its own goes in a message of its own.
+    if (memory != nullptr && bytes > 0) break;
     v1::Reply& reply = *message->add_replies();
-    if (auto memory = WriteNextReply(reply))
-      return wire::MakeFrame(*message, {}, std::move(memory));
+    WriteNextReply(reply);
+    if (memory != nullptr) return wire::MakeFrameIn(memory->bytes(), memory, *message);
     bytes += reply.ByteSizeLong();
   }
   if (downloads_.empty() || bytes > wire::kChunkBytes) return wire::MakeFrame(*message);
@@ -54,12 +55,14 @@ grpc::ByteBuffer Outbox::NextStreamFrame() {
 
 absl::StatusOr<grpc::ByteBuffer> Outbox::TakeUnaryFrame() {
   const auto reply = arena_.New<v1::Reply>();
-  std::shared_ptr<const void> memory = WriteNextReply(*reply);
+  const std::shared_ptr<ReplyMemory> memory = finished_.front()->reply_memory();
+  WriteNextReply(*reply);
   if (reply->code() != 0)
     return absl::Status(static_cast<absl::StatusCode>(reply->code()), reply->message());
   const auto* field = v1::Reply::descriptor()->FindFieldByNumber(reply->response_case());
-  return wire::MakeFrame(v1::Reply::GetReflection()->GetMessage(*reply, field), {},
-                         std::move(memory));
+  const auto& response = v1::Reply::GetReflection()->GetMessage(*reply, field);
+  return memory != nullptr ? wire::MakeFrameIn(memory->bytes(), memory, response)
+                           : wire::MakeFrame(response);
 }
 
 }  // namespace fanfold::server

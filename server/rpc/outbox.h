@@ -59,8 +59,7 @@ class Outbox {
     Clock::time_point start;
   };
 
-  // Returns the memory that is reserved for the reply, or null.
-  std::shared_ptr<const void> WriteNextReply(v1::Reply& reply);
+  void WriteNextReply(v1::Reply& reply);
 
   Metrics& metrics_;
   MessageArena arena_;

@@ -13,23 +13,6 @@ Refusal ReasonOf(const absl::Status& status) {
   return absl::StrContains(status.message(), "--max-queue-size") ? Refusal::kQueue : Refusal::kSize;
 }
 
-// Bytes of a client's share and of the budget.
-class ReplyMemory {
- public:
-  ReplyMemory(std::shared_ptr<ClientShare> share, kernels::BufferPool::Reservation reservation,
-              int64_t bytes)
-      : share_(std::move(share)), reservation_(std::move(reservation)), bytes_(bytes) {
-    share_->held_bytes += bytes_;
-  }
-  ReplyMemory(const ReplyMemory&) = delete;
-  ~ReplyMemory() { share_->held_bytes -= bytes_; }
-
- private:
-  const std::shared_ptr<ClientShare> share_;
-  const kernels::BufferPool::Reservation reservation_;
-  const int64_t bytes_;
-};
-
 }  // namespace
 
 absl::Status DeadlineExceeded() {
@@ -184,11 +167,12 @@ absl::Status Request::Hold(int64_t bytes) {
 
 absl::Status Request::ReserveReply(int64_t bytes) {
   if (bytes <= kLargestUncountedReply) return absl::OkStatus();
+  constexpr int64_t kOtherFields = 256;  // The tag, versions, timings and their framing.
+  bytes += kOtherFields;
   FANFOLD_RETURN_IF_ERROR(base::Annotate(CheckShare(bytes), "the reply"));
-  auto reservation = services().pool.Reserve(bytes);
-  FANFOLD_RETURN_IF_ERROR(base::Annotate(reservation.status(), "the reply"));
-  reply_memory_ =
-      std::make_shared<ReplyMemory>(origin_.caller->share, *std::move(reservation), bytes);
+  absl::StatusOr<kernels::Buffer> buffer = services().pool.Allocate(bytes);
+  FANFOLD_RETURN_IF_ERROR(base::Annotate(buffer.status(), "the reply"));
+  reply_memory_ = std::make_shared<ReplyMemory>(origin_.caller->share, *std::move(buffer), bytes);
   return absl::OkStatus();
 }
 

@@ -24,6 +24,24 @@ struct ClientShare {
   std::atomic<int64_t> held_bytes = 0;  // By its uploads and its results, until they are sent.
 };
 
+// Pool memory for one reply's message, which counts against a client's share while it lives.
+class ReplyMemory {
+ public:
+  ReplyMemory(std::shared_ptr<ClientShare> share, kernels::Buffer buffer, int64_t size)
+      : share_(std::move(share)), buffer_(std::move(buffer)), size_(size) {
+    share_->held_bytes += size_;
+  }
+  ReplyMemory(const ReplyMemory&) = delete;
+  ~ReplyMemory() { share_->held_bytes -= size_; }
+
+  std::span<std::byte> bytes() const { return {buffer_.get(), static_cast<size_t>(size_)}; }
+
+ private:
+  const std::shared_ptr<ClientShare> share_;
+  const kernels::Buffer buffer_;
+  const int64_t size_;
+};
+
 // Where requests come from, and their replies go.
 class Caller {
  public:
@@ -67,8 +85,8 @@ class Request : public std::enable_shared_from_this<Request> {
   // client's next request could find that share still taken.
   void EndHold() { share().held_bytes -= std::exchange(held_bytes_, 0); }
 
-  // What ReserveReply took, or null. It belongs with the frame that carries the reply.
-  std::shared_ptr<const void> TakeReplyMemory() { return std::move(reply_memory_); }
+  // What ReserveReply took, or null. The reply's frame is made in it.
+  const std::shared_ptr<ReplyMemory>& reply_memory() const { return reply_memory_; }
 
   const Origin& origin() const { return origin_; }
   base::ChunkReceiver& upload() { return upload_; }
@@ -106,8 +124,8 @@ class Request : public std::enable_shared_from_this<Request> {
   // Counts bytes against the caller's share of the memory, which keeps some free for the others.
   absl::Status Hold(int64_t bytes);
 
-  // Counts a reply message of up to `bytes` against that share and the budget, until gRPC has sent
-  // it. Call it before anything is changed. Small replies are not counted.
+  // Takes the memory for a reply message of up to `bytes`, unless it is small. Call it before
+  // anything is changed.
   absl::Status ReserveReply(int64_t bytes);
 
   // See Store::SetOverwrites.
@@ -136,7 +154,7 @@ class Request : public std::enable_shared_from_this<Request> {
   bool started_ = false;
   bool granted_ = false;
   int64_t held_bytes_ = 0;
-  std::shared_ptr<const void> reply_memory_;
+  std::shared_ptr<ReplyMemory> reply_memory_;
   absl::Status status_;
 };
 

@@ -1,7 +1,5 @@
 #include "server/scheduler/compile_queue.h"
 
-#include <malloc.h>
-
 #include <algorithm>
 #include <ctime>
 
@@ -56,11 +54,6 @@ class CompileQueue::Attempt {
  public:
   Attempt(CompileQueue& queue, Task& task, bool is_long)
       : queue_(queue), task_(task), is_long_(is_long) {}
-
-  // malloc would keep what a large compile has freed, outside the budget.
-  ~Attempt() {
-    if (reserved_bytes_ > 0) malloc_trim(0);
-  }
 
   absl::Status Run() {
     FANFOLD_RETURN_IF_ERROR(task_.CheckWanted(Clock::now()));

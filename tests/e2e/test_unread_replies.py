@@ -53,8 +53,11 @@ def test_unread_unary_replies_are_counted_and_then_refused(start_server, connect
     bystander.put("w", w)
     held = server.metric("fanfold_memory_bytes")
     method, request = LARGE_REPLIES[kind]()
-    with hogs.unread_calls(server.tcp, method, request, 120) as calls:
-        wait_until(lambda: server.metric("fanfold_requests_total", method=method) == len(calls))
+
+    def wait_for_answer(made):  # Otherwise large requests would gather in gRPC's buffers.
+        wait_until(lambda: server.metric("fanfold_requests_total", method=method) == made)
+
+    with hogs.unread_calls(server.tcp, method, request, 120, wait_for_answer) as calls:
         assert server.metric("fanfold_memory_bytes") > held + LIMIT // 4
         server.assert_peak_under(LIMIT + 150 * MIB)
         assert_same(bystander.get("w"), w)
@@ -67,6 +70,34 @@ def test_unread_unary_replies_are_counted_and_then_refused(start_server, connect
         outcomes = collections.Counter(map(outcome, calls))
         assert set(outcomes) == {Code.OK, Code.RESOURCE_EXHAUSTED}
     wait_until(lambda: server.metric("fanfold_memory_bytes") == held)
+
+
+def test_what_replies_held_is_reused_when_tensors_take_their_room(start_server, connect):
+    limit = 4 * LIMIT
+    server = start_server(f"--memory-limit={limit}")
+    client = connect(server.tcp)
+    client.put("w", np.ones(15 * MIB, "i1"))
+    with hogs.unread_calls(server.tcp, "Get", pb.GetRequest(name="w"), 30):
+        wait_until(lambda: server.metric("fanfold_requests_total", method="Get") == 30)
+    wait_until(lambda: server.metric("fanfold_memory_bytes") < 16 * MIB)
+    client.put("rest", np.ones(limit - 32 * MIB, "i1"))
+    server.assert_peak_under(limit + 150 * MIB)
+
+
+def test_what_programs_held_is_given_back_before_tensors_take_their_room(start_server, connect):
+    limit = 4 * LIMIT
+    server = start_server(f"--memory-limit={limit}")
+    client, request = connect(server.tcp), long_names()
+    request.inputs[0].chunked = True  # Each request waits for an upload that never comes.
+    with raw.Stream(server.tcp) as stream:
+        for tag in range(120):
+            stream.call(tag, request)
+            stream.assert_open()
+        assert server.metric("fanfold_memory_bytes") > 200 * MIB
+        client.put("keeps the heap from shrinking", np.ones(60_000, "i1"))
+    wait_until(lambda: server.metric("fanfold_memory_bytes") < MIB)
+    client.put("all", np.ones(limit - 16 * MIB, "i1"))
+    server.assert_peak_under(limit + 150 * MIB)
 
 
 def test_unread_lists_on_many_streams_are_counted(start_server):

@@ -39,11 +39,15 @@ def high_order_gradient(order):
 
 
 @contextlib.contextmanager
-def unread_calls(target, method, request, count):
+def unread_calls(target, method, request, count, after_each=lambda made: None):
     """Calls on one connection whose replies nobody reads. Yields them, as iterators of bytes."""
     with raw.channel(target) as connection:
         call = connection.unary_stream(f"/fanfold.v1.Runtime/{method}")
-        yield [call(request.SerializeToString()) for _ in range(count)]
+        calls = []
+        for _ in range(count):
+            calls.append(call(request.SerializeToString()))
+            after_each(len(calls))
+        yield calls
 
 
 @contextlib.contextmanager

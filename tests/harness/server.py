@@ -125,7 +125,8 @@ class Server:
     def assert_peak_under(self, limit_bytes):
         """A sanitizer keeps memory of its own, so under one the peak says nothing."""
         if not SANITIZED:
-            assert self.memory_bytes("VmHWM") < limit_bytes
+            peak = self.memory_bytes("VmHWM")
+            assert peak < limit_bytes, f"the peak was {peak >> 20} MiB"
 
     def count(self, folder):
         """The entries of /proc/PID/FOLDER: "fd" has the descriptors, and "task" the threads."""

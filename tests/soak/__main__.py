@@ -27,6 +27,6 @@ peak = samples[-1]["peak_mib"]
 print(f"Resident memory peaked at {peak:.0f} MiB, under a limit of {run.MEMORY_LIMIT_MIB} MiB.")
 print("The server held nothing at the end. Its medians in each third of the run:")
 for level in run.MOST_GROWTH:
-    print(f"  {level:12}", *(f"{median:7.1f}" for median in run.medians(samples, level)))
+    print(f"  {level:14}", *(f"{median:7.1f}" for median in run.medians(samples, level)))
 if grown := run.grown(samples):
     sys.exit(f"still growing: {', '.join(grown)}")

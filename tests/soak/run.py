@@ -17,7 +17,7 @@ SCENARIOS = load.SCENARIOS + faults.SCENARIOS + hogs.SCENARIOS
 
 # How far each level's median may rise from the middle third of a soak to the last. In the first
 # third the plan cache fills.
-MOST_GROWTH = {"rss_mib": 8, "descriptors": 2, "threads": 1}
+MOST_GROWTH = {"uncounted_mib": 8, "descriptors": 2, "threads": 1}
 
 MEMORY_LIMIT_MIB = 256
 MOST_OVERHEAD_MIB = 150  # How far the peak of the resident set may pass the limit.
@@ -26,9 +26,11 @@ HOLDINGS = ["memory_bytes", "resident_tensors", "shared_regions", "jobs", "worke
 
 
 def levels(server):
+    # The pool's idle buffers come and go as others need their room. Pages of clients' regions are
+    # the clients'.
+    counted = sum(server.metric(f"fanfold_{name}_bytes") for name in ("memory", "pooled"))
     return {
-        # Pages of clients' regions are the clients'.
-        "rss_mib": server.memory_bytes("RssAnon") / MIB,
+        "uncounted_mib": (server.memory_bytes("RssAnon") - counted) / MIB,
         "descriptors": server.count("fd"),
         "threads": server.count("task"),
         "peak_mib": server.memory_bytes("VmHWM") / MIB,
