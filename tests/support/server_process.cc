@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <cerrno>
 #include <csignal>
 #include <cstdlib>
 #include <fstream>
@@ -79,7 +80,9 @@ void ServerProcess::Start() {
 
 void ServerProcess::Pause() const {
   kill(pid_, SIGSTOP);
-  waitpid(pid_, nullptr, WUNTRACED);
+  int status = 0;
+  if (TEMP_FAILURE_RETRY(waitpid(pid_, &status, WUNTRACED)) != pid_ || !WIFSTOPPED(status))
+    throw std::runtime_error("the server did not pause");
 }
 
 void ServerProcess::Resume() const { kill(pid_, SIGCONT); }
