@@ -2,7 +2,7 @@ fanfold_library(fanfold_client
   SOURCES address.cc block.cc call.cc client.cc decode.cc elastic.cc encode.cc endpoint.cc error.cc
           job.cc job_link.cc link.cc loop.cc membership.cc memory.cc outbox.cc outputs.cc part.cc
           peer.cc pool.cc program.cc proxy.cc region_socket.cc result.cc round.cc session.cc
-          stream.cc strict.cc tensor.cc unary.cc
+          shapes.cc stream.cc strict.cc tensor.cc unary.cc
   PRIVATE fanfold_wire absl::hash Threads::Threads)
 target_include_directories(fanfold_client PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>

@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <optional>
 #include <string>
 
 #include "client/cpp/graph.h"
@@ -59,7 +58,7 @@ struct Call {
   std::function<void()> cancel;
 
   Loop::Signal done;
-  std::optional<Error> error;
+  std::shared_ptr<const Error> error;
   // A put leaves its handle in `updated`. A get leaves its tensor in `outputs`.
   Result result;
   bool stored = false;

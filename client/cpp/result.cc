@@ -38,18 +38,15 @@ bool Future::WaitFor(std::chrono::nanoseconds timeout) const {
 }
 
 const Result& Future::Get() const& {
-  if (const Error* failure = error()) throw Error(*failure);
+  session_->Await(*call_);
+  if (call_->error) throw Error(*call_->error);
   return call_->result;
 }
 
-const Error* Future::error() const& {
+const Error* Future::error() const {
   session_->Await(*call_);
-  return call_->error ? &*call_->error : nullptr;
-}
-
-const Error* Future::error() const&& {
-  const Error* failure = error();
-  return failure == nullptr ? nullptr : &session_->Keep(*failure);
+  if (call_->error) session_->Keep(call_->error);
+  return call_->error.get();
 }
 
 void Future::Cancel() const { session_->Cancel(call_); }

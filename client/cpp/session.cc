@@ -51,10 +51,10 @@ void Session::Close() {
   memory_.Trim(kNever);
 }
 
-const Error& Session::Keep(const Error& error) {
+void Session::Keep(std::shared_ptr<const Error> error) {
   const std::lock_guard lock(kept_mutex_);
   if (kept_errors_.size() == kKeptErrors) kept_errors_.pop_front();
-  return kept_errors_.emplace_back(error);
+  kept_errors_.push_back(std::move(error));
 }
 
 size_t Session::AskMemoryLimit() {
@@ -238,7 +238,7 @@ void Session::Expire(Call& call) {
 
 void Session::Finish(Call& call, std::optional<Error> error) {
   if (call.deadline != kNever) loop_.Unschedule(call.deadline, &call);
-  call.error = std::move(error);
+  if (error) call.error = std::make_shared<const Error>(*std::move(error));
   if (call.error) call.result = {};
   call.request = {};
   loop_.Raise(call.done);

@@ -53,9 +53,9 @@ class Session : public std::enable_shared_from_this<Session> {
   void Cancel(const std::shared_ptr<Call>& call);
   void After(Call& call, Loop::Task task) { loop_.After(call.done, std::move(task)); }
 
-  // A copy that lasts until the session ends, or has kept this many more.
+  // Holds the error until the session ends, or has kept this many more.
   static constexpr size_t kKeptErrors = 1024;
-  const Error& Keep(const Error& error);
+  void Keep(std::shared_ptr<const Error> error);
 
   // A unary call to one target, which must be safe to repeat. Returns the response's bytes.
   std::string Ask(const std::string& method, const std::string& request, const CallOptions& options,
@@ -88,7 +88,7 @@ class Session : public std::enable_shared_from_this<Session> {
   std::atomic<size_t> turn_ = 0;
   std::atomic<bool> closed_ = false;
   std::mutex kept_mutex_;
-  std::deque<Error> kept_errors_;
+  std::deque<std::shared_ptr<const Error>> kept_errors_;
 };
 
 // Parses what Session::Ask returned.

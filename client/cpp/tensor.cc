@@ -8,6 +8,7 @@
 #include "base/shape.h"
 #include "base/units.h"
 #include "client/cpp/fail.h"
+#include "client/cpp/shapes.h"
 
 namespace fanfold {
 namespace {
@@ -56,10 +57,15 @@ Tensor Tensor::Wrap(DType dtype, Shape shape, const void* data, std::shared_ptr<
     FailInvalid("a tensor of shape ", base::FormatShape(shape), " has no elements");
   }
   tensor.dtype_ = dtype;
-  tensor.shape_ = std::move(shape);
+  tensor.shape_ = internal::ShareShape(std::move(shape));
   tensor.data_ = static_cast<std::byte*>(const_cast<void*>(data));
   tensor.owner_ = std::move(owner);
   return tensor;
+}
+
+const Shape& Tensor::shape() const {
+  static const Shape& none = *new Shape;
+  return shape_ != nullptr ? *shape_ : none;
 }
 
 std::vector<double> Tensor::ToDoubles() const {
@@ -93,25 +99,25 @@ Tensor Tensor::Reshape(Shape shape) const {
 }
 
 Tensor Tensor::Slice(int64_t begin, int64_t end) const {
-  if (shape_.empty() || begin < 0 || begin > end || end > shape_[0]) {
-    FailInvalid("shape ", base::FormatShape(shape_), " has no slice from ", begin, " to ", end);
+  Shape sizes = shape();
+  if (sizes.empty() || begin < 0 || begin > end || end > sizes[0]) {
+    FailInvalid("shape ", base::FormatShape(sizes), " has no slice from ", begin, " to ", end);
   }
-  Shape shape = shape_;
-  shape[0] = end - begin;
-  const size_t offset = begin == 0 ? 0 : bytes().size() / shape_[0] * begin;
-  return Wrap(dtype_, std::move(shape), data_ + offset, owner_);
+  const size_t offset = begin == 0 ? 0 : bytes().size() / sizes[0] * begin;
+  sizes[0] = end - begin;
+  return Wrap(dtype_, std::move(sizes), data_ + offset, owner_);
 }
 
 Tensor Tensor::Clone() const {
   if (!*this) return {};
-  Tensor copy = Empty(dtype_, shape_);
+  Tensor copy = Empty(dtype_, shape());
   std::copy_n(data_, bytes().size(), copy.data_);
   return copy;
 }
 
 void Tensor::RequireSize(size_t count) const {
   if (count != size_) {
-    FailInvalid("shape ", base::FormatShape(shape_), " has ", size_, " elements, not ", count);
+    FailInvalid("shape ", base::FormatShape(shape()), " has ", size_, " elements, not ", count);
   }
 }
 

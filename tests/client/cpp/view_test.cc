@@ -1,6 +1,7 @@
 // Views of temporaries stay valid, and a view goes wherever a std::span does.
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
 
 #include "tests/client/cpp/helpers.h"
@@ -54,18 +55,38 @@ TEST_F(Temporaries, KeepTheirElementsInAVariable) {
     ASSERT_EQ(elements_[0], 1);
     EXPECT_THAT(y.shape(), ElementsAre(4));
   }
-  const auto& owner = MakeTensor().owner();
-  EXPECT_EQ(elements_[0], 1);
-  EXPECT_EQ(owner.get(), elements_.data());
+  auto& y = MakeResult()["y"];
+  ASSERT_EQ(elements_[0], 1);
+  EXPECT_EQ(y.owner().get(), elements_.data());
 }
 
 TEST_F(Temporaries, KeepTheirShapesAndNames) {
   EXPECT_LOOP_GIVES(MakeTensor().Reshape({2, 2}).shape(), 2, 2);
   EXPECT_LOOP_GIVES(MakeResult()[0].shape(), 4);
+  EXPECT_LOOP_GIVES(MakeResult().outputs[0].shape(), 4);
   Program program;
   const std::string_view name = program.Input("a name too long to lie within its string").name();
   program.Input("another name, which takes the freed bytes");
   EXPECT_EQ(name, "a name too long to lie within its string");
+}
+
+TEST_F(Temporaries, KeepTheirShapesWhileOthersAreMade) {
+  const Tensor held = Tensor::Empty(DType::kInt8, {5, 0});
+  const Shape& dropped = Tensor::Empty(DType::kInt8, {7, 0}).shape();
+  for (int64_t size = 1; size <= 16384; ++size) Tensor::Empty(DType::kInt8, {0, size});
+  EXPECT_THAT(dropped, ElementsAre(7, 0));
+  for (int64_t size = 1; size <= 40000; ++size) Tensor::Empty(DType::kInt8, {0, 0, size});
+  EXPECT_THAT(held.shape(), ElementsAre(5, 0));
+}
+
+TEST_F(Temporaries, LeaveAccessorsUsableAsPlainMembers) {
+  const Tensor x = Ramp(3);
+  EXPECT_THAT(std::invoke(&Tensor::shape, x), ElementsAre(3));
+  EXPECT_EQ(std::invoke(&Tensor::owner, &x), x.owner());
+  EXPECT_EQ(std::invoke(&Tensor::size, &MakeResult()[0]), 4);
+  EXPECT_EQ(*std::ranges::max_element(MakeResult()[0].shape()), 4);
+  Client client(CommonServer().tcp());
+  EXPECT_EQ(std::invoke(&Future::error, client.Submit("neg", {1})), nullptr);
 }
 
 TEST_F(Temporaries, OfCallsGiveRightValues) {

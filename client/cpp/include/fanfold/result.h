@@ -46,11 +46,11 @@ struct Result {
   uint64_t step = 0;
 
   // Each throws Error if there is no such output. A temporary gives a copy, which a reference keeps
-  // alive.
+  // alive. The copy is const so that `auto&` binds to it.
   const Tensor& operator[](size_t index) const&;
   const Tensor& operator[](std::string_view name) const&;
-  Tensor operator[](size_t index) const&& { return (*this)[index]; }
-  Tensor operator[](std::string_view name) const&& { return (*this)[name]; }
+  const Tensor operator[](size_t index) const&& { return (*this)[index]; }
+  const Tensor operator[](std::string_view name) const&& { return (*this)[name]; }
 
   // The only output, so that `Tensor y = client.Run("add", {a, b});` works.
   operator Tensor() const;  // NOLINT(google-explicit-constructor)
@@ -70,9 +70,8 @@ class Future {
   Result Get() const&& { return Get(); }
 
   // Waits, and returns the request's Error, or null if it succeeded. The Error lasts as long as
-  // the future. If that is a temporary, the client keeps the Error among its last 1,024 such.
-  const Error* error() const&;
-  const Error* error() const&&;
+  // the future. In case that is a temporary, the client also keeps the last 1,024 that it gave.
+  const Error* error() const;
 
   // Asks the server to drop the request, and does not wait. It then fails with kCancelled, having
   // changed nothing, unless it was too far along and ends as usual.

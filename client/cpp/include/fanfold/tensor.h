@@ -71,11 +71,11 @@ class Tensor {
 
   DType dtype() const { return dtype_; }
 
-  // A temporary gives a copy, which a reference or a range-for keeps alive.
-  const Shape& shape() const& { return shape_; }
-  Shape shape() const&& { return shape_; }
-  const std::shared_ptr<const void>& owner() const& { return owner_; }
-  std::shared_ptr<const void> owner() const&& { return owner_; }
+  // The shape lasts as long as the tensor, and in any case until tensors of 16,384 other shapes
+  // have been made after it. So a loop over a temporary's shape is safe.
+  const Shape& shape() const;
+
+  const std::shared_ptr<const void>& owner() const { return owner_; }
 
   // The number of elements.
   int64_t size() const { return size_ < 0 ? 0 : size_; }
@@ -104,12 +104,15 @@ class Tensor {
   // A tensor with elements of its own.
   Tensor Clone() const;
 
+  // A temporary Result gives a temporary tensor. This lets `Use(&client.Run(...)[0])` compile.
+  const Tensor* operator&() const&& { return this; }
+
  private:
   void RequireSize(size_t count) const;
   void RequireDType(DType dtype) const;
 
   DType dtype_ = DType::kFloat32;
-  Shape shape_;
+  std::shared_ptr<const Shape> shape_;  // Null if there is no tensor.
   int64_t size_ = -1;
   std::byte* data_ = nullptr;
   std::shared_ptr<const void> owner_;
