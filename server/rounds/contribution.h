@@ -75,6 +75,7 @@ struct Contribution {
   std::shared_ptr<Ring> ring;        // If set, it carries all items and their results.
   kernels::Node optimizer;           // Its op and attributes, the latter sorted.
   std::vector<std::string> average;  // Sorted, and each name once.
+  uint64_t weights_epoch = 0;
   Clock::time_point deadline = Clock::time_point::max();
   std::shared_ptr<kernels::BufferPool::Reservation> header_memory;
 };

@@ -125,6 +125,22 @@ class ElasticJob final : public ElasticRoster {
     call->round = {given->kind, given->key};
     call->deadline = given->deadline;
     call->contribution = *std::move(given);
+    const uint64_t weights_epoch = call->contribution.weights_epoch;
+    weights_epoch != 0 && weights_epoch != epoch_ ? CheckWeightsSurvived(call) : Route(call);
+  }
+
+  // A job that has started afresh may be at another step than the one that the deltas are for. The
+  // worker then gets the job's weights.
+  void CheckWeightsSurvived(const CallPtr& call) {
+    Later([this] { return weights_.Latest(); },
+          [this, call](absl::StatusOr<Outcome> latest) {
+            const bool same_step = latest.ok() && latest->step == call->round.second;
+            same_step&& Unanswered(call) ? Route(call) : Answer(call, Share(std::move(latest)));
+          });
+  }
+
+  // Takes a new call to its round, or to the job's weights.
+  void Route(const CallPtr& call) {
     const RoundKind kind = call->round.first;
     if (const absl::Status finite = CheckHeldDeltas(call->contribution); !finite.ok())
       return RefuseTensors(call, finite);

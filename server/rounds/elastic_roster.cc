@@ -13,13 +13,14 @@ absl::StatusOr<int> ElasticRoster::ChooseRank(const Application& application) {
   };
   // A worker that lost its link before it heard of its new rank must not be given a second one.
   const std::optional<int> former = LastRankOf(application.worker_id);
-  const std::optional<int> wanted = application.rank ? application.rank : former;
+  std::optional<int> wanted = application.rank ? application.rank : former;
+  if (application.rejoin && application.rank && members_[*wanted].seen &&
+      members_[*wanted].worker_id != application.worker_id) {
+    if (!application.any_rank) return fenced("another worker has taken", *wanted);
+    wanted = former;
+  }
   FANFOLD_ASSIGN_OR_RETURN(const int rank, wanted ? *wanted : FreeRank());
-  const absl::Status taken = fenced("another worker has taken", rank);
-  if (application.rejoin && application.rank && members_[rank].seen &&
-      members_[rank].worker_id != application.worker_id)
-    return taken;
-  Drop(rank, taken);
+  Drop(rank, fenced("another worker has taken", rank));
   if (former == rank) return rank;
   records_[rank] = {};
   if (former) {

@@ -32,8 +32,8 @@ Job::Job(Workshop& workshop, const Application& founder)
     : workshop_(workshop),
       key_(founder.job),
       terms_(founder.terms),
-      members_(terms_.world_size),
-      epoch_(NewEpoch()) {}
+      epoch_(NewEpoch()),
+      members_(terms_.world_size) {}
 
 Job::Turn::~Turn() {
   job_.Advance();

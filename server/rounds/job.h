@@ -58,7 +58,7 @@ struct Application {
   std::string host;
   int64_t pid = 0;
   uint64_t epoch = 0, worker_id = 0;
-  bool rejoin = false;
+  bool rejoin = false, any_rank = false;
 };
 
 // ListJobsResponse.Job.
@@ -181,6 +181,7 @@ class Job : public std::enable_shared_from_this<Job> {
   Workshop& workshop_;
   const Key key_;
   const Application::Terms terms_;
+  const uint64_t epoch_;
   std::vector<Member> members_;  // By rank.
   uint64_t completed_rounds_ = 0;
   std::atomic<bool> over_ = false;
@@ -189,7 +190,6 @@ class Job : public std::enable_shared_from_this<Job> {
   absl::Status CheckTerms(const Application& application) const;
   bool Seated(Seat seat) const { return members_[seat.rank].link.get() == seat.link; }
 
-  const uint64_t epoch_;
   mutable absl::Mutex mutex_;
   std::vector<std::shared_ptr<Link>> unflushed_;
 };

@@ -108,7 +108,8 @@ Application DecodeApplication(const v1::JoinRequest& request) {
                           request.pid(),
                           request.epoch(),
                           request.worker_id(),
-                          request.rejoin()};
+                          request.rejoin(),
+                          request.any_rank()};
   Application::Terms& terms = application.terms;
   if (request.min_workers() != 0) {
     terms.straggler_wait = std::chrono::microseconds(
@@ -149,6 +150,7 @@ absl::StatusOr<Contribution> DecodeContribution(const v1::Contribution& given,
   } else if (out.kind == RoundKind::kStep) {
     out.op = ReduceOp::kMean;
     out.optimizer = DecodeOptimizer(given);
+    out.weights_epoch = given.weights_epoch();
     const std::set<std::string> average(given.average().begin(), given.average().end());
     out.average.assign(average.begin(), average.end());
   } else if (out.kind == RoundKind::kBroadcast) {

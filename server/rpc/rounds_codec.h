@@ -10,7 +10,8 @@ namespace fanfold::server {
 
 // JoinResponse.features.
 inline constexpr std::array kRoundsFeatures = {"exactly_once",   "finite_steps",  "average",
-                                               "master_weights", "narrow_deltas", "job_warnings"};
+                                               "master_weights", "narrow_deltas", "job_warnings",
+                                               "any_rank",       "weights_epoch"};
 
 Application DecodeApplication(const v1::JoinRequest& request);
 

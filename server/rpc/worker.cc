@@ -4,6 +4,7 @@
 
 #include "absl/strings/escaping.h"
 #include "base/status.h"
+#include "base/stripes.h"
 #include "server/rpc/rounds_codec.h"
 #include "server/rpc/tensor_codec.h"
 
@@ -35,6 +36,7 @@ absl::Status Worker::Take(const grpc::ByteBuffer& frame, Clock::time_point now) 
   if (message.has_join() == member_.has_value())
     return base::Invalid("the first message, and no other, must hold a join");
   if (message.has_join()) {
+    terms_ = DecodeApplication(message.join()).terms;
     FANFOLD_ASSIGN_OR_RETURN(
         member_, services_.jobs.Join(DecodeApplication(message.join()), shared_from_this()));
   }
@@ -83,6 +85,17 @@ void Worker::Welcome(int rank, uint64_t epoch) {
   next_.mutable_joined()->set_rank(rank);
   next_.mutable_joined()->set_epoch(epoch);
   for (const char* feature : kRoundsFeatures) next_.mutable_joined()->add_features(feature);
+  const auto servers = std::max<int64_t>(1, std::ssize(terms_.servers));
+  v1::SendPolicy& policy = *next_.mutable_joined()->mutable_policy();
+  policy.set_chunk_bytes(std::max<int64_t>(1, 4 / servers) * base::kStripeStepBytes);
+  policy.set_max_inline_bytes(wire::kSmallestChunked);
+  policy.set_max_open_contributions(kMaxOpenContributions);
+  if (servers > 1) policy.set_max_lead_bytes(4 * policy.chunk_bytes());
+  if (servers == 1 && terms_.min_workers == 0 && terms_.world_size <= 8) {
+    policy.set_pipe_slots(2);
+    policy.set_min_pipe_bytes(4 << 20);
+    policy.set_min_pipe_bytes_per_tensor(base::kStripeBytes / 4);
+  }
 }
 
 void Worker::Grant(int64_t credit_bytes) {

@@ -67,6 +67,7 @@ class Worker final : public Link, public std::enable_shared_from_this<Worker> {
   Services& services_;
   const std::function<void()> wake_;
   std::optional<Jobs::Membership> member_;
+  Application::Terms terms_;
   MessageArena received_;
   std::atomic<int64_t> backlog_ = 0;
   std::atomic<bool> backlog_shrunk_ = false;
