@@ -23,7 +23,7 @@
 namespace fanfold::server {
 namespace {
 
-constexpr int kChoreThreads = 2;
+constexpr int kBlockingThreads = 2;
 
 // Blocked before any thread starts, so that only sigwait sees them.
 sigset_t BlockSignals() {
@@ -164,7 +164,7 @@ absl::Status Serve(const Options& options, const sigset_t& signals) {
     checkpointer = *std::move(opened);
   }
   Jobs jobs({pool, store, residence, checkpointer.get(), metrics, options.threads});
-  Chores chores(kChoreThreads);
+  ThreadPool blocking_pool(kBlockingThreads);
   CompileQueue compiles(pool);
   const bool shares_memory = std::ranges::any_of(
       options.listen, [](const std::string& address) { return UnixPathOf(address).has_value(); });
@@ -173,7 +173,7 @@ absl::Status Serve(const Options& options, const sigset_t& signals) {
                     plans,
                     compiles,
                     scheduler,
-                    chores,
+                    blocking_pool,
                     store,
                     residence,
                     checkpointer.get(),

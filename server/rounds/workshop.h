@@ -7,7 +7,7 @@
 
 #include "server/rounds/arithmetic.h"
 #include "server/scheduler/alarm.h"
-#include "server/scheduler/chores.h"
+#include "server/scheduler/thread_pool.h"
 #include "server/store/checkpointer.h"
 
 namespace fanfold::server {
@@ -39,7 +39,7 @@ struct Workshop {
   Arithmetic arithmetic;
   Alarm alarm;
   std::atomic<bool> draining = false;
-  Chores crew;  // Last, so that its work ends before the rest goes.
+  ThreadPool crew;  // Last, so that its work ends before the rest goes.
 };
 
 }  // namespace fanfold::server

@@ -35,7 +35,7 @@ bool Request::Accept(const v1::Call& call) {
     if (call.timeout_micros() < 0) return base::Invalid("timeout_micros is negative");
     // These two are answered at once, and are how one looks into an overloaded server.
     if (origin_.method != Method::kInfo && origin_.method != Method::kList) {
-      FANFOLD_ASSIGN_OR_RETURN(place_, services().scheduler.Admit(share().account));
+      FANFOLD_ASSIGN_OR_RETURN(ticket_, services().scheduler.Admit(share().queue));
     }
     return Decode(call);
   }();
@@ -82,7 +82,7 @@ absl::Status Request::CheckLive(Clock::time_point now) const {
 
 void Request::Finish(absl::Status status) {
   const std::shared_ptr<Request> self = shared_from_this();
-  place_.reset();
+  ticket_.reset();
   // First, so that the next writer finds itself the only holder of the tensors.
   Release();
   for (auto& [key, claim] : transaction_.claims) claim.resident.tensor.data.reset();
@@ -110,7 +110,7 @@ void Request::WriteReply(v1::Reply& reply, wire::ChunkSender& chunks) {
 }
 
 void Request::Later(std::function<void()> work) {
-  services().chores.Post([self = shared_from_this(), work = std::move(work)] {
+  services().blocking_pool.Post([self = shared_from_this(), work = std::move(work)] {
     const absl::Status live = self->CheckLive(Clock::now());
     live.ok() ? work() : self->Finish(live);
   });

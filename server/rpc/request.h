@@ -20,7 +20,7 @@ inline constexpr int64_t kLargestUncountedReply = 16 << 10;
 
 // What one client holds of the server. A client is a stream, or all unary calls of a connection.
 struct ClientShare {
-  Scheduler::Account account;
+  Scheduler::ClientQueue queue;
   std::atomic<int64_t> held_bytes = 0;  // By its uploads and its results, until they are sent.
 };
 
@@ -140,7 +140,7 @@ class Request : public std::enable_shared_from_this<Request> {
   base::ChunkReceiver* upload_if_stream() { return on_stream() ? &upload_ : nullptr; }
 
   const Origin origin_;
-  Scheduler::Place place_;
+  Scheduler::QueueTicket ticket_;
   std::atomic<bool> stopped_ = false;
   absl::Status stop_status_;  // Set before stopped_.
 

@@ -28,7 +28,7 @@ absl::flat_hash_set<std::string_view> MaybeUpdated(const kernels::Program& progr
   return names;
 }
 
-class RunRequest final : public Request, public CompileQueue::Task, public Scheduler::Job {
+class RunRequest final : public Request, public CompileQueue::Task, public Scheduler::Task {
  public:
   using Request::Request;
 
@@ -187,7 +187,7 @@ class RunRequest final : public Request, public CompileQueue::Task, public Sched
     if (executable.plan.updates.empty()) return false;
     if (services().checkpointer == nullptr || executable.in_device_memory) return true;
     if (executable.cost < kLongCost &&
-        !services().scheduler.MayWaitLong(share().account, executable.cost))
+        !services().scheduler.MayWaitLong(share().queue, executable.cost))
       return true;
     int64_t bytes = kernels::PeakBytes(executable);
     for (const kernels::Slot& slot : executable.plan.slots) {
@@ -208,13 +208,13 @@ class RunRequest final : public Request, public CompileQueue::Task, public Sched
   }
 
   void Enqueue() {
-    services().scheduler.Enqueue({shared_from_this(), this}, std::move(place_));
+    services().scheduler.Enqueue({shared_from_this(), this}, std::move(ticket_));
     if (stopped_) Interrupt();
   }
 
   void Interrupt() override {
     services().compiles.Withdraw(&share(), *this, stop_status_);
-    services().scheduler.Withdraw(share().account, *this, stop_status_);
+    services().scheduler.Withdraw(share().queue, *this, stop_status_);
   }
 
   kernels::Invocation& invocation() override { return *invocation_; }

@@ -8,9 +8,9 @@
 #include "kernels/compiler/plan_cache.h"
 #include "server/metrics/metrics.h"
 #include "server/rounds/jobs.h"
-#include "server/scheduler/chores.h"
 #include "server/scheduler/compile_queue.h"
 #include "server/scheduler/scheduler.h"
+#include "server/scheduler/thread_pool.h"
 #include "server/security/tokens.h"
 #include "server/shm/regions.h"
 #include "server/store/checkpointer.h"
@@ -25,7 +25,7 @@ struct Services {
   kernels::PlanCache& plans;
   CompileQueue& compiles;
   Scheduler& scheduler;
-  Chores& chores;
+  ThreadPool& blocking_pool;
   Store& store;
   const Residence& residence;
   Checkpointer* checkpointer;  // Null without a state directory.

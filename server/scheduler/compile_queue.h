@@ -12,7 +12,7 @@
 #include "kernels/core/buffer_pool.h"
 #include "kernels/core/device.h"
 #include "server/metrics/metrics.h"
-#include "server/scheduler/chores.h"
+#include "server/scheduler/thread_pool.h"
 
 namespace fanfold::server {
 
@@ -92,7 +92,7 @@ class CompileQueue {
   FairQueue long_ ABSL_GUARDED_BY(mutex_);
   bool long_running_ ABSL_GUARDED_BY(mutex_) = false;
 
-  Chores threads_;  // Last, so that it finishes its work before the rest is destroyed.
+  ThreadPool threads_;  // Last, so that it finishes its work before the rest is destroyed.
 };
 
 }  // namespace fanfold::server

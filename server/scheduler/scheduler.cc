@@ -12,12 +12,12 @@ namespace {
 constexpr std::array<double, Scheduler::kLanes - 1> kLaneCosts = {
     kernels::kInlineCost, 32 * kernels::kInlineCost, 1024 * kernels::kInlineCost};
 
-const kernels::Executable& ExecutableOf(Scheduler::Job& job) {
-  return *job.invocation().executable();
+const kernels::Executable& ExecutableOf(Scheduler::Task& task) {
+  return *task.invocation().executable();
 }
 
-size_t LaneOf(Scheduler::Job& job) {
-  return std::ranges::lower_bound(kLaneCosts, ExecutableOf(job).cost) - kLaneCosts.begin();
+size_t LaneOf(Scheduler::Task& task) {
+  return std::ranges::lower_bound(kLaneCosts, ExecutableOf(task).cost) - kLaneCosts.begin();
 }
 
 }  // namespace
@@ -44,83 +44,83 @@ absl::Status Scheduler::QueueFull() const {
                                                 " requests; --max-queue-size raises it"));
 }
 
-void Scheduler::Vacate(Account& account) {
-  --account.places_;
+void Scheduler::Vacate(ClientQueue& client) {
+  --client.tickets_;
   --depth_;
 }
 
-absl::StatusOr<Scheduler::Place> Scheduler::Admit(Account& account) {
-  ++account.places_;
-  Place place(&account, {this});
-  if (++depth_ <= limits_.max_queue_size) return place;
+absl::StatusOr<Scheduler::QueueTicket> Scheduler::Admit(ClientQueue& client) {
+  ++client.tickets_;
+  QueueTicket ticket(&client, {this});
+  if (++depth_ <= limits_.max_queue_size) return ticket;
 
-  std::shared_ptr<Job> evicted;
+  std::shared_ptr<Task> evicted;
   {
     absl::MutexLock lock(&mutex_);
-    Account* heaviest = &account;
+    ClientQueue* heaviest = &client;
     size_t its_lane = 0;
     for (size_t lane = kLanes; lane-- > 0;) {
-      for (Account* other : lanes_[lane].turns) {
-        if (other->places_ > heaviest->places_)
+      for (ClientQueue* other : lanes_[lane].turns) {
+        if (other->tickets_ > heaviest->tickets_)
           std::tie(heaviest, its_lane) = std::pair(other, lane);
       }
     }
-    if (heaviest == &account) return QueueFull();
+    if (heaviest == &client) return QueueFull();
     evicted = Remove(*heaviest, its_lane, heaviest->queues_[its_lane].size() - 1);
   }
   evicted->OnEnded(QueueFull(), {});
-  return place;
+  return ticket;
 }
 
-void Scheduler::Enqueue(std::shared_ptr<Job> job, Place place) {
-  const size_t lane = LaneOf(*job);
-  job->enqueued_ = Clock::now();
+void Scheduler::Enqueue(std::shared_ptr<Task> task, QueueTicket ticket) {
+  const size_t lane = LaneOf(*task);
+  task->enqueued_ = Clock::now();
   bool full = false;
   {
     absl::MutexLock lock(&mutex_);
-    auto& queue = place->queues_[lane];
-    if (queue.empty()) lanes_[lane].turns.push_back(place.get());
-    job->account_ = place.get();
-    job->queue_place_ = std::move(place);
-    queue.push_back(std::move(job));
+    auto& queue = ticket->queues_[lane];
+    if (queue.empty()) lanes_[lane].turns.push_back(ticket.get());
+    task->client_ = ticket.get();
+    task->ticket_ = std::move(ticket);
+    queue.push_back(std::move(task));
     full = queue.size() >= limits_.max_batch_size || depth_ >= limits_.max_queue_size;
   }
   if (full) Dispatch();
 }
 
-std::shared_ptr<Scheduler::Job> Scheduler::Remove(Account& account, size_t lane, size_t index) {
-  auto& queue = account.queues_[lane];
-  std::shared_ptr<Job> job = std::move(queue[index]);
+std::shared_ptr<Scheduler::Task> Scheduler::Remove(ClientQueue& client, size_t lane, size_t index) {
+  auto& queue = client.queues_[lane];
+  std::shared_ptr<Task> task = std::move(queue[index]);
   queue.erase(queue.begin() + index);
-  if (queue.empty()) std::erase(lanes_[lane].turns, &account);
-  job->queue_place_.reset();
-  return job;
+  if (queue.empty()) std::erase(lanes_[lane].turns, &client);
+  task->ticket_.reset();
+  return task;
 }
 
-void Scheduler::Withdraw(Account& account, Job& job, absl::Status status) {
-  std::shared_ptr<Job> withdrawn;
+void Scheduler::Withdraw(ClientQueue& client, Task& task, absl::Status status) {
+  std::shared_ptr<Task> withdrawn;
   {
     absl::MutexLock lock(&mutex_);
-    if (!job.queue_place_) return;
-    const size_t lane = LaneOf(job);
-    const auto& queue = account.queues_[lane];
-    withdrawn = Remove(account, lane,
-                       std::ranges::find(queue, &job, &std::shared_ptr<Job>::get) - queue.begin());
+    if (!task.ticket_) return;
+    const size_t lane = LaneOf(task);
+    const auto& queue = client.queues_[lane];
+    withdrawn = Remove(
+        client, lane, std::ranges::find(queue, &task, &std::shared_ptr<Task>::get) - queue.begin());
   }
   withdrawn->OnEnded(std::move(status), {});
 }
 
-Scheduler::Jobs Scheduler::TakeBatch(size_t lane) {
-  std::deque<Account*>& turns = lanes_[lane].turns;
+Scheduler::Tasks Scheduler::TakeBatch(size_t lane) {
+  std::deque<ClientQueue*>& turns = lanes_[lane].turns;
   const bool last = lane == kLanes - 1;
   if (lane > 0 && lanes_[lane].running >= batches_per_lane_) {
     const auto idle =
-        last ? std::ranges::find(turns, 0, &Account::running_in_last_lane_) : turns.end();
+        last ? std::ranges::find(turns, 0, &ClientQueue::running_in_last_lane_) : turns.end();
     if (idle == turns.end()) return {};
     std::rotate(turns.begin(), idle, std::next(idle));
   }
   for (size_t tries = turns.size(); tries > 0; --tries) {
-    Job& first = *turns.front()->queues_[lane].front();
+    Task& first = *turns.front()->queues_[lane].front();
     const kernels::Executable& executable = ExecutableOf(first);
     const bool merges = !last && executable.plan.updates.empty();
     const auto most = static_cast<size_t>(
@@ -128,15 +128,15 @@ Scheduler::Jobs Scheduler::TakeBatch(size_t lane) {
 
     // One position at a time across the connections, so that none fills the batch ahead of the
     // rest.
-    absl::InlinedVector<std::pair<Account*, size_t>, 64> chosen;
+    absl::InlinedVector<std::pair<ClientQueue*, size_t>, 64> chosen;
     bool more = true;
     for (size_t index = 0; more && index < 2 * most; ++index) {
       more = false;
-      for (Account* account : turns) {
-        if (index >= account->queues_[lane].size() || chosen.size() == most) continue;
+      for (ClientQueue* client : turns) {
+        if (index >= client->queues_[lane].size() || chosen.size() == most) continue;
         more = true;
-        if (&ExecutableOf(*account->queues_[lane][index]) == &executable)
-          chosen.emplace_back(account, index);
+        if (&ExecutableOf(*client->queues_[lane][index]) == &executable)
+          chosen.emplace_back(client, index);
       }
     }
     turns.push_back(turns.front());
@@ -146,51 +146,51 @@ Scheduler::Jobs Scheduler::TakeBatch(size_t lane) {
       alarm_.Set(due);
       continue;
     }
-    Jobs jobs(chosen.size());
+    Tasks tasks(chosen.size());
     for (size_t i = chosen.size(); i-- > 0;)
-      jobs[i] = Remove(*chosen[i].first, lane, chosen[i].second);
+      tasks[i] = Remove(*chosen[i].first, lane, chosen[i].second);
     if (lane > 0) ++lanes_[lane].running;
-    if (last) ++jobs[0]->account_->running_in_last_lane_;
-    return jobs;
+    if (last) ++tasks[0]->client_->running_in_last_lane_;
+    return tasks;
   }
   return {};
 }
 
 void Scheduler::Dispatch() {
   while (true) {
-    Jobs jobs;
+    Tasks tasks;
     size_t lane = kLanes;
     {
       // Dearest first, since handing those to the device takes no time.
       absl::MutexLock lock(&mutex_);
-      while (jobs.empty() && lane > 0) jobs = TakeBatch(--lane);
+      while (tasks.empty() && lane > 0) tasks = TakeBatch(--lane);
     }
-    if (jobs.empty()) return;
-    Launch(lane, std::move(jobs));
+    if (tasks.empty()) return;
+    Launch(lane, std::move(tasks));
   }
 }
 
-void Scheduler::Launch(size_t lane, Jobs jobs) {
+void Scheduler::Launch(size_t lane, Tasks tasks) {
   const Clock::time_point start = Clock::now();
-  const std::shared_ptr<Job> first = jobs[0];
-  std::erase_if(jobs, [&](const std::shared_ptr<Job>& job) {
-    const absl::Status status = job->CheckWanted(start);
-    if (!status.ok()) job->OnEnded(status, {});
+  const std::shared_ptr<Task> first = tasks[0];
+  std::erase_if(tasks, [&](const std::shared_ptr<Task>& task) {
+    const absl::Status status = task->CheckWanted(start);
+    if (!status.ok()) task->OnEnded(status, {});
     return !status.ok();
   });
-  if (jobs.empty()) return LeaveLane(lane, *first);
-  kernels::Batch batch{jobs[0]->invocation().executable()};
-  batch.launches.reserve(jobs.size());
-  for (const auto& job : jobs) batch.launches.push_back(&job->invocation().launch());
-  batch.done = [this, lane, start, jobs = std::move(jobs)] {
+  if (tasks.empty()) return LeaveLane(lane, *first);
+  kernels::Batch batch{tasks[0]->invocation().executable()};
+  batch.launches.reserve(tasks.size());
+  for (const auto& task : tasks) batch.launches.push_back(&task->invocation().launch());
+  batch.done = [this, lane, start, tasks = std::move(tasks)] {
     const Clock::duration kernel = Clock::now() - start;
-    metrics_.CountBatch(jobs.size());
+    metrics_.CountBatch(tasks.size());
     metrics_.CountStage(Stage::kKernel, kernel);
-    if (lane > 0) LeaveLane(lane, *jobs[0]);
-    for (const auto& job : jobs) {
-      metrics_.CountQueueTime(start - job->enqueued_);
-      job->OnEnded(job->invocation().launch().status,
-                   {start - job->enqueued_, kernel, static_cast<int>(jobs.size())});
+    if (lane > 0) LeaveLane(lane, *tasks[0]);
+    for (const auto& task : tasks) {
+      metrics_.CountQueueTime(start - task->enqueued_);
+      task->OnEnded(task->invocation().launch().status,
+                    {start - task->enqueued_, kernel, static_cast<int>(tasks.size())});
     }
     if (lane == 0) return;
     Dispatch();
@@ -201,16 +201,16 @@ void Scheduler::Launch(size_t lane, Jobs jobs) {
   device_.Submit(std::move(batch));
 }
 
-void Scheduler::LeaveLane(size_t lane, Job& first) {
+void Scheduler::LeaveLane(size_t lane, Task& first) {
   absl::MutexLock lock(&mutex_);
   if (lane > 0) --lanes_[lane].running;
-  if (lane == kLanes - 1) --first.account_->running_in_last_lane_;
+  if (lane == kLanes - 1) --first.client_->running_in_last_lane_;
 }
 
-bool Scheduler::MayWaitLong(const Account& account, double cost) {
+bool Scheduler::MayWaitLong(const ClientQueue& client, double cost) {
   if (cost <= kLaneCosts.back()) return false;
   absl::MutexLock lock(&mutex_);
-  return account.running_in_last_lane_ > 0 || !account.queues_.back().empty();
+  return client.running_in_last_lane_ > 0 || !client.queues_.back().empty();
 }
 
 void Scheduler::StopDelaying() {

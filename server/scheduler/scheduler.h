@@ -18,8 +18,8 @@ namespace fanfold::server {
 
 // Thread-safe. Work is sorted by cost into lanes that never wait for each other. The cheapest lane
 // runs on the thread that calls Dispatch, since waking another would take longer. Within a lane,
-// connections take turns, and a batch gathers the jobs of any of them that share its plan. Jobs in
-// the last lane may run for any time, so there each connection may always have one running.
+// connections take turns, and a batch gathers the tasks of any of them that share its plan. Tasks
+// in the last lane may run for any time, so there each connection may always have one running.
 class Scheduler {
  public:
   static constexpr size_t kLanes = 4;
@@ -35,62 +35,62 @@ class Scheduler {
     int batch_size = 0;
   };
 
-  class Job;
+  class Task;
 
-  // One connection's share of the queue. It must outlive its places and jobs.
-  class Account {
+  // One connection's share of the queue. It must outlive its tickets and tasks.
+  class ClientQueue {
     friend class Scheduler;
-    std::atomic<int> places_ = 0;
+    std::atomic<int> tickets_ = 0;
     int running_in_last_lane_ = 0;
-    std::array<std::deque<std::shared_ptr<Job>>, kLanes> queues_;
+    std::array<std::deque<std::shared_ptr<Task>>, kLanes> queues_;
   };
 
-  struct GiveUpPlace {
-    void operator()(Account* account) const { scheduler->Vacate(*account); }
+  struct ReturnTicket {
+    void operator()(ClientQueue* client) const { scheduler->Vacate(*client); }
     Scheduler* scheduler;
   };
 
   // A request holds one from when it is accepted until it runs.
-  using Place = std::unique_ptr<Account, GiveUpPlace>;
+  using QueueTicket = std::unique_ptr<ClientQueue, ReturnTicket>;
 
-  class Job {
+  class Task {
    public:
-    virtual ~Job() = default;
+    virtual ~Task() = default;
     virtual kernels::Invocation& invocation() = 0;
 
-    // Not OK if the job should no longer start.
+    // Not OK if the task should no longer start.
     virtual absl::Status CheckWanted(Clock::time_point now) = 0;
 
-    // Called once, on any thread and with no lock held, whether or not the job ran.
+    // Called once, on any thread and with no lock held, whether or not the task ran.
     virtual void OnEnded(absl::Status status, const Timing& timing) = 0;
 
    private:
     friend class Scheduler;
-    Place queue_place_;
-    Account* account_ = nullptr;
+    QueueTicket ticket_;
+    ClientQueue* client_ = nullptr;
     Clock::time_point enqueued_;
   };
 
   Scheduler(kernels::Device& device, Metrics& metrics, Limits limits);
 
-  // Requires that no job is queued.
+  // Requires that no task is queued.
   ~Scheduler();
 
   // When the queue is full, refuses; or, if another connection holds more of it, ends that one's
-  // newest job.
-  absl::StatusOr<Place> Admit(Account& account);
+  // newest task.
+  absl::StatusOr<QueueTicket> Admit(ClientQueue& client);
 
-  // The job starts at some later Dispatch, so that jobs which arrive together can share a batch.
-  void Enqueue(std::shared_ptr<Job> job, Place place);
+  // The task starts at some later Dispatch, so that tasks which arrive together can share a batch.
+  void Enqueue(std::shared_ptr<Task> task, QueueTicket ticket);
 
   // Starts every batch that is due and has room.
   void Dispatch();
 
-  // Ends the job with `status` if it is still queued.
-  void Withdraw(Account& account, Job& job, absl::Status status);
+  // Ends the task with `status` if it is still queued.
+  void Withdraw(ClientQueue& client, Task& task, absl::Status status);
 
-  // Whether a job of this cost would queue behind work that may take any time.
-  bool MayWaitLong(const Account& account, double cost);
+  // Whether a task of this cost would queue behind work that may take any time.
+  bool MayWaitLong(const ClientQueue& client, double cost);
 
   // From now on no batch waits to fill.
   void StopDelaying();
@@ -102,20 +102,20 @@ class Scheduler {
   bool idle() const { return running_ == 0; }
 
  private:
-  using Jobs = std::vector<std::shared_ptr<Job>>;
+  using Tasks = std::vector<std::shared_ptr<Task>>;
 
   struct Lane {
-    std::deque<Account*> turns;  // Those with jobs here.
+    std::deque<ClientQueue*> turns;  // Those with tasks here.
     int running = 0;
   };
 
-  void Vacate(Account& account);
+  void Vacate(ClientQueue& client);
   absl::Status QueueFull() const;
-  std::shared_ptr<Job> Remove(Account& account, size_t lane, size_t index)
+  std::shared_ptr<Task> Remove(ClientQueue& client, size_t lane, size_t index)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  Jobs TakeBatch(size_t lane) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Launch(size_t lane, Jobs jobs);
-  void LeaveLane(size_t lane, Job& first);
+  Tasks TakeBatch(size_t lane) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Launch(size_t lane, Tasks tasks);
+  void LeaveLane(size_t lane, Task& first);
 
   kernels::Device& device_;
   Metrics& metrics_;

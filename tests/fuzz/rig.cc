@@ -55,7 +55,7 @@ Rig::Rig()
                 .plans = plans_,
                 .compiles = compiles_,
                 .scheduler = scheduler_,
-                .chores = chores_,
+                .blocking_pool = blocking_pool_,
                 .store = store_,
                 .residence = residence_,
                 .checkpointer = nullptr,
@@ -96,7 +96,7 @@ bool Rig::RunAll() {
 
 bool Rig::RunChores() {
   bool any = false;
-  while (chores_.RunOne() || compiles_.RunOne()) any = true;
+  while (blocking_pool_.RunOne() || compiles_.RunOne()) any = true;
   return any;
 }
 

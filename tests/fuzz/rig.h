@@ -61,7 +61,7 @@ class Rig {
   kernels::PlanCache plans_{device_, pool_, /*capacity_bytes=*/16 << 10};
   server::CompileQueue compiles_{pool_, /*threads=*/0};
   server::Scheduler scheduler_;
-  server::Chores chores_{/*threads=*/0};
+  server::ThreadPool blocking_pool_{/*threads=*/0};
   server::Jobs jobs_;
   server::Services services_;
   std::string token_;

@@ -31,9 +31,9 @@ class ManualDevice final : public kernels::Device {
   std::deque<kernels::Batch> running;
 };
 
-struct RecordedJob final : Scheduler::Job {
-  RecordedJob(std::string name, std::shared_ptr<const kernels::Executable> executable,
-              std::vector<std::string>& log)
+struct RecordedTask final : Scheduler::Task {
+  RecordedTask(std::string name, std::shared_ptr<const kernels::Executable> executable,
+               std::vector<std::string>& log)
       : name(std::move(name)), bound(std::move(executable)), log(log) {}
 
   kernels::Invocation& invocation() override { return bound; }
@@ -67,16 +67,16 @@ class SchedulerTest : public testing::Test {
   }
 
   // The name's first letter picks the connection.
-  std::shared_ptr<RecordedJob> Add(const std::string& name,
-                                   const std::shared_ptr<kernels::Executable>& executable) {
-    auto job = std::make_shared<RecordedJob>(name, executable, ended_);
-    auto place = scheduler_->Admit(accounts_[name[0]]);
+  std::shared_ptr<RecordedTask> Add(const std::string& name,
+                                    const std::shared_ptr<kernels::Executable>& executable) {
+    auto task = std::make_shared<RecordedTask>(name, executable, ended_);
+    auto place = scheduler_->Admit(clients_[name[0]]);
     if (place.ok()) {
-      scheduler_->Enqueue(job, *std::move(place));
+      scheduler_->Enqueue(task, *std::move(place));
     } else {
-      job->status = place.status();
+      task->status = place.status();
     }
-    return job;
+    return task;
   }
 
   void TearDown() override { EndAll(); }
@@ -88,7 +88,7 @@ class SchedulerTest : public testing::Test {
 
   ManualDevice device_;
   Metrics metrics_;
-  std::map<char, Scheduler::Account> accounts_;
+  std::map<char, Scheduler::ClientQueue> clients_;
   std::vector<std::string> ended_;
   std::unique_ptr<Scheduler> scheduler_;
 };
@@ -96,12 +96,12 @@ class SchedulerTest : public testing::Test {
 TEST_F(SchedulerTest, BatchesWhatSharesAPlanAcrossConnections) {
   Start({});
   const auto shared = Costing(kTiny);
-  const std::vector jobs = {Add("a1", shared), Add("a2", Costing(kTiny)), Add("b1", shared),
-                            Add("a3", shared)};
+  const std::vector tasks = {Add("a1", shared), Add("a2", Costing(kTiny)), Add("b1", shared),
+                             Add("a3", shared)};
   scheduler_->Dispatch();
   std::vector<int> sizes;
-  sizes.reserve(jobs.size());
-  for (const auto& job : jobs) sizes.push_back(job->batch_size);
+  sizes.reserve(tasks.size());
+  for (const auto& task : tasks) sizes.push_back(task->batch_size);
   EXPECT_THAT(sizes, ElementsAre(3, 1, 3, 3));
   EXPECT_EQ(scheduler_->depth(), 0);
 }
@@ -110,9 +110,9 @@ TEST_F(SchedulerTest, UpdatesAreNotMerged) {
   Start({});
   const auto update = Costing(kTiny);
   update->plan.updates.emplace_back();
-  const std::vector jobs = {Add("a1", update), Add("a2", update)};
+  const std::vector tasks = {Add("a1", update), Add("a2", update)};
   scheduler_->Dispatch();
-  for (const auto& job : jobs) EXPECT_EQ(job->batch_size, 1);
+  for (const auto& task : tasks) EXPECT_EQ(task->batch_size, 1);
 }
 
 TEST_F(SchedulerTest, CheaperWorkPassesAFullLane) {
@@ -149,7 +149,7 @@ TEST_F(SchedulerTest, ConnectionsTakeTurns) {
 
 TEST_F(SchedulerTest, AFullQueueRefusesTheConnectionThatFilledIt) {
   Start({.max_queue_size = 3});
-  std::vector<std::shared_ptr<RecordedJob>> greedy;
+  std::vector<std::shared_ptr<RecordedTask>> greedy;
   for (const char* name : {"a1", "a2", "a3", "a4", "a5", "a6"})
     greedy.push_back(Add(name, Costing(kHuge)));
   ASSERT_EQ(device_.running.size(), 2);
@@ -182,7 +182,7 @@ TEST_F(SchedulerTest, WithdrawnAndExpiredJobsNeverReachTheDevice) {
   const auto withdrawn = Add("a1", plan);
   const auto expired = Add("a2", plan);
   const auto kept = Add("a3", plan);
-  scheduler_->Withdraw(accounts_['a'], *withdrawn, absl::CancelledError(""));
+  scheduler_->Withdraw(clients_['a'], *withdrawn, absl::CancelledError(""));
   expired->wanted = absl::DeadlineExceededError("");
   EndAll();
   EXPECT_TRUE(absl::IsCancelled(withdrawn->status));

@@ -1,7 +1,7 @@
 // A pool of threads for work that is too slow for a gRPC thread and not fit for the device.
 
-#ifndef FANFOLD_SERVER_SCHEDULER_CHORES_H_
-#define FANFOLD_SERVER_SCHEDULER_CHORES_H_
+#ifndef FANFOLD_SERVER_SCHEDULER_THREAD_POOL_H_
+#define FANFOLD_SERVER_SCHEDULER_THREAD_POOL_H_
 
 #include <atomic>
 #include <deque>
@@ -16,40 +16,40 @@
 
 namespace fanfold::server {
 
-// Destroying it finishes the chores that were posted.
-class Chores {
+// Destroying it finishes the tasks that were posted.
+class ThreadPool {
  public:
-  explicit Chores(int threads) {
+  explicit ThreadPool(int threads) {
     for (int i = 0; i < threads; ++i) {
       threads_.emplace_back([this] {
-        while (const std::function<void()> chore = Take()) chore();
+        while (const std::function<void()> task = Take()) task();
       });
     }
   }
 
-  ~Chores() {
+  ~ThreadPool() {
     absl::MutexLock lock(&mutex_);
     stopping_ = true;
   }
 
-  void Post(std::function<void()> chore) {
+  void Post(std::function<void()> task) {
     absl::MutexLock lock(&mutex_);
-    chores_.push_back(std::move(chore));
+    tasks_.push_back(std::move(task));
   }
 
-  // For a pool with no threads: runs the oldest chore on this one, and says whether there was any.
+  // For a pool with no threads: runs the oldest task on this one, and says whether there was any.
   bool RunOne() {
-    std::function<void()> chore;
+    std::function<void()> task;
     {
       absl::MutexLock lock(&mutex_);
-      chore = Pop();
+      task = Pop();
     }
-    if (chore) chore();
-    return chore != nullptr;
+    if (task) task();
+    return task != nullptr;
   }
 
   // Runs work(0) to work(count - 1) on the calling thread, with up to `helpers` of these as they
-  // come free. It waits for no chore but those, so a chore may call it.
+  // come free. It waits for no task but those, so a task may call it.
   void Share(size_t count, size_t helpers, absl::FunctionRef<void(size_t)> work) {
     struct Shared {
       explicit Shared(size_t count) : unfinished(static_cast<int>(count)) {}
@@ -69,26 +69,28 @@ class Chores {
   }
 
  private:
-  bool HasNews() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return stopping_ || !chores_.empty(); }
+  bool ShouldWake() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return stopping_ || !tasks_.empty();
+  }
 
   std::function<void()> Take() {
-    absl::MutexLock lock(&mutex_, absl::Condition(this, &Chores::HasNews));
+    absl::MutexLock lock(&mutex_, absl::Condition(this, &ThreadPool::ShouldWake));
     return Pop();
   }
 
   std::function<void()> Pop() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    if (chores_.empty()) return nullptr;
-    std::function<void()> chore = std::move(chores_.front());
-    chores_.pop_front();
-    return chore;
+    if (tasks_.empty()) return nullptr;
+    std::function<void()> task = std::move(tasks_.front());
+    tasks_.pop_front();
+    return task;
   }
 
   absl::Mutex mutex_;
-  std::deque<std::function<void()>> chores_ ABSL_GUARDED_BY(mutex_);
+  std::deque<std::function<void()>> tasks_ ABSL_GUARDED_BY(mutex_);
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<std::jthread> threads_;
 };
 
 }  // namespace fanfold::server
 
-#endif  // FANFOLD_SERVER_SCHEDULER_CHORES_H_
+#endif  // FANFOLD_SERVER_SCHEDULER_THREAD_POOL_H_
