@@ -1,12 +1,13 @@
 fanfold_library(fanfold_core
-  SOURCES core/buffer_pool.cc core/compile_meter.cc core/fault.cc core/heap_bytes.cc
-          core/invocation.cc core/numbers.cc core/restrict.cc core/shape.cc
+  SOURCES core/buffer_pool.cc core/invocation.cc core/numbers.cc core/shape.cc
+          common/compile_meter.cc common/fault.cc common/heap_bytes.cc common/prune_outputs.cc
   PUBLIC fanfold_base absl::inlined_vector absl::synchronization)
 
 fanfold_library(fanfold_ops
-  SOURCES ops/attributes.cc ops/binary_ops.cc ops/call.cc ops/fold.cc ops/graph.cc ops/mask_ops.cc
-          ops/op.cc ops/reduction_ops.cc ops/shape_ops.cc ops/sparse_ops.cc ops/trace.cc
-          ops/training_ops.cc ops/unary_ops.cc ops/update_ops.cc ops/value.cc
+  SOURCES ops/attributes.cc ops/constant_fold.cc ops/graph.cc ops/op.cc ops/op_call.cc ops/trace.cc
+          ops/value.cc ops/table/binary_ops.cc ops/table/mask_ops.cc ops/table/reduction_ops.cc
+          ops/table/shape_ops.cc ops/table/sparse_ops.cc ops/table/training_ops.cc
+          ops/table/unary_ops.cc ops/table/update_ops.cc
   PUBLIC fanfold_core absl::flat_hash_map absl::hash)
 
 fanfold_library(fanfold_compiler

@@ -75,7 +75,7 @@ std::string EndingOf(const Kernel& kernel, int slot) {
   if (const auto* fused = std::get_if<FusedKernel>(&kernel.work)) {
     for (const FusedKernel::Output& output : fused->outputs) {
       if (output.access.slot == slot && output.reduces())
-        return Cat(PrimitiveName(output.ending), " into ");
+        return Cat(PrimitiveName(output.store_op), " into ");
     }
   }
   return "";

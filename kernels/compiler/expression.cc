@@ -63,7 +63,7 @@ Access StridedOperand(const Graph& graph, TermId operand) {
   Placed placed{operand, Shape(rank)};
   for (size_t axis = 0; axis < rank; ++axis)
     placed.axes[axis] = graph[operand].shape[axis] == 1 ? kNoAxis : axis;
-  while (IsView(graph[placed.term].op) && !Regroups(graph, placed.term)) {
+  while (IsView(graph[placed.term].op) && !RegroupsAxes(graph, placed.term)) {
     placed = PlaceOperand(graph, placed, graph[placed.term].operands[0]);
   }
   return AccessOf(graph, placed, rank);
@@ -92,7 +92,7 @@ class ExpressionWriter {
     const Term& term = graph_[placed.term];
     Instruction instruction{term.op, term.dtype};
     const bool in_memory =
-        (stored_[placed.term] && placed.term != root_) || Regroups(graph_, placed.term);
+        (stored_[placed.term] && placed.term != root_) || RegroupsAxes(graph_, placed.term);
     if (term.op == Primitive::kConstant && term.size() == 1) {
       instruction.bits = term.data[0];
     } else if (in_memory || term.op == Primitive::kIota) {

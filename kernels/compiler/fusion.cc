@@ -29,7 +29,7 @@ absl::StatusOr<std::vector<TermId>> ScheduleTerms(const Graph& graph,
           IsReduction(graph[operand].op) || IsOpaque(graph[operand].op) || IsOpaque(graph[id].op);
       stages[id] = std::max(stages[id], stages[operand] + (waits ? 1 : 0));
     }
-    if (!stored[id] || IsGiven(graph[id])) continue;
+    if (!stored[id] || IsInputOrConstant(graph[id])) continue;
     std::vector<TermId>& group = groups[{stages[id], ElementCount(IterationShape(graph, id))}];
     FANFOLD_RETURN_IF_ERROR(temporaries.Hold(
         kVectorEntryBytes<TermId> +

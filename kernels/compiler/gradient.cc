@@ -66,7 +66,7 @@ class Differentiator::Pass {
       const int id = node.key();
       const Value total = Total(node.mapped());
       if (const auto wanted = totals_.find(id); wanted != totals_.end()) wanted->second = total;
-      const Call* call = trace_[id].call;
+      const OpCall* call = trace_[id].call;
       const std::span<const Value> sources = SourcesOf(trace_[id]);
       for (int i = 0; i < sources.size() && trace_.status().ok(); ++i) {
         FANFOLD_RETURN_IF_ERROR(meter_.Work());

@@ -55,10 +55,10 @@ absl::StatusOr<std::vector<int>> MarkRequired(const Graph& graph, std::span<cons
       TermId operand = term.operands[i];
       ++uses[operand];
       if (IsReadStrided(term.op, i)) {
-        while (IsView(graph[operand].op) && !Regroups(graph, operand))
+        while (IsView(graph[operand].op) && !RegroupsAxes(graph, operand))
           operand = graph[operand].operands[0];
       }
-      if (IsOpaque(term.op) || Regroups(graph, id)) stored[StorageOf(graph, operand)] = true;
+      if (IsOpaque(term.op) || RegroupsAxes(graph, id)) stored[StorageOf(graph, operand)] = true;
     }
   }
   return uses;
@@ -70,7 +70,7 @@ TermId StorageOf(const Graph& graph, TermId term) {
   return graph[term].op == Primitive::kReshape ? graph[term].operands[0] : term;
 }
 
-bool Regroups(const Graph& graph, TermId term) {
+bool RegroupsAxes(const Graph& graph, TermId term) {
   return graph[term].op == Primitive::kReshape &&
          Squeeze(graph[term].shape) != Squeeze(graph[graph[term].operands[0]].shape);
 }

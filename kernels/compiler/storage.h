@@ -15,7 +15,7 @@ namespace fanfold::kernels {
 TermId StorageOf(const Graph& graph, TermId term);
 
 // Whether a reshape does more than add and remove axes of size 1, and so cannot be fused through.
-bool Regroups(const Graph& graph, TermId term);
+bool RegroupsAxes(const Graph& graph, TermId term);
 
 // Whether a kernel reads this operand of an opaque term through strides, and so needs no dense
 // copy.
@@ -24,7 +24,7 @@ constexpr bool IsReadStrided(Primitive op, int operand) {
 }
 
 // Whether a term's elements are in memory before any kernel runs.
-inline bool IsGiven(const Term& term) {
+inline bool IsInputOrConstant(const Term& term) {
   return term.op == Primitive::kLoad || (term.op == Primitive::kConstant && !IsFloat(term.dtype));
 }
 

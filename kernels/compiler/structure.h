@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "kernels/core/compile_meter.h"
+#include "kernels/common/compile_meter.h"
 #include "kernels/core/program.h"
 #include "kernels/ops/op.h"
 

@@ -94,7 +94,7 @@ class Device {
 
   // As Submit, but the calling thread works too, for as long as there is work left to start. A
   // batch that costs less than waking a thread is finished, `done` included, before this returns.
-  virtual void Join(Batch batch) = 0;
+  virtual void RunInline(Batch batch) = 0;
 
   // Null if kernels work on host memory.
   virtual DeviceMemory* memory() { return nullptr; }
@@ -103,7 +103,7 @@ class Device {
   virtual absl::Status Health() const { return absl::OkStatus(); }
 };
 
-// The cost up to which Join wakes no thread: some tens of microseconds.
+// The cost up to which RunInline wakes no thread: some tens of microseconds.
 inline constexpr double kInlineCost = 1 << 18;
 
 }  // namespace fanfold::kernels

@@ -40,11 +40,11 @@ struct Instruction {
 // An expression evaluated at every point of `extents`, with each input read once.
 struct FusedKernel {
   struct Output {
-    bool reduces() const { return IsReduction(ending); }
+    bool reduces() const { return IsReduction(store_op); }
 
     Access access;  // Dense over the axes that it keeps.
     int value = 0;
-    Primitive ending = Primitive::kCast;  // A reduction, or kCast for a plain store.
+    Primitive store_op = Primitive::kCast;  // A reduction, or kCast for a plain store.
   };
 
   Shape extents;  // Never empty or 0. Neighbours that every access treats as one axis are merged.

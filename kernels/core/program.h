@@ -15,11 +15,11 @@ namespace fanfold::kernels {
 inline constexpr int kMaxNodes = 65536;
 
 // Integer tensors up to this size are constants to the compiler where a shape depends on them.
-inline constexpr int64_t kLargestFolded = 256;
+inline constexpr int64_t kMaxFoldedElements = 256;
 
 // Whether compiling may read the tensor's elements. It needs no data to say so.
 inline bool CanFold(const Tensor& tensor) {
-  return IsInteger(tensor.dtype) && tensor.size() <= kLargestFolded;
+  return IsInteger(tensor.dtype) && tensor.size() <= kMaxFoldedElements;
 }
 
 struct Attribute {

@@ -9,7 +9,7 @@
 #include "absl/container/fixed_array.h"
 #include "absl/synchronization/mutex.h"
 #include "base/status.h"
-#include "kernels/core/compile_meter.h"
+#include "kernels/common/compile_meter.h"
 #include "kernels/cpu/instruction_set.h"
 #include "kernels/cpu/phase.h"
 
@@ -111,7 +111,7 @@ class CpuDevice final : public Device {
         limit_(std::in_place, tbb::global_control::max_allowed_parallelism, threads + 1),
         arena_(threads, 0) {}
 
-  // With one thread Join asks for no helper. The limit is process-wide, so this sets none.
+  // With one thread RunInline asks for no helper. The limit is process-wide, so this sets none.
   CpuDevice() : threads_(1), arena_(1, 0) {}
 
   ~CpuDevice() override {
@@ -152,7 +152,7 @@ class CpuDevice final : public Device {
     Enqueue([this, job = NewJob(std::move(batch))] { Start(job); });
   }
 
-  void Join(Batch batch) override { Start(NewJob(std::move(batch))); }
+  void RunInline(Batch batch) override { Start(NewJob(std::move(batch))); }
 
  private:
   static constexpr double kPhaseCost = 1024;

@@ -12,8 +12,8 @@ namespace fanfold::kernels {
 // Destroying it waits for the batches in progress.
 std::unique_ptr<Device> MakeCpuDevice(int threads);
 
-// For callers with threads of their own, who use only Join: it finishes any batch on the calling
-// thread.
+// For callers with threads of their own, who use only RunInline: it finishes any batch on the
+// calling thread.
 std::unique_ptr<Device> MakeInlineCpuDevice();
 
 // The tasks that the costliest phase of a CPU device's executable has, and so the most threads that

@@ -11,7 +11,7 @@
 
 #include <algorithm>
 
-#include "kernels/core/arithmetic.h"
+#include "kernels/common/arithmetic.h"
 #include "kernels/cpu/convert-inl.h"
 #include "kernels/cpu/math-inl.h"
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/core/restrict.h"
+#include "kernels/common/prune_outputs.h"
 #include "kernels/core/scalar.h"
 #include "kernels/cpu/phase.h"
 #include "kernels/cpu/tile_program.h"
@@ -96,8 +96,8 @@ void AppendPhases(const FusedKernel& kernel, Phases& phases) {
     for (const FusedKernel::Output& output : kernel.outputs)
       (output.access.strides == strides ? first : rest).push_back(output);
     if (first.size() < program.reductions.size()) {
-      AppendPhases(Restrict(kernel, std::move(first)), phases);
-      return AppendPhases(Restrict(kernel, std::move(rest)), phases);
+      AppendPhases(PruneOutputs(kernel, std::move(first)), phases);
+      return AppendPhases(PruneOutputs(kernel, std::move(rest)), phases);
     }
   }
   Phases joins;

@@ -86,7 +86,7 @@ class GridPlanner {
     const auto any = [](const Grid&) { return true; };
     Shrink(accumulators, kMostAccumulators, any);
     for (const Output* output : reductions_) {
-      const bool adds = output->ending == Primitive::kSum || output->ending == Primitive::kMean;
+      const bool adds = output->store_op == Primitive::kSum || output->store_op == Primitive::kMean;
       if (adds && kernel_.code[output->value].dtype == DType::kFloat64) {
         Shrink([&](const Grid& grid) { return Additions(grid, *output); }, kMostAdditions, any);
       }

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "kernels/core/arithmetic.h"
-#include "kernels/core/heap_bytes.h"
+#include "kernels/common/arithmetic.h"
+#include "kernels/common/heap_bytes.h"
 #include "kernels/cpu/gemm.h"
 #include "kernels/cpu/gemv.h"
 #include "kernels/cpu/instruction_set.h"
@@ -15,7 +15,7 @@ namespace {
 void MultiplyIntegers(const Gemm<int64_t>& g) {
   for (int64_t i = 0; i < g.m; ++i) {
     for (int64_t p = 0; p < g.k; ++p) {
-      const auto a = Wrapping(g.a[i * g.a_row + p * g.a_column]);
+      const auto a = AsUnsigned(g.a[i * g.a_row + p * g.a_column]);
       for (int64_t j = 0; j < g.n; ++j)
         g.c[i * g.c_row + j] += a * g.b[p * g.b_row + j * g.b_column];
     }

@@ -8,8 +8,8 @@
 #include <optional>
 #include <vector>
 
+#include "kernels/common/fault.h"
 #include "kernels/core/device.h"
-#include "kernels/core/fault.h"
 
 namespace fanfold::kernels::cpu {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "kernels/core/restrict.h"
+#include "kernels/common/prune_outputs.h"
 #include "kernels/core/scalar.h"
 #include "kernels/cpu/grid.h"
 
@@ -19,7 +19,7 @@ void SkipWidening(FusedKernel& kernel) {
   const auto adds_cast = [](const FusedKernel::Output& output) {
     if (!output.reduces()) return output.value == 0;
     return output.value == 1 &&
-           (output.ending == Primitive::kSum || output.ending == Primitive::kMean);
+           (output.store_op == Primitive::kSum || output.store_op == Primitive::kMean);
   };
   if (kernel.code.size() != 2 || !IsHalf(kernel.code[0].dtype) ||
       kernel.code[1].op != Primitive::kCast || !IsFloat(kernel.code[1].dtype) ||
@@ -34,7 +34,7 @@ std::vector<int64_t> AddSlices(FusedKernel& kernel) {
   const FusedKernel::Output& sum = kernel.outputs[0];
   const DType dtype = sum.access.dtype;
   const int64_t slices = ElementCount(kernel.extents) / OutputSize(kernel, sum);
-  if (!OnlyFolds(kernel) || kernel.outputs.size() > 1 || sum.ending != Primitive::kSum ||
+  if (!OnlyFolds(kernel) || kernel.outputs.size() > 1 || sum.store_op != Primitive::kSum ||
       !IsFloat(dtype) || IsHalf(dtype) || dtype != kernel.code[0].dtype || slices > kMostSlices ||
       sum.access.strides.back() == 0 || kernel.extents.back() < kShortestSlice) {
     return std::vector<int64_t>(kernel.inputs.size());
@@ -76,7 +76,7 @@ std::optional<Executable::Copy> StoreWhatIsLoaded(FusedKernel& kernel) {
   }
   const Executable::Copy copy{kernel.inputs[load.input].slot, store.access.slot};
   store.value = cast.operands[0];
-  kernel = Restrict(kernel, std::move(outputs));
+  kernel = PruneOutputs(kernel, std::move(outputs));
   return copy;
 }
 

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "kernels/core/arithmetic.h"
+#include "kernels/common/arithmetic.h"
 #include "kernels/core/scalar.h"
 #include "kernels/cpu/simd.h"
 

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "kernels/core/arithmetic.h"
+#include "kernels/common/arithmetic.h"
 #include "kernels/core/scalar.h"
 #include "kernels/cpu/phase.h"
 #include "kernels/cpu/simd.h"

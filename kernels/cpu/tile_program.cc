@@ -264,32 +264,32 @@ class TileLowering {
 
   void AddReduction(const FusedKernel::Output& output) {
     const DType dtype = kernel_.code[output.value].dtype;
-    TileProgram::Reduction reduction{last_operand(), output.value, output.ending,
+    TileProgram::Reduction reduction{last_operand(), output.value, output.store_op,
                                      output.access.dtype};
     reduction.size = OutputSize(kernel_, output);
     reduction.splits = program_.grid.Splits(output);
     reduction.partial = reduction.splits > 1 || program_.grid.Resumes(output);
     reduction.pitch = RoundUp(reduction.size, kFoldSlack);
     const int64_t points = ElementCount(kernel_.extents) / reduction.size;
-    if (output.ending == Primitive::kMean) reduction.divisor = static_cast<double>(points);
+    if (output.store_op == Primitive::kMean) reduction.divisor = static_cast<double>(points);
     reduction.folding = FoldingOf(tile_, tiling().Strides(output.access));
     reduction.round = ChooseRound(reduction.partial ? WideDType(dtype) : reduction.dtype);
     int64_t accumulators = program_.grid.Footprint(output);
     if (EndsInTile(kernel_, tiling(), output)) {
       reduction.points_in_tile = points;
-      if (output.ending == Primitive::kSum && dtype == reduction.dtype && reduction.folding.rows &&
-          reduction.folding.length == points)
+      if (output.store_op == Primitive::kSum && dtype == reduction.dtype &&
+          reduction.folding.rows && reduction.folding.length == points)
         reduction.short_sum = ChooseShortSum(dtype, points);
       accumulators = kStrands * RoundUp(tiling().size() / points, kFoldSlack);
     }
     reduction.sums_offset = Reserve(8 * (accumulators + kStrip));
     if (StacksTiles(kernel_, tiling(), output)) {
-      reduction.unstack = ChooseFold(output.ending, WideDType(dtype));
+      reduction.unstack = ChooseFold(output.store_op, WideDType(dtype));
       reduction.stack_steps = tiling().chunk;
       reduction.stack_offset = Reserve(8 * (tiling().size() + kStrip));
     }
     if (!FoldInChain(reduction)) {
-      reduction.fold = ChooseFold(output.ending, dtype);
+      reduction.fold = ChooseFold(output.store_op, dtype);
       ++values_[output.value].uses;
     }
     if (reduction.partial) {

@@ -1,6 +1,6 @@
 // The memory that a tile program owns.
 
-#include "kernels/core/heap_bytes.h"
+#include "kernels/common/heap_bytes.h"
 #include "kernels/cpu/tile_program.h"
 
 namespace fanfold::kernels::cpu {

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "kernels/core/arithmetic.h"
+#include "kernels/common/arithmetic.h"
 #include "kernels/cpu/tile_program.h"
 
 namespace fanfold::kernels::cpu {

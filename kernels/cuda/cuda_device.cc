@@ -85,7 +85,7 @@ class CudaDevice final : public Device {
     pool.Post(std::move(batch));
   }
 
-  void Join(Batch batch) override { Submit(std::move(batch)); }
+  void RunInline(Batch batch) override { Submit(std::move(batch)); }
 
   DeviceMemory* memory() override { return memory_.get(); }
   absl::Status Health() const override { return context_->Health(); }

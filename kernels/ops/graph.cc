@@ -6,7 +6,7 @@
 
 #include "absl/hash/hash.h"
 #include "kernels/core/scalar.h"
-#include "kernels/ops/fold.h"
+#include "kernels/ops/constant_fold.h"
 
 namespace fanfold::kernels {
 namespace {
@@ -24,7 +24,7 @@ TermId Graph::Add(Term term) {
   if (std::optional<Shape> values = FoldIntegers(*this, term)) {
     term = {Primitive::kConstant, term.dtype, term.shape, {}, *std::move(values)};
   }
-  if (IsView(term.op) && CountViews(term.operands[0]) == kMostStackedViews)
+  if (IsView(term.op) && CountViews(term.operands[0]) == kMaxStackedViews)
     term.operands[0] = Copy(term.operands[0]);
   if (simplify_) {
     // Terms whose hashes collide just stay apart.

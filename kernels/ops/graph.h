@@ -10,7 +10,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/inlined_vector.h"
-#include "kernels/core/compile_meter.h"
+#include "kernels/common/compile_meter.h"
 #include "kernels/core/plan.h"
 
 namespace fanfold::kernels {
@@ -39,7 +39,7 @@ struct Term {
 class Graph {
  public:
   // A longer chain of views is broken by a Copy, so that looking through views takes constant time.
-  static constexpr int kMostStackedViews = 8;
+  static constexpr int kMaxStackedViews = 8;
 
   // With `simplify`, equal terms are shared and zeros are dropped from sums.
   // After the meter has refused, terms keep their dtypes and shapes but may have any values.

@@ -11,7 +11,7 @@
 
 namespace fanfold::kernels {
 
-class Call;
+class OpCall;
 
 struct Operand {
   enum class Role : uint8_t {
@@ -42,13 +42,13 @@ struct Op {
   std::vector<std::string_view> attributes;
 
   // Checks what is particular to the op, and writes its result in primitives or in other ops.
-  Value (*formula)(Call& call) = nullptr;
+  Value (*formula)(OpCall& call) = nullptr;
 
   // The gradient for operand `i`, given the result `y` and its gradient `g`, written in ops so that
   // it can be differentiated again. It may have any shape that the operand broadcasts to, and is
   // summed down to the operand's. An op without one is differentiated through its formula, where
   // primitives have no gradient.
-  Value (*derivative)(const Call& call, Value g, Value y, int i) = nullptr;
+  Value (*derivative)(const OpCall& call, Value g, Value y, int i) = nullptr;
 
   int results = 1;
   std::string_view kind;  // Its row of the table.

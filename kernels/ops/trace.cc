@@ -165,8 +165,8 @@ void Trace::TypeOperands(const Op& op, Values& operands, const std::vector<Attri
         operand = Typed(operand, operand.dtype());
         break;
       case Role::kFill:
-        operand = TypedFill(operand,
-                            Call(op, operands, attributes).GetDType(DefaultDType(operand.dtype())));
+        operand = TypedFill(
+            operand, OpCall(op, operands, attributes).GetDType(DefaultDType(operand.dtype())));
         break;
     }
   }
@@ -177,14 +177,14 @@ Values Trace::Apply(const Op& op, Values operands, std::vector<Attribute> attrib
   if (status_.ok()) TypeOperands(op, operands, attributes);
   if (!status_.ok()) return Values(op.results, Value(this, 0));
 
-  Call call(op, std::move(operands), std::move(attributes));
+  OpCall call(op, std::move(operands), std::move(attributes));
   Value result = op.formula(call);
   const Value second = call.second_result;
   const auto activation = call.Get<std::string>("activation", "none");
   if (op.derivative == nullptr) {
     result = Alias(result);
   } else {
-    status_.Update(heap_.Hold(kDequeEntryBytes<Call> + call.OwnedBytes()));
+    status_.Update(heap_.Hold(kDequeEntryBytes<OpCall> + call.OwnedBytes()));
     result = Record({.term = result.term(),
                      .dtype = result.dtype(),
                      .call = &calls_.emplace_back(std::move(call))});

@@ -10,7 +10,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
-#include "kernels/ops/call.h"
+#include "kernels/ops/op_call.h"
 
 namespace fanfold::kernels {
 
@@ -21,10 +21,10 @@ class Trace {
   struct Entry {
     TermId term = 0;
     DType dtype = DType::kFloat32;
-    bool plain = false;          // An input with no dtype yet; its term is 0 unless it is folded.
-    int input = -1;              // The request's input that this is.
-    const Call* call = nullptr;  // If it is set, its op's derivative leads on from here.
-    Value same_as;               // Otherwise the gradient passes unchanged to this, if it is set.
+    bool plain = false;            // An input with no dtype yet; its term is 0 unless it is folded.
+    int input = -1;                // The request's input that this is.
+    const OpCall* call = nullptr;  // If it is set, its op's derivative leads on from here.
+    Value same_as;                 // Otherwise the gradient passes unchanged to this, if it is set.
   };
 
   struct Update {
@@ -77,7 +77,7 @@ class Trace {
   Graph& graph_;
   ScopedHeap heap_;
   std::deque<Entry> entries_;
-  std::deque<Call> calls_;
+  std::deque<OpCall> calls_;
   absl::Status status_;
   absl::flat_hash_map<int, Values> uses_;  // Of each plain input.
   absl::flat_hash_set<std::string> updated_names_;

@@ -66,8 +66,8 @@ inline Value IsZero(Value a) { return Equal(a, a.Like(0)); }
 inline Value Where(Value condition, Value x, Value y) { return Apply("where", {condition, x, y}); }
 
 // `x` where the condition holds and 0 elsewhere, and the reverse.
-inline Value Keep(Value condition, Value x) { return Where(condition, x, x.Like(0)); }
-inline Value Drop(Value condition, Value x) { return Where(condition, x.Like(0), x); }
+inline Value ZeroUnless(Value condition, Value x) { return Where(condition, x, x.Like(0)); }
+inline Value ZeroWhere(Value condition, Value x) { return Where(condition, x.Like(0), x); }
 
 // The elements of `accurate`, differentiated as `simple` is. The two are one function, but `simple`
 // may lose to rounding what `accurate` keeps, while its own derivative is shorter.

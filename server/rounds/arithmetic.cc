@@ -198,7 +198,7 @@ absl::Status Arithmetic::Run(const kernels::Program& program,
   for (const kernels::Result& update : executable->plan.updates)
     invocation.Place(update.slot, results[update.updated_input]);
   FANFOLD_RETURN_IF_ERROR(invocation.Bind(program, inputs, pool_));
-  device_->Join({std::move(executable), {&invocation.launch()}, [] {}});
+  device_->RunInline({std::move(executable), {&invocation.launch()}, [] {}});
   return invocation.launch().status;
 }
 

@@ -196,7 +196,7 @@ void Scheduler::Launch(size_t lane, Tasks tasks) {
     Dispatch();
     --running_;
   };
-  if (lane == 0) return device_.Join(std::move(batch));
+  if (lane == 0) return device_.RunInline(std::move(batch));
   ++running_;
   device_.Submit(std::move(batch));
 }

@@ -89,7 +89,7 @@ absl::StatusOr<Tensors> Execute(kernels::Device& device,
     }
   }
   FANFOLD_RETURN_IF_ERROR(invocation.Bind(program, inputs, pool));
-  device.Join({executable, {&invocation.launch()}, [] {}});
+  device.RunInline({executable, {&invocation.launch()}, [] {}});
   FANFOLD_RETURN_IF_ERROR(invocation.launch().status);
   Tensors tensors;
   for (const auto* results : {&plan.outputs, &plan.updates}) {
@@ -106,8 +106,8 @@ bool SumsFloats(const kernels::Plan& plan) {
     const auto* fused = std::get_if<kernels::FusedKernel>(&kernel.work);
     if (fused == nullptr) return std::holds_alternative<kernels::MatmulKernel>(kernel.work);
     return std::ranges::any_of(fused->outputs, [](const auto& output) {
-      return IsFloat(output.access.dtype) && (output.ending == kernels::Primitive::kSum ||
-                                              output.ending == kernels::Primitive::kMean);
+      return IsFloat(output.access.dtype) && (output.store_op == kernels::Primitive::kSum ||
+                                              output.store_op == kernels::Primitive::kMean);
     });
   });
 }

@@ -30,7 +30,7 @@ absl::StatusOr<std::shared_ptr<const kernels::Executable>> SteppedDevice::Prepar
   return executable;
 }
 
-void SteppedDevice::Join(kernels::Batch batch) {
+void SteppedDevice::RunInline(kernels::Batch batch) {
   if (batch.executable->cost <= kMostScaledCost) return cpu_->Join(std::move(batch));
   for (kernels::Launch* launch : batch.launches)
     launch->status = absl::ResourceExhaustedError("too slow to fuzz");

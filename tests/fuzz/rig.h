@@ -18,7 +18,7 @@ class SteppedDevice final : public kernels::Device {
   absl::StatusOr<std::shared_ptr<const kernels::Executable>> Prepare(
       kernels::Plan plan, const kernels::CompilePoll& poll) const override;
   void Submit(kernels::Batch batch) override { held_.push_back(std::move(batch)); }
-  void Join(kernels::Batch batch) override;
+  void RunInline(kernels::Batch batch) override;
 
   // Returns whether there were any.
   bool RunBatches();

@@ -20,7 +20,7 @@ class ManualDevice final : public kernels::Device {
     return absl::UnimplementedError("the tests make their own executables");
   }
   void Submit(kernels::Batch batch) override { running.push_back(std::move(batch)); }
-  void Join(kernels::Batch batch) override { batch.done(); }
+  void RunInline(kernels::Batch batch) override { batch.done(); }
 
   void EndOldest() {
     const kernels::Batch batch = std::move(running.front());

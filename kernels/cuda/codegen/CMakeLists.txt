@@ -1,7 +1,7 @@
 # Kernels are compiled at run time, so the text of all that they include is built in.
 set(device kernels/cuda/codegen/device)
 set(entries "")
-foreach(path base/float16.h base/include/fanfold/dtype.h kernels/core/arithmetic.h
+foreach(path base/float16.h base/include/fanfold/dtype.h kernels/common/arithmetic.h
              kernels/core/primitive.h kernels/core/scalar.h ${device}/common.h ${device}/map.h
              ${device}/matmul.h ${device}/pack.h ${device}/reduce.h ${device}/sparse.h
              ${device}/standard.h)

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "kernels/core/restrict.h"
+#include "kernels/common/prune_outputs.h"
 #include "kernels/core/scalar.h"
 #include "kernels/cuda/codegen/pass_printer.h"
 
@@ -48,7 +48,7 @@ Pass NextPass(const FusedKernel& kernel, Outputs& left) {
   for (FusedKernel::Output& output : std::exchange(left, {}))
     (last || pass.Accumulates(output) || crosses(output) ? taken : left)
         .push_back(std::move(output));
-  pass.kernel = Restrict(kernel, std::move(taken));
+  pass.kernel = PruneOutputs(kernel, std::move(taken));
   return pass;
 }
 
@@ -62,10 +62,10 @@ void Defer(FusedKernel::Output& output, Shape strides, FusedKernel& sequel, Lowe
   sequel.inputs.push_back({slot, wide, DenseStrides(sequel.extents)});
   sequel.code.push_back({.op = Primitive::kLoad, .dtype = wide, .input = value});
   sequel.outputs.push_back(
-      {{output.access.slot, output.access.dtype, std::move(strides)}, value, output.ending});
+      {{output.access.slot, output.access.dtype, std::move(strides)}, value, output.store_op});
   output.access.slot = slot;
   output.access.dtype = wide;
-  if (output.ending == Primitive::kMean) output.ending = Primitive::kSum;
+  if (output.store_op == Primitive::kMean) output.store_op = Primitive::kSum;
 }
 
 void AppendPasses(const FusedKernel& kernel, const MeanCounts& counts, Lowering& lowering) {
@@ -97,7 +97,7 @@ void AppendPasses(const FusedKernel& kernel, const MeanCounts& counts, Lowering&
 void AppendLaunches(const FusedKernel& kernel, Lowering& lowering) {
   MeanCounts counts;
   for (const FusedKernel::Output& output : kernel.outputs) {
-    if (output.ending != Primitive::kMean) continue;
+    if (output.store_op != Primitive::kMean) continue;
     counts[output.access.slot] =
         ElementCount(kernel.extents) / (Reach(kernel.extents, output.access.strides) + 1);
   }

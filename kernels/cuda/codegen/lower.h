@@ -13,8 +13,8 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "kernels/core/compile_meter.h"
-#include "kernels/core/fault.h"
+#include "kernels/common/compile_meter.h"
+#include "kernels/common/fault.h"
 #include "kernels/core/plan.h"
 
 namespace fanfold::kernels::cuda {

@@ -27,8 +27,8 @@ std::string Enumerator(Primitive op) {
 
 std::string AccumulatorType(const FusedKernel::Output& output, int lanes) {
   Primitive step = Primitive::kAdd;
-  if (output.ending == Primitive::kMax) step = Primitive::kMaximum;
-  if (output.ending == Primitive::kMin) step = Primitive::kMinimum;
+  if (output.store_op == Primitive::kMax) step = Primitive::kMaximum;
+  if (output.store_op == Primitive::kMin) step = Primitive::kMinimum;
   return Cat("Accumulator<", Enumerator(step), ", ", TypeName(WideDType(output.access.dtype)), ", ",
              lanes, ">");
 }
@@ -344,7 +344,7 @@ class PassPrinter {
                 layout_.KeepsLanes() ? Cat("counts.At(i", layout_.pack_axis, ")") : "1", ";");
     }
     ForEachSum([&](size_t i, const FusedKernel::Output& output) {
-      if (output.ending == Primitive::kMean) {
+      if (output.store_op == Primitive::kMean) {
         const auto count = static_cast<double>(counts.at(output.access.slot));
         out_.Field("double", Cat("divisor", i), {std::bit_cast<int64_t>(count)});
         out_.Line("  sums.y", i, ".Divide(divisor", i, ");");

@@ -121,7 +121,7 @@ Invocation RunOnce(Device& device, const std::shared_ptr<const Executable>& exec
   }
   if (status.ok()) {
     std::atomic<bool> done = false;
-    device.Join({executable, {&invocation.launch()}, [&] { done = true; }});
+    device.RunInline({executable, {&invocation.launch()}, [&] { done = true; }});
     while (!done) std::this_thread::yield();
     status = invocation.launch().status;
   }

@@ -24,7 +24,7 @@ std::string Listing(const Request& r) {
     for (const Access& input : fused.inputs) out << " read" << FormatShape(input.strides);
     for (const Instruction& instruction : fused.code) out << " " << PrimitiveName(instruction.op);
     for (const FusedKernel::Output& output : fused.outputs)
-      out << " " << PrimitiveName(output.ending) << FormatShape(output.access.strides);
+      out << " " << PrimitiveName(output.store_op) << FormatShape(output.access.strides);
     out << "\n";
   }
   return out.str();

@@ -28,7 +28,7 @@ class Cache : public testing::Test {
     Invocation invocation(Find(r));
     const absl::Status status = invocation.Bind(r.program, r.inputs, pool_);
     if (!status.ok()) throw std::runtime_error(status.ToString());
-    device_->Join({invocation.executable(), {&invocation.launch()}, [] {}});
+    device_->RunInline({invocation.executable(), {&invocation.launch()}, [] {}});
     return Decode(invocation.tensor(invocation.plan().outputs[0]));
   }
 

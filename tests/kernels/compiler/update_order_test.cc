@@ -105,7 +105,7 @@ class StoppedStep : public testing::Test {
   absl::Status RunUntilWritten(const std::byte& flag) {
     static_assert(sizeof(std::atomic<bool>) == 1);
     invocation_->launch().stop = reinterpret_cast<const std::atomic<bool>*>(&flag);
-    device_->Join({invocation_->executable(), {&invocation_->launch()}, [] {}});
+    device_->RunInline({invocation_->executable(), {&invocation_->launch()}, [] {}});
     return invocation_->launch().status;
   }
 

@@ -28,9 +28,9 @@ class HostDevice final : public Device {
     return executable;
   }
 
-  void Submit(Batch batch) override { Join(std::move(batch)); }
+  void Submit(Batch batch) override { RunInline(std::move(batch)); }
 
-  void Join(Batch batch) override {
+  void RunInline(Batch batch) override {
     for (Launch* launch : batch.launches)
       launch->status = Run(static_cast<const HostExecutable&>(*batch.executable), *launch);
     batch.done();

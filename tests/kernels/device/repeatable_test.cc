@@ -109,7 +109,7 @@ TEST_F(Launches, InManyBatchesAtOnceAllEndBeforeTheDeviceDoes) {
     auto device = MakeTestDevice(threads);
     for (int i = 0; i < kBatches; ++i) {
       Batch batch{executable_, {&invocations_[i].launch()}, [&] { ++ended; }};
-      i % 3 == 0 ? device->Join(std::move(batch)) : device->Submit(std::move(batch));
+      i % 3 == 0 ? device->RunInline(std::move(batch)) : device->Submit(std::move(batch));
     }
     device.reset();
     EXPECT_EQ(ended, kBatches);

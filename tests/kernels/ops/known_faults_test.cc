@@ -134,7 +134,7 @@ TEST(Large, DISABLED_EveryRowOfAMaskedTensorPast32BitsIsRight) {
   ASSERT_EQ(invocation.Bind(r.program, r.inputs, pool), absl::OkStatus());
   const Tensor result = invocation.tensor(invocation.plan().outputs[0]);
   std::ranges::fill(result.bytes(), std::byte{7});
-  MakeTestDevice()->Join({invocation.executable(), {&invocation.launch()}, [] {}});
+  MakeTestDevice()->RunInline({invocation.executable(), {&invocation.launch()}, [] {}});
   ASSERT_EQ(invocation.launch().status, absl::OkStatus());
 
   const Array sums = Decode(invocation.tensor(invocation.plan().outputs[1]));

@@ -48,7 +48,7 @@ class BorrowedDevice final : public Device {
     return device_.Prepare(std::move(plan), poll);
   }
   void Submit(Batch batch) override { device_.Submit(Counted(std::move(batch))); }
-  void Join(Batch batch) override { device_.Join(Counted(std::move(batch))); }
+  void RunInline(Batch batch) override { device_.RunInline(Counted(std::move(batch))); }
 
  private:
   Batch Counted(Batch batch) {

@@ -164,7 +164,7 @@ absl::StatusOr<Outcome> TryRun(const Request& request, const RunOptions& options
     FANFOLD_RETURN_IF_ERROR(run.Bind(pool, i < options.batch));
     batch.launches.push_back(&run.launch());
   }
-  options.batch == 1 ? device->Join(std::move(batch)) : device->Submit(std::move(batch));
+  options.batch == 1 ? device->RunInline(std::move(batch)) : device->Submit(std::move(batch));
   done.WaitForNotification();
   return runs.back().Finish();
 }

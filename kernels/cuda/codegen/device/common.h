@@ -6,7 +6,7 @@
 #ifndef FANFOLD_KERNELS_CUDA_CODEGEN_DEVICE_COMMON_H_
 #define FANFOLD_KERNELS_CUDA_CODEGEN_DEVICE_COMMON_H_
 
-#include "kernels/core/arithmetic.h"
+#include "kernels/common/arithmetic.h"
 #include "kernels/core/scalar.h"
 
 namespace fanfold::kernels {

@@ -36,7 +36,7 @@ __forceinline__ void Matmul(const P& p) {
       if (row < p.m && column < p.n) {
 #pragma unroll
         for (uint32_t i = 0; i < kSide; ++i)
-          sum = static_cast<W>(Wrapping(sum) + Wrapping(a[y][i]) * Wrapping(b[i][x]));
+          sum = static_cast<W>(AsUnsigned(sum) + AsUnsigned(a[y][i]) * AsUnsigned(b[i][x]));
       }
       __syncthreads();
     }

@@ -1,4 +1,4 @@
-#include "kernels/core/heap_bytes.h"
+#include "kernels/common/heap_bytes.h"
 
 namespace fanfold::kernels {
 

@@ -1,7 +1,7 @@
 // Shape arithmetic at compile time.
 
-#ifndef FANFOLD_KERNELS_OPS_FOLD_H_
-#define FANFOLD_KERNELS_OPS_FOLD_H_
+#ifndef FANFOLD_KERNELS_OPS_CONSTANT_FOLD_H_
+#define FANFOLD_KERNELS_OPS_CONSTANT_FOLD_H_
 
 #include <optional>
 
@@ -15,4 +15,4 @@ std::optional<Shape> FoldIntegers(const Graph& graph, const Term& term);
 
 }  // namespace fanfold::kernels
 
-#endif  // FANFOLD_KERNELS_OPS_FOLD_H_
+#endif  // FANFOLD_KERNELS_OPS_CONSTANT_FOLD_H_

@@ -1,7 +1,7 @@
 // For a device that runs a fused kernel in several passes.
 
-#ifndef FANFOLD_KERNELS_CORE_RESTRICT_H_
-#define FANFOLD_KERNELS_CORE_RESTRICT_H_
+#ifndef FANFOLD_KERNELS_COMMON_PRUNE_OUTPUTS_H_
+#define FANFOLD_KERNELS_COMMON_PRUNE_OUTPUTS_H_
 
 #include <vector>
 
@@ -10,8 +10,8 @@
 namespace fanfold::kernels {
 
 // The kernel with only these outputs, and only the code and inputs that they need.
-FusedKernel Restrict(const FusedKernel& kernel, std::vector<FusedKernel::Output> outputs);
+FusedKernel PruneOutputs(const FusedKernel& kernel, std::vector<FusedKernel::Output> outputs);
 
 }  // namespace fanfold::kernels
 
-#endif  // FANFOLD_KERNELS_CORE_RESTRICT_H_
+#endif  // FANFOLD_KERNELS_COMMON_PRUNE_OUTPUTS_H_

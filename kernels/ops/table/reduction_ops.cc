@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "kernels/ops/call.h"
+#include "kernels/ops/op_call.h"
 
 namespace fanfold::kernels {
 namespace {
@@ -15,7 +15,7 @@ struct Reduction {
   int64_t count = 1;
 };
 
-Reduction DescribeReduction(const Call& c) {
+Reduction DescribeReduction(const OpCall& c) {
   const Shape& shape = c[0].shape();
   Shape all(shape.size());
   std::iota(all.begin(), all.end(), 0);
@@ -37,14 +37,14 @@ Reduction DescribeReduction(const Call& c) {
 }
 
 template <Primitive P>
-Value Reduce(Call& c) {
+Value Reduce(OpCall& c) {
   const Reduction reduction = DescribeReduction(c);
   return c.Wrap(
       c.graph().Reshape(c.graph().Reduce(P, c[0].term(), reduction.kept), reduction.result));
 }
 
 // Where the sum could overflow, quotients and remainders by the count are summed apart.
-Value IntegerMean(Call& c) {
+Value IntegerMean(OpCall& c) {
   const Reduction reduction = DescribeReduction(c);
   if (reduction.count == 0)
     return c.Fail("the mean of no integers is undefined; the shape is ", FormatShape(c[0].shape()));
@@ -65,19 +65,20 @@ Value IntegerMean(Call& c) {
   return Cast(Where((floor < 0) & inexact, floor + 1, floor), c[0].dtype());
 }
 
-Value SpreadEvenly(const Call& c, Value g, Value /*y*/, int /*i*/) {
+Value SpreadEvenly(const OpCall& c, Value g, Value /*y*/, int /*i*/) {
   return BroadcastTo(Reshape(g, DescribeReduction(c).kept), c[0].shape());
 }
 
-Value SplitAmongTies(const Call& c, Value g, Value y, int /*i*/) {
+Value SplitAmongTies(const OpCall& c, Value g, Value y, int /*i*/) {
   const Reduction reduction = DescribeReduction(c);
   const Value tied = Equal(c[0], Reshape(y, reduction.kept));
-  const Value ties = ReduceOver("sum", Keep(tied, g.Like(1)), reduction.axes);
+  const Value ties = ReduceOver("sum", ZeroUnless(tied, g.Like(1)), reduction.axes);
   // Nothing ties with a NaN, which would otherwise leave a diverged run with gradients of 0.
-  return Where(tied, Reshape(g, reduction.kept) / ties, Keep(IsZero(ties), g.Like(std::nan(""))));
+  return Where(tied, Reshape(g, reduction.kept) / ties,
+               ZeroUnless(IsZero(ties), g.Like(std::nan(""))));
 }
 
-Value AddN(Call& c) {
+Value AddN(OpCall& c) {
   c.BroadcastShape();
   if (c.failed()) return c[0];
   TermIds addends;
@@ -96,15 +97,15 @@ std::vector<Op> ReductionOps() {
        {"x"},
        Domain::kNumbers,
        axes,
-       [](Call& c) { return IsFloat(c[0].dtype()) ? Reduce<kMean>(c) : IntegerMean(c); },
-       [](const Call& c, Value g, Value y, int i) {
+       [](OpCall& c) { return IsFloat(c[0].dtype()) ? Reduce<kMean>(c) : IntegerMean(c); },
+       [](const OpCall& c, Value g, Value y, int i) {
          return SpreadEvenly(c, g / g.Like(DescribeReduction(c).count), y, i);
        }},
       {"max", {"x"}, Domain::kAny, axes, Reduce<kMax>, SplitAmongTies},
       {"min", {"x"}, Domain::kAny, axes, Reduce<kMin>, SplitAmongTies},
       {"all", {"x"}, Domain::kBools, axes, Reduce<kMin>},
       {"any", {"x"}, Domain::kBools, axes, Reduce<kMax>},
-      {"add_n", {"x..."}, Domain::kNumbers, {}, AddN, Unchanged},
+      {"add_n", {"x..."}, Domain::kNumbers, {}, AddN, PassGradient},
   };
 }
 

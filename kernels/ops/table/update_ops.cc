@@ -5,13 +5,13 @@
 #include <limits>
 
 #include "kernels/core/scalar.h"
-#include "kernels/ops/call.h"
+#include "kernels/ops/op_call.h"
 #include "kernels/ops/trace.h"
 
 namespace fanfold::kernels {
 namespace {
 
-Value Update(const Call& c, int operand, Value value) {
+Value Update(const OpCall& c, int operand, Value value) {
   const std::string_view name = c.op()->operands[operand].name;
   return c.trace().AddUpdate(c[operand], name.substr(0, name.find('?')), value);
 }
@@ -24,12 +24,12 @@ Argument::Setting Fraction() {
 }
 
 // Settings combine in float64, and round once to the precision that the weights compute in.
-Value Coefficient(const Call& c, Value setting) {
+Value Coefficient(const OpCall& c, Value setting) {
   return c.Wrap(c.graph().Cast(setting.term(), ComputeDType(c[0].dtype())));
 }
 
 // State may be float32 beside 16-bit weights. Both compute in float32, so no conversion is needed.
-Value State(const Call& c, int operand) { return c.Wrap(c[operand].term()); }
+Value State(const OpCall& c, int operand) { return c.Wrap(c[operand].term()); }
 
 constexpr double kSmallestFloat16 = 0x1p-24, kLargestFloat16 = 65504;
 constexpr double kSmallestBFloat16 = 0x1p-133, kLargestBFloat16 = 0x1.FEp127;
@@ -63,7 +63,7 @@ Value LargestMomentRatio(Value beta1, Value beta2, Value steps) {
   return (1 - beta2) / Apply("square", {1 - beta1}) * Apply("pow", {growth, steps + -1.0});
 }
 
-bool CheckStateShapes(const Call& c, int count) {
+bool CheckStateShapes(const OpCall& c, int count) {
   for (int i = 1; i < count && !c.failed(); ++i) {
     if (c[i].shape() == c[0].shape()) continue;
     c.Fail(c.op()->operands[i].name.substr(0, 1), " has shape ", FormatShape(c[i].shape()),
@@ -72,7 +72,7 @@ bool CheckStateShapes(const Call& c, int count) {
   return !c.failed();
 }
 
-Value ApplySgd(Call& c) {
+Value ApplySgd(OpCall& c) {
   const bool has_velocity = c.operands().size() == 3;
   const bool nesterov = c.Get("nesterov", false);
   if (!CheckStateShapes(c, c.operands().size())) return c[0];
@@ -89,7 +89,7 @@ Value ApplySgd(Call& c) {
   return Update(c, 0, c[0] - Coefficient(c, c.Setting("lr", 1e-3, NotNegative())) * direction);
 }
 
-Value ApplyAdam(Call& c) {
+Value ApplyAdam(OpCall& c) {
   if (!CheckStateShapes(c, 4)) return c[0];
   if (c[4].dtype() != DType::kInt64 || ElementCount(c[4].shape()) != 1) {
     return c.Fail("step must be one int64, not ", DTypeName(c[4].dtype()),
@@ -130,17 +130,17 @@ Value ApplyAdam(Call& c) {
 std::vector<Op> UpdateOps() {
   constexpr Operand::Role kState = Operand::Role::kState;
   return {
-      {"assign", {"w", "x"}, Domain::kAny, {}, [](Call& c) { return Update(c, 0, c[1]); }},
+      {"assign", {"w", "x"}, Domain::kAny, {}, [](OpCall& c) { return Update(c, 0, c[1]); }},
       {"assign_add",
        {"w", "x"},
        Domain::kNumbers,
        {},
-       [](Call& c) { return Update(c, 0, c[0] + c[1]); }},
+       [](OpCall& c) { return Update(c, 0, c[0] + c[1]); }},
       {"assign_sub",
        {"w", "x"},
        Domain::kNumbers,
        {},
-       [](Call& c) { return Update(c, 0, c[0] - c[1]); }},
+       [](OpCall& c) { return Update(c, 0, c[0] - c[1]); }},
       {"apply_sgd",
        {"w", "g", {"v?", kState}},
        Domain::kFloats,

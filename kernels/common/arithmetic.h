@@ -1,8 +1,8 @@
 // What each arithmetic primitive does to one element. Constant folding and the CPU's loops share
 // these bodies.
 
-#ifndef FANFOLD_KERNELS_CORE_ARITHMETIC_H_
-#define FANFOLD_KERNELS_CORE_ARITHMETIC_H_
+#ifndef FANFOLD_KERNELS_COMMON_ARITHMETIC_H_
+#define FANFOLD_KERNELS_COMMON_ARITHMETIC_H_
 
 #include <cmath>
 #include <type_traits>
@@ -14,7 +14,7 @@ namespace fanfold::kernels {
 
 // Integers compute as unsigned, so that they wrap.
 template <typename T>
-constexpr auto Wrapping(T value) {
+constexpr auto AsUnsigned(T value) {
   if constexpr (std::is_integral_v<T>) {
     return static_cast<std::make_unsigned_t<decltype(+value)>>(value);
   } else {
@@ -25,7 +25,7 @@ constexpr auto Wrapping(T value) {
 template <Primitive P, typename T>
 inline T EvaluateUnary(T a) {
   if constexpr (P == Primitive::kNeg) {
-    return static_cast<T>(-Wrapping(a));
+    return static_cast<T>(-AsUnsigned(a));
   } else if constexpr (P == Primitive::kSqrt) {
     return std::sqrt(a);
   } else if constexpr (std::is_floating_point_v<T>) {
@@ -100,8 +100,8 @@ inline T Power(T a, T b) {
   if constexpr (std::is_floating_point_v<T>) {
     return std::pow(a, b);
   } else {
-    decltype(Wrapping(a)) result = 1;
-    for (auto square = Wrapping(a); b != 0; b /= 2, square *= square) {
+    decltype(AsUnsigned(a)) result = 1;
+    for (auto square = AsUnsigned(a); b != 0; b /= 2, square *= square) {
       if (b % 2 != 0) result *= square;
     }
     return static_cast<T>(result);
@@ -112,9 +112,9 @@ inline T Power(T a, T b) {
 template <Primitive P, typename T>
 inline auto EvaluateBinary(T a, T b) {
   using enum Primitive;
-  if constexpr (P == kAdd) return static_cast<T>(Wrapping(a) + Wrapping(b));
-  if constexpr (P == kSub) return static_cast<T>(Wrapping(a) - Wrapping(b));
-  if constexpr (P == kMul) return static_cast<T>(Wrapping(a) * Wrapping(b));
+  if constexpr (P == kAdd) return static_cast<T>(AsUnsigned(a) + AsUnsigned(b));
+  if constexpr (P == kSub) return static_cast<T>(AsUnsigned(a) - AsUnsigned(b));
+  if constexpr (P == kMul) return static_cast<T>(AsUnsigned(a) * AsUnsigned(b));
   if constexpr (P == kDiv) return Divide(a, b);
   if constexpr (P == kFloorDiv) return FloorDivide(a, b, TruncatedRemainder(a, b));
   if constexpr (P == kFloorMod) return FloorModulo(b, TruncatedRemainder(a, b));
@@ -141,4 +141,4 @@ auto VisitBinary(Primitive primitive, Visitor visit) {
 
 }  // namespace fanfold::kernels
 
-#endif  // FANFOLD_KERNELS_CORE_ARITHMETIC_H_
+#endif  // FANFOLD_KERNELS_COMMON_ARITHMETIC_H_

@@ -1,7 +1,7 @@
 // One application of an op, as its formula and its derivative see it.
 
-#ifndef FANFOLD_KERNELS_OPS_CALL_H_
-#define FANFOLD_KERNELS_OPS_CALL_H_
+#ifndef FANFOLD_KERNELS_OPS_OP_CALL_H_
+#define FANFOLD_KERNELS_OPS_OP_CALL_H_
 
 #include <optional>
 #include <string_view>
@@ -15,9 +15,9 @@ namespace fanfold::kernels {
 // The operands' count and dtypes and the attributes' types have been checked. A check that fails
 // here fails the trace and returns something harmless, so a formula need only stop before it would
 // rely on the result.
-class Call {
+class OpCall {
  public:
-  Call(const Op& op, Values operands, std::vector<Attribute> attributes)
+  OpCall(const Op& op, Values operands, std::vector<Attribute> attributes)
       : op_(&op), operands_(std::move(operands)), attributes_(std::move(attributes)) {}
 
   const Op* op() const { return op_; }
@@ -92,13 +92,13 @@ class Call {
 
 // The formula of an op that is one primitive.
 template <Primitive P>
-Value Just(Call& call) {
+Value SinglePrimitive(OpCall& call) {
   return call.Elementwise(P);
 }
 
 // The derivative of a sum or a broadcast.
-inline Value Unchanged(const Call& /*call*/, Value g, Value /*y*/, int /*i*/) { return g; }
+inline Value PassGradient(const OpCall& /*call*/, Value g, Value /*y*/, int /*i*/) { return g; }
 
 }  // namespace fanfold::kernels
 
-#endif  // FANFOLD_KERNELS_OPS_CALL_H_
+#endif  // FANFOLD_KERNELS_OPS_OP_CALL_H_

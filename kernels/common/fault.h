@@ -1,7 +1,7 @@
 // A failure that a kernel finds in its operands, and how every device reports it.
 
-#ifndef FANFOLD_KERNELS_CORE_FAULT_H_
-#define FANFOLD_KERNELS_CORE_FAULT_H_
+#ifndef FANFOLD_KERNELS_COMMON_FAULT_H_
+#define FANFOLD_KERNELS_COMMON_FAULT_H_
 
 #include <algorithm>
 #include <cstdint>
@@ -38,4 +38,4 @@ inline bool ChecksIndices(const FusedKernel& kernel) {
 
 }  // namespace fanfold::kernels
 
-#endif  // FANFOLD_KERNELS_CORE_FAULT_H_
+#endif  // FANFOLD_KERNELS_COMMON_FAULT_H_

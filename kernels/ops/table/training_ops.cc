@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "kernels/core/scalar.h"
-#include "kernels/ops/call.h"
+#include "kernels/ops/op_call.h"
 
 namespace fanfold::kernels {
 namespace {
@@ -23,11 +23,11 @@ Shape WithMatrix(Shape batch, int64_t rows, int64_t columns) {
 }
 
 // Operand i as it enters the product.
-Value Factor(const Call& c, int i) {
+Value Factor(const OpCall& c, int i) {
   return c.Get(i == 0 ? "transpose_a" : "transpose_b", false) ? SwapLastAxes(c[i]) : c[i];
 }
 
-Value Matmul(Call& c) {
+Value Matmul(OpCall& c) {
   const auto mismatch = [&](const auto&... why) {
     return c.Fail("cannot multiply shapes ", FormatShape(c[0].shape()), " and ",
                   FormatShape(c[1].shape()), ": ", why...);
@@ -70,7 +70,7 @@ Value SummedProduct(Value x, Value y, const Shape& shape) {
 }
 
 // Each case gives the gradient in its operand's own layout, with no transpose left to store.
-Value MatmulDerivative(const Call& c, Value g, Value /*y*/, int i) {
+Value MatmulDerivative(const OpCall& c, Value g, Value /*y*/, int i) {
   const Value other = Factor(c, 1 - i);
   if (c.failed()) return g;
   const bool transposed = c.Get(i == 0 ? "transpose_a" : "transpose_b", false);
@@ -82,7 +82,7 @@ Value MatmulDerivative(const Call& c, Value g, Value /*y*/, int i) {
 }
 
 // The lowest index that holds the maximum. A NaN counts as the maximum.
-Value Argmax(Call& c) {
+Value Argmax(OpCall& c) {
   const Value x = c[0];
   const int axis = c.Axis(c.Get<int64_t>("axis", -1), x.rank());
   if (c.failed()) return x;
@@ -95,15 +95,15 @@ Value Argmax(Call& c) {
   return Apply("min", {Where(best, index, index.Like(size))}, {{"axes", Shape{axis}}});
 }
 
-Shape SoftmaxAxis(const Call& c) { return {c.Axis(c.Get<int64_t>("axis", -1), c[0].rank())}; }
+Shape SoftmaxAxis(const OpCall& c) { return {c.Axis(c.Get<int64_t>("axis", -1), c[0].rank())}; }
 
-Value LessMaximum(const Call& c) { return c[0] - ReduceOver("max", c[0], SoftmaxAxis(c)); }
+Value LessMaximum(const OpCall& c) { return c[0] - ReduceOver("max", c[0], SoftmaxAxis(c)); }
 
 // The sum of exp(shifted), less the 1 of one maximum, beside which the rest could round away.
 Value SumBesideMaximum(Value shifted, const Shape& axis) {
   const Value is_maximum = IsZero(shifted);
-  return ReduceOver("sum", Drop(is_maximum, Apply("exp", {shifted})), axis) +
-         (ReduceOver("sum", Keep(is_maximum, shifted.Like(1)), axis) + -1.0);
+  return ReduceOver("sum", ZeroWhere(is_maximum, Apply("exp", {shifted})), axis) +
+         (ReduceOver("sum", ZeroUnless(is_maximum, shifted.Like(1)), axis) + -1.0);
 }
 
 // log(1 + x) for x >= 0. The second term gives back what rounding the sum has lost.
@@ -112,24 +112,25 @@ Value LogOnePlus(Value x) {
   return Apply("log", {sum}) + (x - (sum + -1.0)) / sum;
 }
 
-Value LogSoftmax(Call& c) {
+Value LogSoftmax(OpCall& c) {
   const Value shifted = LessMaximum(c);
   return shifted - LogOnePlus(SumBesideMaximum(shifted, SoftmaxAxis(c)));
 }
 
 // g - p sum(g), where p is the softmax. Where p is near 1 that would cancel, so there it is
 // (1 - p) sum(g), less the other elements' g. At most one p in a row is above exp(-0.5).
-Value LogSoftmaxDerivative(const Call& c, Value g, Value y, int /*i*/) {
+Value LogSoftmaxDerivative(const OpCall& c, Value g, Value y, int /*i*/) {
   const Shape axis = SoftmaxAxis(c);
   const Value total = ReduceOver("sum", g, axis);
   const Value simple = g - Apply("exp", {y}) * total;
   const Value dominant = -0.5 < y;
   const Value rest = SumBesideMaximum(LessMaximum(c), axis);
-  const Value at_dominant = rest / (rest + 1) * total - ReduceOver("sum", Drop(dominant, g), axis);
+  const Value at_dominant =
+      rest / (rest + 1) * total - ReduceOver("sum", ZeroWhere(dominant, g), axis);
   return DifferentiatedAs(Where(dominant, at_dominant, simple), simple);
 }
 
-Value OneHot(Call& c) {
+Value OneHot(OpCall& c) {
   const int64_t depth = c.RequireSize("depth");
   if (!c.CheckShape({depth})) return c[0];
   if (depth == 0 && ElementCount(c[0].shape()) > 0)

@@ -1,6 +1,6 @@
-#include "kernels/ops/fold.h"
+#include "kernels/ops/constant_fold.h"
 
-#include "kernels/core/arithmetic.h"
+#include "kernels/common/arithmetic.h"
 #include "kernels/core/program.h"
 #include "kernels/core/scalar.h"
 
@@ -80,7 +80,8 @@ std::optional<int64_t> FoldElement(const Graph& graph, const Term& term, int64_t
 }  // namespace
 
 std::optional<Shape> FoldIntegers(const Graph& graph, const Term& term) {
-  if (IsLeaf(term.op) || IsFloat(term.dtype) || term.size() == 0 || term.size() > kLargestFolded) {
+  if (IsLeaf(term.op) || IsFloat(term.dtype) || term.size() == 0 ||
+      term.size() > kMaxFoldedElements) {
     return std::nullopt;
   }
   for (TermId operand : term.operands) {

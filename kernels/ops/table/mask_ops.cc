@@ -1,12 +1,12 @@
 // Ops that make masks, combine them and select by them.
 
-#include "kernels/ops/call.h"
+#include "kernels/ops/op_call.h"
 
 namespace fanfold::kernels {
 namespace {
 
 template <Primitive P>
-Value Swapped(Call& c) {
+Value Swapped(OpCall& c) {
   c.BroadcastShape();  // So that an error gives the shapes in the user's order.
   return c.Elementwise(P, {c[1], c[0]});
 }
@@ -17,26 +17,28 @@ std::vector<Op> MaskOps() {
   using enum Primitive;
   const std::vector<Operand> xy = {"x", "y"};
   return {
-      {"less", xy, Domain::kAny, {}, Just<kLess>},
-      {"less_equal", xy, Domain::kAny, {}, Just<kLessEqual>},
+      {"less", xy, Domain::kAny, {}, SinglePrimitive<kLess>},
+      {"less_equal", xy, Domain::kAny, {}, SinglePrimitive<kLessEqual>},
       {"greater", xy, Domain::kAny, {}, Swapped<kLess>},
       {"greater_equal", xy, Domain::kAny, {}, Swapped<kLessEqual>},
-      {"equal", xy, Domain::kAny, {}, Just<kEqual>},
-      {"not_equal", xy, Domain::kAny, {}, Just<kNotEqual>},
-      {"logical_and", xy, Domain::kBools, {}, Just<kMinimum>},
-      {"logical_or", xy, Domain::kBools, {}, Just<kMaximum>},
-      {"logical_not", {"x"}, Domain::kBools, {}, [](Call& c) { return IsZero(c[0]); }},
+      {"equal", xy, Domain::kAny, {}, SinglePrimitive<kEqual>},
+      {"not_equal", xy, Domain::kAny, {}, SinglePrimitive<kNotEqual>},
+      {"logical_and", xy, Domain::kBools, {}, SinglePrimitive<kMinimum>},
+      {"logical_or", xy, Domain::kBools, {}, SinglePrimitive<kMaximum>},
+      {"logical_not", {"x"}, Domain::kBools, {}, [](OpCall& c) { return IsZero(c[0]); }},
       {"where",
        {{"condition", Operand::Role::kCondition}, "x", "y"},
        Domain::kAny,
        {},
-       Just<kSelect>,
-       [](const Call& c, Value g, Value, int i) { return i == 1 ? Keep(c[0], g) : Drop(c[0], g); }},
+       SinglePrimitive<kSelect>,
+       [](const OpCall& c, Value g, Value, int i) {
+         return i == 1 ? ZeroUnless(c[0], g) : ZeroWhere(c[0], g);
+       }},
       {"clip",
        {"x", "lo", "hi"},
        Domain::kNumbers,
        {},
-       [](Call& c) {
+       [](OpCall& c) {
          return Apply("maximum", {Apply("minimum", {c[0], c[2]}), c[1]});
        }},
   };

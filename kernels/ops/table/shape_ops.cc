@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <numeric>
 
-#include "kernels/ops/call.h"
+#include "kernels/ops/op_call.h"
 
 namespace fanfold::kernels {
 namespace {
 
-Shape ShapeOperand(const Call& c, int i) {
+Shape ShapeOperand(const OpCall& c, int i) {
   const std::optional<Shape> shape = c.graph().ConstantIntegers(c[i].term());
   if (!shape || c[i].rank() != 1) {
     c.Fail(c.op()->operands[i].name, " must be a list of at most ", base::kMaxRank,
@@ -21,13 +21,13 @@ Shape ShapeOperand(const Call& c, int i) {
   return shape.value_or(Shape());
 }
 
-Shape BroadcastOperands(const Call& c) {
+Shape BroadcastOperands(const OpCall& c) {
   const absl::StatusOr<Shape> shape = BroadcastShapes(ShapeOperand(c, 0), ShapeOperand(c, 1));
   if (!shape.ok()) c.FailWith(shape.status());
   return shape.value_or(Shape());
 }
 
-Value BroadcastGradientArgs(Call& c) {
+Value BroadcastGradientArgs(OpCall& c) {
   const size_t rank = BroadcastOperands(c).size();
   if (c.failed()) return c[0];
   const bool identical = ShapeOperand(c, 0) == ShapeOperand(c, 1);
@@ -43,7 +43,7 @@ Value BroadcastGradientArgs(Call& c) {
   return unit_axes(0);
 }
 
-Value BroadcastToFormula(Call& c) {
+Value BroadcastToFormula(OpCall& c) {
   const auto shape = c.Require<Shape>("shape");
   if (!c.CheckShape(shape)) return c[0];
   if (!BroadcastsTo(c[0].shape(), shape)) {
@@ -53,7 +53,7 @@ Value BroadcastToFormula(Call& c) {
   return c.Wrap(c.graph().Broadcast(c[0].term(), shape));
 }
 
-Value SumToFormula(Call& c) {
+Value SumToFormula(OpCall& c) {
   const auto shape = c.Require<Shape>("shape");
   if (!c.CheckShape(shape)) return c[0];
   if (!BroadcastsTo(shape, c[0].shape())) {
@@ -65,7 +65,7 @@ Value SumToFormula(Call& c) {
 }
 
 // One size may be -1, for whatever makes the element count fit.
-Value ReshapeFormula(Call& c) {
+Value ReshapeFormula(OpCall& c) {
   const auto given = c.Require<Shape>("shape");
   const int64_t count = ElementCount(c[0].shape());
   Shape shape = given;
@@ -83,14 +83,14 @@ Value ReshapeFormula(Call& c) {
   return c.Wrap(c.graph().Reshape(c[0].term(), shape));
 }
 
-Value ExpandDims(Call& c) {
+Value ExpandDims(OpCall& c) {
   Shape shape = c[0].shape();
   shape.insert(shape.begin() + c.Axis(c.Require<int64_t>("axis"), c[0].rank() + 1), 1);
   return Reshape(c[0], shape);
 }
 
 // Reverses the axes by default.
-Shape Permutation(const Call& c) {
+Shape Permutation(const OpCall& c) {
   Shape reversed(c[0].rank());
   std::iota(reversed.rbegin(), reversed.rend(), 0);
   const Shape given = c.Get("perm", reversed);
@@ -103,7 +103,7 @@ Shape Permutation(const Call& c) {
   return c.failed() ? reversed : permutation;
 }
 
-Value TransposeBack(const Call& c, Value g, Value /*y*/, int /*i*/) {
+Value TransposeBack(const OpCall& c, Value g, Value /*y*/, int /*i*/) {
   const Shape permutation = Permutation(c);
   Shape inverse(permutation.size());
   for (size_t axis = 0; axis < permutation.size(); ++axis) inverse[permutation[axis]] = axis;
@@ -111,7 +111,7 @@ Value TransposeBack(const Call& c, Value g, Value /*y*/, int /*i*/) {
 }
 
 // A broadcast along a new axis in front of each old one.
-Value Tile(Call& c) {
+Value Tile(OpCall& c) {
   const auto multiples = c.Require<Shape>("multiples");
   if (multiples.size() != c[0].shape().size() ||
       std::ranges::any_of(multiples, [](int64_t m) { return m < 0; })) {
@@ -137,7 +137,7 @@ Value Tile(Call& c) {
   return Reshape(BroadcastTo(Reshape(c[0], source), repeated), result);
 }
 
-Value Fill(Call& c) {
+Value Fill(OpCall& c) {
   if (c[0].rank() != 0)
     return c.Fail("value must be a scalar, not of shape ", FormatShape(c[0].shape()));
   const DType dtype = c.GetDType(c[0].dtype());
@@ -154,31 +154,31 @@ std::vector<Op> ShapeOps() {
        shapes,
        Domain::kAny,
        {},
-       [](Call& c) { return c.List(BroadcastOperands(c)); }},
+       [](OpCall& c) { return c.List(BroadcastOperands(c)); }},
       {"broadcast_gradient_args", shapes, Domain::kAny, {}, BroadcastGradientArgs, nullptr, 2},
-      {"broadcast_to", {"x"}, Domain::kAny, {"shape"}, BroadcastToFormula, Unchanged},
+      {"broadcast_to", {"x"}, Domain::kAny, {"shape"}, BroadcastToFormula, PassGradient},
       {"sum_to",
        {"x"},
        Domain::kNumbers,
        {"shape"},
        SumToFormula,
-       [](const Call& c, Value g, Value, int) { return BroadcastTo(g, c[0].shape()); }},
+       [](const OpCall& c, Value g, Value, int) { return BroadcastTo(g, c[0].shape()); }},
       {"reshape",
        {"x"},
        Domain::kAny,
        {"shape"},
        ReshapeFormula,
-       [](const Call& c, Value g, Value, int) { return Reshape(g, c[0].shape()); }},
+       [](const OpCall& c, Value g, Value, int) { return Reshape(g, c[0].shape()); }},
       {"expand_dims", {"x"}, Domain::kAny, {"axis"}, ExpandDims},
       {"transpose",
        {"x"},
        Domain::kAny,
        {"perm"},
-       [](Call& c) { return c.Wrap(c.graph().Transpose(c[0].term(), Permutation(c))); },
+       [](OpCall& c) { return c.Wrap(c.graph().Transpose(c[0].term(), Permutation(c))); },
        TransposeBack},
       {"tile", {"x"}, Domain::kAny, {"multiples"}, Tile},
       {"fill", {{"value", Operand::Role::kFill}}, Domain::kAny, {"shape", "dtype"}, Fill},
-      {"shape", {"x"}, Domain::kAny, {}, [](Call& c) { return c.List(c[0].shape()); }},
+      {"shape", {"x"}, Domain::kAny, {}, [](OpCall& c) { return c.List(c[0].shape()); }},
   };
 }
 

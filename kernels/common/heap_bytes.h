@@ -1,7 +1,7 @@
 // Upper estimates of the heap that objects own, beyond their own sizeof.
 
-#ifndef FANFOLD_KERNELS_CORE_HEAP_BYTES_H_
-#define FANFOLD_KERNELS_CORE_HEAP_BYTES_H_
+#ifndef FANFOLD_KERNELS_COMMON_HEAP_BYTES_H_
+#define FANFOLD_KERNELS_COMMON_HEAP_BYTES_H_
 
 #include <cstdint>
 #include <string>
@@ -56,4 +56,4 @@ int64_t HeapBytes(const Kernel& kernel);
 
 }  // namespace fanfold::kernels
 
-#endif  // FANFOLD_KERNELS_CORE_HEAP_BYTES_H_
+#endif  // FANFOLD_KERNELS_COMMON_HEAP_BYTES_H_

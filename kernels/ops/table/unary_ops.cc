@@ -1,20 +1,20 @@
 // Elementwise ops of one operand.
 
 #include "kernels/core/scalar.h"
-#include "kernels/ops/call.h"
+#include "kernels/ops/op_call.h"
 
 namespace fanfold::kernels {
 namespace {
 
 // Like saturates, so for uint8 a lower bound of -1 is 0.
 template <int kLow, int kHigh>
-Value Clamp(Call& c) {
+Value Clamp(OpCall& c) {
   return Apply("clip", {c[0], c[0].Like(kLow), c[0].Like(kHigh)});
 }
 
 template <int kLow, int kHigh>
-Value ClampDerivative(const Call& c, Value g, Value /*y*/, int /*i*/) {
-  return Keep((kLow < c[0]) & (c[0] < kHigh), g);
+Value ClampDerivative(const OpCall& c, Value g, Value /*y*/, int /*i*/) {
+  return ZeroUnless((kLow < c[0]) & (c[0] < kHigh), g);
 }
 
 // Far from 0, the results of sigmoid and tanh round to 1 and no longer tell their slopes.
@@ -23,17 +23,17 @@ Value SigmoidSlope(Value x) {
   return tail / Apply("square", {tail + 1});
 }
 
-Value TanhDerivative(const Call& c, Value g, Value y, int /*i*/) {
+Value TanhDerivative(const OpCall& c, Value g, Value y, int /*i*/) {
   return g * DifferentiatedAs(4 * SigmoidSlope(c[0] + c[0]), 1 - Apply("square", {y}));
 }
 
 // Near 0 the result rounds to 0.5, and the second derivative is proportional to what is lost.
-Value SigmoidDerivative(const Call& c, Value g, Value y, int /*i*/) {
+Value SigmoidDerivative(const OpCall& c, Value g, Value y, int /*i*/) {
   const Value centred = DifferentiatedAs(0.5 * Apply("tanh", {0.5 * c[0]}), y + -0.5);
   return g * DifferentiatedAs(SigmoidSlope(c[0]), 0.25 - Apply("square", {centred}));
 }
 
-Value CastFormula(Call& c) {
+Value CastFormula(OpCall& c) {
   const DType dtype = c.GetDType(std::nullopt);
   Graph& graph = c.graph();
   const TermId stored =
@@ -47,58 +47,65 @@ std::vector<Op> UnaryOps() {
   using enum Primitive;
   using enum Domain;
   return {
-      {"neg", {"x"}, kNumbers, {}, Just<kNeg>, [](const Call&, Value g, Value, int) { return -g; }},
+      {"neg",
+       {"x"},
+       kNumbers,
+       {},
+       SinglePrimitive<kNeg>,
+       [](const OpCall&, Value g, Value, int) { return -g; }},
       {"abs",
        {"x"},
        kNumbers,
        {},
-       Just<kAbs>,
-       [](const Call& c, Value g, Value, int) { return Where(0 < c[0], g, Keep(c[0] < 0, -g)); }},
+       SinglePrimitive<kAbs>,
+       [](const OpCall& c, Value g, Value, int) {
+         return Where(0 < c[0], g, ZeroUnless(c[0] < 0, -g));
+       }},
       {"square",
        {"x"},
        kNumbers,
        {},
-       [](Call& c) { return c[0] * c[0]; },
-       [](const Call& c, Value g, Value, int) { return g * (c[0] + c[0]); }},
+       [](OpCall& c) { return c[0] * c[0]; },
+       [](const OpCall& c, Value g, Value, int) { return g * (c[0] + c[0]); }},
       {"sqrt",
        {"x"},
        kFloats,
        {},
-       Just<kSqrt>,
-       [](const Call&, Value g, Value y, int) { return g / (y + y); }},
+       SinglePrimitive<kSqrt>,
+       [](const OpCall&, Value g, Value y, int) { return g / (y + y); }},
       {"rsqrt",
        {"x"},
        kFloats,
        {},
-       [](Call& c) { return 1 / Apply("sqrt", {c[0]}); },
-       [](const Call&, Value g, Value y, int) { return -0.5 * g * (y * y * y); }},
+       [](OpCall& c) { return 1 / Apply("sqrt", {c[0]}); },
+       [](const OpCall&, Value g, Value y, int) { return -0.5 * g * (y * y * y); }},
       {"exp",
        {"x"},
        kFloats,
        {},
-       Just<kExp>,
-       [](const Call&, Value g, Value y, int) { return g * y; }},
+       SinglePrimitive<kExp>,
+       [](const OpCall&, Value g, Value y, int) { return g * y; }},
       {"log",
        {"x"},
        kFloats,
        {},
-       Just<kLog>,
-       [](const Call& c, Value g, Value, int) { return g / c[0]; }},
-      {"tanh", {"x"}, kFloats, {}, Just<kTanh>, TanhDerivative},
+       SinglePrimitive<kLog>,
+       [](const OpCall& c, Value g, Value, int) { return g / c[0]; }},
+      {"tanh", {"x"}, kFloats, {}, SinglePrimitive<kTanh>, TanhDerivative},
       {"sigmoid",
        {"x"},
        kFloats,
        {},
-       [](Call& c) { return 1 / (Apply("exp", {-c[0]}) + 1); },
+       [](OpCall& c) { return 1 / (Apply("exp", {-c[0]}) + 1); },
        SigmoidDerivative},
       {"relu",
        {"x"},
        kNumbers,
        {},
-       [](Call& c) {
+       [](OpCall& c) {
          return Apply("maximum", {c[0], c[0].Like(0)});
        },
-       [](const Call&, Value g, Value y, int) { return Keep(0 < y, g); }},
+       [](const OpCall&, Value g, Value y, int) { return ZeroUnless(0 < y, g); }},
       {"relu6", {"x"}, kNumbers, {}, Clamp<0, 6>, ClampDerivative<0, 6>},
       {"relu_n1_to_1", {"x"}, kNumbers, {}, Clamp<-1, 1>, ClampDerivative<-1, 1>},
       {"cast",
@@ -106,8 +113,8 @@ std::vector<Op> UnaryOps() {
        kAny,
        {"dtype"},
        CastFormula,
-       [](const Call& c, Value g, Value, int) { return Cast(g, c[0].dtype()); }},
-      {"stop_gradient", {"x"}, kAny, {}, [](Call& c) { return c.Wrap(c[0].term()); }},
+       [](const OpCall& c, Value g, Value, int) { return Cast(g, c[0].dtype()); }},
+      {"stop_gradient", {"x"}, kAny, {}, [](OpCall& c) { return c.Wrap(c[0].term()); }},
   };
 }
 

@@ -1,14 +1,14 @@
 // Counts the work and the heap of one compile, and calls its CompilePoll.
 
-#ifndef FANFOLD_KERNELS_CORE_COMPILE_METER_H_
-#define FANFOLD_KERNELS_CORE_COMPILE_METER_H_
+#ifndef FANFOLD_KERNELS_COMMON_COMPILE_METER_H_
+#define FANFOLD_KERNELS_COMMON_COMPILE_METER_H_
 
 #include <algorithm>
 #include <cstdint>
 
 #include "absl/status/status.h"
+#include "kernels/common/heap_bytes.h"
 #include "kernels/core/device.h"
-#include "kernels/core/heap_bytes.h"
 
 namespace fanfold::kernels {
 
@@ -76,4 +76,4 @@ class ScopedHeap {
 
 }  // namespace fanfold::kernels
 
-#endif  // FANFOLD_KERNELS_CORE_COMPILE_METER_H_
+#endif  // FANFOLD_KERNELS_COMMON_COMPILE_METER_H_

@@ -1,10 +1,10 @@
-#include "kernels/core/restrict.h"
+#include "kernels/common/prune_outputs.h"
 
 #include <utility>
 
 namespace fanfold::kernels {
 
-FusedKernel Restrict(const FusedKernel& kernel, std::vector<FusedKernel::Output> outputs) {
+FusedKernel PruneOutputs(const FusedKernel& kernel, std::vector<FusedKernel::Output> outputs) {
   std::vector<bool> needed(kernel.code.size());
   for (const FusedKernel::Output& output : outputs) needed[output.value] = true;
   for (size_t value = needed.size(); value-- > 0;) {

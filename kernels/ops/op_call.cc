@@ -1,15 +1,15 @@
-#include "kernels/ops/call.h"
+#include "kernels/ops/op_call.h"
 
 #include "kernels/core/scalar.h"
 #include "kernels/ops/trace.h"
 
 namespace fanfold::kernels {
 
-Graph& Call::graph() const { return trace().graph(); }
-Value Call::FailWith(absl::Status status) const { return trace().Fail(std::move(status)); }
-bool Call::failed() const { return !trace().status().ok(); }
+Graph& OpCall::graph() const { return trace().graph(); }
+Value OpCall::FailWith(absl::Status status) const { return trace().Fail(std::move(status)); }
+bool OpCall::failed() const { return !trace().status().ok(); }
 
-int64_t Call::OwnedBytes() const {
+int64_t OpCall::OwnedBytes() const {
   int64_t bytes = HeapBytes(operands_) + HeapBytes(attributes_);
   for (const Attribute& attribute : attributes_) {
     if (const auto* list = std::get_if<Shape>(&attribute.value)) bytes += HeapBytes(*list);
@@ -18,16 +18,16 @@ int64_t Call::OwnedBytes() const {
   return bytes;
 }
 
-Value Call::Wrap(TermId term, std::optional<DType> dtype) const {
+Value OpCall::Wrap(TermId term, std::optional<DType> dtype) const {
   return trace().Wrap(term, dtype.value_or(operands_[0].dtype()));
 }
 
-Value Call::List(const Shape& values) const {
+Value OpCall::List(const Shape& values) const {
   return Wrap(graph().Integers(values, DType::kInt64, {static_cast<int64_t>(values.size())}),
               DType::kInt64);
 }
 
-Value Call::Setting(std::string_view name, double fallback, Argument::Setting allowed) const {
+Value OpCall::Setting(std::string_view name, double fallback, Argument::Setting allowed) const {
   for (size_t i = 0; i < attributes_.size(); ++i) {
     if (attributes_[i].name != name) continue;
     allowed.attribute = static_cast<int>(i);
@@ -36,31 +36,31 @@ Value Call::Setting(std::string_view name, double fallback, Argument::Setting al
   return Wrap(graph().Scalar(fallback, DType::kFloat64), DType::kFloat64);
 }
 
-DType Call::GetDType(std::optional<DType> fallback) const {
+DType OpCall::GetDType(std::optional<DType> fallback) const {
   if (fallback && Find<std::string>("dtype") == nullptr) return *fallback;
   const absl::StatusOr<DType> dtype = base::ParseDType(Require<std::string>("dtype"));
   if (!dtype.ok()) FailWith(dtype.status());
   return dtype.value_or(DType::kFloat32);
 }
 
-int64_t Call::RequireSize(std::string_view name) const {
+int64_t OpCall::RequireSize(std::string_view name) const {
   const auto size = Require<int64_t>(name);
   if (size < 0) Fail(name, " must not be negative, but is ", size);
   return size;
 }
 
-int Call::Axis(int64_t axis, int rank) const {
+int OpCall::Axis(int64_t axis, int rank) const {
   if (axis >= -rank && axis < rank) return static_cast<int>(axis < 0 ? axis + rank : axis);
   Fail("axis ", axis, " is out of range for shape ", FormatShape(operands_[0].shape()));
   return 0;
 }
 
-bool Call::CheckShape(const Shape& shape) const {
+bool OpCall::CheckShape(const Shape& shape) const {
   if (const auto count = base::CheckedElementCount(shape); !count.ok()) FailWith(count.status());
   return !failed();
 }
 
-Shape Call::BroadcastShape() const {
+Shape OpCall::BroadcastShape() const {
   Shape shape;
   for (Value operand : operands_) {
     graph().meter().Work().IgnoreError();
@@ -71,8 +71,8 @@ Shape Call::BroadcastShape() const {
   return CheckShape(shape) ? shape : Shape();
 }
 
-Value Call::Elementwise(Primitive primitive, const Values& operands) const {
-  const Call checked(*op_, operands, {});
+Value OpCall::Elementwise(Primitive primitive, const Values& operands) const {
+  const OpCall checked(*op_, operands, {});
   checked.BroadcastShape();
   if (failed()) return operands[0];
   TermIds terms;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/ops/call.h"
+#include "kernels/ops/op_call.h"
 
 namespace fanfold::kernels {
 namespace {
@@ -16,7 +16,7 @@ struct RowChoice {
 };
 
 // The last axis of c[1] holds coordinates along the first axes of c[0].
-RowChoice ChooseRows(const Call& c) {
+RowChoice ChooseRows(const OpCall& c) {
   const Shape& shape = c[0].shape();
   const Shape& indices = c[1].shape();
   if (indices.empty() || indices.back() > c[0].rank()) {
@@ -40,7 +40,7 @@ RowChoice ChooseRows(const Call& c) {
   return choice;
 }
 
-Value GatherNd(Call& c) {
+Value GatherNd(OpCall& c) {
   const RowChoice choice = ChooseRows(c);
   if (c.failed()) return c[0];
   Graph& graph = c.graph();
@@ -48,7 +48,7 @@ Value GatherNd(Call& c) {
                               choice.selected));
 }
 
-Value ScatterNdAdd(Call& c) {
+Value ScatterNdAdd(OpCall& c) {
   const RowChoice choice = ChooseRows(c);
   if (c.failed()) return c[0];
   if (!BroadcastsTo(c[2].shape(), choice.selected)) {
@@ -68,7 +68,7 @@ Value ScatterIntoZeros(const Shape& shape, Value indices, Value updates) {
 }
 
 // The ids need not be sorted.
-Value SegmentSum(Call& c) {
+Value SegmentSum(OpCall& c) {
   const Shape& shape = c[0].shape();
   const Shape& ids = c[1].shape();
   if (ids.size() > shape.size() || !std::equal(ids.begin(), ids.end(), shape.begin())) {
@@ -90,13 +90,15 @@ std::vector<Op> SparseOps() {
        Domain::kAny,
        {},
        GatherNd,
-       [](const Call& c, Value g, Value, int) { return ScatterIntoZeros(c[0].shape(), c[1], g); }},
+       [](const OpCall& c, Value g, Value, int) {
+         return ScatterIntoZeros(c[0].shape(), c[1], g);
+       }},
       {"scatter_nd_add",
        {"x", indices, "updates"},
        Domain::kNumbers,
        {},
        ScatterNdAdd,
-       [](const Call& c, Value g, Value, int i) {
+       [](const OpCall& c, Value g, Value, int i) {
          return i == 0 ? g : Apply("gather_nd", {g, c[1]});
        }},
       {"segment_sum",

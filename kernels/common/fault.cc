@@ -1,4 +1,4 @@
-#include "kernels/core/fault.h"
+#include "kernels/common/fault.h"
 
 #include "base/status.h"
 

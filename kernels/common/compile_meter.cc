@@ -1,4 +1,4 @@
-#include "kernels/core/compile_meter.h"
+#include "kernels/common/compile_meter.h"
 
 namespace fanfold::kernels {
 
