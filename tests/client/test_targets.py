@@ -207,8 +207,8 @@ def test_a_failure_names_the_proxy_and_not_its_password(failure, proxy, monkeypa
 
 @pytest.mark.parametrize("case", CASES["proxies"], ids=str)
 def test_which_proxy_python_takes(monkeypatch, case):
-    from fanfold._address import parse_address
-    from fanfold._proxy import proxy_for
+    from fanfold._transport.address import parse_address
+    from fanfold._transport.proxy import proxy_for
 
     for name, value in case["set"].items():
         monkeypatch.setenv(name, value)

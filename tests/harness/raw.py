@@ -8,7 +8,7 @@ import socket
 import grpc
 import numpy as np
 
-from fanfold._memfd import SEAL_SHRINK, sealed_memfd
+from fanfold._memory.memfd import SEAL_SHRINK, sealed_memfd
 from fanfold._protocol import pb
 from harness.checks import Code
 from harness.server import PATIENCE

@@ -7,15 +7,15 @@
 `fanfold.torch`, which is imported separately, serves PyTorch's autograd and torch.distributed.
 """
 
-from fanfold._binding import Outputs
-from fanfold._client import Client, connect
+from fanfold._api.binding import Outputs
+from fanfold._api.client import Client, connect
+from fanfold._api.job import Job
+from fanfold._api.optimizers import SGD, Adam
+from fanfold._api.program import Program
+from fanfold._api.reports import Checkpoint, JobInfo, Plan, ServerInfo
+from fanfold._api.value import Value
+from fanfold._calls.operands import Handle
 from fanfold._errors import Error
-from fanfold._operands import Handle
-from fanfold._program import Program
-from fanfold._reports import Checkpoint, JobInfo, Plan, ServerInfo
-from fanfold._rounds.job import Job
-from fanfold._rounds.optimizers import SGD, Adam
-from fanfold._value import Value
 
 __version__ = "0.1.0"
 

@@ -1,4 +1,4 @@
 """Rounds: reduction across the workers of a job.
 
-A call goes from `job` to `strict` or `elastic`, which give one `Part` to each server's `stream`.
+A call goes from `job` to `strict` or `elastic`, which give one `ServerShard` to each server's `stream`.
 """

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from fanfold._arrays import Array, byte_view
+from fanfold._memory.arrays import Array, byte_view
 
 STRIPE_BYTES = 1 << 20
 

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from fanfold._arrays import (
+from fanfold._calls.operands import check_text, plain_array
+from fanfold._errors import Error, invalid
+from fanfold._memory.arrays import (
     DTYPE_NAMES,
     Array,
     Kind,
@@ -18,8 +20,6 @@ from fanfold._arrays import (
     to_numpy,
     wire_dtype,
 )
-from fanfold._errors import Error, invalid
-from fanfold._operands import check_text, plain_array
 
 LONE = ""  # The name of a tensor that is in no dict.
 

@@ -10,8 +10,8 @@ import grpc
 import torch
 import torch.distributed as dist
 
-from fanfold._arrays import DTYPES
 from fanfold._errors import Error
+from fanfold._memory.arrays import DTYPES
 from fanfold.torch._futures import to_torch_future
 from fanfold.torch._rendezvous import connect_from_environment, join_through
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from fanfold._arrays import from_numpy, to_numpy
-from fanfold._client import Client
+from fanfold._api.client import Client
+from fanfold._api.program import Program
+from fanfold._api.value import Value
+from fanfold._calls.operands import Handle
 from fanfold._errors import invalid
-from fanfold._operands import Handle
-from fanfold._program import Program
-from fanfold._value import Value
+from fanfold._memory.arrays import from_numpy, to_numpy
 
 
 def function(client: Client, program: Program) -> Callable[..., Any]:

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import GradBucket
 
-from fanfold._client import Client
+from fanfold._api.client import Client
 from fanfold._errors import invalid
 from fanfold.torch._futures import to_torch_future
 from fanfold.torch._rendezvous import connect_from_environment, fresh_name

@@ -14,9 +14,9 @@ from typing import Any
 
 import grpc
 
-from fanfold._client import Client, connect
+from fanfold._api.client import Client, connect
+from fanfold._api.job import Job
 from fanfold._errors import Error
-from fanfold._rounds.job import Job
 
 _POLL_SECONDS = 0.01
 

@@ -1,0 +1,1 @@
+"""The public verbs and types, which `fanfold` exports."""

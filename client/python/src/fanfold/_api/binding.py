@@ -1,0 +1,222 @@
+"""From the arguments of run, grad and explain to a request, and from its results to the user's."""
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+from fanfold._api.program import Program
+from fanfold._calls.decode import Results
+from fanfold._calls.encode import Request
+from fanfold._calls.graph import Graph, single_gradient, single_op
+from fanfold._calls.operands import (
+    Handle,
+    Operand,
+    Resident,
+    check_text,
+    encode_attributes,
+    to_operand,
+)
+from fanfold._errors import Error, invalid
+from fanfold._memory.arrays import Kind, from_numpy, to_destinations
+from fanfold._protocol import pb, serialize
+
+Versions = Mapping[str, int] | Mapping[Handle, int]
+Finish = Callable[[Results], Any]
+
+
+class Outputs(dict[str, Any]):
+    """A program's outputs by name. `updated` has a new handle for each tensor that it changed."""
+
+    __module__ = "fanfold"
+
+    updated: dict[str, Handle]
+
+
+class Binder:
+    """Builds the requests of one namespace, each with the function that finishes its results."""
+
+    def __init__(self, namespace: str) -> None:
+        self.namespace = check_text(namespace, "the namespace")
+        self._settings = serialize(pb.RunRequest, name_space=namespace, encoding="ENCODING_RAW")
+
+    def name_of(self, tensor: Handle | str) -> str:
+        if isinstance(tensor, Handle):
+            self._check_namespace(tensor.name, tensor.namespace)
+            return tensor.name
+        return check_text(tensor, "a resident tensor's name")
+
+    def handle(self, info: Any, kind: Kind = "numpy") -> Handle:
+        return Handle(info.name, info.dtype, tuple(info.shape), info.version, self.namespace, kind)
+
+    def guards(self, versions: Versions | None) -> list[Any]:
+        if not isinstance(versions, Mapping | None):
+            raise invalid('if_version takes a dict, such as {"w": 3}')
+        guards = []
+        for tensor, version in (versions or {}).items():
+            name = self.name_of(tensor)
+            try:
+                guards.append(pb.VersionGuard(name=name, version=operator.index(version)))
+            except (TypeError, ValueError):
+                raise invalid(f"if_version: {version!r} is not a version of {name!r}") from None
+        return guards
+
+    def run(
+        self,
+        method: Literal["run", "explain"],
+        op: str | Program,
+        operands: Sequence[Any],
+        inputs: Mapping[str, Any] | None,
+        out: Any,
+        versions: Versions | None,
+        attributes: Mapping[str, Any],
+    ) -> tuple[Request, Finish]:
+        if isinstance(op, Program):
+            if operands or attributes:
+                raise invalid("a program takes its values as inputs={name: value}")
+            return self._program(method, op._to_graph(), inputs, out, versions)
+        if not isinstance(op, str):
+            raise invalid(f"expected the name of an op or a Program, not {type(op).__name__}")
+        if inputs is not None:
+            raise invalid(f"inputs= is for a Program; {op} takes its operands by position")
+        graph = single_op(op, len(operands), encode_attributes(attributes) if attributes else b"")
+        if graph.updates and out is not None:
+            raise invalid(f"{op} leaves its result on the server, so it takes no out=")
+        outs = _outs_by_position(graph, out)
+        values = zip(graph.inputs, operands, strict=True)
+        request, kind = self._request(method, graph, {}, values, outs, versions)
+
+        def finish(results: Results) -> Any:
+            if graph.updates:
+                name = operands[0].name
+                return next(
+                    self.handle(t, kind) for t in results.response.updated if t.name == name
+                )
+            values = _deliver(results, outs, kind)
+            return values[0] if len(values) == 1 else tuple(values)
+
+        return request, finish
+
+    def grad(
+        self,
+        op: str,
+        operands: Sequence[Any],
+        upstream: Any,
+        out: Any,
+        versions: Versions | None,
+        attributes: Mapping[str, Any],
+    ) -> tuple[Request, Finish]:
+        if not isinstance(op, str):
+            raise invalid("grad takes the name of an op; in a program, use Program.grad")
+        seed = [] if upstream is None else [upstream]
+        graph = single_gradient(op, len(operands), encode_attributes(attributes), bool(seed))
+        outs = _outs_by_position(graph, out)
+        values = zip(graph.inputs, [*operands, *seed], strict=True)
+        request, kind = self._request("run", graph, {}, values, outs, versions)
+        return request, lambda results: tuple(_deliver(results, outs, kind))
+
+    def _program(
+        self,
+        method: Literal["run", "explain"],
+        graph: Graph,
+        inputs: Mapping[str, Any] | None,
+        out: Any,
+        versions: Versions | None,
+    ) -> tuple[Request, Finish]:
+        inputs = _check_names("inputs", inputs, graph.inputs)
+        named_outs = _check_names("out", out, graph.aliases)
+        outs = {graph.aliases[name]: a for name, a in named_outs.items() if a is not None}
+        if len(outs) < sum(array is not None for array in named_outs.values()):
+            raise invalid("out= names two outputs that are the same value; give one of them")
+        # The program's order, so that the order of the dict is no part of the server's cache key.
+        values = [(name, inputs[name]) for name in graph.inputs if name in inputs]
+        request, kind = self._request(method, graph, inputs, values, outs, versions)
+
+        def finish(results: Results) -> Outputs:
+            outputs = Outputs()
+            taken = set(outs)
+            for name, value in graph.aliases.items():
+                array = results.arrays[value]
+                if array is None or named_outs.get(name) is not None:
+                    outputs[name] = named_outs.get(name)
+                else:
+                    outputs[name] = from_numpy(array.copy() if value in taken else array, kind)
+                    taken.add(value)
+            outputs.updated = {t.name: self.handle(t, kind) for t in results.response.updated}
+            return outputs
+
+        return request, finish
+
+    def _request(
+        self,
+        method: Literal["run", "explain"],
+        graph: Graph,
+        attribute_inputs: Mapping[str, Any],
+        values: Iterable[tuple[str, Any]],
+        outs: Mapping[str, Any],
+        versions: Versions | None,
+    ) -> tuple[Request, Kind]:
+        """Results are of the first array's kind that is not NumPy; with no array, of a handle's."""
+        kind: Kind | None = None
+        handle_kind: Kind | None = None
+        inputs: list[tuple[str, Operand]] = []
+        for name, value in values:
+            try:
+                operand, own_kind = to_operand(value)
+            except Error as error:
+                raise invalid(f"{name}: {error.message}") from None
+            inputs.append((name, operand))
+            if type(operand) is Resident:
+                handle_kind = handle_kind or own_kind
+            elif own_kind and kind in (None, "numpy"):
+                kind = own_kind
+        inputs += graph.constants
+
+        head = graph.to_field(attribute_inputs) + self._settings
+        resident = graph.updates
+        if versions is not None:
+            head += serialize(pb.RunRequest, if_version=self.guards(versions))
+            resident = True
+        for _, operand in inputs:
+            if type(operand) is Resident:
+                self._check_namespace(operand.name, operand.namespace)
+                resident = True
+        updates = graph.updates and method == "run"
+        outputs = graph.outputs if method == "run" else ()
+        destinations = to_destinations(outs) if outs else {}
+        request = Request(method, head, inputs, outputs, destinations, resident, updates)
+        return request, kind or handle_kind or "numpy"
+
+    def _check_namespace(self, name: str, namespace: str | None) -> None:
+        if namespace is not None and namespace != self.namespace:
+            raise invalid(
+                f"the handle of {name!r} is from namespace {namespace!r},"
+                f" and this client is in {self.namespace!r}"
+            )
+
+
+def _check_names(what: str, given: Any, known: Iterable[str]) -> Mapping[str, Any]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise invalid(f"{what}= takes a dict for a program, not {type(given).__name__}")
+    if unknown := given.keys() - known:
+        names = ", ".join(map(repr, itertools.islice(known, 20))) or "none"
+        raise invalid(f"{what}= has the unknown name {unknown.pop()!r}; the program has {names}")
+    return dict(given)
+
+
+def _outs_by_position(graph: Graph, out: Any) -> dict[str, Any]:
+    if out is None:
+        return {}
+    arrays = out if isinstance(out, tuple | list) else [out]
+    if len(arrays) != len(graph.outputs):
+        raise invalid(f"out= must have {len(graph.outputs)} entries, each an array or None")
+    return {name: a for name, a in zip(graph.outputs, arrays, strict=True) if a is not None}
+
+
+def _deliver(results: Results, outs: Mapping[str, Any], kind: Kind) -> list[Any]:
+    return [
+        None if array is None else outs[name] if name in outs else from_numpy(array, kind)
+        for name, array in results.arrays.items()
+    ]

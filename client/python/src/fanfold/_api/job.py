@@ -1,0 +1,308 @@
+"""A job's verbs."""
+
+import contextlib
+import math
+import operator
+import os
+import secrets
+import socket
+import warnings
+import weakref
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+from fanfold._api.optimizers import SGD, Adam, encode_update
+from fanfold._calls.call import to_deadline
+from fanfold._calls.call_stream import check_may_wait
+from fanfold._calls.dispatcher import Dispatcher
+from fanfold._calls.operands import check_text
+from fanfold._errors import invalid
+from fanfold._memory.arrays import Array, Kind
+from fanfold._protocol import pb
+from fanfold._rounds.elastic_state import ElasticWorker
+from fanfold._rounds.job_member import JobMember, describe_cause
+from fanfold._rounds.promise import Mailbox, new_future
+from fanfold._rounds.strict_state import StrictWorker
+from fanfold._rounds.tensors import Tensors, deliver, to_tensors
+from fanfold._transport.fork import check_not_forked
+
+_Self = TypeVar("_Self", bound="Job")
+
+# A Contribution without its tensors, those, and what makes the caller's value of the result.
+_Call = tuple[Any, Tensors, Callable[[dict[str, Array], int], Any]]
+
+
+def join(
+    client: object,
+    dispatcher: Dispatcher,
+    namespace: str,
+    name: str,
+    rank: int | None,
+    world_size: int,
+    min_workers: int | None,
+    straggler_wait: float | None,
+    timeout: float | None,
+) -> "Job":
+    request = pb.JoinRequest(
+        name_space=namespace,
+        job=check_text(name, "a job's name"),
+        world_size=_integer(world_size, "world_size"),
+        rank=None if rank is None else _integer(rank, "rank"),
+        min_workers=0 if min_workers is None else _integer(min_workers, "min_workers"),
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        worker_id=secrets.randbits(64),
+    )
+    if straggler_wait is not None:
+        if not request.min_workers:
+            raise invalid("straggler_wait= is for an elastic job; give min_workers= too")
+        seconds = _number(straggler_wait, "straggler_wait")
+        if not seconds >= 0:
+            raise invalid(f"straggler_wait must be a number of seconds, not {straggler_wait!r}")
+        request.straggler_wait_micros = round(min(seconds, 1e9) * 1e6)
+    if rank is None and not request.min_workers:
+        raise invalid(
+            "a strict job needs rank=; give that, or min_workers= of 1 or more for an elastic job"
+        )
+    if timeout is None or to_deadline(timeout) == math.inf:
+        timeout = math.inf
+    kind = ElasticWorker if request.min_workers else StrictWorker
+    job = Job(request, kind(client, dispatcher, request, float(timeout)))
+    job._show_warnings()
+    return job
+
+
+class Job:
+    """One worker's place in a job, made by `Client.join`. A `with` block leaves at its end.
+
+    A contribution is an array, a number, or a dict of them. Its result has the same form, and is
+    of the same framework. With `wait=False` a call returns a `concurrent.futures.Future` at once:
+    leave its tensors and `out` alone until that is done.
+
+    `out` receives the result, and may be the contribution itself. It must be contiguous and match
+    in dtype and shape. After a failure its contents are undefined.
+
+    Any failure of a call ends a strict job, on every rank.
+    """
+
+    __module__ = "fanfold"
+
+    def __init__(self, request: Any, worker: JobMember) -> None:
+        self._request = request
+        self._worker = worker
+        self._elastic = bool(request.min_workers)
+        self._weight_kinds: dict[str, Kind] = {}
+        weakref.finalize(self, worker.retire).atexit = False
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, kind: object, cause: BaseException | None, traceback: object) -> None:
+        if cause is None:
+            self.leave()
+        else:
+            self._worker.abort(describe_cause(cause))
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a fanfold.Job cannot be pickled or copied; join in each process")
+
+    def __repr__(self) -> str:
+        return f"<fanfold.Job {self.name!r}: rank {self.rank} of {self.world_size}>"
+
+    @property
+    def name(self) -> str:
+        return str(self._request.job)
+
+    @property
+    def rank(self) -> int:
+        return self._worker.rank
+
+    @property
+    def world_size(self) -> int:
+        return int(self._request.world_size)
+
+    @property
+    def epoch(self) -> int:
+        """Random, and new whenever the job starts afresh on its first server."""
+        return self._worker.epoch
+
+    @property
+    def contributors(self) -> list[int]:
+        """The sorted ranks that were counted in the round that ended last."""
+        return list(self._worker.contributors)
+
+    def all_reduce(
+        self,
+        tensors: Any,
+        op: str = "sum",
+        *,
+        weight: float | None = None,
+        key: int | None = None,
+        out: Any = None,
+        wait: bool = True,
+    ) -> Any:
+        """The "sum", "mean", "min" or "max" over the ranks.
+
+        A sum is that of weight times tensor, and a mean is that over the sum of the weights. In an
+        elastic job, `key` names the round.
+        """
+
+        def prepare() -> _Call:
+            fields = self._fields("all_reduce", key, weight, op=check_text(op, "op"))
+            return _returning_tensors(fields, to_tensors(tensors, out))
+
+        return self._run(prepare, wait)
+
+    def broadcast(self, tensors: Any, root: int = 0, *, out: Any = None, wait: bool = True) -> Any:
+        """The root's tensors. Those of other ranks give only names, dtypes and shapes."""
+
+        def prepare() -> _Call:
+            fields = self._fields("broadcast", root=_integer(root, "root"))
+            return _returning_tensors(fields, to_tensors(tensors, out))
+
+        return self._run(prepare, wait)
+
+    def all_gather(self, tensors: Any, *, out: Any = None, wait: bool = True) -> Any:
+        """Every rank's tensors, stacked along a new first axis in the order of the ranks."""
+
+        def prepare() -> _Call:
+            fields = self._fields("all_gather")
+            return _returning_tensors(fields, to_tensors(tensors, out, (self.world_size,)))
+
+        return self._run(prepare, wait)
+
+    def barrier(self, *, wait: bool = True) -> Any:
+        """Ends once every rank has called it."""
+        return self._run(lambda: (self._fields("barrier"), to_tensors({}), _nothing), wait)
+
+    def init(self, weights: Any) -> None:
+        """Gives an elastic job its weights, at step 0, unless it has some already.
+
+        It warns if the job's have other names, dtypes or shapes than these.
+        """
+
+        def prepare() -> _Call:
+            fields, tensors = self._fields("init"), to_tensors(weights)
+            self._weight_kinds = tensors.kinds
+            return fields, tensors, _nothing
+
+        self._run(prepare, True)
+
+    def latest(self) -> tuple[int, Any]:
+        """The step and the weights of an elastic job, in the framework that `init` was given."""
+        form = Tensors(self._weight_kinds, {}, {}, {})
+        latest: tuple[int, Any] = self._run(
+            lambda: _returning_weights(self._fields("latest"), form), True
+        )
+        return latest
+
+    def step(
+        self,
+        deltas: Any,
+        *,
+        key: int | None = None,
+        update: SGD | Adam,
+        weight: float | None = None,
+        average: Collection[str] | None = None,
+        wait: bool = True,
+    ) -> Any:
+        """Applies `update` to the mean of the ranks' deltas, once. Returns (key + 1, weights).
+
+        `key` is the step of the weights that the deltas belong to. If the server has restarted at
+        another step, this returns that step and its weights instead, with no contributors.
+
+        The weights named in `average` have the mean subtracted from them, with no optimizer, as
+        BatchNorm's statistics need. Deltas that are not finite are refused, unless `weight` is 0.
+        """
+
+        def prepare() -> _Call:
+            fields, tensors = self._fields("step", key, weight), to_tensors(deltas)
+            fields.MergeFromString(encode_update(update))
+            fields.average.extend(_averaged_names(average))
+            left_out = {n: k for n, k in self._weight_kinds.items() if n not in tensors.kinds}
+            tensors.kinds = self._weight_kinds = tensors.kinds | left_out
+            return _returning_weights(fields, tensors)
+
+        return self._run(prepare, wait)
+
+    def leave(self) -> None:
+        """Waits for the open rounds, and leaves. It does not fail, and may be repeated."""
+        self._worker.leave()
+        self._show_warnings(stacklevel=3)
+
+    def _show_warnings(self, stacklevel: int = 4) -> None:
+        """On the caller's thread, so that its filters apply and its line is named."""
+        while self._worker.warnings:
+            with contextlib.suppress(IndexError):  # Another thread took the last.
+                warnings.warn(self._worker.warnings.popleft(), stacklevel=stacklevel)
+
+    def _fields(self, verb: str, key: Any = None, weight: Any = None, **fields: Any) -> Any:
+        if self._elastic and verb in ("broadcast", "all_gather", "barrier"):
+            raise invalid(f"{verb} needs every rank, so it is not for an elastic job")
+        if not self._elastic and verb in ("init", "latest", "step"):
+            raise invalid(f"{verb} is for an elastic job; join with min_workers=")
+        if self._elastic and verb in ("all_reduce", "step"):
+            if key is None:
+                raise invalid(f"{verb} needs key= in an elastic job, to name the round")
+            fields["key"] = _integer(key, "key", range(1 << 64))
+        elif key is not None:
+            raise invalid("key= is for an elastic job; strict rounds match by their order")
+        if weight is not None:
+            fields["weight"] = _number(weight, "weight")
+        return pb.Contribution(kind=f"KIND_{verb.upper()}", **fields)
+
+    def _run(self, prepare: Callable[[], _Call], wait: bool) -> Any:
+        check_not_forked()
+        promise = Mailbox() if wait else new_future()
+        try:
+            if wait:
+                check_may_wait("pass wait=False")
+            self._worker.start(*prepare(), promise)
+            return promise.result() if wait else promise
+        except BaseException as cause:
+            self._worker.give_up(promise, cause)
+            raise
+        finally:
+            self._show_warnings()
+
+
+def _returning_tensors(fields: Any, tensors: Tensors) -> _Call:
+    return fields, tensors, lambda arrays, step: deliver(tensors, arrays)
+
+
+def _returning_weights(fields: Any, tensors: Tensors) -> _Call:
+    return fields, tensors, lambda arrays, step: (step, deliver(tensors, arrays))
+
+
+def _nothing(arrays: dict[str, Array], step: int) -> None:
+    return None
+
+
+def _averaged_names(average: Any) -> list[str]:
+    if average is None:
+        return []
+    if isinstance(average, str):
+        average = [average]
+    # A generator would be empty from the second step on, and the optimizer would then take over.
+    if not isinstance(average, Collection):
+        raise invalid(f"average= takes a list or set of the weights' names, not {average!r:.80}")
+    return [check_text(name, "a name in average=") for name in average]
+
+
+def _integer(value: Any, what: str, allowed: range = range(-1 << 31, 1 << 31)) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise invalid(f"{what} must be an integer, not {value!r:.80}") from None
+    if number not in allowed:
+        raise invalid(f"{what} {number} is out of range")
+    return number
+
+
+def _number(value: Any, what: str) -> float:
+    try:
+        if not isinstance(value, str | bytes):
+            return float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        pass
+    raise invalid(f"{what} must be a number, not {value!r:.80}")

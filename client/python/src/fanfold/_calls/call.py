@@ -1,0 +1,138 @@
+"""A request's one outcome, for which replies, deadlines, cancellation and retries race."""
+
+import functools
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import grpc
+import numpy as np
+
+from fanfold._calls.decode import Results
+from fanfold._calls.encode import Request
+from fanfold._errors import Error, invalid
+
+# Only the server knows whether a late update was made, so its verdict is awaited a little longer.
+_UPDATE_GRACE_SECONDS = 1.0
+
+
+def to_deadline(timeout: float | None) -> float:
+    """A time on the monotonic clock; infinite if there is no timeout."""
+    if timeout is None:
+        return math.inf
+    try:
+        valid = timeout >= 0
+    except TypeError:
+        valid = False
+    if not valid:
+        raise invalid(f"timeout must be a number of seconds, 0 or more; got {timeout!r}")
+    return time.monotonic() + float(timeout) if timeout < 1e9 else math.inf
+
+
+Outcome = Results | Exception
+
+
+class Call:
+    __slots__ = (
+        "_deliver",
+        "_timeout",
+        "attempts",
+        "deadline",
+        "give_up_at",
+        "lock",
+        "request",
+        "withdraw",
+    )
+
+    def __init__(
+        self, request: Request, timeout: float | None, deliver: Callable[[Outcome], object]
+    ) -> None:
+        """`deliver` is called once, on any thread, unless the call is cancelled first."""
+        self.request = request
+        self.deadline = to_deadline(timeout)
+        self.give_up_at = self.deadline + (_UPDATE_GRACE_SECONDS if request.updates else 0)
+        self.attempts = 0
+        # Held while writing to out=, so that nothing is written once the call has ended.
+        self.lock = threading.Lock()
+        self.withdraw: Callable[[], object] | None = None  # Tells the current server to drop it.
+        self._timeout = timeout
+        self._deliver: Callable[[Outcome], object] | None = deliver
+
+    @property
+    def ended(self) -> bool:
+        return self._deliver is None
+
+    def succeed(self, results: Results) -> None:
+        if deliver := self._end():
+            deliver(results)
+
+    def fail(self, error: Exception) -> None:
+        if deliver := self._abandon():
+            deliver(error)
+
+    def cancel(self) -> bool:
+        """False if the call had ended already."""
+        return self._abandon() is not None
+
+    def expire(self) -> None:
+        unknown = "; its updates may or may not have been made" if self.request.updates else ""
+        message = f"the call did not finish within timeout={self._timeout} s{unknown}"
+        self.fail(Error(grpc.StatusCode.DEADLINE_EXCEEDED, message))
+
+    def can_repeat(self) -> bool:
+        """Whether sending it again gives the same result, wherever the last attempt stopped."""
+        request = self.request
+        inputs = [operand for _, operand in request.inputs if isinstance(operand, np.ndarray)]
+        overlaps = any(np.may_share_memory(a, b) for a in request.out.values() for b in inputs)
+        return not (self.ended or request.updates or overlaps)
+
+    def _end(self) -> Callable[[Outcome], object] | None:
+        with self.lock:
+            deliver, self._deliver = self._deliver, None
+        return deliver
+
+    def _abandon(self) -> Callable[[Outcome], object] | None:
+        deliver = self._end()
+        if deliver and self.withdraw:
+            self.withdraw()
+        return deliver
+
+
+class CallFuture(Future[Any]):
+    """The future of a submitted call. Once done, it keeps neither the call nor its operands."""
+
+    def __init__(
+        self,
+        request: Request,
+        timeout: float | None,
+        finish: Callable[[Results], Any],
+        start: Callable[[Call], object],
+    ) -> None:
+        super().__init__()
+        call = Call(request, timeout, functools.partial(self._deliver, finish))
+        self._call: Call | None = call
+        start(call)
+
+    def cancel(self) -> bool:
+        """Stops waiting, and asks the server to drop the request, which it may have run already."""
+        call = self._call
+        if call and call.cancel():
+            self._call = None
+            super().cancel()
+            self.set_running_or_notify_cancel()  # Wakes concurrent.futures.wait.
+        return self.cancelled()
+
+    def _deliver(self, finish: Callable[[Results], Any], outcome: Outcome) -> None:
+        self._call = None
+        if isinstance(outcome, Exception):
+            self.set_exception(outcome)
+            return
+        try:
+            value = finish(outcome)
+        except Exception as error:
+            self.set_exception(error)
+        else:
+            self.set_result(value)

@@ -1,0 +1,1 @@
+"""Arrays, memory that a server can map, and the reuse of memory."""

@@ -1,0 +1,128 @@
+"""Warm buffers. Touching a fresh page costs several times more than copying to a used one."""
+
+import collections
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fanfold._memory.arrays import Array
+
+IDLE_SECONDS = 10.0
+WARM_RESULT_BYTES = 2 << 30
+
+# A shared block takes two file descriptors.
+_MAX_BLOCKS = 48
+
+
+class Pool:
+    """Lends blocks as byte arrays. A block returns when its array and all views of it are gone."""
+
+    def __init__(self, allocate: Callable[[int], Any], capacity: int) -> None:
+        """`allocate` makes a writable buffer of bytes, or returns None."""
+        self._allocate = allocate
+        self._capacity = capacity
+        self._lock = threading.Lock()
+        self._idle: list[tuple[Any, float]] = []  # With the time of return, oldest first.
+        self._lent: dict[int, weakref.ref[Any]] = {}  # By id.
+        # Finalizers run on any thread at any point, so they take no lock and only append here.
+        self._returned: collections.deque[tuple[Any, float]] = collections.deque()
+        _pools.add(self)
+
+    def borrow(self, size: int) -> Array | None:
+        """An array of at least `size` bytes, or None if there is no room."""
+        with self._lock:
+            self._collect()
+            block = self._take_idle(size)
+            if block is None:
+                block = self._make(size)
+            if block is None:
+                return None
+            self._lent[id(block)] = weakref.ref(block)
+            # Views name this array as their base, since the memoryview ends NumPy's search for one.
+            lease = np.frombuffer(memoryview(block), np.uint8)
+            weakref.finalize(lease, self._give_back, block).atexit = False
+            return lease
+
+    def disown(self, lease: Array) -> None:
+        """Frees the block behind an array from `borrow` when it returns, instead of keeping it."""
+        with self._lock:
+            self._lent.pop(id(lease.base.obj), None)  # type: ignore[union-attr]
+
+    def is_crowded(self) -> bool:
+        """Whether so much is lent that results should be copied out, not handed to the user."""
+        with self._lock:
+            self._collect()
+            lent = self._lent_sizes()
+            return 2 * len(lent) > _MAX_BLOCKS or 2 * sum(lent) > self._capacity
+
+    def trim(self, idle_seconds: float = IDLE_SECONDS) -> None:
+        """Frees the blocks that have not been used for so long."""
+        with self._lock:
+            self._collect()
+            stale = time.monotonic() - idle_seconds
+            self._idle = [(block, since) for block, since in self._idle if since > stale]
+
+    def close(self) -> None:
+        """Frees the idle blocks now, and each lent one when it returns."""
+        with self._lock:
+            self._capacity = 0
+            self._lent.clear()
+            self._idle.clear()
+            self._returned.clear()
+
+    def _give_back(self, block: Any) -> None:
+        if id(block) in self._lent:
+            self._returned.append((block, time.monotonic()))
+
+    def _collect(self) -> None:
+        while self._returned:
+            entry = self._returned.popleft()
+            if self._lent.pop(id(entry[0]), None):
+                self._idle.append(entry)
+
+    def _lent_sizes(self) -> list[int]:
+        """Also forgets blocks whose return a KeyboardInterrupt cut short."""
+        sizes = []
+        for key, reference in list(self._lent.items()):
+            if (block := reference()) is None:
+                self._lent.pop(key, None)
+            else:
+                sizes.append(len(block))
+        return sizes
+
+    def _take_idle(self, size: int) -> Any:
+        for i in reversed(range(len(self._idle))):
+            if size <= len(self._idle[i][0]) <= 2 * size:
+                return self._idle.pop(i)[0]
+        return None
+
+    def _make(self, size: int) -> Any:
+        step = max(4096, 1 << size.bit_length() >> 4)
+        size = -(-size // step) * step
+        room = self._capacity - sum(self._lent_sizes()) - size
+        if room < 0 or len(self._lent) >= _MAX_BLOCKS:
+            return None
+        while (
+            sum(len(block) for block, _ in self._idle) > room
+            or len(self._idle) + len(self._lent) >= _MAX_BLOCKS
+        ):
+            del self._idle[0]
+        return self._allocate(size)
+
+
+_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+
+
+def _disown_lent_blocks() -> None:
+    # A forked child sees results in shared memory, so reusing their blocks would change its arrays.
+    for pool in list(_pools):
+        pool._lent.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_disown_lent_blocks)
