@@ -31,7 +31,7 @@ absl::StatusOr<std::shared_ptr<const kernels::Executable>> SteppedDevice::Prepar
 }
 
 void SteppedDevice::RunInline(kernels::Batch batch) {
-  if (batch.executable->cost <= kMostScaledCost) return cpu_->Join(std::move(batch));
+  if (batch.executable->cost <= kMostScaledCost) return cpu_->RunInline(std::move(batch));
   for (kernels::Launch* launch : batch.launches)
     launch->status = absl::ResourceExhaustedError("too slow to fuzz");
   batch.done();
