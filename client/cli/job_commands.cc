@@ -5,8 +5,8 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
 #include "client/cli/report.h"
+#include "client/cpp/api/targets.h"
 #include "client/cpp/fail.h"
-#include "client/cpp/targets.h"
 
 namespace fanfold::cli {
 namespace {

@@ -11,8 +11,8 @@
 #include "client/cli/formats/convert.h"
 #include "client/cli/inputs.h"
 #include "client/cli/report.h"
+#include "client/cpp/api/targets.h"
 #include "client/cpp/fail.h"
-#include "client/cpp/targets.h"
 
 namespace fanfold::cli {
 namespace {

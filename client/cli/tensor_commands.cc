@@ -9,8 +9,8 @@
 #include "client/cli/formats/print.h"
 #include "client/cli/inputs.h"
 #include "client/cli/outputs.h"
+#include "client/cpp/calls/graph.h"
 #include "client/cpp/fail.h"
-#include "client/cpp/graph.h"
 
 namespace fanfold::cli {
 namespace {

@@ -1,8 +1,14 @@
 fanfold_library(fanfold_client
-  SOURCES address.cc block.cc call.cc client.cc decode.cc elastic.cc encode.cc endpoint.cc error.cc
-          job.cc job_link.cc link.cc loop.cc membership.cc memory.cc outbox.cc outputs.cc part.cc
-          peer.cc pool.cc program.cc proxy.cc region_socket.cc result.cc round.cc session.cc
-          shapes.cc stream.cc strict.cc tensor.cc unary.cc
+  SOURCES error.cc
+          api/client.cc api/job.cc api/program.cc api/result.cc api/shapes.cc api/tensor.cc
+          api/unary.cc
+          rounds/elastic_state.cc rounds/job_member.cc rounds/job_stream.cc rounds/round.cc
+          rounds/server_shard.cc rounds/strict_state.cc
+          calls/call.cc calls/call_queue.cc calls/call_stream.cc calls/decode.cc calls/dispatcher.cc
+          calls/encode.cc calls/endpoint.cc calls/outputs.cc
+          memory/memory.cc memory/pool.cc memory/region.cc
+          transport/address.cc transport/bidi_call.cc transport/channel_factory.cc
+          transport/event_loop.cc transport/proxy.cc transport/region_socket.cc
   PRIVATE fanfold_wire absl::hash Threads::Threads)
 target_include_directories(fanfold_client PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>

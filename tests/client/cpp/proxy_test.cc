@@ -1,7 +1,7 @@
 // The choice of a proxy, which connects to nothing. tests/client/test_targets.py runs the rest of
 // the same table through the tools.
 
-#include "client/cpp/proxy.h"
+#include "client/cpp/transport/proxy.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -10,7 +10,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "client/cpp/address.h"
+#include "client/cpp/transport/address.h"
 
 namespace fanfold::internal {
 namespace {

@@ -169,7 +169,7 @@ class Client {
   friend struct internal::Unchecked;
   Client() = default;
 
-  std::shared_ptr<internal::Session> session_;
+  std::shared_ptr<internal::Dispatcher> dispatcher_;
 };
 
 }  // namespace fanfold

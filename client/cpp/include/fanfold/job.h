@@ -24,7 +24,7 @@
 namespace fanfold {
 
 namespace internal {
-class Membership;
+class JobMember;
 }  // namespace internal
 
 // All of a job's workers must agree on world_size, min_workers and straggler_wait.
@@ -168,10 +168,9 @@ class Job {
 
  private:
   friend class Client;
-  explicit Job(std::shared_ptr<internal::Membership> membership)
-      : membership_(std::move(membership)) {}
+  explicit Job(std::shared_ptr<internal::JobMember> member) : member_(std::move(member)) {}
 
-  std::shared_ptr<internal::Membership> membership_;
+  std::shared_ptr<internal::JobMember> member_;
 };
 
 }  // namespace fanfold

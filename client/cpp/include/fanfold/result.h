@@ -21,7 +21,7 @@ namespace fanfold {
 
 namespace internal {
 struct Call;
-class Session;
+class Dispatcher;
 }  // namespace internal
 
 struct Result {
@@ -83,11 +83,11 @@ class Future {
   void OnDone(std::function<void(const Future&)> callback) const;
 
  private:
-  friend class internal::Session;
-  Future(std::shared_ptr<internal::Session> session, std::shared_ptr<internal::Call> call)
-      : session_(std::move(session)), call_(std::move(call)) {}
+  friend class internal::Dispatcher;
+  Future(std::shared_ptr<internal::Dispatcher> dispatcher, std::shared_ptr<internal::Call> call)
+      : dispatcher_(std::move(dispatcher)), call_(std::move(call)) {}
 
-  std::shared_ptr<internal::Session> session_;
+  std::shared_ptr<internal::Dispatcher> dispatcher_;
   std::shared_ptr<internal::Call> call_;
 };
 

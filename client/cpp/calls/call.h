@@ -1,0 +1,75 @@
+// One request, from its submission to its outcome, across any number of attempts.
+
+#ifndef FANFOLD_CLIENT_CPP_CALLS_CALL_H_
+#define FANFOLD_CLIENT_CPP_CALLS_CALL_H_
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "client/cpp/calls/graph.h"
+#include "client/cpp/transport/event_loop.h"
+#include "fanfold/client.h"
+
+namespace fanfold::internal {
+
+class CallStream;
+
+struct Request {
+  enum class Verb { kRun, kExplain, kPut, kPutIfAbsent, kGet, kDelete };
+
+  // Whether it involves a resident tensor, and so must go to the first target.
+  bool IsStateful() const;
+
+  // Whether it changes a resident tensor.
+  bool Writes() const;
+
+  // Whether running it twice is the same as running it once.
+  bool IsRepeatable() const;
+
+  // Throws Error for what the server could not check, or could not even parse.
+  void Validate() const;
+
+  Verb verb = Verb::kRun;
+  // Null unless it is a run or an explanation.
+  std::shared_ptr<const Graph> graph;
+  // With the graph's constants. A put has one, under its resident name.
+  NamedOperands inputs;
+  // What to get or delete.
+  std::string name;
+  CallOptions options;
+};
+
+// Once a call has been sent, only the poller touches it until `done` is raised. From then on the
+// outcome is constant.
+struct Call {
+  Request request;
+  Clock::time_point deadline = kNever;
+
+  // The latest attempt.
+  std::weak_ptr<CallStream> stream;
+  uint64_t tag = 0;
+
+  size_t retries = 0;
+  Clock::time_point retry_until;
+  bool cancelled = false;
+  // How to cancel a round, which is a call with no request.
+  std::function<void()> cancel;
+
+  EventLoop::Signal done;
+  std::shared_ptr<const Error> error;
+  // A put leaves its handle in `updated`. A get leaves its tensor in `outputs`.
+  Result result;
+  bool stored = false;
+  uint64_t version = 0;
+  std::unique_ptr<Explanation> explanation;
+};
+
+// Throws Error unless `text` is UTF-8. Protobuf would refuse the whole message that held it, and
+// with it other calls.
+void RequireUtf8(const std::string& text, const char* what);
+
+}  // namespace fanfold::internal
+
+#endif  // FANFOLD_CLIENT_CPP_CALLS_CALL_H_

@@ -1,0 +1,255 @@
+#include "client/cpp/calls/dispatcher.h"
+
+#include <thread>
+
+#include "client/cpp/fail.h"
+
+namespace fanfold::internal {
+namespace {
+
+// With a full message on its way the server has work while the client prepares the next, which is
+// worth more than the cost of that next message.
+constexpr size_t kCallsPerMessage = 32;
+
+constexpr auto kShunFailedTargetFor = std::chrono::seconds(1);
+constexpr auto kKeepIdleRegionsFor = std::chrono::seconds(5);
+
+std::deque<Endpoint> MakeEndpoints(const std::vector<std::string>& targets,
+                                   const ClientOptions& options) {
+  if (targets.empty()) FailInvalid("there is no target to connect to");
+  RequireUtf8(options.name_space, "the namespace");
+  std::deque<Endpoint> endpoints;
+  for (const std::string& target : targets) endpoints.emplace_back(target, options);
+  return endpoints;
+}
+
+Error WithUnknownOutcome(Code code, const char* message, const Request& request) {
+  return {code, base::Cat(message, request.Writes() ? "; its updates may have been made" : "")};
+}
+
+}  // namespace
+
+void ParseResponse(const std::string& bytes, google::protobuf::MessageLite& response) {
+  if (!response.ParseFromString(bytes)) {
+    Fail(Code::kInternal, "the server's answer is not a valid ", response.GetTypeName());
+  }
+}
+
+Dispatcher::Dispatcher(const std::vector<std::string>& targets, ClientOptions options,
+                       bool ask_info)
+    : options_(std::move(options)),
+      endpoints_(MakeEndpoints(targets, options_)),
+      memory_(ask_info ? AskMemoryLimit() : 0),
+      host_{loop_, memory_, options_.pack_calls ? kCallsPerMessage : 1,
+            std::bind_front(&Dispatcher::Settle, this)} {
+  TrimFromNowOn();
+}
+
+void Dispatcher::Close() {
+  closed_ = true;
+  for (Endpoint& endpoint : endpoints_) endpoint.Close();
+  loop_.Stop();
+  memory_.Trim(kNever);
+}
+
+void Dispatcher::Keep(std::shared_ptr<const Error> error) {
+  const std::lock_guard lock(kept_mutex_);
+  if (kept_errors_.size() == kKeptErrors) kept_errors_.pop_front();
+  kept_errors_.push_back(std::move(error));
+}
+
+size_t Dispatcher::AskMemoryLimit() {
+  v1::InfoResponse info;
+  ParseResponse(AskAny(0, endpoints_.size(), "/fanfold.v1.Runtime/Info", "", kNever), info);
+  return info.limits().memory_limit_bytes();
+}
+
+std::string Dispatcher::Ask(const std::string& method, const std::string& request,
+                            const CallOptions& options, size_t target) {
+  RefuseInCallback();
+  const Clock::time_point deadline = DeadlineAfter(options.timeout);
+  // The first failure may only mean that the connection was to a server since replaced.
+  try {
+    return endpoints_[target].Ask(method, request, deadline);
+  } catch (const Error& error) {
+    if (error.code() != Code::kUnavailable) throw;
+  }
+  return AskAny(target, target + 1, method, request, deadline);
+}
+
+std::string Dispatcher::AskAny(size_t begin, size_t end, const std::string& method,
+                               const std::string& request, Clock::time_point deadline) {
+  const auto retry_until = std::min(DeadlineAfter(options_.retry_window), deadline);
+  for (;; std::this_thread::sleep_for(kRetryPause)) {
+    std::string failures;
+    for (size_t i = begin; i < end; ++i) {
+      try {
+        return endpoints_[i].Ask(method, request, deadline);
+      } catch (const Error& error) {
+        if (error.code() != Code::kUnavailable) throw;
+        absl::StrAppend(&failures, i == begin ? "" : "; ", error.what());
+      }
+    }
+    if (Clock::now() + kRetryPause >= retry_until) throw Error(Code::kUnavailable, failures);
+  }
+}
+
+std::shared_ptr<Region> Dispatcher::Share(size_t size) {
+  const auto endpoint = std::ranges::find_if(endpoints_, &Endpoint::shares_memory);
+  if (endpoint == endpoints_.end()) {
+    Fail(Code::kFailedPrecondition,
+         "shared memory needs a unix: target, and the shared_memory option");
+  }
+  // Idle staging regions count against the same limit of the server's.
+  memory_.regions().Trim(kNever);
+  std::shared_ptr<Region> region = memory_.regions().Dedicate(size);
+  region->Token(endpoint->OpenStream(host_)->regions());
+  region->UseHugePages();
+  return region;
+}
+
+void Dispatcher::RefuseInCallback() const {
+  if (loop_.OnPoller()) {
+    Fail(Code::kFailedPrecondition, "a completion callback cannot wait for the client; use Submit");
+  }
+}
+
+std::shared_ptr<Call> Dispatcher::Perform(Request request) {
+  RefuseInCallback();
+  return Wait(Start(std::move(request)));
+}
+
+std::shared_ptr<Call> Dispatcher::Wait(std::shared_ptr<Call> call) {
+  loop_.Await(call->done);
+  if (call->error) throw Error(*call->error);
+  return call;
+}
+
+Future Dispatcher::FutureOf(std::shared_ptr<Call> call) {
+  Future future(shared_from_this(), std::move(call));
+  loop_.Attend();
+  return future;
+}
+
+bool Dispatcher::Await(Call& call, Clock::time_point deadline) {
+  if (call.done.raised()) return true;
+  RefuseInCallback();
+  return loop_.Await(call.done, deadline);
+}
+
+void Dispatcher::Cancel(const std::shared_ptr<Call>& call) {
+  if (call->done.raised()) return;
+  loop_.Post([this, call] {
+    if (call->done.raised() || std::exchange(call->cancelled, true)) return;
+    if (call->cancel) return std::exchange(call->cancel, nullptr)();
+    const std::shared_ptr<CallStream> stream = call->stream.lock();
+    if (stream && stream->Cancel(call->tag)) return;
+    Finish(*call, Error(Code::kCancelled, "the call was cancelled"));
+  });
+}
+
+std::shared_ptr<Call> Dispatcher::Start(Request request) {
+  request.Validate();
+  auto call = std::make_shared<Call>();
+  call->deadline = DeadlineAfter(request.options.timeout);
+  call->request = std::move(request);
+  Dispatch(call);
+  loop_.Expect();
+  if (call->deadline != kNever) {
+    loop_.Schedule(call->deadline, call.get(), [this, weak = std::weak_ptr(call)] {
+      if (const auto expired = weak.lock()) Expire(*expired);
+    });
+  }
+  return call;
+}
+
+std::shared_ptr<CallStream> Dispatcher::ChooseStream(const Request& request) {
+  if (endpoints_.size() == 1 || request.IsStateful()) return endpoints_[0].OpenStream(host_);
+  // A target gets calls only once its stream is up, so a silent host delays none.
+  const size_t turn = turn_++;
+  const Clock::time_point now = Clock::now();
+  Endpoint* least_recently_failed = &endpoints_[turn % endpoints_.size()];
+  for (size_t i = 0; i < endpoints_.size(); ++i) {
+    Endpoint& endpoint = endpoints_[(turn + i) % endpoints_.size()];
+    const Clock::time_point failed_at = endpoint.failed_at();
+    if (failed_at < least_recently_failed->failed_at()) least_recently_failed = &endpoint;
+    if (failed_at != Clock::time_point() && now < failed_at + kShunFailedTargetFor) continue;
+    if (auto stream = endpoint.OpenStream(host_); stream->connected()) return stream;
+  }
+  return least_recently_failed->OpenStream(host_);
+}
+
+void Dispatcher::Dispatch(const std::shared_ptr<Call>& call) {
+  std::shared_ptr<CallStream> stream;
+  do {
+    stream = ChooseStream(call->request);
+    call->stream = stream;
+    call->tag = next_tag_++;
+  } while (!stream->Send(Encode(call, call->tag, options_.name_space, memory_, stream->regions())));
+}
+
+void Dispatcher::Settle(const std::shared_ptr<Call>& call, AttemptOutcome outcome) {
+  if (!outcome.error || outcome.error->code() != Code::kUnavailable) {
+    return Finish(*call, std::move(outcome.error));
+  }
+  if (closed_) outcome.error = ClosedError();
+  if (outcome.sent && !call->request.IsRepeatable()) {
+    if (outcome.answered) return Finish(*call, std::move(outcome.error));
+    return Finish(*call,
+                  WithUnknownOutcome(outcome.error->code(), outcome.error->what(), call->request));
+  }
+  const auto when = closed_ || call->cancelled ? std::nullopt : NextAttempt(*call);
+  if (!when) return Finish(*call, std::move(outcome.error));
+  call->result = {};
+  call->stream.reset();
+  // At once if it is due, so that a call submitted meanwhile is unlikely to overtake it.
+  if (*when == Clock::time_point()) return Retry(call);
+  loop_.Schedule(*when, call.get(), [this, call] { Retry(call); });
+}
+
+// Each target that could take the call gets one more try at once. That includes the one that
+// failed, whose server may have been replaced already.
+std::optional<Clock::time_point> Dispatcher::NextAttempt(Call& call) {
+  if (call.retries == 0) call.retry_until = DeadlineAfter(options_.retry_window);
+  if (call.retries++ < (call.request.IsStateful() ? 1 : endpoints_.size())) {
+    return Clock::time_point();
+  }
+  const Clock::time_point next = Clock::now() + kRetryPause;
+  return next < call.retry_until ? std::optional(next) : std::nullopt;
+}
+
+void Dispatcher::Retry(const std::shared_ptr<Call>& call) {
+  if (call->done.raised()) return;
+  try {
+    Dispatch(call);
+  } catch (const Error& error) {
+    Finish(*call, error);
+  }
+}
+
+void Dispatcher::Expire(Call& call) {
+  if (call.done.raised()) return;
+  const std::shared_ptr<CallStream> stream = call.stream.lock();
+  Finish(call, closed_
+                   ? ClosedError()
+                   : WithUnknownOutcome(Code::kDeadlineExceeded,
+                                        "the call did not end within its timeout", call.request));
+  if (stream) stream->Cancel(call.tag);
+}
+
+void Dispatcher::Finish(Call& call, std::optional<Error> error) {
+  if (call.deadline != kNever) loop_.Unschedule(call.deadline, &call);
+  if (error) call.error = std::make_shared<const Error>(*std::move(error));
+  if (call.error) call.result = {};
+  call.request = {};
+  loop_.Raise(call.done);
+}
+
+void Dispatcher::TrimFromNowOn() {
+  if (closed_) return;
+  const Clock::time_point now = Clock::now();
+  memory_.Trim(now - kKeepIdleRegionsFor);
+  loop_.Schedule(now + kKeepIdleRegionsFor, this, [this] { TrimFromNowOn(); });
+}
+
+}  // namespace fanfold::internal

@@ -1,0 +1,99 @@
+// The life of a call: choosing its target, sending it, trying again, and ending it.
+
+#ifndef FANFOLD_CLIENT_CPP_CALLS_DISPATCHER_H_
+#define FANFOLD_CLIENT_CPP_CALLS_DISPATCHER_H_
+
+#include <google/protobuf/message_lite.h>
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "client/cpp/calls/call.h"
+#include "client/cpp/calls/endpoint.h"
+
+namespace fanfold::internal {
+
+inline constexpr auto kRetryPause = std::chrono::milliseconds(50);
+
+// What a Client, its Futures and its Jobs share. Thread-safe.
+class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
+ public:
+  // Throws Error if no target answers. Without `ask_info` it calls none, and stages no tensor in
+  // shared memory.
+  Dispatcher(const std::vector<std::string>& targets, ClientOptions options, bool ask_info = true);
+
+  // Ends every call, and the loop's thread.
+  void Close();
+
+  const ClientOptions& options() const { return options_; }
+  bool closed() const { return closed_; }
+  EventLoop& loop() { return loop_; }
+  Memory& memory() { return memory_; }
+  std::deque<Endpoint>& endpoints() { return endpoints_; }
+
+  // Throws Error on the poller, which would be waiting for itself.
+  void RefuseInCallback() const;
+
+  // Returns the finished call, or throws its Error.
+  std::shared_ptr<Call> Perform(Request request);
+  Future Submit(Request request) { return FutureOf(Start(std::move(request))); }
+
+  // The second halves of those two, for a call that is under way.
+  std::shared_ptr<Call> Wait(std::shared_ptr<Call> call);
+  Future FutureOf(std::shared_ptr<Call> call);
+
+  // Gives a call its outcome. On the poller only.
+  void Finish(Call& call, std::optional<Error> error);
+
+  bool Await(Call& call, Clock::time_point deadline = kNever);
+  void Cancel(const std::shared_ptr<Call>& call);
+  void After(Call& call, EventLoop::Task task) { loop_.After(call.done, std::move(task)); }
+
+  // Holds the error until the dispatcher ends, or has kept this many more.
+  static constexpr size_t kKeptErrors = 1024;
+  void Keep(std::shared_ptr<const Error> error);
+
+  // A unary call to one target, which must be safe to repeat. Returns the response's bytes.
+  std::string Ask(const std::string& method, const std::string& request, const CallOptions& options,
+                  size_t target = 0);
+
+  // A region that is already attached to a server.
+  std::shared_ptr<Region> Share(size_t size);
+
+ private:
+  size_t AskMemoryLimit();
+  std::string AskAny(size_t begin, size_t end, const std::string& method,
+                     const std::string& request, Clock::time_point deadline);
+  std::shared_ptr<Call> Start(Request request);
+  std::shared_ptr<CallStream> ChooseStream(const Request& request);
+  void Dispatch(const std::shared_ptr<Call>& call);
+
+  // These run on the poller.
+  void Settle(const std::shared_ptr<Call>& call, AttemptOutcome attempt);
+  std::optional<Clock::time_point> NextAttempt(Call& call);
+  void Retry(const std::shared_ptr<Call>& call);
+  void Expire(Call& call);
+  void TrimFromNowOn();
+
+  const ClientOptions options_;
+  EventLoop loop_;
+  std::deque<Endpoint> endpoints_;
+  Memory memory_;
+  const CallStream::Host host_;
+  std::atomic<uint64_t> next_tag_ = 1;
+  std::atomic<size_t> turn_ = 0;
+  std::atomic<bool> closed_ = false;
+  std::mutex kept_mutex_;
+  std::deque<std::shared_ptr<const Error>> kept_errors_;
+};
+
+// Parses what Dispatcher::Ask returned.
+void ParseResponse(const std::string& bytes, google::protobuf::MessageLite& response);
+
+}  // namespace fanfold::internal
+
+#endif  // FANFOLD_CLIENT_CPP_CALLS_DISPATCHER_H_

@@ -1,0 +1,261 @@
+#include <algorithm>
+#include <array>
+
+#include "absl/hash/hash.h"
+#include "base/units.h"
+#include "client/cpp/calls/call_attempt.h"
+#include "client/cpp/fail.h"
+#include "proto/wire/transport.h"
+
+namespace fanfold::internal {
+namespace {
+
+using Verb = Request::Verb;
+
+// Once a call holds this much, even its small tensors go in chunks.
+constexpr size_t kMaxInlineBytes = wire::kChunkBytes;
+
+void WriteProgram(const Graph& graph, v1::Program& out) {
+  for (const Graph::Node& node : graph.nodes) {
+    v1::Node& written = *out.add_nodes();
+    written.set_op(node.op);
+    for (const std::string& name : node.inputs) written.add_inputs(name);
+    for (const std::string& name : node.outputs) written.add_outputs(name);
+    for (const Attribute& a : node.attributes) WriteAttribute(a, *written.add_attributes());
+  }
+  for (const std::string& name : graph.outputs) out.add_outputs(name);
+}
+
+void WritePlain(const Plain& plain, v1::Tensor& out) {
+  out.mutable_shape()->Add(plain.shape.begin(), plain.shape.end());
+  if (const auto* floats = std::get_if<std::vector<double>>(&plain.values)) {
+    out.mutable_floats()->Add(floats->begin(), floats->end());
+  } else if (const auto* ints = std::get_if<std::vector<int64_t>>(&plain.values)) {
+    out.mutable_ints()->Add(ints->begin(), ints->end());
+  } else {
+    for (const bool flag : std::get<std::vector<bool>>(plain.values)) out.add_bools(flag);
+  }
+}
+
+// Covers what usually decides the sizes of the results.
+size_t HashOf(const Request& request) {
+  size_t hash = absl::HashOf(request.name, request.options.out.size());
+  for (const auto& [name, operand] : request.inputs) {
+    if (const auto* tensor = operand.get_if<Tensor>()) {
+      hash = absl::HashOf(hash, tensor->dtype(), tensor->shape());
+    } else if (const auto* resident = operand.get_if<Resident>()) {
+      hash = absl::HashOf(hash, resident->name);
+    }
+  }
+  if (request.graph == nullptr) return hash;
+  for (const Graph::Node& node : request.graph->nodes) {
+    hash = absl::HashOf(hash, node.op);
+    for (const Attribute& attribute : node.attributes) {
+      if (const auto* list = std::get_if<Shape>(&attribute.value)) hash = absl::HashOf(hash, *list);
+    }
+  }
+  return absl::HashOf(hash, request.graph->outputs);
+}
+
+class Encoder {
+ public:
+  Encoder(CallAttempt& attempt, const std::string& name_space, Memory& memory,
+          const std::shared_ptr<RegionSocket>& socket)
+      : attempt_(attempt),
+        request_(attempt.call->request),
+        name_space_(name_space),
+        memory_(memory),
+        socket_(socket) {}
+
+  void Write(v1::Call& out) {
+    out.set_tag(attempt_.tag);
+    out.set_timeout_micros(MicrosUntil(attempt_.call->deadline));
+    switch (request_.verb) {
+      case Verb::kRun:
+        return WriteRun(*out.mutable_run());
+      case Verb::kExplain:
+        return WriteRun(*out.mutable_explain());
+      case Verb::kPut:
+      case Verb::kPutIfAbsent:
+        return WritePut(*out.mutable_put());
+      case Verb::kGet:
+        return WriteGet(*out.mutable_get());
+      case Verb::kDelete:
+        out.mutable_remove()->set_name(request_.name);
+        return WriteScope(*out.mutable_remove());
+    }
+  }
+
+ private:
+  template <typename Message>
+  void WriteScope(Message& out) const {
+    if (!name_space_.empty()) out.set_name_space(name_space_);
+    for (const auto& [name, version] : request_.options.if_version) {
+      v1::VersionGuard& guard = *out.add_if_version();
+      guard.set_name(name);
+      guard.set_version(version);
+    }
+  }
+
+  void WriteRun(v1::RunRequest& out) {
+    WriteScope(out);
+    WriteProgram(*request_.graph, *out.mutable_program());
+    out.set_encoding(v1::ENCODING_RAW);
+    for (const auto& [name, operand] : request_.inputs) {
+      WriteOperand(name, operand, *out.add_inputs());
+    }
+    if (request_.verb == Verb::kExplain) return;
+    const std::vector<Tensor>& targets = request_.options.out;
+    size_t placed = 0;
+    for (size_t i = 0; i < targets.size(); ++i) {
+      if (!targets[i]) continue;
+      // Even an ordinary one is described, so that a mismatch fails before any update is made.
+      v1::Tensor& destination = *out.add_destinations();
+      destination.set_name(request_.graph->outputs[i]);
+      WriteHeader(targets[i], destination);
+      if (const AttachedRegion* region = RegionOf(targets[i])) {
+        WriteRange(*region, targets[i].bytes(), *destination.mutable_shared());
+        ++placed;
+      }
+    }
+    if (placed < request_.graph->outputs.size()) OfferOutputSpace(out);
+  }
+
+  void WritePut(v1::PutRequest& out) {
+    WriteScope(out);
+    out.set_if_absent(request_.verb == Verb::kPutIfAbsent);
+    WriteOperand(request_.inputs[0].first, request_.inputs[0].second, *out.mutable_tensor());
+  }
+
+  void WriteGet(v1::GetRequest& out) {
+    out.set_name_space(name_space_);
+    out.set_name(request_.name);
+    OfferOutputSpace(out);
+  }
+
+  void WriteOperand(const std::string& name, const Operand& operand, v1::Tensor& out) {
+    out.set_name(name);
+    if (const auto* resident = operand.get_if<Resident>()) return out.set_resident(resident->name);
+    if (const auto* plain = operand.get_if<Plain>()) return WritePlain(*plain, out);
+    const Tensor& tensor = *operand.get_if<Tensor>();
+    WriteHeader(tensor, out);
+    const std::span<const std::byte> bytes = tensor.bytes();
+    const bool large = bytes.size() >= wire::kSmallestChunked;
+    if (bytes.empty() || (large && request_.verb == Verb::kExplain)) return;
+    if (large) largest_input_ = std::max(largest_input_, bytes.size());
+
+    if (const AttachedRegion* region = RegionOf(tensor)) {
+      WriteRange(*region, bytes, *out.mutable_shared());
+    } else if (!large && inline_bytes_ < kMaxInlineBytes) {
+      inline_bytes_ += bytes.size();
+      out.mutable_raw()->assign(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+    } else if (const AttachedRegion* staged = large ? TakeRegion(bytes.size()) : nullptr) {
+      const std::span<std::byte> copy = staged->memory->bytes().first(bytes.size());
+      std::memcpy(copy.data(), bytes.data(), bytes.size());
+      WriteRange(*staged, copy, *out.mutable_shared());
+    } else {
+      out.set_chunked(true);
+      Upload(tensor);
+    }
+  }
+
+  // gRPC may hold a chunk after its call has failed, so it is never given memory with no owner.
+  void Upload(const Tensor& tensor) {
+    const Tensor owned = tensor.owner() ? tensor : memory_.Copy(tensor);
+    attempt_.upload.Add(owned.bytes(), owned.owner());
+  }
+
+  template <typename Message>
+  void OfferOutputSpace(Message& out) {
+    if (socket_ == nullptr) return;
+    attempt_.hash = HashOf(request_);
+    attempt_.expected_space =
+        memory_.RecallOutputSpace(*attempt_.hash).value_or(AlignedSize(largest_input_));
+    if (attempt_.expected_space == 0) return;
+    if (const AttachedRegion* region = TakeRegion(attempt_.expected_space)) {
+      attempt_.output_space = region->memory;
+      WriteRange(*region, region->memory->bytes(), *out.mutable_output_space());
+    }
+  }
+
+  const AttachedRegion* RegionOf(const Tensor& tensor) {
+    return UseRegion([&] { return memory_.RegionOf(tensor); });
+  }
+
+  const AttachedRegion* TakeRegion(size_t size) {
+    return UseRegion([&] { return memory_.regions().Take(size); });
+  }
+
+  // Shared memory is only ever a faster way, so where it cannot be had the bytes use the stream.
+  template <typename Source>
+  const AttachedRegion* UseRegion(Source source) {
+    if (socket_ == nullptr) return nullptr;
+    try {
+      std::shared_ptr<Region> region = source();
+      if (region == nullptr) return nullptr;
+      std::string token = region->Token(socket_);
+      return &attempt_.regions.emplace_back(AttachedRegion{std::move(region), std::move(token)});
+    } catch (const Error&) {
+      return nullptr;
+    }
+  }
+
+  CallAttempt& attempt_;
+  const Request& request_;
+  const std::string& name_space_;
+  Memory& memory_;
+  const std::shared_ptr<RegionSocket>& socket_;
+  size_t inline_bytes_ = 0;
+  size_t largest_input_ = 0;
+};
+
+}  // namespace
+
+void WriteAttribute(const Attribute& attribute, v1::Attribute& out) {
+  out.set_name(attribute.name);
+  const auto* value = &attribute.value;
+  if (const auto* integer = std::get_if<int64_t>(value)) out.set_integer(*integer);
+  if (const auto* number = std::get_if<double>(value)) out.set_number(*number);
+  if (const auto* flag = std::get_if<bool>(value)) out.set_flag(*flag);
+  if (const auto* text = std::get_if<std::string>(value)) out.set_text(*text);
+  if (const auto* list = std::get_if<Shape>(value)) {
+    out.mutable_ints()->Add(list->begin(), list->end());
+  }
+}
+
+void WriteHeader(const Tensor& tensor, v1::Tensor& out) {
+  out.mutable_dtype()->assign(DTypeName(tensor.dtype()));
+  out.mutable_shape()->Add(tensor.shape().begin(), tensor.shape().end());
+}
+
+void WriteRange(const AttachedRegion& region, std::span<const std::byte> bytes,
+                v1::SharedRange& out) {
+  out.set_region(region.token);
+  out.set_offset(bytes.data() - region.memory->bytes().data());
+  out.set_length(bytes.size());
+}
+
+std::unique_ptr<CallAttempt> Encode(std::shared_ptr<Call> call, uint64_t tag,
+                                    const std::string& name_space, Memory& memory,
+                                    const std::shared_ptr<RegionSocket>& socket) {
+  auto attempt = std::make_unique<CallAttempt>();
+  attempt->call = std::move(call);
+  attempt->tag = tag;
+
+  alignas(8) std::array<char, 4096> first_block;
+  google::protobuf::Arena arena(first_block.data(), first_block.size());
+  auto& message = *google::protobuf::Arena::CreateMessage<v1::StreamRequest>(&arena);
+  Encoder(*attempt, name_space, memory, socket).Write(*message.add_calls());
+
+  const size_t size = message.ByteSizeLong();
+  if (size > wire::kMaxMessageBytes) {
+    Fail(Code::kResourceExhausted, "the program and its plain lists take ", base::FormatBytes(size),
+         ", and a message holds at most ", base::FormatBytes(wire::kMaxMessageBytes),
+         "; a Tensor has no such limit");
+  }
+  attempt->message.resize(size);
+  message.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(attempt->message.data()));
+  return attempt;
+}
+
+}  // namespace fanfold::internal

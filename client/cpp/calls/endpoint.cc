@@ -1,0 +1,92 @@
+#include "client/cpp/calls/endpoint.h"
+
+#include "client/cpp/fail.h"
+
+namespace fanfold::internal {
+
+// A channel that has failed waits ever longer before it dials again; a new one does not.
+const std::shared_ptr<grpc::Channel>& Endpoint::Channel() {
+  if (!channel_ || channel_->GetState(false) == GRPC_CHANNEL_TRANSIENT_FAILURE) {
+    channel_ = factory_.Dial();
+  }
+  return channel_;
+}
+
+void Endpoint::Start(const std::shared_ptr<BidiCall>& link) {
+  if (closed_) throw ClosedError();
+  // With a new socket, a restarted server is sent the regions again.
+  if (shares_memory() && (!regions_ || regions_->Broken())) {
+    regions_ = std::make_shared<RegionSocket>(factory_.path() + ".shm", options_.connect_timeout);
+  }
+  std::erase_if(links_, [](const auto& other) { return other.expired(); });
+  links_.push_back(link);
+  link->Start({&factory_, Channel(), regions_});
+}
+
+void Endpoint::Open(const std::shared_ptr<BidiCall>& link) {
+  const std::lock_guard lock(mutex_);
+  Start(link);
+}
+
+std::shared_ptr<CallStream> Endpoint::OpenStream(const CallStream::Host& host) {
+  std::shared_ptr<CallStream> old;
+  const std::lock_guard lock(mutex_);
+  if (stream_ && !stream_->spent()) return stream_;
+  if (stream_) {
+    failed_at_ = stream_->failed_at();
+    // A stopping server keeps its connections, and a new one may reach its successor.
+    channel_.reset();
+    regions_.reset();
+  }
+  auto stream = std::make_shared<CallStream>(host);
+  Start(stream);
+  old = std::exchange(stream_, stream);
+  return stream;
+}
+
+Clock::time_point Endpoint::failed_at() {
+  const std::lock_guard lock(mutex_);
+  return stream_ ? std::max(failed_at_, stream_->failed_at()) : failed_at_;
+}
+
+std::string Endpoint::Ask(const std::string& method, const std::string& request,
+                          Clock::time_point deadline) {
+  std::unique_lock lock(mutex_);
+  if (closed_) throw ClosedError();
+  grpc::GenericStub stub(Channel());
+  lock.unlock();
+
+  grpc::ClientContext context;
+  context.set_deadline(ToTimespec(deadline));
+  factory_.Authorize(context);
+  grpc::CompletionQueue queue;
+  const grpc::Slice request_bytes(request);
+  const auto call = stub.PrepareUnaryCall(&context, method, {&request_bytes, 1}, &queue);
+  call->StartCall();
+  grpc::ByteBuffer response;
+  grpc::Status status;
+  call->Finish(&response, &status, nullptr);
+  void* tag = nullptr;
+  bool ok = false;
+  queue.Next(&tag, &ok);
+
+  if (!status.ok()) throw factory_.Explain(method, status, false);
+  grpc::Slice whole;
+  response.DumpToSingleSlice(&whole);
+  return {whole.begin(), whole.end()};
+}
+
+void Endpoint::Close() {
+  std::unique_lock lock(mutex_);
+  closed_ = true;
+  const std::shared_ptr<CallStream> stream = std::move(stream_);
+  const auto links = std::move(links_);
+  channel_.reset();
+  regions_.reset();
+  lock.unlock();
+  for (const auto& weak : links) {
+    if (const auto link = weak.lock()) link->Close();
+  }
+}
+
+}  // namespace fanfold::internal

@@ -1,0 +1,61 @@
+// One target: its channel, the links over that, and unary calls to it.
+
+#ifndef FANFOLD_CLIENT_CPP_CALLS_ENDPOINT_H_
+#define FANFOLD_CLIENT_CPP_CALLS_ENDPOINT_H_
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "client/cpp/calls/call_stream.h"
+#include "client/cpp/transport/channel_factory.h"
+
+namespace fanfold::internal {
+
+// Thread-safe.
+class Endpoint {
+ public:
+  // Throws Error as ChannelFactory does. `options` must outlive the endpoint.
+  Endpoint(const std::string& target, const ClientOptions& options)
+      : factory_(target, options), options_(options) {}
+
+  const std::string& target() const { return factory_.target(); }
+  bool shares_memory() const { return options_.shared_memory && !factory_.path().empty(); }
+
+  // The current stream, or a new one if that is spent. Throws Error once closed.
+  std::shared_ptr<CallStream> OpenStream(const CallStream::Host& host);
+
+  // Starts a link to this target. Throws Error once closed.
+  void Open(const std::shared_ptr<BidiCall>& link);
+
+  // When a stream last failed; the epoch if none has.
+  Clock::time_point failed_at();
+
+  // Returns the serialized response of a unary method, or throws Error.
+  std::string Ask(const std::string& method, const std::string& request,
+                  Clock::time_point deadline);
+
+  // Returns once every link has ended.
+  void Close();
+
+ private:
+  // These need the lock.
+  const std::shared_ptr<grpc::Channel>& Channel();
+  void Start(const std::shared_ptr<BidiCall>& link);
+
+  const ChannelFactory factory_;
+  const ClientOptions& options_;
+
+  std::mutex mutex_;
+  std::shared_ptr<grpc::Channel> channel_;
+  std::shared_ptr<RegionSocket> regions_;
+  std::shared_ptr<CallStream> stream_;
+  std::vector<std::weak_ptr<BidiCall>> links_;
+  Clock::time_point failed_at_;
+  bool closed_ = false;
+};
+
+}  // namespace fanfold::internal
+
+#endif  // FANFOLD_CLIENT_CPP_CALLS_ENDPOINT_H_

@@ -1,0 +1,132 @@
+#include "client/cpp/rounds/round.h"
+
+#include <algorithm>
+
+#include "base/copy.h"
+#include "client/cpp/calls/call_attempt.h"
+#include "client/cpp/calls/outputs.h"
+#include "client/cpp/fail.h"
+
+namespace fanfold::internal {
+namespace {
+
+using Item = Round::Item;
+
+std::string NameOf(const Item& item) {
+  return item.name.empty() ? "the tensor" : base::Quote(item.name);
+}
+
+std::vector<Item> SortedItems(RoundRequest& request) {
+  std::vector<Item> items;
+  items.reserve(request.tensors.size());
+  for (auto& [name, tensor] : request.tensors) {
+    RequireUtf8(name, "the name");
+    const size_t position = items.size();
+    items.push_back({std::move(name), position, std::move(tensor),
+                     request.out.empty() ? Tensor() : request.out[position]});
+    if (!items.back().input) FailInvalid(NameOf(items.back()), " is a Tensor() with no value");
+  }
+  std::ranges::sort(items, {}, &Item::name);
+  const auto twin = std::ranges::adjacent_find(items, {}, &Item::name);
+  if (twin != items.end()) FailInvalid("two tensors have the name ", base::Quote(twin->name));
+  return items;
+}
+
+Shape ResultShape(const Round& round, const Item& item) {
+  Shape shape = item.input.shape();
+  if (round.header.kind() == v1::Contribution::KIND_ALL_GATHER) {
+    shape.insert(shape.begin(), round.copies);
+  }
+  return shape;
+}
+
+// Results arrive while inputs are still on their way. That is safe only where an element's result
+// takes that element's own place, and only if the input is never sent again.
+void SeparateInputs(Round& round, const std::vector<Tensor>& out, bool elastic, Memory& memory) {
+  const Outputs outputs(out);
+  for (Item& item : round.items) {
+    const bool in_place = item.input.bytes().data() == item.output.bytes().data();
+    if ((in_place && round.copies == 1 && !elastic) || !outputs.Overlap(item.input)) continue;
+    item.input = memory.Copy(item.input);
+  }
+}
+
+// Gives every tensor a place in shared memory, or returns false if there is no room. An ordinary
+// input is staged where its result will be, so that the server has half as much memory to touch.
+bool PlaceInSharedMemory(Round& round, Memory& memory) {
+  struct Wanted {
+    Round::Slot* slot;
+    size_t offset, size;
+  };
+  std::vector<Wanted> wanted;
+  size_t total = 0;
+  const auto stage = [&](Round::Slot& slot, size_t size) {
+    wanted.push_back({&slot, total, size});
+    total += AlignedSize(size);
+  };
+  for (Item& item : round.items) {
+    const size_t size = item.input.bytes().size();
+    item.shared_input = {memory.RegionOf(item.input), item.input.bytes()};
+    item.shared_output = {memory.RegionOf(item.output), item.output.bytes()};
+    if (!item.shared_input.region && round.copies > 1) stage(item.shared_input, size);
+    if (!item.shared_output.region) stage(item.shared_output, size * round.copies);
+  }
+  const auto region = wanted.empty() ? nullptr : memory.regions().Take(std::max<size_t>(total, 1));
+  if (!wanted.empty() && region == nullptr) return false;
+  for (const auto& [slot, offset, size] : wanted) {
+    *slot = {region, region->bytes().subspan(offset, size)};
+  }
+  for (Item& item : round.items) {
+    if (!item.shared_input.region) item.shared_input = item.shared_output;
+    const std::span<const std::byte> bytes = item.input.bytes();
+    if (round.has_elements && bytes.data() != item.shared_input.bytes.data()) {
+      base::CopyPiece(bytes, item.shared_input.bytes.data(), round.result_bytes);
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+Round::Round(RoundRequest request, const Worker& worker, Memory& memory)
+    : header(std::move(request.header)) {
+  const v1::Contribution::Kind kind = header.kind();
+  RequireUtf8(header.op(), "the op");
+  for (const auto& setting : header.optimizer_settings())
+    RequireUtf8(setting.text(), "the setting");
+  for (const std::string& name : header.average()) RequireUtf8(name, "the name in average");
+  if (kind == v1::Contribution::KIND_ALL_REDUCE && request.has_key != worker.elastic) {
+    FailInvalid(worker.elastic ? "an all-reduce in an elastic job needs a key"
+                               : "a key is for elastic jobs; strict rounds match by call order");
+  }
+  Outputs::Validate(request.out, request.tensors.size());
+  items = SortedItems(request);
+  if (kind == v1::Contribution::KIND_INIT || kind == v1::Contribution::KIND_STEP) return;
+  has_elements = kind != v1::Contribution::KIND_BROADCAST || header.root() == worker.rank;
+  copies = kind == v1::Contribution::KIND_ALL_GATHER ? worker.world_size : 1;
+
+  for (const Item& item : items) {
+    result_bytes += item.input.bytes().size() * copies;
+    if (item.output) RequireFit(item.output, item.input.dtype(), ResultShape(*this, item));
+  }
+  if (has_elements) SeparateInputs(*this, request.out, worker.elastic, memory);
+  shared = worker.shares_memory && !worker.elastic && result_bytes >= wire::kSmallestChunked &&
+           PlaceInSharedMemory(*this, memory);
+
+  Result& result = call->result;
+  result.outputs.resize(items.size());
+  const bool named = items.size() != 1 || !items[0].name.empty();
+  if (named) result.names.resize(items.size());
+  for (Item& item : items) {
+    if (!item.output) {
+      const auto& [region, bytes] = item.shared_output;
+      const DType dtype = item.input.dtype();
+      item.output = shared ? Tensor::Wrap(dtype, ResultShape(*this, item), bytes.data(), region)
+                           : memory.Allocate(dtype, ResultShape(*this, item));
+    }
+    result.outputs[item.position] = item.output;
+    if (named) result.names[item.position] = item.name;
+  }
+}
+
+}  // namespace fanfold::internal

@@ -1,0 +1,34 @@
+// Targets as people type them. The Python client's _address.py follows the same rules, and
+// tests/client/targets.json holds both to them.
+
+#ifndef FANFOLD_CLIENT_CPP_TRANSPORT_ADDRESS_H_
+#define FANFOLD_CLIENT_CPP_TRANSPORT_ADDRESS_H_
+
+#include <string>
+
+namespace fanfold::internal {
+
+struct Address {
+  // What messages and a job's list of servers call the target: HOST:PORT, grpcs://HOST:PORT,
+  // unix:PATH, or one of gRPC's own names as it was given.
+  std::string name;
+
+  // What gRPC dials.
+  std::string uri;
+
+  // The host, without brackets. Empty for a socket's path or abstract name.
+  std::string host;
+
+  // Empty unless the target is a Unix socket in the file system.
+  std::string path;
+
+  // Whether the scheme asks for TLS.
+  bool tls = false;
+};
+
+// Throws Error if `target` is not an address.
+Address ParseAddress(const std::string& target);
+
+}  // namespace fanfold::internal
+
+#endif  // FANFOLD_CLIENT_CPP_TRANSPORT_ADDRESS_H_

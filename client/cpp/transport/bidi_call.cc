@@ -1,0 +1,137 @@
+#include "client/cpp/transport/bidi_call.h"
+
+namespace fanfold::internal {
+
+BidiCall::BidiCall(EventLoop& loop, const char* method)
+    : loop_(loop),
+      method_(method),
+      on_started_([this](bool ok) { OnStarted(ok); }),
+      on_written_([this](bool) { OnWritten(); }),
+      on_read_([this](bool ok) { OnRead(ok); }),
+      // The link, with this function in it, must not be destroyed from inside the function.
+      on_finished_([this](bool) { loop_.Post([self = std::move(self_)] { self->OnFinished(); }); }),
+      arena_block_(size_t{64} << 10) {}
+
+void BidiCall::Start(Route route) {
+  self_ = shared_from_this();
+  factory_ = route.factory;
+  regions_ = std::move(route.regions);
+  factory_->Authorize(context_);
+  channel_ = std::move(route.channel);
+  call_ = grpc::GenericStub(channel_).PrepareCall(&context_, method_, loop_.queue());
+  call_->StartCall(&on_started_);
+}
+
+void BidiCall::Cut() {
+  context_.TryCancel();
+  Listen();
+}
+
+void BidiCall::Close() {
+  Cut();
+  loop_.Await(finished_);
+}
+
+void BidiCall::HalfClose() {
+  Lock lock(mutex_);
+  if (side_ == Side::kOpen) side_ = Side::kClosing;
+  Flush(lock);
+}
+
+void BidiCall::Flush(Lock& lock) {
+  if (!connected() || writing_ || side_ == Side::kClosed) return;
+  if (HasMessage()) {
+    writing_ = true;
+    const grpc::ByteBuffer message = NextMessage();
+    lock.unlock();
+    call_->Write(message, &on_written_);
+    Listen();
+  } else if (side_ == Side::kClosing) {
+    writing_ = true;
+    side_ = Side::kClosed;
+    lock.unlock();
+    call_->WritesDone(&on_written_);
+    Listen();
+  }
+}
+
+void BidiCall::Listen() {
+  Lock lock(mutex_);
+  if (!connected() || std::exchange(reading_, true)) return;
+  lock.unlock();
+  call_->Read(&incoming_, &on_read_);
+}
+
+// A read that starts after a message has arrived makes gRPC send a window update by itself, which
+// costs about as much as a request. After a write, the update has gone along with that. So the read
+// waits for the next write where it can: with no reply owed, it only serves to see the call end.
+void BidiCall::ListenSoon() {
+  const Lock lock(mutex_);
+  if (reading_) return;
+  if (ExpectsMessage() || side_ != Side::kOpen) {
+    return loop_.Post([self = shared_from_this()] { self->Listen(); });
+  }
+  if (std::exchange(listen_deferred_, true)) return;
+  loop_.Defer([self = shared_from_this()] {
+    self->listen_deferred_ = false;
+    self->Listen();
+  });
+}
+
+void BidiCall::OnStarted(bool ok) {
+  was_connected_ = ok;
+  Lock lock(mutex_);
+  if (!ok) return Break(lock);
+  state_ = State::kOpen;
+  lock.unlock();
+  Listen();
+  lock.lock();
+  Flush(lock);
+}
+
+// A failed write needs no handling of its own, because the read fails too.
+void BidiCall::OnWritten() {
+  Lock lock(mutex_);
+  writing_ = false;
+  if (state_ == State::kBroken) return Break(lock);
+  Flush(lock);
+}
+
+void BidiCall::OnRead(bool ok) {
+  grpc::ByteBuffer frame;
+  frame.Swap(&incoming_);
+  Lock lock(mutex_);
+  if (!ok) return Break(lock);
+  reading_ = false;
+  lock.unlock();
+  try {
+    if (!protocol_error_) Deliver(frame);
+  } catch (const Error& error) {
+    protocol_error_ = error;
+    return Cut();
+  }
+  ListenSoon();
+}
+
+void BidiCall::Break(Lock& lock) {
+  state_ = State::kBroken;
+  if (writing_) return;
+  lock.unlock();
+  call_->Finish(&status_, &on_finished_);
+}
+
+void BidiCall::OnFinished() {
+  {
+    const Lock lock(mutex_);
+    state_ = State::kEnded;
+  }
+  // A server never ends a stream with either code. They are how gRPC reports a proxy that has reset
+  // the stream, or timed it out.
+  if (status_.error_code() == grpc::INTERNAL || status_.error_code() == grpc::DEADLINE_EXCEEDED)
+    status_ = {grpc::UNAVAILABLE, status_.error_message()};
+  OnEnded(protocol_error_.value_or(factory_->Explain(method_, status_, was_connected_)));
+  loop_.Expect();
+  loop_.Raise(finished_);
+}
+
+}  // namespace fanfold::internal

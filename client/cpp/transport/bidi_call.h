@@ -1,0 +1,125 @@
+// One bidirectional gRPC call on the loop: starting it, keeping a read and a write going, and
+// seeing it end. A subclass says what the messages mean.
+
+#ifndef FANFOLD_CLIENT_CPP_TRANSPORT_BIDI_CALL_H_
+#define FANFOLD_CLIENT_CPP_TRANSPORT_BIDI_CALL_H_
+
+#include <grpcpp/generic/generic_stub.h>
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "client/cpp/transport/channel_factory.h"
+#include "client/cpp/transport/event_loop.h"
+#include "client/cpp/transport/region_socket.h"
+#include "proto/wire/frame.h"
+
+namespace fanfold::internal {
+
+// Thread-safe unless a method says otherwise.
+class BidiCall : public std::enable_shared_from_this<BidiCall> {
+ public:
+  struct Route {
+    // It outlives the link's call.
+    const ChannelFactory* factory;
+    std::shared_ptr<grpc::Channel> channel;
+    // Null where memory cannot be shared.
+    std::shared_ptr<RegionSocket> regions;
+  };
+
+  virtual ~BidiCall() = default;
+
+  // The link keeps itself alive from here until it has ended.
+  void Start(Route route);
+
+  const std::shared_ptr<RegionSocket>& regions() const { return regions_; }
+  bool connected() const { return state_ == State::kOpen; }
+  bool ended() const { return state_ == State::kEnded; }
+
+  // Makes the call end soon.
+  void Cut();
+
+  // Cuts the call, and returns once OnEnded has run. Not on the poller.
+  void Close();
+
+ protected:
+  using Lock = std::unique_lock<std::mutex>;
+
+  BidiCall(EventLoop& loop, const char* method);
+
+  // These three are called with the lock held. ExpectsMessage tells whether the server owes one.
+  virtual bool HasMessage() const = 0;
+  virtual grpc::ByteBuffer NextMessage() = 0;
+  virtual bool ExpectsMessage() const = 0;
+
+  // These two run on the poller, with no lock held. An Error from Deliver ends the call.
+  virtual void Deliver(const grpc::ByteBuffer& frame) = 0;
+  virtual void OnEnded(const Error& error) = 0;
+
+  // Hands `handle` the frame as a Message, and its wire::Chunk. On the poller only.
+  template <typename Message, typename Handle>
+  void Parse(const grpc::ByteBuffer& frame, Handle handle) {
+    google::protobuf::Arena arena(arena_block_.data(), arena_block_.size());
+    auto& message = *google::protobuf::Arena::CreateMessage<Message>(&arena);
+    if (!wire::ParseFrame(frame, message, chunk_).ok()) {
+      throw Error(Code::kInternal, factory_->target() + " sent a message that is not Fanfold's");
+    }
+    handle(message, chunk_);
+  }
+
+  // Writes the next message, if there is one and its turn has come. May release the lock.
+  void Flush(Lock& lock);
+
+  // Ends the client's side once HasMessage is false.
+  void HalfClose();
+
+  EventLoop& loop() const { return loop_; }
+  Lock TakeLock() { return Lock(mutex_); }
+
+ private:
+  enum class State { kConnecting, kOpen, kBroken, kEnded };
+  enum class Side { kOpen, kClosing, kClosed };
+
+  // Starts a read, unless one is under way.
+  void Listen();
+  void ListenSoon();
+  void OnStarted(bool ok);
+  void OnWritten();
+  void OnRead(bool ok);
+  void OnFinished();
+  void Break(Lock& lock);
+
+  EventLoop& loop_;
+  const char* const method_;
+  const ChannelFactory* factory_ = nullptr;
+  std::shared_ptr<RegionSocket> regions_;
+  // Outlives the context's own reference, so that ThreadSanitizer can see the last one go.
+  std::shared_ptr<grpc::Channel> channel_;
+  grpc::ClientContext context_;
+  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> call_;
+  EventLoop::Event on_started_, on_written_, on_read_, on_finished_;
+  EventLoop::Signal finished_;
+  std::atomic<State> state_ = State::kConnecting;  // Written under mutex_.
+
+  std::mutex mutex_;
+  Side side_ = Side::kOpen;
+  bool writing_ = false;
+  bool reading_ = false;
+
+  // The poller's own.
+  std::shared_ptr<BidiCall> self_;
+  grpc::ByteBuffer incoming_;
+  wire::Chunk chunk_;
+  std::vector<char> arena_block_;
+  grpc::Status status_;
+  bool was_connected_ = false;
+  bool listen_deferred_ = false;
+  std::optional<Error> protocol_error_;
+};
+
+}  // namespace fanfold::internal
+
+#endif  // FANFOLD_CLIENT_CPP_TRANSPORT_BIDI_CALL_H_

@@ -1,0 +1,49 @@
+// The socket over which memory is shared with a server: see RegionRequest in tensor.proto.
+
+#ifndef FANFOLD_CLIENT_CPP_TRANSPORT_REGION_SOCKET_H_
+#define FANFOLD_CLIENT_CPP_TRANSPORT_REGION_SOCKET_H_
+
+#include <chrono>
+#include <mutex>
+#include <string>
+
+#include "base/fd.h"
+
+namespace fanfold::v1 {
+class RegionRequest;
+class RegionResponse;
+}  // namespace fanfold::v1
+
+namespace fanfold::internal {
+
+// Connects on first use, and is not used again once that or an exchange has failed. The server
+// drops all regions when the socket closes. Thread-safe.
+class RegionSocket {
+ public:
+  // `timeout` bounds each wait for the server.
+  RegionSocket(std::string path, std::chrono::milliseconds timeout)
+      : path_(std::move(path)), timeout_(timeout) {}
+
+  // Returns the token of the new region, or throws Error.
+  std::string Attach(int memfd);
+
+  void Release(const std::string& token);
+
+  // Whether an exchange has failed, or the server has closed its end.
+  bool Broken();
+
+ private:
+  bool Connect();
+  bool Ask(const v1::RegionRequest& request, int memfd, v1::RegionResponse& response);
+
+  const std::string path_;
+  const std::chrono::milliseconds timeout_;
+
+  std::mutex mutex_;
+  base::Fd socket_;
+  std::string failure_;
+};
+
+}  // namespace fanfold::internal
+
+#endif  // FANFOLD_CLIENT_CPP_TRANSPORT_REGION_SOCKET_H_
