@@ -1,12 +1,17 @@
 #include "base/status.h"
 
+#include "absl/strings/cord.h"
 #include "absl/strings/escaping.h"
 
 namespace fanfold::base {
 
 absl::Status Annotate(const absl::Status& status, std::string_view context) {
   if (status.ok()) return status;
-  return {status.code(), Cat(context, ": ", status.message())};
+  absl::Status annotated(status.code(), Cat(context, ": ", status.message()));
+  status.ForEachPayload([&](absl::string_view key, const absl::Cord& payload) {
+    annotated.SetPayload(key, payload);
+  });
+  return annotated;
 }
 
 std::string Quote(std::string_view text) {

@@ -52,7 +52,7 @@ absl::Status Invalid(const Pieces&... pieces) {
   return absl::InvalidArgumentError(Cat(pieces...));
 }
 
-// The same code, with "context: " before the message.
+// Returns `status` with "context: " before its message. The code and payloads are kept.
 absl::Status Annotate(const absl::Status& status, std::string_view context);
 
 // A user's text made safe for a message or a log: in quotes, with control characters escaped, and

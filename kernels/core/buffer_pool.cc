@@ -6,6 +6,7 @@
 #include <bit>
 #include <cstdlib>
 
+#include "base/refusal.h"
 #include "base/status.h"
 #include "base/units.h"
 
@@ -101,8 +102,8 @@ absl::StatusOr<Buffer> BufferPool::AllocatePages(int64_t bytes) {
     pages = MapPages(size);
     if (pages == nullptr) {
       held_ -= size;
-      return absl::ResourceExhaustedError(base::Cat("the system refused ", base::FormatBytes(size),
-                                                    "; --memory-limit is more than it can give"));
+      return base::OutOfMemory("the system refused ", base::FormatBytes(size),
+                               "; --memory-limit is more than it can give");
     }
   }
   LimitAccess({pages, pages + size}, bytes);
@@ -149,9 +150,9 @@ absl::Status BufferPool::Charge(int64_t bytes) {
 }
 
 absl::Status BufferPool::Refusal(int64_t bytes) const {
-  return absl::ResourceExhaustedError(base::Cat(
-      "needs ", base::FormatBytes(bytes), " of memory, with ", base::FormatBytes(used_bytes()),
-      " in use and a limit of ", base::FormatBytes(limit_), "; --memory-limit raises it"));
+  return base::OutOfMemory("needs ", base::FormatBytes(bytes), " of memory, with ",
+                           base::FormatBytes(used_bytes()), " in use and a limit of ",
+                           base::FormatBytes(limit_), "; --memory-limit raises it");
 }
 
 // Most reservations stand for memory from malloc, which stays resident when it is freed. So before

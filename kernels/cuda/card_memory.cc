@@ -1,5 +1,6 @@
 #include "kernels/cuda/card_memory.h"
 
+#include "base/refusal.h"
 #include "base/units.h"
 
 namespace fanfold::kernels::cuda {
@@ -35,9 +36,9 @@ absl::Status CardMemory::Charge(int64_t bytes) {
   while (bytes <= limit_ - used) {
     if (used_.compare_exchange_weak(used, used + bytes)) return absl::OkStatus();
   }
-  return absl::ResourceExhaustedError(base::Cat(
-      "needs ", base::FormatBytes(bytes), " of GPU memory, with ", base::FormatBytes(used),
-      " in use and a limit of ", base::FormatBytes(limit_), "; --device-memory-limit raises it"));
+  return base::OutOfMemory("needs ", base::FormatBytes(bytes), " of GPU memory, with ",
+                           base::FormatBytes(used), " in use and a limit of ",
+                           base::FormatBytes(limit_), "; --device-memory-limit raises it");
 }
 
 absl::StatusOr<Buffer> CardMemory::AllocateOn(CUstream stream, int64_t bytes) {
@@ -49,9 +50,8 @@ absl::StatusOr<Buffer> CardMemory::AllocateOn(CUstream stream, int64_t bytes) {
       !status.ok()) {
     used_ -= charge;
     if (!absl::IsResourceExhausted(status)) return status;
-    return absl::ResourceExhaustedError(
-        base::Cat("the GPU refused ", base::FormatBytes(bytes),
-                  "; --device-memory-limit is more than it can give"));
+    return base::OutOfMemory("the GPU refused ", base::FormatBytes(bytes),
+                             "; --device-memory-limit is more than it can give");
   }
   const auto free = [self = shared_from_this(), charge](std::byte* device) {
     Context& context = *self->context_;

@@ -11,10 +11,12 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "base/refusal.h"
 #include "kernels/core/device_memory.h"
 
 namespace fanfold::server {
 
+using base::Refusal;
 using Clock = std::chrono::steady_clock;
 
 // In the order of Call's `request` field.
@@ -23,7 +25,6 @@ inline constexpr std::array<std::string_view, 8> kMethodNames = {
     "Run", "Explain", "Put", "Get", "Delete", "List", "Checkpoint", "Info"};
 
 enum class Stage : uint8_t { kReceive, kCompile, kKernel, kSend, kCheckpoint };
-enum class Refusal : uint8_t { kMemory, kQueue, kSize, kDraining, kToken };
 enum class Traffic : uint8_t { kWireIn, kWireOut, kSharedIn, kSharedOut };
 
 // Thread-safe.

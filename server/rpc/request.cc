@@ -1,19 +1,10 @@
 #include "server/rpc/request.h"
 
-#include "absl/strings/match.h"
+#include "base/refusal.h"
 #include "base/status.h"
 #include "base/units.h"
 
 namespace fanfold::server {
-namespace {
-
-// Every refusal names the flag that raises its limit, where there is one.
-Refusal ReasonOf(const absl::Status& status) {
-  if (absl::StrContains(status.message(), "-memory-limit")) return Refusal::kMemory;
-  return absl::StrContains(status.message(), "--max-queue-size") ? Refusal::kQueue : Refusal::kSize;
-}
-
-}  // namespace
 
 absl::Status DeadlineExceeded() {
   return absl::DeadlineExceededError("the request's timeout passed");
@@ -92,7 +83,7 @@ void Request::Finish(absl::Status status) {
     services().store.Abort(transaction_);
   }
   if (absl::IsResourceExhausted(status) && origin_.method != Method::kCheckpoint)
-    services().metrics.CountRefusal(ReasonOf(status));
+    services().metrics.CountRefusal(base::RefusalOf(status));
   services().metrics.CountRequest(origin_.method, status.code(), Clock::now() - origin_.arrival);
   if (!status.ok()) {
     EndHold();
@@ -151,10 +142,10 @@ absl::Status Request::CheckShare(int64_t bytes) const {
   // One large request may take it all, even with a few small ones beside it.
   if (others <= most / 8 || others + held_bytes_ + bytes <= most) return absl::OkStatus();
   const char* client = on_stream() ? "stream" : "connection";
-  return absl::ResourceExhaustedError(base::Cat(
-      "needs ", base::FormatBytes(bytes), " while this ", client,
-      "'s other requests and unread replies hold ", base::FormatBytes(others), ", and one ", client,
-      " may hold three quarters of the memory; --memory-limit raises it"));
+  return base::OutOfMemory("needs ", base::FormatBytes(bytes), " while this ", client,
+                           "'s other requests and unread replies hold ", base::FormatBytes(others),
+                           ", and one ", client,
+                           " may hold three quarters of the memory; --memory-limit raises it");
 }
 
 absl::Status Request::Hold(int64_t bytes) {

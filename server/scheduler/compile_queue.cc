@@ -4,6 +4,7 @@
 #include <ctime>
 
 #include "absl/time/time.h"
+#include "base/refusal.h"
 #include "base/status.h"
 #include "base/units.h"
 
@@ -84,9 +85,9 @@ class CompileQueue::Attempt {
     reservation_ = {};
     reserved_bytes_ = kernels::RoundUp(bytes, kReservationStep);
     if (!queue_.pool_.CheckRoom(2 * reserved_bytes_).ok()) {
-      return absl::ResourceExhaustedError(
-          base::Cat("compiling the program needs over ", base::FormatBytes(bytes),
-                    ", and a compile may take half of the free memory; --memory-limit raises it"));
+      return base::OutOfMemory(
+          "compiling the program needs over ", base::FormatBytes(bytes),
+          ", and a compile may take half of the free memory; --memory-limit raises it");
     }
     FANFOLD_ASSIGN_OR_RETURN(reservation_, queue_.pool_.Reserve(reserved_bytes_));
     return absl::OkStatus();

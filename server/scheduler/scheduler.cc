@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/refusal.h"
 #include "base/status.h"
 
 namespace fanfold::server {
@@ -40,8 +41,9 @@ Scheduler::~Scheduler() {
 }
 
 absl::Status Scheduler::QueueFull() const {
-  return absl::ResourceExhaustedError(base::Cat("the queue is full, at ", limits_.max_queue_size,
-                                                " requests; --max-queue-size raises it"));
+  const std::string message = base::Cat("the queue is full, at ", limits_.max_queue_size,
+                                        " requests; --max-queue-size raises it");
+  return base::WithRefusal(absl::ResourceExhaustedError(message), Refusal::kQueue);
 }
 
 void Scheduler::Vacate(ClientQueue& client) {

@@ -1,3 +1,3 @@
 fanfold_test(base_test
-  SOURCES copy_test.cc shape_test.cc status_test.cc units_test.cc
+  SOURCES copy_test.cc refusal_test.cc shape_test.cc status_test.cc units_test.cc
   LIBRARIES fanfold_base)
