@@ -12,15 +12,15 @@ set_target_properties(fanfold_health PROPERTIES UNITY_BUILD OFF)
 # What the server is made of, apart from the protocol.
 fanfold_library(fanfold_services
   SOURCES metrics/metrics.cc scheduler/compile_queue.cc scheduler/scheduler.cc
-          security/tls.cc security/tokens.cc shm/regions.cc shm/ring.cc
+          security/tls.cc security/tokens.cc transport/regions.cc transport/shm_pipe.cc
           store/checkpoint_file.cc store/checkpointer.cc store/residence.cc store/store.cc
   PUBLIC fanfold_core absl::flat_hash_map
   PRIVATE fanfold_safetensors OpenSSL::Crypto prometheus-cpp::pull spdlog::spdlog)
 
 fanfold_library(fanfold_rounds
-  SOURCES rounds/arithmetic.cc rounds/contribution.cc rounds/elastic_job.cc rounds/elastic_roster.cc
-          rounds/elastic_round.cc rounds/finite.cc rounds/job.cc rounds/jobs.cc rounds/strict_job.cc
-          rounds/strict_round.cc rounds/update.cc rounds/upload.cc rounds/weights.cc
+  SOURCES rounds/core/arithmetic.cc rounds/core/contribution.cc rounds/elastic/elastic_job.cc rounds/elastic/elastic_roster.cc
+          rounds/elastic/elastic_round.cc rounds/elastic/finite.cc rounds/core/job.cc rounds/jobs.cc rounds/strict/strict_job.cc
+          rounds/strict/strict_round.cc rounds/elastic/update.cc rounds/elastic/upload.cc rounds/elastic/weights.cc
   PUBLIC fanfold_compiler fanfold_services
   PRIVATE fanfold_cpu spdlog::spdlog)
 
@@ -29,7 +29,7 @@ fanfold_library(fanfold_rpc
           rpc/outbox.cc rpc/placement.cc rpc/poller.cc rpc/program_codec.cc
           rpc/region_listener.cc rpc/request.cc rpc/rounds_codec.cc
           rpc/rounds_session.cc rpc/rpc_server.cc rpc/run_request.cc rpc/runtime_session.cc
-          rpc/session.cc rpc/store_request.cc rpc/tensor_codec.cc rpc/worker.cc
+          rpc/session.cc rpc/store_request.cc rpc/tensor_codec.cc rpc/worker_stream.cc
   PUBLIC fanfold_rounds
   PRIVATE fanfold_health fanfold_wire gRPC::grpc++_reflection spdlog::spdlog)
 set_target_properties(fanfold_rpc PROPERTIES UNITY_BUILD_BATCH_SIZE 0)

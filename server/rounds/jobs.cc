@@ -3,7 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include "base/status.h"
-#include "server/rounds/weights.h"
+#include "server/rounds/elastic/weights.h"
 
 namespace fanfold::server {
 namespace {
@@ -20,37 +20,37 @@ absl::Status CheckJobName(const Key& job) {
                        " bytes, and its namespace to ", kMaxNameBytes);
 }
 
-absl::Status CheckApplication(const Application& application) {
-  const Application::Terms& terms = application.terms;
-  FANFOLD_RETURN_IF_ERROR(CheckJobName(application.job));
-  if (terms.world_size < 1 || terms.world_size > kMaxWorldSize)
-    return base::Invalid("world_size ", terms.world_size, " is not from 1 to ", kMaxWorldSize);
-  if (terms.min_workers < 0 || terms.min_workers > terms.world_size)
-    return base::Invalid("min_workers ", terms.min_workers, " is not from 1 to the world_size of ",
-                         terms.world_size);
-  if (terms.straggler_wait.count() < 0) return base::Invalid("straggler_wait is negative");
-  if (!application.rank && terms.min_workers == 0)
+absl::Status CheckJoinParams(const JoinParams& params) {
+  const JoinParams::JobConfig& config = params.config;
+  FANFOLD_RETURN_IF_ERROR(CheckJobName(params.job));
+  if (config.world_size < 1 || config.world_size > kMaxWorldSize)
+    return base::Invalid("world_size ", config.world_size, " is not from 1 to ", kMaxWorldSize);
+  if (config.min_workers < 0 || config.min_workers > config.world_size)
+    return base::Invalid("min_workers ", config.min_workers, " is not from 1 to the world_size of ",
+                         config.world_size);
+  if (config.straggler_wait.count() < 0) return base::Invalid("straggler_wait is negative");
+  if (!params.rank && config.min_workers == 0)
     return base::Invalid("a strict job needs each worker's rank");
-  if (const int rank = application.rank.value_or(0); rank < 0 || rank >= terms.world_size)
-    return base::Invalid("rank ", rank, " is not from 0 to ", terms.world_size - 1);
+  if (const int rank = params.rank.value_or(0); rank < 0 || rank >= config.world_size)
+    return base::Invalid("rank ", rank, " is not from 0 to ", config.world_size - 1);
   const auto too_long = [](const std::string& text) { return text.size() > kMaxHostBytes; };
-  if (terms.servers.size() > kMaxServers || std::ranges::any_of(terms.servers, too_long) ||
-      too_long(application.host)) {
+  if (config.servers.size() > kMaxServers || std::ranges::any_of(config.servers, too_long) ||
+      too_long(params.host)) {
     return base::Invalid("a job may list ", kMaxServers,
                          " servers, and a host or address may take ", kMaxHostBytes, " bytes");
   }
-  if (terms.server_index < 0 || terms.server_index >= std::max<int>(1, terms.servers.size()))
-    return base::Invalid("server_index ", terms.server_index, " is not in the list of servers");
+  if (config.server_index < 0 || config.server_index >= std::max<int>(1, config.servers.size()))
+    return base::Invalid("server_index ", config.server_index, " is not in the list of servers");
   return absl::OkStatus();
 }
 
 }  // namespace
 
-Jobs::Jobs(const Workshop::Parts& parts) : workshop_(parts) {
+Jobs::Jobs(const JobContext::Parts& parts) : context_(parts) {
   if (parts.threads == 0) return;
   timer_ = std::jthread([this](const std::stop_token& stop) {
     while (!stop.stop_requested()) {
-      workshop_.alarm.Wait();
+      context_.alarm.Wait();
       Tick(Clock::now());
     }
   });
@@ -58,33 +58,33 @@ Jobs::Jobs(const Workshop::Parts& parts) : workshop_(parts) {
 
 Jobs::~Jobs() {
   timer_.request_stop();
-  workshop_.alarm.Set(Clock::now());
+  context_.alarm.Set(Clock::now());
 }
 
-absl::StatusOr<Jobs::Membership> Jobs::Join(const Application& application,
-                                            const std::shared_ptr<Link>& link) {
-  FANFOLD_RETURN_IF_ERROR(CheckApplication(application));
+absl::StatusOr<Jobs::Membership> Jobs::Join(const JoinParams& params,
+                                            const std::shared_ptr<WorkerChannel>& channel) {
+  FANFOLD_RETURN_IF_ERROR(CheckJoinParams(params));
   // A job may end between being found and being asked.
   while (true) {
     std::shared_ptr<Job> job;
     {
       absl::MutexLock lock(&mutex_);
-      const auto found = jobs_.find(application.job);
+      const auto found = jobs_.find(params.job);
       if (found != jobs_.end() && !found->second->over()) {
         job = found->second;
-      } else if (workshop_.draining) {
+      } else if (context_.draining) {
         return absl::UnavailableError("the server is stopping");
       } else {
-        const auto make = application.terms.min_workers == 0 ? MakeStrictJob : MakeElasticJob;
-        job = jobs_[application.job] = make(workshop_, application);
+        const auto make = params.config.min_workers == 0 ? MakeStrictJob : MakeElasticJob;
+        job = jobs_[params.job] = make(context_, params);
         // Under the lock, so that nobody finds a job without its founder.
-        FANFOLD_ASSIGN_OR_RETURN(const Job::Seat seat, *job->Admit(application, link));
-        return Membership{job, seat};
+        FANFOLD_ASSIGN_OR_RETURN(const Job::MemberId id, *job->Admit(params, channel));
+        return Membership{job, id};
       }
     }
-    if (const auto seat = job->Admit(application, link)) {
-      FANFOLD_RETURN_IF_ERROR(seat->status());
-      return Membership{job, **seat};
+    if (const auto id = job->Admit(params, channel)) {
+      FANFOLD_RETURN_IF_ERROR(id->status());
+      return Membership{job, **id};
     }
   }
 }
@@ -114,7 +114,7 @@ absl::Status Jobs::Abort(const Key& job, bool remove_weights) {
   }
   const bool aborted =
       found != nullptr && found->Abort(absl::StatusCode::kAborted, "it was aborted on request");
-  const bool removed = remove_weights && Weights(workshop_, job).Remove();
+  const bool removed = remove_weights && Weights(context_, job).Remove();
   if (aborted || removed) return absl::OkStatus();
   return absl::NotFoundError(
       base::Cat("there is no job ", base::Quote(job.name),
@@ -122,13 +122,13 @@ absl::Status Jobs::Abort(const Key& job, bool remove_weights) {
 }
 
 void Jobs::Drain() {
-  workshop_.draining = true;
+  context_.draining = true;
   for (const JobReport& job : Report()) {
     if (job.open_rounds.empty() || job.open_rounds[0].missing.empty()) continue;
     spdlog::info("waiting, up to --drain-timeout, for {} of job {}",
                  NameRanks(job.open_rounds[0].missing), base::Quote(job.job.name));
   }
-  workshop_.alarm.Set(Clock::now());
+  context_.alarm.Set(Clock::now());
 }
 
 bool Jobs::EndDrain() {

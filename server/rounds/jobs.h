@@ -6,7 +6,7 @@
 #include <map>
 #include <thread>
 
-#include "server/rounds/job.h"
+#include "server/rounds/core/job.h"
 
 namespace fanfold::server {
 
@@ -15,22 +15,22 @@ class Jobs {
  public:
   struct Membership {
     std::shared_ptr<Job> job;
-    Job::Seat seat;
+    Job::MemberId id;
   };
 
-  explicit Jobs(const Workshop::Parts& parts);
+  explicit Jobs(const JobContext::Parts& parts);
   ~Jobs();
 
   // Starts the job if it is not on.
-  absl::StatusOr<Membership> Join(const Application& application,
-                                  const std::shared_ptr<Link>& link);
+  absl::StatusOr<Membership> Join(const JoinParams& params,
+                                  const std::shared_ptr<WorkerChannel>& channel);
 
   // By namespace and name.
   std::vector<JobReport> Report() const;
 
   // Runs work that may wait for the store. The server's chores may not, since a request that holds
   // a name can need one of them to finish.
-  void Post(std::function<void()> work) { workshop_.crew.Post(std::move(work)); }
+  void Post(std::function<void()> work) { context_.crew.Post(std::move(work)); }
 
   // Removing the weights waits for the store.
   absl::Status Abort(const Key& job, bool remove_weights);
@@ -43,12 +43,12 @@ class Jobs {
 
   // What the timer and the crew do, for a caller that asked for no threads.
   void Tick(Clock::time_point now);
-  bool RunOne() { return workshop_.crew.RunOne(); }
+  bool RunOne() { return context_.crew.RunOne(); }
 
  private:
   std::vector<std::shared_ptr<Job>> All() const;
 
-  Workshop workshop_;
+  JobContext context_;
   mutable absl::Mutex mutex_;
   std::map<Key, std::shared_ptr<Job>> jobs_ ABSL_GUARDED_BY(mutex_);
   std::jthread timer_;

@@ -22,7 +22,7 @@ class RegionOwner {
  public:
   RegionOwner(base::Fd socket, Regions& regions) : socket_(std::move(socket)), regions_(regions) {}
   ~RegionOwner() {
-    if (ring_ != nullptr) ring_->Close();
+    if (pipe_ != nullptr) pipe_->Close();
     for (const std::string& token : tokens_) regions_.Release(token);
   }
 
@@ -46,7 +46,7 @@ class RegionOwner {
     }
     const base::Fd memory(passed);
     if (size <= 0) return false;
-    if (ring_ != nullptr) return size == 1 && ring_->Fill();
+    if (pipe_ != nullptr) return size == 1 && pipe_->Fill();
 
     v1::RegionRequest request;
     v1::RegionResponse response;
@@ -78,16 +78,16 @@ class RegionOwner {
     const auto signal = [this] { send(fd(), "", 1, MSG_NOSIGNAL); };
     FANFOLD_ASSIGN_OR_RETURN(*response.mutable_region(),
                              request.attach() ? regions_.Attach(memory.get())
-                                              : regions_.AttachRing(memory.get(), signal));
+                                              : regions_.AttachPipe(memory.get(), signal));
     tokens_.insert(response.region());
-    if (request.attach_ring()) ring_ = *regions_.FindRing(response.region());
+    if (request.attach_ring()) pipe_ = *regions_.FindPipe(response.region());
     return absl::OkStatus();
   }
 
   const base::Fd socket_;
   Regions& regions_;
   std::set<std::string> tokens_;
-  std::shared_ptr<Ring> ring_;
+  std::shared_ptr<ShmPipe> pipe_;
 };
 
 }  // namespace

@@ -12,7 +12,7 @@
 #include "absl/synchronization/mutex.h"
 #include "base/fd.h"
 #include "server/rpc/listener.h"
-#include "server/shm/regions.h"
+#include "server/transport/regions.h"
 
 namespace fanfold::server {
 

@@ -4,7 +4,7 @@
 
 #include "absl/strings/ascii.h"
 #include "base/status.h"
-#include "server/rounds/strict_round.h"
+#include "server/rounds/strict/strict_round.h"
 #include "server/rpc/request.h"
 #include "server/rpc/tensor_codec.h"
 
@@ -66,7 +66,7 @@ absl::Status FindDestination(const v1::Tensor& given, int64_t rows, Contribution
 absl::Status UseRing(const v1::Contribution& given, Contribution& out, Services& services) {
   if (!given.destinations().empty() || std::ranges::any_of(given.tensors(), HasElements))
     return base::Invalid("a contribution with a ring can have no elements and no destinations");
-  FANFOLD_ASSIGN_OR_RETURN(out.ring, services.regions.FindRing(given.ring()));
+  FANFOLD_ASSIGN_OR_RETURN(out.ring, services.regions.FindPipe(given.ring()));
   for (Contribution::Item& item : out.items) item.source = ItemSource::kRing;
   return absl::OkStatus();
 }
@@ -78,14 +78,14 @@ absl::Status DecodeItems(const v1::Contribution& given, const Jobs::Membership& 
     const std::string& name = given.tensors(i).name();
     return base::Annotate(status, base::Cat(what, name.empty() ? "" : " " + base::Quote(name)));
   };
-  const Application::Terms& terms = member.job->terms();
+  const JoinParams::JobConfig& config = member.job->config();
   out.items.resize(given.tensors_size());
   for (int i = 0; i < given.tensors_size(); ++i)
     FANFOLD_RETURN_IF_ERROR(annotate(DescribeItem(given.tensors(i), out.items[i]), "tensor", i));
   if (!given.ring().empty()) return UseRing(given, out, services);
-  const std::vector<base::TensorStripes> stripes = StripesOf(out, terms);
-  const bool listens = out.kind == RoundKind::kBroadcast && member.seat.rank != out.root;
-  const int64_t rows = out.kind == RoundKind::kAllGather ? terms.world_size : 0;
+  const std::vector<base::TensorStripes> stripes = StripesOf(out, config);
+  const bool listens = out.kind == RoundKind::kBroadcast && member.id.rank != out.root;
+  const int64_t rows = out.kind == RoundKind::kAllGather ? config.world_size : 0;
   for (int i = 0; i < given.tensors_size(); ++i) {
     if (!listens || given.tensors(i).chunked())
       FANFOLD_RETURN_IF_ERROR(annotate(
@@ -99,27 +99,27 @@ absl::Status DecodeItems(const v1::Contribution& given, const Jobs::Membership& 
 
 }  // namespace
 
-Application DecodeApplication(const v1::JoinRequest& request) {
+JoinParams DecodeJoinParams(const v1::JoinRequest& request) {
   constexpr int64_t kLongestWaitMicros = std::chrono::microseconds(std::chrono::years(1)).count();
-  Application application{{request.name_space(), request.job()},
-                          {request.world_size(), request.min_workers()},
-                          request.has_rank() ? std::optional(request.rank()) : std::nullopt,
-                          request.host(),
-                          request.pid(),
-                          request.epoch(),
-                          request.worker_id(),
-                          request.rejoin(),
-                          request.any_rank()};
-  Application::Terms& terms = application.terms;
+  JoinParams params{{request.name_space(), request.job()},
+                    {request.world_size(), request.min_workers()},
+                    request.has_rank() ? std::optional(request.rank()) : std::nullopt,
+                    request.host(),
+                    request.pid(),
+                    request.epoch(),
+                    request.worker_id(),
+                    request.rejoin(),
+                    request.any_rank()};
+  JoinParams::JobConfig& config = params.config;
   if (request.min_workers() != 0) {
-    terms.straggler_wait = std::chrono::microseconds(
+    config.straggler_wait = std::chrono::microseconds(
         std::clamp<int64_t>(request.straggler_wait_micros(), -1, kLongestWaitMicros));
   } else {
     if (request.servers_size() > 1)
-      terms.servers = {request.servers().begin(), request.servers().end()};
-    terms.server_index = request.server_index();
+      config.servers = {request.servers().begin(), request.servers().end()};
+    config.server_index = request.server_index();
   }
-  return application;
+  return params;
 }
 
 absl::StatusOr<Contribution> DecodeContribution(const v1::Contribution& given,

@@ -13,7 +13,7 @@ inline constexpr std::array kRoundsFeatures = {"exactly_once",   "finite_steps",
                                                "master_weights", "narrow_deltas", "job_warnings",
                                                "any_rank",       "weights_epoch"};
 
-Application DecodeApplication(const v1::JoinRequest& request);
+JoinParams DecodeJoinParams(const v1::JoinRequest& request);
 
 // Takes memory for the tensors that lie in the message.
 absl::StatusOr<Contribution> DecodeContribution(const v1::Contribution& given,

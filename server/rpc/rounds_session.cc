@@ -3,7 +3,7 @@
 #include "base/status.h"
 #include "server/rpc/rounds_codec.h"
 #include "server/rpc/session.h"
-#include "server/rpc/worker.h"
+#include "server/rpc/worker_stream.h"
 
 namespace fanfold::server {
 namespace {
@@ -16,7 +16,7 @@ class WorkerSession final : public Session {
   absl::StatusOr<int> Take(const grpc::ByteBuffer& frame, Clock::time_point now) override {
     if (worker_ == nullptr) {
       absl::MutexLock lock(&mutex_);
-      worker_ = std::make_shared<Worker>(services_, [this, alive = weak_from_this()] {
+      worker_ = std::make_shared<WorkerStream>(services_, [this, alive = weak_from_this()] {
         if (const std::shared_ptr<Session> self = alive.lock()) Wake();
       });
     }
@@ -57,7 +57,7 @@ class WorkerSession final : public Session {
   absl::StatusOr<grpc::ByteBuffer> NextFrame() override { return worker_->NextFrame(); }
   bool owed_bytes() const override { return worker_ == nullptr; }
 
-  std::shared_ptr<Worker> worker_;  // From the first message on.
+  std::shared_ptr<WorkerStream> worker_;  // From the first message on.
 };
 
 // A unary call whose answer may wait, and so is made on the jobs' threads.

@@ -12,10 +12,10 @@
 #include "server/scheduler/scheduler.h"
 #include "server/scheduler/thread_pool.h"
 #include "server/security/tokens.h"
-#include "server/shm/regions.h"
 #include "server/store/checkpointer.h"
 #include "server/store/residence.h"
 #include "server/store/store.h"
+#include "server/transport/regions.h"
 
 namespace fanfold::server {
 

@@ -1,6 +1,6 @@
 #include <map>
 
-#include "server/rpc/worker.h"
+#include "server/rpc/worker_stream.h"
 #include "tests/fuzz/peer.h"
 #include "tests/fuzz/target.h"
 
@@ -10,7 +10,8 @@ namespace {
 class RoundsPeer final : public Peer {
  public:
   explicit RoundsPeer(Rig& rig)
-      : worker_(std::make_shared<server::Worker>(rig.services(), [this] { woken_ = true; })) {}
+      : worker_(std::make_shared<server::WorkerStream>(rig.services(), [this] { woken_ = true; })) {
+  }
 
   void Send(const grpc::ByteBuffer& frame) override {
     v1::WorkerMessage message;
@@ -74,7 +75,7 @@ class RoundsPeer final : public Peer {
     worker_->OnWritten();
   }
 
-  const std::shared_ptr<server::Worker> worker_;
+  const std::shared_ptr<server::WorkerStream> worker_;
   std::map<uint64_t, int64_t> results_owed_, bytes_owed_;  // By tag.
   bool striped_ = false;  // Then results hold only some of their bytes.
   bool open_ = true, woken_ = false, joined_ = false, failed_ = false, ended_ = false;

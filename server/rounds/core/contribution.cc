@@ -1,0 +1,161 @@
+#include "server/rounds/core/contribution.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "absl/strings/ascii.h"
+#include "base/status.h"
+#include "kernels/core/plan.h"
+
+namespace fanfold::server {
+namespace {
+
+constexpr std::array<std::string_view, 4> kReduceOpNames = {"sum", "mean", "min", "max"};
+
+std::string_view OpName(ReduceOp op) { return kReduceOpNames[static_cast<size_t>(op)]; }
+
+absl::Status CheckKind(const Contribution& contribution, bool elastic) {
+  using enum RoundKind;
+  const RoundKind kind = contribution.kind;
+  if (kind != kAllReduce && elastic != (kind >= kInit)) {
+    return base::Invalid(KindName(kind), elastic ? " needs a strict job; join without min_workers"
+                                                 : " needs an elastic job; join with min_workers");
+  }
+  if ((kind == kBarrier || kind == kLatest) && !contribution.items.empty())
+    return base::Invalid(KindName(kind), " takes no tensors");
+  if (kind == kInit && contribution.items.empty()) return base::Invalid("init needs a tensor");
+  return absl::OkStatus();
+}
+
+absl::Status CheckWeight(const Contribution& contribution) {
+  const double weight = contribution.weight;
+  if (!std::isfinite(weight) || weight < 0)
+    return base::Invalid("the weight must be finite and not negative, not ", weight);
+  if (weight == 1) return absl::OkStatus();
+  if (contribution.op == ReduceOp::kMin || contribution.op == ReduceOp::kMax)
+    return base::Invalid(OpName(contribution.op), " takes no weight, but ", weight, " was given");
+  if (contribution.op == ReduceOp::kMean || (weight == std::trunc(weight) && weight < 0x1p63))
+    return absl::OkStatus();
+  for (const Contribution::Item& item : contribution.items) {
+    if (!IsFloat(item.tensor.dtype))
+      return base::Invalid("a sum of ", item.Describe(), " needs a whole weight, not ", weight);
+  }
+  return absl::OkStatus();
+}
+
+std::string DescribeOptimizer(const kernels::Node& optimizer) {
+  std::string text = optimizer.op;
+  for (const auto& [name, value] : optimizer.attributes) {
+    absl::StrAppend(&text, " ", base::Quote(name), "=");
+    if (const auto* number = std::get_if<double>(&value)) absl::StrAppend(&text, *number);
+    if (const auto* flag = std::get_if<bool>(&value)) text += *flag ? "true" : "false";
+    if (const auto* word = std::get_if<std::string>(&value)) text += base::Quote(*word);
+  }
+  return text;
+}
+
+std::string DescribeItem(const Contribution& contribution, size_t i) {
+  return i < contribution.items.size() ? contribution.items[i].Describe() : "no such tensor";
+}
+
+}  // namespace
+
+std::string_view KindName(RoundKind kind) {
+  constexpr std::array<std::string_view, 7> kNames = {
+      "all_reduce", "broadcast", "all_gather", "barrier", "init", "latest", "step"};
+  return kNames[static_cast<size_t>(kind)];
+}
+
+absl::StatusOr<ReduceOp> ParseReduceOp(const std::string& name) {
+  const auto* found =
+      std::ranges::find(kReduceOpNames, name.empty() ? "sum" : absl::AsciiStrToLower(name));
+  if (found == kReduceOpNames.end())
+    return base::Invalid("unknown op ", base::Quote(name), "; use sum, mean, min or max");
+  return static_cast<ReduceOp>(found - kReduceOpNames.begin());
+}
+
+std::string NamedTensor::Describe() const {
+  return base::Cat(DTypeName(tensor.dtype), base::FormatShape(tensor.shape),
+                   name.empty() ? "" : " " + base::Quote(name));
+}
+
+int64_t Contribution::byte_count() const {
+  int64_t bytes = 0;
+  for (const Item& item : items) bytes = kernels::AddBytes(bytes, item.tensor.byte_count());
+  return bytes;
+}
+
+Contribution Contribution::Outline() const {
+  Contribution outline = *this;
+  for (Item& item : outline.items) item.tensor.data = item.destination = nullptr;
+  return outline;
+}
+
+absl::Status CheckContribution(const Contribution& contribution, int world_size, bool elastic) {
+  FANFOLD_RETURN_IF_ERROR(CheckKind(contribution, elastic));
+  FANFOLD_RETURN_IF_ERROR(CheckWeight(contribution));
+  if (contribution.root < 0 || contribution.root >= world_size)
+    return base::Invalid("root ", contribution.root, " is not from 0 to ", world_size - 1);
+  if (contribution.ring != nullptr && (elastic || contribution.kind != RoundKind::kAllReduce))
+    return base::Invalid("a ring serves only the all_reduce of a strict job");
+  std::set<std::string_view> names;
+  for (const Contribution::Item& item : contribution.items) {
+    if (elastic && !names.insert(item.name).second)
+      return base::Invalid("two tensors are named ", base::Quote(item.name));
+    if (elastic && (item.source == Contribution::Item::Source::kShared || item.destination))
+      return base::Invalid("elastic rounds do not use shared memory");
+  }
+  if (contribution.byte_count() > kernels::kTooManyBytes / (4 * world_size))
+    return absl::ResourceExhaustedError("the tensors are larger than any memory");
+  return absl::OkStatus();
+}
+
+absl::Status CheckAgree(int rank, const Contribution& ours, int other_rank,
+                        const Contribution& theirs) {
+  const auto differ = [&](const auto& describe) {
+    return base::Invalid("rank ", rank, " gave ", describe(ours), ", but rank ", other_rank,
+                         " gave ", describe(theirs));
+  };
+  using C = const Contribution&;
+  if (ours.kind != theirs.kind) return differ([](C c) { return KindName(c.kind); });
+  if (ours.op != theirs.op) return differ([](C c) { return base::Cat("op ", OpName(c.op)); });
+  if (ours.root != theirs.root) return differ([](C c) { return base::Cat("root ", c.root); });
+  const auto [differing, other] =
+      std::ranges::mismatch(ours.items, theirs.items, [](const auto& a, const auto& b) {
+        return a.name == b.name && a.tensor.dtype == b.tensor.dtype &&
+               a.tensor.shape == b.tensor.shape;
+      });
+  if (differing != ours.items.end() || other != theirs.items.end())
+    return differ([i = differing - ours.items.begin()](C c) { return DescribeItem(c, i); });
+  if (ours.average != theirs.average) {
+    std::vector<std::string> disputed;
+    std::ranges::set_symmetric_difference(ours.average, theirs.average,
+                                          std::back_inserter(disputed));
+    return differ([&](C c) {
+      return base::Cat("an average ",
+                       std::ranges::binary_search(c.average, disputed[0]) ? "with " : "without ",
+                       base::Quote(disputed[0]));
+    });
+  }
+  const bool same_optimizer =
+      ours.optimizer.op == theirs.optimizer.op &&
+      std::ranges::equal(
+          ours.optimizer.attributes, theirs.optimizer.attributes,
+          [](const auto& a, const auto& b) { return a.name == b.name && a.value == b.value; });
+  return same_optimizer ? absl::OkStatus()
+                        : differ([](C c) { return DescribeOptimizer(c.optimizer); });
+}
+
+std::string NameRanks(std::span<const int> ranks) {
+  constexpr size_t kMostNamed = 64;
+  const size_t named = std::min(ranks.size(), kMostNamed);
+  std::string text;
+  for (size_t i = 0; i < named; ++i)
+    absl::StrAppend(&text, i == 0 ? "" : (i + 1 == ranks.size() ? " and " : ", "), "rank ",
+                    ranks[i]);
+  if (named < ranks.size()) absl::StrAppend(&text, " and ", ranks.size() - named, " more");
+  return text;
+}
+
+}  // namespace fanfold::server

@@ -1,0 +1,182 @@
+#include "server/rounds/core/job.h"
+
+#include <spdlog/spdlog.h>
+
+#include <random>
+
+#include "absl/strings/str_join.h"
+#include "absl/time/time.h"
+#include "base/status.h"
+
+namespace fanfold::server {
+namespace {
+
+uint64_t NewEpoch() {
+  std::random_device device;
+  return std::uniform_int_distribution<uint64_t>(1)(device);
+}
+
+std::string DescribeServers(const JoinParams::JobConfig& config) {
+  if (config.servers.empty()) return "one server";
+  return base::Cat("the servers ",
+                   absl::StrJoin(config.servers, ", ",
+                                 [](std::string* out, const std::string& server) {
+                                   out->append(base::Quote(server));
+                                 }),
+                   " (this is number ", config.server_index, ")");
+}
+
+}  // namespace
+
+Job::Job(JobContext& context, const JoinParams& first)
+    : context_(context),
+      key_(first.job),
+      config_(first.config),
+      epoch_(NewEpoch()),
+      members_(config_.world_size) {}
+
+Job::JobLock::~JobLock() {
+  job_.Advance();
+  std::vector<std::shared_ptr<WorkerChannel>> channels = std::exchange(job_.unflushed_, {});
+  job_.mutex_.Unlock();
+  for (const std::shared_ptr<WorkerChannel>& channel : channels) channel->Flush();
+}
+
+absl::Status Job::CheckConfig(const JoinParams& params) const {
+  using T = const JoinParams::JobConfig&;
+  const auto differ = [&](const auto& describe) {
+    const auto other =
+        std::ranges::find_if(members_, [](const Member& m) { return m.channel != nullptr; });
+    return Failure(absl::StatusCode::kInvalidArgument,
+                   base::Cat(params.rank ? base::Cat("rank ", *params.rank) : "this worker",
+                             " joins with ", describe(params.config), ", but rank ",
+                             other - members_.begin(), " joined with ", describe(config_)));
+  };
+  T config = params.config;
+  if (config.world_size != config_.world_size)
+    return differ([](T t) { return base::Cat("world_size ", t.world_size); });
+  if (config.min_workers != config_.min_workers) {
+    return differ([](T t) {
+      return t.min_workers == 0 ? "no min_workers" : base::Cat("min_workers ", t.min_workers);
+    });
+  }
+  if (config.straggler_wait != config_.straggler_wait) {
+    return differ([](T t) {
+      return "straggler_wait " + absl::FormatDuration(absl::FromChrono(t.straggler_wait));
+    });
+  }
+  if (config.servers != config_.servers || config.server_index != config_.server_index)
+    return differ(DescribeServers);
+  if (params.epoch != 0 && params.epoch != epoch_)
+    return Failure(absl::StatusCode::kFailedPrecondition,
+                   "it has started afresh, with a new epoch");
+  return absl::OkStatus();
+}
+
+std::optional<absl::StatusOr<Job::MemberId>> Job::Admit(const JoinParams& params,
+                                                        std::shared_ptr<WorkerChannel> channel) {
+  const JobLock lock(*this);
+  if (over_) return std::nullopt;
+  const absl::Status config = CheckConfig(params);
+  const absl::StatusOr<int> rank = config.ok() ? ChooseRank(params) : config;
+  if (!rank.ok()) {
+    // A refused founder leaves no job behind.
+    over_ = std::ranges::none_of(members_, &Member::seen);
+    return rank.status();
+  }
+  const MemberId member{*rank, channel.get()};
+  members_[*rank] = {std::move(channel), true, false, params.host, params.pid, params.worker_id};
+  Channel(*rank).Welcome(*rank, epoch_);
+  OnAdmitted(*rank);
+  return member;
+}
+
+void Job::Contribute(MemberId member, uint64_t tag, absl::StatusOr<Contribution> contribution) {
+  if (contribution.ok()) {
+    const absl::Status status =
+        CheckContribution(*contribution, config_.world_size, config_.min_workers > 0);
+    if (!status.ok()) contribution = status;
+  }
+  const JobLock lock(*this);
+  if (over_ || !IsCurrent(member)) return;
+  if (contribution.ok()) context_.alarm.Set(contribution->deadline);
+  OnContribution(member.rank, tag, std::move(contribution));
+}
+
+void Job::Receive(MemberId member, uint64_t tag, base::ChunkSource& chunk) {
+  const JobLock lock(*this);
+  if (!over_ && IsCurrent(member)) OnChunk(member.rank, tag, chunk);
+}
+
+void Job::Resume() { const JobLock lock(*this); }
+
+void Job::Leave(MemberId member) {
+  const JobLock lock(*this);
+  if (IsCurrent(member)) members_[member.rank].leaving = true;
+}
+
+void Job::Lose(MemberId member, const std::string& how) {
+  const JobLock lock(*this);
+  if (!over_ && IsCurrent(member)) OnLost(member.rank, how);
+}
+
+bool Job::Abort(absl::StatusCode code, std::string_view why) {
+  const JobLock lock(*this);
+  if (over_) return false;
+  Stop(Failure(code, why));
+  return true;
+}
+
+void Job::Tick(Clock::time_point now) {
+  const JobLock lock(*this);
+  if (!over_) OnTick(now);
+}
+
+std::optional<JobReport> Job::Report() const {
+  absl::MutexLock lock(&mutex_);
+  if (over_) return std::nullopt;
+  JobReport report{key_,
+                   epoch_,
+                   config_.world_size,
+                   config_.min_workers,
+                   {},
+                   OpenRounds(Clock::now()),
+                   completed_rounds_};
+  for (int rank = 0; rank < config_.world_size; ++rank) {
+    const Member& member = members_[rank];
+    if (member.seen)
+      report.workers.push_back({rank, member.host, member.pid, member.channel != nullptr});
+  }
+  return report;
+}
+
+WorkerChannel& Job::Channel(int rank) {
+  const std::shared_ptr<WorkerChannel>& channel = members_[rank].channel;
+  if (unflushed_.empty() || unflushed_.back() != channel) unflushed_.push_back(channel);
+  return *channel;
+}
+
+void Job::Dismiss(int rank, absl::Status status) {
+  if (members_[rank].channel == nullptr) return;
+  Channel(rank).End(std::move(status));
+  members_[rank].channel = nullptr;
+  members_[rank].leaving = false;
+}
+
+void Job::DismissAll(const absl::Status& status) {
+  for (int rank = 0; rank < config_.world_size; ++rank) Dismiss(rank, status);
+}
+
+absl::Status Job::Failure(absl::StatusCode code, std::string_view message) const {
+  return {code, base::Cat("job ", base::Quote(key_.name), ": ", message)};
+}
+
+void Job::Log(const absl::Status& failure) { spdlog::warn("{}", std::string(failure.message())); }
+
+std::string Job::NameWorker(int rank) const {
+  const Member& member = members_[rank];
+  if (member.host.empty()) return base::Cat("rank ", rank);
+  return base::Cat("rank ", rank, " (host ", base::Quote(member.host), ", pid ", member.pid, ")");
+}
+
+}  // namespace fanfold::server

@@ -1,0 +1,427 @@
+// A job whose workers come and go. Rounds are named by keys, hold whole contributions, and close
+// on a quorum; their last results are kept for whoever is late.
+
+#include <deque>
+
+#include "base/status.h"
+#include "server/rounds/elastic/elastic_roster.h"
+#include "server/rounds/elastic/result_cache.h"
+#include "server/rounds/elastic/upload.h"
+
+namespace fanfold::server {
+namespace {
+
+// After a restart, the first worker back would otherwise close rounds without the rest.
+constexpr std::chrono::seconds kRejoinWindow{2};
+
+class ElasticJob final : public ElasticRoster {
+ public:
+  ElasticJob(JobContext& context, const JoinParams& first) : ElasticRoster(context, first) {
+    if (first.rejoin) rejoin_window_end_ = Clock::now() + kRejoinWindow;
+  }
+
+ private:
+  using CallId = std::pair<int, uint64_t>;  // Rank and tag.
+  using Result = absl::StatusOr<std::shared_ptr<const RoundOutput>>;
+
+  // A contribution that has not been answered.
+  struct PendingCall {
+    CallId id;
+    RoundId round;
+    Contribution contribution;  // Until it is whole, or not wanted.
+    Clock::time_point deadline;
+    bool in_round = false;
+    bool displaced = false;  // Its round holds another worker's contribution under its rank.
+    Upload upload;           // Once it is accepted.
+  };
+  using CallPtr = std::shared_ptr<PendingCall>;
+
+  // Moves the worker's open contributions to its new rank. That frees its old rank in each round,
+  // so the worker who holds the old rank can count: its contribution moves too, or its call is
+  // entered.
+  void OnAdmitted(int rank) override {
+    for (auto& [id, round] : rounds_) {
+      for (std::optional<int> freed = rank; freed;) freed = round.Follow(Holder(*freed));
+    }
+    for (const CallPtr& call : CallsWhere([](const PendingCall& call) { return call.displaced; }))
+      Enter(call);
+  }
+
+  bool InOpenRound(int rank) const override {
+    return std::ranges::any_of(rounds_, [&](const auto& entry) { return entry.second.has(rank); });
+  }
+
+  void Drop(int rank, const absl::Status& why) override {
+    std::erase_if(calls_, [&](const auto& entry) { return entry.first.first == rank; });
+    Dismiss(rank, why);
+  }
+
+  void Stop(const absl::Status& why) override {
+    over_ = true;
+    metrics().CountAbortedRounds(
+        std::ranges::count(rounds_, false, [](const auto& entry) { return entry.second.closed; }));
+    calls_.clear();
+    rounds_.clear();
+    results_ = {};
+    DismissAll(why);
+  }
+
+  // Runs `work` without the lock, after the job's earlier such work, and then `then` with it.
+  template <typename Work, typename Then>
+  void RunBlocking(Work work, Then then) {
+    blocking_work_.emplace_back([this, work = std::move(work), then = std::move(then)]() mutable {
+      auto result = work();
+      const JobLock lock(*this);
+      if (!over_) then(std::move(result));
+      blocking_work_.pop_front();
+      PostNext();
+    });
+    if (blocking_work_.size() == 1) PostNext();
+  }
+
+  void PostNext() {
+    if (blocking_work_.empty()) return;
+    context_.crew.Post(
+        [self = shared_from_this(), task = std::move(blocking_work_.front())] { task(); });
+  }
+
+  bool Unanswered(const CallPtr& call) const {
+    const auto found = calls_.find(call->id);
+    return found != calls_.end() && found->second == call;
+  }
+
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): it may be the one erased.
+  void Answer(CallPtr call, const Result& result) {
+    if (!Unanswered(call)) return;
+    calls_.erase(call->id);
+    const auto [rank, tag] = call->id;
+    if (result.ok() && !(*result)->warning.empty()) Warn(rank, (*result)->warning);
+    if (result.ok()) return Channel(rank).Answer(tag, *result, RoundOutput::Delivery::kWhole);
+    const absl::Status& why = result.status();
+    if (absl::IsOutOfRange(why) && Connected() > config_.min_workers)
+      NoteAttendance(rank, call->round, false);
+    if (absl::IsResourceExhausted(why)) metrics().CountRefusal(Refusal::kMemory);
+    Channel(rank).Refuse(
+        tag, Failure(why.code(), base::Cat("rank ", rank, ": ", std::string(why.message()))));
+  }
+
+  void RefuseTensors(const CallPtr& call, const absl::Status& why) {
+    NoteRefusal(call->id.first, call->round, why);
+    Answer(call, why);
+  }
+
+  static Result Share(absl::StatusOr<RoundOutput> output) {
+    if (!output.ok()) return output.status();
+    return std::make_shared<const RoundOutput>(*std::move(output));
+  }
+
+  void OnContribution(int rank, uint64_t tag, absl::StatusOr<Contribution> given) override {
+    const CallPtr call = calls_[{rank, tag}] =
+        std::make_shared<PendingCall>(PendingCall{{rank, tag}});
+    if (!given.ok()) return Answer(call, given.status());
+    // Each unread result holds memory that the other workers need.
+    if (members_[rank].channel->backlog() > context_.parts.pool.limit_bytes() / 4)
+      return Answer(
+          call, absl::ResourceExhaustedError(
+                    "its unread results take a quarter of the memory; --memory-limit raises it"));
+    call->round = {given->kind, given->key};
+    call->deadline = given->deadline;
+    call->contribution = *std::move(given);
+    const uint64_t weights_epoch = call->contribution.weights_epoch;
+    weights_epoch != 0 && weights_epoch != epoch_ ? CheckWeightsSurvived(call) : Route(call);
+  }
+
+  // A job that has started afresh may be at another step than the one that the deltas are for. The
+  // worker then gets the job's weights.
+  void CheckWeightsSurvived(const CallPtr& call) {
+    RunBlocking([this] { return weights_.Latest(); },
+                [this, call](absl::StatusOr<RoundOutput> latest) {
+                  const bool same_step = latest.ok() && latest->step == call->round.second;
+                  same_step&& Unanswered(call) ? Route(call)
+                                               : Answer(call, Share(std::move(latest)));
+                });
+  }
+
+  // Takes a new call to its round, or to the job's weights.
+  void Route(const CallPtr& call) {
+    const RoundKind kind = call->round.first;
+    if (const absl::Status finite = CheckHeldDeltas(call->contribution); !finite.ok())
+      return RefuseTensors(call, finite);
+    if (EnterKnownRound(call)) return;
+    if (context_.draining && kind != RoundKind::kLatest)
+      return Answer(call, absl::UnavailableError("the server is stopping"));
+    Contribution outline = call->contribution.Outline();
+    if (kind == RoundKind::kAllReduce) return OpenRound(call, {std::move(outline)});
+
+    if (kind == RoundKind::kStep) {
+      return RunBlocking([this, outline] { return weights_.CheckStep(outline); },
+                         [this, call](const absl::StatusOr<Weights::ResultPlan>& plan) {
+                           if (!Unanswered(call) || EnterKnownRound(call)) return;
+                           plan.ok() ? OpenRound(call, *plan) : Answer(call, plan.status());
+                         });
+    }
+    const bool init = kind == RoundKind::kInit;
+    RunBlocking(
+        [this, init, outline] { return init ? weights_.Compare(outline) : weights_.Latest(); },
+        [this, init, call](absl::StatusOr<RoundOutput> output) {
+          const bool wanted = init && !output.ok() && Unanswered(call);
+          wanted ? StartUpload(call) : Answer(call, Share(std::move(output)));
+        });
+  }
+
+  // False unless its round is open or kept.
+  bool EnterKnownRound(const CallPtr& call) {
+    const ResultCache::Kept* kept = results_.Find(call->round);
+    const auto open = rounds_.find(call->round);
+    if (kept == nullptr && open == rounds_.end()) return false;
+    const ElasticRound& round = kept != nullptr ? kept->round : open->second;
+    const int rank = call->id.first;
+    if (const absl::Status agrees = round.CheckAgrees(rank, call->contribution); !agrees.ok()) {
+      // Otherwise one mistaken worker, long gone, would block the key for good.
+      if (kept == nullptr && Abandoned(call->round)) {
+        Cancel(call->round);
+        return false;
+      }
+      if (kept == nullptr) open->second.last_refusal = std::string(agrees.message());
+      Answer(call, base::Annotate(agrees, base::Cat("key ", call->round.second)));
+    } else if (kept != nullptr) {
+      NoteAttendance(rank, call->round, round.counts(Holder(rank)));
+      Answer(call, kept->output != nullptr ? Result(kept->output) : NoLongerKept(call->round));
+    } else {
+      call->in_round = true;
+      NoteRetry(rank, call->round);
+      Enter(call);
+    }
+    return true;
+  }
+
+  // Decides whether a call in a round contributes, or only waits for the result.
+  void Enter(const CallPtr& call) {
+    const ElasticRound& round = rounds_.at(call->round);
+    const int rank = call->id.first;
+    if (round.closed || round.counts(Holder(rank))) return Discard(*call);
+    call->displaced = round.has(rank);
+    if (!call->displaced) StartUpload(call);
+  }
+
+  // Whether an open round has nobody waiting for it.
+  bool Abandoned(RoundId id) const { return !rounds_.at(id).closed && CallsIn(id).empty(); }
+
+  // Whether it waits for a quorum, uploads included, while the job has gone on without its worker.
+  // After a restart, a worker that was behind can open a round before its key is known to be old.
+  bool LeftBehind(const PendingCall& call) const {
+    if (!call.in_round || !results_.PassedBy(call.round, Holder(call.id.first))) return false;
+    const ElasticRound& round = rounds_.at(call.round);
+    const auto uploads = [&](const CallPtr& other) { return !round.has(other->id.first); };
+    return !round.closed && round.count() + std::ranges::count_if(CallsIn(call.round), uploads) <
+                                config_.min_workers;
+  }
+
+  void Cancel(RoundId id) {
+    rounds_.erase(id);
+    metrics().CountAbortedRounds(1);
+  }
+
+  // Gives up abandoned rounds and then older results, but only if that frees enough.
+  void MakeRoom(int64_t bytes) {
+    kernels::BufferPool& pool = context_.parts.pool;
+    if (pool.CheckRoom(bytes).ok()) return;
+    std::vector<std::function<void()>> sacrifices;
+    int64_t spare = 0;
+    for (const auto& [id, round] : rounds_) {
+      if (!Abandoned(id)) continue;
+      spare += round.held_bytes();
+      sacrifices.emplace_back([this, id = id] { Cancel(id); });
+    }
+    for (std::shared_ptr<const RoundOutput>* output : results_.Spare()) {
+      spare += (*output)->byte_count();
+      sacrifices.emplace_back([output] { output->reset(); });
+    }
+    if (!pool.CheckRoom(bytes - spare).ok()) return;
+    for (const auto& sacrifice : sacrifices) {
+      if (!pool.CheckRoom(bytes).ok()) sacrifice();
+    }
+  }
+
+  void OpenRound(const CallPtr& call, const Weights::ResultPlan& plan) {
+    if (call->round.first == RoundKind::kAllReduce && results_.TooOld(call->round))
+      return Answer(call, NoLongerKept(call->round));
+    const int contributors = std::max(config_.min_workers, Connected());
+    MakeRoom(ElasticRound::PeakBytes(call->contribution, plan, contributors));
+    absl::StatusOr<ElasticRound> round = ElasticRound::Open(
+        call->id.first, call->contribution, plan, contributors, context_.parts.pool);
+    if (!round.ok()) return Answer(call, round.status());
+    rounds_.emplace(call->round, *std::move(round));
+    EnterKnownRound(call);
+  }
+
+  static void Discard(PendingCall& call) {
+    call.contribution = {};
+    call.displaced = false;
+    call.upload = {};
+  }
+
+  void StartUpload(const CallPtr& call) {
+    MakeRoom(call->contribution.byte_count());
+    const absl::Status memory = AllocateItems(call->contribution, context_.parts.pool);
+    if (!memory.ok()) return Answer(call, memory);
+    call->upload = Upload(call->contribution);
+    call->upload.missing_bytes() > 0 ? Channel(call->id.first).Accept(call->id.second)
+                                     : OnWhole(call);
+  }
+
+  // Chunks may still be on their way when their call is answered or its round closes.
+  void OnChunk(int rank, uint64_t tag, base::ChunkSource& chunk) override {
+    const auto found = calls_.find({rank, tag});
+    if (found == calls_.end() ||
+        (found->second->in_round && found->second->contribution.items.empty()))
+      return;
+    const CallPtr call = found->second;
+    if (const absl::Status received = call->upload.Receive(chunk); !received.ok()) {
+      RefuseTensors(call, received);
+    } else if (call->upload.missing_bytes() == 0) {
+      OnWhole(call);
+    }
+  }
+
+  void OnWhole(const CallPtr& call) {
+    Contribution whole = std::exchange(call->contribution, {});
+    Discard(*call);
+    if (call->in_round)
+      return rounds_.at(call->round).Add(Holder(call->id.first), std::move(whole));
+    RunBlocking(
+        [this, whole = std::move(whole)]() -> absl::StatusOr<std::pair<bool, RoundOutput>> {
+          FANFOLD_ASSIGN_OR_RETURN(const bool first, weights_.Init(whole));
+          FANFOLD_ASSIGN_OR_RETURN(RoundOutput output, weights_.Compare(whole));
+          return std::pair(first, std::move(output));
+        },
+        [this, call](absl::StatusOr<std::pair<bool, RoundOutput>> result) {
+          if (!result.ok()) return Answer(call, result.status());
+          // They led to weights that have since been removed.
+          if (result->first) results_.Forget(RoundKind::kStep);
+          Answer(call, Share(std::move(result->second)));
+        });
+  }
+
+  template <typename Wanted>
+  std::vector<CallPtr> CallsWhere(Wanted wanted) const {
+    std::vector<CallPtr> calls;
+    for (const auto& [id, call] : calls_) {
+      if (wanted(*call)) calls.push_back(call);
+    }
+    return calls;
+  }
+
+  std::vector<CallPtr> CallsIn(RoundId id) const {
+    return CallsWhere([&](const PendingCall& call) { return call.in_round && call.round == id; });
+  }
+
+  // With `awaited`, only those whom the round waits for once it has its quorum.
+  std::vector<int> Missing(RoundId id, bool awaited) const {
+    const ElasticRound& round = rounds_.at(id);
+    std::vector<int> missing;
+    for (int rank = 0; rank < config_.world_size && !round.closed; ++rank) {
+      if (!round.has(rank) && (!awaited || IsAwaited(rank, id))) missing.push_back(rank);
+    }
+    return missing;
+  }
+
+  void Advance() override {
+    if (over_ || std::ranges::none_of(members_, &Member::seen)) return;
+    for (int rank = 0; rank < config_.world_size; ++rank) {
+      if (!members_[rank].leaving) continue;
+      const auto waits = [&](const PendingCall& call) {
+        return call.id.first == rank && call.upload.missing_bytes() == 0;
+      };
+      if (CallsWhere(waits).empty()) Drop(rank, absl::OkStatus());
+    }
+    if (Connected() == 0 || (context_.draining && calls_.empty()))
+      return Stop(absl::UnavailableError("the server is stopping"));
+    for (const CallPtr& call :
+         CallsWhere([&](const PendingCall& call) { return LeftBehind(call); }))
+      Answer(call, NoLongerKept(call->round));
+    metrics().CountAbortedRounds(std::erase_if(rounds_, [&](const auto& entry) {
+      const auto& [id, round] = entry;
+      return (round.count() == 0 || results_.TooOld(id)) && Abandoned(id);
+    }));
+    for (auto& [id, round] : rounds_) CloseIfDue(id, round, Clock::now());
+  }
+
+  void CloseIfDue(RoundId id, ElasticRound& round, Clock::time_point now) {
+    if (round.closed || round.count() < config_.min_workers) return;
+    if (!round.quorate) round.quorate = now;
+    const size_t stragglers = Missing(id, true).size();
+    Clock::time_point due = *round.quorate + config_.straggler_wait;
+    if (stragglers == 0) due = std::min(due, rejoin_window_end_);
+    if (round.count() < config_.world_size && now < due) return context_.alarm.Set(due);
+    metrics().CountStragglerWait(now - round.opened, stragglers);
+    for (const CallPtr& call : CallsIn(id)) Discard(*call);
+    RunBlocking(round.Close(context_, weights_), [this, id](absl::StatusOr<RoundOutput> output) {
+      Finish(id, Share(std::move(output)));
+    });
+  }
+
+  // A round that failed is not kept, so its key can be tried again.
+  void Finish(RoundId id, Result result) {
+    if (absl::IsInvalidArgument(result.status()))
+      result = absl::AbortedError(result.status().message());
+    ElasticRound round = std::move(rounds_.extract(id).mapped());
+    for (const CallPtr& call : CallsIn(id)) {
+      const int rank = call->id.first;
+      if (result.ok()) NoteAttendance(rank, id, round.counts(Holder(rank)));
+      Answer(call, result);
+    }
+    if (!result.ok()) return metrics().CountAbortedRounds(1);
+    metrics().CountCompletedRound(Clock::now() - round.opened);
+    ++completed_rounds_;
+    results_.Keep(id, {std::move(round), *result});
+  }
+
+  void OnTick(Clock::time_point now) override {
+    for (auto& [id, round] : rounds_) CloseIfDue(id, round, now);
+    for (const auto& [id, call] : calls_) {
+      if (call->deadline > now) context_.alarm.Set(call->deadline);
+    }
+    for (const CallPtr& call :
+         CallsWhere([&](const PendingCall& call) { return call.deadline <= now; })) {
+      std::string message = base::Cat(KindName(call->round.first), " timed out");
+      if (call->in_round && !rounds_.at(call->round).closed) {
+        const ElasticRound& round = rounds_.at(call->round);
+        absl::StrAppend(&message, " at key ", call->round.second, " with ", round.count(),
+                        " in and min_workers ", config_.min_workers, ", waiting for ",
+                        NameRanks(Missing(call->round, round.quorate.has_value())));
+        for (const std::string& refusal : {round.last_refusal, DescribeRefusal(call->round)})
+          absl::StrAppend(&message, refusal.empty() ? "" : "; ", refusal);
+      }
+      Answer(call, absl::AbortedError(message));
+    }
+  }
+
+  std::vector<JobReport::Round> OpenRounds(Clock::time_point now) const override {
+    std::vector<JobReport::Round> reports;
+    for (const auto& [id, round] : rounds_) {
+      JobReport::Round report{id.second, id.first, now - round.opened, round.contributors,
+                              Missing(id, false)};
+      for (int rank = 0; rank < config_.world_size; ++rank) {
+        if (round.has(rank)) report.arrived.push_back(rank);
+      }
+      reports.push_back(std::move(report));
+    }
+    return reports;
+  }
+
+  std::map<CallId, CallPtr> calls_;
+  std::map<RoundId, ElasticRound> rounds_;  // Open, or closed and being reduced.
+  ResultCache results_;
+  Clock::time_point rejoin_window_end_;
+  const Weights weights_{context_, key_, &over_};
+  std::deque<std::function<void()>> blocking_work_;  // The first has been posted.
+};
+
+}  // namespace
+
+std::shared_ptr<Job> MakeElasticJob(JobContext& context, const JoinParams& first) {
+  return std::make_shared<ElasticJob>(context, first);
+}
+
+}  // namespace fanfold::server

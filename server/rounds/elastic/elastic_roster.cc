@@ -1,0 +1,104 @@
+#include "server/rounds/elastic/elastic_roster.h"
+
+#include <algorithm>
+
+#include "absl/time/time.h"
+#include "base/status.h"
+
+namespace fanfold::server {
+
+absl::StatusOr<int> ElasticRoster::ChooseRank(const JoinParams& params) {
+  const auto fenced = [&](std::string_view why, int rank) {
+    return Failure(absl::StatusCode::kFailedPrecondition, base::Cat(why, " rank ", rank));
+  };
+  // A worker that lost its link before it heard of its new rank must not be given a second one.
+  const std::optional<int> former = LastRankOf(params.worker_id);
+  std::optional<int> wanted = params.rank ? params.rank : former;
+  if (params.rejoin && params.rank && members_[*wanted].seen &&
+      members_[*wanted].worker_id != params.worker_id) {
+    if (!params.any_rank) return fenced("another worker has taken", *wanted);
+    wanted = former;
+  }
+  FANFOLD_ASSIGN_OR_RETURN(const int rank, wanted ? *wanted : FreeRank());
+  Drop(rank, fenced("another worker has taken", rank));
+  if (former == rank) return rank;
+  records_[rank] = {};
+  if (former) {
+    Drop(*former, fenced("this worker has joined again as", rank));
+    members_[*former].worker_id = 0;
+  }
+  return rank;
+}
+
+// No two ranks have the same worker.
+std::optional<int> ElasticRoster::LastRankOf(uint64_t worker_id) const {
+  const auto found = std::ranges::find(members_, worker_id, &Member::worker_id);
+  if (worker_id == 0 || found == members_.end()) return std::nullopt;
+  return static_cast<int>(found - members_.begin());
+}
+
+// Prefers a rank with no contribution in an open round, since a round counts each rank once.
+absl::StatusOr<int> ElasticRoster::FreeRank() const {
+  std::optional<int> lowest;
+  for (int rank = 0; rank < config_.world_size; ++rank) {
+    if (members_[rank].channel != nullptr) continue;
+    if (!InOpenRound(rank)) return rank;
+    if (!lowest) lowest = rank;
+  }
+  if (lowest) return *lowest;
+  return Failure(absl::StatusCode::kResourceExhausted,
+                 base::Cat("all ", config_.world_size, " ranks of its world_size are taken"));
+}
+
+void ElasticRoster::OnLost(int rank, const std::string& how) {
+  const absl::Status why =
+      Failure(absl::StatusCode::kAborted, base::Cat(NameWorker(rank), " ", how));
+  Log(why);
+  Drop(rank, why);
+}
+
+int ElasticRoster::Connected() const {
+  return config_.world_size -
+         static_cast<int>(std::ranges::count(members_, nullptr, &Member::channel));
+}
+
+void ElasticRoster::Warn(int rank, std::string_view text) {
+  const absl::Status warning =
+      Failure(absl::StatusCode::kUnknown, base::Cat(NameWorker(rank), " ", text));
+  Log(warning);
+  Channel(rank).Warn(std::string(warning.message()));
+}
+
+void ElasticRoster::NoteAttendance(int rank, RoundId round, bool counted) {
+  constexpr int kMissesToWarn = 3;
+  Record& record = records_[rank];
+  if (record.warned || std::exchange(record.last_result, round) == round) return;
+  record.misses = counted ? 0 : record.misses + 1;
+  if (record.misses < kMissesToWarn) return;
+  record.warned = true;
+  Warn(rank, base::Cat("came too late to count in any of its last ", kMissesToWarn,
+                       " rounds. straggler_wait is ",
+                       absl::FormatDuration(absl::FromChrono(config_.straggler_wait)),
+                       "; raise it, on every worker, above the time by which this one lags"));
+}
+
+void ElasticRoster::NoteRefusal(int rank, RoundId round, const absl::Status& why) {
+  records_[rank].refused = round;
+  records_[rank].refusal = base::Cat(NameWorker(rank), " was refused: ", why.message());
+  Log(Failure(why.code(), records_[rank].refusal));
+}
+
+void ElasticRoster::NoteRetry(int rank, RoundId round) {
+  if (records_[rank].refused == round) records_[rank].refused.reset();
+}
+
+bool ElasticRoster::IsAwaited(int rank, RoundId round) const {
+  return members_[rank].channel != nullptr && records_[rank].refused != round;
+}
+
+std::string ElasticRoster::DescribeRefusal(RoundId round) const {
+  const auto found = std::ranges::find(records_, std::optional(round), &Record::refused);
+  return found != records_.end() ? found->refusal : "";
+}
+
+}  // namespace fanfold::server

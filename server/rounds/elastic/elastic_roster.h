@@ -1,0 +1,61 @@
+// The workers of an elastic job: which rank each gets, and how each has fared in its last rounds.
+
+#ifndef FANFOLD_SERVER_ROUNDS_ELASTIC_ELASTIC_ROSTER_H_
+#define FANFOLD_SERVER_ROUNDS_ELASTIC_ELASTIC_ROSTER_H_
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "server/rounds/core/job.h"
+#include "server/rounds/elastic/elastic_round.h"
+
+namespace fanfold::server {
+
+// The part of an elastic job that knows no calls and holds no rounds. Everything needs the lock.
+class ElasticRoster : public Job {
+ protected:
+  ElasticRoster(JobContext& context, const JoinParams& first)
+      : Job(context, first), records_(config_.world_size) {}
+
+  // Ends the rank's calls and its stream. What it gave whole still counts.
+  virtual void Drop(int rank, const absl::Status& why) = 0;
+  virtual bool InOpenRound(int rank) const = 0;
+
+  // The worker that holds the rank, or held it last.
+  Contributor Holder(int rank) const { return {rank, members_[rank].worker_id}; }
+  int Connected() const;
+
+  // `text` completes "rank 2 ". The log has it too, since a client may not show warnings.
+  void Warn(int rank, std::string_view text);
+
+  // For each result that a worker gets. One that is left out again and again is warned, once.
+  void NoteAttendance(int rank, RoundId round, bool counted);
+
+  // A round does not wait for a worker whose tensors it has refused, until that sends others.
+  void NoteRefusal(int rank, RoundId round, const absl::Status& why);
+  void NoteRetry(int rank, RoundId round);
+  bool IsAwaited(int rank, RoundId round) const;
+
+  // Names a worker that the round has refused, and why. Empty if there is none.
+  std::string DescribeRefusal(RoundId round) const;
+
+ private:
+  struct Record {
+    std::optional<RoundId> last_result, refused;
+    std::string refusal;
+    int misses = 0;  // In a row.
+    bool warned = false;
+  };
+
+  absl::StatusOr<int> ChooseRank(const JoinParams& params) final;
+  void OnLost(int rank, const std::string& how) final;
+  std::optional<int> LastRankOf(uint64_t worker_id) const;
+  absl::StatusOr<int> FreeRank() const;
+
+  std::vector<Record> records_;  // By rank.
+};
+
+}  // namespace fanfold::server
+
+#endif  // FANFOLD_SERVER_ROUNDS_ELASTIC_ELASTIC_ROSTER_H_

@@ -1,0 +1,107 @@
+#include "server/rounds/elastic/elastic_round.h"
+
+#include "base/status.h"
+#include "base/units.h"
+#include "server/rounds/elastic/finite.h"
+#include "server/rounds/elastic/update.h"
+
+namespace fanfold::server {
+namespace {
+
+absl::Status ReduceInto(const Contribution& result, const std::map<int, Contribution>& given,
+                        JobContext& context) {
+  std::vector<ItemRun> runs;
+  for (size_t i = 0; i < result.items.size(); ++i)
+    AppendRuns(i, result.items[i].tensor.size(), runs);
+  return context.Spread(runs.size(), [&](size_t i) {
+    const auto run_of = [&](const Contribution& contribution) {
+      return FlatView(contribution.items[runs[i].item].tensor, runs[i].first, runs[i].count);
+    };
+    std::vector<Arithmetic::Term> terms;
+    terms.reserve(given.size());
+    for (const auto& [rank, contribution] : given)
+      terms.push_back({run_of(contribution).data, contribution.weight});
+    const kernels::Tensor out = run_of(result);
+    return context.arithmetic.Reduce(result.op, run_of(given.begin()->second).dtype, runs[i].count,
+                                     std::move(terms), out.data, out.dtype);
+  });
+}
+
+}  // namespace
+
+absl::Status AllocateItems(Contribution& contribution, kernels::BufferPool& pool) {
+  int64_t bytes = 0;
+  for (const Contribution::Item& item : contribution.items)
+    bytes += item.tensor.data ? 0 : item.tensor.byte_count();
+  FANFOLD_RETURN_IF_ERROR(pool.CheckRoom(bytes));
+  for (Contribution::Item& item : contribution.items) {
+    if (item.tensor.data != nullptr) continue;
+    FANFOLD_ASSIGN_OR_RETURN(item.tensor.data, pool.Allocate(item.tensor.byte_count()));
+  }
+  return absl::OkStatus();
+}
+
+// A step frees the contributions before it makes the new weights and state.
+int64_t ElasticRound::PeakBytes(const Contribution& first, const Weights::ResultPlan& plan,
+                                int contributors) {
+  return plan.reduced.byte_count() + std::max(first.byte_count() * contributors, plan.step_bytes);
+}
+
+absl::StatusOr<ElasticRound> ElasticRound::Open(int rank, const Contribution& first,
+                                                const Weights::ResultPlan& plan, int contributors,
+                                                kernels::BufferPool& pool) {
+  FANFOLD_RETURN_IF_ERROR(base::Annotate(
+      pool.CheckRoom(PeakBytes(first, plan, contributors)),
+      base::Cat("a round of ", contributors, " times ", base::FormatBytes(first.byte_count()))));
+  ElasticRound round;
+  round.first_rank_ = rank;
+  round.first_ = first.Outline();
+  round.result_ = plan.reduced;
+  FANFOLD_RETURN_IF_ERROR(AllocateItems(round.result_, pool));
+  return round;
+}
+
+std::optional<int> ElasticRound::RankOf(Contributor worker) const {
+  if (worker.worker_id == 0) {
+    const bool counted = has(worker.rank) || std::ranges::count(contributors, worker.rank) > 0;
+    return counted ? std::optional(worker.rank) : std::nullopt;
+  }
+  const auto found = ranks_.find(worker.worker_id);
+  return found != ranks_.end() ? std::optional(found->second) : std::nullopt;
+}
+
+void ElasticRound::Add(Contributor from, Contribution&& whole) {
+  if (counts(from) || has(from.rank)) return;
+  whole_.emplace(from.rank, std::move(whole));
+  if (from.worker_id != 0) ranks_[from.worker_id] = from.rank;
+}
+
+std::optional<int> ElasticRound::Follow(Contributor worker) {
+  const std::optional<int> former = RankOf(worker);
+  if (closed || !former || has(worker.rank)) return std::nullopt;
+  whole_.emplace(worker.rank, std::move(whole_.extract(*former).mapped()));
+  ranks_[worker.worker_id] = worker.rank;
+  return former;
+}
+
+std::function<absl::StatusOr<RoundOutput>()> ElasticRound::Close(JobContext& context,
+                                                                 const Weights& weights) {
+  closed = true;
+  for (const auto& [rank, contribution] : whole_) contributors.push_back(rank);
+  return [&context, weights, ranks = contributors, given = std::exchange(whole_, {}),
+          result = std::exchange(result_, {})]() mutable -> absl::StatusOr<RoundOutput> {
+    const Contribution reduced = std::move(result);
+    FANFOLD_RETURN_IF_ERROR(ReduceInto(reduced, std::exchange(given, {}), context));
+
+    RoundOutput output;
+    if (reduced.kind == RoundKind::kStep) {
+      FANFOLD_ASSIGN_OR_RETURN(output, weights.Step(reduced));
+    } else {
+      for (const Contribution::Item& item : reduced.items) output.AddWhole(item.name, item.tensor);
+    }
+    output.contributors = std::move(ranks);
+    return output;
+  };
+}
+
+}  // namespace fanfold::server

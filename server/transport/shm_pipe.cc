@@ -1,0 +1,51 @@
+#include "server/transport/shm_pipe.h"
+
+#include "base/stripes.h"
+
+namespace fanfold::server {
+
+bool ShmPipe::Fill() {
+  absl::ReleasableMutexLock lock(&mutex_);
+  if (filled_ - returned_ >= slots_) return false;
+  ++filled_;
+  const std::function<void()> listener = listener_;
+  lock.Release();
+  listener();
+  return true;
+}
+
+void ShmPipe::Close() {
+  absl::ReleasableMutexLock lock(&mutex_);
+  signal_ = nullptr;
+  const std::function<void()> listener = listener_;
+  lock.Release();
+  listener();
+}
+
+void ShmPipe::Listen(std::function<void()> listener) {
+  absl::MutexLock lock(&mutex_);
+  listener_ = std::move(listener);
+}
+
+bool ShmPipe::ready() const {
+  absl::MutexLock lock(&mutex_);
+  return taken_ < filled_;
+}
+
+bool ShmPipe::exhausted() const {
+  absl::MutexLock lock(&mutex_);
+  return signal_ == nullptr && taken_ >= filled_;
+}
+
+kernels::Buffer ShmPipe::Take() {
+  absl::MutexLock lock(&mutex_);
+  return {memory_, memory_.get() + taken_++ % slots_ * base::kStripeBytes};
+}
+
+void ShmPipe::Return() {
+  absl::MutexLock lock(&mutex_);
+  ++returned_;
+  if (signal_ != nullptr) signal_();
+}
+
+}  // namespace fanfold::server

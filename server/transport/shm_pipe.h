@@ -1,0 +1,56 @@
+// A few slots of a worker's memory, through which its stripes come and their results go.
+// Contribution.ring in rounds.proto gives the protocol.
+
+#ifndef FANFOLD_SERVER_TRANSPORT_SHM_PIPE_H_
+#define FANFOLD_SERVER_TRANSPORT_SHM_PIPE_H_
+
+#include <functional>
+
+#include "absl/synchronization/mutex.h"
+#include "kernels/core/tensor.h"
+
+namespace fanfold::server {
+
+// Thread-safe. A client may name one ring in two jobs, which spoils their results, but no order of
+// calls leads outside the memory.
+class ShmPipe {
+ public:
+  static constexpr int64_t kMaxSlots = 64;
+
+  // `signal` tells the worker that a slot is its own again. It must not block, and is not called
+  // after Close.
+  ShmPipe(kernels::Buffer memory, int64_t slots, std::function<void()> signal)
+      : memory_(std::move(memory)), slots_(slots), signal_(std::move(signal)) {}
+
+  // The worker has filled a slot. False if none was free.
+  bool Fill();
+  void Close();
+
+  // Has those two call `listener`, with no lock held.
+  void Listen(std::function<void()> listener);
+
+  // Whether a filled slot has yet to be taken; and whether none ever will be again.
+  bool ready() const;
+  bool exhausted() const;
+
+  // The next slot, which should be ready.
+  kernels::Buffer Take();
+
+  // Gives back the oldest slot that was taken.
+  void Return();
+
+ private:
+  const kernels::Buffer memory_;
+  const int64_t slots_;
+
+  mutable absl::Mutex mutex_;
+  std::function<void()> signal_ ABSL_GUARDED_BY(mutex_);  // Null once closed.
+  std::function<void()> listener_ ABSL_GUARDED_BY(mutex_) = [] {};
+  int64_t filled_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t taken_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t returned_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace fanfold::server
+
+#endif  // FANFOLD_SERVER_TRANSPORT_SHM_PIPE_H_
