@@ -18,7 +18,7 @@ add_link_options(-fuse-ld=lld)
 
 # With their own options and every check, the SIMD loops take minutes for each instruction set.
 function(fanfold_lighten_simd)
-  file(GLOB sources ${PROJECT_SOURCE_DIR}/kernels/cpu/simd_*.cc)
+  get_target_property(sources fanfold_cpu FANFOLD_SIMD_SOURCES)
   set_property(SOURCE ${sources} TARGET_DIRECTORY fanfold_cpu APPEND PROPERTY COMPILE_OPTIONS
     ${sanitizer_level} -Wno-pass-failed -fno-sanitize=null,object-size,pointer-overflow,alignment
     -fsanitize-address-outline-instrumentation -Wno-unused-command-line-argument

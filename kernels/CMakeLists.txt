@@ -17,17 +17,25 @@ fanfold_library(fanfold_compiler
   PUBLIC fanfold_ops)
 
 # These use vectors of at most 256 bits, so a machine with AVX-512 runs their AVX2 build.
-set(narrow_simd_sources cpu/simd_chain.cc cpu/simd_folds.cc cpu/simd_gemv.cc cpu/simd_moves.cc)
-set(simd_sources ${narrow_simd_sources} cpu/simd_steps.cc)
+set(narrow_simd_sources
+  cpu/chain/interpreter.cc cpu/matmul/gemv.cc cpu/simd/moves.cc cpu/simd/reductions.cc)
+set(simd_sources ${narrow_simd_sources} cpu/simd/steps.cc)
 fanfold_library(fanfold_cpu
-  SOURCES cpu/chain_assembler.cc cpu/chain_writer.cc cpu/cpu_device.cc cpu/fused.cc cpu/grid.cc
-          cpu/instruction_set.cc cpu/layout.cc cpu/matmul.cc cpu/repeats.cc cpu/rewrite.cc
-          cpu/run_box.cc
-          cpu/sparse.cc cpu/tile_program.cc cpu/tile_program_bytes.cc cpu/traffic.cc
+  SOURCES cpu/cpu_device.cc cpu/sparse_phases.cc
+          cpu/chain/chain_writer.cc cpu/chain/x86/assembler.cc
+          cpu/matmul/gemm_dispatch.cc cpu/matmul/matmul_phases.cc
+          cpu/parallel/phase.cc
+          cpu/simd/tile_layout.cc
+          cpu/tiling/box_runner.cc cpu/tiling/fused_phases.cc cpu/tiling/grid.cc cpu/tiling/lower.cc
+          cpu/tiling/prefetch_plan.cc cpu/tiling/rewrite.cc cpu/tiling/tile_program.cc
+          cpu/tiling/wrap_repeats.cc
           ${simd_sources}
   PUBLIC fanfold_core
   PRIVATE hwy::hwy TBB::tbb)
-set_source_files_properties(cpu/chain_assembler.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# The sanitizer presets read this list, to compile these sources with fewer checks.
+list(TRANSFORM simd_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/ OUTPUT_VARIABLE simd_paths)
+set_property(TARGET fanfold_cpu PROPERTY FANFOLD_SIMD_SOURCES ${simd_paths})
+set_source_files_properties(cpu/chain/x86/assembler.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 set(unbuilt_targets "HWY_SSSE3|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128")
 # The two -fno flags let selects and sqrt vectorize; unlike fast-math they change no value.
 set_source_files_properties(${simd_sources} PROPERTIES
@@ -39,7 +47,7 @@ set_source_files_properties(${narrow_simd_sources} PROPERTIES
 
 function(fanfold_add_gemm name)
   string(TOLOWER fanfold_gemm_${name} target)
-  add_library(${target} OBJECT cpu/gemm.cc)
+  add_library(${target} OBJECT cpu/matmul/gemm.cc)
   target_link_libraries(${target} PRIVATE Eigen3::Eigen)
   target_compile_options(${target} PRIVATE -Wno-uninitialized ${ARGN})
   target_compile_definitions(${target} PRIVATE

@@ -10,20 +10,13 @@
 #include "absl/synchronization/mutex.h"
 #include "base/status.h"
 #include "kernels/common/compile_meter.h"
-#include "kernels/cpu/instruction_set.h"
-#include "kernels/cpu/phase.h"
+#include "kernels/cpu/matmul/gemm_dispatch.h"
+#include "kernels/cpu/matmul/matmul_phases.h"
+#include "kernels/cpu/parallel/phase.h"
+#include "kernels/cpu/sparse_phases.h"
+#include "kernels/cpu/tiling/fused_phases.h"
 
 namespace fanfold::kernels {
-
-std::byte* cpu::ThreadWorkspace(int64_t bytes) {
-  struct alignas(64) Line {
-    std::byte bytes[64];
-  };
-  thread_local std::vector<Line> lines;
-  if (lines.size() * sizeof(Line) < bytes) lines.resize(CeilDiv(bytes, sizeof(Line)));
-  return reinterpret_cast<std::byte*>(lines.data());
-}
-
 namespace {
 
 struct CpuExecutable : Executable {

@@ -10,9 +10,9 @@
 #include <future>
 
 #include "kernels/compiler/compile.h"
-#include "kernels/cpu/chain_assembler.h"
+#include "kernels/cpu/chain/x86/assembler.h"
 #include "kernels/cpu/cpu_device.h"
-#include "kernels/cpu/tile_program.h"
+#include "kernels/cpu/tiling/lower.h"
 #include "kernels/ops/op.h"
 #include "tests/kernels/reference/model.h"
 #include "tests/kernels/support/device.h"

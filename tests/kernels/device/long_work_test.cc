@@ -4,7 +4,9 @@
 
 #include "absl/synchronization/notification.h"
 #include "kernels/core/invocation.h"
-#include "kernels/cpu/phase.h"
+#include "kernels/cpu/matmul/matmul_phases.h"
+#include "kernels/cpu/sparse_phases.h"
+#include "kernels/cpu/tiling/fused_phases.h"
 #include "tests/kernels/support/device.h"
 #include "tests/kernels/support/request.h"
 

@@ -1,0 +1,15 @@
+// The interpreter of chains.
+
+#ifndef FANFOLD_KERNELS_CPU_CHAIN_INTERPRETER_H_
+#define FANFOLD_KERNELS_CPU_CHAIN_INTERPRETER_H_
+
+#include "kernels/cpu/chain/chain.h"
+
+namespace fanfold::kernels::cpu {
+
+// The function that runs any chain of the dtype.
+Chain::Function ChooseInterpreter(DType dtype);
+
+}  // namespace fanfold::kernels::cpu
+
+#endif  // FANFOLD_KERNELS_CPU_CHAIN_INTERPRETER_H_

@@ -1,0 +1,346 @@
+#include "kernels/cpu/chain/x86/assembler.h"
+
+#include "absl/base/config.h"
+
+// ThreadSanitizer cannot see into machine code.
+#if defined(__x86_64__) && !defined(ABSL_HAVE_THREAD_SANITIZER)
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <map>
+#include <utility>
+
+#include "kernels/core/shape.h"
+#include "kernels/cpu/chain/x86/avx2_writer.h"
+#include "kernels/cpu/simd/simd.h"
+
+namespace fanfold::kernels::cpu {
+namespace {
+
+// Writes a Chain::Function that takes a group of two vectors at a time through the links.
+//
+// ymm6-13 hold strips, and ymm14 is 1.0. rsi is the places, rdx the position, r9 that within the
+// period and rcx the end; rax and r8 are temporaries, and the other general registers hold places.
+class Assembler : Avx2Writer {
+  using Place = Link::Place;
+
+  enum class Group : uint8_t { kWhole, kStreamed, kShort };
+
+ public:
+  Assembler(const Chain& chain, std::span<uint8_t> memory)
+      : Avx2Writer(chain.dtype, memory), chain_(chain), length_(single_ ? 16 : 8) {
+    for (const Link& link : chain.links) {
+      for (const Place place : {link.load_before, link.place}) last_reader_[place.index] = &link;
+    }
+  }
+
+  // Returns the code's size.
+  size_t Write() {
+    const std::array<Reg64, 6> preserved = {rbx, rbp, r12, r13, r14, r15};
+    const size_t borrowed = std::max<size_t>(AssignPointers(), 2) - 2;
+    for (size_t i = 0; i < borrowed; ++i) push(preserved[i]);
+    for (const auto& [place, pointer] : pointers_) mov(pointer, ptr[rsi + 8 * place]);
+    mov(rdi, reinterpret_cast<uintptr_t>(&kLiterals));
+    vmovupd(ymm14, Literal(kLiterals.one));
+    ForEachRowSum(chain_, [&](const Link* row) { StartRow(row[1].place); });
+
+    Xbyak::Label rest, done;
+    xor_(r9d, r9d);
+    sub(rcx, length_);
+    if (std::ranges::any_of(chain_.links, MayStream)) {
+      Xbyak::Label cached;
+      test(r8b, r8b);
+      jz(cached);
+      Loop(Group::kStreamed, rest);
+      L(cached);
+    }
+    Loop(Group::kWhole, rest);
+    L(rest);
+    add(rcx, length_);
+    sub(rcx, rdx);
+    jz(done);
+    WriteGroup(Group::kShort);
+    L(done);
+
+    ForEachRowSum(chain_, [&](const Link* row) { EndRow(row); });
+    vzeroupper();
+    for (size_t i = borrowed; i-- > 0;) pop(preserved[i]);
+    ret();
+    return getSize();
+  }
+
+ private:
+  static bool MayStream(const Link& link) {
+    return link.op >= Op::kStore && link.op <= Op::kStoreBool && link.extra != 0;
+  }
+
+  // Tensors get the registers first, since most strips are never in memory.
+  size_t AssignPointers() {
+    const std::array<Reg64, 8> registers = {r10, r11, rbx, rbp, r12, r13, r14, r15};
+    for (const bool moving : {true, false}) {
+      for (const Link& link : chain_.links) {
+        for (const Place place : {link.load_before, link.place}) {
+          const auto saves = [&](const Link& other) {
+            return other.save_after.index == place.index;
+          };
+          if (place.index != Link::kNowhere && (place.scale != 0) == moving &&
+              link.op != Op::kAddToRow && std::ranges::none_of(chain_.links, saves) &&
+              pointers_.size() < registers.size()) {
+            pointers_.try_emplace(place.index, registers[pointers_.size()]);
+          }
+        }
+      }
+    }
+    return pointers_.size();
+  }
+
+  // It may use rax, and is then good until the next call.
+  RegExp At(Place place) {
+    const auto held = pointers_.find(place.index);
+    if (held == pointers_.end()) mov(rax, ptr[rsi + 8 * place.index]);
+    const Reg64 base = held == pointers_.end() ? rax : held->second;
+    return place.scale == 0 ? RegExp(base) : base + (place.wraps ? r9 : rdx) * place.scale;
+  }
+
+  // Calls use(k, x) with each vector at a place of the chain's own dtype.
+  template <typename Use>
+  void ForEachVector(Place place, Use use) {
+    if (const auto held = strips_.find(place.index); held != strips_.end()) {
+      for (int k = 0; k < 2; ++k) use(k, Ymm(held->second + k));
+      return;
+    }
+    const RegExp at = At(place);
+    for (int k = 0; k < 2; ++k) use(k, ptr[at + 32 * k]);
+  }
+
+  // The strip stays in memory if no registers are free.
+  void HoldStrip(Place strip) {
+    for (int first = 6; first < 14; first += 2) {
+      if (std::ranges::none_of(strips_, [&](const auto& held) { return held.second == first; })) {
+        strips_[strip.index] = first;
+        return;
+      }
+    }
+  }
+
+  void Loop(Group group, const Xbyak::Label& exit) {
+    Xbyak::Label again;
+    cmp(rdx, rcx);
+    jg(exit);
+    nop(-getSize() % 32);
+    L(again);
+    for (const auto& [place, distance] : chain_.prefetched) {
+      if (std::in_range<int32_t>(distance)) prefetcht0(ptr[At(place) + distance]);
+    }
+    WriteGroup(group);
+    if (chain_.period != 0) {
+      xor_(eax, eax);
+      add(r9, length_);
+      cmp(r9, chain_.period);
+      cmove(r9, rax);
+    }
+    add(rdx, length_);
+    cmp(rdx, rcx);
+    jle(again);
+    jmp(exit);
+  }
+
+  // In a short group, rcx is the number of elements that matter.
+  void WriteGroup(Group group) {
+    group_ = group;
+    const std::map<uint16_t, int> rows = strips_;
+    for (const Link* link = chain_.links.data(); link != std::to_address(chain_.links.end());
+         ++link) {
+      if (link->load_before.index != Link::kNowhere) Load(Op::kLoad, link->load_before);
+      const Op op = link->op;
+      link = WriteLink(link);
+      if (op == Op::kNeg) {
+        widened_ = -widened_;
+      } else if (op != Op::kAddToRow && op != Op::kAddToColumns) {
+        widened_ = 0;
+      }
+      std::erase_if(strips_, [&](const auto& held) {
+        return !rows.contains(held.first) && last_reader_[held.first] <= link;
+      });
+      if (link->save_after.index == Link::kNowhere) continue;
+      HoldStrip(link->save_after);
+      ForEachVector(link->save_after, [&](int k, const Operand& x) { Put(x, Running(k)); });
+    }
+    strips_ = rows;
+  }
+
+  // Returns the last link that it used.
+  const Link* WriteLink(const Link* link) {
+    const Op op = link->op;
+    if (op <= Op::kLoadBool) {
+      Load(op, link->place);
+    } else if (op == Op::kAddToRow || op == Op::kAddToColumns) {
+      AddToSums(op == Op::kAddToRow ? ++link : link);
+    } else if (op <= Op::kStoreBool) {
+      Store(*link);
+    } else if (op <= Op::kSquare) {
+      for (int k = 0; k < 2; ++k) Unary(op, Running(k));
+    } else if (op <= Op::kDrop) {
+      ForEachVector(link->place, [&](int k, const Operand& x) { Binary(op, Running(k), x); });
+    } else if (op == Op::kSelect) {
+      ForEachVector(link[1].place, [&](int k, const Operand& no) { vmovups(Temporary(k), no); });
+      ForEachVector(link++->place, [&](int k, const Operand& yes) {
+        vblendvps(Running(k), Temporary(k), yes, Running(k));
+      });
+    } else {
+      AddN({link, link->extra + size_t{1}});
+      link += link->extra;
+    }
+    return link;
+  }
+
+  void Load(Op op, Place place) {
+    widened_ = 0;
+    if (op != Op::kLoad) return LoadConverted(op, At(place));
+    ForEachVector(place, [&](int k, const Operand& x) { vmovups(Running(k), x); });
+  }
+
+  void AddN(std::span<const Link> addends) {
+    for (int i = 0; i < 4; ++i) vxorps(Temporary(i), Temporary(i), Temporary(i));
+    for (const Link& addend : addends) {
+      ForEachVector(addend.place, [&](int k, const Operand& x) {
+        if (!single_) return vaddpd(Temporary(k), Temporary(k), x);
+        for (int part = 0; part < 2; ++part) {
+          Widen(ymm15, x, part);
+          vfmadd231pd(Temporary(2 * k + part), ymm15, ymm14);
+        }
+      });
+    }
+    for (int k = 0; k < 2; ++k) {
+      if (!single_) {
+        vmovaps(Running(k), Temporary(k));
+        continue;
+      }
+      vcvtpd2ps(Lower(Running(k)), Temporary(2 * k));
+      vcvtpd2ps(xmm15, Temporary(2 * k + 1));
+      vinsertf128(Running(k), Running(k), xmm15, 1);
+    }
+  }
+
+  // Leaves the running value in the temporaries as float64, with zeros past a short group's end.
+  void WidenRunning() {
+    if (group_ == Group::kShort) imul(r8, rcx, single_ ? -4 : -8);
+    for (int k = 0; k < 2; ++k) {
+      const Ymm kept = group_ == Group::kShort ? ymm15 : Running(k);
+      if (group_ == Group::kShort) vandps(kept, Running(k), Literal(kLiterals.zeros, r8 + 32 * k));
+      if (!single_) vmovaps(Temporary(k), kept);
+      for (int part = 0; single_ && part < 2; ++part) Widen(Temporary(2 * k + part), kept, part);
+    }
+    widened_ = 1;
+  }
+
+  // As in Adder, a product with 1 keeps the sums off the units that convert.
+  void AddToSums(const Link* link) {
+    if (widened_ == 0) WidenRunning();
+    const auto add = [&](const Operand& sum, int i) {
+      const Ymm total(sum.isMEM() ? 15 : sum.getIdx());
+      if (sum.isMEM()) vmovupd(total, sum);
+      widened_ > 0 ? vfmadd231pd(total, Temporary(i), ymm14)
+                   : vfnmadd231pd(total, Temporary(i), ymm14);
+      if (sum.isMEM()) Put(sum, total);
+    };
+    if (link->op == Op::kAddToColumns) {
+      const RegExp at = At(link->place);
+      for (int i = 0; i < length_ / 4; ++i) add(ptr[at + 32 * i], i);
+      return;
+    }
+    for (int i = 0; i < length_ / 4; i += 2)
+      ForEachVector(link->place, [&](int k, const Operand& sum) { add(sum, i + k); });
+  }
+
+  void StartRow(Place strip) {
+    HoldStrip(strip);
+    vxorps(ymm0, ymm0, ymm0);
+    ForEachVector(strip, [&](int /*k*/, const Operand& sum) { Put(sum, ymm0); });
+  }
+
+  void EndRow(const Link* link) {
+    ForEachVector(link[1].place, [&](int k, const Operand& sum) { vmovupd(Ymm(k), sum); });
+    vaddpd(ymm0, ymm0, ymm1);
+    vextractf128(xmm1, ymm0, 1);
+    vaddpd(xmm0, xmm0, xmm1);
+    vhaddpd(xmm0, xmm0, xmm0);
+    const Address total = ptr[At(link->place)];
+    vaddsd(xmm0, xmm0, total);
+    vmovsd(total, xmm0);
+  }
+
+  void Store(const Link& link) {
+    // A short group goes by way of the 128 bytes that a function may use below the stack.
+    const RegExp staging = rsp - 64;
+    const std::vector<Xmm> vectors = Narrow(link.op);
+    RegExp at = group_ == Group::kShort ? staging : At(link.place);
+    for (const Xmm& vector : vectors) {
+      const bool streams = group_ == Group::kStreamed && MayStream(link);
+      streams ? vmovntps(ptr[at], vector) : vmovups(ptr[at], vector);
+      at = at + vector.getBit() / 8;
+    }
+    if (group_ != Group::kShort) return;
+    lea(rax, ptr[At(link.place)]);
+    xor_(r8d, r8d);
+    for (int elements = length_ / 2; elements > 0; elements /= 2) {
+      Xbyak::Label skipped;
+      test(cl, elements);
+      jz(skipped);
+      Copy(ptr[staging + r8], ptr[rax + r8], elements * link.place.scale);
+      add(r8d, elements * link.place.scale);
+      L(skipped);
+    }
+  }
+
+  const Chain& chain_;
+  const int length_;                             // Of a group.
+  std::map<uint16_t, const Link*> last_reader_;  // By place.
+  std::map<uint16_t, Reg64> pointers_;           // By place.
+  std::map<uint16_t, int> strips_;               // By place: the first of its two registers.
+  Group group_ = Group::kWhole;
+  int widened_ = 0;  // Unless 0, the temporaries times this are the running value in float64.
+};
+
+// A float64 chain seldom meets 16-bit floats or stores a bool, and leaves that to the interpreter.
+bool HasInstructionsFor(const Chain& chain) {
+  return chain.dtype == DType::kFloat32 || std::ranges::none_of(chain.links, [](const Link& link) {
+           using enum Link::Op;
+           return link.op == kLoadFloat16 || link.op == kLoadBFloat16 ||
+                  (link.op >= kStoreFloat16 && link.op <= kStoreBool);
+         });
+}
+
+}  // namespace
+
+bool CanAssemble() { return InstructionSet().starts_with("AVX"); }
+
+void Assemble(Chain& chain) {
+  if (!CanAssemble() || !HasInstructionsFor(chain)) return;
+  constexpr size_t kMostLinkBytes = 1024;  // In all three kinds of group.
+  std::vector<uint8_t> code(kMostLinkBytes * (chain.links.size() + 1));
+  const size_t size = Assembler(chain, code).Write();
+
+  // The pages are never writable and executable at once.
+  void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) return;
+  std::shared_ptr<void> owner(pages, [size](void* mapped) { munmap(mapped, size); });
+  std::memcpy(pages, code.data(), size);
+  if (mprotect(pages, size, PROT_READ | PROT_EXEC) != 0) return;
+  chain.function = reinterpret_cast<Chain::Function>(pages);
+  chain.code = std::move(owner);
+  chain.code_bytes = RoundUp(size, getpagesize());
+}
+
+}  // namespace fanfold::kernels::cpu
+
+#else
+
+bool fanfold::kernels::cpu::CanAssemble() { return false; }
+void fanfold::kernels::cpu::Assemble(Chain& /*chain*/) {}
+
+#endif

@@ -1,0 +1,44 @@
+// Eigen's matrix product on one block, built once for each instruction set.
+
+#ifndef FANFOLD_KERNELS_CPU_MATMUL_GEMM_H_
+#define FANFOLD_KERNELS_CPU_MATMUL_GEMM_H_
+
+#include <cstddef>
+#include <cstdint>
+
+namespace fanfold::kernels::cpu {
+
+// The most rows, columns and depth in one call.
+inline constexpr int64_t kGemmBlock = 512;
+inline constexpr int64_t kGemmDepth = 256;
+
+// Eigen packs this many columns of b at a time, and all of a.
+inline constexpr int64_t kGemmPanel = 144;
+inline constexpr int64_t kGemmWorkspace = (kGemmBlock + kGemmPanel) * kGemmDepth;
+
+// c += a b. One of each operand's strides is 1.
+template <typename T>
+struct Gemm {
+  int64_t m, n, k;
+  const T* a;
+  int64_t a_row, a_column;
+  const T* b;
+  int64_t b_row, b_column;
+  T* c;
+  int64_t c_row;
+  T* workspace;  // kGemmWorkspace elements, aligned to 64 bytes.
+};
+
+struct GemmFunctions {
+  void (*f32)(const Gemm<float>&);
+  void (*f64)(const Gemm<double>&);
+};
+
+// The last two exist on x86-64 only. Call one only if the machine has its instructions.
+GemmFunctions BaselineGemm();
+GemmFunctions Avx2Gemm();
+GemmFunctions Avx512Gemm();
+
+}  // namespace fanfold::kernels::cpu
+
+#endif  // FANFOLD_KERNELS_CPU_MATMUL_GEMM_H_

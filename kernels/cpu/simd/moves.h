@@ -1,0 +1,35 @@
+// The loops that carry elements between tensors and tiles.
+
+#ifndef FANFOLD_KERNELS_CPU_SIMD_MOVES_H_
+#define FANFOLD_KERNELS_CPU_SIMD_MOVES_H_
+
+#include <cstddef>
+#include <cstdint>
+
+#include "fanfold/dtype.h"
+#include "kernels/cpu/simd/simd.h"
+#include "kernels/cpu/simd/tile_layout.h"
+
+namespace fanfold::kernels::cpu {
+
+// Copies `count` elements into a tile, and may write up to a strip past them. It reads no more than
+// `available` bytes from `source` on.
+using GatherFunction = void (*)(const std::byte* source, int64_t available, const Runs& runs,
+                                int64_t count, std::byte* tile);
+GatherFunction ChooseGather(int64_t element_bytes);
+
+// A memcpy that bypasses the caches. Call FinishStreaming before another thread reads the result.
+// `prefetch` advances for each cache line.
+using StreamFunction = void (*)(const std::byte* source, int64_t bytes, std::byte* destination,
+                                Prefetch prefetch);
+StreamFunction ChooseStream();
+void FinishStreaming();
+
+// Converts exactly `count` accumulators to `dtype`, dividing float ones by `divisor` first.
+using RoundFunction = void (*)(const std::byte* sums, int64_t count, double divisor,
+                               std::byte* out);
+RoundFunction ChooseRound(DType dtype);
+
+}  // namespace fanfold::kernels::cpu
+
+#endif  // FANFOLD_KERNELS_CPU_SIMD_MOVES_H_

@@ -1,0 +1,75 @@
+#include "kernels/cpu/simd/tile_layout.h"
+
+#include <algorithm>
+
+namespace fanfold::kernels::cpu {
+namespace {
+
+// The offset of each point of the first `axes` axes, in row-major order.
+template <typename Offset>
+std::vector<Offset> OffsetsOf(const Shape& extents, std::span<const int64_t> strides, int axes) {
+  std::vector<Offset> offsets = {0};
+  for (int axis = axes; axis-- > 0;) {
+    const size_t inner = offsets.size();
+    offsets.resize(inner * extents[axis]);
+    for (size_t i = inner; i < offsets.size(); ++i) offsets[i] = offsets[i - inner] + strides[axis];
+  }
+  return offsets;
+}
+
+// Each shuffle takes as many of the next elements as one window holds.
+void AddShuffles(const std::vector<int64_t>& offsets, int64_t bytes, Runs& runs) {
+  const int64_t window = Runs::Shuffle::kWindow / bytes;
+  runs.span = (offsets.back() + window) * bytes;
+  if (runs.span > kLargestShuffled) return;
+  for (size_t first = 0, end = 0; first < offsets.size(); first = end) {
+    int64_t low = offsets[first], high = low;
+    for (; end < std::min(offsets.size(), first + window); ++end) {
+      if (std::max(high, offsets[end]) - std::min(low, offsets[end]) >= window) break;
+      low = std::min(low, offsets[end]);
+      high = std::max(high, offsets[end]);
+    }
+    Runs::Shuffle shuffle{
+        {}, static_cast<uint16_t>(low * bytes), static_cast<uint16_t>((end - first) * bytes)};
+    for (int64_t i = 0; i < shuffle.bytes; ++i)
+      shuffle.picks[i] = (offsets[first + i / bytes] - low) * bytes + i % bytes;
+    runs.shuffles.push_back(shuffle);
+  }
+  if (2 * runs.shuffles.size() > offsets.size()) runs.shuffles = {};
+}
+
+}  // namespace
+
+Runs RunsOf(const Shape& tile, std::span<const int64_t> strides, int64_t element_bytes) {
+  Runs runs{tile.back(), strides.back()};
+  int axes = static_cast<int>(tile.size()) - 1;
+  for (; axes > 0 && (tile[axes - 1] == 1 || strides[axes - 1] == runs.stride * runs.length);
+       --axes)
+    runs.length *= tile[axes - 1];
+  if (axes == 0) return {0, runs.stride, {0}};
+  const bool brief =
+      runs.stride > 1 ? runs.length < 8 : runs.length * element_bytes < Runs::Shuffle::kWindow;
+  if (brief) {
+    runs.length = 1;
+    axes = static_cast<int>(tile.size());
+  }
+  runs.starts = OffsetsOf<int64_t>(tile, strides, axes);
+  if (brief) AddShuffles(runs.starts, element_bytes, runs);
+  return runs;
+}
+
+Folding FoldingOf(const Shape& tile, std::span<const int64_t> strides) {
+  Folding folding{strides.back() == 0, 1, {}, {}, strides[0] != 0};
+  int axes = static_cast<int>(tile.size());
+  for (; axes > 0 && (tile[axes - 1] == 1 || (strides[axes - 1] == 0) == folding.rows); --axes)
+    folding.length *= tile[axes - 1];
+  if (axes == 0) return {folding.rows};
+  Shape kept = tile, reduced = tile;
+  for (int axis = 0; axis < axes; ++axis) (strides[axis] == 0 ? kept : reduced)[axis] = 1;
+  const Shape dense = DenseStrides(tile);
+  folding.kept = OffsetsOf<int32_t>(kept, dense, axes);
+  folding.reduced = OffsetsOf<int32_t>(reduced, dense, axes);
+  return folding;
+}
+
+}  // namespace fanfold::kernels::cpu

@@ -1,0 +1,337 @@
+// The loops that fold a tile into accumulators, compiled once for each target.
+
+#if defined(FANFOLD_KERNELS_CPU_SIMD_TILE_REDUCER_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef FANFOLD_KERNELS_CPU_SIMD_TILE_REDUCER_INL_H_
+#undef FANFOLD_KERNELS_CPU_SIMD_TILE_REDUCER_INL_H_
+#else
+#define FANFOLD_KERNELS_CPU_SIMD_TILE_REDUCER_INL_H_
+#endif
+
+#include <hwy/highway.h>
+
+#include <algorithm>
+
+#include "kernels/common/arithmetic.h"
+#include "kernels/cpu/simd/convert-inl.h"
+#include "kernels/cpu/simd/math-inl.h"
+#include "kernels/cpu/simd/reductions.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace fanfold::kernels::cpu::HWY_NAMESPACE {
+
+// P is kAdd, kMaximum or kMinimum.
+template <Primitive P, typename T>
+class Folder {
+  template <Primitive, typename>
+  friend class Folder;
+
+  using Wide = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
+  using D = Tag<Wide>;
+  using V = hn::Vec<D>;
+  static constexpr int64_t kLanes = hn::MaxLanes(D());
+  static constexpr int64_t kLineLength = kLine / sizeof(T);
+  static_assert(kLanes <= kFoldSlack && kStrands == 4);
+
+  // From this length, a row is better read in quarters than with its neighbours.
+  static constexpr int64_t kLongRow = 128;
+
+ public:
+  static void Fold(const std::byte* tile, int64_t count, const Folding& folding,
+                   const Strands& strands, std::byte* accumulators) {
+    const auto* in = reinterpret_cast<const T*>(tile);
+    auto* sums = reinterpret_cast<Wide*>(accumulators);
+    const auto [tiles, gap, sum_gap, lookahead] = strands;
+    const Folder folder(lookahead);
+    const RunPattern pattern = PatternOf(folding, count);
+    if (folding.rows && folding.length != 0 &&
+        folding.length < (tiles > 1 ? 2 * kLineLength : kLongRow)) {
+      folder.ShortRows(in, pattern, strands, sums);
+    } else if (folding.rows && tiles > 1) {
+      folder.StrandedRows(in, pattern, strands, sums);
+    } else if (!folding.rows && folding.length == 0 && tiles > 1 && sum_gap == 0) {
+      folder.template Columns<kStrands>(in, count, gap, sums);
+    } else {
+      for (int s = 0; s < tiles; ++s, in += gap, sums += sum_gap) {
+        if (folding.rows) {
+          folder.LongRows(in, pattern, sums);
+        } else if (folding.length == 0) {
+          folder.template Columns<1>(in, count, 0, sums);
+        } else {
+          Blocks(in, pattern, lookahead, sums);
+        }
+      }
+    }
+  }
+
+  // A ShortSumFunction.
+  template <int64_t kVectors, bool kWhole>
+  static void SumShortRows(const std::byte* tile, int64_t rows, int64_t length,
+                           const Strands& strands, std::byte* result) {
+    const D d;
+    const Folder folder(strands.lookahead);
+    const auto used = FirstOf(d, length - (kVectors - 1) * kLanes);
+    const auto totals = [&](const T* row, int64_t pitch) HWY_ATTR {
+      V sums[kLanes];
+#pragma GCC unroll 4
+      for (int j = 0; j < kLanes; ++j, row += pitch) {
+        sums[j] = LoadAs(d, row + (kVectors - 1) * kLanes);
+        if (!kWhole) sums[j] = hn::IfThenElseZero(used, sums[j]);
+        for (int i = 0; i + 1 < kVectors; ++i)
+          sums[j] = folder.Take(sums[j], LoadAs(d, row + i * kLanes));
+      }
+      return folder.Take(hn::Zero(d), Totals(sums));
+    };
+    const int64_t gap = strands.tile_gap, sum_gap = strands.sum_gap, tiles = strands.count;
+    const auto* in = reinterpret_cast<const T*>(tile);
+    auto* out = reinterpret_cast<T*>(result);
+    int64_t k = 0;
+    for (; k + 4 * kLanes <= rows; k += 4 * kLanes) {
+      for (int s = 0; s < tiles; ++s) {
+        const T* row = in + s * gap + k * length;
+        __builtin_prefetch(out + s * sum_gap + k + 4 * kLineLength);
+        V sums[4];
+#pragma GCC unroll 4
+        for (V& sum : sums) {
+          for (int64_t i = 0; i < kVectors * kLanes * kLanes; i += kLineLength)
+            __builtin_prefetch(row + i + folder.lookahead_);
+          sum = totals(row, length);
+          row += kLanes * length;
+        }
+        StoreAs<false>(d, sums, out + s * sum_gap + k);
+      }
+    }
+    for (; k < rows; ++k) {
+      for (int s = 0; s < tiles; ++s)
+        out[s * sum_gap + k] = Convert<T>(hn::GetLane(totals(in + s * gap + k * length, 0)));
+    }
+  }
+
+ private:
+  HWY_INLINE explicit Folder(int64_t lookahead)
+      : identity_(hn::Set(D(), Identity<Wide>(P))), lookahead_(lookahead) {}
+
+  static HWY_INLINE V Join(V a, V b) { return Evaluate<P>(D(), a, b); }
+
+  // Join, for where `x` has just been converted.
+  HWY_INLINE V Take(V sum, V x) const {
+    if constexpr (P == Primitive::kAdd && sizeof(T) < 8 && !std::is_integral_v<T>) {
+      return add_(sum, x);
+    } else {
+      return Join(sum, x);
+    }
+  }
+
+  HWY_INLINE V First(int64_t count, V x) const {
+    return hn::IfThenElse(FirstOf(D(), count), x, identity_);
+  }
+
+  static HWY_INLINE void JoinInto(Wide* sums, V x) {
+    hn::StoreU(Join(hn::LoadU(D(), sums), x), D(), sums);
+  }
+
+  // Lane i of the result joins the lanes of v[i].
+  static HWY_INLINE V Totals(const V* v) {
+    const D d;
+    if constexpr (kLanes == 1) {
+      return v[0];
+    } else {
+      const V low = Join(InterleaveLower(d, v[0], v[1]), InterleaveUpper(d, v[0], v[1]));
+      if constexpr (kLanes == 2) {
+        return low;
+      } else {
+        const V high = Join(InterleaveLower(d, v[2], v[3]), InterleaveUpper(d, v[2], v[3]));
+        return Join(ConcatUpperLower(d, high, low), ConcatLowerUpper(d, high, low));
+      }
+    }
+  }
+
+  static HWY_INLINE void StoreTotals(const V (&rows)[4], Wide (&totals)[4]) {
+    for (int j = 0; j < 4; j += kLanes) hn::StoreU(Totals(rows + j), D(), totals + j);
+  }
+
+  // Folds `length` elements from each of four places into the lanes of its vector.
+  HWY_INLINE void FourRows(const T* const (&at)[4], int64_t start, int64_t length,
+                           V (&rows)[4]) const {
+    const D d;
+    const int64_t end = start + length;
+    int64_t i = start;
+    for (; i + kLineLength <= end; i += kLineLength) {
+#pragma GCC unroll 4
+      for (int j = 0; j < 4; ++j) {
+        __builtin_prefetch(at[j] + i + lookahead_);
+        V line = identity_;
+        for (int64_t k = 0; k < kLineLength; k += 2 * kLanes) {
+          V x, y;
+          LoadTwoAs(d, at[j] + i + k, x, y);
+          line = k == 0 ? Take(x, y) : Take(line, Take(x, y));
+        }
+        rows[j] = Take(rows[j], line);
+      }
+    }
+    for (; i + kLanes <= end; i += kLanes) {
+      for (int j = 0; j < 4; ++j) rows[j] = Take(rows[j], LoadAs(d, at[j] + i));
+    }
+    if (i == end) return;
+    for (int j = 0; j < 4; ++j) rows[j] = Take(rows[j], First(end - i, LoadAs(d, at[j] + i)));
+  }
+
+  // Each row as four quarters.
+  HWY_INLINE void LongRows(const T* in, const RunPattern& p, Wide* sums) const {
+    const int64_t quarter = p.length / (4 * kLanes) * kLanes;
+    for (int64_t k = 0; k < p.kept_count; ++k) {
+      const T* row = in + p.kept[k];
+      V rows[4] = {identity_, identity_, identity_, identity_};
+      for (int64_t r = 0; r < p.reduced_count; ++r) {
+        FourRows({row, row + quarter, row + 2 * quarter, row + 3 * quarter}, p.reduced[r], quarter,
+                 rows);
+        for (int64_t i = 4 * quarter; i < p.length; i += kLanes)
+          rows[0] = Join(rows[0], First(p.length - i, LoadAs(D(), row + p.reduced[r] + i)));
+      }
+      Wide totals[4];
+      StoreTotals(rows, totals);
+      const auto join = EvaluateBinary<P, Wide>;
+      sums[k] = join(sums[k], join(join(totals[0], totals[1]), join(totals[2], totals[3])));
+    }
+  }
+
+  // Each row with the same row of the other strands.
+  HWY_INLINE void StrandedRows(const T* in, const RunPattern& p, const Strands& strands,
+                               Wide* sums) const {
+    const int64_t gap = strands.tile_gap;
+    // Runs go in the order of memory, but for float64, where a tile makes one addition to a sum.
+    const int64_t together = sizeof(T) == 8 ? p.reduced_count : 1;
+    for (int64_t first = 0; first < p.reduced_count; first += together) {
+      for (int64_t k = 0; k < p.kept_count; ++k) {
+        const T* row = in + p.kept[k];
+        V rows[4] = {identity_, identity_, identity_, identity_};
+        for (int64_t r = first; r < first + together; ++r)
+          FourRows({row, row + gap, row + 2 * gap, row + 3 * gap}, p.reduced[r], p.length, rows);
+        Wide totals[4];
+        StoreTotals(rows, totals);
+        for (int s = 0; s < kStrands; ++s) {
+          Wide& sum = sums[k + s * strands.sum_gap];
+          sum = EvaluateBinary<P>(sum, totals[s]);
+        }
+      }
+    }
+  }
+
+  // Four neighbouring rows at a time, so that one vector takes their totals.
+  HWY_INLINE void ShortRows(const T* in, const RunPattern p, const Strands strands,
+                            Wide* sums) const {
+    int64_t k = 0;
+    if (p.length <= kLanes && p.kept[p.kept_count - 1] == (p.kept_count - 1) * p.length &&
+        p.reduced_count == 1) {
+      const auto used = FirstOf(D(), p.length);
+      for (; k + kLanes <= p.kept_count; k += kLanes) {
+        for (int s = 0; s < strands.count; ++s) {
+          const T* row = in + s * strands.tile_gap + k * p.length;
+          __builtin_prefetch(row + lookahead_);
+          V rows[kLanes];
+          for (int j = 0; j < kLanes; ++j)
+            rows[j] = hn::IfThenElse(used, LoadAs(D(), row + j * p.length), identity_);
+          JoinInto(sums + s * strands.sum_gap + k, Totals(rows));
+        }
+      }
+    }
+    for (; k < p.kept_count; k += 4) {
+      const T* at[4];
+      for (int j = 0; j < 4; ++j) at[j] = in + p.kept[std::min(k + j, p.kept_count - 1)];
+      for (int s = 0; s < strands.count; ++s) {
+        if (p.length < kLineLength) __builtin_prefetch(at[0] + s * strands.tile_gap + lookahead_);
+        V rows[4] = {identity_, identity_, identity_, identity_};
+        for (int64_t r = 0; r < p.reduced_count; ++r)
+          FourRows(at, s * strands.tile_gap + p.reduced[r], p.length, rows);
+        for (int j = 0; j < 4 && k + j < p.kept_count; j += kLanes) {
+          const V totals = Totals(rows + j);
+          JoinInto(sums + s * strands.sum_gap + k + j,
+                   k + 4 <= p.kept_count ? totals : First(p.kept_count - k - j, totals));
+        }
+      }
+    }
+  }
+
+  // Folds a line's length of elements into as many lanes.
+  HWY_INLINE void TakeLine(const T* at, V (&sums)[kLineLength / kLanes]) const {
+    __builtin_prefetch(at + lookahead_);
+    for (int64_t k = 0; k < kLineLength / kLanes; k += 2) {
+      V x, y;
+      LoadTwoAs(D(), at + k * kLanes, x, y);
+      sums[k] = Take(sums[k], x);
+      sums[k + 1] = Take(sums[k + 1], y);
+    }
+  }
+
+  // [length] into [length], for S tiles in turn at each position.
+  template <int S>
+  HWY_INLINE void Columns(const T* in, int64_t length, int64_t gap, Wide* sums) const {
+    const D d;
+    int64_t i = 0;
+    for (; i + kLineLength <= length; i += kLineLength) {
+      V line[kLineLength / kLanes];
+      for (int64_t k = 0; k < kLineLength; k += kLanes)
+        line[k / kLanes] = hn::LoadU(d, sums + i + k);
+#pragma GCC unroll 4
+      for (int s = 0; s < S; ++s) TakeLine(in + s * gap + i, line);
+      for (int64_t k = 0; k < kLineLength; k += kLanes)
+        hn::StoreU(line[k / kLanes], d, sums + i + k);
+    }
+    for (; i < length; i += kLanes) {
+      V sum = LoadAs(d, in + i);
+      for (int s = 1; s < S; ++s) sum = Join(sum, LoadAs(d, in + s * gap + i));
+      JoinInto(sums + i, First(length - i, sum));
+    }
+  }
+
+  // Runs of columns. Each one's totals overshoot into those of the next, which come after them.
+  static HWY_NOINLINE void Blocks(const T* in, const RunPattern p, int64_t lookahead, Wide* sums) {
+    const D d;
+    const Folder folder(lookahead);
+    Wide totals[kLargestTile / 2 + kFoldSlack];
+    Wide* out = totals;
+    for (int64_t k = 0; k < p.kept_count; ++k, out += p.length) {
+      const T* run = in + p.kept[k];
+      int64_t i = 0;
+      for (; i + kLineLength <= p.length; i += kLineLength) {
+        V line[kLineLength / kLanes];
+        for (V& sum : line) sum = folder.identity_;
+        for (int64_t r = 0; r < p.reduced_count; ++r) folder.TakeLine(run + i + p.reduced[r], line);
+        for (int64_t j = 0; j < kLineLength; j += kLanes)
+          hn::StoreU(line[j / kLanes], d, out + i + j);
+      }
+      for (; i < p.length; i += kLanes) hn::StoreU(folder.Narrow(run + i, p), d, out + i);
+    }
+    Folder<P, Wide>(0).template Columns<1>(totals, out - totals, 0, sums);
+  }
+
+  // One vector of columns, over all the reduced offsets.
+  HWY_INLINE V Narrow(const T* at, const RunPattern& p) const {
+    const D d;
+    const int32_t* offset = p.reduced + 1;
+    const int32_t* const end = p.reduced + p.reduced_count;
+    __builtin_prefetch(at + lookahead_);
+    V sum = LoadAs(d, at);
+    for (; end - offset >= 4; offset += 4) {
+      __builtin_prefetch(at + offset[1] + lookahead_);
+      __builtin_prefetch(at + offset[3] + lookahead_);
+      if (2 * p.length > kLineLength) {
+        __builtin_prefetch(at + offset[0] + lookahead_);
+        __builtin_prefetch(at + offset[2] + lookahead_);
+      }
+      const V first = Take(LoadAs(d, at + offset[0]), LoadAs(d, at + offset[1]));
+      const V second = Take(LoadAs(d, at + offset[2]), LoadAs(d, at + offset[3]));
+      sum = Join(sum, Take(first, second));
+    }
+    for (int i = 0; i < 3 && offset + i < end; ++i) sum = Take(sum, LoadAs(d, at + offset[i]));
+    return sum;
+  }
+
+  const Adder add_;
+  const V identity_;
+  const int64_t lookahead_;
+};
+
+}  // namespace fanfold::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,224 @@
+#include "kernels/cpu/tiling/box_runner.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/cpu/tiling/tile_runner.h"
+
+namespace fanfold::kernels::cpu {
+namespace {
+
+class BoxRunner : TileRunner {
+ public:
+  BoxRunner(const TileProgram& program, int64_t pass, int64_t task, const Launch& launch)
+      : TileRunner(program, launch),
+        tiling_(program.grid.tiling),
+        launch_(launch),
+        origin_(program.extents.size()),
+        extents_(program.extents.size()),
+        sum_strides_(program.reductions.size()) {
+    const Grid& grid = program.grid;
+    for (size_t axis = extents_.size(); axis-- > 0; task /= grid.counts[axis]) {
+      origin_[axis] = task % grid.counts[axis] * grid.box[axis];
+      extents_[axis] = std::min(grid.box[axis], program.extents[axis] - origin_[axis]);
+    }
+    for (size_t axis = grid.slice.size(); axis-- > 0;) {
+      const int64_t slices = CeilDiv(grid.box[axis], grid.slice[axis]);
+      const int64_t done = pass % slices * grid.slice[axis];
+      pass /= slices;
+      origin_[axis] += done;
+      extents_[axis] = std::min(grid.slice[axis], extents_[axis] - done);
+      past_edge_ = past_edge_ || extents_[axis] <= 0;
+    }
+    for (size_t i = 0; i < operands_.size(); ++i)
+      operands_[i].offset += Dot(origin_, program.accesses[i].strides);
+  }
+
+  std::optional<Fault> Run() {
+    if (past_edge_ || (stored_.empty() && program_.reductions.empty())) return std::nullopt;
+    for (size_t i = 0; i < program_.reductions.size(); ++i)
+      StartSums(program_.reductions[i], sum_strides_[i]);
+    if (!ComputeInvariants() || !WalkBox()) return fault_;
+    for (const TileProgram::Reduction& reduction : program_.reductions) WriteSums(reduction);
+    if (stream_) FinishStreaming();
+    return std::nullopt;
+  }
+
+ private:
+  static int64_t Dot(const Shape& a, const Shape& b) {
+    int64_t sum = 0;
+    for (size_t axis = 0; axis < a.size(); ++axis) sum += a[axis] * b[axis];
+    return sum;
+  }
+
+  void Move(int axis, int64_t steps) {
+    for (Operand& operand : operands_) operand.offset += steps * operand.strides[axis];
+  }
+
+  void StartSums(const TileProgram::Reduction& reduction, Shape& strides) {
+    if (reduction.points_in_tile != 0) return;
+    strides = program_.accesses[reduction.operand].strides;
+    int64_t count = 1;
+    for (size_t axis = strides.size(); axis-- > 0;) {
+      if (strides[axis] != 0) strides[axis] = std::exchange(count, count * extents_[axis]);
+    }
+    operands_[reduction.operand] = {workspace_ + reduction.sums_offset, strides.data(), 8};
+    ResetSums(reduction.op, reduction.dtype, count, workspace_ + reduction.sums_offset);
+    if (!Resumes(reduction)) return;
+    ForEachRunOfSums(reduction, [](std::byte* sums, int64_t length, const std::byte* saved) {
+      std::memcpy(sums, saved, 8 * length);
+    });
+  }
+
+  // Whether an earlier slice of this box has folded into the same accumulators.
+  bool Resumes(const TileProgram::Reduction& reduction) const {
+    const Shape& strides = program_.accesses[reduction.operand].strides;
+    for (size_t axis = 0; axis < program_.grid.slice.size(); ++axis) {
+      if (strides[axis] == 0 && origin_[axis] % program_.grid.box[axis] != 0) return true;
+    }
+    return false;
+  }
+
+  // The outermost axis that divides into strands with little left over, or -1.
+  int StrandAxis() const {
+    const int64_t strands = program_.strands;
+    for (int axis = 0; axis <= tiling_.cut && strands > 1; ++axis) {
+      // Strands share a row's stack, which for float64 must stay within the grid's longest chain.
+      const auto spoils_stack = [&](const TileProgram::Reduction& r) {
+        return r.unstack != nullptr && axis != tiling_.cut &&
+               (operands_[r.operand].strides[axis] != 0 || r.dtype == DType::kFloat64);
+      };
+      if (std::ranges::any_of(program_.reductions, spoils_stack)) continue;
+      const int64_t units = extents_[axis] / (axis == tiling_.cut ? tiling_.chunk : 1);
+      if (units >= strands && units % strands * 4 <= units) return axis;
+    }
+    return -1;
+  }
+
+  void SetStrands(int64_t strands, int axis, int64_t length) {
+    strands_ = strands;
+    turns_ = program_.folds_in_place ? 1 : strands;
+    moving_.clear();
+    for (Operand& operand : operands_) {
+      operand.gap = operand.strides[axis] * length;
+      operand.step = operand.strides[tiling_.cut] * tiling_.chunk - (turns_ - 1) * operand.gap;
+      if (operand.gap != 0 || operand.step != 0) moving_.push_back(&operand);
+    }
+  }
+
+  bool WalkBox() {
+    Shape extents = extents_;
+    if (const int axis = StrandAxis(); axis >= 0) {
+      const int64_t unit = axis == tiling_.cut ? tiling_.chunk : 1;
+      const int64_t length = extents[axis] = extents[axis] / (program_.strands * unit) * unit;
+      SetStrands(program_.strands, axis, length);
+      if (!Walk(extents, 0)) return false;
+      Move(axis, program_.strands * length);
+      extents[axis] = extents_[axis] - program_.strands * length;
+      if (extents[axis] == 0) return true;
+    }
+    SetStrands(1, 0, 0);
+    return Walk(extents, 0);
+  }
+
+  // Leaves the operands where it found them.
+  bool Walk(const Shape& extents, int axis) {
+    if (axis == tiling_.cut) return WalkRow(extents[axis]);
+    for (int64_t i = 0; i < extents[axis]; ++i) {
+      if (!Walk(extents, axis + 1)) return false;
+      Move(axis, i + 1 < extents[axis] ? 1 : -i);
+    }
+    return true;
+  }
+
+  bool WalkRow(int64_t extent) {
+    for (const TileProgram::Reduction& r : program_.reductions) {
+      if (r.unstack != nullptr)
+        ResetSums(r.op, r.dtype, std::min(extent, r.stack_steps) * tiling_.inner,
+                  workspace_ + r.stack_offset);
+    }
+    for (int64_t done = 0;; done += tiling_.chunk) {
+      const int64_t count = std::min(tiling_.chunk, extent - done) * tiling_.inner;
+      for (int64_t strand = 1;; ++strand) {
+        if (!RunTile(count)) return false;
+        if (strand == turns_) break;
+        for (Operand* operand : moving_) operand->offset += operand->gap;
+      }
+      for (Operand* operand : moving_) operand->offset += operand->step;
+      if (done + tiling_.chunk >= extent) {
+        Move(tiling_.cut, -done - tiling_.chunk);
+        break;
+      }
+    }
+    for (const TileProgram::Reduction& r : program_.reductions) {
+      if (r.unstack != nullptr) Unstack(r, std::min(extent, r.stack_steps));
+    }
+    return true;
+  }
+
+  // Halving first leaves few of the short runs, which are slow.
+  void Unstack(const TileProgram::Reduction& r, int64_t steps) {
+    std::byte* stack = workspace_ + r.stack_offset;
+    while (steps > 1) {
+      const int64_t half = steps / 2;
+      steps -= half;
+      r.unstack(stack + steps * tiling_.inner * 8, half * tiling_.inner, Elementwise(), {}, stack);
+    }
+    r.unstack(stack, tiling_.inner, r.folding, {}, At(r.operand));
+  }
+
+  void WriteSums(const TileProgram::Reduction& reduction) {
+    if (reduction.points_in_tile != 0) return;
+    ForEachRunOfSums(reduction, [&](const std::byte* sums, int64_t length, std::byte* destination) {
+      reduction.round(sums, length, reduction.partial ? 1 : reduction.divisor, destination);
+    });
+  }
+
+  // Calls visit(accumulators, length, destination), where the destination is in the output or in
+  // this box's split of the partial sums.
+  template <typename Visitor>
+  void ForEachRunOfSums(const TileProgram::Reduction& reduction, Visitor visit) {
+    const Access& output = program_.accesses[reduction.operand];
+    int64_t split = 0;
+    int64_t length = 1;  // Of the runs that are contiguous in the output.
+    Shape runs(extents_.size(), 1);
+    for (size_t axis = 0; axis < extents_.size(); ++axis) {
+      if (output.strides[axis] == 0)
+        split = split * program_.grid.counts[axis] + origin_[axis] / program_.grid.box[axis];
+    }
+    for (size_t axis = extents_.size(); axis-- > 0;) {
+      if (output.strides[axis] == length) {
+        length *= extents_[axis];
+      } else if (output.strides[axis] != 0) {
+        runs[axis] = extents_[axis];
+      }
+    }
+    const bool partial = reduction.partial;
+    const int64_t bytes = partial ? 8 : ElementBytes(output.dtype);
+    std::byte* base = partial
+                          ? launch_.scratch + reduction.scratch_offset + split * reduction.pitch * 8
+                          : launch_.slots[output.slot];
+    base += Dot(origin_, output.strides) * bytes;
+    for (int64_t run = 0, count = ElementCount(runs); run < count; ++run) {
+      visit(workspace_ + reduction.sums_offset + run * length * 8, length,
+            base + OffsetOf(run, runs, output.strides) * bytes);
+    }
+  }
+
+  const Tiling tiling_;
+  const Launch& launch_;
+  Shape origin_, extents_;
+  bool past_edge_ = false;                    // A short box has fewer slices than there are passes.
+  absl::InlinedVector<Operand*, 12> moving_;  // Along a row.
+  absl::InlinedVector<Shape, 2> sum_strides_;
+  int64_t turns_ = 1;  // The calls to RunTile that cover the strands.
+};
+
+}  // namespace
+
+std::optional<Fault> RunBox(const TileProgram& program, int64_t pass, int64_t task,
+                            const Launch& launch) {
+  return BoxRunner(program, pass, task, launch).Run();
+}
+
+}  // namespace fanfold::kernels::cpu

@@ -1,0 +1,19 @@
+// Walks one box tile by tile, and keeps its sums.
+
+#ifndef FANFOLD_KERNELS_CPU_TILING_BOX_RUNNER_H_
+#define FANFOLD_KERNELS_CPU_TILING_BOX_RUNNER_H_
+
+#include <cstdint>
+#include <optional>
+
+#include "kernels/cpu/tiling/tile_program.h"
+
+namespace fanfold::kernels::cpu {
+
+// Runs one box of the grid, or its slice for this pass.
+std::optional<Fault> RunBox(const TileProgram& program, int64_t pass, int64_t task,
+                            const Launch& launch);
+
+}  // namespace fanfold::kernels::cpu
+
+#endif  // FANFOLD_KERNELS_CPU_TILING_BOX_RUNNER_H_

@@ -1,0 +1,126 @@
+#include "kernels/cpu/tiling/fused_phases.h"
+
+#include <algorithm>
+
+#include "kernels/common/prune_outputs.h"
+#include "kernels/core/scalar.h"
+#include "kernels/cpu/tiling/box_runner.h"
+#include "kernels/cpu/tiling/lower.h"
+
+namespace fanfold::kernels::cpu {
+namespace {
+
+constexpr double kJoinCost = 16;  // For a partial sum, which may come from another core's cache.
+
+// Many partial sums are first joined in groups of neighbours, by the thread that wrote them.
+constexpr int64_t kJoinGroup = 16;
+
+class BoxPhase final : public Phase {
+ public:
+  explicit BoxPhase(TileProgram program) : program_(std::move(program)) {
+    passes = program_.grid.passes();
+    tasks = program_.grid.tasks();
+    scratch_bytes = program_.scratch_bytes;
+    optional_copy = program_.optional_copy;
+    owned_bytes = sizeof(program_) + OwnedBytes(program_);
+    cost = program_.cost_per_element * static_cast<double>(ElementCount(program_.extents));
+  }
+
+  std::optional<Fault> Run(int64_t pass, int64_t task, const Launch& launch) const override {
+    return RunBox(program_, pass, task, launch);
+  }
+
+ private:
+  const TileProgram program_;
+};
+
+// Joins the splits of one reduction pairwise, a block of its elements at a time. It takes every
+// `stride`th split, in groups of `group`. With one group it is the last, and writes the result.
+class JoinPhase final : public Phase {
+ public:
+  static constexpr int64_t kBlock = 512;
+
+  JoinPhase(const TileProgram::Reduction& reduction, int slot, int64_t stride, int64_t group)
+      : slot_(slot),
+        size_(reduction.size),
+        pitch_(reduction.pitch * stride),
+        splits_(CeilDiv(reduction.splits, stride)),
+        group_(group),
+        offset_(reduction.scratch_offset),
+        element_bytes_(ElementBytes(reduction.dtype)),
+        divisor_(reduction.divisor),
+        fold_(ChooseFold(reduction.op, WideDType(reduction.dtype))),
+        round_(ChooseRound(reduction.dtype)) {
+    tasks = CeilDiv(size_, kBlock) * CeilDiv(splits_, group_);
+    cost = kJoinCost * static_cast<double>(size_ * splits_);
+  }
+
+  std::optional<Fault> Run(int64_t /*pass*/, int64_t task, const Launch& launch) const override {
+    const int64_t first = task % CeilDiv(size_, kBlock) * kBlock;
+    const int64_t split = task / CeilDiv(size_, kBlock) * group_;
+    const int64_t count = std::min(kBlock, size_ - first);
+    std::byte* sums = launch.scratch + offset_ + (split * pitch_ + first) * 8;
+    Join(sums, std::min(group_, splits_ - split), count);
+    if (splits_ <= group_)
+      round_(sums, count, divisor_, launch.slots[slot_] + first * element_bytes_);
+    return std::nullopt;
+  }
+
+ private:
+  // Leaves the result in the first split.
+  void Join(std::byte* sums, int64_t splits, int64_t count) const {
+    if (splits == 1) return;
+    std::byte* second = sums + splits / 2 * pitch_ * 8;
+    Join(sums, splits / 2, count);
+    Join(second, splits - splits / 2, count);
+    fold_(second, count, Elementwise(), {}, sums);
+  }
+
+  const int slot_;
+  const int64_t size_, pitch_, splits_, group_, offset_, element_bytes_;
+  const double divisor_;
+  const FoldFunction fold_;
+  const RoundFunction round_;
+};
+
+}  // namespace
+
+void AppendPhases(const FusedKernel& kernel, Phases& phases) {
+  TileProgram program = LowerToTiles(kernel);
+  if (!program.grid.economical && !program.reductions.empty()) {
+    // Reductions along one set of axes go first, alone. Stores go last, since one may replace an
+    // input.
+    const Shape& strides = program.accesses[program.reductions[0].operand].strides;
+    std::vector<FusedKernel::Output> first;
+    std::vector<FusedKernel::Output> rest;
+    for (const FusedKernel::Output& output : kernel.outputs)
+      (output.access.strides == strides ? first : rest).push_back(output);
+    if (first.size() < program.reductions.size()) {
+      AppendPhases(PruneOutputs(kernel, std::move(first)), phases);
+      return AppendPhases(PruneOutputs(kernel, std::move(rest)), phases);
+    }
+  }
+  Phases joins;
+  for (const TileProgram::Reduction& reduction : program.reductions) {
+    if (!reduction.partial) continue;
+    const int slot = program.accesses[reduction.operand].slot;
+    const bool many =
+        reduction.splits > kJoinGroup &&
+        kJoinCost * static_cast<double>(reduction.size * reduction.splits) > kInlineCost;
+    // The last join has one task for each block, and each partial sum that it reads is a cache
+    // miss.
+    const auto too_long = [&](int64_t stride) {
+      return kJoinCost * std::clamp<int64_t>(reduction.size, 8, JoinPhase::kBlock) *
+                 CeilDiv(reduction.splits, stride) >
+             kMostTaskCost;
+    };
+    int64_t stride = 1;
+    for (; stride == 1 ? many : too_long(stride); stride *= kJoinGroup)
+      joins.push_back(std::make_unique<JoinPhase>(reduction, slot, stride, kJoinGroup));
+    joins.push_back(std::make_unique<JoinPhase>(reduction, slot, stride, reduction.splits));
+  }
+  phases.push_back(std::make_unique<BoxPhase>(std::move(program)));
+  std::ranges::move(joins, std::back_inserter(phases));
+}
+
+}  // namespace fanfold::kernels::cpu

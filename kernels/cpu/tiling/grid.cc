@@ -1,0 +1,258 @@
+#include "kernels/cpu/tiling/grid.h"
+
+#include <algorithm>
+#include <numeric>
+#include <optional>
+
+#include "kernels/cpu/parallel/phase.h"
+#include "kernels/cpu/simd/simd.h"
+#include "kernels/cpu/simd/tile_layout.h"
+
+namespace fanfold::kernels::cpu {
+namespace {
+
+using Output = FusedKernel::Output;
+
+constexpr int64_t kWantedTasks = 64;
+constexpr int64_t kSmallestBox = 1 << 14;
+constexpr int64_t kLargestBox = 1 << 18;
+
+// Far below the most, since costs are rough and a slice adds little work of its own.
+constexpr int64_t kSliceCost = kMostTaskCost / 16;
+
+// A box's accumulators must fit in L2, and are best in L1.
+constexpr int64_t kMostAccumulators = 1 << 15;
+constexpr int64_t kFewAccumulators = 1 << 12;
+
+// The most float64 additions in a row into one accumulator. Beyond it, sums are pairwise.
+constexpr int64_t kMostAdditions = 128;
+
+constexpr int64_t kManyPerTile = 8;  // See EndsInTile.
+
+constexpr double kPartialShare = 0.045;
+
+// A transposed input is read in narrow boxes, so that each cache line serves several rows.
+constexpr int64_t kTransposedTile = 64;
+
+Tiling PlanTiling(const Shape& extents, int64_t tile_size) {
+  Tiling tiling{static_cast<int>(extents.size()) - 1};
+  for (; tiling.cut > 0 && tiling.inner * extents[tiling.cut] <= tile_size; --tiling.cut)
+    tiling.inner *= extents[tiling.cut];
+  // Chunks of about equal length, in whole strips where that does not make a tile too large.
+  const int64_t extent = extents[tiling.cut];
+  const int64_t chunks = std::max<int64_t>(1, (extent * tiling.inner + tile_size / 2) / tile_size);
+  tiling.chunk = CeilDiv(extent, chunks);
+  const int64_t whole = RoundUp(tiling.chunk, kStrip / std::gcd(kStrip, tiling.inner));
+  if (tiling.chunk > 1 && whole * tiling.inner <= 2 * tile_size)
+    tiling.chunk = std::min(whole, extent);
+  return tiling;
+}
+
+// The product of `sizes` over the axes that an access moves along, or over the others.
+int64_t ProductWhere(bool moves, const Access& access, const Shape& sizes) {
+  int64_t product = 1;
+  for (size_t axis = 0; axis < sizes.size(); ++axis) {
+    if ((access.strides[axis] != 0) == moves) product *= sizes[axis];
+  }
+  return product;
+}
+
+// Halves the box along one axis at a time, always where that costs least.
+class GridPlanner {
+ public:
+  GridPlanner(const FusedKernel& kernel, int64_t tile_size)
+      : kernel_(kernel), traffic_(static_cast<double>(TrafficBytes(kernel))) {
+    const bool transposes = std::ranges::none_of(kernel.outputs, &Output::reduces) &&
+                            kernel.extents.back() > 2 * kTransposedTile &&
+                            std::ranges::any_of(kernel.inputs, [](const Access& input) {
+                              return input.strides.back() > 1;
+                            });
+    grid_ = {PlanTiling(kernel.extents, transposes ? kTransposedTile : tile_size), kernel.extents,
+             Shape(kernel.extents.size(), 1)};
+    if (transposes) grid_ = Resized(grid_.tiling.cut, grid_.tiling.chunk);
+    for (const Output& output : kernel.outputs) {
+      if (output.reduces() && !EndsInTile(kernel, grid_.tiling, output))
+        reductions_.push_back(&output);
+    }
+  }
+
+  Grid Plan() && {
+    const int64_t total = ElementCount(kernel_.extents);
+    // A kernel that computes nothing needs more elements to pay for a task.
+    const int64_t worthwhile = (kernel_.code.size() == 1 ? 4 : 2) * kSmallestBox;
+    const int64_t least = std::clamp(CeilDiv(total, 4), kSmallestBox, worthwhile);
+    const int64_t volume = std::clamp(CeilDiv(total, kWantedTasks), least, kLargestBox);
+    const auto accumulators = [&](const Grid& grid) {
+      return Sum([&](const Output& o) { return grid.Footprint(o); });
+    };
+    const auto any = [](const Grid&) { return true; };
+    Shrink(accumulators, kMostAccumulators, any);
+    for (const Output* output : reductions_) {
+      const bool adds = output->store_op == Primitive::kSum || output->store_op == Primitive::kMean;
+      if (adds && kernel_.code[output->value].dtype == DType::kFloat64) {
+        Shrink([&](const Grid& grid) { return Additions(grid, *output); }, kMostAdditions, any);
+      }
+    }
+    Shrink([](const Grid& grid) { return ElementCount(grid.box); }, volume + volume / 8,
+           [&](const Grid& grid) {
+             return PartialShare(grid) <= kPartialShare &&
+                    RunLength(grid) >= std::min<int64_t>(RunLength(grid_), 256);
+           });
+    Shrink(accumulators, kFewAccumulators, [&](const Grid& grid) {
+      return PartialShare(grid) <= PartialShare(grid_) && RunLength(grid) >= 2048 &&
+             ElementCount(grid.box) >= 4 * kSmallestBox;
+    });
+    grid_.economical = PartialShare(grid_) <= kPartialShare &&
+                       grid_.tasks() >= std::min<int64_t>(total / kLargestBox, 4);
+    return grid_;
+  }
+
+ private:
+  template <typename Measure>
+  double Sum(Measure measure) const {
+    double sum = 0;
+    for (const Output* output : reductions_) sum += static_cast<double>(measure(*output));
+    return sum;
+  }
+
+  double PartialShare(const Grid& grid) const {
+    return Sum([&](const Output& o) {
+             return grid.Splits(o) > 1 ? 8 * grid.Splits(o) * OutputSize(kernel_, o) : 0;
+           }) /
+           traffic_;
+  }
+
+  // The consecutive elements of a full-size tensor that a box covers.
+  int64_t RunLength(const Grid& grid) const {
+    int64_t length = 1;
+    for (size_t axis = grid.box.size(); axis-- > 0;) {
+      length *= grid.box[axis];
+      if (grid.counts[axis] > 1) break;
+    }
+    return length;
+  }
+
+  // The additions in a row into one accumulator, to which each tile or stack makes one.
+  int64_t Additions(const Grid& grid, const Output& output) const {
+    const int cut = grid.tiling.cut;
+    Shape tiles = grid.box;
+    std::fill(tiles.begin() + cut, tiles.end(), 1);
+    const int64_t rows = ProductWhere(false, output.access, tiles);
+    if (output.access.strides[cut] != 0) return rows;
+    const int64_t chunks = CeilDiv(grid.box[cut], grid.tiling.chunk);
+    if (!StacksTiles(kernel_, grid.tiling, output)) return rows * chunks;
+    return rows + std::max(chunks, kMostAdditions - rows);
+  }
+
+  Grid Resized(int axis, int64_t extent) const {
+    Grid grid = grid_;
+    grid.box[axis] = extent;
+    grid.counts[axis] = CeilDiv(kernel_.extents[axis], extent);
+    return grid;
+  }
+
+  // Until the measure is at most `bound`, or no allowed halving lowers it.
+  template <typename Measure, typename Allowed>
+  void Shrink(Measure measure, int64_t bound, Allowed allowed) {
+    const auto cost = [&](const Grid& grid) {
+      return 4 * PartialShare(grid) + 128.0 / RunLength(grid);
+    };
+    while (measure(grid_) > bound) {
+      std::optional<Grid> best;
+      for (int axis = 0; axis <= grid_.tiling.cut; ++axis) {
+        const int64_t half =
+            RoundUp(CeilDiv(grid_.box[axis], 2), axis == grid_.tiling.cut ? grid_.tiling.chunk : 1);
+        if (half >= grid_.box[axis]) continue;
+        Grid halved = Resized(axis, half);
+        if (measure(halved) < measure(grid_) && allowed(halved) &&
+            (!best || cost(halved) < cost(*best)))
+          best = std::move(halved);
+      }
+      if (!best) return;
+      grid_ = *std::move(best);
+    }
+  }
+
+  const FusedKernel& kernel_;
+  const double traffic_;
+  std::vector<const Output*> reductions_;
+  Grid grid_;
+};
+
+}  // namespace
+
+Shape Tiling::Extents(const Shape& kernel_extents) const {
+  Shape tile(kernel_extents.begin() + cut, kernel_extents.end());
+  tile[0] = chunk;
+  return tile;
+}
+
+int64_t Grid::passes() const {
+  int64_t passes = 1;
+  for (size_t axis = 0; axis < slice.size(); ++axis) passes *= CeilDiv(box[axis], slice[axis]);
+  return passes;
+}
+
+bool Grid::Resumes(const Output& output) const {
+  return !slice.empty() &&
+         ProductWhere(false, output.access, slice) < ProductWhere(false, output.access, box);
+}
+
+int64_t Grid::Splits(const Output& output) const {
+  return ProductWhere(false, output.access, counts);
+}
+int64_t Grid::Footprint(const Output& output) const {
+  return ProductWhere(true, output.access, box);
+}
+
+void SliceBoxes(double cost_per_element, Grid& grid) {
+  const auto cost = [&](const Shape& extents) {
+    return cost_per_element * static_cast<double>(ElementCount(extents));
+  };
+  if (cost(grid.box) <= kMostTaskCost) return;
+  grid.slice = grid.box;
+  for (int axis = 0; axis <= grid.tiling.cut; ++axis) {
+    const int64_t unit = axis == grid.tiling.cut ? grid.tiling.chunk : 1;
+    int64_t& extent = grid.slice[axis];
+    while (extent > unit && cost(grid.slice) > kSliceCost)
+      extent = RoundUp(CeilDiv(extent, 2), unit);
+  }
+}
+
+int64_t OutputSize(const FusedKernel& kernel, const Output& output) {
+  return ProductWhere(true, output.access, kernel.extents);
+}
+
+int64_t TrafficBytes(const FusedKernel& kernel) {
+  int64_t bytes = 0;
+  const auto add = [&](const Access& access) {
+    bytes =
+        AddBytes(bytes, ProductWhere(true, access, kernel.extents) * ElementBytes(access.dtype));
+  };
+  for (const Access& input : kernel.inputs) add(input);
+  for (const Output& output : kernel.outputs) add(output.access);
+  return bytes;
+}
+
+bool EndsInTile(const FusedKernel& kernel, const Tiling& tiling, const Output& output) {
+  const Shape& strides = output.access.strides;
+  const int outside = tiling.cut + (tiling.chunk < kernel.extents[tiling.cut] ? 1 : 0);
+  return std::count(strides.begin(), strides.begin() + outside, 0) == 0 &&
+         tiling.size() >=
+             kManyPerTile * (ElementCount(kernel.extents) / OutputSize(kernel, output));
+}
+
+bool StacksTiles(const FusedKernel& kernel, const Tiling& tiling, const Output& output) {
+  const Folding folding = FoldingOf(tiling.Extents(kernel.extents), tiling.Strides(output.access));
+  // A stack's own fold must be worth it. A chain adds to a stack as it computes, with no pass
+  // between.
+  const int64_t fewest_tiles = folding.length < 8 ? 4 : (kernel.code.size() > 1 ? 8 : 32);
+  return !folding.keeps_first_axis && folding.length != 0 &&
+         kernel.extents[tiling.cut] >= fewest_tiles * tiling.chunk;
+}
+
+Grid PlanGrid(const FusedKernel& kernel, int64_t tile_size) {
+  return GridPlanner(kernel, tile_size).Plan();
+}
+
+}  // namespace fanfold::kernels::cpu

@@ -1,0 +1,350 @@
+#include "kernels/cpu/tiling/lower.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "kernels/core/scalar.h"
+#include "kernels/cpu/chain/chain_writer.h"
+#include "kernels/cpu/chain/x86/assembler.h"
+#include "kernels/cpu/tiling/prefetch_plan.h"
+#include "kernels/cpu/tiling/rewrite.h"
+#include "kernels/cpu/tiling/wrap_repeats.h"
+
+namespace fanfold::kernels::cpu {
+namespace {
+
+// A kernel of fewer points spends its time elsewhere, and is not worth a page of code.
+constexpr int64_t kFewestAssembled = 512;
+
+// Large enough to pay for the calls, and small enough that the registers in use fit in L1. Steps
+// each fill one; chains, on long rows, none.
+int64_t TileSize(const FusedKernel& kernel) {
+  if (OnlyFolds(kernel)) {
+    // Rows keep nothing in L1, but a lane of float64 may take only so many additions in a row.
+    const bool rows = std::ranges::all_of(kernel.outputs, [](const FusedKernel::Output& output) {
+      return !output.reduces() || output.access.strides.back() == 0;
+    });
+    return rows && kernel.code[0].dtype != DType::kFloat64
+               ? std::clamp<int64_t>(kernel.extents.back(), 1024, 2048)
+               : 1024;
+  }
+  std::vector<bool> varies;
+  bool steps = false, wide = false;
+  for (const Instruction& instruction : kernel.code) {
+    const bool loads = IsLeaf(instruction.op) && instruction.op != Primitive::kConstant;
+    varies.push_back(
+        loads ? std::ranges::max(kernel.inputs[instruction.input].strides) > 0
+              : std::ranges::any_of(instruction.operands, [&](int i) { return varies[i]; }));
+    if (!varies.back()) continue;
+    steps = steps || (!loads && !ChainDType(kernel, instruction));
+    wide = wide || ElementBytes(instruction.dtype) == 8;
+  }
+  const int64_t size = steps ? 512 : std::clamp<int64_t>(kernel.extents.back(), 1024, 2048);
+  return wide ? size / 2 : size;
+}
+
+double WidthOf(DType dtype) { return ElementBytes(dtype) == 8 ? 2 : 1; }
+
+double CostOf(const Instruction& instruction) {
+  using enum Primitive;
+  const Primitive op = instruction.op;
+  if (op == kPow || !FailureOf(op, instruction.dtype).empty()) return 64;
+  if (op == kDiv || op == kSqrt) return 2 * WidthOf(instruction.dtype);
+  if (op == kFloorDiv || op == kFloorMod || op == kExp || op == kLog || op == kTanh)
+    return 2.0 * ElementBytes(instruction.dtype);
+  return op == kConstant
+             ? 0
+             : WidthOf(instruction.dtype) * std::max<double>(1, instruction.operands.size() / 2.0);
+}
+
+class TileLowering {
+ public:
+  explicit TileLowering(FusedKernel kernel) : kernel_(std::move(kernel)) {
+    program_.optional_copy = StoreWhatIsLoaded(kernel_);
+    SkipWidening(kernel_);
+    traffic_ = TrafficBytes(kernel_);
+    starts_ = AddSlices(kernel_);
+    program_.folds_in_place = OnlyFolds(kernel_);
+    program_.extents = kernel_.extents;
+    program_.grid = PlanGrid(kernel_, TileSize(kernel_));
+    program_.accesses = kernel_.inputs;
+    tile_ = tiling().Extents(kernel_.extents);
+  }
+
+  TileProgram Lower() && {
+    for (int value = 0; value < kernel_.code.size(); ++value) AddValue(value);
+    for (FusedKernel::Output& output : kernel_.outputs) {
+      if (variation_[output.value] != Variation::kElement) output.value = Expand(output.value);
+      program_.cost_per_element += WidthOf(kernel_.code[output.value].dtype);
+    }
+    SliceBoxes(program_.cost_per_element, program_.grid);
+    AssignRegisters();
+    for (const FusedKernel::Output& output : kernel_.outputs) {
+      program_.accesses.push_back(output.access);
+      output.reduces() ? AddReduction(output) : AddStore(output);
+    }
+    if (ChecksIndices(kernel_)) {
+      program_.accesses.push_back({Access::kNoSlot, DType::kInt64, DenseStrides(kernel_.extents)});
+      program_.points = last_operand();
+    }
+    ProtectFoldedValues();
+    AddComputes();
+    PlanTraffic(traffic_, program_);
+    WrapRepeats(program_);
+    for (TileProgram::Compute& compute : program_.computes) {
+      if (compute.chain.function != nullptr && ElementCount(kernel_.extents) >= kFewestAssembled)
+        Assemble(compute.chain);
+    }
+    ShrinkToFit(program_);
+    return std::move(program_);
+  }
+
+ private:
+  // What a value differs by.
+  enum class Variation : uint8_t { kNothing, kTile, kElement };
+
+  const Tiling& tiling() const { return program_.grid.tiling; }
+  int last_operand() const { return static_cast<int>(program_.accesses.size()) - 1; }
+
+  int64_t Reserve(int64_t bytes) {
+    return std::exchange(program_.workspace_bytes, program_.workspace_bytes + RoundUp(bytes, 64));
+  }
+
+  int NewPlace(int64_t offset) {
+    program_.registers.push_back(offset);
+    return static_cast<int>(program_.registers.size()) - 1;
+  }
+
+  int NewStrip() { return NewPlace(Reserve(8 * kStrip)); }
+
+  int NewOutlet() {
+    program_.outlets.push_back({last_operand(), NewPlace(0)});
+    return program_.outlets.back().place;
+  }
+
+  std::optional<DType> ChainOf(int value) const {
+    return values_[value].varies ? ChainDType(kernel_, kernel_.code[value]) : std::nullopt;
+  }
+
+  void AddValue(int value, Variation variation = Variation::kNothing) {
+    const Instruction& instruction = kernel_.code[value];
+    if (IsLeaf(instruction.op))
+      variation = instruction.op == Primitive::kConstant ? AddConstant(value) : AddLoad(value);
+    for (int operand : instruction.operands) {
+      variation = std::max(variation, variation_[operand]);
+      ++values_[operand].uses;
+    }
+    variation_.push_back(variation);
+    values_.push_back({variation == Variation::kElement});
+    if (values_.back().varies) program_.cost_per_element += CostOf(instruction);
+    if (variation == Variation::kTile && !IsLeaf(instruction.op))
+      program_.cost_per_element += CostOf(instruction) * kStrip / tiling().size();
+  }
+
+  Variation AddConstant(int value) {
+    const Instruction& instruction = kernel_.code[value];
+    TileProgram::Constant constant{value, 0, ChooseGather(ElementBytes(instruction.dtype))};
+    VisitDType(instruction.dtype, [&]<typename T>(T) {
+      const T element = IsFloat(instruction.dtype)
+                            ? Convert<T>(std::bit_cast<double>(instruction.bits))
+                            : Convert<T>(instruction.bits);
+      std::memcpy(&constant.element, &element, sizeof(element));
+    });
+    program_.constants.push_back(constant);
+    return Variation::kNothing;
+  }
+
+  Variation AddLoad(int value) {
+    using Mode = TileProgram::Load::Mode;
+    const Instruction& instruction = kernel_.code[value];
+    const Access& input = kernel_.inputs[instruction.input];
+    const int64_t bytes = ElementBytes(input.dtype);
+    const int64_t size =
+        1 + OffsetOf(ElementCount(kernel_.extents) - 1, kernel_.extents, input.strides);
+    TileProgram::Load load{Mode::kGathered,
+                           instruction.input,
+                           value,
+                           bytes,
+                           starts_[instruction.input],
+                           starts_[instruction.input] + size,
+                           false,
+                           RunsOf(tile_, tiling().Strides(input), bytes),
+                           ChooseGather(bytes)};
+    if (load.runs.length == 0 && load.runs.stride <= 1)
+      load.mode = load.runs.stride == 0 ? Mode::kUniform : Mode::kInPlace;
+    if (instruction.op == Primitive::kIota) load.mode = Mode::kIota;
+    const bool scalar = load.mode == Mode::kUniform && size == 1;
+    (scalar ? program_.scalars : program_.loads).push_back(load);
+    if (scalar) return Variation::kNothing;
+    return load.mode == Mode::kUniform ? Variation::kTile : Variation::kElement;
+  }
+
+  // A copy of a uniform value that fills the tile.
+  int Expand(int value) {
+    kernel_.code.push_back({Primitive::kCast, kernel_.code[value].dtype, {value}});
+    const int copy = static_cast<int>(kernel_.code.size()) - 1;
+    AddValue(copy, Variation::kElement);
+    return copy;
+  }
+
+  void AddStep(int value, std::vector<TileProgram::Compute>& computes) const {
+    const Instruction& instruction = kernel_.code[value];
+    const DType from = kernel_.code[instruction.operands.back()].dtype;
+    Step step{ChooseStep(instruction.op, from, instruction.dtype), static_cast<uint16_t>(value)};
+    for (int operand : instruction.operands) {
+      step.operands[step.arity] = operand;
+      step.advance[step.arity++] = values_[operand].varies ? kStrip : 0;
+    }
+    computes.push_back({step, FaultOf(instruction)});
+  }
+
+  // Values that vary keep their order, since an output may replace an input after its last use.
+  void AddComputes() {
+    std::vector<int> stretch;
+    const auto end_chain = [&] {
+      if (stretch.empty()) return;
+      program_.computes.push_back(
+          {.chain = WriteChain(kernel_, stretch, values_, [&] { return NewStrip(); })});
+      stretch.clear();
+    };
+    for (int value = 0; value < kernel_.code.size(); ++value) {
+      if (IsLeaf(kernel_.code[value].op)) continue;
+      if (!values_[value].varies) {
+        AddStep(value,
+                variation_[value] == Variation::kTile ? program_.uniforms : program_.invariants);
+        continue;
+      }
+      if (!stretch.empty() && ChainOf(value) != ChainOf(stretch[0])) end_chain();
+      ChainOf(value) ? stretch.push_back(value) : AddStep(value, program_.computes);
+    }
+    end_chain();
+  }
+
+  void AddStore(const FusedKernel::Output& output) {
+    program_.stored.push_back(last_operand());
+    if (const std::optional<DType> chain = ChainOf(output.value)) {
+      Link store = StoreLink(*chain, output.access.dtype, NewOutlet());
+      store.extra = 1;
+      return values_[output.value].endings.push_back(store);
+    }
+    const bool taken =
+        std::ranges::count(program_.stores, output.value, &TileProgram::Store::value) > 0;
+    program_.stores.push_back({last_operand(), output.value, ElementBytes(output.access.dtype),
+                               !taken && !IsLeaf(kernel_.code[output.value].op)});
+  }
+
+  // Whether the value's chain can do the fold, which it then does.
+  bool FoldInChain(TileProgram::Reduction& reduction) {
+    const bool stacks = reduction.unstack != nullptr;
+    if ((reduction.op != Primitive::kSum && reduction.op != Primitive::kMean) ||
+        ChainOf(reduction.value) != kernel_.code[reduction.value].dtype ||
+        reduction.points_in_tile != 0 || (!stacks && reduction.folding.length != 0)) {
+      return false;
+    }
+    const auto place =
+        static_cast<uint16_t>(stacks ? NewPlace(reduction.stack_offset) : NewOutlet());
+    if (stacks) reduction.stack_place = place;
+    std::vector<Link>& endings = values_[reduction.value].endings;
+    if (stacks || !reduction.folding.rows) {
+      endings.push_back({Link::Op::kAddToColumns, 0, {place, 8}});
+    } else {
+      endings.push_back({Link::Op::kAddToRow, 0, {place}});
+      endings.push_back({Link::Op::kAddToRow, 0, {static_cast<uint16_t>(NewStrip())}});
+    }
+    return true;
+  }
+
+  // A fold reads past its tile, which a register has room for and a tensor may not.
+  void ProtectFoldedValues() {
+    for (const TileProgram::Reduction& reduction : program_.reductions) {
+      for (TileProgram::Load& load : program_.loads) load.folded |= load.value == reduction.value;
+      for (TileProgram::Store& store : program_.stores)
+        store.direct &= store.value != reduction.value;
+    }
+  }
+
+  void AddReduction(const FusedKernel::Output& output) {
+    const DType dtype = kernel_.code[output.value].dtype;
+    TileProgram::Reduction reduction{last_operand(), output.value, output.store_op,
+                                     output.access.dtype};
+    reduction.size = OutputSize(kernel_, output);
+    reduction.splits = program_.grid.Splits(output);
+    reduction.partial = reduction.splits > 1 || program_.grid.Resumes(output);
+    reduction.pitch = RoundUp(reduction.size, kFoldSlack);
+    const int64_t points = ElementCount(kernel_.extents) / reduction.size;
+    if (output.store_op == Primitive::kMean) reduction.divisor = static_cast<double>(points);
+    reduction.folding = FoldingOf(tile_, tiling().Strides(output.access));
+    reduction.round = ChooseRound(reduction.partial ? WideDType(dtype) : reduction.dtype);
+    int64_t accumulators = program_.grid.Footprint(output);
+    if (EndsInTile(kernel_, tiling(), output)) {
+      reduction.points_in_tile = points;
+      if (output.store_op == Primitive::kSum && dtype == reduction.dtype &&
+          reduction.folding.rows && reduction.folding.length == points)
+        reduction.short_sum = ChooseShortSum(dtype, points);
+      accumulators = kStrands * RoundUp(tiling().size() / points, kFoldSlack);
+    }
+    reduction.sums_offset = Reserve(8 * (accumulators + kStrip));
+    if (StacksTiles(kernel_, tiling(), output)) {
+      reduction.unstack = ChooseFold(output.store_op, WideDType(dtype));
+      reduction.stack_steps = tiling().chunk;
+      reduction.stack_offset = Reserve(8 * (tiling().size() + kStrip));
+    }
+    if (!FoldInChain(reduction)) {
+      reduction.fold = ChooseFold(output.store_op, dtype);
+      ++values_[output.value].uses;
+    }
+    if (reduction.partial) {
+      reduction.scratch_offset = program_.scratch_bytes;
+      program_.scratch_bytes =
+          AddBytes(program_.scratch_bytes, RoundUp(8 * reduction.splits * reduction.pitch, 64));
+    }
+    program_.reductions.push_back(std::move(reduction));
+  }
+
+  // Leaves and uniform values keep their registers from tile to tile. The rest pass theirs on after
+  // their last use, so that few lines of L1 are in play.
+  void AssignRegisters() {
+    const std::vector<Instruction>& code = kernel_.code;
+    std::vector<size_t> last_use(code.size());
+    for (size_t value = 0; value < code.size(); ++value) {
+      for (int operand : code[value].operands) last_use[operand] = value;
+    }
+    for (const FusedKernel::Output& output : kernel_.outputs) last_use[output.value] = code.size();
+    const auto shared = [&](size_t value) {
+      return !IsLeaf(code[value].op) && variation_[value] == Variation::kElement;
+    };
+    std::array<std::vector<int64_t>, 9> free;  // By element size.
+    for (size_t value = 0; value < code.size(); ++value) {
+      for (int operand : code[value].operands) {
+        if (!shared(operand) || last_use[operand] != value) continue;
+        last_use[operand] = 0;
+        free[ElementBytes(code[operand].dtype)].push_back(program_.registers[operand]);
+      }
+      const int64_t bytes = ElementBytes(code[value].dtype);
+      if (shared(value) && !free[bytes].empty()) {
+        program_.registers.push_back(free[bytes].back());
+        free[bytes].pop_back();
+      } else {
+        const int64_t size = variation_[value] == Variation::kElement
+                                 ? RoundUp(tiling().size(), kStrip) + 2 * kStrip
+                                 : kStrip;
+        program_.registers.push_back(Reserve(size * bytes));
+      }
+    }
+  }
+
+  FusedKernel kernel_;
+  int64_t traffic_ = 0;
+  std::vector<int64_t> starts_;  // By input.
+  Shape tile_;
+  std::vector<ChainedValue> values_;
+  std::vector<Variation> variation_;
+  TileProgram program_;
+};
+
+}  // namespace
+
+TileProgram LowerToTiles(FusedKernel kernel) { return TileLowering(std::move(kernel)).Lower(); }
+
+}  // namespace fanfold::kernels::cpu

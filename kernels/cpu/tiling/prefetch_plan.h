@@ -1,0 +1,18 @@
+// How a tile program keeps memory busy while it computes.
+
+#ifndef FANFOLD_KERNELS_CPU_TILING_PREFETCH_PLAN_H_
+#define FANFOLD_KERNELS_CPU_TILING_PREFETCH_PLAN_H_
+
+#include <cstdint>
+
+#include "kernels/cpu/tiling/tile_program.h"
+
+namespace fanfold::kernels::cpu {
+
+// Chooses strands, lookaheads and streamed stores for a kernel whose
+// tensors total `bytes`.
+void PlanTraffic(int64_t bytes, TileProgram& program);
+
+}  // namespace fanfold::kernels::cpu
+
+#endif  // FANFOLD_KERNELS_CPU_TILING_PREFETCH_PLAN_H_

@@ -1,0 +1,273 @@
+// Runs a tile program on one tile: its loads, loops, stores and folds.
+
+#ifndef FANFOLD_KERNELS_CPU_TILING_TILE_RUNNER_H_
+#define FANFOLD_KERNELS_CPU_TILING_TILE_RUNNER_H_
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/common/arithmetic.h"
+#include "kernels/cpu/tiling/tile_program.h"
+
+namespace fanfold::kernels::cpu {
+
+// The class that derives from it moves the operands from tile to tile.
+class TileRunner {
+ protected:
+  // A tensor, or a reduction's accumulators.
+  struct Operand {
+    std::byte* base = nullptr;
+    const int64_t* strides = nullptr;
+    int64_t element_bytes = 0;
+    int64_t offset = 0;  // Of the current tile, in elements.
+    int64_t step = 0;    // To the next tile of the row.
+    int64_t gap = 0;     // To the same tile of the next strand.
+
+    // What an input's register holds, so that a repeating tile is gathered once.
+    int64_t held_offset = -1, held_count = 0;
+  };
+
+  TileRunner(const TileProgram& program, const Launch& launch)
+      : program_(program),
+        workspace_(ThreadWorkspace(program.workspace_bytes)),
+        operand_storage_(program.accesses.size()),
+        value_storage_(program.registers.size()) {
+    for (size_t value = 0; value < values_.size(); ++value) values_[value] = Register(value);
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      const Access& access = program.accesses[i];
+      operands_[i] = {access.slot == Access::kNoSlot ? nullptr : launch.slots[access.slot],
+                      access.strides.data(), ElementBytes(access.dtype)};
+    }
+    for (const TileProgram::Load& load : program.loads)
+      operands_[load.operand].offset += load.start;
+    if (const auto& copy = program.optional_copy;
+        copy && launch.slots[copy->from] == launch.slots[copy->to]) {
+      stores_ = {};
+      stored_ = {};
+    }
+    // An output that replaces an input is in the cache already, and gains nothing by streaming.
+    stream_ = program.stream != nullptr && std::ranges::all_of(stored_, [&](int output) {
+                const std::byte* base = operands_[output].base;
+                return reinterpret_cast<uintptr_t>(base) % kLine == 0 &&
+                       std::ranges::count(operands_, base, &Operand::base) == 1;
+              });
+  }
+
+  // Call it before any tile. It and RunTile return false after a fault.
+  bool ComputeInvariants() {
+    static const Runs kRepeated{0, 0, {0}};
+    for (const TileProgram::Constant& constant : program_.constants) {
+      constant.fill(reinterpret_cast<const std::byte*>(&constant.element), 8, kRepeated, kStrip,
+                    values_[constant.value]);
+    }
+    for (const TileProgram::Load& scalar : program_.scalars) GatherTile(scalar, kStrip);
+    return Compute(program_.invariants, kStrip);
+  }
+
+  std::byte* Register(size_t value) const { return workspace_ + program_.registers[value]; }
+
+  std::byte* At(int operand) const {
+    return operands_[operand].base + operands_[operand].offset * operands_[operand].element_bytes;
+  }
+
+  Prefetch PrefetchOf(const TileProgram::Lookahead& lookahead) const {
+    if (lookahead.bytes == 0) return {reinterpret_cast<uintptr_t>(workspace_), 0};
+    return {reinterpret_cast<uintptr_t>(At(lookahead.operand)) + lookahead.distance,
+            static_cast<uintptr_t>(lookahead.bytes)};
+  }
+
+  bool RunTile(int64_t count) {
+    if (program_.folds_in_place) {
+      FoldInPlace(count);
+      const int input = program_.loads[0].operand;
+      for (const TileProgram::Store& store : stores_) {
+        for (int64_t strand = 0; strand < strands_; ++strand)
+          Store(store, At(input) + strand * operands_[input].gap * store.element_bytes, count,
+                strand);
+      }
+      return true;
+    }
+    if (program_.stream != nullptr) CutAtLines(count);
+    for (const TileProgram::Load& load : program_.loads) LoadTile(load, count);
+    for (const TileProgram::Outlet& outlet : program_.outlets)
+      values_[outlet.place] = At(outlet.operand);
+    for (const TileProgram::Store& store : stores_) {
+      if (!store.direct || stream_) continue;
+      const bool whole = count % kStrip == 0 && head_ == 0;
+      values_[store.value] = whole ? At(store.operand) : Register(store.value);
+    }
+    if (!Compute(program_.uniforms, kStrip) || !Compute(program_.computes, count)) return false;
+    for (const TileProgram::Store& store : stores_) Store(store, values_[store.value], count, 0);
+    for (const TileProgram::Reduction& r : program_.reductions) {
+      if (r.fold != nullptr) Fold(r, values_[r.value], count, {}, 0);
+    }
+    return true;
+  }
+
+  // `tile` belongs to the strand given.
+  void Store(const TileProgram::Store& store, const std::byte* tile, int64_t count,
+             int64_t strand) {
+    std::byte* destination =
+        At(store.operand) + strand * operands_[store.operand].gap * store.element_bytes;
+    if (stream_) {
+      program_.stream(tile, count * store.element_bytes, destination, PrefetchOf(store.lookahead));
+    } else if (destination != tile) {
+      std::memcpy(destination, tile, count * store.element_bytes);
+    }
+  }
+
+  // From the offset and not the address, since it changes the order of a chain's sums.
+  void CutAtLines(int64_t count) {
+    head_ = std::min(count, -operands_[program_.stored[0]].offset & (program_.line_length - 1));
+    tail_ = (count - head_) & (program_.line_length - 1);
+    if (head_ + tail_ == 0) return;
+    // A line that two tiles share is stored through the cache, and would hold up the stores after
+    // it.
+    for (int output : stored_)
+      __builtin_prefetch(At(output) + 2 * count * operands_[output].element_bytes);
+  }
+
+  // All strands at once, but at the tensor's end, where there is nothing to read past a tile.
+  void FoldInPlace(int64_t count) {
+    const TileProgram::Load& load = program_.loads[0];
+    const Operand& input = operands_[load.operand];
+    const std::byte* tile = At(load.operand);
+    if (input.offset + (strands_ - 1) * input.gap + count + kFoldSlack <= load.end) {
+      for (const TileProgram::Reduction& r : program_.reductions)
+        Fold(r, tile, count, {strands_, input.gap, 0, program_.fold_lookahead}, 0);
+      return;
+    }
+    for (int64_t strand = 0; strand < strands_; ++strand, tile += input.gap * load.element_bytes) {
+      const std::byte* safe = tile;
+      if (strand + 1 == strands_)
+        safe = static_cast<std::byte*>(
+            std::memcpy(Register(load.value), tile, count * load.element_bytes));
+      for (const TileProgram::Reduction& r : program_.reductions) Fold(r, safe, count, {}, strand);
+    }
+  }
+
+  // `tile` belongs to the strand `first`.
+  void Fold(const TileProgram::Reduction& r, const std::byte* tile, int64_t count, Strands strands,
+            int64_t first) {
+    if (r.unstack != nullptr)
+      return r.fold(tile, count, Elementwise(), strands, workspace_ + r.stack_offset);
+    const Operand& output = operands_[r.operand];
+    const int64_t gap_bytes = output.gap * output.element_bytes;
+    std::byte* destination = At(r.operand) + first * gap_bytes;
+    strands.sum_gap = output.gap;
+    if (r.points_in_tile == 0) return r.fold(tile, count, r.folding, strands, destination);
+    const int64_t results = count / r.points_in_tile;
+    if (r.short_sum != nullptr)
+      return r.short_sum(tile, results, r.points_in_tile, strands, destination);
+    std::byte* sums = workspace_ + r.sums_offset;
+    strands.sum_gap = RoundUp(results, kFoldSlack);
+    for (int64_t s = 0; s < strands.count; ++s) {
+      for (int64_t at = 0; at < results * output.element_bytes; at += kLine)
+        __builtin_prefetch(destination + s * gap_bytes + results * output.element_bytes + at);
+    }
+    ResetSums(r.op, r.dtype, strands.count * strands.sum_gap, sums);
+    r.fold(tile, count, r.folding, strands, sums);
+    for (int64_t s = 0; s < strands.count; ++s)
+      r.round(sums + s * strands.sum_gap * 8, results, r.divisor, destination + s * gap_bytes);
+  }
+
+  // Then another task may be writing what lies past a tile.
+  bool Overwritten(const Operand& input) const {
+    return std::ranges::any_of(stored_,
+                               [&](int output) { return operands_[output].base == input.base; });
+  }
+
+  [[gnu::always_inline]] void LoadTile(const TileProgram::Load& load, int64_t count) {
+    using Mode = TileProgram::Load::Mode;
+    Operand& input = operands_[load.operand];
+    if (load.mode == Mode::kInPlace) {
+      // Loops read past a tile, and at the tensor's end that is not all there.
+      const int64_t reach =
+          head_ + tail_ != 0 || load.folded ? count + kStrip : RoundUp(count, kStrip);
+      const bool inside =
+          input.offset + reach <= load.end && (reach == count || !Overwritten(input));
+      values_[load.value] = inside ? At(load.operand) : Register(load.value);
+      if (inside) return;
+    }
+    count = load.mode == Mode::kUniform ? kStrip : std::min(count, load.most);
+    if (input.offset != input.held_offset || count > input.held_count) GatherTile(load, count);
+  }
+
+  // Out of line, so that LoadTile is small enough to inline.
+  [[gnu::noinline]] void GatherTile(const TileProgram::Load& load, int64_t count) {
+    using Mode = TileProgram::Load::Mode;
+    Operand& input = operands_[load.operand];
+    input.held_offset = input.offset;
+    input.held_count = count;
+    if (load.mode != Mode::kIota)
+      return load.gather(At(load.operand), (load.end - input.offset) * load.element_bytes,
+                         load.runs, count, values_[load.value]);
+    auto* out = reinterpret_cast<int64_t*>(values_[load.value]);
+    const int64_t length = load.runs.length == 0 ? count : load.runs.length;
+    const int64_t stride = load.runs.stride;
+    for (int64_t run = 0; run * length < count; ++run) {
+      const int64_t first = input.offset + load.runs.starts[run];
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < length; ++i) *out++ = first + i * stride;
+    }
+  }
+
+  [[gnu::always_inline]] void RunChain(const Chain& chain, int64_t count) {
+    std::byte* const* values = values_.data();
+    if (!chain.exact) return chain.function(chain, values, 0, RoundUp(count, kStrip), false);
+    if (head_ != 0) chain.function(chain, values, 0, head_, false);
+    chain.function(chain, values, head_, count - tail_, stream_);
+    if (tail_ != 0) chain.function(chain, values, count - tail_, count, false);
+  }
+
+  [[gnu::always_inline]] bool Compute(const std::vector<TileProgram::Compute>& computes,
+                                      int64_t count) {
+    std::byte* const* values = values_.data();
+    for (const TileProgram::Compute& compute : computes) {
+      if (const Chain& chain = compute.chain; chain.function != nullptr) {
+        RunChain(chain, count);
+        continue;
+      }
+      if (compute.step.function(compute.step, values, count, PrefetchOf(compute.lookahead)))
+        continue;
+      RecordFault(compute, count);
+      return false;
+    }
+    return true;
+  }
+
+  // A check stops at the bad index, and leaves its operands there as they were.
+  [[gnu::noinline]] void RecordFault(const TileProgram::Compute& compute, int64_t count) {
+    fault_ = compute.fault;
+    if (fault_.index_check < 0) return;
+    const Step& step = compute.step;
+    const auto element = [&](int operand, int64_t i) {
+      return reinterpret_cast<const int64_t*>(
+          values_[step.operands[operand]])[step.advance[operand] != 0 ? i : 0];
+    };
+    for (int64_t i = 0; i < count && !fault_.bad_index; ++i) {
+      if (const int64_t index = element(0, i);
+          !InDomain<Primitive::kCheckIndex>(index, element(1, i)))
+        fault_.bad_index = Fault::BadIndex{index, operands_[program_.points].offset + i};
+    }
+  }
+
+  const TileProgram& program_;
+  std::byte* const workspace_;
+  absl::InlinedVector<Operand, 12> operand_storage_;
+  absl::InlinedVector<std::byte*, 32> value_storage_;
+  // Indexing these takes no branch.
+  const std::span<Operand> operands_{operand_storage_};
+  const std::span<std::byte*> values_{value_storage_};
+  // The program's, or none if its optional copy is left out.
+  std::span<const TileProgram::Store> stores_ = program_.stores;
+  std::span<const int> stored_ = program_.stored;
+  int64_t strands_ = 1;
+  bool stream_ = false;
+  int64_t head_ = 0, tail_ = 0;  // With a stream: the tile's elements outside its whole lines.
+  Fault fault_{};
+};
+
+}  // namespace fanfold::kernels::cpu
+
+#endif  // FANFOLD_KERNELS_CPU_TILING_TILE_RUNNER_H_
