@@ -26,13 +26,13 @@ struct CpuExecutable : Executable {
 
 // A share of the open pass's tasks. A thread works through one lane before it helps with others,
 // so that it reads memory in long runs, and meets the data that it left in its cache.
-struct alignas(64) Lane {
+struct alignas(64) TaskRange {
   std::atomic<int64_t> next = 0, end = 0;
 };
 
 // A batch in progress. Its tasks are numbered through all phases, passes and launches. Whoever ends
 // a pass's last task opens the next pass, so no thread ever waits.
-struct Job {
+struct BatchRun {
   struct Progress {
     static constexpr int64_t kNoFailure = INT64_MAX;
 
@@ -41,8 +41,8 @@ struct Job {
     std::atomic<int64_t> failed_task = kNoFailure;
   };
 
-  Job(Batch given, int threads)
-      : batch(std::move(given)), progress(batch.launches.size()), lanes(threads) {}
+  BatchRun(Batch given, int threads)
+      : batch(std::move(given)), progress(batch.launches.size()), ranges(threads) {}
 
   const CpuExecutable& executable() const {
     return static_cast<const CpuExecutable&>(*batch.executable);
@@ -50,7 +50,7 @@ struct Job {
   const cpu::Phase& open_phase() const { return *executable().phases[phase]; }
 
   void Fail(int64_t launch, int64_t task, absl::Status status) {
-    absl::MutexLock lock(&failing);
+    absl::MutexLock lock(&failure_mutex);
     if (task >= progress[launch].failed_task) return;
     progress[launch].failed_task = task;
     batch.launches[launch]->status = std::move(status);
@@ -87,12 +87,12 @@ struct Job {
 
   Batch batch;
   std::vector<Progress> progress;  // By launch.
-  absl::Mutex failing;
+  absl::Mutex failure_mutex;
   size_t phase = 0;
   int64_t pass = -1;
-  int64_t first = 0, open = 0;  // The open pass's tasks.
-  absl::FixedArray<Lane, 4> lanes;
-  std::atomic<int> helpers = 0;  // Queued.
+  int64_t first = 0, end = 0;  // The open pass's tasks.
+  absl::FixedArray<TaskRange, 4> ranges;
+  std::atomic<int> queued_helpers = 0;  // Queued.
   std::atomic<int64_t> ended = 0;
 };
 
@@ -142,16 +142,16 @@ class CpuDevice final : public Device {
   }
 
   void Submit(Batch batch) override {
-    Enqueue([this, job = NewJob(std::move(batch))] { Start(job); });
+    Enqueue([this, run = NewRun(std::move(batch))] { Start(run); });
   }
 
-  void RunInline(Batch batch) override { Start(NewJob(std::move(batch))); }
+  void RunInline(Batch batch) override { Start(NewRun(std::move(batch))); }
 
  private:
   static constexpr double kPhaseCost = 1024;
 
   // A thread gives its turn to other jobs after about this much work.
-  static constexpr double kTurnCost = 2 * kInlineCost;
+  static constexpr double kTimeSliceCost = 2 * kInlineCost;
 
   template <typename Work>
   void Enqueue(Work work) {
@@ -165,87 +165,87 @@ class CpuDevice final : public Device {
     });
   }
 
-  std::shared_ptr<Job> NewJob(Batch batch) const {
+  std::shared_ptr<BatchRun> NewRun(Batch batch) const {
     const double cost = batch.executable->cost * static_cast<double>(batch.launches.size());
-    return std::make_shared<Job>(std::move(batch), cost <= kInlineCost ? 1 : threads_);
+    return std::make_shared<BatchRun>(std::move(batch), cost <= kInlineCost ? 1 : threads_);
   }
 
-  void Start(const std::shared_ptr<Job>& job) {
-    if (OpenNextPass(job, 0)) Work(job, 0);
+  void Start(const std::shared_ptr<BatchRun>& run) {
+    if (OpenNextPass(run, 0)) RunTasks(run, 0);
   }
 
   // False if there was none, and the batch is done. Helpers are sent to the lanes after `home`.
-  bool OpenNextPass(const std::shared_ptr<Job>& job, size_t home) {
-    if (!job->Advance()) {
-      std::exchange(job->batch.done, nullptr)();
+  bool OpenNextPass(const std::shared_ptr<BatchRun>& run, size_t home) {
+    if (!run->Advance()) {
+      std::exchange(run->batch.done, nullptr)();
       return false;
     }
-    const cpu::Phase& phase = job->open_phase();
-    const auto launches = static_cast<int64_t>(job->batch.launches.size());
+    const cpu::Phase& phase = run->open_phase();
+    const auto launches = static_cast<int64_t>(run->batch.launches.size());
     const int64_t tasks = phase.tasks * launches;
-    const int64_t first = job->first = std::exchange(job->open, job->open + tasks);
-    const int64_t lanes = phase.cost / phase.passes * launches <= kInlineCost
-                              ? 1
-                              : std::min<int64_t>(job->lanes.size(), tasks);
+    const int64_t first = run->first = std::exchange(run->end, run->end + tasks);
+    const int64_t ranges = phase.cost / phase.passes * launches <= kInlineCost
+                               ? 1
+                               : std::min<int64_t>(run->ranges.size(), tasks);
     // No lane is empty, so the pass cannot end before the last is set.
-    for (int64_t i = 0; i < lanes; ++i) {
-      job->lanes[i].next = first + tasks * i / lanes;
-      job->lanes[i].end = first + tasks * (i + 1) / lanes;
+    for (int64_t i = 0; i < ranges; ++i) {
+      run->ranges[i].next = first + tasks * i / ranges;
+      run->ranges[i].end = first + tasks * (i + 1) / ranges;
     }
-    for (int64_t i = job->helpers + 1; i < lanes; ++i) AddHelper(job, (home + i) % lanes);
+    for (int64_t i = run->queued_helpers + 1; i < ranges; ++i) AddHelper(run, (home + i) % ranges);
     return true;
   }
 
-  void AddHelper(const std::shared_ptr<Job>& job, size_t home) {
-    ++job->helpers;
-    Enqueue([this, job, home] {
-      --job->helpers;
-      Work(job, home);
+  void AddHelper(const std::shared_ptr<BatchRun>& run, size_t home) {
+    ++run->queued_helpers;
+    Enqueue([this, run, home] {
+      --run->queued_helpers;
+      RunTasks(run, home);
     });
   }
 
-  void Work(const std::shared_ptr<Job>& job, size_t home) {
+  void RunTasks(const std::shared_ptr<BatchRun>& run, size_t home) {
     double spent = 0;
-    for (size_t passed = 0; passed < job->lanes.size();) {
-      Lane& lane = job->lanes[(home + passed) % job->lanes.size()];
-      int64_t task = lane.next;
-      if (task >= lane.end) {
-        ++passed;
+    for (size_t exhausted = 0; exhausted < run->ranges.size();) {
+      TaskRange& range = run->ranges[(home + exhausted) % run->ranges.size()];
+      int64_t task = range.next;
+      if (task >= range.end) {
+        ++exhausted;
         continue;
       }
-      if (spent > kTurnCost && waiting_ > job->helpers) return AddHelper(job, home);
-      if (!lane.next.compare_exchange_weak(task, task + 1)) continue;
-      const int64_t end = job->open;
-      const cpu::Phase& phase = job->open_phase();
-      const int64_t launch = (task - job->first) / phase.tasks;
-      const int64_t launch_first = job->first + launch * phase.tasks;
+      if (spent > kTimeSliceCost && waiting_ > run->queued_helpers) return AddHelper(run, home);
+      if (!range.next.compare_exchange_weak(task, task + 1)) continue;
+      const int64_t end = run->end;
+      const cpu::Phase& phase = run->open_phase();
+      const int64_t launch = (task - run->first) / phase.tasks;
+      const int64_t launch_first = run->first + launch * phase.tasks;
       int64_t taken = 1;
-      if (RunTask(*job, launch, task - launch_first)) {
+      if (RunTask(*run, launch, task - launch_first)) {
         spent += phase.cost / phase.passes / phase.tasks;
       } else {
-        taken += TakeUpTo(lane, launch_first + phase.tasks);
+        taken += TakeUpTo(range, launch_first + phase.tasks);
       }
-      if ((job->ended += taken) != end) continue;
-      if (!OpenNextPass(job, home)) return;
-      passed = 0;
+      if ((run->ended += taken) != end) continue;
+      if (!OpenNextPass(run, home)) return;
+      exhausted = 0;
     }
   }
 
   // False if the task is to be skipped, and so are its launch's later ones.
-  static bool RunTask(Job& job, int64_t launch, int64_t task) {
-    if (job.phase < job.executable().first_update_phase) job.CancelIfStopped(launch);
-    if (task >= job.progress[launch].failed_task) return false;
-    if (const auto fault = job.open_phase().Run(job.pass, task, *job.batch.launches[launch]))
-      job.Fail(launch, task, FaultStatus(job.executable().plan, *fault));
+  static bool RunTask(BatchRun& run, int64_t launch, int64_t task) {
+    if (run.phase < run.executable().first_update_phase) run.CancelIfStopped(launch);
+    if (task >= run.progress[launch].failed_task) return false;
+    if (const auto fault = run.open_phase().Run(run.pass, task, *run.batch.launches[launch]))
+      run.Fail(launch, task, FaultStatus(run.executable().plan, *fault));
     return true;
   }
 
   // Takes all of the lane's tasks before `end` at once, since there may be billions to skip.
   // Returns how many. The caller holds one of the lane's tasks, which keeps the pass open.
-  static int64_t TakeUpTo(Lane& lane, int64_t end) {
-    end = std::min<int64_t>(end, lane.end);
-    int64_t next = lane.next;
-    while (next < end && !lane.next.compare_exchange_weak(next, end)) {
+  static int64_t TakeUpTo(TaskRange& range, int64_t end) {
+    end = std::min<int64_t>(end, range.end);
+    int64_t next = range.next;
+    while (next < end && !range.next.compare_exchange_weak(next, end)) {
     }
     return std::max<int64_t>(end - next, 0);
   }

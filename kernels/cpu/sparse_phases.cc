@@ -72,7 +72,7 @@ class BandPhase final : public Phase {
 
   BandPhase(const ScatterKernel& kernel, Half half)
       : bands_(kernel), count_(kernel.count), indices_(kernel.indices), half_(half) {
-    passes = CeilDiv(count_, kStretch);
+    passes = CeilDiv(count_, kSegment);
     scratch_bytes = bands_.ListBytes(count_);
     cost = 16 * static_cast<double>(count_ + bands_.count);
   }
@@ -80,7 +80,7 @@ class BandPhase final : public Phase {
   std::optional<Fault> Run(int64_t pass, int64_t /*task*/, const Launch& launch) const override {
     const auto* indices = reinterpret_cast<const int64_t*>(launch.slots[indices_]);
     int64_t* starts = Bands::Starts(launch);
-    const int64_t first = pass * kStretch, end = std::min(count_, first + kStretch);
+    const int64_t first = pass * kSegment, end = std::min(count_, first + kSegment);
     if (half_ == Half::kPlace) {
       for (int64_t i = first; i < end; ++i)
         bands_.Lists(launch)[starts[indices[i] / bands_.rows + 1]++] = i;
@@ -93,7 +93,7 @@ class BandPhase final : public Phase {
   }
 
  private:
-  static constexpr int64_t kStretch = 1 << 20;
+  static constexpr int64_t kSegment = 1 << 20;
 
   const Bands bands_;
   const int64_t count_;
@@ -109,9 +109,9 @@ class ScatterPhase final : public Phase {
   explicit ScatterPhase(const ScatterKernel& kernel)
       : kernel_(kernel),
         bands_(kernel),
-        stretch_(kMostTaskCost / kElementCost / (bands_.columns + kUpdateElements)),
+        segment_(kMaxTaskCost / kElementCost / (bands_.columns + kUpdateElements)),
         round_(ChooseRound(kernel.out_dtype)) {
-    passes = CeilDiv(kernel.count, stretch_);
+    passes = CeilDiv(kernel.count, segment_);
     tasks = bands_.count * CeilDiv(kernel.width, bands_.columns);
     if (passes > 1) scratch_bytes = SumsOffset(CeilDiv(kernel.width, bands_.columns) * passes);
     cost = kElementCost * static_cast<double>(kernel.rows + kernel.count) *
@@ -122,7 +122,7 @@ class ScatterPhase final : public Phase {
     using Wide = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
     const int64_t band = task % bands_.count;
     const int64_t list = Bands::Starts(launch)[band], list_end = Bands::Starts(launch)[band + 1];
-    const int64_t first = list + pass * stretch_, end = std::min(list_end, first + stretch_);
+    const int64_t first = list + pass * segment_, end = std::min(list_end, first + segment_);
     if (pass > 0 && first >= list_end) return std::nullopt;
     const int64_t first_row = band * bands_.rows;
     const int64_t first_column = task / bands_.count * bands_.columns;
@@ -130,8 +130,8 @@ class ScatterPhase final : public Phase {
     const int64_t columns = std::min(bands_.columns, kernel_.width - first_column);
     // No two long lists start in the same stretch of the updates.
     std::byte* workspace =
-        list_end - list > stretch_
-            ? launch.scratch + SumsOffset(task / bands_.count * passes + list / stretch_)
+        list_end - list > segment_
+            ? launch.scratch + SumsOffset(task / bands_.count * passes + list / segment_)
             : ThreadWorkspace(8 * Bands::kAccumulators);
     auto* sums = reinterpret_cast<Wide*>(workspace);
 
@@ -167,12 +167,12 @@ class ScatterPhase final : public Phase {
 
   // Of the given set of kept sums, which lie after the lists.
   int64_t SumsOffset(int64_t set) const {
-    return RoundUp(bands_.ListBytes(kernel_.count), kLine) + set * 8 * Bands::kAccumulators;
+    return RoundUp(bands_.ListBytes(kernel_.count), kCacheLine) + set * 8 * Bands::kAccumulators;
   }
 
   const ScatterKernel kernel_;
   const Bands bands_;
-  const int64_t stretch_;
+  const int64_t segment_;
   const RoundFunction round_;
 };
 

@@ -15,7 +15,7 @@
 namespace fanfold::kernels::cpu {
 
 // `a` is the running value, and `x` what lies at the link's place. A mask has all bits set or none.
-struct Link {
+struct ChainInstruction {
   // The groups are told apart by their order.
   enum class Op : uint8_t {
     // a = x, from the chain's own dtype or the one named.
@@ -59,10 +59,10 @@ struct Link {
     kEqual,
     kNotEqual,
 
-    kKeep,    // a = a ? x : 0
-    kDrop,    // a = a ? 0 : x
-    kSelect,  // a = a ? x : the next link's x
-    kAddN,    // a = the sum, as Primitive::kAddN, of the x of this link and `extra` more.
+    kZeroUnless,  // a = a ? x : 0
+    kZeroWhere,   // a = a ? 0 : x
+    kSelect,      // a = a ? x : the next link's x
+    kAddN,        // a = the sum, as Primitive::kAddN, of the x of this link and `extra` more.
   };
 
   static constexpr uint16_t kNowhere = 0xFFFF;
@@ -84,7 +84,7 @@ struct Link {
 
 struct Chain {
   struct Prefetched {
-    Link::Place place;
+    ChainInstruction::Place place;
     int64_t distance = 0;  // In bytes.
   };
 
@@ -96,7 +96,7 @@ struct Chain {
 
   Function function = nullptr;
   DType dtype = DType::kFloat32;  // Or float64.
-  std::vector<Link> links;
+  std::vector<ChainInstruction> instructions;
   bool exact = true;   // If not, it writes only registers, and so may do so in whole strips.
   int64_t period = 0;  // Whole strips, if a place wraps. The chain must then begin at 0.
   std::vector<Prefetched> prefetched;
@@ -107,8 +107,9 @@ struct Chain {
 // Calls `visit` with the first of each pair of kAddToRow links.
 template <typename Visit>
 void ForEachRowSum(const Chain& chain, Visit visit) {
-  for (size_t i = 0; i < chain.links.size(); ++i) {
-    if (chain.links[i].op == Link::Op::kAddToRow) visit(&chain.links[i++]);
+  for (size_t i = 0; i < chain.instructions.size(); ++i) {
+    if (chain.instructions[i].op == ChainInstruction::Op::kAddToRow)
+      visit(&chain.instructions[i++]);
   }
 }
 

@@ -8,37 +8,37 @@
 namespace fanfold::kernels::cpu {
 namespace {
 
-using LinkOp = Link::Op;
+using ChainOp = ChainInstruction::Op;
 
 // A primitive's link when the running value is its first operand, and when it is its second.
-std::optional<std::pair<LinkOp, LinkOp>> LinksOf(Primitive primitive) {
-  static constexpr std::pair<Primitive, std::pair<LinkOp, LinkOp>> kLinks[] = {
-      {Primitive::kNeg, {LinkOp::kNeg, {}}},
-      {Primitive::kAbs, {LinkOp::kAbs, {}}},
-      {Primitive::kSqrt, {LinkOp::kSqrt, {}}},
-      {Primitive::kAdd, {LinkOp::kAdd, LinkOp::kAdd}},
-      {Primitive::kMul, {LinkOp::kMul, LinkOp::kMul}},
-      {Primitive::kSub, {LinkOp::kSub, LinkOp::kSubReversed}},
-      {Primitive::kDiv, {LinkOp::kDiv, LinkOp::kDivReversed}},
-      {Primitive::kMaximum, {LinkOp::kMaximum, LinkOp::kMaximumReversed}},
-      {Primitive::kMinimum, {LinkOp::kMinimum, LinkOp::kMinimumReversed}},
-      {Primitive::kLess, {LinkOp::kLess, LinkOp::kLessReversed}},
-      {Primitive::kLessEqual, {LinkOp::kLessEqual, LinkOp::kLessEqualReversed}},
-      {Primitive::kEqual, {LinkOp::kEqual, LinkOp::kEqual}},
-      {Primitive::kNotEqual, {LinkOp::kNotEqual, LinkOp::kNotEqual}}};
-  for (const auto& [candidate, links] : kLinks) {
-    if (candidate == primitive) return links;
+std::optional<std::pair<ChainOp, ChainOp>> ChainOpsOf(Primitive primitive) {
+  static constexpr std::pair<Primitive, std::pair<ChainOp, ChainOp>> kChainOps[] = {
+      {Primitive::kNeg, {ChainOp::kNeg, {}}},
+      {Primitive::kAbs, {ChainOp::kAbs, {}}},
+      {Primitive::kSqrt, {ChainOp::kSqrt, {}}},
+      {Primitive::kAdd, {ChainOp::kAdd, ChainOp::kAdd}},
+      {Primitive::kMul, {ChainOp::kMul, ChainOp::kMul}},
+      {Primitive::kSub, {ChainOp::kSub, ChainOp::kSubReversed}},
+      {Primitive::kDiv, {ChainOp::kDiv, ChainOp::kDivReversed}},
+      {Primitive::kMaximum, {ChainOp::kMaximum, ChainOp::kMaximumReversed}},
+      {Primitive::kMinimum, {ChainOp::kMinimum, ChainOp::kMinimumReversed}},
+      {Primitive::kLess, {ChainOp::kLess, ChainOp::kLessReversed}},
+      {Primitive::kLessEqual, {ChainOp::kLessEqual, ChainOp::kLessEqualReversed}},
+      {Primitive::kEqual, {ChainOp::kEqual, ChainOp::kEqual}},
+      {Primitive::kNotEqual, {ChainOp::kNotEqual, ChainOp::kNotEqual}}};
+  for (const auto& [candidate, ops] : kChainOps) {
+    if (candidate == primitive) return ops;
   }
   return std::nullopt;
 }
 
 // The variant of kLoad or kStore, which are each followed by theirs in this order.
-LinkOp Converting(LinkOp plain, DType chain, DType dtype) {
+ChainOp ConvertingOp(ChainOp plain, DType chain, DType dtype) {
   static constexpr DType kOrder[] = {DType::kFloat32, DType::kFloat16, DType::kBFloat16,
                                      DType::kBool};
   if (dtype == chain) return plain;
-  return static_cast<LinkOp>(static_cast<int>(plain) + 1 +
-                             (std::ranges::find(kOrder, dtype) - kOrder));
+  return static_cast<ChainOp>(static_cast<int>(plain) + 1 +
+                              (std::ranges::find(kOrder, dtype) - kOrder));
 }
 
 class ChainWriter {
@@ -52,24 +52,25 @@ class ChainWriter {
         uses_left_(code_.size()),
         strips_(code_.size(), kNone) {}
 
-  Chain Write(std::span<const int> stretch) && {
-    for (int value : stretch) {
+  Chain Write(std::span<const int> segment) && {
+    for (int value : segment) {
       for (int operand : code_[value].operands) ++uses_left_[operand];
     }
-    for (int value : stretch) {
+    for (int value : segment) {
       Compute(code_[value]);
       Finish(value);
     }
     Chain chain{ChooseInterpreter(dtype_), dtype_};
-    chain.exact =
-        std::ranges::any_of(stretch, [&](int value) { return !values_[value].endings.empty(); });
-    for (size_t i = 0; i < links_.size(); ++i) {
-      const bool rides = links_[i].op == LinkOp::kLoad && i + 1 < links_.size() &&
-                         links_[i].save_after.index == Link::kNowhere;
-      if (rides) {
-        links_[i + 1].load_before = links_[i].place;
+    chain.exact = std::ranges::any_of(
+        segment, [&](int value) { return !values_[value].output_instructions.empty(); });
+    for (size_t i = 0; i < instructions_.size(); ++i) {
+      const bool merges_into_next = instructions_[i].op == ChainOp::kLoad &&
+                                    i + 1 < instructions_.size() &&
+                                    instructions_[i].save_after.index == ChainInstruction::kNowhere;
+      if (merges_into_next) {
+        instructions_[i + 1].load_before = instructions_[i].place;
       } else {
-        chain.links.push_back(links_[i]);
+        chain.instructions.push_back(instructions_[i]);
       }
     }
 
@@ -79,31 +80,32 @@ class ChainWriter {
  private:
   static constexpr int kNone = -1;
 
-  void Emit(LinkOp op, int value) {
+  void Emit(ChainOp op, int value) {
     const bool moves = strips_[value] == kNone && values_[value].varies;
-    links_.push_back({op,
-                      0,
-                      {static_cast<uint16_t>(strips_[value] == kNone ? value : strips_[value]),
-                       static_cast<uint8_t>(moves ? ElementBytes(code_[value].dtype) : 0)}});
+    instructions_.push_back(
+        {op,
+         0,
+         {static_cast<uint16_t>(strips_[value] == kNone ? value : strips_[value]),
+          static_cast<uint8_t>(moves ? ElementBytes(code_[value].dtype) : 0)}});
   }
 
   // Before the running value is lost.
   void SaveIfNeeded() {
     if (running_ == kNone || in_memory_ || uses_left_[running_] == 0) return;
     strips_[running_] = new_strip_();
-    links_.back().save_after.index = strips_[running_];
+    instructions_.back().save_after.index = strips_[running_];
   }
 
   // Makes `value` the running value, for the next link to use up.
-  void Bring(int value) {
+  void MakeRunning(int value) {
     --uses_left_[value];
     SaveIfNeeded();
     if (value == running_) return;
     const DType held = strips_[value] == kNone ? code_[value].dtype : dtype_;
-    Emit(Converting(LinkOp::kLoad, dtype_, held), value);
+    Emit(ConvertingOp(ChainOp::kLoad, dtype_, held), value);
   }
 
-  void Use(LinkOp op, int value) {
+  void Use(ChainOp op, int value) {
     --uses_left_[value];
     Emit(op, value);
   }
@@ -116,26 +118,27 @@ class ChainWriter {
     const auto& x = instruction.operands;
     if (instruction.op == Primitive::kAddN) {
       SaveIfNeeded();
-      for (int operand : x) Use(LinkOp::kAddN, operand);
-      (links_.end() - std::ssize(x))->extra = x.size() - 1;
+      for (int operand : x) Use(ChainOp::kAddN, operand);
+      (instructions_.end() - std::ssize(x))->extra = x.size() - 1;
     } else if (instruction.op == Primitive::kSelect) {
-      Bring(x[0]);
-      if (IsZero(x[2])) return Use(LinkOp::kKeep, x[1]);
-      if (IsZero(x[1])) return Use(LinkOp::kDrop, x[2]);
-      Use(LinkOp::kSelect, x[1]);
-      Use(LinkOp::kSelect, x[2]);
+      MakeRunning(x[0]);
+      if (IsZero(x[2])) return Use(ChainOp::kZeroUnless, x[1]);
+      if (IsZero(x[1])) return Use(ChainOp::kZeroWhere, x[2]);
+      Use(ChainOp::kSelect, x[1]);
+      Use(ChainOp::kSelect, x[2]);
     } else if ((instruction.op == Primitive::kMul || instruction.op == Primitive::kAdd) &&
                x[0] == x[1]) {
       --uses_left_[x[0]];
-      Bring(x[0]);
-      links_.push_back({instruction.op == Primitive::kMul ? LinkOp::kSquare : LinkOp::kTwice});
-    } else if (const auto links = LinksOf(instruction.op); x.size() == 2 && links) {
+      MakeRunning(x[0]);
+      instructions_.push_back(
+          {instruction.op == Primitive::kMul ? ChainOp::kSquare : ChainOp::kTwice});
+    } else if (const auto ops = ChainOpsOf(instruction.op); x.size() == 2 && ops) {
       const bool second = x[1] == running_;
-      Bring(x[second ? 1 : 0]);
-      Use(second ? links->second : links->first, x[second ? 0 : 1]);
+      MakeRunning(x[second ? 1 : 0]);
+      Use(second ? ops->second : ops->first, x[second ? 0 : 1]);
     } else {
-      Bring(x[0]);
-      if (links) links_.push_back({links->first});
+      MakeRunning(x[0]);
+      if (ops) instructions_.push_back({ops->first});
     }
   }
 
@@ -144,8 +147,9 @@ class ChainWriter {
     const DType dtype = code_[value].dtype;
     const bool narrows = dtype != dtype_ && dtype != DType::kBool;
     const bool stored = values_[value].uses > (narrows ? 0 : uses_left_[value]);
-    if (stored) links_.push_back(StoreLink(dtype_, dtype, value));
-    links_.insert(links_.end(), values_[value].endings.begin(), values_[value].endings.end());
+    if (stored) instructions_.push_back(StoreInstruction(dtype_, dtype, value));
+    instructions_.insert(instructions_.end(), values_[value].output_instructions.begin(),
+                         values_[value].output_instructions.end());
     running_ = narrows ? kNone : value;
     in_memory_ = stored;
   }
@@ -156,7 +160,7 @@ class ChainWriter {
   const std::function<int()>& new_strip_;
   std::vector<int> uses_left_;  // By value, in the stretch.
   std::vector<int> strips_;     // By value: where it was saved.
-  std::vector<Link> links_;
+  std::vector<ChainInstruction> instructions_;
   int running_ = kNone;
   bool in_memory_ = false;  // The running value is in its place too.
 };
@@ -175,20 +179,20 @@ std::optional<DType> ChainDType(const FusedKernel& kernel, const Instruction& in
   }
   const bool runs = instruction.op == Primitive::kAddN
                         ? to == from || from == DType::kFloat64
-                        : instruction.op == Primitive::kSelect || LinksOf(instruction.op);
+                        : instruction.op == Primitive::kSelect || ChainOpsOf(instruction.op);
   return runs && !IsHalf(from) ? std::optional(from) : std::nullopt;
 }
 
-Link StoreLink(DType chain, DType dtype, int place) {
-  return {Converting(LinkOp::kStore, chain, dtype),
+ChainInstruction StoreInstruction(DType chain, DType dtype, int place) {
+  return {ConvertingOp(ChainOp::kStore, chain, dtype),
           0,
           {static_cast<uint16_t>(place), static_cast<uint8_t>(ElementBytes(dtype))}};
 }
 
-Chain WriteChain(const FusedKernel& kernel, std::span<const int> stretch,
+Chain WriteChain(const FusedKernel& kernel, std::span<const int> segment,
                  std::span<const ChainedValue> values, const std::function<int()>& new_strip) {
-  const DType dtype = ChainDType(kernel, kernel.code[stretch[0]]).value_or(DType::kFloat32);
-  return ChainWriter(kernel, dtype, values, new_strip).Write(stretch);
+  const DType dtype = ChainDType(kernel, kernel.code[segment[0]]).value_or(DType::kFloat32);
+  return ChainWriter(kernel, dtype, values, new_strip).Write(segment);
 }
 
 }  // namespace fanfold::kernels::cpu

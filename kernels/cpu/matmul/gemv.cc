@@ -64,15 +64,15 @@ HWY_INLINE void AddColumns(const Gemv<T> g, int64_t column, int64_t gap) {
 template <typename T>
 void MultiplyVector(const Gemv<T>& g) {
   if (g.a_column == 1) {
-    const int64_t gap = g.n / kStrands;
-    for (int64_t row = 0; row < gap; ++row) DotRows<kStrands>(g, row, gap);
-    for (int64_t row = kStrands * gap; row < g.n; ++row) DotRows<1>(g, row, 0);
+    const int64_t gap = g.n / kInterleaveWays;
+    for (int64_t row = 0; row < gap; ++row) DotRows<kInterleaveWays>(g, row, gap);
+    for (int64_t row = kInterleaveWays * gap; row < g.n; ++row) DotRows<1>(g, row, 0);
     return;
   }
   std::fill_n(g.y, g.n, T{0});
-  const int64_t gap = g.k / kStrands;
-  for (int64_t column = 0; column < gap; ++column) AddColumns<kStrands>(g, column, gap);
-  for (int64_t column = kStrands * gap; column < g.k; ++column) AddColumns<1>(g, column, 0);
+  const int64_t gap = g.k / kInterleaveWays;
+  for (int64_t column = 0; column < gap; ++column) AddColumns<kInterleaveWays>(g, column, gap);
+  for (int64_t column = kInterleaveWays * gap; column < g.k; ++column) AddColumns<1>(g, column, 0);
 }
 
 GemvFunctions ChooseGemv() { return {MultiplyVector<float>, MultiplyVector<double>}; }

@@ -35,7 +35,7 @@ void MakeUnitStride(const T*& data, int64_t& row, int64_t& column, int64_t rows,
 }
 
 // [B,M,K] by one [K,N] is [B*M,K] by [K,N].
-MatmulKernel FoldBatchIntoRows(MatmulKernel kernel) {
+MatmulKernel MergeBatchIntoRows(MatmulKernel kernel) {
   Shape& a = kernel.a.strides;
   Shape& b = kernel.b.strides;
   while (!kernel.batch.empty() && b.end()[-3] == 0 &&
@@ -83,7 +83,7 @@ class MatmulPhase final : public Phase {
     depth_ = CeilDiv(k, CeilDiv(k, kGemmDepth));
     const auto steps = static_cast<double>(CeilDiv(k, depth_));
     pass_depth_ = depth_ * static_cast<int64_t>(
-                               std::clamp(kMostTaskCost / (cost / blocks_) * steps, 1.0, steps));
+                               std::clamp(kMaxTaskCost / (cost / blocks_) * steps, 1.0, steps));
     passes = CeilDiv(k, pass_depth_);
     owned_bytes = HeapBytes(kernel_);
   }
@@ -157,7 +157,7 @@ class GemvPhase final : public Phase {
     const int64_t rows = kernel_.a.strides.back() == 1 ? cheap : long_runs;
     rows_ = RoundUp(CeilDiv(kernel_.m, CeilDiv(kernel_.m, rows)), 16);
     tasks = matrices * CeilDiv(kernel_.m, rows_);
-    pass_depth_ = kMostTaskCost / std::min(rows_, kernel_.m);
+    pass_depth_ = kMaxTaskCost / std::min(rows_, kernel_.m);
     passes = CeilDiv(kernel_.k, pass_depth_);
     owned_bytes = HeapBytes(kernel_);
   }
@@ -213,13 +213,13 @@ std::unique_ptr<Phase> FloatPhase(const MatmulKernel& kernel, void (*gemm)(const
 }  // namespace
 
 void AppendPhases(const MatmulKernel& kernel, Phases& phases) {
-  const MatmulKernel folded = FoldBatchIntoRows(kernel);
+  const MatmulKernel merged = MergeBatchIntoRows(kernel);
   if (kernel.a.dtype == DType::kFloat32) {
-    phases.push_back(FloatPhase(folded, ChooseGemm().f32, ChooseGemv().f32));
+    phases.push_back(FloatPhase(merged, ChooseGemm().f32, ChooseGemv().f32));
   } else if (kernel.a.dtype == DType::kFloat64) {
-    phases.push_back(FloatPhase(folded, ChooseGemm().f64, ChooseGemv().f64));
+    phases.push_back(FloatPhase(merged, ChooseGemm().f64, ChooseGemv().f64));
   } else {
-    phases.push_back(std::make_unique<MatmulPhase<int64_t>>(folded, MultiplyIntegers));
+    phases.push_back(std::make_unique<MatmulPhase<int64_t>>(merged, MultiplyIntegers));
   }
 }
 

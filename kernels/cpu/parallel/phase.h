@@ -15,12 +15,12 @@ namespace fanfold::kernels::cpu {
 
 // The most that a task may cost, as Executable::cost: some tens of milliseconds. A run is stopped,
 // and gives its turn to others, only between tasks.
-inline constexpr int64_t kMostTaskCost = int64_t{1} << 28;
+inline constexpr int64_t kMaxTaskCost = int64_t{1} << 28;
 
 // Tasks that may run in any order, on any threads. Their number and their results depend on shapes
 // alone. A kernel is one phase or several, each starting when the one before has ended.
 //
-// Where a task would cost more than kMostTaskCost, the phase has several passes. All its tasks run
+// Where a task would cost more than kMaxTaskCost, the phase has several passes. All its tasks run
 // in each pass, and each goes on from where it stopped in the pass before.
 class Phase {
  public:

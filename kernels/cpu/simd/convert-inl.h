@@ -34,7 +34,7 @@ inline constexpr bool kHasVectors = HWY_TARGET != HWY_SCALAR;
 
 // The first `count` lanes, which may be negative or more than there are.
 template <class D>
-HWY_INLINE hn::Mask<D> FirstOf(D d, int64_t count) {
+HWY_INLINE hn::Mask<D> FirstLanes(D d, int64_t count) {
   return hn::FirstN(d, std::clamp<int64_t>(count, 0, hn::MaxLanes(d)));
 }
 
@@ -110,7 +110,7 @@ HWY_INLINE hn::Vec<Tag<double>> WidePart(D /*d*/, hn::Vec<D> v, [[maybe_unused]]
 }
 
 template <bool kStream, class D>
-HWY_INLINE void Put(hn::Vec<D> v, D d, void* at) {
+HWY_INLINE void StoreVector(hn::Vec<D> v, D d, void* at) {
   auto* out = static_cast<hn::TFromD<D>*>(at);
   // Highway streams 16 bytes even for a smaller vector.
   kStream && sizeof(*out) * hn::MaxLanes(d) >= 16 ? hn::Stream(v, d, out) : hn::StoreU(v, d, out);
@@ -141,22 +141,22 @@ HWY_INLINE void StoreAs(D d, const hn::Vec<D> (&in)[N], To* at) {
   constexpr int64_t kLanes = hn::MaxLanes(D());
   constexpr bool kHalves = kHasVectors && 2 * sizeof(To) == sizeof(T);
   if constexpr (std::is_same_v<To, T>) {
-    for (size_t k = 0; k < N; ++k) Put<kStream>(in[k], d, at + k * kLanes);
+    for (size_t k = 0; k < N; ++k) StoreVector<kStream>(in[k], d, at + k * kLanes);
   } else if constexpr (kHalves && std::is_same_v<To, BFloat16>) {
     const hn::Repartition<uint16_t, D> d16;
     hn::Vec<D> out[N];
     RoundForBFloat16(d, in, out);
     for (size_t k = 0; k < N; k += 2) {
-      Put<kStream>(ConcatOdd(d16, hn::BitCast(d16, out[k + 1]), hn::BitCast(d16, out[k])), d16,
-                   at + k * kLanes);
+      StoreVector<kStream>(ConcatOdd(d16, hn::BitCast(d16, out[k + 1]), hn::BitCast(d16, out[k])),
+                           d16, at + k * kLanes);
     }
   } else if constexpr (kHalves && (kHasFloat16 || !kIsHalf<To>)) {
     const hn::Rebind<std::conditional_t<kIsHalf<To>, hwy::float16_t, float>, D> narrow;
     const hn::Repartition<uint32_t, decltype(narrow)> words;
     for (size_t k = 0; k < N; ++k)
-      Put<kStream>(hn::BitCast(words, hn::DemoteTo(narrow, in[k])), words, at + k * kLanes);
+      StoreVector<kStream>(hn::BitCast(words, hn::DemoteTo(narrow, in[k])), words, at + k * kLanes);
   } else {
-    alignas(kLine) T lanes[N * kLanes];
+    alignas(kCacheLine) T lanes[N * kLanes];
     for (size_t k = 0; k < N; ++k) hn::Store(in[k], d, lanes + k * kLanes);
     if constexpr (std::is_same_v<To, uint8_t>) {
       for (size_t i = 0; i < N * kLanes; ++i)
@@ -171,13 +171,13 @@ HWY_INLINE void StoreAs(D d, const hn::Vec<D> (&in)[N], To* at) {
 HWY_INLINE void StreamLines(const std::byte* source, int64_t bytes, std::byte* destination,
                             Prefetch prefetch) {
   const Tag<uint32_t> d;
-  int64_t at = std::min<int64_t>(bytes, -reinterpret_cast<uintptr_t>(destination) % kLine);
+  int64_t at = std::min<int64_t>(bytes, -reinterpret_cast<uintptr_t>(destination) % kCacheLine);
   if (at > 0) std::memcpy(destination, source, at);
-  for (; at + kLine <= bytes; at += kLine) {
+  for (; at + kCacheLine <= bytes; at += kCacheLine) {
     if (prefetch.bytes != 0) prefetch.Next();
-    for (size_t i = 0; i < kLine; i += 4 * hn::Lanes(d))
-      Put<true>(hn::LoadU(d, reinterpret_cast<const uint32_t*>(source + at + i)), d,
-                destination + at + i);
+    for (size_t i = 0; i < kCacheLine; i += 4 * hn::Lanes(d))
+      StoreVector<true>(hn::LoadU(d, reinterpret_cast<const uint32_t*>(source + at + i)), d,
+                        destination + at + i);
   }
   if (at < bytes) std::memcpy(destination + at, source + at, bytes - at);
 }

@@ -28,7 +28,7 @@ HWY_INLINE V WithoutNaN(V x) {
 
 // Highway's is right only between underflow and overflow, and drops NaN.
 template <class D>
-HWY_INLINE hn::Vec<D> TotalExp(D d, hn::Vec<D> x) {
+HWY_INLINE hn::Vec<D> FullRangeExp(D d, hn::Vec<D> x) {
   using T = hn::TFromD<D>;
   const auto overflows = hn::Gt(x, hn::Set(d, static_cast<T>(sizeof(T) == 4 ? 89 : 710)));
   const auto result = hn::IfThenElse(overflows, hn::Set(d, std::numeric_limits<T>::infinity()),
@@ -38,7 +38,7 @@ HWY_INLINE hn::Vec<D> TotalExp(D d, hn::Vec<D> x) {
 
 // Highway's is right only for finite, positive numbers.
 template <class D>
-HWY_INLINE hn::Vec<D> TotalLog(D d, hn::Vec<D> x) {
+HWY_INLINE hn::Vec<D> FullRangeLog(D d, hn::Vec<D> x) {
   using Limits = std::numeric_limits<hn::TFromD<D>>;
   const auto infinity = hn::Set(d, Limits::infinity());
   const auto not_positive =
@@ -49,7 +49,7 @@ HWY_INLINE hn::Vec<D> TotalLog(D d, hn::Vec<D> x) {
 
 // Highway's clamps with Min, which drops NaN on some targets.
 template <class D>
-HWY_INLINE hn::Vec<D> TotalTanh(D d, hn::Vec<D> x) {
+HWY_INLINE hn::Vec<D> FullRangeTanh(D d, hn::Vec<D> x) {
   return hn::IfThenElse(hn::IsNaN(x), x, hn::Tanh(d, WithoutNaN(x)));
 }
 
@@ -97,11 +97,11 @@ HWY_INLINE hn::Vec<D> Evaluate(D d, hn::Vec<D> a, hn::Vec<D> b) {
 
 // Adds float64 vectors as x * 1 + sum. That has the bits of x + sum, and leaves the processor's
 // adders free for the conversions, which run on them.
-class Adder {
+class FmaAdder {
  public:
   using D = hn::CappedTag<double, 4>;
 
-  HWY_INLINE Adder() : one_(hn::Set(D(), kOne)) {}
+  HWY_INLINE FmaAdder() : one_(hn::Set(D(), kOne)) {}
 
   HWY_INLINE hn::Vec<D> operator()(hn::Vec<D> sum, hn::Vec<D> x) const {
     return HWY_NATIVE_FMA != 0 ? hn::MulAdd(x, one_, sum) : hn::Add(sum, x);

@@ -17,13 +17,13 @@
 HWY_BEFORE_NAMESPACE();
 namespace fanfold::kernels::cpu::HWY_NAMESPACE {
 
-void Shuffle(const std::byte* source, int64_t available, const Runs& runs, int64_t bytes,
+void Shuffle(const std::byte* source, int64_t available, const GatherLayout& layout, int64_t bytes,
              std::byte* tile) {
   const auto* in = reinterpret_cast<const uint8_t*>(source);
   auto* out = reinterpret_cast<uint8_t*>(tile);
-  uint8_t padded[kLargestShuffled];
-  if (available < runs.span) in = static_cast<uint8_t*>(std::memcpy(padded, in, available));
-  const Runs::Shuffle* shuffle = runs.shuffles.data();
+  uint8_t padded[kMaxShuffledBytes];
+  if (available < layout.span) in = static_cast<uint8_t*>(std::memcpy(padded, in, available));
+  const GatherLayout::Shuffle* shuffle = layout.shuffles.data();
   for (const uint8_t* end = out + bytes; out < end; ++shuffle) {
     const uint8_t* window = in + shuffle->window;
     const int64_t taken = shuffle->bytes;
@@ -52,16 +52,16 @@ HWY_INLINE void CopyRuns(const T* in, const int64_t* start, int64_t length, T* o
 }
 
 template <typename T>
-void Gather(const std::byte* source, int64_t available, const Runs& runs, int64_t count,
+void Gather(const std::byte* source, int64_t available, const GatherLayout& layout, int64_t count,
             std::byte* tile) {
-  if (!runs.shuffles.empty()) return Shuffle(source, available, runs, count * sizeof(T), tile);
+  if (!layout.shuffles.empty()) return Shuffle(source, available, layout, count * sizeof(T), tile);
   const auto* HWY_RESTRICT in = reinterpret_cast<const T*>(source);
   auto* HWY_RESTRICT out = reinterpret_cast<T*>(tile);
-  const int64_t* start = runs.starts.data();
-  const int64_t stride = runs.stride;
-  const int64_t length = runs.length == 0 ? count : runs.length;
+  const int64_t* start = layout.starts.data();
+  const int64_t stride = layout.stride;
+  const int64_t length = layout.length == 0 ? count : layout.length;
   const T* const end = out + count;
-  if (stride == 0 && (length > 1 || runs.length == 0)) {
+  if (stride == 0 && (length > 1 || layout.length == 0)) {
     // Each run overshoots into the next, which is written after it.
     const Tag<T> d;
     const int64_t lanes = hn::Lanes(d);
@@ -81,8 +81,8 @@ void Gather(const std::byte* source, int64_t available, const Runs& runs, int64_
     for (; out < end; out += length, ++start) {
       for (int64_t i = 0; i < length; ++i) out[i] = in[*start + i * stride];
     }
-  } else if (runs.length != 0 && length * sizeof(T) <= 4 * Runs::Shuffle::kWindow) {
-    CopyRuns<Runs::Shuffle::kWindow>(in, start, length, out, end);
+  } else if (layout.length != 0 && length * sizeof(T) <= 4 * GatherLayout::Shuffle::kWindow) {
+    CopyRuns<GatherLayout::Shuffle::kWindow>(in, start, length, out, end);
   } else {
     for (; out < end; out += length) std::memcpy(out, in + *start++, length * sizeof(T));
   }

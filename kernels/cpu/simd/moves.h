@@ -14,8 +14,8 @@ namespace fanfold::kernels::cpu {
 
 // Copies `count` elements into a tile, and may write up to a strip past them. It reads no more than
 // `available` bytes from `source` on.
-using GatherFunction = void (*)(const std::byte* source, int64_t available, const Runs& runs,
-                                int64_t count, std::byte* tile);
+using GatherFunction = void (*)(const std::byte* source, int64_t available,
+                                const GatherLayout& layout, int64_t count, std::byte* tile);
 GatherFunction ChooseGather(int64_t element_bytes);
 
 // A memcpy that bypasses the caches. Call FinishStreaming before another thread reads the result.

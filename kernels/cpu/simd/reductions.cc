@@ -17,23 +17,23 @@ HWY_BEFORE_NAMESPACE();
 namespace fanfold::kernels::cpu::HWY_NAMESPACE {
 
 template <Primitive P, typename T>
-FoldFunction FoldOf() {
+ReduceFunction ReduceFunctionOf() {
   if constexpr (kIsHalf<T> || (std::is_same_v<T, float> && P != Primitive::kAdd)) {
-    return FoldByFours<P, T, Folder<P, T>::Fold, Folder<P, float>::Fold>;
+    return ReduceThroughFloat32<P, T, TileReducer<P, T>::Reduce, TileReducer<P, float>::Reduce>;
   }
-  return Folder<P, T>::Fold;
+  return TileReducer<P, T>::Reduce;
 }
 
 template <typename T>
-FoldFunction ChooseFoldOf(Primitive reduction) {
-  if (reduction == Primitive::kMax) return FoldOf<Primitive::kMaximum, T>();
-  if (reduction == Primitive::kMin) return FoldOf<Primitive::kMinimum, T>();
-  return FoldOf<Primitive::kAdd, T>();
+ReduceFunction ChooseReduceOf(Primitive reduction) {
+  if (reduction == Primitive::kMax) return ReduceFunctionOf<Primitive::kMaximum, T>();
+  if (reduction == Primitive::kMin) return ReduceFunctionOf<Primitive::kMinimum, T>();
+  return ReduceFunctionOf<Primitive::kAdd, T>();
 }
 
 template <typename T>
 ShortSumFunction ChooseShortSumOf(int64_t length) {
-  using Sum = Folder<Primitive::kAdd, T>;
+  using Sum = TileReducer<Primitive::kAdd, T>;
   constexpr int64_t kLanes = hn::MaxLanes(Tag<double>());
   if (length == kLanes) return Sum::template SumShortRows<1, true>;
   if (length < kLanes) return Sum::template SumShortRows<1, false>;
@@ -45,20 +45,20 @@ ShortSumFunction ChooseShortSum(DType dtype, int64_t length) {
   return dtype == DType::kFloat64 ? ChooseShortSumOf<double>(length) : nullptr;
 }
 
-FoldFunction ChooseFold(Primitive reduction, DType dtype) {
+ReduceFunction ChooseReduce(Primitive reduction, DType dtype) {
   switch (dtype) {
     case DType::kFloat16:
-      return FoldOf<Primitive::kAdd, Float16>();
+      return ReduceFunctionOf<Primitive::kAdd, Float16>();
     case DType::kBFloat16:
-      return FoldOf<Primitive::kAdd, BFloat16>();
+      return ReduceFunctionOf<Primitive::kAdd, BFloat16>();
     case DType::kFloat32:
-      return ChooseFoldOf<float>(reduction);
+      return ChooseReduceOf<float>(reduction);
     case DType::kFloat64:
-      return ChooseFoldOf<double>(reduction);
+      return ChooseReduceOf<double>(reduction);
     case DType::kInt32:
-      return ChooseFoldOf<int32_t>(reduction);
+      return ChooseReduceOf<int32_t>(reduction);
     default:
-      return ChooseFoldOf<int64_t>(reduction);
+      return ChooseReduceOf<int64_t>(reduction);
   }
 }
 
@@ -68,15 +68,15 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace fanfold::kernels::cpu {
 
-HWY_EXPORT(ChooseFold);
+HWY_EXPORT(ChooseReduce);
 HWY_EXPORT(ChooseShortSum);
 
 ShortSumFunction ChooseShortSum(DType dtype, int64_t length) {
   return HWY_DYNAMIC_DISPATCH(ChooseShortSum)(dtype, length);
 }
 
-FoldFunction ChooseFold(Primitive reduction, DType dtype) {
-  return HWY_DYNAMIC_DISPATCH(ChooseFold)(reduction, dtype);
+ReduceFunction ChooseReduce(Primitive reduction, DType dtype) {
+  return HWY_DYNAMIC_DISPATCH(ChooseReduce)(reduction, dtype);
 }
 
 void ResetSums(Primitive reduction, DType dtype, int64_t count, std::byte* sums) {

@@ -11,7 +11,7 @@ namespace fanfold::kernels::cpu {
 
 std::string InstructionSet();
 
-inline constexpr int64_t kLine = 64;  // The bytes in a cache line.
+inline constexpr int64_t kCacheLine = 64;  // The bytes in a cache line.
 
 // Elementwise loops work in whole strips, so they read and write up to the next multiple of this.
 inline constexpr int64_t kStrip = 64;
@@ -19,12 +19,12 @@ inline constexpr int64_t kStrip = 64;
 // Memory that a loop asks for as it goes, for a later tile. Requests spread evenly over a tile's
 // loops keep memory busy; in bursts they only stall.
 struct Prefetch {
-  static constexpr int64_t kMostBytes = 256;
+  static constexpr int64_t kMaxBytes = 256;
 
   void Next() {
-    for (uintptr_t part = 0; part < kMostBytes / kLine; ++part)
+    for (uintptr_t part = 0; part < kMaxBytes / kCacheLine; ++part)
       __builtin_prefetch(
-          reinterpret_cast<const void*>(address + part * (bytes * kLine / kMostBytes)));
+          reinterpret_cast<const void*>(address + part * (bytes * kCacheLine / kMaxBytes)));
     address += bytes;
   }
 

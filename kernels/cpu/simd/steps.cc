@@ -132,9 +132,9 @@ bool MathStep(const Step& step, std::byte* const* values, int64_t count, Prefetc
     prefetch.Next();
     for (size_t i = 0; i < kStrip; i += hn::Lanes(d)) {
       const auto x = hn::LoadU(d, in.at + i);
-      if constexpr (P == Primitive::kExp) hn::StoreU(TotalExp(d, x), d, out + i);
-      if constexpr (P == Primitive::kLog) hn::StoreU(TotalLog(d, x), d, out + i);
-      if constexpr (P == Primitive::kTanh) hn::StoreU(TotalTanh(d, x), d, out + i);
+      if constexpr (P == Primitive::kExp) hn::StoreU(FullRangeExp(d, x), d, out + i);
+      if constexpr (P == Primitive::kLog) hn::StoreU(FullRangeLog(d, x), d, out + i);
+      if constexpr (P == Primitive::kTanh) hn::StoreU(FullRangeTanh(d, x), d, out + i);
     }
   }
   return true;

@@ -18,10 +18,10 @@ std::vector<Offset> OffsetsOf(const Shape& extents, std::span<const int64_t> str
 }
 
 // Each shuffle takes as many of the next elements as one window holds.
-void AddShuffles(const std::vector<int64_t>& offsets, int64_t bytes, Runs& runs) {
-  const int64_t window = Runs::Shuffle::kWindow / bytes;
-  runs.span = (offsets.back() + window) * bytes;
-  if (runs.span > kLargestShuffled) return;
+void AddShuffles(const std::vector<int64_t>& offsets, int64_t bytes, GatherLayout& layout) {
+  const int64_t window = GatherLayout::Shuffle::kWindow / bytes;
+  layout.span = (offsets.back() + window) * bytes;
+  if (layout.span > kMaxShuffledBytes) return;
   for (size_t first = 0, end = 0; first < offsets.size(); first = end) {
     int64_t low = offsets[first], high = low;
     for (; end < std::min(offsets.size(), first + window); ++end) {
@@ -29,47 +29,49 @@ void AddShuffles(const std::vector<int64_t>& offsets, int64_t bytes, Runs& runs)
       low = std::min(low, offsets[end]);
       high = std::max(high, offsets[end]);
     }
-    Runs::Shuffle shuffle{
+    GatherLayout::Shuffle shuffle{
         {}, static_cast<uint16_t>(low * bytes), static_cast<uint16_t>((end - first) * bytes)};
     for (int64_t i = 0; i < shuffle.bytes; ++i)
       shuffle.picks[i] = (offsets[first + i / bytes] - low) * bytes + i % bytes;
-    runs.shuffles.push_back(shuffle);
+    layout.shuffles.push_back(shuffle);
   }
-  if (2 * runs.shuffles.size() > offsets.size()) runs.shuffles = {};
+  if (2 * layout.shuffles.size() > offsets.size()) layout.shuffles = {};
 }
 
 }  // namespace
 
-Runs RunsOf(const Shape& tile, std::span<const int64_t> strides, int64_t element_bytes) {
-  Runs runs{tile.back(), strides.back()};
+GatherLayout GatherLayoutOf(const Shape& tile, std::span<const int64_t> strides,
+                            int64_t element_bytes) {
+  GatherLayout layout{tile.back(), strides.back()};
   int axes = static_cast<int>(tile.size()) - 1;
-  for (; axes > 0 && (tile[axes - 1] == 1 || strides[axes - 1] == runs.stride * runs.length);
+  for (; axes > 0 && (tile[axes - 1] == 1 || strides[axes - 1] == layout.stride * layout.length);
        --axes)
-    runs.length *= tile[axes - 1];
-  if (axes == 0) return {0, runs.stride, {0}};
-  const bool brief =
-      runs.stride > 1 ? runs.length < 8 : runs.length * element_bytes < Runs::Shuffle::kWindow;
-  if (brief) {
-    runs.length = 1;
+    layout.length *= tile[axes - 1];
+  if (axes == 0) return {0, layout.stride, {0}};
+  const bool short_runs = layout.stride > 1
+                              ? layout.length < 8
+                              : layout.length * element_bytes < GatherLayout::Shuffle::kWindow;
+  if (short_runs) {
+    layout.length = 1;
     axes = static_cast<int>(tile.size());
   }
-  runs.starts = OffsetsOf<int64_t>(tile, strides, axes);
-  if (brief) AddShuffles(runs.starts, element_bytes, runs);
-  return runs;
+  layout.starts = OffsetsOf<int64_t>(tile, strides, axes);
+  if (short_runs) AddShuffles(layout.starts, element_bytes, layout);
+  return layout;
 }
 
-Folding FoldingOf(const Shape& tile, std::span<const int64_t> strides) {
-  Folding folding{strides.back() == 0, 1, {}, {}, strides[0] != 0};
+ReductionLayout ReductionLayoutOf(const Shape& tile, std::span<const int64_t> strides) {
+  ReductionLayout layout{strides.back() == 0, 1, {}, {}, strides[0] != 0};
   int axes = static_cast<int>(tile.size());
-  for (; axes > 0 && (tile[axes - 1] == 1 || (strides[axes - 1] == 0) == folding.rows); --axes)
-    folding.length *= tile[axes - 1];
-  if (axes == 0) return {folding.rows};
+  for (; axes > 0 && (tile[axes - 1] == 1 || (strides[axes - 1] == 0) == layout.rows); --axes)
+    layout.length *= tile[axes - 1];
+  if (axes == 0) return {layout.rows};
   Shape kept = tile, reduced = tile;
   for (int axis = 0; axis < axes; ++axis) (strides[axis] == 0 ? kept : reduced)[axis] = 1;
   const Shape dense = DenseStrides(tile);
-  folding.kept = OffsetsOf<int32_t>(kept, dense, axes);
-  folding.reduced = OffsetsOf<int32_t>(reduced, dense, axes);
-  return folding;
+  layout.kept = OffsetsOf<int32_t>(kept, dense, axes);
+  layout.reduced = OffsetsOf<int32_t>(reduced, dense, axes);
+  return layout;
 }
 
 }  // namespace fanfold::kernels::cpu

@@ -13,11 +13,11 @@
 namespace fanfold::kernels::cpu {
 
 // No tile has more elements, and no shuffled one spans more bytes.
-inline constexpr int64_t kLargestTile = 4096;
-inline constexpr int64_t kLargestShuffled = 8192;
+inline constexpr int64_t kMaxTileSize = 4096;
+inline constexpr int64_t kMaxShuffledBytes = 8192;
 
 // Runs of `length` elements, `stride` apart within a run.
-struct Runs {
+struct GatherLayout {
   // Picks the tile's next `bytes` from a window of the input, which serves several short runs.
   struct Shuffle {
     static constexpr int64_t kWindow = 16;
@@ -36,7 +36,7 @@ struct Runs {
 
 // Runs of `length` consecutive elements, one at each sum of a `kept` and a `reduced` offset. A
 // tile's accumulators are consecutive.
-struct Folding {
+struct ReductionLayout {
   bool rows = false;   // A run folds into one accumulator, and otherwise into `length` of them.
   int64_t length = 0;  // 0 if the whole tile is one run.
   std::vector<int32_t> kept, reduced;
@@ -52,26 +52,27 @@ struct RunPattern {
   int64_t reduced_count;
 };
 
-inline RunPattern PatternOf(const Folding& folding, int64_t count) {
+inline RunPattern PatternOf(const ReductionLayout& layout, int64_t count) {
   static constexpr int32_t kOnly = 0;
-  if (folding.length == 0) return {count, &kOnly, 1, &kOnly, 1};
-  RunPattern p{folding.length, folding.kept.data(), std::ssize(folding.kept),
-               folding.reduced.data(), std::ssize(folding.reduced)};
+  if (layout.length == 0) return {count, &kOnly, 1, &kOnly, 1};
+  RunPattern p{layout.length, layout.kept.data(), std::ssize(layout.kept), layout.reduced.data(),
+               std::ssize(layout.reduced)};
   if (const int64_t whole = p.length * p.kept_count * p.reduced_count; count < whole) {
-    int64_t& fewer = folding.keeps_first_axis ? p.kept_count : p.reduced_count;
+    int64_t& fewer = layout.keeps_first_axis ? p.kept_count : p.reduced_count;
     fewer = fewer * count / whole;
   }
   return p;
 }
 
 // `tile` has the tile's extents, and `strides` the access's strides along those axes.
-Runs RunsOf(const Shape& tile, std::span<const int64_t> strides, int64_t element_bytes);
-Folding FoldingOf(const Shape& tile, std::span<const int64_t> strides);
+GatherLayout GatherLayoutOf(const Shape& tile, std::span<const int64_t> strides,
+                            int64_t element_bytes);
+ReductionLayout ReductionLayoutOf(const Shape& tile, std::span<const int64_t> strides);
 
 // A tile with an accumulator for each element.
-inline const Folding& Elementwise() {
-  static const Folding kFolding;
-  return kFolding;
+inline const ReductionLayout& ElementwiseLayout() {
+  static const ReductionLayout kLayout;
+  return kLayout;
 }
 
 }  // namespace fanfold::kernels::cpu

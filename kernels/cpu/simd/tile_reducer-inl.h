@@ -21,43 +21,43 @@ namespace fanfold::kernels::cpu::HWY_NAMESPACE {
 
 // P is kAdd, kMaximum or kMinimum.
 template <Primitive P, typename T>
-class Folder {
+class TileReducer {
   template <Primitive, typename>
-  friend class Folder;
+  friend class TileReducer;
 
   using Wide = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
   using D = Tag<Wide>;
   using V = hn::Vec<D>;
   static constexpr int64_t kLanes = hn::MaxLanes(D());
-  static constexpr int64_t kLineLength = kLine / sizeof(T);
-  static_assert(kLanes <= kFoldSlack && kStrands == 4);
+  static constexpr int64_t kLineLength = kCacheLine / sizeof(T);
+  static_assert(kLanes <= kReduceOverrun && kInterleaveWays == 4);
 
   // From this length, a row is better read in quarters than with its neighbours.
   static constexpr int64_t kLongRow = 128;
 
  public:
-  static void Fold(const std::byte* tile, int64_t count, const Folding& folding,
-                   const Strands& strands, std::byte* accumulators) {
+  static void Reduce(const std::byte* tile, int64_t count, const ReductionLayout& layout,
+                     const Interleave& interleave, std::byte* accumulators) {
     const auto* in = reinterpret_cast<const T*>(tile);
     auto* sums = reinterpret_cast<Wide*>(accumulators);
-    const auto [tiles, gap, sum_gap, lookahead] = strands;
-    const Folder folder(lookahead);
-    const RunPattern pattern = PatternOf(folding, count);
-    if (folding.rows && folding.length != 0 &&
-        folding.length < (tiles > 1 ? 2 * kLineLength : kLongRow)) {
-      folder.ShortRows(in, pattern, strands, sums);
-    } else if (folding.rows && tiles > 1) {
-      folder.StrandedRows(in, pattern, strands, sums);
-    } else if (!folding.rows && folding.length == 0 && tiles > 1 && sum_gap == 0) {
-      folder.template Columns<kStrands>(in, count, gap, sums);
+    const auto [ways, gap, sum_gap, lookahead] = interleave;
+    const TileReducer reducer(lookahead);
+    const RunPattern pattern = PatternOf(layout, count);
+    if (layout.rows && layout.length != 0 &&
+        layout.length < (ways > 1 ? 2 * kLineLength : kLongRow)) {
+      reducer.ShortRows(in, pattern, interleave, sums);
+    } else if (layout.rows && ways > 1) {
+      reducer.InterleavedRows(in, pattern, interleave, sums);
+    } else if (!layout.rows && layout.length == 0 && ways > 1 && sum_gap == 0) {
+      reducer.template Columns<kInterleaveWays>(in, count, gap, sums);
     } else {
-      for (int s = 0; s < tiles; ++s, in += gap, sums += sum_gap) {
-        if (folding.rows) {
-          folder.LongRows(in, pattern, sums);
-        } else if (folding.length == 0) {
-          folder.template Columns<1>(in, count, 0, sums);
+      for (int s = 0; s < ways; ++s, in += gap, sums += sum_gap) {
+        if (layout.rows) {
+          reducer.LongRows(in, pattern, sums);
+        } else if (layout.length == 0) {
+          reducer.template Columns<1>(in, count, 0, sums);
         } else {
-          Blocks(in, pattern, lookahead, sums);
+          ColumnRuns(in, pattern, lookahead, sums);
         }
       }
     }
@@ -66,10 +66,10 @@ class Folder {
   // A ShortSumFunction.
   template <int64_t kVectors, bool kWhole>
   static void SumShortRows(const std::byte* tile, int64_t rows, int64_t length,
-                           const Strands& strands, std::byte* result) {
+                           const Interleave& interleave, std::byte* result) {
     const D d;
-    const Folder folder(strands.lookahead);
-    const auto used = FirstOf(d, length - (kVectors - 1) * kLanes);
+    const TileReducer reducer(interleave.lookahead);
+    const auto used = FirstLanes(d, length - (kVectors - 1) * kLanes);
     const auto totals = [&](const T* row, int64_t pitch) HWY_ATTR {
       V sums[kLanes];
 #pragma GCC unroll 4
@@ -77,23 +77,23 @@ class Folder {
         sums[j] = LoadAs(d, row + (kVectors - 1) * kLanes);
         if (!kWhole) sums[j] = hn::IfThenElseZero(used, sums[j]);
         for (int i = 0; i + 1 < kVectors; ++i)
-          sums[j] = folder.Take(sums[j], LoadAs(d, row + i * kLanes));
+          sums[j] = reducer.Accumulate(sums[j], LoadAs(d, row + i * kLanes));
       }
-      return folder.Take(hn::Zero(d), Totals(sums));
+      return reducer.Accumulate(hn::Zero(d), HorizontalTotals(sums));
     };
-    const int64_t gap = strands.tile_gap, sum_gap = strands.sum_gap, tiles = strands.count;
+    const int64_t gap = interleave.tile_gap, sum_gap = interleave.sum_gap, ways = interleave.ways;
     const auto* in = reinterpret_cast<const T*>(tile);
     auto* out = reinterpret_cast<T*>(result);
     int64_t k = 0;
     for (; k + 4 * kLanes <= rows; k += 4 * kLanes) {
-      for (int s = 0; s < tiles; ++s) {
+      for (int s = 0; s < ways; ++s) {
         const T* row = in + s * gap + k * length;
         __builtin_prefetch(out + s * sum_gap + k + 4 * kLineLength);
         V sums[4];
 #pragma GCC unroll 4
         for (V& sum : sums) {
           for (int64_t i = 0; i < kVectors * kLanes * kLanes; i += kLineLength)
-            __builtin_prefetch(row + i + folder.lookahead_);
+            __builtin_prefetch(row + i + reducer.lookahead_);
           sum = totals(row, length);
           row += kLanes * length;
         }
@@ -101,52 +101,52 @@ class Folder {
       }
     }
     for (; k < rows; ++k) {
-      for (int s = 0; s < tiles; ++s)
+      for (int s = 0; s < ways; ++s)
         out[s * sum_gap + k] = Convert<T>(hn::GetLane(totals(in + s * gap + k * length, 0)));
     }
   }
 
  private:
-  HWY_INLINE explicit Folder(int64_t lookahead)
+  HWY_INLINE explicit TileReducer(int64_t lookahead)
       : identity_(hn::Set(D(), Identity<Wide>(P))), lookahead_(lookahead) {}
 
-  static HWY_INLINE V Join(V a, V b) { return Evaluate<P>(D(), a, b); }
+  static HWY_INLINE V Combine(V a, V b) { return Evaluate<P>(D(), a, b); }
 
   // Join, for where `x` has just been converted.
-  HWY_INLINE V Take(V sum, V x) const {
+  HWY_INLINE V Accumulate(V sum, V x) const {
     if constexpr (P == Primitive::kAdd && sizeof(T) < 8 && !std::is_integral_v<T>) {
       return add_(sum, x);
     } else {
-      return Join(sum, x);
+      return Combine(sum, x);
     }
   }
 
-  HWY_INLINE V First(int64_t count, V x) const {
-    return hn::IfThenElse(FirstOf(D(), count), x, identity_);
+  HWY_INLINE V MaskFirst(int64_t count, V x) const {
+    return hn::IfThenElse(FirstLanes(D(), count), x, identity_);
   }
 
-  static HWY_INLINE void JoinInto(Wide* sums, V x) {
-    hn::StoreU(Join(hn::LoadU(D(), sums), x), D(), sums);
+  static HWY_INLINE void CombineInto(Wide* sums, V x) {
+    hn::StoreU(Combine(hn::LoadU(D(), sums), x), D(), sums);
   }
 
   // Lane i of the result joins the lanes of v[i].
-  static HWY_INLINE V Totals(const V* v) {
+  static HWY_INLINE V HorizontalTotals(const V* v) {
     const D d;
     if constexpr (kLanes == 1) {
       return v[0];
     } else {
-      const V low = Join(InterleaveLower(d, v[0], v[1]), InterleaveUpper(d, v[0], v[1]));
+      const V low = Combine(InterleaveLower(d, v[0], v[1]), InterleaveUpper(d, v[0], v[1]));
       if constexpr (kLanes == 2) {
         return low;
       } else {
-        const V high = Join(InterleaveLower(d, v[2], v[3]), InterleaveUpper(d, v[2], v[3]));
-        return Join(ConcatUpperLower(d, high, low), ConcatLowerUpper(d, high, low));
+        const V high = Combine(InterleaveLower(d, v[2], v[3]), InterleaveUpper(d, v[2], v[3]));
+        return Combine(ConcatUpperLower(d, high, low), ConcatLowerUpper(d, high, low));
       }
     }
   }
 
   static HWY_INLINE void StoreTotals(const V (&rows)[4], Wide (&totals)[4]) {
-    for (int j = 0; j < 4; j += kLanes) hn::StoreU(Totals(rows + j), D(), totals + j);
+    for (int j = 0; j < 4; j += kLanes) hn::StoreU(HorizontalTotals(rows + j), D(), totals + j);
   }
 
   // Folds `length` elements from each of four places into the lanes of its vector.
@@ -163,16 +163,17 @@ class Folder {
         for (int64_t k = 0; k < kLineLength; k += 2 * kLanes) {
           V x, y;
           LoadTwoAs(d, at[j] + i + k, x, y);
-          line = k == 0 ? Take(x, y) : Take(line, Take(x, y));
+          line = k == 0 ? Accumulate(x, y) : Accumulate(line, Accumulate(x, y));
         }
-        rows[j] = Take(rows[j], line);
+        rows[j] = Accumulate(rows[j], line);
       }
     }
     for (; i + kLanes <= end; i += kLanes) {
-      for (int j = 0; j < 4; ++j) rows[j] = Take(rows[j], LoadAs(d, at[j] + i));
+      for (int j = 0; j < 4; ++j) rows[j] = Accumulate(rows[j], LoadAs(d, at[j] + i));
     }
     if (i == end) return;
-    for (int j = 0; j < 4; ++j) rows[j] = Take(rows[j], First(end - i, LoadAs(d, at[j] + i)));
+    for (int j = 0; j < 4; ++j)
+      rows[j] = Accumulate(rows[j], MaskFirst(end - i, LoadAs(d, at[j] + i)));
   }
 
   // Each row as four quarters.
@@ -185,19 +186,20 @@ class Folder {
         FourRows({row, row + quarter, row + 2 * quarter, row + 3 * quarter}, p.reduced[r], quarter,
                  rows);
         for (int64_t i = 4 * quarter; i < p.length; i += kLanes)
-          rows[0] = Join(rows[0], First(p.length - i, LoadAs(D(), row + p.reduced[r] + i)));
+          rows[0] = Combine(rows[0], MaskFirst(p.length - i, LoadAs(D(), row + p.reduced[r] + i)));
       }
       Wide totals[4];
       StoreTotals(rows, totals);
-      const auto join = EvaluateBinary<P, Wide>;
-      sums[k] = join(sums[k], join(join(totals[0], totals[1]), join(totals[2], totals[3])));
+      const auto combine = EvaluateBinary<P, Wide>;
+      sums[k] =
+          combine(sums[k], combine(combine(totals[0], totals[1]), combine(totals[2], totals[3])));
     }
   }
 
   // Each row with the same row of the other strands.
-  HWY_INLINE void StrandedRows(const T* in, const RunPattern& p, const Strands& strands,
-                               Wide* sums) const {
-    const int64_t gap = strands.tile_gap;
+  HWY_INLINE void InterleavedRows(const T* in, const RunPattern& p, const Interleave& interleave,
+                                  Wide* sums) const {
+    const int64_t gap = interleave.tile_gap;
     // Runs go in the order of memory, but for float64, where a tile makes one addition to a sum.
     const int64_t together = sizeof(T) == 8 ? p.reduced_count : 1;
     for (int64_t first = 0; first < p.reduced_count; first += together) {
@@ -208,8 +210,8 @@ class Folder {
           FourRows({row, row + gap, row + 2 * gap, row + 3 * gap}, p.reduced[r], p.length, rows);
         Wide totals[4];
         StoreTotals(rows, totals);
-        for (int s = 0; s < kStrands; ++s) {
-          Wide& sum = sums[k + s * strands.sum_gap];
+        for (int s = 0; s < kInterleaveWays; ++s) {
+          Wide& sum = sums[k + s * interleave.sum_gap];
           sum = EvaluateBinary<P>(sum, totals[s]);
         }
       }
@@ -217,48 +219,49 @@ class Folder {
   }
 
   // Four neighbouring rows at a time, so that one vector takes their totals.
-  HWY_INLINE void ShortRows(const T* in, const RunPattern p, const Strands strands,
+  HWY_INLINE void ShortRows(const T* in, const RunPattern p, const Interleave interleave,
                             Wide* sums) const {
     int64_t k = 0;
     if (p.length <= kLanes && p.kept[p.kept_count - 1] == (p.kept_count - 1) * p.length &&
         p.reduced_count == 1) {
-      const auto used = FirstOf(D(), p.length);
+      const auto used = FirstLanes(D(), p.length);
       for (; k + kLanes <= p.kept_count; k += kLanes) {
-        for (int s = 0; s < strands.count; ++s) {
-          const T* row = in + s * strands.tile_gap + k * p.length;
+        for (int s = 0; s < interleave.ways; ++s) {
+          const T* row = in + s * interleave.tile_gap + k * p.length;
           __builtin_prefetch(row + lookahead_);
           V rows[kLanes];
           for (int j = 0; j < kLanes; ++j)
             rows[j] = hn::IfThenElse(used, LoadAs(D(), row + j * p.length), identity_);
-          JoinInto(sums + s * strands.sum_gap + k, Totals(rows));
+          CombineInto(sums + s * interleave.sum_gap + k, HorizontalTotals(rows));
         }
       }
     }
     for (; k < p.kept_count; k += 4) {
       const T* at[4];
       for (int j = 0; j < 4; ++j) at[j] = in + p.kept[std::min(k + j, p.kept_count - 1)];
-      for (int s = 0; s < strands.count; ++s) {
-        if (p.length < kLineLength) __builtin_prefetch(at[0] + s * strands.tile_gap + lookahead_);
+      for (int s = 0; s < interleave.ways; ++s) {
+        if (p.length < kLineLength)
+          __builtin_prefetch(at[0] + s * interleave.tile_gap + lookahead_);
         V rows[4] = {identity_, identity_, identity_, identity_};
         for (int64_t r = 0; r < p.reduced_count; ++r)
-          FourRows(at, s * strands.tile_gap + p.reduced[r], p.length, rows);
+          FourRows(at, s * interleave.tile_gap + p.reduced[r], p.length, rows);
         for (int j = 0; j < 4 && k + j < p.kept_count; j += kLanes) {
-          const V totals = Totals(rows + j);
-          JoinInto(sums + s * strands.sum_gap + k + j,
-                   k + 4 <= p.kept_count ? totals : First(p.kept_count - k - j, totals));
+          const V totals = HorizontalTotals(rows + j);
+          CombineInto(sums + s * interleave.sum_gap + k + j,
+                      k + 4 <= p.kept_count ? totals : MaskFirst(p.kept_count - k - j, totals));
         }
       }
     }
   }
 
   // Folds a line's length of elements into as many lanes.
-  HWY_INLINE void TakeLine(const T* at, V (&sums)[kLineLength / kLanes]) const {
+  HWY_INLINE void AccumulateLine(const T* at, V (&sums)[kLineLength / kLanes]) const {
     __builtin_prefetch(at + lookahead_);
     for (int64_t k = 0; k < kLineLength / kLanes; k += 2) {
       V x, y;
       LoadTwoAs(D(), at + k * kLanes, x, y);
-      sums[k] = Take(sums[k], x);
-      sums[k + 1] = Take(sums[k + 1], y);
+      sums[k] = Accumulate(sums[k], x);
+      sums[k + 1] = Accumulate(sums[k + 1], y);
     }
   }
 
@@ -272,40 +275,42 @@ class Folder {
       for (int64_t k = 0; k < kLineLength; k += kLanes)
         line[k / kLanes] = hn::LoadU(d, sums + i + k);
 #pragma GCC unroll 4
-      for (int s = 0; s < S; ++s) TakeLine(in + s * gap + i, line);
+      for (int s = 0; s < S; ++s) AccumulateLine(in + s * gap + i, line);
       for (int64_t k = 0; k < kLineLength; k += kLanes)
         hn::StoreU(line[k / kLanes], d, sums + i + k);
     }
     for (; i < length; i += kLanes) {
       V sum = LoadAs(d, in + i);
-      for (int s = 1; s < S; ++s) sum = Join(sum, LoadAs(d, in + s * gap + i));
-      JoinInto(sums + i, First(length - i, sum));
+      for (int s = 1; s < S; ++s) sum = Combine(sum, LoadAs(d, in + s * gap + i));
+      CombineInto(sums + i, MaskFirst(length - i, sum));
     }
   }
 
   // Runs of columns. Each one's totals overshoot into those of the next, which come after them.
-  static HWY_NOINLINE void Blocks(const T* in, const RunPattern p, int64_t lookahead, Wide* sums) {
+  static HWY_NOINLINE void ColumnRuns(const T* in, const RunPattern p, int64_t lookahead,
+                                      Wide* sums) {
     const D d;
-    const Folder folder(lookahead);
-    Wide totals[kLargestTile / 2 + kFoldSlack];
+    const TileReducer reducer(lookahead);
+    Wide totals[kMaxTileSize / 2 + kReduceOverrun];
     Wide* out = totals;
     for (int64_t k = 0; k < p.kept_count; ++k, out += p.length) {
       const T* run = in + p.kept[k];
       int64_t i = 0;
       for (; i + kLineLength <= p.length; i += kLineLength) {
         V line[kLineLength / kLanes];
-        for (V& sum : line) sum = folder.identity_;
-        for (int64_t r = 0; r < p.reduced_count; ++r) folder.TakeLine(run + i + p.reduced[r], line);
+        for (V& sum : line) sum = reducer.identity_;
+        for (int64_t r = 0; r < p.reduced_count; ++r)
+          reducer.AccumulateLine(run + i + p.reduced[r], line);
         for (int64_t j = 0; j < kLineLength; j += kLanes)
           hn::StoreU(line[j / kLanes], d, out + i + j);
       }
-      for (; i < p.length; i += kLanes) hn::StoreU(folder.Narrow(run + i, p), d, out + i);
+      for (; i < p.length; i += kLanes) hn::StoreU(reducer.ColumnVector(run + i, p), d, out + i);
     }
-    Folder<P, Wide>(0).template Columns<1>(totals, out - totals, 0, sums);
+    TileReducer<P, Wide>(0).template Columns<1>(totals, out - totals, 0, sums);
   }
 
   // One vector of columns, over all the reduced offsets.
-  HWY_INLINE V Narrow(const T* at, const RunPattern& p) const {
+  HWY_INLINE V ColumnVector(const T* at, const RunPattern& p) const {
     const D d;
     const int32_t* offset = p.reduced + 1;
     const int32_t* const end = p.reduced + p.reduced_count;
@@ -318,15 +323,16 @@ class Folder {
         __builtin_prefetch(at + offset[0] + lookahead_);
         __builtin_prefetch(at + offset[2] + lookahead_);
       }
-      const V first = Take(LoadAs(d, at + offset[0]), LoadAs(d, at + offset[1]));
-      const V second = Take(LoadAs(d, at + offset[2]), LoadAs(d, at + offset[3]));
-      sum = Join(sum, Take(first, second));
+      const V first = Accumulate(LoadAs(d, at + offset[0]), LoadAs(d, at + offset[1]));
+      const V second = Accumulate(LoadAs(d, at + offset[2]), LoadAs(d, at + offset[3]));
+      sum = Combine(sum, Accumulate(first, second));
     }
-    for (int i = 0; i < 3 && offset + i < end; ++i) sum = Take(sum, LoadAs(d, at + offset[i]));
+    for (int i = 0; i < 3 && offset + i < end; ++i)
+      sum = Accumulate(sum, LoadAs(d, at + offset[i]));
     return sum;
   }
 
-  const Adder add_;
+  const FmaAdder add_;
   const V identity_;
   const int64_t lookahead_;
 };

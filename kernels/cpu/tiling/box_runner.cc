@@ -80,44 +80,45 @@ class BoxRunner : TileRunner {
   }
 
   // The outermost axis that divides into strands with little left over, or -1.
-  int StrandAxis() const {
-    const int64_t strands = program_.strands;
-    for (int axis = 0; axis <= tiling_.cut && strands > 1; ++axis) {
+  int InterleaveAxis() const {
+    const int64_t ways = program_.ways;
+    for (int axis = 0; axis <= tiling_.cut && ways > 1; ++axis) {
       // Strands share a row's stack, which for float64 must stay within the grid's longest chain.
-      const auto spoils_stack = [&](const TileProgram::Reduction& r) {
-        return r.unstack != nullptr && axis != tiling_.cut &&
+      const auto breaks_tile_sums = [&](const TileProgram::Reduction& r) {
+        return r.reduce_tile_sums != nullptr && axis != tiling_.cut &&
                (operands_[r.operand].strides[axis] != 0 || r.dtype == DType::kFloat64);
       };
-      if (std::ranges::any_of(program_.reductions, spoils_stack)) continue;
+      if (std::ranges::any_of(program_.reductions, breaks_tile_sums)) continue;
       const int64_t units = extents_[axis] / (axis == tiling_.cut ? tiling_.chunk : 1);
-      if (units >= strands && units % strands * 4 <= units) return axis;
+      if (units >= ways && units % ways * 4 <= units) return axis;
     }
     return -1;
   }
 
-  void SetStrands(int64_t strands, int axis, int64_t length) {
-    strands_ = strands;
-    turns_ = program_.folds_in_place ? 1 : strands;
+  void SetInterleave(int64_t ways, int axis, int64_t length) {
+    ways_ = ways;
+    calls_per_tile_ = program_.reduces_in_place ? 1 : ways;
     moving_.clear();
     for (Operand& operand : operands_) {
       operand.gap = operand.strides[axis] * length;
-      operand.step = operand.strides[tiling_.cut] * tiling_.chunk - (turns_ - 1) * operand.gap;
+      operand.step =
+          operand.strides[tiling_.cut] * tiling_.chunk - (calls_per_tile_ - 1) * operand.gap;
       if (operand.gap != 0 || operand.step != 0) moving_.push_back(&operand);
     }
   }
 
   bool WalkBox() {
     Shape extents = extents_;
-    if (const int axis = StrandAxis(); axis >= 0) {
+    if (const int axis = InterleaveAxis(); axis >= 0) {
       const int64_t unit = axis == tiling_.cut ? tiling_.chunk : 1;
-      const int64_t length = extents[axis] = extents[axis] / (program_.strands * unit) * unit;
-      SetStrands(program_.strands, axis, length);
+      const int64_t length = extents[axis] = extents[axis] / (program_.ways * unit) * unit;
+      SetInterleave(program_.ways, axis, length);
       if (!Walk(extents, 0)) return false;
-      Move(axis, program_.strands * length);
-      extents[axis] = extents_[axis] - program_.strands * length;
+      Move(axis, program_.ways * length);
+      extents[axis] = extents_[axis] - program_.ways * length;
       if (extents[axis] == 0) return true;
     }
-    SetStrands(1, 0, 0);
+    SetInterleave(1, 0, 0);
     return Walk(extents, 0);
   }
 
@@ -133,15 +134,15 @@ class BoxRunner : TileRunner {
 
   bool WalkRow(int64_t extent) {
     for (const TileProgram::Reduction& r : program_.reductions) {
-      if (r.unstack != nullptr)
-        ResetSums(r.op, r.dtype, std::min(extent, r.stack_steps) * tiling_.inner,
-                  workspace_ + r.stack_offset);
+      if (r.reduce_tile_sums != nullptr)
+        ResetSums(r.op, r.dtype, std::min(extent, r.tile_sums_extent) * tiling_.inner,
+                  workspace_ + r.tile_sums_offset);
     }
     for (int64_t done = 0;; done += tiling_.chunk) {
       const int64_t count = std::min(tiling_.chunk, extent - done) * tiling_.inner;
-      for (int64_t strand = 1;; ++strand) {
+      for (int64_t way = 1;; ++way) {
         if (!RunTile(count)) return false;
-        if (strand == turns_) break;
+        if (way == calls_per_tile_) break;
         for (Operand* operand : moving_) operand->offset += operand->gap;
       }
       for (Operand* operand : moving_) operand->offset += operand->step;
@@ -151,20 +152,21 @@ class BoxRunner : TileRunner {
       }
     }
     for (const TileProgram::Reduction& r : program_.reductions) {
-      if (r.unstack != nullptr) Unstack(r, std::min(extent, r.stack_steps));
+      if (r.reduce_tile_sums != nullptr) ReduceTileSums(r, std::min(extent, r.tile_sums_extent));
     }
     return true;
   }
 
   // Halving first leaves few of the short runs, which are slow.
-  void Unstack(const TileProgram::Reduction& r, int64_t steps) {
-    std::byte* stack = workspace_ + r.stack_offset;
+  void ReduceTileSums(const TileProgram::Reduction& r, int64_t steps) {
+    std::byte* tile_sums = workspace_ + r.tile_sums_offset;
     while (steps > 1) {
       const int64_t half = steps / 2;
       steps -= half;
-      r.unstack(stack + steps * tiling_.inner * 8, half * tiling_.inner, Elementwise(), {}, stack);
+      r.reduce_tile_sums(tile_sums + steps * tiling_.inner * 8, half * tiling_.inner,
+                         ElementwiseLayout(), {}, tile_sums);
     }
-    r.unstack(stack, tiling_.inner, r.folding, {}, At(r.operand));
+    r.reduce_tile_sums(tile_sums, tiling_.inner, r.layout, {}, At(r.operand));
   }
 
   void WriteSums(const TileProgram::Reduction& reduction) {
@@ -211,7 +213,7 @@ class BoxRunner : TileRunner {
   bool past_edge_ = false;                    // A short box has fewer slices than there are passes.
   absl::InlinedVector<Operand*, 12> moving_;  // Along a row.
   absl::InlinedVector<Shape, 2> sum_strides_;
-  int64_t turns_ = 1;  // The calls to RunTile that cover the strands.
+  int64_t calls_per_tile_ = 1;  // The calls to RunTile that cover the strands.
 };
 
 }  // namespace

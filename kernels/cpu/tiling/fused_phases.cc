@@ -10,10 +10,10 @@
 namespace fanfold::kernels::cpu {
 namespace {
 
-constexpr double kJoinCost = 16;  // For a partial sum, which may come from another core's cache.
+constexpr double kCombineCost = 16;  // For a partial sum, which may come from another core's cache.
 
 // Many partial sums are first joined in groups of neighbours, by the thread that wrote them.
-constexpr int64_t kJoinGroup = 16;
+constexpr int64_t kCombineGroup = 16;
 
 class BoxPhase final : public Phase {
  public:
@@ -36,11 +36,11 @@ class BoxPhase final : public Phase {
 
 // Joins the splits of one reduction pairwise, a block of its elements at a time. It takes every
 // `stride`th split, in groups of `group`. With one group it is the last, and writes the result.
-class JoinPhase final : public Phase {
+class CombinePhase final : public Phase {
  public:
   static constexpr int64_t kBlock = 512;
 
-  JoinPhase(const TileProgram::Reduction& reduction, int slot, int64_t stride, int64_t group)
+  CombinePhase(const TileProgram::Reduction& reduction, int slot, int64_t stride, int64_t group)
       : slot_(slot),
         size_(reduction.size),
         pitch_(reduction.pitch * stride),
@@ -49,10 +49,10 @@ class JoinPhase final : public Phase {
         offset_(reduction.scratch_offset),
         element_bytes_(ElementBytes(reduction.dtype)),
         divisor_(reduction.divisor),
-        fold_(ChooseFold(reduction.op, WideDType(reduction.dtype))),
+        reduce_(ChooseReduce(reduction.op, WideDType(reduction.dtype))),
         round_(ChooseRound(reduction.dtype)) {
     tasks = CeilDiv(size_, kBlock) * CeilDiv(splits_, group_);
-    cost = kJoinCost * static_cast<double>(size_ * splits_);
+    cost = kCombineCost * static_cast<double>(size_ * splits_);
   }
 
   std::optional<Fault> Run(int64_t /*pass*/, int64_t task, const Launch& launch) const override {
@@ -60,7 +60,7 @@ class JoinPhase final : public Phase {
     const int64_t split = task / CeilDiv(size_, kBlock) * group_;
     const int64_t count = std::min(kBlock, size_ - first);
     std::byte* sums = launch.scratch + offset_ + (split * pitch_ + first) * 8;
-    Join(sums, std::min(group_, splits_ - split), count);
+    Combine(sums, std::min(group_, splits_ - split), count);
     if (splits_ <= group_)
       round_(sums, count, divisor_, launch.slots[slot_] + first * element_bytes_);
     return std::nullopt;
@@ -68,18 +68,18 @@ class JoinPhase final : public Phase {
 
  private:
   // Leaves the result in the first split.
-  void Join(std::byte* sums, int64_t splits, int64_t count) const {
+  void Combine(std::byte* sums, int64_t splits, int64_t count) const {
     if (splits == 1) return;
     std::byte* second = sums + splits / 2 * pitch_ * 8;
-    Join(sums, splits / 2, count);
-    Join(second, splits - splits / 2, count);
-    fold_(second, count, Elementwise(), {}, sums);
+    Combine(sums, splits / 2, count);
+    Combine(second, splits - splits / 2, count);
+    reduce_(second, count, ElementwiseLayout(), {}, sums);
   }
 
   const int slot_;
   const int64_t size_, pitch_, splits_, group_, offset_, element_bytes_;
   const double divisor_;
-  const FoldFunction fold_;
+  const ReduceFunction reduce_;
   const RoundFunction round_;
 };
 
@@ -100,27 +100,27 @@ void AppendPhases(const FusedKernel& kernel, Phases& phases) {
       return AppendPhases(PruneOutputs(kernel, std::move(rest)), phases);
     }
   }
-  Phases joins;
+  Phases combines;
   for (const TileProgram::Reduction& reduction : program.reductions) {
     if (!reduction.partial) continue;
     const int slot = program.accesses[reduction.operand].slot;
     const bool many =
-        reduction.splits > kJoinGroup &&
-        kJoinCost * static_cast<double>(reduction.size * reduction.splits) > kInlineCost;
+        reduction.splits > kCombineGroup &&
+        kCombineCost * static_cast<double>(reduction.size * reduction.splits) > kInlineCost;
     // The last join has one task for each block, and each partial sum that it reads is a cache
     // miss.
     const auto too_long = [&](int64_t stride) {
-      return kJoinCost * std::clamp<int64_t>(reduction.size, 8, JoinPhase::kBlock) *
+      return kCombineCost * std::clamp<int64_t>(reduction.size, 8, CombinePhase::kBlock) *
                  CeilDiv(reduction.splits, stride) >
-             kMostTaskCost;
+             kMaxTaskCost;
     };
     int64_t stride = 1;
-    for (; stride == 1 ? many : too_long(stride); stride *= kJoinGroup)
-      joins.push_back(std::make_unique<JoinPhase>(reduction, slot, stride, kJoinGroup));
-    joins.push_back(std::make_unique<JoinPhase>(reduction, slot, stride, reduction.splits));
+    for (; stride == 1 ? many : too_long(stride); stride *= kCombineGroup)
+      combines.push_back(std::make_unique<CombinePhase>(reduction, slot, stride, kCombineGroup));
+    combines.push_back(std::make_unique<CombinePhase>(reduction, slot, stride, reduction.splits));
   }
   phases.push_back(std::make_unique<BoxPhase>(std::move(program)));
-  std::ranges::move(joins, std::back_inserter(phases));
+  std::ranges::move(combines, std::back_inserter(phases));
 }
 
 }  // namespace fanfold::kernels::cpu

@@ -14,22 +14,22 @@ namespace {
 using Output = FusedKernel::Output;
 
 constexpr int64_t kWantedTasks = 64;
-constexpr int64_t kSmallestBox = 1 << 14;
-constexpr int64_t kLargestBox = 1 << 18;
+constexpr int64_t kMinBoxSize = 1 << 14;
+constexpr int64_t kMaxBoxSize = 1 << 18;
 
 // Far below the most, since costs are rough and a slice adds little work of its own.
-constexpr int64_t kSliceCost = kMostTaskCost / 16;
+constexpr int64_t kSliceCost = kMaxTaskCost / 16;
 
 // A box's accumulators must fit in L2, and are best in L1.
-constexpr int64_t kMostAccumulators = 1 << 15;
-constexpr int64_t kFewAccumulators = 1 << 12;
+constexpr int64_t kMaxAccumulators = 1 << 15;
+constexpr int64_t kPreferredAccumulators = 1 << 12;
 
 // The most float64 additions in a row into one accumulator. Beyond it, sums are pairwise.
-constexpr int64_t kMostAdditions = 128;
+constexpr int64_t kMaxAdditions = 128;
 
-constexpr int64_t kManyPerTile = 8;  // See EndsInTile.
+constexpr int64_t kMinResultsPerTile = 8;  // See CompletesInTile.
 
-constexpr double kPartialShare = 0.045;
+constexpr double kMaxPartialShare = 0.045;
 
 // A transposed input is read in narrow boxes, so that each cache line serves several rows.
 constexpr int64_t kTransposedTile = 64;
@@ -71,7 +71,7 @@ class GridPlanner {
              Shape(kernel.extents.size(), 1)};
     if (transposes) grid_ = Resized(grid_.tiling.cut, grid_.tiling.chunk);
     for (const Output& output : kernel.outputs) {
-      if (output.reduces() && !EndsInTile(kernel, grid_.tiling, output))
+      if (output.reduces() && !CompletesInTile(kernel, grid_.tiling, output))
         reductions_.push_back(&output);
     }
   }
@@ -79,31 +79,31 @@ class GridPlanner {
   Grid Plan() && {
     const int64_t total = ElementCount(kernel_.extents);
     // A kernel that computes nothing needs more elements to pay for a task.
-    const int64_t worthwhile = (kernel_.code.size() == 1 ? 4 : 2) * kSmallestBox;
-    const int64_t least = std::clamp(CeilDiv(total, 4), kSmallestBox, worthwhile);
-    const int64_t volume = std::clamp(CeilDiv(total, kWantedTasks), least, kLargestBox);
+    const int64_t worthwhile = (kernel_.code.size() == 1 ? 4 : 2) * kMinBoxSize;
+    const int64_t least = std::clamp(CeilDiv(total, 4), kMinBoxSize, worthwhile);
+    const int64_t volume = std::clamp(CeilDiv(total, kWantedTasks), least, kMaxBoxSize);
     const auto accumulators = [&](const Grid& grid) {
       return Sum([&](const Output& o) { return grid.Footprint(o); });
     };
     const auto any = [](const Grid&) { return true; };
-    Shrink(accumulators, kMostAccumulators, any);
+    Shrink(accumulators, kMaxAccumulators, any);
     for (const Output* output : reductions_) {
       const bool adds = output->store_op == Primitive::kSum || output->store_op == Primitive::kMean;
       if (adds && kernel_.code[output->value].dtype == DType::kFloat64) {
-        Shrink([&](const Grid& grid) { return Additions(grid, *output); }, kMostAdditions, any);
+        Shrink([&](const Grid& grid) { return Additions(grid, *output); }, kMaxAdditions, any);
       }
     }
     Shrink([](const Grid& grid) { return ElementCount(grid.box); }, volume + volume / 8,
            [&](const Grid& grid) {
-             return PartialShare(grid) <= kPartialShare &&
+             return PartialShare(grid) <= kMaxPartialShare &&
                     RunLength(grid) >= std::min<int64_t>(RunLength(grid_), 256);
            });
-    Shrink(accumulators, kFewAccumulators, [&](const Grid& grid) {
+    Shrink(accumulators, kPreferredAccumulators, [&](const Grid& grid) {
       return PartialShare(grid) <= PartialShare(grid_) && RunLength(grid) >= 2048 &&
-             ElementCount(grid.box) >= 4 * kSmallestBox;
+             ElementCount(grid.box) >= 4 * kMinBoxSize;
     });
-    grid_.economical = PartialShare(grid_) <= kPartialShare &&
-                       grid_.tasks() >= std::min<int64_t>(total / kLargestBox, 4);
+    grid_.economical = PartialShare(grid_) <= kMaxPartialShare &&
+                       grid_.tasks() >= std::min<int64_t>(total / kMaxBoxSize, 4);
     return grid_;
   }
 
@@ -140,8 +140,8 @@ class GridPlanner {
     const int64_t rows = ProductWhere(false, output.access, tiles);
     if (output.access.strides[cut] != 0) return rows;
     const int64_t chunks = CeilDiv(grid.box[cut], grid.tiling.chunk);
-    if (!StacksTiles(kernel_, grid.tiling, output)) return rows * chunks;
-    return rows + std::max(chunks, kMostAdditions - rows);
+    if (!UsesTileSums(kernel_, grid.tiling, output)) return rows * chunks;
+    return rows + std::max(chunks, kMaxAdditions - rows);
   }
 
   Grid Resized(int axis, int64_t extent) const {
@@ -209,7 +209,7 @@ void SliceBoxes(double cost_per_element, Grid& grid) {
   const auto cost = [&](const Shape& extents) {
     return cost_per_element * static_cast<double>(ElementCount(extents));
   };
-  if (cost(grid.box) <= kMostTaskCost) return;
+  if (cost(grid.box) <= kMaxTaskCost) return;
   grid.slice = grid.box;
   for (int axis = 0; axis <= grid.tiling.cut; ++axis) {
     const int64_t unit = axis == grid.tiling.cut ? grid.tiling.chunk : 1;
@@ -234,21 +234,22 @@ int64_t TrafficBytes(const FusedKernel& kernel) {
   return bytes;
 }
 
-bool EndsInTile(const FusedKernel& kernel, const Tiling& tiling, const Output& output) {
+bool CompletesInTile(const FusedKernel& kernel, const Tiling& tiling, const Output& output) {
   const Shape& strides = output.access.strides;
   const int outside = tiling.cut + (tiling.chunk < kernel.extents[tiling.cut] ? 1 : 0);
   return std::count(strides.begin(), strides.begin() + outside, 0) == 0 &&
          tiling.size() >=
-             kManyPerTile * (ElementCount(kernel.extents) / OutputSize(kernel, output));
+             kMinResultsPerTile * (ElementCount(kernel.extents) / OutputSize(kernel, output));
 }
 
-bool StacksTiles(const FusedKernel& kernel, const Tiling& tiling, const Output& output) {
-  const Folding folding = FoldingOf(tiling.Extents(kernel.extents), tiling.Strides(output.access));
+bool UsesTileSums(const FusedKernel& kernel, const Tiling& tiling, const Output& output) {
+  const ReductionLayout layout =
+      ReductionLayoutOf(tiling.Extents(kernel.extents), tiling.Strides(output.access));
   // A stack's own fold must be worth it. A chain adds to a stack as it computes, with no pass
   // between.
-  const int64_t fewest_tiles = folding.length < 8 ? 4 : (kernel.code.size() > 1 ? 8 : 32);
-  return !folding.keeps_first_axis && folding.length != 0 &&
-         kernel.extents[tiling.cut] >= fewest_tiles * tiling.chunk;
+  const int64_t min_tiles = layout.length < 8 ? 4 : (kernel.code.size() > 1 ? 8 : 32);
+  return !layout.keeps_first_axis && layout.length != 0 &&
+         kernel.extents[tiling.cut] >= min_tiles * tiling.chunk;
 }
 
 Grid PlanGrid(const FusedKernel& kernel, int64_t tile_size) {

@@ -66,12 +66,13 @@ int64_t TrafficBytes(const FusedKernel& kernel);
 
 // Whether each tile completes many of a reduction's elements, as in [N,4] to [N,1]. They are then
 // written at once, and a box needs no accumulators.
-bool EndsInTile(const FusedKernel& kernel, const Tiling& tiling, const FusedKernel::Output& output);
+bool CompletesInTile(const FusedKernel& kernel, const Tiling& tiling,
+                     const FusedKernel::Output& output);
 
 // Whether a reduction's tiles are first folded on top of each other, and the result into the
 // accumulators. That turns narrow columns, as in [N,3] to [3], into wide ones.
-bool StacksTiles(const FusedKernel& kernel, const Tiling& tiling,
-                 const FusedKernel::Output& output);
+bool UsesTileSums(const FusedKernel& kernel, const Tiling& tiling,
+                  const FusedKernel::Output& output);
 
 }  // namespace fanfold::kernels::cpu
 

@@ -15,12 +15,12 @@ namespace fanfold::kernels::cpu {
 namespace {
 
 // A kernel of fewer points spends its time elsewhere, and is not worth a page of code.
-constexpr int64_t kFewestAssembled = 512;
+constexpr int64_t kMinAssembledPoints = 512;
 
 // Large enough to pay for the calls, and small enough that the registers in use fit in L1. Steps
 // each fill one; chains, on long rows, none.
 int64_t TileSize(const FusedKernel& kernel) {
-  if (OnlyFolds(kernel)) {
+  if (IsPureReduction(kernel)) {
     // Rows keep nothing in L1, but a lane of float64 may take only so many additions in a row.
     const bool rows = std::ranges::all_of(kernel.outputs, [](const FusedKernel::Output& output) {
       return !output.reduces() || output.access.strides.back() == 0;
@@ -61,11 +61,11 @@ double CostOf(const Instruction& instruction) {
 class TileLowering {
  public:
   explicit TileLowering(FusedKernel kernel) : kernel_(std::move(kernel)) {
-    program_.optional_copy = StoreWhatIsLoaded(kernel_);
-    SkipWidening(kernel_);
+    program_.optional_copy = StoreLoadedValue(kernel_);
+    DropCastBeforeSum(kernel_);
     traffic_ = TrafficBytes(kernel_);
-    starts_ = AddSlices(kernel_);
-    program_.folds_in_place = OnlyFolds(kernel_);
+    starts_ = SumSlicesAsAddN(kernel_);
+    program_.reduces_in_place = IsPureReduction(kernel_);
     program_.extents = kernel_.extents;
     program_.grid = PlanGrid(kernel_, TileSize(kernel_));
     program_.accesses = kernel_.inputs;
@@ -88,12 +88,12 @@ class TileLowering {
       program_.accesses.push_back({Access::kNoSlot, DType::kInt64, DenseStrides(kernel_.extents)});
       program_.points = last_operand();
     }
-    ProtectFoldedValues();
+    ProtectReducedValues();
     AddComputes();
-    PlanTraffic(traffic_, program_);
+    PlanPrefetch(traffic_, program_);
     WrapRepeats(program_);
     for (TileProgram::Compute& compute : program_.computes) {
-      if (compute.chain.function != nullptr && ElementCount(kernel_.extents) >= kFewestAssembled)
+      if (compute.chain.function != nullptr && ElementCount(kernel_.extents) >= kMinAssembledPoints)
         Assemble(compute.chain);
     }
     ShrinkToFit(program_);
@@ -112,15 +112,15 @@ class TileLowering {
   }
 
   int NewPlace(int64_t offset) {
-    program_.registers.push_back(offset);
-    return static_cast<int>(program_.registers.size()) - 1;
+    program_.register_offsets.push_back(offset);
+    return static_cast<int>(program_.register_offsets.size()) - 1;
   }
 
   int NewStrip() { return NewPlace(Reserve(8 * kStrip)); }
 
-  int NewOutlet() {
-    program_.outlets.push_back({last_operand(), NewPlace(0)});
-    return program_.outlets.back().place;
+  int NewOutputPointer() {
+    program_.output_pointers.push_back({last_operand(), NewPlace(0)});
+    return program_.output_pointers.back().place;
   }
 
   std::optional<DType> ChainOf(int value) const {
@@ -169,10 +169,10 @@ class TileLowering {
                            starts_[instruction.input],
                            starts_[instruction.input] + size,
                            false,
-                           RunsOf(tile_, tiling().Strides(input), bytes),
+                           GatherLayoutOf(tile_, tiling().Strides(input), bytes),
                            ChooseGather(bytes)};
-    if (load.runs.length == 0 && load.runs.stride <= 1)
-      load.mode = load.runs.stride == 0 ? Mode::kUniform : Mode::kInPlace;
+    if (load.layout.length == 0 && load.layout.stride <= 1)
+      load.mode = load.layout.stride == 0 ? Mode::kUniform : Mode::kInPlace;
     if (instruction.op == Primitive::kIota) load.mode = Mode::kIota;
     const bool scalar = load.mode == Mode::kUniform && size == 1;
     (scalar ? program_.scalars : program_.loads).push_back(load);
@@ -201,12 +201,12 @@ class TileLowering {
 
   // Values that vary keep their order, since an output may replace an input after its last use.
   void AddComputes() {
-    std::vector<int> stretch;
+    std::vector<int> segment;
     const auto end_chain = [&] {
-      if (stretch.empty()) return;
+      if (segment.empty()) return;
       program_.computes.push_back(
-          {.chain = WriteChain(kernel_, stretch, values_, [&] { return NewStrip(); })});
-      stretch.clear();
+          {.chain = WriteChain(kernel_, segment, values_, [&] { return NewStrip(); })});
+      segment.clear();
     };
     for (int value = 0; value < kernel_.code.size(); ++value) {
       if (IsLeaf(kernel_.code[value].op)) continue;
@@ -215,8 +215,8 @@ class TileLowering {
                 variation_[value] == Variation::kTile ? program_.uniforms : program_.invariants);
         continue;
       }
-      if (!stretch.empty() && ChainOf(value) != ChainOf(stretch[0])) end_chain();
-      ChainOf(value) ? stretch.push_back(value) : AddStep(value, program_.computes);
+      if (!segment.empty() && ChainOf(value) != ChainOf(segment[0])) end_chain();
+      ChainOf(value) ? segment.push_back(value) : AddStep(value, program_.computes);
     }
     end_chain();
   }
@@ -224,9 +224,9 @@ class TileLowering {
   void AddStore(const FusedKernel::Output& output) {
     program_.stored.push_back(last_operand());
     if (const std::optional<DType> chain = ChainOf(output.value)) {
-      Link store = StoreLink(*chain, output.access.dtype, NewOutlet());
+      ChainInstruction store = StoreInstruction(*chain, output.access.dtype, NewOutputPointer());
       store.extra = 1;
-      return values_[output.value].endings.push_back(store);
+      return values_[output.value].output_instructions.push_back(store);
     }
     const bool taken =
         std::ranges::count(program_.stores, output.value, &TileProgram::Store::value) > 0;
@@ -235,30 +235,32 @@ class TileLowering {
   }
 
   // Whether the value's chain can do the fold, which it then does.
-  bool FoldInChain(TileProgram::Reduction& reduction) {
-    const bool stacks = reduction.unstack != nullptr;
+  bool ReduceInChain(TileProgram::Reduction& reduction) {
+    const bool uses_tile_sums = reduction.reduce_tile_sums != nullptr;
     if ((reduction.op != Primitive::kSum && reduction.op != Primitive::kMean) ||
         ChainOf(reduction.value) != kernel_.code[reduction.value].dtype ||
-        reduction.points_in_tile != 0 || (!stacks && reduction.folding.length != 0)) {
+        reduction.points_in_tile != 0 || (!uses_tile_sums && reduction.layout.length != 0)) {
       return false;
     }
-    const auto place =
-        static_cast<uint16_t>(stacks ? NewPlace(reduction.stack_offset) : NewOutlet());
-    if (stacks) reduction.stack_place = place;
-    std::vector<Link>& endings = values_[reduction.value].endings;
-    if (stacks || !reduction.folding.rows) {
-      endings.push_back({Link::Op::kAddToColumns, 0, {place, 8}});
+    const auto place = static_cast<uint16_t>(uses_tile_sums ? NewPlace(reduction.tile_sums_offset)
+                                                            : NewOutputPointer());
+    if (uses_tile_sums) reduction.tile_sums_place = place;
+    std::vector<ChainInstruction>& output_instructions =
+        values_[reduction.value].output_instructions;
+    if (uses_tile_sums || !reduction.layout.rows) {
+      output_instructions.push_back({ChainInstruction::Op::kAddToColumns, 0, {place, 8}});
     } else {
-      endings.push_back({Link::Op::kAddToRow, 0, {place}});
-      endings.push_back({Link::Op::kAddToRow, 0, {static_cast<uint16_t>(NewStrip())}});
+      output_instructions.push_back({ChainInstruction::Op::kAddToRow, 0, {place}});
+      output_instructions.push_back(
+          {ChainInstruction::Op::kAddToRow, 0, {static_cast<uint16_t>(NewStrip())}});
     }
     return true;
   }
 
   // A fold reads past its tile, which a register has room for and a tensor may not.
-  void ProtectFoldedValues() {
+  void ProtectReducedValues() {
     for (const TileProgram::Reduction& reduction : program_.reductions) {
-      for (TileProgram::Load& load : program_.loads) load.folded |= load.value == reduction.value;
+      for (TileProgram::Load& load : program_.loads) load.reduced |= load.value == reduction.value;
       for (TileProgram::Store& store : program_.stores)
         store.direct &= store.value != reduction.value;
     }
@@ -271,27 +273,27 @@ class TileLowering {
     reduction.size = OutputSize(kernel_, output);
     reduction.splits = program_.grid.Splits(output);
     reduction.partial = reduction.splits > 1 || program_.grid.Resumes(output);
-    reduction.pitch = RoundUp(reduction.size, kFoldSlack);
+    reduction.pitch = RoundUp(reduction.size, kReduceOverrun);
     const int64_t points = ElementCount(kernel_.extents) / reduction.size;
     if (output.store_op == Primitive::kMean) reduction.divisor = static_cast<double>(points);
-    reduction.folding = FoldingOf(tile_, tiling().Strides(output.access));
+    reduction.layout = ReductionLayoutOf(tile_, tiling().Strides(output.access));
     reduction.round = ChooseRound(reduction.partial ? WideDType(dtype) : reduction.dtype);
     int64_t accumulators = program_.grid.Footprint(output);
-    if (EndsInTile(kernel_, tiling(), output)) {
+    if (CompletesInTile(kernel_, tiling(), output)) {
       reduction.points_in_tile = points;
-      if (output.store_op == Primitive::kSum && dtype == reduction.dtype &&
-          reduction.folding.rows && reduction.folding.length == points)
+      if (output.store_op == Primitive::kSum && dtype == reduction.dtype && reduction.layout.rows &&
+          reduction.layout.length == points)
         reduction.short_sum = ChooseShortSum(dtype, points);
-      accumulators = kStrands * RoundUp(tiling().size() / points, kFoldSlack);
+      accumulators = kInterleaveWays * RoundUp(tiling().size() / points, kReduceOverrun);
     }
     reduction.sums_offset = Reserve(8 * (accumulators + kStrip));
-    if (StacksTiles(kernel_, tiling(), output)) {
-      reduction.unstack = ChooseFold(output.store_op, WideDType(dtype));
-      reduction.stack_steps = tiling().chunk;
-      reduction.stack_offset = Reserve(8 * (tiling().size() + kStrip));
+    if (UsesTileSums(kernel_, tiling(), output)) {
+      reduction.reduce_tile_sums = ChooseReduce(output.store_op, WideDType(dtype));
+      reduction.tile_sums_extent = tiling().chunk;
+      reduction.tile_sums_offset = Reserve(8 * (tiling().size() + kStrip));
     }
-    if (!FoldInChain(reduction)) {
-      reduction.fold = ChooseFold(output.store_op, dtype);
+    if (!ReduceInChain(reduction)) {
+      reduction.reduce = ChooseReduce(output.store_op, dtype);
       ++values_[output.value].uses;
     }
     if (reduction.partial) {
@@ -319,17 +321,17 @@ class TileLowering {
       for (int operand : code[value].operands) {
         if (!shared(operand) || last_use[operand] != value) continue;
         last_use[operand] = 0;
-        free[ElementBytes(code[operand].dtype)].push_back(program_.registers[operand]);
+        free[ElementBytes(code[operand].dtype)].push_back(program_.register_offsets[operand]);
       }
       const int64_t bytes = ElementBytes(code[value].dtype);
       if (shared(value) && !free[bytes].empty()) {
-        program_.registers.push_back(free[bytes].back());
+        program_.register_offsets.push_back(free[bytes].back());
         free[bytes].pop_back();
       } else {
         const int64_t size = variation_[value] == Variation::kElement
                                  ? RoundUp(tiling().size(), kStrip) + 2 * kStrip
                                  : kStrip;
-        program_.registers.push_back(Reserve(size * bytes));
+        program_.register_offsets.push_back(Reserve(size * bytes));
       }
     }
   }

@@ -6,22 +6,22 @@ namespace fanfold::kernels::cpu {
 namespace {
 
 // A smaller tensor stays in L2, and is neither prefetched nor streamed.
-constexpr int64_t kSmallestDistant = 1 << 19;
+constexpr int64_t kMinUncachedTensorBytes = 1 << 19;
 
 // A kernel that moves fewer bytes finds them in the caches, where prefetching only adds work.
-constexpr int64_t kSmallestPrefetched = 16'000'000;
+constexpr int64_t kMinPrefetchedBytes = 16'000'000;
 
 // A kernel that moves fewer bytes leaves its outputs in the caches, for whoever reads them next.
-constexpr int64_t kSmallestStreamed = 48'000'000;
+constexpr int64_t kMinStreamedBytes = 48'000'000;
 
 // How far ahead to prefetch, in bytes.
 constexpr int64_t kStepLookahead = 1024;
 constexpr int64_t kLookahead = 2048;
-constexpr int64_t kLongestShortRun = 8192;
+constexpr int64_t kMaxShortRunBytes = 8192;
 
 // With more inputs and little to compute, the processor's own prefetcher keeps memory busy, and
 // ours gets in its way.
-constexpr size_t kMostPrefetchedInputs = 3;
+constexpr size_t kMaxPrefetchedInputs = 3;
 
 // The elements from a tile to the one to prefetch, which after a short run is in the box's next
 // run.
@@ -29,7 +29,7 @@ int64_t PrefetchDistance(const Grid& grid, const Access& access, int64_t lookahe
   const int64_t along = lookahead / ElementBytes(access.dtype);
   int axis = static_cast<int>(grid.box.size()) - 1;
   while (axis > 0 && grid.counts[axis] == 1) --axis;
-  if (grid.box[axis] * access.strides[axis] * ElementBytes(access.dtype) > kLongestShortRun)
+  if (grid.box[axis] * access.strides[axis] * ElementBytes(access.dtype) > kMaxShortRunBytes)
     return along;
   while (--axis >= 0) {
     if (grid.box[axis] > 1) return access.strides[axis];
@@ -51,7 +51,7 @@ void PrefetchInSteps(const std::vector<int>& operands, TileProgram& program) {
   }
   for (TileProgram::Store& store : program.stores) {
     if (program.stream != nullptr)
-      loops.push_back({&store.lookahead, CeilDiv(tile * store.element_bytes, kLine)});
+      loops.push_back({&store.lookahead, CeilDiv(tile * store.element_bytes, kCacheLine)});
   }
   for (size_t first = 0; first < operands.size(); ++first) {
     const Access& access = program.accesses[operands[first]];
@@ -60,7 +60,7 @@ void PrefetchInSteps(const std::vector<int>& operands, TileProgram& program) {
     for (size_t i = first; i < loops.size(); i += operands.size()) {
       const int64_t share = CeilDiv(tile * bytes, CeilDiv(loops.size() - first, operands.size()));
       *loops[i].lookahead = {operands[first], std::exchange(distance, distance + share),
-                             std::min(CeilDiv(share, loops[i].iterations), Prefetch::kMostBytes)};
+                             std::min(CeilDiv(share, loops[i].iterations), Prefetch::kMaxBytes)};
     }
   }
 }
@@ -69,8 +69,9 @@ void PrefetchInSteps(const std::vector<int>& operands, TileProgram& program) {
 void PrefetchInChain(int operand, int place, TileProgram& program) {
   const Access& access = program.accesses[operand];
   for (TileProgram::Compute& compute : program.computes) {
-    for (const Link& link : compute.chain.links) {
-      const Link::Place touched = link.load_before.index == place ? link.load_before : link.place;
+    for (const ChainInstruction& instruction : compute.chain.instructions) {
+      const ChainInstruction::Place touched =
+          instruction.load_before.index == place ? instruction.load_before : instruction.place;
       if (touched.index != place) continue;
       const int64_t distance = PrefetchDistance(program.grid, access, kLookahead);
       return compute.chain.prefetched.push_back({touched, distance * touched.scale});
@@ -80,56 +81,57 @@ void PrefetchInChain(int operand, int place, TileProgram& program) {
 
 // Columns in short runs are not read in order, so they ask for the whole next tile instead of
 // going in strands.
-void PlanFolds(TileProgram& program) {
+void PlanPureReduction(TileProgram& program) {
   const TileProgram::Reduction& first = program.reductions[0];
-  const bool in_order = first.folding.rows || first.folding.length == 0 || first.unstack != nullptr;
+  const bool in_order =
+      first.layout.rows || first.layout.length == 0 || first.reduce_tile_sums != nullptr;
   const Access& input = program.accesses[program.loads[0].operand];
   const int64_t tile_bytes = program.grid.tiling.size() * ElementBytes(input.dtype);
-  program.strands = in_order ? kStrands : 1;
-  program.fold_lookahead =
+  program.ways = in_order ? kInterleaveWays : 1;
+  program.reduce_lookahead =
       PrefetchDistance(program.grid, input, in_order ? kLookahead : tile_bytes);
 }
 
 }  // namespace
 
-void PlanTraffic(int64_t bytes, TileProgram& program) {
+void PlanPrefetch(int64_t bytes, TileProgram& program) {
   using Mode = TileProgram::Load::Mode;
-  if (program.folds_in_place) {
-    if (bytes >= kSmallestStreamed && !program.stored.empty()) program.stream = ChooseStream();
-    return PlanFolds(program);
+  if (program.reduces_in_place) {
+    if (bytes >= kMinStreamedBytes && !program.stored.empty()) program.stream = ChooseStream();
+    return PlanPureReduction(program);
   }
-  if (bytes < kSmallestPrefetched) return;
-  std::vector<int> distant;
+  if (bytes < kMinPrefetchedBytes) return;
+  std::vector<int> uncached;
   bool gathers = false;
   for (const TileProgram::Load& load : program.loads) {
     gathers = gathers || load.mode == Mode::kGathered;
     if (load.mode != Mode::kInPlace ||
-        (load.end - load.start) * load.element_bytes < kSmallestDistant)
+        (load.end - load.start) * load.element_bytes < kMinUncachedTensorBytes)
       continue;
-    distant.push_back(load.operand);
+    uncached.push_back(load.operand);
   }
   for (const TileProgram::Load& load : program.loads) {
-    if (distant.size() <= kMostPrefetchedInputs && std::ranges::count(distant, load.operand) > 0)
+    if (uncached.size() <= kMaxPrefetchedInputs && std::ranges::count(uncached, load.operand) > 0)
       PrefetchInChain(load.operand, load.value, program);
   }
   // A lone input is read in two places, unless that would mean gathering a repeating tile again.
   // Indices are read in order, so that the first bad one is the one reported.
-  if (distant.size() == 1 && !gathers && program.points < 0) program.strands = 2;
-  const bool few = distant.size() <= std::max(kMostPrefetchedInputs, program.computes.size());
+  if (uncached.size() == 1 && !gathers && program.points < 0) program.ways = 2;
+  const bool few = uncached.size() <= std::max(kMaxPrefetchedInputs, program.computes.size());
   for (int operand : program.stored) {
     const int64_t element_bytes = ElementBytes(program.accesses[operand].dtype);
-    program.line_length = std::max(program.line_length, kLine / element_bytes);
-    if (ElementCount(program.extents) * element_bytes < kSmallestDistant) continue;
-    if (bytes >= kSmallestStreamed) {
+    program.line_length = std::max(program.line_length, kCacheLine / element_bytes);
+    if (ElementCount(program.extents) * element_bytes < kMinUncachedTensorBytes) continue;
+    if (bytes >= kMinStreamedBytes) {
       program.stream = ChooseStream();
       continue;
     }
-    distant.push_back(operand);
-    for (const TileProgram::Outlet& outlet : program.outlets) {
-      if (outlet.operand == operand) PrefetchInChain(operand, outlet.place, program);
+    uncached.push_back(operand);
+    for (const TileProgram::OutputPointer& pointer : program.output_pointers) {
+      if (pointer.operand == operand) PrefetchInChain(operand, pointer.place, program);
     }
   }
-  if (few) PrefetchInSteps(distant, program);
+  if (few) PrefetchInSteps(uncached, program);
 }
 
 }  // namespace fanfold::kernels::cpu

@@ -11,7 +11,7 @@ namespace fanfold::kernels::cpu {
 
 // Chooses strands, lookaheads and streamed stores for a kernel whose
 // tensors total `bytes`.
-void PlanTraffic(int64_t bytes, TileProgram& program);
+void PlanPrefetch(int64_t bytes, TileProgram& program);
 
 }  // namespace fanfold::kernels::cpu
 

@@ -10,12 +10,12 @@
 namespace fanfold::kernels::cpu {
 namespace {
 
-constexpr int64_t kMostSlices = 8;
-constexpr int64_t kShortestSlice = 256;
+constexpr int64_t kMaxSlices = 8;
+constexpr int64_t kMinSliceLength = 256;
 
 }  // namespace
 
-void SkipWidening(FusedKernel& kernel) {
+void DropCastBeforeSum(FusedKernel& kernel) {
   const auto adds_cast = [](const FusedKernel::Output& output) {
     if (!output.reduces()) return output.value == 0;
     return output.value == 1 &&
@@ -30,13 +30,13 @@ void SkipWidening(FusedKernel& kernel) {
   for (FusedKernel::Output& output : kernel.outputs) output.value = 0;
 }
 
-std::vector<int64_t> AddSlices(FusedKernel& kernel) {
+std::vector<int64_t> SumSlicesAsAddN(FusedKernel& kernel) {
   const FusedKernel::Output& sum = kernel.outputs[0];
   const DType dtype = sum.access.dtype;
   const int64_t slices = ElementCount(kernel.extents) / OutputSize(kernel, sum);
-  if (!OnlyFolds(kernel) || kernel.outputs.size() > 1 || sum.store_op != Primitive::kSum ||
-      !IsFloat(dtype) || IsHalf(dtype) || dtype != kernel.code[0].dtype || slices > kMostSlices ||
-      sum.access.strides.back() == 0 || kernel.extents.back() < kShortestSlice) {
+  if (!IsPureReduction(kernel) || kernel.outputs.size() > 1 || sum.store_op != Primitive::kSum ||
+      !IsFloat(dtype) || IsHalf(dtype) || dtype != kernel.code[0].dtype || slices > kMaxSlices ||
+      sum.access.strides.back() == 0 || kernel.extents.back() < kMinSliceLength) {
     return std::vector<int64_t>(kernel.inputs.size());
   }
   const Access& whole = kernel.inputs[kernel.code[0].input];
@@ -62,7 +62,7 @@ std::vector<int64_t> AddSlices(FusedKernel& kernel) {
   return starts;
 }
 
-std::optional<Executable::Copy> StoreWhatIsLoaded(FusedKernel& kernel) {
+std::optional<Executable::Copy> StoreLoadedValue(FusedKernel& kernel) {
   std::vector<FusedKernel::Output> outputs = kernel.outputs;
   const auto stores = std::not_fn(&FusedKernel::Output::reduces);
   if (std::ranges::count_if(outputs, stores) != 1) return std::nullopt;
@@ -80,7 +80,7 @@ std::optional<Executable::Copy> StoreWhatIsLoaded(FusedKernel& kernel) {
   return copy;
 }
 
-bool OnlyFolds(const FusedKernel& kernel) {
+bool IsPureReduction(const FusedKernel& kernel) {
   return kernel.code.size() == 1 && kernel.code[0].op == Primitive::kLoad &&
          kernel.inputs[kernel.code[0].input].strides == DenseStrides(kernel.extents) &&
          std::ranges::any_of(kernel.outputs, &FusedKernel::Output::reduces);

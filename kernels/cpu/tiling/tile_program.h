@@ -31,10 +31,10 @@ struct TileProgram {
     int64_t element_bytes = 0;
     int64_t start = 0;  // In the slot, in elements.
     int64_t end = 0;    // One past the last element that the kernel reads there.
-    bool folded = false;
-    Runs runs;
+    bool reduced = false;
+    GatherLayout layout;
     GatherFunction gather = nullptr;
-    int64_t most = kLargestTile;  // The elements of a tile that its readers need.
+    int64_t needed_count = kMaxTileSize;  // The elements of a tile that its readers need.
   };
 
   struct Constant {
@@ -58,7 +58,7 @@ struct TileProgram {
   };
 
   // A place that follows an output, or its accumulators, from tile to tile.
-  struct Outlet {
+  struct OutputPointer {
     int operand = 0, place = 0;
   };
 
@@ -75,20 +75,20 @@ struct TileProgram {
     Primitive op = Primitive::kSum;
     DType dtype = DType::kFloat32;  // The result's.
     double divisor = 1;
-    Folding folding;
-    FoldFunction fold = nullptr;  // Null if a chain does it.
+    ReductionLayout layout;
+    ReduceFunction reduce = nullptr;  // Null if a chain does it.
     RoundFunction round = nullptr;
     int64_t sums_offset = 0;
 
-    // See EndsInTile. Set, it is the points that each element of the result has.
+    // See CompletesInTile. Set, it is the points that each element of the result has.
     int64_t points_in_tile = 0;
-    ShortSumFunction short_sum = nullptr;  // If set, it does for both `fold` and `round`.
+    ShortSumFunction short_sum = nullptr;  // If set, it does for both `reduce` and `round`.
 
-    // See StacksTiles. Set, it is `fold` that stacks tiles, and this that folds the stack.
-    FoldFunction unstack = nullptr;
-    int64_t stack_offset = 0;
-    int64_t stack_steps = 0;  // Its length along the tile's first axis.
-    int stack_place = -1;     // If a chain adds to it.
+    // See UsesTileSums. Set, it is `reduce` that stacks tiles, and this that folds the stack.
+    ReduceFunction reduce_tile_sums = nullptr;
+    int64_t tile_sums_offset = 0;
+    int64_t tile_sums_extent = 0;  // Its length along the tile's first axis.
+    int tile_sums_place = -1;      // If a chain adds to it.
 
     // If `partial`, each split has `size` partial sums in the scratch, `pitch` apart, and `round`
     // only copies.
@@ -99,15 +99,15 @@ struct TileProgram {
 
   Shape extents;
   Grid grid;
-  std::vector<Access> accesses;    // Inputs, then outputs, then any `points`.
-  std::vector<int64_t> registers;  // By place: an offset in the workspace.
+  std::vector<Access> accesses;           // Inputs, then outputs, then any `points`.
+  std::vector<int64_t> register_offsets;  // By place: an offset in the workspace.
   std::vector<Constant> constants;
   std::vector<Load> scalars;  // Tensors of one element, loaded once.
   std::vector<Load> loads;
   std::vector<Compute> invariants;  // The same for every tile, and so run once.
   std::vector<Compute> uniforms;    // The same all over a tile, and so run on one strip.
   std::vector<Compute> computes;
-  std::vector<Outlet> outlets;
+  std::vector<OutputPointer> output_pointers;
   std::vector<Store> stores;
   std::vector<Reduction> reductions;
   std::vector<int> stored;                        // The operands that are not reductions.
@@ -122,11 +122,11 @@ struct TileProgram {
 
   // The kernel only folds one tensor where it lies, and perhaps copies it, so its folds can take
   // all strands at once.
-  bool folds_in_place = false;
+  bool reduces_in_place = false;
 
-  // Tiles are taken from `strands` places in turn, or all at once by folds in place.
-  int64_t strands = 1;
-  int64_t fold_lookahead = 0;  // As in Strands.
+  // Tiles are taken from `ways` places in turn, or all at once by folds in place.
+  int64_t ways = 1;
+  int64_t reduce_lookahead = 0;  // As in Strands.
 
   int64_t workspace_bytes = 0;
   int64_t scratch_bytes = 0;

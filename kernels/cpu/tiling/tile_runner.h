@@ -31,7 +31,7 @@ class TileRunner {
       : program_(program),
         workspace_(ThreadWorkspace(program.workspace_bytes)),
         operand_storage_(program.accesses.size()),
-        value_storage_(program.registers.size()) {
+        value_storage_(program.register_offsets.size()) {
     for (size_t value = 0; value < values_.size(); ++value) values_[value] = Register(value);
     for (size_t i = 0; i < operands_.size(); ++i) {
       const Access& access = program.accesses[i];
@@ -48,14 +48,14 @@ class TileRunner {
     // An output that replaces an input is in the cache already, and gains nothing by streaming.
     stream_ = program.stream != nullptr && std::ranges::all_of(stored_, [&](int output) {
                 const std::byte* base = operands_[output].base;
-                return reinterpret_cast<uintptr_t>(base) % kLine == 0 &&
+                return reinterpret_cast<uintptr_t>(base) % kCacheLine == 0 &&
                        std::ranges::count(operands_, base, &Operand::base) == 1;
               });
   }
 
   // Call it before any tile. It and RunTile return false after a fault.
   bool ComputeInvariants() {
-    static const Runs kRepeated{0, 0, {0}};
+    static const GatherLayout kRepeated{0, 0, {0}};
     for (const TileProgram::Constant& constant : program_.constants) {
       constant.fill(reinterpret_cast<const std::byte*>(&constant.element), 8, kRepeated, kStrip,
                     values_[constant.value]);
@@ -64,7 +64,7 @@ class TileRunner {
     return Compute(program_.invariants, kStrip);
   }
 
-  std::byte* Register(size_t value) const { return workspace_ + program_.registers[value]; }
+  std::byte* Register(size_t value) const { return workspace_ + program_.register_offsets[value]; }
 
   std::byte* At(int operand) const {
     return operands_[operand].base + operands_[operand].offset * operands_[operand].element_bytes;
@@ -77,20 +77,19 @@ class TileRunner {
   }
 
   bool RunTile(int64_t count) {
-    if (program_.folds_in_place) {
-      FoldInPlace(count);
+    if (program_.reduces_in_place) {
+      ReduceInPlace(count);
       const int input = program_.loads[0].operand;
       for (const TileProgram::Store& store : stores_) {
-        for (int64_t strand = 0; strand < strands_; ++strand)
-          Store(store, At(input) + strand * operands_[input].gap * store.element_bytes, count,
-                strand);
+        for (int64_t way = 0; way < ways_; ++way)
+          Store(store, At(input) + way * operands_[input].gap * store.element_bytes, count, way);
       }
       return true;
     }
     if (program_.stream != nullptr) CutAtLines(count);
     for (const TileProgram::Load& load : program_.loads) LoadTile(load, count);
-    for (const TileProgram::Outlet& outlet : program_.outlets)
-      values_[outlet.place] = At(outlet.operand);
+    for (const TileProgram::OutputPointer& pointer : program_.output_pointers)
+      values_[pointer.place] = At(pointer.operand);
     for (const TileProgram::Store& store : stores_) {
       if (!store.direct || stream_) continue;
       const bool whole = count % kStrip == 0 && head_ == 0;
@@ -99,16 +98,15 @@ class TileRunner {
     if (!Compute(program_.uniforms, kStrip) || !Compute(program_.computes, count)) return false;
     for (const TileProgram::Store& store : stores_) Store(store, values_[store.value], count, 0);
     for (const TileProgram::Reduction& r : program_.reductions) {
-      if (r.fold != nullptr) Fold(r, values_[r.value], count, {}, 0);
+      if (r.reduce != nullptr) Reduce(r, values_[r.value], count, {}, 0);
     }
     return true;
   }
 
   // `tile` belongs to the strand given.
-  void Store(const TileProgram::Store& store, const std::byte* tile, int64_t count,
-             int64_t strand) {
+  void Store(const TileProgram::Store& store, const std::byte* tile, int64_t count, int64_t way) {
     std::byte* destination =
-        At(store.operand) + strand * operands_[store.operand].gap * store.element_bytes;
+        At(store.operand) + way * operands_[store.operand].gap * store.element_bytes;
     if (stream_) {
       program_.stream(tile, count * store.element_bytes, destination, PrefetchOf(store.lookahead));
     } else if (destination != tile) {
@@ -128,47 +126,48 @@ class TileRunner {
   }
 
   // All strands at once, but at the tensor's end, where there is nothing to read past a tile.
-  void FoldInPlace(int64_t count) {
+  void ReduceInPlace(int64_t count) {
     const TileProgram::Load& load = program_.loads[0];
     const Operand& input = operands_[load.operand];
     const std::byte* tile = At(load.operand);
-    if (input.offset + (strands_ - 1) * input.gap + count + kFoldSlack <= load.end) {
+    if (input.offset + (ways_ - 1) * input.gap + count + kReduceOverrun <= load.end) {
       for (const TileProgram::Reduction& r : program_.reductions)
-        Fold(r, tile, count, {strands_, input.gap, 0, program_.fold_lookahead}, 0);
+        Reduce(r, tile, count, {ways_, input.gap, 0, program_.reduce_lookahead}, 0);
       return;
     }
-    for (int64_t strand = 0; strand < strands_; ++strand, tile += input.gap * load.element_bytes) {
+    for (int64_t way = 0; way < ways_; ++way, tile += input.gap * load.element_bytes) {
       const std::byte* safe = tile;
-      if (strand + 1 == strands_)
+      if (way + 1 == ways_)
         safe = static_cast<std::byte*>(
             std::memcpy(Register(load.value), tile, count * load.element_bytes));
-      for (const TileProgram::Reduction& r : program_.reductions) Fold(r, safe, count, {}, strand);
+      for (const TileProgram::Reduction& r : program_.reductions) Reduce(r, safe, count, {}, way);
     }
   }
 
   // `tile` belongs to the strand `first`.
-  void Fold(const TileProgram::Reduction& r, const std::byte* tile, int64_t count, Strands strands,
-            int64_t first) {
-    if (r.unstack != nullptr)
-      return r.fold(tile, count, Elementwise(), strands, workspace_ + r.stack_offset);
+  void Reduce(const TileProgram::Reduction& r, const std::byte* tile, int64_t count,
+              Interleave interleave, int64_t first) {
+    if (r.reduce_tile_sums != nullptr)
+      return r.reduce(tile, count, ElementwiseLayout(), interleave,
+                      workspace_ + r.tile_sums_offset);
     const Operand& output = operands_[r.operand];
     const int64_t gap_bytes = output.gap * output.element_bytes;
     std::byte* destination = At(r.operand) + first * gap_bytes;
-    strands.sum_gap = output.gap;
-    if (r.points_in_tile == 0) return r.fold(tile, count, r.folding, strands, destination);
+    interleave.sum_gap = output.gap;
+    if (r.points_in_tile == 0) return r.reduce(tile, count, r.layout, interleave, destination);
     const int64_t results = count / r.points_in_tile;
     if (r.short_sum != nullptr)
-      return r.short_sum(tile, results, r.points_in_tile, strands, destination);
+      return r.short_sum(tile, results, r.points_in_tile, interleave, destination);
     std::byte* sums = workspace_ + r.sums_offset;
-    strands.sum_gap = RoundUp(results, kFoldSlack);
-    for (int64_t s = 0; s < strands.count; ++s) {
-      for (int64_t at = 0; at < results * output.element_bytes; at += kLine)
+    interleave.sum_gap = RoundUp(results, kReduceOverrun);
+    for (int64_t s = 0; s < interleave.ways; ++s) {
+      for (int64_t at = 0; at < results * output.element_bytes; at += kCacheLine)
         __builtin_prefetch(destination + s * gap_bytes + results * output.element_bytes + at);
     }
-    ResetSums(r.op, r.dtype, strands.count * strands.sum_gap, sums);
-    r.fold(tile, count, r.folding, strands, sums);
-    for (int64_t s = 0; s < strands.count; ++s)
-      r.round(sums + s * strands.sum_gap * 8, results, r.divisor, destination + s * gap_bytes);
+    ResetSums(r.op, r.dtype, interleave.ways * interleave.sum_gap, sums);
+    r.reduce(tile, count, r.layout, interleave, sums);
+    for (int64_t s = 0; s < interleave.ways; ++s)
+      r.round(sums + s * interleave.sum_gap * 8, results, r.divisor, destination + s * gap_bytes);
   }
 
   // Then another task may be writing what lies past a tile.
@@ -183,13 +182,13 @@ class TileRunner {
     if (load.mode == Mode::kInPlace) {
       // Loops read past a tile, and at the tensor's end that is not all there.
       const int64_t reach =
-          head_ + tail_ != 0 || load.folded ? count + kStrip : RoundUp(count, kStrip);
+          head_ + tail_ != 0 || load.reduced ? count + kStrip : RoundUp(count, kStrip);
       const bool inside =
           input.offset + reach <= load.end && (reach == count || !Overwritten(input));
       values_[load.value] = inside ? At(load.operand) : Register(load.value);
       if (inside) return;
     }
-    count = load.mode == Mode::kUniform ? kStrip : std::min(count, load.most);
+    count = load.mode == Mode::kUniform ? kStrip : std::min(count, load.needed_count);
     if (input.offset != input.held_offset || count > input.held_count) GatherTile(load, count);
   }
 
@@ -201,12 +200,12 @@ class TileRunner {
     input.held_count = count;
     if (load.mode != Mode::kIota)
       return load.gather(At(load.operand), (load.end - input.offset) * load.element_bytes,
-                         load.runs, count, values_[load.value]);
+                         load.layout, count, values_[load.value]);
     auto* out = reinterpret_cast<int64_t*>(values_[load.value]);
-    const int64_t length = load.runs.length == 0 ? count : load.runs.length;
-    const int64_t stride = load.runs.stride;
+    const int64_t length = load.layout.length == 0 ? count : load.layout.length;
+    const int64_t stride = load.layout.stride;
     for (int64_t run = 0; run * length < count; ++run) {
-      const int64_t first = input.offset + load.runs.starts[run];
+      const int64_t first = input.offset + load.layout.starts[run];
 #pragma GCC unroll 4
       for (int64_t i = 0; i < length; ++i) *out++ = first + i * stride;
     }
@@ -262,7 +261,7 @@ class TileRunner {
   // The program's, or none if its optional copy is left out.
   std::span<const TileProgram::Store> stores_ = program_.stores;
   std::span<const int> stored_ = program_.stored;
-  int64_t strands_ = 1;
+  int64_t ways_ = 1;
   bool stream_ = false;
   int64_t head_ = 0, tail_ = 0;  // With a stream: the tile's elements outside its whole lines.
   Fault fault_{};

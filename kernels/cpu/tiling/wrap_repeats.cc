@@ -18,8 +18,8 @@ bool OnlyChainsRead(const TileProgram& program, int value) {
 
 void Wrap(int index, int64_t period, TileProgram& program) {
   for (TileProgram::Compute& compute : program.computes) {
-    for (Link& link : compute.chain.links) {
-      for (Link::Place* place : {&link.load_before, &link.place}) {
+    for (ChainInstruction& instruction : compute.chain.instructions) {
+      for (ChainInstruction::Place* place : {&instruction.load_before, &instruction.place}) {
         if (place->index != index) continue;
         place->wraps = true;
         compute.chain.period = period;
@@ -39,15 +39,15 @@ void WrapRepeats(TileProgram& program) {
     if (load.mode == TileProgram::Load::Mode::kGathered &&
         program.accesses[load.operand].strides[tiling.cut] == 0 &&
         OnlyChainsRead(program, load.value)) {
-      load.most = period;
+      load.needed_count = period;
       Wrap(load.value, period, program);
     }
   }
   for (TileProgram::Reduction& r : program.reductions) {
     // A sum of float64 may take only so many additions in a row.
-    if (r.stack_place < 0 || r.dtype == DType::kFloat64) continue;
-    r.stack_steps = period / tiling.inner;
-    Wrap(r.stack_place, period, program);
+    if (r.tile_sums_place < 0 || r.dtype == DType::kFloat64) continue;
+    r.tile_sums_extent = period / tiling.inner;
+    Wrap(r.tile_sums_place, period, program);
   }
 }
 

@@ -8,7 +8,7 @@
 
 namespace fanfold::kernels::cpu {
 
-// Shortens what repeats within a tile to one period. Call it after PlanTraffic.
+// Shortens what repeats within a tile to one period. Call it after PlanPrefetch.
 void WrapRepeats(TileProgram& program);
 
 }  // namespace fanfold::kernels::cpu

@@ -26,15 +26,16 @@ namespace {
 // ymm6-13 hold strips, and ymm14 is 1.0. rsi is the places, rdx the position, r9 that within the
 // period and rcx the end; rax and r8 are temporaries, and the other general registers hold places.
 class Assembler : Avx2Writer {
-  using Place = Link::Place;
+  using Place = ChainInstruction::Place;
 
   enum class Group : uint8_t { kWhole, kStreamed, kShort };
 
  public:
   Assembler(const Chain& chain, std::span<uint8_t> memory)
       : Avx2Writer(chain.dtype, memory), chain_(chain), length_(single_ ? 16 : 8) {
-    for (const Link& link : chain.links) {
-      for (const Place place : {link.load_before, link.place}) last_reader_[place.index] = &link;
+    for (const ChainInstruction& instruction : chain.instructions) {
+      for (const Place place : {instruction.load_before, instruction.place})
+        last_reader_[place.index] = &instruction;
     }
   }
 
@@ -46,12 +47,12 @@ class Assembler : Avx2Writer {
     for (const auto& [place, pointer] : pointers_) mov(pointer, ptr[rsi + 8 * place]);
     mov(rdi, reinterpret_cast<uintptr_t>(&kLiterals));
     vmovupd(ymm14, Literal(kLiterals.one));
-    ForEachRowSum(chain_, [&](const Link* row) { StartRow(row[1].place); });
+    ForEachRowSum(chain_, [&](const ChainInstruction* row) { StartRow(row[1].place); });
 
     Xbyak::Label rest, done;
     xor_(r9d, r9d);
     sub(rcx, length_);
-    if (std::ranges::any_of(chain_.links, MayStream)) {
+    if (std::ranges::any_of(chain_.instructions, MayStream)) {
       Xbyak::Label cached;
       test(r8b, r8b);
       jz(cached);
@@ -66,7 +67,7 @@ class Assembler : Avx2Writer {
     WriteGroup(Group::kShort);
     L(done);
 
-    ForEachRowSum(chain_, [&](const Link* row) { EndRow(row); });
+    ForEachRowSum(chain_, [&](const ChainInstruction* row) { EndRow(row); });
     vzeroupper();
     for (size_t i = borrowed; i-- > 0;) pop(preserved[i]);
     ret();
@@ -74,21 +75,22 @@ class Assembler : Avx2Writer {
   }
 
  private:
-  static bool MayStream(const Link& link) {
-    return link.op >= Op::kStore && link.op <= Op::kStoreBool && link.extra != 0;
+  static bool MayStream(const ChainInstruction& instruction) {
+    return instruction.op >= Op::kStore && instruction.op <= Op::kStoreBool &&
+           instruction.extra != 0;
   }
 
   // Tensors get the registers first, since most strips are never in memory.
   size_t AssignPointers() {
     const std::array<Reg64, 8> registers = {r10, r11, rbx, rbp, r12, r13, r14, r15};
     for (const bool moving : {true, false}) {
-      for (const Link& link : chain_.links) {
-        for (const Place place : {link.load_before, link.place}) {
-          const auto saves = [&](const Link& other) {
+      for (const ChainInstruction& instruction : chain_.instructions) {
+        for (const Place place : {instruction.load_before, instruction.place}) {
+          const auto saves = [&](const ChainInstruction& other) {
             return other.save_after.index == place.index;
           };
-          if (place.index != Link::kNowhere && (place.scale != 0) == moving &&
-              link.op != Op::kAddToRow && std::ranges::none_of(chain_.links, saves) &&
+          if (place.index != ChainInstruction::kNowhere && (place.scale != 0) == moving &&
+              instruction.op != Op::kAddToRow && std::ranges::none_of(chain_.instructions, saves) &&
               pointers_.size() < registers.size()) {
             pointers_.try_emplace(place.index, registers[pointers_.size()]);
           }
@@ -153,49 +155,53 @@ class Assembler : Avx2Writer {
   void WriteGroup(Group group) {
     group_ = group;
     const std::map<uint16_t, int> rows = strips_;
-    for (const Link* link = chain_.links.data(); link != std::to_address(chain_.links.end());
-         ++link) {
-      if (link->load_before.index != Link::kNowhere) Load(Op::kLoad, link->load_before);
-      const Op op = link->op;
-      link = WriteLink(link);
+    for (const ChainInstruction* instruction = chain_.instructions.data();
+         instruction != std::to_address(chain_.instructions.end()); ++instruction) {
+      if (instruction->load_before.index != ChainInstruction::kNowhere)
+        Load(Op::kLoad, instruction->load_before);
+      const Op op = instruction->op;
+      instruction = WriteInstruction(instruction);
       if (op == Op::kNeg) {
         widened_ = -widened_;
       } else if (op != Op::kAddToRow && op != Op::kAddToColumns) {
         widened_ = 0;
       }
       std::erase_if(strips_, [&](const auto& held) {
-        return !rows.contains(held.first) && last_reader_[held.first] <= link;
+        return !rows.contains(held.first) && last_reader_[held.first] <= instruction;
       });
-      if (link->save_after.index == Link::kNowhere) continue;
-      HoldStrip(link->save_after);
-      ForEachVector(link->save_after, [&](int k, const Operand& x) { Put(x, Running(k)); });
+      if (instruction->save_after.index == ChainInstruction::kNowhere) continue;
+      HoldStrip(instruction->save_after);
+      ForEachVector(instruction->save_after,
+                    [&](int k, const Operand& x) { MoveVector(x, Running(k)); });
     }
     strips_ = rows;
   }
 
   // Returns the last link that it used.
-  const Link* WriteLink(const Link* link) {
-    const Op op = link->op;
+  const ChainInstruction* WriteInstruction(const ChainInstruction* instruction) {
+    const Op op = instruction->op;
     if (op <= Op::kLoadBool) {
-      Load(op, link->place);
+      Load(op, instruction->place);
     } else if (op == Op::kAddToRow || op == Op::kAddToColumns) {
-      AddToSums(op == Op::kAddToRow ? ++link : link);
+      AddToSums(op == Op::kAddToRow ? ++instruction : instruction);
     } else if (op <= Op::kStoreBool) {
-      Store(*link);
+      Store(*instruction);
     } else if (op <= Op::kSquare) {
       for (int k = 0; k < 2; ++k) Unary(op, Running(k));
-    } else if (op <= Op::kDrop) {
-      ForEachVector(link->place, [&](int k, const Operand& x) { Binary(op, Running(k), x); });
+    } else if (op <= Op::kZeroWhere) {
+      ForEachVector(instruction->place,
+                    [&](int k, const Operand& x) { Binary(op, Running(k), x); });
     } else if (op == Op::kSelect) {
-      ForEachVector(link[1].place, [&](int k, const Operand& no) { vmovups(Temporary(k), no); });
-      ForEachVector(link++->place, [&](int k, const Operand& yes) {
+      ForEachVector(instruction[1].place,
+                    [&](int k, const Operand& no) { vmovups(Temporary(k), no); });
+      ForEachVector(instruction++->place, [&](int k, const Operand& yes) {
         vblendvps(Running(k), Temporary(k), yes, Running(k));
       });
     } else {
-      AddN({link, link->extra + size_t{1}});
-      link += link->extra;
+      AddN({instruction, instruction->extra + size_t{1}});
+      instruction += instruction->extra;
     }
-    return link;
+    return instruction;
   }
 
   void Load(Op op, Place place) {
@@ -204,9 +210,9 @@ class Assembler : Avx2Writer {
     ForEachVector(place, [&](int k, const Operand& x) { vmovups(Running(k), x); });
   }
 
-  void AddN(std::span<const Link> addends) {
+  void AddN(std::span<const ChainInstruction> addends) {
     for (int i = 0; i < 4; ++i) vxorps(Temporary(i), Temporary(i), Temporary(i));
-    for (const Link& addend : addends) {
+    for (const ChainInstruction& addend : addends) {
       ForEachVector(addend.place, [&](int k, const Operand& x) {
         if (!single_) return vaddpd(Temporary(k), Temporary(k), x);
         for (int part = 0; part < 2; ++part) {
@@ -239,79 +245,80 @@ class Assembler : Avx2Writer {
   }
 
   // As in Adder, a product with 1 keeps the sums off the units that convert.
-  void AddToSums(const Link* link) {
+  void AddToSums(const ChainInstruction* instruction) {
     if (widened_ == 0) WidenRunning();
     const auto add = [&](const Operand& sum, int i) {
       const Ymm total(sum.isMEM() ? 15 : sum.getIdx());
       if (sum.isMEM()) vmovupd(total, sum);
       widened_ > 0 ? vfmadd231pd(total, Temporary(i), ymm14)
                    : vfnmadd231pd(total, Temporary(i), ymm14);
-      if (sum.isMEM()) Put(sum, total);
+      if (sum.isMEM()) MoveVector(sum, total);
     };
-    if (link->op == Op::kAddToColumns) {
-      const RegExp at = At(link->place);
+    if (instruction->op == Op::kAddToColumns) {
+      const RegExp at = At(instruction->place);
       for (int i = 0; i < length_ / 4; ++i) add(ptr[at + 32 * i], i);
       return;
     }
     for (int i = 0; i < length_ / 4; i += 2)
-      ForEachVector(link->place, [&](int k, const Operand& sum) { add(sum, i + k); });
+      ForEachVector(instruction->place, [&](int k, const Operand& sum) { add(sum, i + k); });
   }
 
   void StartRow(Place strip) {
     HoldStrip(strip);
     vxorps(ymm0, ymm0, ymm0);
-    ForEachVector(strip, [&](int /*k*/, const Operand& sum) { Put(sum, ymm0); });
+    ForEachVector(strip, [&](int /*k*/, const Operand& sum) { MoveVector(sum, ymm0); });
   }
 
-  void EndRow(const Link* link) {
-    ForEachVector(link[1].place, [&](int k, const Operand& sum) { vmovupd(Ymm(k), sum); });
+  void EndRow(const ChainInstruction* instruction) {
+    ForEachVector(instruction[1].place, [&](int k, const Operand& sum) { vmovupd(Ymm(k), sum); });
     vaddpd(ymm0, ymm0, ymm1);
     vextractf128(xmm1, ymm0, 1);
     vaddpd(xmm0, xmm0, xmm1);
     vhaddpd(xmm0, xmm0, xmm0);
-    const Address total = ptr[At(link->place)];
+    const Address total = ptr[At(instruction->place)];
     vaddsd(xmm0, xmm0, total);
     vmovsd(total, xmm0);
   }
 
-  void Store(const Link& link) {
+  void Store(const ChainInstruction& instruction) {
     // A short group goes by way of the 128 bytes that a function may use below the stack.
     const RegExp staging = rsp - 64;
-    const std::vector<Xmm> vectors = Narrow(link.op);
-    RegExp at = group_ == Group::kShort ? staging : At(link.place);
+    const std::vector<Xmm> vectors = Narrow(instruction.op);
+    RegExp at = group_ == Group::kShort ? staging : At(instruction.place);
     for (const Xmm& vector : vectors) {
-      const bool streams = group_ == Group::kStreamed && MayStream(link);
+      const bool streams = group_ == Group::kStreamed && MayStream(instruction);
       streams ? vmovntps(ptr[at], vector) : vmovups(ptr[at], vector);
       at = at + vector.getBit() / 8;
     }
     if (group_ != Group::kShort) return;
-    lea(rax, ptr[At(link.place)]);
+    lea(rax, ptr[At(instruction.place)]);
     xor_(r8d, r8d);
     for (int elements = length_ / 2; elements > 0; elements /= 2) {
       Xbyak::Label skipped;
       test(cl, elements);
       jz(skipped);
-      Copy(ptr[staging + r8], ptr[rax + r8], elements * link.place.scale);
-      add(r8d, elements * link.place.scale);
+      Copy(ptr[staging + r8], ptr[rax + r8], elements * instruction.place.scale);
+      add(r8d, elements * instruction.place.scale);
       L(skipped);
     }
   }
 
   const Chain& chain_;
-  const int length_;                             // Of a group.
-  std::map<uint16_t, const Link*> last_reader_;  // By place.
-  std::map<uint16_t, Reg64> pointers_;           // By place.
-  std::map<uint16_t, int> strips_;               // By place: the first of its two registers.
+  const int length_;                                         // Of a group.
+  std::map<uint16_t, const ChainInstruction*> last_reader_;  // By place.
+  std::map<uint16_t, Reg64> pointers_;                       // By place.
+  std::map<uint16_t, int> strips_;  // By place: the first of its two registers.
   Group group_ = Group::kWhole;
   int widened_ = 0;  // Unless 0, the temporaries times this are the running value in float64.
 };
 
 // A float64 chain seldom meets 16-bit floats or stores a bool, and leaves that to the interpreter.
 bool HasInstructionsFor(const Chain& chain) {
-  return chain.dtype == DType::kFloat32 || std::ranges::none_of(chain.links, [](const Link& link) {
-           using enum Link::Op;
-           return link.op == kLoadFloat16 || link.op == kLoadBFloat16 ||
-                  (link.op >= kStoreFloat16 && link.op <= kStoreBool);
+  return chain.dtype == DType::kFloat32 ||
+         std::ranges::none_of(chain.instructions, [](const ChainInstruction& instruction) {
+           using enum ChainInstruction::Op;
+           return instruction.op == kLoadFloat16 || instruction.op == kLoadBFloat16 ||
+                  (instruction.op >= kStoreFloat16 && instruction.op <= kStoreBool);
          });
 }
 
@@ -321,8 +328,8 @@ bool CanAssemble() { return InstructionSet().starts_with("AVX"); }
 
 void Assemble(Chain& chain) {
   if (!CanAssemble() || !HasInstructionsFor(chain)) return;
-  constexpr size_t kMostLinkBytes = 1024;  // In all three kinds of group.
-  std::vector<uint8_t> code(kMostLinkBytes * (chain.links.size() + 1));
+  constexpr size_t kMaxInstructionBytes = 1024;  // In all three kinds of group.
+  std::vector<uint8_t> code(kMaxInstructionBytes * (chain.instructions.size() + 1));
   const size_t size = Assembler(chain, code).Write();
 
   // The pages are never writable and executable at once.

@@ -47,7 +47,7 @@ inline constexpr Literals kLiterals;
 // ymm0-1 are the running value, 2-5 are temporaries and 15 is a spare. rdi must point at kLiterals.
 class Avx2Writer : protected Xbyak::CodeGenerator {
  protected:
-  using Op = Link::Op;
+  using Op = ChainInstruction::Op;
 
   // The predicates of vcmpps. Only the last two hold for a NaN.
   enum Predicate : uint8_t { kEq = 0, kLt = 17, kLe = 18, kGe = 29, kGt = 30, kNaN = 3, kNe = 4 };
@@ -67,7 +67,7 @@ class Avx2Writer : protected Xbyak::CodeGenerator {
                (reinterpret_cast<uintptr_t>(&member) - reinterpret_cast<uintptr_t>(&kLiterals))];
   }
 
-  void Put(const Operand& to, const Ymm& from) {
+  void MoveVector(const Operand& to, const Ymm& from) {
     to.isMEM() ? vmovups(to.getAddress(), from) : vmovaps(Ymm(to.getIdx()), from);
   }
 
@@ -122,8 +122,8 @@ class Avx2Writer : protected Xbyak::CodeGenerator {
       case Op::kLessEqualReversed: return Compare(a, a, x, kGe);
       case Op::kEqual: return Compare(a, a, x, kEq);
       case Op::kNotEqual: return Compare(a, a, x, kNe);
-      case Op::kKeep: return vandps(a, a, x);
-      case Op::kDrop: return vandnps(a, a, x);
+      case Op::kZeroUnless: return vandps(a, a, x);
+      case Op::kZeroWhere: return vandnps(a, a, x);
       case Op::kMaximum: single_ ? vmaxps(ymm3, first, second) : vmaxpd(ymm3, first, second); break;
       default: single_ ? vminps(ymm3, first, second) : vminpd(ymm3, first, second); break;
         // clang-format on
@@ -149,16 +149,16 @@ class Avx2Writer : protected Xbyak::CodeGenerator {
       vpaddd(t, t, Literal(kLiterals.half));
       vpaddd(t, t, Running(k));
     }
-    Xbyak::Label mended;
+    Xbyak::Label no_nan;
     Compare(ymm4, ymm0, ymm1, kNaN);
     vtestps(ymm4, ymm4);
-    jz(mended);
+    jz(no_nan);
     for (int k = 0; k < 2; ++k) {
       Compare(ymm4, Running(k), Running(k), kNaN);
       vorps(ymm5, Running(k), Literal(kLiterals.quiet));
       vblendvps(Temporary(k), Temporary(k), ymm5, ymm4);
     }
-    L(mended);
+    L(no_nan);
     for (int k = 0; k < 2; ++k) vpsrld(Temporary(k), Temporary(k), 16);
     vpackusdw(ymm2, ymm2, ymm3);
     vpermq(ymm2, ymm2, 0xD8);
