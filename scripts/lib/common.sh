@@ -10,7 +10,7 @@ cache=${XDG_CACHE_HOME:-$HOME/.cache}/fanfold
 
 # The toolchain, and what cmake/Dependencies.cmake looks for.
 build_packages=(
-  cmake g++ ninja-build
+  ccache cmake g++ ninja-build
   libabsl-dev libcli11-dev libeigen3-dev libgrpc++-dev libhwy-dev libprotobuf-dev libspdlog-dev
   libtbb-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc
   grpc-proto libzip-dev zlib1g-dev
@@ -106,6 +106,33 @@ parallel_jobs() {
   echo $((jobs < 1 ? 1 : jobs < cores ? jobs : cores))
 }
 
+# Makes CMake compile through ccache, with one cache for all checkouts. A launcher or a CCACHE_DIR
+# that the user has set is left alone.
+use_ccache() {
+  [[ ! -v CMAKE_CXX_COMPILER_LAUNCHER ]] && command -v ccache >/dev/null || return 0
+  export CMAKE_CXX_COMPILER_LAUNCHER=ccache
+  export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=${CCACHE_BASEDIR:-$root}
+}
+
+# stage_time NAME SECONDS STATUS: prints one line of the table of times.
+stage_time() {
+  local outcome=passed
+  (($3 == 0)) || outcome=FAILED
+  printf '%-20s %3d:%02d  %s\n' "$1" $(($2 / 60)) $(($2 % 60)) $outcome
+}
+
+# run_stage NAME COMMAND...: runs the command in a shell of its own, and prints how long it took.
+# The line is also added to the file STAGE_TIMES, if that variable is set.
+run_stage() {
+  local - start=$SECONDS status
+  # Under `||`, bash would ignore `set -e` inside the command.
+  set +e
+  (set -e && "${@:2}")
+  status=$?
+  say "$(stage_time "${0##*/} $1" $((SECONDS - start)) $status | tee -a "${STAGE_TIMES:-/dev/null}")"
+  return $status
+}
+
 # choose VERB 'DEFAULT...' [NAME...]: sets `chosen` to the names or else the defaults, each of which
 # must have a function VERB_NAME.
 choose() {
@@ -118,7 +145,7 @@ choose() {
   done
 }
 
-# run_checks 'DEFAULT...' [NAME...]: runs the functions check_NAME, each in a shell of its own.
+# run_checks 'DEFAULT...' [NAME...]: runs each function check_NAME as a stage.
 run_checks() {
   local check status failed=()
   choose check "$@"
@@ -126,7 +153,7 @@ run_checks() {
   set +e
   for check in "${chosen[@]}"; do
     say "Checking $check"
-    (set -e && "check_$check")
+    run_stage "$check" "check_$check"
     status=$?
     ((status == 0)) || failed+=("$check")
   done

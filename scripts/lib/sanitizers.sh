@@ -5,6 +5,9 @@
 build_sanitized() {
   install_packages "${build_packages[@]}" "${test_packages[@]}" \
     clang-14 libclang-rt-14-dev lld-14 llvm-14
+  use_ccache
+  # Debian's ccache does not know that these lists of exempt code change the compiler's output.
+  local -x CCACHE_EXTRAFILES=$root/tests/sanitizers/unchecked.txt:$root/tests/sanitizers/uncounted.txt
   say "Building the $1 preset"
   cmake --preset "$1" --log-level=WARNING >/dev/null
   cmake --build "build/$1" --parallel "$(parallel_jobs)" -- "${@:2}" >&2
