@@ -1,5 +1,6 @@
 """Fixtures that start real servers from FANFOLD_BIN_DIR, which is build/bin by default."""
 
+import contextlib
 import itertools
 import tempfile
 import uuid
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness.network import Network, NotPermitted
-from harness.server import BIN_DIR, PATIENCE, Server
+from harness.server import BIN_DIR, PATIENCE, Server, reserved_port
 
 pytest.register_assert_rewrite(
     "harness.checks", "harness.raw", "harness.raw_rounds", "harness.rounds"
@@ -36,12 +37,23 @@ def new_unix_target():
 
 
 @pytest.fixture
-def start_server(new_unix_target):
-    """Starts servers of the test's own, with Server's arguments, on TCP and unix: by default."""
+def new_port():
+    """Makes loopback ports that belong to this test until it ends."""
+    with contextlib.ExitStack() as ports:
+        yield lambda: ports.enter_context(reserved_port())
+
+
+@pytest.fixture
+def start_server(new_port, new_unix_target):
+    """Starts servers of the test's own, with Server's arguments, on TCP and unix: by default.
+
+    The default port stays reserved after its server stops, so that a client which reconnects
+    cannot reach the server of a test that runs in parallel.
+    """
     servers = []
 
     def start(*flags, **options):
-        options.setdefault("listen", ["127.0.0.1:0", new_unix_target()])
+        options.setdefault("listen", [f"127.0.0.1:{new_port()}", new_unix_target()])
         servers.append(Server(*flags, **options))
         return servers[-1]
 
@@ -53,7 +65,7 @@ def start_server(new_unix_target):
 
 @pytest.fixture(scope="session")
 def server(new_unix_target):
-    """One server with default flags, for every test that neither stops nor measures it."""
+    """A server with default flags, shared by a worker's tests that neither stop nor measure it."""
     server = Server(listen=["127.0.0.1:0", new_unix_target()])
     yield server
     assert server.stop() == 0, server.log

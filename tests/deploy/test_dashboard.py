@@ -4,7 +4,6 @@ import contextlib
 import json
 import math
 import re
-import socket
 import subprocess
 import urllib.parse
 import urllib.request
@@ -18,7 +17,7 @@ from deploy.stack import DEPLOY, alert_rules
 from harness.checks import Code, invalid, refused
 from harness.commands import output
 from harness.rounds import MIB, begin, together
-from harness.server import BIN_DIR, PATIENCE, Server, wait_until
+from harness.server import BIN_DIR, PATIENCE, Server, reserved_port, wait_until
 
 DASHBOARD = json.loads((DEPLOY / "grafana/dashboards/fanfold.json").read_text())
 PANELS = {panel["title"]: panel for panel in DASHBOARD["panels"] if panel["type"] != "row"}
@@ -35,8 +34,7 @@ class Prometheus(contextlib.ExitStack):
         config["rule_files"] = [str(DEPLOY / "prometheus" / name) for name in config["rule_files"]]
         config["scrape_configs"][0]["static_configs"] = [{"targets": [target]}]
         (folder / "config.yml").write_text(yaml.safe_dump(config))
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self._address = f"127.0.0.1:{free.getsockname()[1]}"
+        self._address = f"127.0.0.1:{self.enter_context(reserved_port())}"
         flags = ["--config.file=config.yml", "--storage.tsdb.path=data"]
         flags += [f"--web.listen-address={self._address}", "--log.level=warn"]
         self.target, self.time = target, ""

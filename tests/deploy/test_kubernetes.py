@@ -2,7 +2,6 @@
 
 import copy
 import re
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import kubernetes_validate
@@ -127,14 +126,13 @@ def test_a_server_passes_its_probes_and_has_time_to_drain(kind, start_pod):
     assert server.stop() == 0
 
 
-def test_the_example_job_trains_through_the_reducers(start_pod, mount):
+def test_the_example_job_trains_through_the_reducers(start_pod, mount, new_port):
     (reducers,), (job,) = of_kind("StatefulSet"), of_kind("Job")
     servers = [start_pod(reducers)[0] for _ in range(reducers["spec"]["replicas"])]
     pod, container, settings = pod_of(job)
     root = mount(pod, container)
     env = relocated(settings, root) | {"FANFOLD_TARGET": ",".join(s.tcp for s in servers)}
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = new_port()
 
     def worker(rank):
         command = " ".join(container["command"][1:]).replace("$(JOB_COMPLETION_INDEX)", str(rank))

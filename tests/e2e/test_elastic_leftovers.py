@@ -1,6 +1,7 @@
 """What timed-out calls, departed workers and earlier rounds leave behind in an elastic job."""
 
 import numpy as np
+import pytest
 
 import fanfold
 from harness.checks import Code, refused
@@ -28,6 +29,7 @@ def test_only_the_jobs_own_tensors_are_replaced_and_removed(client, job_name):
         client.get(f"{job_name}/step")
 
 
+@pytest.mark.serial
 def test_a_mistaken_step_that_nobody_waits_for_does_not_block_its_key(client, job_name):
     jobs = [client.join(job_name, rank=rank, **QUORUM) for rank in (1, 2)]
     with client.join(job_name, rank=0, timeout=0.5, **QUORUM) as mistaken:
@@ -38,6 +40,7 @@ def test_a_mistaken_step_that_nobody_waits_for_does_not_block_its_key(client, jo
     assert [(step, weights.tolist()) for step, weights in results] == [(1, [0.5, 0.5])] * 2
 
 
+@pytest.mark.serial
 def test_an_abandoned_round_gives_way_to_a_new_one(start_server, connect, job_name):
     client = connect(start_server("--memory-limit=64MiB").tcp)
     ones = np.ones(14 * MIB // 4, "f4")
@@ -68,6 +71,7 @@ def test_the_first_adam_step_takes_no_more_memory_than_was_checked(start_server,
     np.testing.assert_allclose(weights, 0.75, rtol=1e-6)
 
 
+@pytest.mark.serial
 def test_a_newcomer_is_not_given_a_rank_that_is_already_counted(client, job_name):
     terms = {"world_size": 4, "min_workers": 3}
     last = client.join(job_name, rank=3, **terms)

@@ -37,6 +37,7 @@ def assert_named_within(seconds, futures, start):
 @pytest.mark.parametrize(
     ("transport", "how"), [("tcp", "alone"), ("unix", "alone"), ("tcp", "with a forked child")]
 )
+@pytest.mark.serial
 def test_a_killed_worker_is_named_within_a_second(server, join, job_name, transport, how):
     target = getattr(server, transport)
     jobs = join([target] * 2, world_size=3)
@@ -50,6 +51,7 @@ def test_a_killed_worker_is_named_within_a_second(server, join, job_name, transp
         assert_named_within(1, futures, time.monotonic())
 
 
+@pytest.mark.serial
 def test_a_silently_cut_link_is_named_within_the_keepalive(start_server, connect):
     """One link is cut while idle and one in mid-upload. A job that is merely idle lives on."""
     server = start_server(f"--keepalive={KEEPALIVE}s")

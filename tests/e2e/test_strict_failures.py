@@ -120,6 +120,7 @@ def test_ranks_must_list_the_same_servers(server, start_server, connect, job_nam
     first.leave()
 
 
+@pytest.mark.serial
 def test_a_timeout_names_the_missing_ranks(server, connect, job_name):
     jobs = [connect(server.tcp).join(job_name, rank=r, world_size=5, timeout=0.3) for r in range(4)]
     start = time.monotonic()
@@ -128,6 +129,7 @@ def test_a_timeout_names_the_missing_ranks(server, connect, job_name):
     assert time.monotonic() - start >= 0.3
 
 
+@pytest.mark.serial
 def test_a_stopped_server_does_not_hang_a_worker(start_server, join):
     server = start_server()
     jobs = join([server.tcp, server.unix], timeout=0.2)

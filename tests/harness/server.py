@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import threading
 import time
@@ -28,6 +29,19 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.005)
+
+
+@contextlib.contextmanager
+def reserved_port():
+    """A loopback port that the kernel gives to no other test until the block ends.
+
+    The port refuses connections until a program listens on it. That program must set SO_REUSEADDR,
+    as servers do.
+    """
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def _text_of(line):

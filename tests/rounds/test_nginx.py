@@ -37,14 +37,13 @@ def accepts(port):
 
 
 @pytest.fixture
-def nginx(tmp_path):
+def nginx(tmp_path, new_port):
     """Starts one before an upstream, and returns its target. Keywords override directives."""
     processes = []
 
     def start(upstream, **directives):
         (block,) = re.findall(r"```nginx\n(.*?)```", (ROOT / "docs/operating.md").read_text(), re.S)
-        with socket.create_server(("127.0.0.1", 0)) as unused:
-            port = unused.getsockname()[1]
+        port = new_port()
         directives["grpc_pass"] = f"grpc://{upstream}"
         for name, value in directives.items():
             block, count = re.subn(rf"\b{name} [^;]+;", f"{name} {value};", block)
@@ -64,6 +63,7 @@ def nginx(tmp_path):
 
 
 @pytest.mark.parametrize("limit", ["grpc_read_timeout", "client_body_timeout"])
+@pytest.mark.serial
 def test_a_stream_that_is_reset_while_idle_is_a_lost_link(
     start_server, nginx, new_worker, language, limit
 ):
@@ -101,6 +101,7 @@ def test_the_manuals_settings_carry_strict_rounds_and_programs(server, nginx, jo
     assert_same(connect(target).run("neg", parts[0]), np.negative(parts[0]))
 
 
+@pytest.mark.serial
 def test_a_client_goes_on_after_its_idle_stream_was_reset(start_server, nginx, connect):
     server = start_server()
     client = connect(nginx(server.tcp, grpc_read_timeout="300ms"))
@@ -110,6 +111,7 @@ def test_a_client_goes_on_after_its_idle_stream_was_reset(start_server, nginx, c
     assert client.get("x") == 1
 
 
+@pytest.mark.serial
 def test_a_request_whose_stream_is_reset_has_lost_its_link(start_server, nginx, connect):
     server = start_server("--max-batch-delay=1h")  # No program is ever run.
     target = nginx(server.tcp, client_body_timeout="500ms")
@@ -131,6 +133,7 @@ def test_a_worker_rides_out_a_restart_behind_the_proxy(start_server, nginx, new_
         assert worker.result() == {"x": 1}
 
 
+@pytest.mark.serial
 def test_a_call_that_the_proxy_cuts_every_time_says_so(
     server, nginx, new_worker, language, job_name
 ):

@@ -1,8 +1,11 @@
 """The soak itself still works."""
 
+import pytest
+
 from soak import run
 
 
+@pytest.mark.serial
 def test_every_scenario_runs_and_leaves_nothing_behind():
     samples = list(run.waves(seconds=1, cores=2, seed=1))
     assert samples and samples[-1]["peak_mib"] > run.MEMORY_LIMIT_MIB

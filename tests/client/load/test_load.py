@@ -115,6 +115,7 @@ def test_one_wrong_bit_fails_the_run(load, proxy):
 
 
 @pytest.mark.parametrize("flag", ["", "--no-packing"])
+@pytest.mark.serial
 def test_calls_share_messages_unless_told_not_to(load, proxy, flag):
     counts = []
 
@@ -126,6 +127,7 @@ def test_calls_share_messages_unless_told_not_to(load, proxy, flag):
     assert (max(counts) == 1) == bool(flag)
 
 
+@pytest.mark.serial
 def test_a_rate_counts_the_wait_behind_a_stalled_server(load, proxy):
     stalls = [0.3]
 
@@ -141,6 +143,7 @@ def test_a_rate_counts_the_wait_behind_a_stalled_server(load, proxy):
     assert report["requests"] + report["unsent"] == 80
 
 
+@pytest.mark.serial
 def test_refusals_are_counted_and_are_not_failures(load, start_server):
     server = start_server("--memory-limit", "16MiB")
     done = load("--workload medium --concurrency 400 --duration 300ms --json", server.tcp)

@@ -120,6 +120,7 @@ def test_threads_may_share_a_striped_job(server, start_server, join):
     assert together([10, 1000, 300_000, 600_000], work) == [True] * 4
 
 
+@pytest.mark.serial
 def test_an_elastic_call_gives_up_on_a_server_that_stays_away(start_server, connect):
     server = start_server()
     job = connect(server.tcp).join("job", world_size=1, min_workers=1, timeout=0.3)
@@ -132,6 +133,7 @@ def test_an_elastic_call_gives_up_on_a_server_that_stays_away(start_server, conn
     assert job.epoch != epoch
 
 
+@pytest.mark.serial
 def test_an_array_that_is_changed_after_a_timeout_is_never_summed(server, connect, job_name):
     settings = {"world_size": 1, "min_workers": 1}
     x = np.ones(8 * MIB, "f4")

@@ -147,6 +147,7 @@ def test_a_lost_rank_is_named_by_the_training_step(ranks):
         assert "rank 2" in ranks[rank]["lost rank"]
 
 
+@pytest.mark.serial
 def test_what_a_dead_attempt_left_in_the_store_is_not_used(client):
     store, patience = dist.HashStore(), datetime.timedelta(seconds=PATIENCE)
 
