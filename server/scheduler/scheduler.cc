@@ -83,7 +83,7 @@ void Scheduler::Enqueue(std::shared_ptr<Task> task, QueueTicket ticket) {
     auto& queue = ticket->queues_[lane];
     if (queue.empty()) lanes_[lane].turns.push_back(ticket.get());
     task->client_ = ticket.get();
-    task->ticket_ = std::move(ticket);
+    task->queue_ticket_ = std::move(ticket);
     queue.push_back(std::move(task));
     full = queue.size() >= limits_.max_batch_size || depth_ >= limits_.max_queue_size;
   }
@@ -95,7 +95,7 @@ std::shared_ptr<Scheduler::Task> Scheduler::Remove(ClientQueue& client, size_t l
   std::shared_ptr<Task> task = std::move(queue[index]);
   queue.erase(queue.begin() + index);
   if (queue.empty()) std::erase(lanes_[lane].turns, &client);
-  task->ticket_.reset();
+  task->queue_ticket_.reset();
   return task;
 }
 
@@ -103,7 +103,7 @@ void Scheduler::Withdraw(ClientQueue& client, Task& task, absl::Status status) {
   std::shared_ptr<Task> withdrawn;
   {
     absl::MutexLock lock(&mutex_);
-    if (!task.ticket_) return;
+    if (!task.queue_ticket_) return;
     const size_t lane = LaneOf(task);
     const auto& queue = client.queues_[lane];
     withdrawn = Remove(

@@ -66,7 +66,7 @@ class Scheduler {
 
    private:
     friend class Scheduler;
-    QueueTicket ticket_;
+    QueueTicket queue_ticket_;
     ClientQueue* client_ = nullptr;
     Clock::time_point enqueued_;
   };
