@@ -12,25 +12,38 @@ set_target_properties(fanfold_health PROPERTIES UNITY_BUILD OFF)
 # What the server is made of, apart from the protocol.
 fanfold_library(fanfold_services
   SOURCES metrics/metrics.cc scheduler/compile_queue.cc scheduler/scheduler.cc
-          security/tls.cc security/tokens.cc transport/regions.cc transport/shm_pipe.cc
+          security/tls.cc security/tokens.cc
           store/checkpoint_file.cc store/checkpointer.cc store/residence.cc store/store.cc
   PUBLIC fanfold_core absl::flat_hash_map
   PRIVATE fanfold_safetensors OpenSSL::Crypto prometheus-cpp::pull spdlog::spdlog)
 
 fanfold_library(fanfold_rounds
-  SOURCES rounds/core/arithmetic.cc rounds/core/contribution.cc rounds/elastic/elastic_job.cc rounds/elastic/elastic_roster.cc
-          rounds/elastic/elastic_round.cc rounds/elastic/finite.cc rounds/core/job.cc rounds/jobs.cc rounds/strict/strict_job.cc
-          rounds/strict/strict_round.cc rounds/elastic/update.cc rounds/elastic/upload.cc rounds/elastic/weights.cc
+  SOURCES rounds/jobs.cc rounds/threads.cc
+          rounds/core/arithmetic.cc rounds/core/contribution.cc rounds/core/job.cc
+          rounds/collectives/all_gather.cc rounds/collectives/all_reduce.cc
+          rounds/collectives/barrier.cc rounds/collectives/broadcast.cc
+          rounds/collectives/collective.cc rounds/collectives/slice_router.cc
+          rounds/strict/strict_job.cc rounds/strict/strict_round.cc
+          rounds/elastic/elastic_job.cc rounds/elastic/elastic_roster.cc
+          rounds/elastic/elastic_round.cc rounds/elastic/finite.cc rounds/elastic/update.cc
+          rounds/elastic/upload.cc rounds/elastic/weights.cc
   PUBLIC fanfold_compiler fanfold_services
-  PRIVATE fanfold_cpu spdlog::spdlog)
+  PRIVATE fanfold_cpu spdlog::spdlog TBB::tbb)
+set_target_properties(fanfold_rounds PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
+
+fanfold_library(fanfold_transport
+  SOURCES transport/chunk_reader.cc transport/chunked_source.cc transport/mixed_source.cc
+          transport/pipe_transport.cc transport/regions.cc transport/send_policy.cc
+          transport/send_queue.cc transport/shm_pipe.cc transport/stream_sink.cc
+  PUBLIC fanfold_rounds)
 
 fanfold_library(fanfold_rpc
-  SOURCES rpc/address.cc rpc/health_session.cc rpc/inbox.cc rpc/info_request.cc rpc/listener.cc
+  SOURCES rpc/address.cc rpc/contribution_codec.cc rpc/health_session.cc rpc/inbox.cc rpc/info_request.cc rpc/listener.cc
           rpc/outbox.cc rpc/placement.cc rpc/poller.cc rpc/program_codec.cc
           rpc/region_listener.cc rpc/request.cc rpc/rounds_codec.cc
           rpc/rounds_session.cc rpc/rpc_server.cc rpc/run_request.cc rpc/runtime_session.cc
           rpc/session.cc rpc/store_request.cc rpc/tensor_codec.cc rpc/worker_stream.cc
-  PUBLIC fanfold_rounds
+  PUBLIC fanfold_transport
   PRIVATE fanfold_health fanfold_wire gRPC::grpc++_reflection spdlog::spdlog)
 set_target_properties(fanfold_rpc PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 

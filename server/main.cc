@@ -16,6 +16,7 @@
 #include "proto/wire/transport.h"
 #include "server/log.h"
 #include "server/options.h"
+#include "server/rounds/threads.h"
 #include "server/rpc/address.h"
 #include "server/rpc/listener.h"
 #include "server/rpc/rpc_server.h"
@@ -163,7 +164,8 @@ absl::Status Serve(const Options& options, const sigset_t& signals) {
     FANFOLD_RETURN_IF_ERROR(base::Annotate(opened.status(), "--state-dir"));
     checkpointer = *std::move(opened);
   }
-  Jobs jobs({pool, store, residence, checkpointer.get(), metrics, options.threads});
+  Jobs jobs({pool, store, residence, checkpointer.get(), metrics}, MakeTbbExecutor(options.threads),
+            MakeThreadTimer());
   ThreadPool blocking_pool(kBlockingThreads);
   CompileQueue compiles(pool);
   const bool shares_memory = std::ranges::any_of(

@@ -98,10 +98,11 @@ struct BatchRun {
 
 class CpuDevice final : public Device {
  public:
-  // The arena keeps no slot for a caller, and the limit counts one, so `threads` workers remain.
+  // The arena keeps no slot for a caller, so it has `threads` workers.
   explicit CpuDevice(int threads)
       : threads_(threads),
-        limit_(std::in_place, tbb::global_control::max_allowed_parallelism, threads + 1),
+        limit_(std::in_place, tbb::global_control::max_allowed_parallelism,
+               TbbThreadLimit(threads)),
         arena_(threads, 0) {}
 
   // With one thread RunInline asks for no helper. The limit is process-wide, so this sets none.

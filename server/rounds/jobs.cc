@@ -3,7 +3,9 @@
 #include <spdlog/spdlog.h>
 
 #include "base/status.h"
+#include "server/rounds/elastic/elastic_job.h"
 #include "server/rounds/elastic/weights.h"
+#include "server/rounds/strict/strict_job.h"
 
 namespace fanfold::server {
 namespace {
@@ -20,8 +22,10 @@ absl::Status CheckJobName(const Key& job) {
                        " bytes, and its namespace to ", kMaxNameBytes);
 }
 
+}  // namespace
+
 absl::Status CheckJoinParams(const JoinParams& params) {
-  const JoinParams::JobConfig& config = params.config;
+  const JobConfig& config = params.config;
   FANFOLD_RETURN_IF_ERROR(CheckJobName(params.job));
   if (config.world_size < 1 || config.world_size > kMaxWorldSize)
     return base::Invalid("world_size ", config.world_size, " is not from 1 to ", kMaxWorldSize);
@@ -39,31 +43,30 @@ absl::Status CheckJoinParams(const JoinParams& params) {
     return base::Invalid("a job may list ", kMaxServers,
                          " servers, and a host or address may take ", kMaxHostBytes, " bytes");
   }
-  if (config.server_index < 0 || config.server_index >= std::max<int>(1, config.servers.size()))
+  if (config.server_index < 0 || config.server_index >= config.server_count())
     return base::Invalid("server_index ", config.server_index, " is not in the list of servers");
   return absl::OkStatus();
 }
 
-}  // namespace
-
-Jobs::Jobs(const JobContext::Parts& parts) : context_(parts) {
-  if (parts.threads == 0) return;
-  timer_ = std::jthread([this](const std::stop_token& stop) {
-    while (!stop.stop_requested()) {
-      context_.alarm.Wait();
-      Tick(Clock::now());
-    }
-  });
+Jobs::Jobs(const Parts& parts, std::unique_ptr<Executor> executor, std::unique_ptr<Timer> timer)
+    : timer_(std::move(timer)), executor_(std::move(executor)), context_{parts.pool,
+                                                                         parts.store,
+                                                                         parts.residence,
+                                                                         parts.checkpointer,
+                                                                         parts.metrics,
+                                                                         *executor_,
+                                                                         *timer_} {
+  timer_->Start([this] { Tick(); });
 }
 
+// A tick may post work, and work may set the timer. Both use the context and the jobs.
 Jobs::~Jobs() {
-  timer_.request_stop();
-  context_.alarm.Set(Clock::now());
+  timer_->Stop();
+  executor_->Finish();
 }
 
 absl::StatusOr<Jobs::Membership> Jobs::Join(const JoinParams& params,
                                             const std::shared_ptr<WorkerChannel>& channel) {
-  FANFOLD_RETURN_IF_ERROR(CheckJoinParams(params));
   // A job may end between being found and being asked.
   while (true) {
     std::shared_ptr<Job> job;
@@ -75,9 +78,9 @@ absl::StatusOr<Jobs::Membership> Jobs::Join(const JoinParams& params,
       } else if (context_.draining) {
         return absl::UnavailableError("the server is stopping");
       } else {
-        const auto make = params.config.min_workers == 0 ? MakeStrictJob : MakeElasticJob;
+        const auto make = params.config.elastic() ? MakeElasticJob : MakeStrictJob;
         job = jobs_[params.job] = make(context_, params);
-        // Under the lock, so that nobody finds a job without its founder.
+        // Under the lock, so that no other worker finds the job before its first member is in.
         FANFOLD_ASSIGN_OR_RETURN(const Job::MemberId id, *job->Admit(params, channel));
         return Membership{job, id};
       }
@@ -128,7 +131,7 @@ void Jobs::Drain() {
     spdlog::info("waiting, up to --drain-timeout, for {} of job {}",
                  NameRanks(job.open_rounds[0].missing), base::Quote(job.job.name));
   }
-  context_.alarm.Set(Clock::now());
+  timer_->WakeBy(timer_->now());
 }
 
 bool Jobs::EndDrain() {
@@ -139,8 +142,8 @@ bool Jobs::EndDrain() {
   return any;
 }
 
-void Jobs::Tick(Clock::time_point now) {
-  for (const std::shared_ptr<Job>& job : All()) job->Tick(now);
+void Jobs::Tick() {
+  for (const std::shared_ptr<Job>& job : All()) job->Tick();
   absl::MutexLock lock(&mutex_);
   std::erase_if(jobs_, [](const auto& entry) { return entry.second->over(); });
 }

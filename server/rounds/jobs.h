@@ -4,54 +4,64 @@
 #define FANFOLD_SERVER_ROUNDS_JOBS_H_
 
 #include <map>
-#include <thread>
 
 #include "server/rounds/core/job.h"
 
 namespace fanfold::server {
 
-// Thread-safe. Every link must have been lost or ended before it is destroyed.
+// Refuses names and numbers that are out of range.
+absl::Status CheckJoinParams(const JoinParams& params);
+
+// Thread-safe. Every member must have been lost or dismissed before it is destroyed.
 class Jobs {
  public:
+  struct Parts {
+    kernels::BufferPool& pool;
+    Store& store;
+    const Residence& residence;
+    Checkpointer* checkpointer;  // Null without a state directory.
+    Metrics& metrics;
+  };
+
   struct Membership {
     std::shared_ptr<Job> job;
     Job::MemberId id;
   };
 
-  explicit Jobs(const JobContext::Parts& parts);
+  Jobs(const Parts& parts, std::unique_ptr<Executor> executor, std::unique_ptr<Timer> timer);
   ~Jobs();
 
-  // Starts the job if it is not on.
+  // Starts the job if it is not running. `params` must have passed CheckJoinParams.
   absl::StatusOr<Membership> Join(const JoinParams& params,
                                   const std::shared_ptr<WorkerChannel>& channel);
 
-  // By namespace and name.
+  // The running jobs, sorted by namespace and name.
   std::vector<JobReport> Report() const;
 
-  // Runs work that may wait for the store. The server's chores may not, since a request that holds
-  // a name can need one of them to finish.
-  void Post(std::function<void()> work) { context_.crew.Post(std::move(work)); }
+  // Runs work that may wait for the store. The runtime's thread pool must not do that, since a
+  // request that holds a name can need one of its threads to finish.
+  void PostBlocking(std::function<void()> work) { executor_->PostBlocking(std::move(work)); }
 
-  // Removing the weights waits for the store.
+  // With `remove_weights` it waits for the store.
   absl::Status Abort(const Key& job, bool remove_weights);
 
-  // From now on no job or round opens, and each job ends with its last open round.
+  // After this no job or round opens, and each job ends with its last open round.
   void Drain();
 
-  // Ends the jobs that are still on, and returns whether there were any.
+  // Ends the jobs that are still running, and returns whether there were any.
   bool EndDrain();
-
-  // What the timer and the crew do, for a caller that asked for no threads.
-  void Tick(Clock::time_point now);
-  bool RunOne() { return context_.crew.RunOne(); }
 
  private:
   std::vector<std::shared_ptr<Job>> All() const;
 
+  // Lets each job act on its deadlines, and forgets the jobs that are over.
+  void Tick();
+
+  const std::unique_ptr<Timer> timer_;
+  const std::unique_ptr<Executor> executor_;
   JobContext context_;
   mutable absl::Mutex mutex_;
   std::map<Key, std::shared_ptr<Job>> jobs_ ABSL_GUARDED_BY(mutex_);
-  std::jthread timer_;
 };
 
 }  // namespace fanfold::server

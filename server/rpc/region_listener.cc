@@ -28,7 +28,7 @@ class RegionOwner {
 
   int fd() const { return socket_.get(); }
 
-  // False if the client has gone, does not read its answers, or misuses its ring.
+  // False if the client has gone, does not read its answers, or misuses its pipe.
   bool AnswerPacket() {
     std::array<char, 256> packet{};
     iovec buffer{packet.data(), packet.size()};

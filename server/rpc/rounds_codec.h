@@ -1,10 +1,15 @@
-// The messages of the Rounds service, to and from the types of server/rounds.
+// The messages of the Rounds service other than Contribution, to and from plain structs.
 
 #ifndef FANFOLD_SERVER_RPC_ROUNDS_CODEC_H_
 #define FANFOLD_SERVER_RPC_ROUNDS_CODEC_H_
 
+#include <array>
+#include <span>
+
 #include "fanfold/v1/rounds.pb.h"
-#include "server/rpc/services.h"
+#include "server/rounds/core/job.h"
+#include "server/transport/send_policy.h"
+#include "server/transport/send_queue.h"
 
 namespace fanfold::server {
 
@@ -15,10 +20,12 @@ inline constexpr std::array kRoundsFeatures = {"exactly_once",   "finite_steps",
 
 JoinParams DecodeJoinParams(const v1::JoinRequest& request);
 
-// Takes memory for the tensors that lie in the message.
-absl::StatusOr<Contribution> DecodeContribution(const v1::Contribution& given,
-                                                const Jobs::Membership& member,
-                                                Clock::time_point now, Services& services);
+void WriteJoined(const SendQueue::Notices::Joined& joined, const SendPolicy& policy,
+                 v1::JoinResponse& out);
+
+// `destinations` are the ranges that the contribution named for its results, if it named any.
+void WriteResult(const SendQueue::Result& result, std::span<const v1::SharedRange> destinations,
+                 v1::RoundResult& out);
 
 void WriteJobReport(const JobReport& report, v1::ListJobsResponse::Job& out);
 

@@ -16,7 +16,7 @@ class WorkerSession final : public Session {
   absl::StatusOr<int> Take(const grpc::ByteBuffer& frame, Clock::time_point now) override {
     if (worker_ == nullptr) {
       absl::MutexLock lock(&mutex_);
-      worker_ = std::make_shared<WorkerStream>(services_, [this, alive = weak_from_this()] {
+      worker_ = std::make_unique<WorkerStream>(services_, [this, alive = weak_from_this()] {
         if (const std::shared_ptr<Session> self = alive.lock()) Wake();
       });
     }
@@ -29,8 +29,8 @@ class WorkerSession final : public Session {
     Advance();
   }
 
-  // A read also fails when the client has gone, which only the event that follows tells. So the
-  // worker leaves at the next tick, by when that has come.
+  // A read fails both at a half-close and when the client has gone, and only a later event tells
+  // them apart. So the worker leaves at the next tick, by when that event has come.
   void OnHalfClosed() override { next_deadline_ = Clock::now() + std::chrono::milliseconds(1); }
 
   Clock::time_point Expire(Clock::time_point /*now*/) override {
@@ -53,11 +53,11 @@ class WorkerSession final : public Session {
                               : std::nullopt;
   }
 
-  size_t unsent() const override { return worker_ != nullptr && worker_->has_news() ? 1 : 0; }
+  size_t unsent() const override { return worker_ != nullptr && worker_->has_frame() ? 1 : 0; }
   absl::StatusOr<grpc::ByteBuffer> NextFrame() override { return worker_->NextFrame(); }
   bool owed_bytes() const override { return worker_ == nullptr; }
 
-  std::shared_ptr<WorkerStream> worker_;  // From the first message on.
+  std::unique_ptr<WorkerStream> worker_;  // Null until the first message.
 };
 
 // A unary call whose answer may wait, and so is made on the jobs' threads.
@@ -74,7 +74,7 @@ class JobsSession final : public Session {
     FANFOLD_RETURN_IF_ERROR(wire::ParseFrame(frame, query_, unused));
     absl::MutexLock lock(&mutex_);
     working_ = true;
-    services_.jobs.Post([this, self = shared_from_this()] {
+    services_.jobs.PostBlocking([this, self = shared_from_this()] {
       Response response;
       const absl::Status status = answer_(query_, services_.jobs, response);
       absl::MutexLock lock(&mutex_);

@@ -11,7 +11,7 @@ namespace fanfold::server {
 // Thread-safe.
 class Alarm {
  public:
-  // Rings by then, and perhaps sooner.
+  // Has Wait return at that time or sooner.
   void Set(Clock::time_point time) {
     absl::MutexLock lock(&mutex_);
     if (time >= due_) return;
@@ -19,8 +19,9 @@ class Alarm {
     changed_.Signal();
   }
 
-  // Returns once it rings. It rings every second anyway, so that setting a distant time, as each
-  // contribution to a round does, wakes no thread.
+  // Returns at the earliest time that was set, and at least every second. So setting a distant
+  // time,
+  // as each contribution to a round does, wakes no thread.
   void Wait() {
     absl::MutexLock lock(&mutex_);
     while (Clock::now() < due_)

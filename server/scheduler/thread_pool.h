@@ -3,15 +3,11 @@
 #ifndef FANFOLD_SERVER_SCHEDULER_THREAD_POOL_H_
 #define FANFOLD_SERVER_SCHEDULER_THREAD_POOL_H_
 
-#include <atomic>
 #include <deque>
 #include <functional>
-#include <memory>
 #include <thread>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
-#include "absl/synchronization/blocking_counter.h"
 #include "absl/synchronization/mutex.h"
 
 namespace fanfold::server {
@@ -46,26 +42,6 @@ class ThreadPool {
     }
     if (task) task();
     return task != nullptr;
-  }
-
-  // Runs work(0) to work(count - 1) on the calling thread, with up to `helpers` of these as they
-  // come free. It waits for no task but those, so a task may call it.
-  void Share(size_t count, size_t helpers, absl::FunctionRef<void(size_t)> work) {
-    struct Shared {
-      explicit Shared(size_t count) : unfinished(static_cast<int>(count)) {}
-      std::atomic<size_t> next = 0;
-      absl::BlockingCounter unfinished;
-    };
-    const auto shared = std::make_shared<Shared>(count);
-    const auto take_part = [shared, count, work] {
-      for (size_t i = shared->next++; i < count; i = shared->next++) {
-        work(i);
-        shared->unfinished.DecrementCount();
-      }
-    };
-    for (size_t i = 1; i < std::min(count, helpers + 1); ++i) Post(take_part);
-    take_part();
-    shared->unfinished.Wait();
   }
 
  private:

@@ -23,7 +23,7 @@ class Regions {
   // Maps a memfd that cannot shrink, so that no access can fault. Returns its token.
   absl::StatusOr<std::string> Attach(int fd);
 
-  // The same for a ring, whose constructor describes `signal`.
+  // The same for the memory of a ShmPipe, whose constructor describes `signal`.
   absl::StatusOr<std::string> AttachPipe(int fd, std::function<void()> signal);
 
   // The mapping lasts until the buffers from Find are gone too.

@@ -27,22 +27,22 @@ void ShmPipe::Listen(std::function<void()> listener) {
   listener_ = std::move(listener);
 }
 
-bool ShmPipe::ready() const {
+bool ShmPipe::HasFilledSlot() const {
   absl::MutexLock lock(&mutex_);
   return taken_ < filled_;
 }
 
-bool ShmPipe::exhausted() const {
+bool ShmPipe::IsExhausted() const {
   absl::MutexLock lock(&mutex_);
   return signal_ == nullptr && taken_ >= filled_;
 }
 
-kernels::Buffer ShmPipe::Take() {
+std::byte* ShmPipe::TakeSlot() {
   absl::MutexLock lock(&mutex_);
-  return {memory_, memory_.get() + taken_++ % slots_ * base::kStripeBytes};
+  return memory_.get() + taken_++ % slots_ * base::kStripeBytes;
 }
 
-void ShmPipe::Return() {
+void ShmPipe::ReturnSlot() {
   absl::MutexLock lock(&mutex_);
   ++returned_;
   if (signal_ != nullptr) signal_();

@@ -11,8 +11,9 @@
 
 namespace fanfold::server {
 
-// Thread-safe. A client may name one ring in two jobs, which spoils their results, but no order of
-// calls leads outside the memory.
+// A slot is filled by the worker, taken by a job, and then returned to the worker, all in turn.
+// Thread-safe. A client may name one pipe in two jobs, which spoils their results, but no order of
+// calls leads outside the pipe's memory.
 class ShmPipe {
  public:
   static constexpr int64_t kMaxSlots = 64;
@@ -22,29 +23,31 @@ class ShmPipe {
   ShmPipe(kernels::Buffer memory, int64_t slots, std::function<void()> signal)
       : memory_(std::move(memory)), slots_(slots), signal_(std::move(signal)) {}
 
-  // The worker has filled a slot. False if none was free.
+  // The worker has filled a slot. Returns false if none was free.
   bool Fill();
   void Close();
 
-  // Has those two call `listener`, with no lock held.
+  // Has Fill and Close call `listener`, with no lock held.
   void Listen(std::function<void()> listener);
 
-  // Whether a filled slot has yet to be taken; and whether none ever will be again.
-  bool ready() const;
-  bool exhausted() const;
+  // Whether a filled slot has yet to be taken.
+  bool HasFilledSlot() const;
 
-  // The next slot, which should be ready.
-  kernels::Buffer Take();
+  // Whether the pipe is closed, and every filled slot has been taken.
+  bool IsExhausted() const;
 
-  // Gives back the oldest slot that was taken.
-  void Return();
+  // The start of the next slot, which should be a filled one.
+  std::byte* TakeSlot();
+
+  // Gives the oldest slot that was taken back to the worker.
+  void ReturnSlot();
 
  private:
   const kernels::Buffer memory_;
   const int64_t slots_;
 
   mutable absl::Mutex mutex_;
-  std::function<void()> signal_ ABSL_GUARDED_BY(mutex_);  // Null once closed.
+  std::function<void()> signal_ ABSL_GUARDED_BY(mutex_);  // Null once the pipe is closed.
   std::function<void()> listener_ ABSL_GUARDED_BY(mutex_) = [] {};
   int64_t filled_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t taken_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 
+#include "absl/memory/memory.h"
 #include "absl/strings/str_replace.h"
 #include "base/fd.h"
 #include "tests/fuzz/mutate.h"
@@ -49,7 +50,8 @@ Rig::CheckedPool::~CheckedPool() {
 
 Rig::Rig()
     : scheduler_(device_, LastingMetrics(), {.max_batch_size = 3, .max_queue_size = 8}),
-      jobs_({pool_, store_, residence_, /*checkpointer=*/nullptr, LastingMetrics(), /*threads=*/0}),
+      jobs_({pool_, store_, residence_, /*checkpointer=*/nullptr, LastingMetrics()},
+            absl::WrapUnique(job_executor_), absl::WrapUnique(job_timer_)),
       services_{.pool = pool_,
                 .device = device_,
                 .plans = plans_,
@@ -89,7 +91,8 @@ grpc::ByteBuffer Rig::Frame(std::string bytes) const {
 // A job's work may wait for the store, so the requests that hold its names must end first.
 bool Rig::RunAll() {
   bool any = false;
-  for (scheduler_.Dispatch(); RunChores() || RunBatches() || jobs_.RunOne(); scheduler_.Dispatch())
+  for (scheduler_.Dispatch(); RunChores() || RunBatches() || job_executor_->RunOne();
+       scheduler_.Dispatch())
     any = true;
   return any;
 }

@@ -8,6 +8,7 @@
 
 #include "kernels/cpu/cpu_device.h"
 #include "server/rpc/services.h"
+#include "tests/server/support/manual_threads.h"
 
 namespace fanfold::fuzz {
 
@@ -36,6 +37,7 @@ class Rig {
   Rig();
   ~Rig();
 
+  server::ManualTimer& job_timer() { return *job_timer_; }
   server::Services& services() { return services_; }
 
   // The bytes as gRPC could deliver them, in several slices, with kRegionToken replaced.
@@ -62,6 +64,9 @@ class Rig {
   server::CompileQueue compiles_{pool_, /*threads=*/0};
   server::Scheduler scheduler_;
   server::ThreadPool blocking_pool_{/*threads=*/0};
+  // `jobs_` owns these two.
+  server::ManualExecutor* const job_executor_ = new server::ManualExecutor;
+  server::ManualTimer* const job_timer_ = new server::ManualTimer;
   server::Jobs jobs_;
   server::Services services_;
   std::string token_;

@@ -10,7 +10,8 @@ namespace {
 class RoundsPeer final : public Peer {
  public:
   explicit RoundsPeer(Rig& rig)
-      : worker_(std::make_shared<server::WorkerStream>(rig.services(), [this] { woken_ = true; })) {
+      : rig_(rig),
+        worker_(std::make_shared<server::WorkerStream>(rig.services(), [this] { woken_ = true; })) {
   }
 
   void Send(const grpc::ByteBuffer& frame) override {
@@ -20,7 +21,7 @@ class RoundsPeer final : public Peer {
         ++results_owed_[contribution.tag()];
       striped_ |= message.join().servers_size() > 1;
     }
-    const absl::Status status = worker_->Take(frame, server::Clock::now());
+    const absl::Status status = worker_->Take(frame, rig_.job_timer().now());
     if (!status.ok()) End(status);
   }
 
@@ -34,7 +35,7 @@ class RoundsPeer final : public Peer {
   bool Read() override {
     if (ended_) return false;
     const std::optional<absl::Status> ending = worker_->ending();
-    if (!ending && !worker_->has_news()) return woken_ = false;
+    if (!ending && !worker_->has_frame()) return woken_ = false;
     Require(woken_, "a stream with news or an ending is woken");
     ending ? End(*ending) : ReadMessage();
     return true;
@@ -75,6 +76,7 @@ class RoundsPeer final : public Peer {
     worker_->OnWritten();
   }
 
+  Rig& rig_;
   const std::shared_ptr<server::WorkerStream> worker_;
   std::map<uint64_t, int64_t> results_owed_, bytes_owed_;  // By tag.
   bool striped_ = false;  // Then results hold only some of their bytes.

@@ -83,7 +83,9 @@ class Player {
     }
     if (event == Step::EXPIRE) {
       std::ranges::for_each(peers_, &Peer::Expire);
-      services.jobs.Tick(server::Clock::now() + std::chrono::years(2));
+      // The clock overflows after 292 years.
+      if (rig_.job_timer().now().time_since_epoch() < std::chrono::years(200))
+        rig_.job_timer().Advance(std::chrono::years(2));
     }
     if (stream == nullptr) return;
     if (event == Step::READ) stream->Read();

@@ -21,14 +21,14 @@ class Arithmetic {
     double weight = 1;
   };
 
-  // `count` elements each. The result has memory of its own.
+  // One operand of an update. `after` is separate memory, or null to discard the result.
   struct Change {
     kernels::Buffer before, after;
   };
 
   explicit Arithmetic(kernels::BufferPool& pool);
 
-  // Folds `count` elements of each term, in order, into `out`, which overlaps none of them. A sum
+  // Reduces `count` elements of each term, in order, into `out`, which overlaps none of them. A sum
   // or mean of floats rounds to `out_dtype`, if one is given.
   absl::Status Reduce(ReduceOp op, DType dtype, int64_t count, std::vector<Term> terms,
                       const kernels::Buffer& out, std::optional<DType> out_dtype = std::nullopt);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
 
 #include "absl/strings/ascii.h"
 #include "base/status.h"
@@ -15,19 +14,6 @@ constexpr std::array<std::string_view, 4> kReduceOpNames = {"sum", "mean", "min"
 
 std::string_view OpName(ReduceOp op) { return kReduceOpNames[static_cast<size_t>(op)]; }
 
-absl::Status CheckKind(const Contribution& contribution, bool elastic) {
-  using enum RoundKind;
-  const RoundKind kind = contribution.kind;
-  if (kind != kAllReduce && elastic != (kind >= kInit)) {
-    return base::Invalid(KindName(kind), elastic ? " needs a strict job; join without min_workers"
-                                                 : " needs an elastic job; join with min_workers");
-  }
-  if ((kind == kBarrier || kind == kLatest) && !contribution.items.empty())
-    return base::Invalid(KindName(kind), " takes no tensors");
-  if (kind == kInit && contribution.items.empty()) return base::Invalid("init needs a tensor");
-  return absl::OkStatus();
-}
-
 absl::Status CheckWeight(const Contribution& contribution) {
   const double weight = contribution.weight;
   if (!std::isfinite(weight) || weight < 0)
@@ -37,7 +23,7 @@ absl::Status CheckWeight(const Contribution& contribution) {
     return base::Invalid(OpName(contribution.op), " takes no weight, but ", weight, " was given");
   if (contribution.op == ReduceOp::kMean || (weight == std::trunc(weight) && weight < 0x1p63))
     return absl::OkStatus();
-  for (const Contribution::Item& item : contribution.items) {
+  for (const NamedTensor& item : contribution.items) {
     if (!IsFloat(item.tensor.dtype))
       return base::Invalid("a sum of ", item.Describe(), " needs a whole weight, not ", weight);
   }
@@ -61,51 +47,30 @@ std::string DescribeItem(const Contribution& contribution, size_t i) {
 
 }  // namespace
 
-std::string_view KindName(RoundKind kind) {
-  constexpr std::array<std::string_view, 7> kNames = {
-      "all_reduce", "broadcast", "all_gather", "barrier", "init", "latest", "step"};
-  return kNames[static_cast<size_t>(kind)];
-}
-
-absl::StatusOr<ReduceOp> ParseReduceOp(const std::string& name) {
-  const auto* found =
-      std::ranges::find(kReduceOpNames, name.empty() ? "sum" : absl::AsciiStrToLower(name));
+absl::StatusOr<ReduceOp> ParseReduceOp(std::string_view name) {
+  const auto* found = std::ranges::find(
+      kReduceOpNames, name.empty() ? "sum" : absl::AsciiStrToLower(std::string(name)));
   if (found == kReduceOpNames.end())
     return base::Invalid("unknown op ", base::Quote(name), "; use sum, mean, min or max");
   return static_cast<ReduceOp>(found - kReduceOpNames.begin());
 }
 
-std::string NamedTensor::Describe() const {
-  return base::Cat(DTypeName(tensor.dtype), base::FormatShape(tensor.shape),
-                   name.empty() ? "" : " " + base::Quote(name));
-}
-
 int64_t Contribution::byte_count() const {
   int64_t bytes = 0;
-  for (const Item& item : items) bytes = kernels::AddBytes(bytes, item.tensor.byte_count());
+  for (const NamedTensor& item : items) bytes = kernels::AddBytes(bytes, item.tensor.byte_count());
   return bytes;
 }
 
 Contribution Contribution::Outline() const {
   Contribution outline = *this;
-  for (Item& item : outline.items) item.tensor.data = item.destination = nullptr;
+  for (NamedTensor& item : outline.items) item.tensor.data = nullptr;
+  outline.source = nullptr;
+  outline.sink = nullptr;
   return outline;
 }
 
-absl::Status CheckContribution(const Contribution& contribution, int world_size, bool elastic) {
-  FANFOLD_RETURN_IF_ERROR(CheckKind(contribution, elastic));
+absl::Status CheckContribution(const Contribution& contribution, int world_size) {
   FANFOLD_RETURN_IF_ERROR(CheckWeight(contribution));
-  if (contribution.root < 0 || contribution.root >= world_size)
-    return base::Invalid("root ", contribution.root, " is not from 0 to ", world_size - 1);
-  if (contribution.ring != nullptr && (elastic || contribution.kind != RoundKind::kAllReduce))
-    return base::Invalid("a ring serves only the all_reduce of a strict job");
-  std::set<std::string_view> names;
-  for (const Contribution::Item& item : contribution.items) {
-    if (elastic && !names.insert(item.name).second)
-      return base::Invalid("two tensors are named ", base::Quote(item.name));
-    if (elastic && (item.source == Contribution::Item::Source::kShared || item.destination))
-      return base::Invalid("elastic rounds do not use shared memory");
-  }
   if (contribution.byte_count() > kernels::kTooManyBytes / (4 * world_size))
     return absl::ResourceExhaustedError("the tensors are larger than any memory");
   return absl::OkStatus();
@@ -118,7 +83,7 @@ absl::Status CheckAgree(int rank, const Contribution& ours, int other_rank,
                          " gave ", describe(theirs));
   };
   using C = const Contribution&;
-  if (ours.kind != theirs.kind) return differ([](C c) { return KindName(c.kind); });
+  if (ours.kind != theirs.kind) return differ([](C c) { return c.kind.name; });
   if (ours.op != theirs.op) return differ([](C c) { return base::Cat("op ", OpName(c.op)); });
   if (ours.root != theirs.root) return differ([](C c) { return base::Cat("root ", c.root); });
   const auto [differing, other] =

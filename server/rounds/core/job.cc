@@ -16,7 +16,7 @@ uint64_t NewEpoch() {
   return std::uniform_int_distribution<uint64_t>(1)(device);
 }
 
-std::string DescribeServers(const JoinParams::JobConfig& config) {
+std::string DescribeServers(const JobConfig& config) {
   if (config.servers.empty()) return "one server";
   return base::Cat("the servers ",
                    absl::StrJoin(config.servers, ", ",
@@ -43,7 +43,7 @@ Job::JobLock::~JobLock() {
 }
 
 absl::Status Job::CheckConfig(const JoinParams& params) const {
-  using T = const JoinParams::JobConfig&;
+  using T = const JobConfig&;
   const auto differ = [&](const auto& describe) {
     const auto other =
         std::ranges::find_if(members_, [](const Member& m) { return m.channel != nullptr; });
@@ -77,10 +77,10 @@ std::optional<absl::StatusOr<Job::MemberId>> Job::Admit(const JoinParams& params
                                                         std::shared_ptr<WorkerChannel> channel) {
   const JobLock lock(*this);
   if (over_) return std::nullopt;
-  const absl::Status config = CheckConfig(params);
-  const absl::StatusOr<int> rank = config.ok() ? ChooseRank(params) : config;
+  const absl::Status agrees = CheckConfig(params);
+  const absl::StatusOr<int> rank = agrees.ok() ? ChooseRank(params) : agrees;
   if (!rank.ok()) {
-    // A refused founder leaves no job behind.
+    // If the worker that started the job is refused, no job is left behind.
     over_ = std::ranges::none_of(members_, &Member::seen);
     return rank.status();
   }
@@ -93,19 +93,18 @@ std::optional<absl::StatusOr<Job::MemberId>> Job::Admit(const JoinParams& params
 
 void Job::Contribute(MemberId member, uint64_t tag, absl::StatusOr<Contribution> contribution) {
   if (contribution.ok()) {
-    const absl::Status status =
-        CheckContribution(*contribution, config_.world_size, config_.min_workers > 0);
+    const absl::Status status = CheckSupported(*contribution);
     if (!status.ok()) contribution = status;
   }
   const JobLock lock(*this);
   if (over_ || !IsCurrent(member)) return;
-  if (contribution.ok()) context_.alarm.Set(contribution->deadline);
+  if (contribution.ok()) context_.timer.WakeBy(contribution->deadline);
   OnContribution(member.rank, tag, std::move(contribution));
 }
 
-void Job::Receive(MemberId member, uint64_t tag, base::ChunkSource& chunk) {
+void Job::FailUpload(MemberId member, uint64_t tag, const absl::Status& why) {
   const JobLock lock(*this);
-  if (!over_ && IsCurrent(member)) OnChunk(member.rank, tag, chunk);
+  if (!over_ && IsCurrent(member)) OnUploadFailed(member.rank, tag, why);
 }
 
 void Job::Resume() { const JobLock lock(*this); }
@@ -127,21 +126,16 @@ bool Job::Abort(absl::StatusCode code, std::string_view why) {
   return true;
 }
 
-void Job::Tick(Clock::time_point now) {
+void Job::Tick() {
   const JobLock lock(*this);
-  if (!over_) OnTick(now);
+  if (!over_) OnTick();
 }
 
 std::optional<JobReport> Job::Report() const {
   absl::MutexLock lock(&mutex_);
   if (over_) return std::nullopt;
-  JobReport report{key_,
-                   epoch_,
-                   config_.world_size,
-                   config_.min_workers,
-                   {},
-                   OpenRounds(Clock::now()),
-                   completed_rounds_};
+  JobReport report{key_, epoch_,       config_.world_size, config_.min_workers,
+                   {},   OpenRounds(), completed_rounds_};
   for (int rank = 0; rank < config_.world_size; ++rank) {
     const Member& member = members_[rank];
     if (member.seen)
@@ -151,9 +145,19 @@ std::optional<JobReport> Job::Report() const {
 }
 
 WorkerChannel& Job::Channel(int rank) {
+  FlushLater(rank);
+  return *members_[rank].channel;
+}
+
+void Job::FlushLater(int rank) {
   const std::shared_ptr<WorkerChannel>& channel = members_[rank].channel;
   if (unflushed_.empty() || unflushed_.back() != channel) unflushed_.push_back(channel);
-  return *channel;
+}
+
+std::function<void()> Job::ResumeCallback() {
+  return [weak = weak_from_this()] {
+    if (const std::shared_ptr<Job> job = weak.lock()) job->Resume();
+  };
 }
 
 void Job::Dismiss(int rank, absl::Status status) {

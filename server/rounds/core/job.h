@@ -1,4 +1,4 @@
-// What strict and elastic jobs share: who is a member, and how members are told things.
+// What strict and elastic jobs have in common: their members, their lock, and how they end.
 
 #ifndef FANFOLD_SERVER_ROUNDS_CORE_JOB_H_
 #define FANFOLD_SERVER_ROUNDS_CORE_JOB_H_
@@ -9,59 +9,13 @@
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
-#include "base/chunk_receiver.h"
+#include "server/rounds/core/job_config.h"
 #include "server/rounds/core/job_context.h"
+#include "server/rounds/core/worker_channel.h"
 
 namespace fanfold::server {
 
-inline constexpr int kMaxWorldSize = 1024;
-
-// A strict job lets each worker be this far ahead in sending, and behind in reading, or further.
-inline constexpr int64_t kSmallestWindow = 2 << 20;
-
-// A worker's stream, as its job sees it. Thread-safe. All but Flush only queue a message.
-class WorkerChannel {
- public:
-  virtual ~WorkerChannel() = default;
-
-  virtual void Welcome(int rank, uint64_t epoch) = 0;
-  virtual void Grant(int64_t credit_bytes) = 0;
-  virtual void Accept(uint64_t tag) = 0;
-  virtual void Answer(uint64_t tag, std::shared_ptr<const RoundOutput> output,
-                      RoundOutput::Delivery delivery) = 0;
-  virtual void Refuse(uint64_t tag, absl::Status why) = 0;
-  virtual void Warn(std::string warning) = 0;
-  virtual void SendChunk(uint64_t tag, Bytes bytes) = 0;
-
-  // Ends the stream after what is queued.
-  virtual void End(absl::Status status) = 0;
-
-  // Called with no job's lock held.
-  virtual void Flush() = 0;
-
-  // The bytes of queued results.
-  virtual int64_t backlog() const = 0;
-};
-
-// JoinRequest.
-struct JoinParams {
-  struct JobConfig {
-    int world_size = 0, min_workers = 0;
-    Clock::duration straggler_wait{};
-    std::vector<std::string> servers;  // Empty for one.
-    int server_index = 0;
-  };
-
-  Key job;
-  JobConfig config;
-  std::optional<int> rank;
-  std::string host;
-  int64_t pid = 0;
-  uint64_t epoch = 0, worker_id = 0;
-  bool rejoin = false, any_rank = false;
-};
-
-// ListJobsResponse.Job.
+// ListJobsResponse.Job in rounds.proto gives the meanings.
 struct JobReport {
   struct Worker {
     int rank;
@@ -85,56 +39,64 @@ struct JobReport {
   uint64_t completed_rounds = 0;
 };
 
-// Thread-safe, and no call waits. A job that is over admits nobody, and holds no tensors once its
-// work in progress has ended. It ignores calls from a member that it has ended.
+// A state machine under one lock. Each public call is an event: it changes the state, and the job
+// then does whatever has become possible. Thread-safe, and no call waits for I/O.
+//
+// A job that is over admits nobody, and holds no tensors once its work in progress has ended.
 class Job : public std::enable_shared_from_this<Job> {
  public:
+  // One admission of one worker. The job ignores calls from a member that it has dismissed, even if
+  // another worker has taken the rank since.
   struct MemberId {
     int rank = 0;
     const WorkerChannel* channel = nullptr;
   };
 
+  // `first` describes the worker that starts the job, which must then be admitted as any other is.
   Job(JobContext& context, const JoinParams& first);
   virtual ~Job() = default;
 
-  // Nothing if the job is over.
+  // Returns nothing if the job is over.
   std::optional<absl::StatusOr<MemberId>> Admit(const JoinParams& params,
                                                 std::shared_ptr<WorkerChannel> channel);
 
+  // `contribution` has passed CheckContribution, or is the error of a message that has not.
   void Contribute(MemberId member, uint64_t tag, absl::StatusOr<Contribution> contribution);
-  void Receive(MemberId member, uint64_t tag, base::ChunkSource& chunk);
 
-  // A link's backlog has shrunk, or a ring has news.
+  // A transport could not take bytes that the member sent under that tag.
+  void FailUpload(MemberId member, uint64_t tag, const absl::Status& why);
+
+  // A source has new bytes, or a sink has new room.
   void Resume();
 
-  // In good order, once its open rounds have ended.
+  // The member leaves in good order, once its open rounds have ended.
   void Leave(MemberId member);
 
-  // `how` completes "rank 2 ".
+  // The member has gone without leaving. `how` completes a sentence that starts "rank 2 ".
   void Lose(MemberId member, const std::string& how);
 
-  // Returns whether it was still on.
+  // Returns false if the job was over already.
   bool Abort(absl::StatusCode code, std::string_view why);
 
-  // Meets the deadlines that have passed, and sets the alarm for the next.
-  void Tick(Clock::time_point now);
+  // Acts on the deadlines that have passed, and asks the timer for the next.
+  void Tick();
 
-  // Nothing if the job is over.
+  // Returns nothing if the job is over.
   std::optional<JobReport> Report() const;
   bool over() const { return over_; }
 
-  const JoinParams::JobConfig& config() const { return config_; }
+  const JobConfig& config() const { return config_; }
 
  protected:
   struct Member {
-    std::shared_ptr<WorkerChannel> channel;  // Null unless connected.
+    std::shared_ptr<WorkerChannel> channel;  // Null unless the worker is connected.
     bool seen = false, leaving = false;
     std::string host;
     int64_t pid = 0;
     uint64_t worker_id = 0;
   };
 
-  // Holds the lock. When it ends, the job advances, and what was queued for its members is sent.
+  // Holds the job's lock. Its destructor calls Advance, unlocks, and flushes the members' channels.
   class JobLock {
    public:
     explicit JobLock(Job& job) : job_(job) { job_.mutex_.Lock(); }
@@ -145,28 +107,38 @@ class Job : public std::enable_shared_from_this<Job> {
     Job& job_;
   };
 
-  // All of the rest needs the lock.
+  // The checks of a contribution that depend on the kind of job, and on none of its state.
+  virtual absl::Status CheckSupported(const Contribution& contribution) const = 0;
 
-  // May displace the rank's holder.
+  // The methods from here on need the lock.
+
+  // It may dismiss the worker that holds the rank.
   virtual absl::StatusOr<int> ChooseRank(const JoinParams& params) = 0;
   virtual void OnAdmitted(int /*rank*/) {}
   virtual void OnContribution(int rank, uint64_t tag,
                               absl::StatusOr<Contribution> contribution) = 0;
-  virtual void OnChunk(int rank, uint64_t tag, base::ChunkSource& chunk) = 0;
+  virtual void OnUploadFailed(int rank, uint64_t tag, const absl::Status& why) = 0;
   virtual void OnLost(int rank, const std::string& how) = 0;
-  virtual void OnTick(Clock::time_point now) = 0;
+  virtual void OnTick() = 0;
 
-  // Ends every open round and every stream.
+  // Ends every open round, and dismisses every member.
   virtual void Stop(const absl::Status& why) = 0;
 
-  // Does whatever has become possible.
+  // Does whatever the last event has made possible.
   virtual void Advance() = 0;
-  virtual std::vector<JobReport::Round> OpenRounds(Clock::time_point now) const = 0;
+  virtual std::vector<JobReport::Round> OpenRounds() const = 0;
 
-  // Requires a connected rank.
+  // These two require a connected rank. Call FlushLater after using the rank's source or sink,
+  // which may have queued messages; Channel calls it itself.
   WorkerChannel& Channel(int rank);
+  void FlushLater(int rank);
+
+  // Ends the rank's stream with that status, if the rank is connected.
   void Dismiss(int rank, absl::Status status);
   void DismissAll(const absl::Status& status);
+
+  // A callback that calls Resume, for as long as the job exists.
+  std::function<void()> ResumeCallback();
 
   // Puts "job 'name': " before the message.
   absl::Status Failure(absl::StatusCode code, std::string_view message) const;
@@ -176,11 +148,12 @@ class Job : public std::enable_shared_from_this<Job> {
   // Such as "rank 2 (host 'a', pid 7)".
   std::string NameWorker(int rank) const;
 
-  Metrics& metrics() const { return context_.parts.metrics; }
+  Metrics& metrics() const { return context_.metrics; }
+  Clock::time_point now() const { return context_.timer.now(); }
 
   JobContext& context_;
   const Key key_;
-  const JoinParams::JobConfig config_;
+  const JobConfig config_;
   const uint64_t epoch_;
   std::vector<Member> members_;  // By rank.
   uint64_t completed_rounds_ = 0;
@@ -195,9 +168,6 @@ class Job : public std::enable_shared_from_this<Job> {
   mutable absl::Mutex mutex_;
   std::vector<std::shared_ptr<WorkerChannel>> unflushed_;
 };
-
-std::shared_ptr<Job> MakeStrictJob(JobContext& context, const JoinParams& first);
-std::shared_ptr<Job> MakeElasticJob(JobContext& context, const JoinParams& first);
 
 }  // namespace fanfold::server
 

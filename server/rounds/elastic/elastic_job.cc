@@ -1,7 +1,10 @@
-// A job whose workers come and go. Rounds are named by keys, hold whole contributions, and close
-// on a quorum; their last results are kept for whoever is late.
+// An elastic round holds whole contributions, so that half an upload never counts. The last results
+// are cached for workers that are late or that ask again.
+
+#include "server/rounds/elastic/elastic_job.h"
 
 #include <deque>
+#include <set>
 
 #include "base/status.h"
 #include "server/rounds/elastic/elastic_roster.h"
@@ -11,13 +14,14 @@
 namespace fanfold::server {
 namespace {
 
-// After a restart, the first worker back would otherwise close rounds without the rest.
+// A job that a rejoining worker starts afresh waits this long for absent ranks. Otherwise the first
+// worker back after a restart would close rounds without the rest.
 constexpr std::chrono::seconds kRejoinWindow{2};
 
 class ElasticJob final : public ElasticRoster {
  public:
   ElasticJob(JobContext& context, const JoinParams& first) : ElasticRoster(context, first) {
-    if (first.rejoin) rejoin_window_end_ = Clock::now() + kRejoinWindow;
+    if (first.rejoin) rejoin_window_end_ = now() + kRejoinWindow;
   }
 
  private:
@@ -28,13 +32,29 @@ class ElasticJob final : public ElasticRoster {
   struct PendingCall {
     CallId id;
     RoundId round;
-    Contribution contribution;  // Until it is whole, or not wanted.
+    Contribution contribution;  // Emptied once it has arrived whole, or is not wanted.
+    std::shared_ptr<SliceSink> sink;
     Clock::time_point deadline;
     bool in_round = false;
-    bool displaced = false;  // Its round holds another worker's contribution under its rank.
-    Upload upload;           // Once it is accepted.
+    bool displaced = false;        // Its round holds another worker's contribution under its rank.
+    std::optional<Upload> upload;  // Set while its bytes are arriving.
   };
   using CallPtr = std::shared_ptr<PendingCall>;
+
+  absl::Status CheckSupported(const Contribution& contribution) const override {
+    const RoundKind kind = contribution.kind;
+    if (kind != kAllReduce && kind != kInit && kind != kLatest && kind != kStep)
+      return base::Invalid(kind.name, " needs a strict job; join without min_workers");
+    if (kind == kLatest && !contribution.items.empty())
+      return base::Invalid("latest takes no tensors");
+    if (kind == kInit && contribution.items.empty()) return base::Invalid("init needs a tensor");
+    std::set<std::string_view> names;
+    for (const NamedTensor& item : contribution.items) {
+      if (!names.insert(item.name).second)
+        return base::Invalid("two tensors are named ", base::Quote(item.name));
+    }
+    return absl::OkStatus();
+  }
 
   // Moves the worker's open contributions to its new rank. That frees its old rank in each round,
   // so the worker who holds the old rank can count: its contribution moves too, or its call is
@@ -66,7 +86,9 @@ class ElasticJob final : public ElasticRoster {
     DismissAll(why);
   }
 
-  // Runs `work` without the lock, after the job's earlier such work, and then `then` with it.
+  // Runs `work` on the executor without the lock, after the job's earlier blocking work. Then
+  // passes
+  // its result to `then`, with the lock held, unless the job is over.
   template <typename Work, typename Then>
   void RunBlocking(Work work, Then then) {
     blocking_work_.emplace_back([this, work = std::move(work), then = std::move(then)]() mutable {
@@ -81,7 +103,7 @@ class ElasticJob final : public ElasticRoster {
 
   void PostNext() {
     if (blocking_work_.empty()) return;
-    context_.crew.Post(
+    context_.executor.PostBlocking(
         [self = shared_from_this(), task = std::move(blocking_work_.front())] { task(); });
   }
 
@@ -90,13 +112,13 @@ class ElasticJob final : public ElasticRoster {
     return found != calls_.end() && found->second == call;
   }
 
-  // NOLINTNEXTLINE(performance-unnecessary-value-param): it may be the one erased.
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): it may be the one that is erased.
   void Answer(CallPtr call, const Result& result) {
     if (!Unanswered(call)) return;
     calls_.erase(call->id);
+    Discard(*call);
     const auto [rank, tag] = call->id;
-    if (result.ok() && !(*result)->warning.empty()) Warn(rank, (*result)->warning);
-    if (result.ok()) return Channel(rank).Answer(tag, *result, RoundOutput::Delivery::kWhole);
+    if (result.ok()) return SendResult(rank, *call->sink, *result);
     const absl::Status& why = result.status();
     if (absl::IsOutOfRange(why) && Connected() > config_.min_workers)
       NoteAttendance(rank, call->round, false);
@@ -105,12 +127,23 @@ class ElasticJob final : public ElasticRoster {
         tag, Failure(why.code(), base::Cat("rank ", rank, ": ", std::string(why.message()))));
   }
 
+  void SendResult(int rank, SliceSink& sink, const std::shared_ptr<const RoundOutput>& output) {
+    if (!output->warning.empty()) Warn(rank, output->warning);
+    sink.Open(output, output->byte_count());
+    for (size_t i = 0; i < output->items.size(); ++i) {
+      const kernels::Tensor& tensor = output->items[i].tensor;
+      sink.Commit(i, {tensor.data, tensor.byte_count()});
+    }
+    sink.Close();
+    FlushLater(rank);
+  }
+
   void RefuseTensors(const CallPtr& call, const absl::Status& why) {
     NoteRefusal(call->id.first, call->round, why);
     Answer(call, why);
   }
 
-  static Result Share(absl::StatusOr<RoundOutput> output) {
+  static Result ToResult(absl::StatusOr<RoundOutput> output) {
     if (!output.ok()) return output.status();
     return std::make_shared<const RoundOutput>(*std::move(output));
   }
@@ -120,12 +153,13 @@ class ElasticJob final : public ElasticRoster {
         std::make_shared<PendingCall>(PendingCall{{rank, tag}});
     if (!given.ok()) return Answer(call, given.status());
     // Each unread result holds memory that the other workers need.
-    if (members_[rank].channel->backlog() > context_.parts.pool.limit_bytes() / 4)
+    if (members_[rank].channel->unread_bytes() > context_.pool.limit_bytes() / 4)
       return Answer(
           call, absl::ResourceExhaustedError(
                     "its unread results take a quarter of the memory; --memory-limit raises it"));
     call->round = {given->kind, given->key};
     call->deadline = given->deadline;
+    call->sink = std::move(given->sink);
     call->contribution = *std::move(given);
     const uint64_t weights_epoch = call->contribution.weights_epoch;
     weights_epoch != 0 && weights_epoch != epoch_ ? CheckWeightsSurvived(call) : Route(call);
@@ -136,42 +170,42 @@ class ElasticJob final : public ElasticRoster {
   void CheckWeightsSurvived(const CallPtr& call) {
     RunBlocking([this] { return weights_.Latest(); },
                 [this, call](absl::StatusOr<RoundOutput> latest) {
-                  const bool same_step = latest.ok() && latest->step == call->round.second;
-                  same_step&& Unanswered(call) ? Route(call)
-                                               : Answer(call, Share(std::move(latest)));
+                  if (!Unanswered(call)) return;
+                  if (latest.ok() && latest->step == call->round.second) return Route(call);
+                  Answer(call, ToResult(std::move(latest)));
                 });
   }
 
   // Takes a new call to its round, or to the job's weights.
   void Route(const CallPtr& call) {
     const RoundKind kind = call->round.first;
-    if (const absl::Status finite = CheckHeldDeltas(call->contribution); !finite.ok())
+    if (const absl::Status finite = AdoptWholeTensors(call->contribution); !finite.ok())
       return RefuseTensors(call, finite);
     if (EnterKnownRound(call)) return;
-    if (context_.draining && kind != RoundKind::kLatest)
+    if (context_.draining && kind != kLatest)
       return Answer(call, absl::UnavailableError("the server is stopping"));
     Contribution outline = call->contribution.Outline();
-    if (kind == RoundKind::kAllReduce) return OpenRound(call, {std::move(outline)});
+    if (kind == kAllReduce) return OpenRound(call, {std::move(outline)});
 
-    if (kind == RoundKind::kStep) {
+    if (kind == kStep) {
       return RunBlocking([this, outline] { return weights_.CheckStep(outline); },
                          [this, call](const absl::StatusOr<Weights::ResultPlan>& plan) {
                            if (!Unanswered(call) || EnterKnownRound(call)) return;
                            plan.ok() ? OpenRound(call, *plan) : Answer(call, plan.status());
                          });
     }
-    const bool init = kind == RoundKind::kInit;
+    const bool init = kind == kInit;
     RunBlocking(
         [this, init, outline] { return init ? weights_.Compare(outline) : weights_.Latest(); },
         [this, init, call](absl::StatusOr<RoundOutput> output) {
           const bool wanted = init && !output.ok() && Unanswered(call);
-          wanted ? StartUpload(call) : Answer(call, Share(std::move(output)));
+          wanted ? StartUpload(call) : Answer(call, ToResult(std::move(output)));
         });
   }
 
-  // False unless its round is open or kept.
+  // Answers the call or enters it, if its round is open or cached. Returns whether it was.
   bool EnterKnownRound(const CallPtr& call) {
-    const ResultCache::Kept* kept = results_.Find(call->round);
+    const ResultCache::Entry* kept = results_.Find(call->round);
     const auto open = rounds_.find(call->round);
     if (kept == nullptr && open == rounds_.end()) return false;
     const ElasticRound& round = kept != nullptr ? kept->round : open->second;
@@ -207,7 +241,9 @@ class ElasticJob final : public ElasticRoster {
   // Whether an open round has nobody waiting for it.
   bool Abandoned(RoundId id) const { return !rounds_.at(id).closed && CallsIn(id).empty(); }
 
-  // Whether it waits for a quorum, uploads included, while the job has gone on without its worker.
+  // Whether the call's round lacks a quorum, even with its uploads, while the job has gone on
+  // without
+  // the call's worker.
   // After a restart, a worker that was behind can open a round before its key is known to be old.
   bool LeftBehind(const PendingCall& call) const {
     if (!call.in_round || !results_.PassedBy(call.round, Holder(call.id.first))) return false;
@@ -224,32 +260,32 @@ class ElasticJob final : public ElasticRoster {
 
   // Gives up abandoned rounds and then older results, but only if that frees enough.
   void MakeRoom(int64_t bytes) {
-    kernels::BufferPool& pool = context_.parts.pool;
+    kernels::BufferPool& pool = context_.pool;
     if (pool.CheckRoom(bytes).ok()) return;
-    std::vector<std::function<void()>> sacrifices;
+    std::vector<std::function<void()>> evictions;
     int64_t spare = 0;
     for (const auto& [id, round] : rounds_) {
       if (!Abandoned(id)) continue;
       spare += round.held_bytes();
-      sacrifices.emplace_back([this, id = id] { Cancel(id); });
+      evictions.emplace_back([this, id = id] { Cancel(id); });
     }
-    for (std::shared_ptr<const RoundOutput>* output : results_.Spare()) {
+    for (std::shared_ptr<const RoundOutput>* output : results_.Evictable()) {
       spare += (*output)->byte_count();
-      sacrifices.emplace_back([output] { output->reset(); });
+      evictions.emplace_back([output] { output->reset(); });
     }
     if (!pool.CheckRoom(bytes - spare).ok()) return;
-    for (const auto& sacrifice : sacrifices) {
-      if (!pool.CheckRoom(bytes).ok()) sacrifice();
+    for (const auto& eviction : evictions) {
+      if (!pool.CheckRoom(bytes).ok()) eviction();
     }
   }
 
   void OpenRound(const CallPtr& call, const Weights::ResultPlan& plan) {
-    if (call->round.first == RoundKind::kAllReduce && results_.TooOld(call->round))
+    if (call->round.first == kAllReduce && results_.TooOld(call->round))
       return Answer(call, NoLongerKept(call->round));
     const int contributors = std::max(config_.min_workers, Connected());
     MakeRoom(ElasticRound::PeakBytes(call->contribution, plan, contributors));
-    absl::StatusOr<ElasticRound> round = ElasticRound::Open(
-        call->id.first, call->contribution, plan, contributors, context_.parts.pool);
+    absl::StatusOr<ElasticRound> round =
+        ElasticRound::Open(call->id.first, call->contribution, plan, contributors, context_);
     if (!round.ok()) return Answer(call, round.status());
     rounds_.emplace(call->round, *std::move(round));
     EnterKnownRound(call);
@@ -258,34 +294,36 @@ class ElasticJob final : public ElasticRoster {
   static void Discard(PendingCall& call) {
     call.contribution = {};
     call.displaced = false;
-    call.upload = {};
+    call.upload.reset();
   }
 
   void StartUpload(const CallPtr& call) {
     MakeRoom(call->contribution.byte_count());
-    const absl::Status memory = AllocateItems(call->contribution, context_.parts.pool);
-    if (!memory.ok()) return Answer(call, memory);
-    call->upload = Upload(call->contribution);
-    call->upload.missing_bytes() > 0 ? Channel(call->id.first).Accept(call->id.second)
-                                     : OnWhole(call);
+    absl::StatusOr<Upload> upload =
+        Upload::Start(call->contribution, context_.pool, ResumeCallback());
+    if (!upload.ok()) return Answer(call, upload.status());
+    call->upload = *std::move(upload);
+    FlushLater(call->id.first);
+    ContinueUpload(call);
   }
 
-  // Chunks may still be on their way when their call is answered or its round closes.
-  void OnChunk(int rank, uint64_t tag, base::ChunkSource& chunk) override {
-    const auto found = calls_.find({rank, tag});
-    if (found == calls_.end() ||
-        (found->second->in_round && found->second->contribution.items.empty()))
-      return;
-    const CallPtr call = found->second;
-    if (const absl::Status received = call->upload.Receive(chunk); !received.ok()) {
-      RefuseTensors(call, received);
-    } else if (call->upload.missing_bytes() == 0) {
+  void ContinueUpload(const CallPtr& call) {
+    if (const absl::Status taken = call->upload->TakeArrived(call->contribution); !taken.ok()) {
+      RefuseTensors(call, taken);
+    } else if (call->upload->done()) {
       OnWhole(call);
     }
   }
 
+  void OnUploadFailed(int rank, uint64_t tag, const absl::Status& why) override {
+    const auto found = calls_.find({rank, tag});
+    if (found != calls_.end() && found->second->contribution.source != nullptr)
+      RefuseTensors(found->second, why);
+  }
+
   void OnWhole(const CallPtr& call) {
     Contribution whole = std::exchange(call->contribution, {});
+    whole.source = nullptr;
     Discard(*call);
     if (call->in_round)
       return rounds_.at(call->round).Add(Holder(call->id.first), std::move(whole));
@@ -297,9 +335,9 @@ class ElasticJob final : public ElasticRoster {
         },
         [this, call](absl::StatusOr<std::pair<bool, RoundOutput>> result) {
           if (!result.ok()) return Answer(call, result.status());
-          // They led to weights that have since been removed.
-          if (result->first) results_.Forget(RoundKind::kStep);
-          Answer(call, Share(std::move(result->second)));
+          // The cached steps belong to weights that have since been removed.
+          if (result->first) results_.Forget(kStep);
+          Answer(call, ToResult(std::move(result->second)));
         });
   }
 
@@ -316,7 +354,8 @@ class ElasticJob final : public ElasticRoster {
     return CallsWhere([&](const PendingCall& call) { return call.in_round && call.round == id; });
   }
 
-  // With `awaited`, only those whom the round waits for once it has its quorum.
+  // The ranks with no contribution in the round. With `awaited`, only those that the round still
+  // waits for once it has its quorum.
   std::vector<int> Missing(RoundId id, bool awaited) const {
     const ElasticRound& round = rounds_.at(id);
     std::vector<int> missing;
@@ -328,10 +367,13 @@ class ElasticJob final : public ElasticRoster {
 
   void Advance() override {
     if (over_ || std::ranges::none_of(members_, &Member::seen)) return;
+    for (const CallPtr& call :
+         CallsWhere([](const PendingCall& call) { return call.upload.has_value(); }))
+      ContinueUpload(call);
     for (int rank = 0; rank < config_.world_size; ++rank) {
       if (!members_[rank].leaving) continue;
       const auto waits = [&](const PendingCall& call) {
-        return call.id.first == rank && call.upload.missing_bytes() == 0;
+        return call.id.first == rank && !call.upload;
       };
       if (CallsWhere(waits).empty()) Drop(rank, absl::OkStatus());
     }
@@ -344,7 +386,7 @@ class ElasticJob final : public ElasticRoster {
       const auto& [id, round] = entry;
       return (round.count() == 0 || results_.TooOld(id)) && Abandoned(id);
     }));
-    for (auto& [id, round] : rounds_) CloseIfDue(id, round, Clock::now());
+    for (auto& [id, round] : rounds_) CloseIfDue(id, round, now());
   }
 
   void CloseIfDue(RoundId id, ElasticRound& round, Clock::time_point now) {
@@ -353,11 +395,11 @@ class ElasticJob final : public ElasticRoster {
     const size_t stragglers = Missing(id, true).size();
     Clock::time_point due = *round.quorate + config_.straggler_wait;
     if (stragglers == 0) due = std::min(due, rejoin_window_end_);
-    if (round.count() < config_.world_size && now < due) return context_.alarm.Set(due);
+    if (round.count() < config_.world_size && now < due) return context_.timer.WakeBy(due);
     metrics().CountStragglerWait(now - round.opened, stragglers);
     for (const CallPtr& call : CallsIn(id)) Discard(*call);
     RunBlocking(round.Close(context_, weights_), [this, id](absl::StatusOr<RoundOutput> output) {
-      Finish(id, Share(std::move(output)));
+      Finish(id, ToResult(std::move(output)));
     });
   }
 
@@ -372,19 +414,20 @@ class ElasticJob final : public ElasticRoster {
       Answer(call, result);
     }
     if (!result.ok()) return metrics().CountAbortedRounds(1);
-    metrics().CountCompletedRound(Clock::now() - round.opened);
+    metrics().CountCompletedRound(now() - round.opened);
     ++completed_rounds_;
-    results_.Keep(id, {std::move(round), *result});
+    results_.Insert(id, {std::move(round), *result});
   }
 
-  void OnTick(Clock::time_point now) override {
+  void OnTick() override {
+    const Clock::time_point now = this->now();
     for (auto& [id, round] : rounds_) CloseIfDue(id, round, now);
     for (const auto& [id, call] : calls_) {
-      if (call->deadline > now) context_.alarm.Set(call->deadline);
+      if (call->deadline > now) context_.timer.WakeBy(call->deadline);
     }
     for (const CallPtr& call :
          CallsWhere([&](const PendingCall& call) { return call.deadline <= now; })) {
-      std::string message = base::Cat(KindName(call->round.first), " timed out");
+      std::string message = base::Cat(call->round.first.name, " timed out");
       if (call->in_round && !rounds_.at(call->round).closed) {
         const ElasticRound& round = rounds_.at(call->round);
         absl::StrAppend(&message, " at key ", call->round.second, " with ", round.count(),
@@ -397,10 +440,10 @@ class ElasticJob final : public ElasticRoster {
     }
   }
 
-  std::vector<JobReport::Round> OpenRounds(Clock::time_point now) const override {
+  std::vector<JobReport::Round> OpenRounds() const override {
     std::vector<JobReport::Round> reports;
     for (const auto& [id, round] : rounds_) {
-      JobReport::Round report{id.second, id.first, now - round.opened, round.contributors,
+      JobReport::Round report{id.second, id.first, now() - round.opened, round.contributors,
                               Missing(id, false)};
       for (int rank = 0; rank < config_.world_size; ++rank) {
         if (round.has(rank)) report.arrived.push_back(rank);
@@ -415,7 +458,7 @@ class ElasticJob final : public ElasticRoster {
   ResultCache results_;
   Clock::time_point rejoin_window_end_;
   const Weights weights_{context_, key_, &over_};
-  std::deque<std::function<void()>> blocking_work_;  // The first has been posted.
+  std::deque<std::function<void()>> blocking_work_;  // Only the first has been posted.
 };
 
 }  // namespace

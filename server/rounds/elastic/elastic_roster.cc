@@ -11,7 +11,7 @@ absl::StatusOr<int> ElasticRoster::ChooseRank(const JoinParams& params) {
   const auto fenced = [&](std::string_view why, int rank) {
     return Failure(absl::StatusCode::kFailedPrecondition, base::Cat(why, " rank ", rank));
   };
-  // A worker that lost its link before it heard of its new rank must not be given a second one.
+  // A worker that lost its stream before it heard of its new rank must not be given a second one.
   const std::optional<int> former = LastRankOf(params.worker_id);
   std::optional<int> wanted = params.rank ? params.rank : former;
   if (params.rejoin && params.rank && members_[*wanted].seen &&

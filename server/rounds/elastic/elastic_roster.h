@@ -18,7 +18,7 @@ class ElasticRoster : public Job {
   ElasticRoster(JobContext& context, const JoinParams& first)
       : Job(context, first), records_(config_.world_size) {}
 
-  // Ends the rank's calls and its stream. What it gave whole still counts.
+  // Ends the rank's calls and its stream. Its contributions that arrived whole still count.
   virtual void Drop(int rank, const absl::Status& why) = 0;
   virtual bool InOpenRound(int rank) const = 0;
 
@@ -29,10 +29,10 @@ class ElasticRoster : public Job {
   // `text` completes "rank 2 ". The log has it too, since a client may not show warnings.
   void Warn(int rank, std::string_view text);
 
-  // For each result that a worker gets. One that is left out again and again is warned, once.
+  // Called for each result that a worker gets. A worker that is often left out is warned, once.
   void NoteAttendance(int rank, RoundId round, bool counted);
 
-  // A round does not wait for a worker whose tensors it has refused, until that sends others.
+  // A round does not wait for a worker whose tensors it has refused, until the worker sends again.
   void NoteRefusal(int rank, RoundId round, const absl::Status& why);
   void NoteRetry(int rank, RoundId round);
   bool IsAwaited(int rank, RoundId round) const;
@@ -44,7 +44,7 @@ class ElasticRoster : public Job {
   struct Record {
     std::optional<RoundId> last_result, refused;
     std::string refusal;
-    int misses = 0;  // In a row.
+    int misses = 0;  // Consecutive rounds that did not count the worker.
     bool warned = false;
   };
 

@@ -4,6 +4,7 @@
 #include "base/units.h"
 #include "server/rounds/elastic/finite.h"
 #include "server/rounds/elastic/update.h"
+#include "server/rounds/elastic/upload.h"
 
 namespace fanfold::server {
 namespace {
@@ -13,7 +14,7 @@ absl::Status ReduceInto(const Contribution& result, const std::map<int, Contribu
   std::vector<ItemRun> runs;
   for (size_t i = 0; i < result.items.size(); ++i)
     AppendRuns(i, result.items[i].tensor.size(), runs);
-  return context.Spread(runs.size(), [&](size_t i) {
+  return context.executor.ParallelFor(runs.size(), [&](size_t i) {
     const auto run_of = [&](const Contribution& contribution) {
       return FlatView(contribution.items[runs[i].item].tensor, runs[i].first, runs[i].count);
     };
@@ -29,18 +30,6 @@ absl::Status ReduceInto(const Contribution& result, const std::map<int, Contribu
 
 }  // namespace
 
-absl::Status AllocateItems(Contribution& contribution, kernels::BufferPool& pool) {
-  int64_t bytes = 0;
-  for (const Contribution::Item& item : contribution.items)
-    bytes += item.tensor.data ? 0 : item.tensor.byte_count();
-  FANFOLD_RETURN_IF_ERROR(pool.CheckRoom(bytes));
-  for (Contribution::Item& item : contribution.items) {
-    if (item.tensor.data != nullptr) continue;
-    FANFOLD_ASSIGN_OR_RETURN(item.tensor.data, pool.Allocate(item.tensor.byte_count()));
-  }
-  return absl::OkStatus();
-}
-
 // A step frees the contributions before it makes the new weights and state.
 int64_t ElasticRound::PeakBytes(const Contribution& first, const Weights::ResultPlan& plan,
                                 int contributors) {
@@ -49,11 +38,13 @@ int64_t ElasticRound::PeakBytes(const Contribution& first, const Weights::Result
 
 absl::StatusOr<ElasticRound> ElasticRound::Open(int rank, const Contribution& first,
                                                 const Weights::ResultPlan& plan, int contributors,
-                                                kernels::BufferPool& pool) {
+                                                JobContext& context) {
+  kernels::BufferPool& pool = context.pool;
   FANFOLD_RETURN_IF_ERROR(base::Annotate(
       pool.CheckRoom(PeakBytes(first, plan, contributors)),
       base::Cat("a round of ", contributors, " times ", base::FormatBytes(first.byte_count()))));
   ElasticRound round;
+  round.opened = context.timer.now();
   round.first_rank_ = rank;
   round.first_ = first.Outline();
   round.result_ = plan.reduced;
@@ -94,10 +85,10 @@ std::function<absl::StatusOr<RoundOutput>()> ElasticRound::Close(JobContext& con
     FANFOLD_RETURN_IF_ERROR(ReduceInto(reduced, std::exchange(given, {}), context));
 
     RoundOutput output;
-    if (reduced.kind == RoundKind::kStep) {
+    if (reduced.kind == kStep) {
       FANFOLD_ASSIGN_OR_RETURN(output, weights.Step(reduced));
     } else {
-      for (const Contribution::Item& item : reduced.items) output.AddWhole(item.name, item.tensor);
+      output.items = reduced.items;
     }
     output.contributors = std::move(ranks);
     return output;

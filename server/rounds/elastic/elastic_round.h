@@ -10,7 +10,7 @@
 
 namespace fanfold::server {
 
-using RoundId = std::pair<RoundKind, uint64_t>;  // With its key.
+using RoundId = std::pair<RoundKind, uint64_t>;  // The kind and the key.
 
 // A worker, under the rank that it holds now. One whose id is 0 is known only by that rank.
 struct Contributor {
@@ -18,7 +18,7 @@ struct Contributor {
   uint64_t worker_id = 0;
 };
 
-// It holds at most one contribution of each worker, and at most one under each rank. Not
+// A round holds at most one contribution of each worker, and at most one under each rank. Not
 // thread-safe.
 class ElasticRound {
  public:
@@ -29,7 +29,7 @@ class ElasticRound {
   // Takes the result's memory, if there is room for the peak.
   static absl::StatusOr<ElasticRound> Open(int rank, const Contribution& first,
                                            const Weights::ResultPlan& plan, int contributors,
-                                           kernels::BufferPool& pool);
+                                           JobContext& context);
 
   absl::Status CheckAgrees(int rank, const Contribution& contribution) const {
     return CheckAgree(rank, contribution, first_rank_, first_);
@@ -50,16 +50,18 @@ class ElasticRound {
   int count() const { return static_cast<int>(whole_.size()); }
   int64_t held_bytes() const { return result_.byte_count() + first_.byte_count() * count(); }
 
-  // Takes the contributions and the result's memory away with it, and leaves the round able only
-  // to check. The function reduces them, takes the step if this is one, and may wait.
+  // Returns a function that reduces the contributions, and takes the step if this is one. It may
+  // wait
+  // for the store. The contributions and the result's memory move into it, so after Close the round
+  // serves only CheckAgrees and counts.
   std::function<absl::StatusOr<RoundOutput>()> Close(JobContext& context, const Weights& weights);
 
-  Clock::time_point opened = Clock::now();
-  std::optional<Clock::time_point> quorate;  // When min_workers were in.
+  Clock::time_point opened;
+  std::optional<Clock::time_point> quorate;  // When min_workers contributions had arrived.
   // Why the round last refused a contribution, for the error of a worker that times out.
   std::string last_refusal;
   bool closed = false;
-  std::vector<int> contributors;  // Once closed.
+  std::vector<int> contributors;  // Set by Close.
 
  private:
   // The rank under which the worker's contribution lies.
@@ -69,11 +71,8 @@ class ElasticRound {
   Contribution first_;  // The first contribution's outline.
   Contribution result_;
   std::map<int, Contribution> whole_;  // By rank.
-  std::map<uint64_t, int> ranks_;      // Of the contributions, by worker id, unless that is 0.
+  std::map<uint64_t, int> ranks_;      // The rank of each contribution, by its nonzero worker id.
 };
-
-// Gives memory to the items that have none.
-absl::Status AllocateItems(Contribution& contribution, kernels::BufferPool& pool);
 
 }  // namespace fanfold::server
 

@@ -12,59 +12,64 @@
 
 namespace fanfold::server {
 
-// Steps and all-reduces each keep those of their highest keys. Not thread-safe.
+// Keeps the results of the highest keys, separately for steps and for all-reduces. Not thread-safe.
 class ResultCache {
  public:
   static constexpr size_t kCount = 4;
 
-  struct Kept {
+  struct Entry {
     ElasticRound round;
-    std::shared_ptr<const RoundOutput> output;  // Null once it has given way to a later round.
+    std::shared_ptr<const RoundOutput> output;  // Null once it has been evicted to free memory.
   };
 
-  // Null if there is none.
-  const Kept* Find(RoundId id) const {
-    const auto& kept = of(id.first);
-    const auto found = kept.find(id.second);
-    return found == kept.end() ? nullptr : &found->second;
+  // Returns null if the round has no entry.
+  const Entry* Find(RoundId id) const {
+    const Entries& entries = of(id.first);
+    const auto found = entries.find(id.second);
+    return found == entries.end() ? nullptr : &found->second;
   }
 
   bool TooOld(RoundId id) const {
     return of(id.first).size() == kCount && id.second < of(id.first).begin()->first;
   }
 
-  // Whether it is too old, and the worker is in none of the rounds that made it so.
+  // Whether the round is too old, and none of the later rounds that made it so counted the worker.
   bool PassedBy(RoundId id, Contributor worker) const {
     return TooOld(id) && std::ranges::none_of(of(id.first), [&](const auto& entry) {
              return entry.second.round.counts(worker);
            });
   }
 
-  void Keep(RoundId id, Kept result) {
-    auto& kept = kinds_[Index(id.first)];
-    kept.insert_or_assign(id.second, std::move(result));
-    if (kept.size() > kCount) kept.erase(kept.begin());
+  void Insert(RoundId id, Entry entry) {
+    Entries& entries = by_kind_[id.first];
+    entries.insert_or_assign(id.second, std::move(entry));
+    if (entries.size() > kCount) entries.erase(entries.begin());
   }
 
-  void Forget(RoundKind kind) { kinds_[Index(kind)].clear(); }
+  void Forget(RoundKind kind) { by_kind_.erase(kind); }
 
-  // The outcomes that may give way when memory is short: all but the newest, oldest first.
-  std::vector<std::shared_ptr<const RoundOutput>*> Spare() {
-    std::vector<std::shared_ptr<const RoundOutput>*> spare;
-    for (auto& kept : kinds_) {
-      for (auto& [key, result] : kept) {
-        if (result.output != nullptr && key != kept.rbegin()->first)
-          spare.push_back(&result.output);
+  // The results that may be evicted when memory is short: all but the newest, oldest first.
+  std::vector<std::shared_ptr<const RoundOutput>*> Evictable() {
+    std::vector<std::shared_ptr<const RoundOutput>*> outputs;
+    for (auto& [kind, entries] : by_kind_) {
+      for (auto& [key, entry] : entries) {
+        if (entry.output != nullptr && key != entries.rbegin()->first)
+          outputs.push_back(&entry.output);
       }
     }
-    return spare;
+    return outputs;
   }
 
  private:
-  static size_t Index(RoundKind kind) { return static_cast<size_t>(kind); }
-  const std::map<uint64_t, Kept>& of(RoundKind kind) const { return kinds_[Index(kind)]; }
+  using Entries = std::map<uint64_t, Entry>;  // By key.
 
-  std::array<std::map<uint64_t, Kept>, static_cast<size_t>(RoundKind::kStep) + 1> kinds_;
+  const Entries& of(RoundKind kind) const {
+    static const Entries kNone;
+    const auto found = by_kind_.find(kind);
+    return found == by_kind_.end() ? kNone : found->second;
+  }
+
+  std::map<RoundKind, Entries> by_kind_;
 };
 
 inline absl::Status NoLongerKept(RoundId id) {

@@ -66,7 +66,7 @@ class RunUpdater {
   absl::StatusOr<kernels::Tensor> Temporary(std::vector<kernels::Node> nodes,
                                             const std::vector<kernels::Input>& inputs) const {
     FANFOLD_ASSIGN_OR_RETURN(kernels::Tensor out,
-                             context_.parts.pool.AllocateTensor(wide_, {run_.count}));
+                             context_.pool.AllocateTensor(wide_, {run_.count}));
     FANFOLD_RETURN_IF_ERROR(Evaluate(std::move(nodes), inputs, out));
     return out;
   }
@@ -171,9 +171,9 @@ absl::Status ComputeUpdates(std::span<const WeightUpdate> updates, const kernels
     if (fresh && first_run < runs.size()) zero_count = std::max(zero_count, runs[first_run].count);
   }
   FANFOLD_ASSIGN_OR_RETURN(const kernels::Tensor zeros,
-                           context.parts.pool.AllocateTensor(DType::kInt64, {zero_count}));
+                           context.pool.AllocateTensor(DType::kInt64, {zero_count}));
   std::memset(zeros.data.get(), 0, zeros.byte_count());
-  return context.Spread(runs.size(), [&](size_t i) {
+  return context.executor.ParallelFor(runs.size(), [&](size_t i) {
     return RunUpdater(updates[runs[i].item], runs[i], zeros.data, context)
         .Apply(optimizer, adam_step.data != nullptr ? adam_step.data : zeros.data);
   });

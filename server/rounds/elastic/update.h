@@ -27,12 +27,13 @@ struct WeightUpdate {
 
   Change weight;
 
-  // Of a 16-bit weight only, in float32. An element of `before` is used only if it rounds to the
-  // weight's, so whatever else has written the weight since the last step prevails.
+  // The float32 master copy, which only a 16-bit weight has. An element of `before` is used only if
+  // it rounds to the weight's, so whatever else has written the weight since the last step
+  // prevails.
   Change master;
 
-  // In the order of the optimizer's operands. `after` has the dtype that the weight computes in,
-  // and `before` may be any float.
+  // The optimizer's state, in the order of its operands. `after` has the dtype that the weight
+  // computes in, and `before` may be any float.
   std::vector<Change> state;
 };
 
@@ -44,7 +45,7 @@ absl::Status ComputeUpdates(std::span<const WeightUpdate> updates, const kernels
 
 inline bool IsAdam(const kernels::Node& optimizer) { return optimizer.op == "apply_adam"; }
 
-// Elements of one of several tensors, few enough to stay in a core's cache.
+// A run of elements of one of several tensors, few enough to stay in a core's cache.
 struct ItemRun {
   size_t item;
   int64_t first, count;

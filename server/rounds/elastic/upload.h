@@ -1,41 +1,40 @@
-// Receiving an elastic contribution, and refusing a step's deltas if they are not finite.
+// Receiving an elastic contribution whole, and refusing a step's deltas if they are not finite.
 
 #ifndef FANFOLD_SERVER_ROUNDS_ELASTIC_UPLOAD_H_
 #define FANFOLD_SERVER_ROUNDS_ELASTIC_UPLOAD_H_
 
+#include <functional>
 #include <vector>
 
-#include "base/chunk_receiver.h"
 #include "server/rounds/core/contribution.h"
 
 namespace fanfold::server {
 
-// INVALID_ARGUMENT, naming the tensor, if a delta that came inside its contribution is not finite.
-// Only a step whose weight is above 0 is checked.
-absl::Status CheckHeldDeltas(const Contribution& contribution);
+// Gives data to the contribution's tensors that its source already holds whole, and checks them.
+// INVALID_ARGUMENT, naming the tensor, if a delta is not finite. Only a step whose weight is above
+// 0 is checked.
+absl::Status AdoptWholeTensors(Contribution& contribution);
 
-// Fills a contribution's chunked tensors. Deltas are checked as above, chunk by chunk, while they
-// are in the processor's cache. Not thread-safe.
+// Fills the contribution's other tensors from its source. Deltas are checked in the same way, as
+// they arrive and are still in the processor's cache. Needs the job's lock.
 class Upload {
  public:
-  // Expects no bytes.
-  Upload() = default;
+  // Gives memory to the tensors that have no data, and opens the source.
+  static absl::StatusOr<Upload> Start(Contribution& contribution, kernels::BufferPool& pool,
+                                      std::function<void()> on_progress);
 
-  // The caller must have given the tensors their memory, and must keep that while chunks come.
-  explicit Upload(const Contribution& contribution);
-
-  size_t missing_bytes() const { return receiver_.missing_bytes(); }
-
-  // After a failure the contribution must not count.
-  absl::Status Receive(base::ChunkSource& chunk);
+  // Takes the slices that have arrived. After a failure the contribution must not count.
+  absl::Status TakeArrived(const Contribution& contribution);
+  bool done() const { return cursor_.done(); }
 
  private:
-  base::ChunkReceiver receiver_;
-  std::vector<NamedTensor> deltas_;  // Empty if nothing is to be checked.
-  size_t next_delta_ = 0;
-  int64_t next_element_ = 0;
-  int64_t unchecked_bytes_ = 0;  // A chunk may end inside an element.
+  explicit Upload(SliceCursor cursor) : cursor_(std::move(cursor)) {}
+
+  SliceCursor cursor_;
 };
+
+// Gives memory to the tensors that have no data, or to none if there is no room for all.
+absl::Status AllocateItems(Contribution& contribution, kernels::BufferPool& pool);
 
 }  // namespace fanfold::server
 

@@ -23,7 +23,7 @@ constexpr std::string_view kVelocityPrefix = "optimizer/velocity/";
 constexpr std::string_view kAdamMeanPrefix = "optimizer/adam_m/";
 constexpr std::string_view kAdamSquarePrefix = "optimizer/adam_v/";
 
-// Of the state that the optimizer keeps for each weight, in the order of its operands.
+// The name prefixes of the state that the optimizer keeps for each weight, in its operands' order.
 std::vector<std::string_view> StatePrefixes(const kernels::Node& optimizer) {
   if (IsAdam(optimizer)) return {kAdamMeanPrefix, kAdamSquarePrefix};
   const bool momentum = std::ranges::any_of(optimizer.attributes, [](const auto& attribute) {
@@ -75,7 +75,7 @@ absl::Status CheckOptimizer(const kernels::Node& optimizer, JobContext& context)
     if (operands == 1 && name == "nesterov" && value == kernels::Attribute::Value(true))
       return base::Invalid("nesterov needs a momentum above 0");
   }
-  FANFOLD_ASSIGN_OR_RETURN(const kernels::Tensor zero, Count(context.parts.pool, 0));
+  FANFOLD_ASSIGN_OR_RETURN(const kernels::Tensor zero, Count(context.pool, 0));
   std::vector<Arithmetic::Change> state(operands, {zero.data});
   return context.arithmetic.Update(optimizer, DType::kFloat64, 1, zero.data, state);
 }
@@ -87,28 +87,28 @@ class Weights::Access {
  public:
   // `added` are names that may not exist yet.
   Access(const Weights& weights, bool writes, std::span<const std::string> added = {})
-      : parts_(weights.context_.parts), prefix_(weights.prefix_) {
+      : context_(weights.context_), prefix_(weights.prefix_) {
     for (const std::string& name : added) transaction_.Add(KeyOf(name)).writes = true;
-    parts_.store.ClaimAndWait(transaction_, prefix_, writes);
+    context_.store.ClaimAndWait(transaction_, prefix_, writes);
   }
   Access(const Access&) = delete;
   ~Access() {
-    if (!committed_) parts_.store.Abort(transaction_);
+    if (!committed_) context_.store.Abort(transaction_);
   }
 
   absl::Status Commit() {
     committed_ = true;
-    return parts_.store.Commit(transaction_);
+    return context_.store.Commit(transaction_);
   }
 
-  // Null if there is none. Its bytes may be on the device.
+  // Returns null if the name has no tensor. The tensor's bytes may be on the device.
   const kernels::Tensor* Find(std::string_view name) const {
     const auto found = transaction_.claims.find(KeyOf(name));
     const bool exists = found != transaction_.claims.end() && found->second.resident.version != 0;
     return exists ? &found->second.resident.tensor : nullptr;
   }
 
-  // In host memory. It has no data if there is none.
+  // Returns the tensor in host memory, or one with no data if the name has none.
   absl::StatusOr<kernels::Tensor> Read(std::string_view name, const kernels::Tensor& like) const {
     const kernels::Tensor* found = Find(name);
     if (found == nullptr) return kernels::Tensor{like.dtype, like.shape};
@@ -119,8 +119,8 @@ class Weights::Access {
     }
     if (!kernels::OnDevice(found->data)) return *found;
     FANFOLD_ASSIGN_OR_RETURN(kernels::Tensor copy,
-                             parts_.pool.AllocateTensor(like.dtype, like.shape));
-    FANFOLD_RETURN_IF_ERROR(parts_.residence.Copy(found->data, copy.data, copy.byte_count()));
+                             context_.pool.AllocateTensor(like.dtype, like.shape));
+    FANFOLD_RETURN_IF_ERROR(context_.residence.Copy(found->data, copy.data, copy.byte_count()));
     return copy;
   }
 
@@ -132,7 +132,7 @@ class Weights::Access {
     return step.elements<uint64_t>()[0];
   }
 
-  // Sorted.
+  // The names are sorted.
   std::vector<std::string> WeightNames() const {
     const std::string start = KeyOf(kWeightsPrefix).name;
     std::vector<std::string> names;
@@ -143,7 +143,7 @@ class Weights::Access {
     return names;
   }
 
-  // Their bytes may be on the device.
+  // The tensors' bytes may be on the device.
   std::map<std::string, NamedTensor> WeightsByName() const {
     std::map<std::string, NamedTensor> weights;
     for (const std::string& name : WeightNames())
@@ -160,7 +160,7 @@ class Weights::Access {
     if (before) {
       FANFOLD_ASSIGN_OR_RETURN(change.before, Read(name, *before));
     }
-    FANFOLD_ASSIGN_OR_RETURN(change.after, parts_.pool.AllocateTensor(after.dtype, after.shape));
+    FANFOLD_ASSIGN_OR_RETURN(change.after, context_.pool.AllocateTensor(after.dtype, after.shape));
     Replace(name, change.after);
     return change;
   }
@@ -192,14 +192,14 @@ class Weights::Access {
     return update;
   }
 
-  // With the replacements made so far.
+  // Adds the weights as they are after the replacements made so far.
   absl::Status AddWeightsTo(RoundOutput& output) const {
     for (const std::string& name : WeightNames()) {
       const std::string stored = base::Cat(kWeightsPrefix, name);
       const auto& replacement = transaction_.claims.at(KeyOf(stored)).replacement;
       FANFOLD_ASSIGN_OR_RETURN(const kernels::Tensor weight,
                                replacement ? *replacement : Read(stored, *Find(stored)));
-      output.AddWhole(name, weight);
+      output.items.push_back({name, weight});
     }
     return absl::OkStatus();
   }
@@ -210,7 +210,7 @@ class Weights::Access {
     claim.erase = false;
   }
 
-  // Returns whether there was anything. Users' other tensors under the job's name stay.
+  // Returns whether the job had any tensor. Users' other tensors under the job's name stay.
   bool EraseAll() {
     bool any = false;
     for (auto& [key, claim] : transaction_.claims) {
@@ -228,7 +228,7 @@ class Weights::Access {
     return {prefix_.name_space, base::Cat(prefix_.name, name)};
   }
 
-  const JobContext::Parts& parts_;
+  JobContext& context_;
   const Key& prefix_;
   Store::Transaction transaction_;
   bool committed_ = false;
@@ -258,7 +258,7 @@ absl::StatusOr<RoundOutput> Weights::Compare(const Contribution& initial) const 
   FANFOLD_ASSIGN_OR_RETURN(output.step, access.Step());
   std::map<std::string, NamedTensor> unmatched = access.WeightsByName();
   std::vector<std::string> differences;
-  for (const Contribution::Item& item : initial.items) {
+  for (const NamedTensor& item : initial.items) {
     const auto weight = unmatched.extract(item.name);
     if (!weight) {
       differences.push_back(base::Cat("the job lacks ", item.Describe()));
@@ -283,7 +283,7 @@ absl::StatusOr<RoundOutput> Weights::Compare(const Contribution& initial) const 
 
 absl::StatusOr<bool> Weights::Init(const Contribution& initial) const {
   std::vector<std::string> names = {std::string(kStepName)};
-  for (const Contribution::Item& item : initial.items) {
+  for (const NamedTensor& item : initial.items) {
     if (prefix_.name.size() + kVelocityPrefix.size() + item.name.size() > kMaxNameBytes) {
       return base::Invalid("with the job's, the name ", base::Quote(item.name),
                            " passes the limit of ", kMaxNameBytes, " bytes");
@@ -293,9 +293,9 @@ absl::StatusOr<bool> Weights::Init(const Contribution& initial) const {
   Access access(*this, true, names);
   FANFOLD_RETURN_IF_ERROR(CheckWanted());
   if (access.Find(kStepName) != nullptr) return false;
-  for (const Contribution::Item& item : initial.items) FANFOLD_RETURN_IF_ERROR(CheckNoNan(item));
+  for (const NamedTensor& item : initial.items) FANFOLD_RETURN_IF_ERROR(CheckNoNan(item));
   access.EraseAll();
-  FANFOLD_ASSIGN_OR_RETURN(kernels::Tensor step, Count(context_.parts.pool, 0));
+  FANFOLD_ASSIGN_OR_RETURN(kernels::Tensor step, Count(context_.pool, 0));
   access.Replace(kStepName, std::move(step));
   for (size_t i = 0; i < initial.items.size(); ++i)
     access.Replace(names[i + 1], initial.items[i].tensor);
@@ -317,7 +317,7 @@ absl::Status Weights::Check(const Access& access, const Contribution& mean) cons
     if (!unmatched.contains(name))
       return base::Invalid("average names ", base::Quote(name), ", which is not among the weights");
   }
-  for (const Contribution::Item& item : mean.items) {
+  for (const NamedTensor& item : mean.items) {
     const auto weight = unmatched.extract(item.name);
     if (!weight)
       return base::Invalid(item.Describe(), item.name.empty() ? ", which has no name," : "",
@@ -340,7 +340,7 @@ absl::StatusOr<Weights::ResultPlan> Weights::CheckStep(const Contribution& delta
   const Access access(*this, false);
   FANFOLD_RETURN_IF_ERROR(Check(access, deltas));
   ResultPlan plan{deltas.Outline()};
-  for (Contribution::Item& mean : plan.reduced.items) {
+  for (NamedTensor& mean : plan.reduced.items) {
     const kernels::Tensor& weight = *access.Find(base::Cat(kWeightsPrefix, mean.name));
     mean.tensor.dtype = kernels::ComputeDType(weight.dtype);
     const int64_t wide_tensors =
@@ -351,9 +351,9 @@ absl::StatusOr<Weights::ResultPlan> Weights::CheckStep(const Contribution& delta
 }
 
 absl::StatusOr<RoundOutput> Weights::Step(const Contribution& mean) const {
-  kernels::BufferPool& pool = context_.parts.pool;
+  kernels::BufferPool& pool = context_.pool;
   std::vector<std::string> names = {std::string(kAdamStepName)};
-  for (const Contribution::Item& item : mean.items) {
+  for (const NamedTensor& item : mean.items) {
     if (item.tensor.dtype == DType::kFloat32) names.push_back(base::Cat(kMasterPrefix, item.name));
     for (std::string_view prefix : StatePrefixes(mean, item))
       names.push_back(base::Cat(prefix, item.name));
@@ -362,7 +362,7 @@ absl::StatusOr<RoundOutput> Weights::Step(const Contribution& mean) const {
   FANFOLD_RETURN_IF_ERROR(Check(access, mean));
 
   std::vector<WeightUpdate> updates;
-  for (const Contribution::Item& item : mean.items) {
+  for (const NamedTensor& item : mean.items) {
     FANFOLD_ASSIGN_OR_RETURN(updates.emplace_back(), access.RenewWeight(mean, item));
   }
   FANFOLD_ASSIGN_OR_RETURN(const kernels::Tensor adam_step,
@@ -392,7 +392,7 @@ bool Weights::Remove() const {
 
 // A failure is logged, and the next checkpoint tries again.
 void Weights::Persist() const {
-  if (context_.parts.checkpointer != nullptr) context_.parts.checkpointer->Save().IgnoreError();
+  if (context_.checkpointer != nullptr) context_.checkpointer->Save().IgnoreError();
 }
 
 }  // namespace fanfold::server

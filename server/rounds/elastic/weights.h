@@ -6,12 +6,13 @@
 #include <span>
 #include <string>
 
+#include "server/rounds/core/contribution.h"
 #include "server/rounds/core/job_context.h"
 
 namespace fanfold::server {
 
 // Each call is one transaction, and waits for the store. The job has weights if JOB/step exists.
-// Tensors are replaced and never changed in place, so an outcome or a checkpoint can share them.
+// Tensors are replaced and never changed in place, so a result or a checkpoint can share them.
 // A step computes in float32 or wider, so 16-bit weights have a float32 master copy.
 class Weights {
  public:
@@ -19,7 +20,7 @@ class Weights {
   struct ResultPlan {
     // An outline of the reduced tensors. For a step they have the dtypes that it computes in.
     Contribution reduced;
-    int64_t step_bytes = 0;  // Of the new weights and state.
+    int64_t step_bytes = 0;  // The size of the new weights and optimizer state.
   };
 
   // Once `*over` is set, Init and Step fail, so that an ended job cannot touch the next one's
@@ -33,8 +34,8 @@ class Weights {
   // FAILED_PRECONDITION if there are none.
   absl::StatusOr<RoundOutput> Compare(const Contribution& initial) const;
 
-  // Unless there are weights already. Returns whether it set them. It refuses a NaN, but not an
-  // infinity, which a model's attention mask may hold.
+  // Sets the weights unless the job has some already, and returns whether it did. It refuses a NaN,
+  // but not an infinity, which a model's attention mask may hold.
   absl::StatusOr<bool> Init(const Contribution& initial) const;
 
   // Fails as Step would for the key, the tensors' names, dtypes and shapes, or the optimizer.
@@ -43,14 +44,14 @@ class Weights {
   // If the step is mean.key, applies the optimizer and counts the step, together or not at all.
   absl::StatusOr<RoundOutput> Step(const Contribution& mean) const;
 
-  // Returns whether there was anything.
+  // Deletes the weights, the optimizer's state and the step. Returns whether there were any.
   bool Remove() const;
 
  private:
   class Access;
 
-  // After Init and Remove, so that a crash neither leaves the workers no step to go on from, nor
-  // brings an old run back.
+  // Writes a checkpoint after Init and Remove, so that a crash neither leaves the workers no step
+  // to go on from, nor brings an old run back.
   void Persist() const;
 
   absl::Status CheckWanted() const;

@@ -1,109 +1,67 @@
-// One strict round on one server: the bytes that have arrived, and how far they have been reduced.
+// One strict round on one server: who has arrived, and how far its slices have got.
 
 #ifndef FANFOLD_SERVER_ROUNDS_STRICT_STRICT_ROUND_H_
 #define FANFOLD_SERVER_ROUNDS_STRICT_STRICT_ROUND_H_
 
-#include <deque>
-#include <optional>
 #include <vector>
 
-#include "base/stripes.h"
-#include "server/rounds/core/job.h"
+#include "server/rounds/collectives/collective.h"
+#include "server/rounds/core/job_config.h"
 
 namespace fanfold::server {
 
-// Not thread-safe, but Compute may run, for any number of slices, beside the other calls.
+// The job takes a batch of slices, routes each, and delivers the batch before it takes the next.
+// Route may run on any threads without the job's lock. Every other method needs that lock.
 class StrictRound {
  public:
-  // A run of one stripe, from every rank that gives it.
-  struct Slice {
-    size_t item = 0;
-    int64_t offset = 0, length = 0;  // In the whole tensor.
-    std::vector<Bytes> inputs;       // By rank.
-    std::vector<Bytes> results;      // For the ranks without destinations.
-    bool ends_stripe = false;
-  };
+  using Batch = std::vector<SliceRouter>;
 
-  StrictRound(const JoinParams::JobConfig& config, int rank, Contribution first);
+  // `first` gives the tensors that the round will have. It must be added as any other is.
+  StrictRound(const Collective& collective, const Contribution& first, const JobConfig& config,
+              JobContext& context);
 
-  // Requires a rank that has not arrived, and a contribution that agrees with first().
-  void Add(int rank, Contribution contribution);
-  bool full() const { return arrived_ == std::ssize(parts_); }
+  // Opens the contribution's source. Fails if the contribution disagrees with the first one.
+  // Requires a rank that has not arrived.
+  absl::Status Add(int rank, Contribution contribution, std::function<void()> on_progress);
 
-  // Requires no more bytes than the rank has left to send.
-  absl::Status Receive(int rank, base::ChunkSource& chunk, kernels::BufferPool& pool);
+  bool has(int rank) const { return contributions_[rank].source != nullptr; }
+  const Contribution& of(int rank) const { return contributions_[rank]; }
+  bool full() const { return arrived_ == world_size(); }
 
-  // The next slice, if the round is full and enough of it has come.
-  std::optional<Slice> TakeSlice();
-  bool all_taken() const { return item_ == stripes_.size(); }
+  // The slices that have come from every rank, as far as the sinks have room for their results and
+  // up to about `max_bytes` of each rank's input. Requires full().
+  Batch TakeBatch(int64_t max_bytes);
+  absl::Status Route(SliceRouter& router) const;
 
-  // Writes to the destinations, fills in the results, and drops the inputs.
-  absl::Status Compute(Slice& slice, JobContext& context) const;
+  // Commits the batch's results to the sinks, and closes those after the last batch.
+  void Deliver(const Batch& batch);
+  bool all_taken() const { return cursor_.done(); }
 
-  // The result's names, dtypes and shapes, with the pieces given to Keep.
-  void Keep(const Slice& slice);
-  const std::shared_ptr<RoundOutput>& output() const { return output_; }
-  RoundOutput::Delivery DeliveryTo(int rank) const;
+  // These two require full(). Whether the next slice waits for the rank to send or to read; and
+  // whether the rank's bytes of it will never come.
+  bool WaitsFor(int rank) const;
+  bool IsCutOff(int rank) const;
 
-  bool has(int rank) const { return parts_[rank].has_value(); }
-  const Contribution& of(int rank) const { return parts_[rank]->contribution; }
-  int64_t unsent_bytes(int rank) const { return parts_[rank]->unsent; }
-
-  // Whether the next slice waits for that rank's bytes.
-  bool starved_by(int rank) const;
-
-  // Whether it does, and they can no longer come.
-  bool lost_ring(int rank) const;
-
-  int first_rank() const { return first_rank_; }
-  const Contribution& first() const { return of(first_rank_); }
+  RoundKind kind() const { return collective_.kind(); }
   Clock::time_point opened() const { return opened_; }
 
-  // Of each rank's tensors, on this server.
-  int64_t share_bytes() const { return share_bytes_; }
-
  private:
-  struct Part {
-    Contribution contribution;
-    int64_t unsent = 0;
-    int64_t untaken = 0;                  // Received, and in no slice yet.
-    std::deque<kernels::Buffer> stripes;  // Those with bytes untaken or still to come.
+  int world_size() const { return static_cast<int>(contributions_.size()); }
 
-    // Where the next chunk goes.
-    size_t item = 0;
-    int64_t stripe = 0, filled = 0;
-  };
+  // How much of `next` the rank has sent, in the collective's whole steps unless it is all.
+  int64_t ReadyBytes(int rank, const Slice& next) const;
+  void OpenSinks();
 
-  void SkipFinishedItems();
-  int64_t step_bytes() const;
-  int64_t rest_of_stripe() const { return stripes_[item_].length(stripe_) - taken_; }
-  Bytes TakeInput(Part& part, int64_t length);
-  absl::Status Reduce(Slice& slice, JobContext& context) const;
-
-  // Passes the rank's input on as that row of the result.
-  absl::Status Forward(int rank, int64_t row, Slice& slice, kernels::BufferPool& pool) const;
-
-  // Copies bytes of the slice's result, from `offset` past its start, to every destination.
-  void Distribute(const Slice& slice, int64_t offset, const Bytes& bytes) const;
-
-  const int first_rank_;
-  const Clock::time_point opened_ = Clock::now();
-  std::vector<base::TensorStripes> stripes_;  // By item.
-  int64_t share_bytes_ = 0;
-  bool small_ = false;                      // Its result goes in one message.
-  std::vector<std::optional<Part>> parts_;  // By rank.
+  const Collective& collective_;
+  JobContext& context_;
+  const Clock::time_point opened_;
+  std::vector<Contribution> contributions_;  // By rank.
   int arrived_ = 0;
-  bool any_with_destination_ = false, any_without_destination_ = false;
-  const std::shared_ptr<RoundOutput> output_ = std::make_shared<RoundOutput>();
-
-  // Where the next slice starts.
-  size_t item_ = 0;
-  int64_t stripe_ = 0, taken_ = 0;
+  int first_rank_ = 0;
+  int64_t input_bytes_ = 0;  // This server's part of each rank's tensors.
+  SliceCursor cursor_;
+  bool sinks_open_ = false;
 };
-
-// By item.
-std::vector<base::TensorStripes> StripesOf(const Contribution& contribution,
-                                           const JoinParams::JobConfig& config);
 
 }  // namespace fanfold::server
 

@@ -1,0 +1,44 @@
+// Where one rank's result of one round goes. Each transport has a subclass.
+
+#ifndef FANFOLD_SERVER_ROUNDS_CORE_SLICE_SINK_H_
+#define FANFOLD_SERVER_ROUNDS_CORE_SLICE_SINK_H_
+
+#include <limits>
+#include <memory>
+
+#include "server/rounds/core/round_output.h"
+#include "server/rounds/core/slice.h"
+
+namespace fanfold::server {
+
+// A job calls Open, then Commit for each piece of the result in order, and then Close, all with the
+// job's lock held. If the round fails, the job drops the sink without closing it.
+//
+// A sink either queues the pieces that Commit gives it, or is `in_place`: it copies each piece to
+// the worker's memory in Write, while the piece is still in the processor's cache.
+class SliceSink {
+ public:
+  virtual ~SliceSink() = default;
+
+  virtual bool in_place() const = 0;
+
+  // How many more bytes the sink should be given before its worker has read some. When that grows
+  // from 0 or less, the transport calls Job::Resume.
+  virtual int64_t room_bytes() const { return std::numeric_limits<int64_t>::max(); }
+
+  // `bytes` is the size of all the pieces that will follow.
+  virtual void Open(std::shared_ptr<const RoundOutput> output, int64_t bytes) = 0;
+
+  // Only for a sink that is in place: copies part of what `slice` gave to `offset` in the result
+  // tensor. Any number of threads may call it at once, without the job's lock and before Open.
+  virtual void Write(const Slice& /*slice*/, int64_t /*offset*/, const Bytes& /*bytes*/) {}
+
+  // The next piece of the result tensor `item`. A sink that is in place may use only its size.
+  virtual void Commit(size_t item, const Bytes& piece) = 0;
+
+  virtual void Close() = 0;
+};
+
+}  // namespace fanfold::server
+
+#endif  // FANFOLD_SERVER_ROUNDS_CORE_SLICE_SINK_H_

@@ -1,0 +1,14 @@
+// A job whose workers come and go. Its rounds are named by keys, and close on a quorum.
+
+#ifndef FANFOLD_SERVER_ROUNDS_ELASTIC_ELASTIC_JOB_H_
+#define FANFOLD_SERVER_ROUNDS_ELASTIC_ELASTIC_JOB_H_
+
+#include "server/rounds/core/job.h"
+
+namespace fanfold::server {
+
+std::shared_ptr<Job> MakeElasticJob(JobContext& context, const JoinParams& first);
+
+}  // namespace fanfold::server
+
+#endif  // FANFOLD_SERVER_ROUNDS_ELASTIC_ELASTIC_JOB_H_

@@ -1,0 +1,100 @@
+#include "server/transport/chunk_reader.h"
+
+#include <deque>
+#include <map>
+
+#include "base/status.h"
+#include "server/transport/chunked_source.h"
+
+namespace fanfold::server {
+namespace {
+
+class CreditReader final : public ChunkReader {
+ public:
+  CreditReader(std::shared_ptr<SendQueue> queue, int64_t window_bytes)
+      : queue_(std::move(queue)),
+        window_bytes_(window_bytes),
+        credit_(std::make_shared<std::atomic<int64_t>>(window_bytes)) {}
+
+  std::shared_ptr<SliceSource> Expect(uint64_t tag,
+                                      std::vector<base::TensorStripes> tensors) override {
+    const auto give_back = [queue = queue_, credit = credit_](int64_t bytes) {
+      *credit += bytes;
+      queue->Grant(bytes);
+    };
+    auto source = std::make_shared<ChunkedSource>(
+        std::move(tensors),
+        ChunkedSource::FlowControl{.on_release = give_back, .window_bytes = window_bytes_});
+    if (source->owed_bytes() > 0) uploads_.push_back({tag, source});
+    return source;
+  }
+
+  absl::Status Receive(uint64_t tag, base::ChunkSource& chunk) override {
+    const auto bytes = static_cast<int64_t>(chunk.size());
+    const std::shared_ptr<ChunkedSource> source =
+        !uploads_.empty() && uploads_.front().tag == tag ? uploads_.front().source.lock() : nullptr;
+    if (source == nullptr || !source->is_open() || bytes > source->owed_bytes())
+      return base::Invalid("its chunks are out of order, or hold more than its shapes declare");
+    if (const int64_t credit = *credit_; bytes > credit)
+      return base::Invalid("it sent ", bytes, " bytes with a credit of ", credit);
+    *credit_ -= bytes;
+    if (bytes == source->owed_bytes()) uploads_.pop_front();
+    return source->Receive(chunk);
+  }
+
+ private:
+  struct Upload {
+    uint64_t tag;
+    std::weak_ptr<ChunkedSource> source;
+  };
+
+  const std::shared_ptr<SendQueue> queue_;
+  const int64_t window_bytes_;
+  const std::shared_ptr<std::atomic<int64_t>> credit_;  // A source may outlive the reader.
+  std::deque<Upload> uploads_;                          // Those with bytes still to come.
+};
+
+class AcceptReader final : public ChunkReader {
+ public:
+  explicit AcceptReader(std::shared_ptr<SendQueue> queue) : queue_(std::move(queue)) {}
+
+  std::shared_ptr<SliceSource> Expect(uint64_t tag,
+                                      std::vector<base::TensorStripes> tensors) override {
+    std::erase_if(uploads_, [](const auto& upload) { return upload.second.expired(); });
+    const auto accept = [queue = queue_, tag] { queue->Accept(tag); };
+    auto source = std::make_shared<ChunkedSource>(std::move(tensors),
+                                                  ChunkedSource::FlowControl{.on_open = accept});
+    uploads_[tag] = source;
+    return source;
+  }
+
+  absl::Status Receive(uint64_t tag, base::ChunkSource& chunk) override {
+    const auto found = uploads_.find(tag);
+    const std::shared_ptr<ChunkedSource> source =
+        found != uploads_.end() ? found->second.lock() : nullptr;
+    // Chunks may still be on their way when their call is answered or its round closes.
+    if (source == nullptr) return absl::OkStatus();
+    if (!source->is_open() || static_cast<int64_t>(chunk.size()) > source->owed_bytes()) {
+      return base::Invalid(
+          "its chunks came before it was accepted, or hold more than its shapes declare");
+    }
+    return source->Receive(chunk);
+  }
+
+ private:
+  const std::shared_ptr<SendQueue> queue_;
+  std::map<uint64_t, std::weak_ptr<ChunkedSource>> uploads_;  // By tag.
+};
+
+}  // namespace
+
+std::unique_ptr<ChunkReader> MakeCreditReader(std::shared_ptr<SendQueue> queue,
+                                              int64_t window_bytes) {
+  return std::make_unique<CreditReader>(std::move(queue), window_bytes);
+}
+
+std::unique_ptr<ChunkReader> MakeAcceptReader(std::shared_ptr<SendQueue> queue) {
+  return std::make_unique<AcceptReader>(std::move(queue));
+}
+
+}  // namespace fanfold::server

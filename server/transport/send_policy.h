@@ -1,0 +1,37 @@
+// How much a worker may have on its way to and from the server, and in what pieces.
+
+#ifndef FANFOLD_SERVER_TRANSPORT_SEND_POLICY_H_
+#define FANFOLD_SERVER_TRANSPORT_SEND_POLICY_H_
+
+#include "server/rounds/core/job_config.h"
+
+namespace fanfold::server {
+
+// The protocol's limits.
+inline constexpr int64_t kMaxChunkBytes = 1 << 20;
+inline constexpr int kMaxOpenContributions = 1024;
+
+// Up to this many bytes travel inside their contribution or result, since a copy of them costs less
+// than another message.
+inline constexpr int64_t kMaxInlineBytes = 64 << 10;
+
+inline constexpr int64_t kMinWindowBytes = 2 << 20;
+
+// How far a worker of a strict job may send ahead of the job, and how far behind it may read.
+int64_t WindowBytes(const JobConfig& config, int64_t memory_limit);
+
+// SendPolicy in rounds.proto gives the meanings.
+struct SendPolicy {
+  int64_t chunk_bytes = 0;
+  int64_t max_inline_bytes = kMaxInlineBytes;
+  int max_open_contributions = kMaxOpenContributions;
+  int64_t max_lead_bytes = 0;
+  int pipe_slots = 0;
+  int64_t min_pipe_bytes = 0, min_pipe_bytes_per_tensor = 0;
+};
+
+SendPolicy ChooseSendPolicy(const JobConfig& config);
+
+}  // namespace fanfold::server
+
+#endif  // FANFOLD_SERVER_TRANSPORT_SEND_POLICY_H_
