@@ -180,29 +180,77 @@ grpc_slice grpc_slice_new_with_user_data(void* bytes, size_t size, void (*destro
 
 namespace tbb::detail::r1 {
 
-// A task is enqueued before it runs.
-void enqueue(d1::task& task, d1::task_arena_base* arena) {
-  struct Ordered final : d1::task {
-    explicit Ordered(d1::task& given) : inner(given) { __tsan_release(this); }
-    d1::task& Unwrap() {
-      __tsan_acquire(this);
-      d1::task& given = inner;
-      delete this;
-      return given;
-    }
-    d1::task* execute(d1::execution_data& data) override { return Unwrap().execute(data); }
-    d1::task* cancel(d1::execution_data& data) override { return Unwrap().cancel(data); }
+namespace {
 
-    d1::task& inner;
-  };
+// Runs a task after whatever the thread that handed it over had done.
+struct OrderedTask final : d1::task {
+  explicit OrderedTask(d1::task& given) : inner(given) { __tsan_release(this); }
+  d1::task& Unwrap() {
+    __tsan_acquire(this);
+    d1::task& given = inner;
+    delete this;
+    return given;
+  }
+  d1::task* execute(d1::execution_data& data) override { return Unwrap().execute(data); }
+  d1::task* cancel(d1::execution_data& data) override { return Unwrap().cancel(data); }
+
+  d1::task& inner;
+};
+
+}  // namespace
+
+void enqueue(d1::task& task, d1::task_arena_base* arena) {
   static auto* const original = Original<void(d1::task&, d1::task_arena_base*)>();
-  original(*new Ordered(task), arena);
+  original(*new OrderedTask(task), arena);
+}
+
+void spawn(d1::task& task, d1::task_group_context& context) {
+  static auto* const original = Original<void(d1::task&, d1::task_group_context&)>();
+  original(*new OrderedTask(task), context);
+}
+
+// The tasks of a parallel_for end before it returns. The last one lowers the wait's atomic count in
+// instrumented code, but the library reads it. The count is the second of the wait's two words.
+void execute_and_wait(d1::task& task, d1::task_group_context& task_context, d1::wait_context& wait,
+                      d1::task_group_context& wait_context) {
+  static auto* const original = Original<decltype(execute_and_wait)>();
+  original(task, task_context, wait, wait_context);
+  static_assert(sizeof(wait) == 2 * sizeof(uint64_t));
+  __tsan_acquire(reinterpret_cast<const uint64_t*>(&wait) + 1);
+}
+
+// An arena that is full runs a caller's function on one of its own threads.
+void execute(d1::task_arena_base& arena, d1::delegate_base& function) {
+  struct OrderedFunction final : d1::delegate_base {
+    explicit OrderedFunction(d1::delegate_base& given) : inner(given) {}
+    bool operator()() const override {
+      __tsan_acquire(this);
+      const bool result = inner();
+      __tsan_release(this);
+      return result;
+    }
+
+    d1::delegate_base& inner;
+  };
+  static auto* const original = Original<void(d1::task_arena_base&, d1::delegate_base&)>();
+  OrderedFunction ordered(function);
+  __tsan_release(&ordered);
+  const AcquireAfter acquire{&ordered};
+  original(arena, ordered);
 }
 
 // A task's memory is freed before it is used again.
 void* allocate(d1::small_object_pool*& pool, size_t bytes) {
   static auto* const original = Original<void*(d1::small_object_pool*&, size_t)>();
   void* const memory = original(pool, bytes);
+  __tsan_acquire(memory);
+  return memory;
+}
+
+void* allocate(d1::small_object_pool*& pool, size_t bytes, const d1::execution_data& data) {
+  static auto* const original =
+      Original<void*(d1::small_object_pool*&, size_t, const d1::execution_data&)>();
+  void* const memory = original(pool, bytes, data);
   __tsan_acquire(memory);
   return memory;
 }

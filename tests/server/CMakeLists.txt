@@ -6,5 +6,5 @@ target_compile_options(fanfold_manual_threads PRIVATE -O0)
 
 fanfold_test(rounds_test
   SOURCES rounds/collectives_test.cc rounds/elastic_job_test.cc rounds/slice_test.cc
-          rounds/strict_job_test.cc
+          rounds/strict_job_test.cc rounds/threads_test.cc
   LIBRARIES fanfold_manual_threads)

@@ -10,7 +10,7 @@
 
 namespace fanfold::server {
 
-// Thread-safe. Every call but Flush only queues a message, so a job never waits for a socket.
+// Thread-safe. Every call but Flush only queues a message, so a job never waits for I/O.
 class WorkerChannel {
  public:
   virtual ~WorkerChannel() = default;
