@@ -14,7 +14,7 @@
 namespace fanfold::server {
 
 // Forget and empty are for any thread, and the rest for the caller's own. Any of the rest may
-// finish requests, and so call Caller::OnFinished; and needs a Scheduler::Dispatch after it.
+// finish requests, and so call Caller::OnFinished.
 class Inbox {
  public:
   explicit Inbox(Services& services) : services_(services) {}

@@ -35,19 +35,39 @@ void Poller::Await(RawService& service, int method) {
 }
 
 void Poller::Poll() {
-  const auto poll = [this] { return HandleNext(gpr_inf_past(GPR_CLOCK_MONOTONIC)); };
   while (!sessions_.empty()) {
     const Clock::time_point now = Clock::now();
     if (now >= next_tick_) Tick(now);
-    // While kernels run, they have a better use for the core.
-    if (!services_.scheduler.idle() || !spinner_.Spin(poll)) {
-      const std::chrono::nanoseconds wait = next_tick_ - now;
-      HandleNext(gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
-                              gpr_time_from_nanos(wait.count(), GPR_TIMESPAN)));
+    const std::optional<Completion> first = WaitUntilTick(now);
+    if (!first) continue;
+    {
+      const Scheduler::DispatchScope dispatch(services_.scheduler);
+      Handle(*first);
+      if (gathered_ > 0) Gather();
     }
-    if (gathered_ > 0) Gather();
-    Flush();
+    SendReplies();
   }
+}
+
+std::optional<Poller::Completion> Poller::WaitUntilTick(Clock::time_point now) {
+  std::optional<Completion> completion;
+  const auto poll = [&] {
+    completion = NextIfReady();
+    return completion.has_value();
+  };
+  // While kernels run, they have a better use for the core.
+  if (services_.scheduler.idle() && spinner_.Spin(poll)) return completion;
+  const std::chrono::nanoseconds wait = next_tick_ - now;
+  return Next(
+      gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), gpr_time_from_nanos(wait.count(), GPR_TIMESPAN)));
+}
+
+std::optional<Poller::Completion> Poller::Next(gpr_timespec deadline) {
+  void* tag = nullptr;
+  bool ok = false;
+  if (queue_->AsyncNext(&tag, &ok, deadline) != grpc::CompletionQueue::GOT_EVENT)
+    return std::nullopt;
+  return Completion{*static_cast<Session::Event*>(tag), ok};
 }
 
 void Poller::Gather() {
@@ -55,16 +75,16 @@ void Poller::Gather() {
   const int most = std::min(kMostGathered, services_.scheduler.limits().max_batch_size);
   while (gathered_ < most) {
     corked_.back()->ReadOn();
-    if (!HandleNext(gpr_inf_past(GPR_CLOCK_MONOTONIC))) break;
+    const std::optional<Completion> completion = NextIfReady();
+    if (!completion) break;
+    Handle(*completion);
   }
   lone_calls_ = gathered_ == 1 ? kLoneCalls : 0;
 }
 
-bool Poller::HandleNext(gpr_timespec deadline) {
-  void* tag = nullptr;
-  bool ok = false;
-  if (queue_->AsyncNext(&tag, &ok, deadline) != grpc::CompletionQueue::GOT_EVENT) return false;
-  const auto [session, kind] = *static_cast<Session::Event*>(tag);
+void Poller::Handle(Completion completion) {
+  const auto [session, kind] = completion.event;
+  const bool ok = completion.ok;
   if (kind == Session::Event::Kind::kRead) {
     corked_.push_back(session->shared_from_this());
     // A chunk took long enough that nothing should wait for another.
@@ -72,7 +92,7 @@ bool Poller::HandleNext(gpr_timespec deadline) {
     gathered_ += calls > 0 ? calls : kMostGathered;
     next_tick_ =
         std::min(next_tick_, std::max(session->next_deadline(), last_tick_ + kShortestTick));
-    return true;
+    return;
   }
   if (kind == Session::Event::Kind::kArrived && ok) {
     ++rpcs_;
@@ -82,11 +102,9 @@ bool Poller::HandleNext(gpr_timespec deadline) {
   if (kind == Session::Event::Kind::kClosed) --rpcs_;
   session->Handle(kind, ok);
   if (session->ended()) sessions_.erase(session);
-  return true;
 }
 
-void Poller::Flush() {
-  services_.scheduler.Dispatch();
+void Poller::SendReplies() {
   for (const std::shared_ptr<Session>& session : corked_) {
     session->Uncork();
     if (session->ended()) sessions_.erase(session.get());
@@ -96,6 +114,7 @@ void Poller::Flush() {
 }
 
 void Poller::Tick(Clock::time_point now) {
+  const Scheduler::DispatchScope dispatch(services_.scheduler);
   Clock::time_point next = now + (services_.draining ? kShortestTick : kLongestTick);
   absl::erase_if(sessions_, [&](const auto& entry) {
     entry.first->Tick(now);
@@ -104,7 +123,6 @@ void Poller::Tick(Clock::time_point now) {
   });
   last_tick_ = now;
   next_tick_ = std::max(next, now + kShortestTick);
-  services_.scheduler.Dispatch();
 }
 
 }  // namespace fanfold::server

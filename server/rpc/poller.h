@@ -38,13 +38,22 @@ class Poller {
     int method;
   };
 
+  struct Completion {
+    Session::Event event;
+    bool ok;
+  };
+
   void Await(RawService& service, int method);
   void Poll();
 
-  // Returns whether there was an event by the deadline.
-  bool HandleNext(gpr_timespec deadline);
+  // Each returns nothing if no event came in time.
+  std::optional<Completion> WaitUntilTick(Clock::time_point now);
+  std::optional<Completion> Next(gpr_timespec deadline);
+  std::optional<Completion> NextIfReady() { return Next(gpr_inf_past(GPR_CLOCK_MONOTONIC)); }
+
+  void Handle(Completion completion);
   void Gather();
-  void Flush();
+  void SendReplies();
   void Tick(Clock::time_point now);
 
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
@@ -52,7 +61,7 @@ class Poller {
   Services& services_;
   absl::flat_hash_map<Session*, Entry> sessions_;
   std::vector<std::shared_ptr<Session>> corked_;
-  int64_t gathered_ = 0;  // Calls since the last Flush.
+  int64_t gathered_ = 0;  // Calls since the last SendReplies.
   int lone_calls_ = 0;
   Clock::time_point last_tick_, next_tick_;
   wire::Spinner spinner_;

@@ -38,8 +38,8 @@ void Request::Start() {
   started_ = true;
   if (transaction_.claims.empty()) return Execute();
   transaction_.on_granted = [self = shared_from_this()] {
+    const Scheduler::DispatchScope dispatch(self->services().scheduler);
     self->OnGranted();
-    self->services().scheduler.Dispatch();
   };
   services().store.Begin(transaction_);
 }

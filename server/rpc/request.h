@@ -72,7 +72,6 @@ class Request : public std::enable_shared_from_this<Request> {
   // Takes a place in the queue and the inputs' memory. On failure the request has finished.
   bool Accept(const v1::Call& call);
 
-  // The caller must call Scheduler::Dispatch afterwards.
   void Start();
 
   // Ends it with `why` as soon as that can be done with nothing changed.

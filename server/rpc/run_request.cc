@@ -154,7 +154,6 @@ class RunRequest final : public Request, public CompileQueue::Task, public Sched
   void OnCompiled(absl::Status status) override {
     if (!status.ok() || explains()) return Finish(std::move(status));
     Queue(std::move(compiled_));
-    services().scheduler.Dispatch();
   }
 
   absl::Status TakeMemory(std::shared_ptr<const kernels::Executable> executable) {

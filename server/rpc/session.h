@@ -36,7 +36,7 @@ class Session : public std::enable_shared_from_this<Session> {
   Event& arrived() { return arrived_; }
 
   // For kRead. Returns how many calls for the scheduler the message held. Replies gather until
-  // Uncork, which should follow a Scheduler::Dispatch.
+  // Uncork, which should follow the end of the DispatchScope.
   int TakeMessage(bool ok);
   void Uncork();
 

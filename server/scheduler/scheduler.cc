@@ -87,7 +87,8 @@ void Scheduler::Enqueue(std::shared_ptr<Task> task, QueueTicket ticket) {
     queue.push_back(std::move(task));
     full = queue.size() >= limits_.max_batch_size || depth_ >= limits_.max_queue_size;
   }
-  if (full) Dispatch();
+  // A scope that is still open here closes after the task was queued, and so will dispatch it.
+  if (full || open_scopes_ == 0) Dispatch();
 }
 
 std::shared_ptr<Scheduler::Task> Scheduler::Remove(ClientQueue& client, size_t lane, size_t index) {

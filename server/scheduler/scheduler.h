@@ -71,6 +71,25 @@ class Scheduler {
     Clock::time_point enqueued_;
   };
 
+  // While one is open, Enqueue only queues, so tasks that arrive together can share a batch.
+  // Closing any scope dispatches all that is queued, which may run cheap batches on the closing
+  // thread. Keep a scope short, and hold no lock when it closes.
+  class DispatchScope {
+   public:
+    explicit DispatchScope(Scheduler& scheduler) : scheduler_(scheduler) {
+      ++scheduler_.open_scopes_;
+    }
+    DispatchScope(const DispatchScope&) = delete;
+    DispatchScope& operator=(const DispatchScope&) = delete;
+    ~DispatchScope() {
+      --scheduler_.open_scopes_;
+      scheduler_.Dispatch();
+    }
+
+   private:
+    Scheduler& scheduler_;
+  };
+
   Scheduler(kernels::Device& device, Metrics& metrics, Limits limits);
 
   // Requires that no task is queued.
@@ -80,11 +99,9 @@ class Scheduler {
   // newest task.
   absl::StatusOr<QueueTicket> Admit(ClientQueue& client);
 
-  // The task starts at some later Dispatch, so that tasks which arrive together can share a batch.
+  // Queues the task, and dispatches at once unless a DispatchScope is open. So the task may run and
+  // end before this returns.
   void Enqueue(std::shared_ptr<Task> task, QueueTicket ticket);
-
-  // Starts every batch that is due and has room.
-  void Dispatch();
 
   // Ends the task with `status` if it is still queued.
   void Withdraw(ClientQueue& client, Task& task, absl::Status status);
@@ -109,6 +126,9 @@ class Scheduler {
     int running = 0;
   };
 
+  // Starts every batch that is due and has room in its lane.
+  void Dispatch();
+
   void Vacate(ClientQueue& client);
   absl::Status QueueFull() const;
   std::shared_ptr<Task> Remove(ClientQueue& client, size_t lane, size_t index)
@@ -122,6 +142,7 @@ class Scheduler {
   const Limits limits_;
   const int batches_per_lane_;
   std::atomic<int> depth_ = 0;
+  std::atomic<int> open_scopes_ = 0;
   std::atomic<int> running_ = 0;  // Submitted batches, until their last use of the scheduler.
 
   absl::Mutex mutex_;

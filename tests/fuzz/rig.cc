@@ -91,9 +91,7 @@ grpc::ByteBuffer Rig::Frame(std::string bytes) const {
 // A job's work may wait for the store, so the requests that hold its names must end first.
 bool Rig::RunAll() {
   bool any = false;
-  for (scheduler_.Dispatch(); RunChores() || RunBatches() || job_executor_->RunOne();
-       scheduler_.Dispatch())
-    any = true;
+  while (RunChores() || RunBatches() || job_executor_->RunOne()) any = true;
   return any;
 }
 

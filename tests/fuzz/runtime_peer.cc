@@ -20,6 +20,7 @@ class RuntimePeer final : public Peer,
   }
 
   void Send(const grpc::ByteBuffer& frame) override {
+    const server::Scheduler::DispatchScope dispatch(services_.scheduler);
     v1::StreamRequest message;
     wire::Chunk chunk;
     google::protobuf::MessageLite* parsed = &message;

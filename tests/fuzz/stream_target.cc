@@ -16,7 +16,6 @@ class Player {
   void Play(Step step) {
     for (size_t copy = 0; copy <= step.copies() % kStreams; ++copy) {
       PlayOnce(step);
-      rig_.services().scheduler.Dispatch();
       step.set_stream(step.stream() + 1);
       if (step.work().join().has_rank())
         step.mutable_work()->mutable_join()->set_rank(step.work().join().rank() % 2048 + 1);

@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <map>
+#include <optional>
 
 namespace fanfold::server {
 namespace {
@@ -64,17 +65,21 @@ class SchedulerTest : public testing::Test {
 
   void Start(Scheduler::Limits limits) {
     scheduler_ = std::make_unique<Scheduler>(device_, metrics_, limits);
+    scope_.emplace(*scheduler_);
   }
+
+  // Closes the open scope, and opens the next.
+  void Dispatch() { scope_.emplace(*scheduler_); }
 
   // The name's first letter picks the connection.
   std::shared_ptr<RecordedTask> Add(const std::string& name,
                                     const std::shared_ptr<kernels::Executable>& executable) {
     auto task = std::make_shared<RecordedTask>(name, executable, ended_);
-    auto place = scheduler_->Admit(clients_[name[0]]);
-    if (place.ok()) {
-      scheduler_->Enqueue(task, *std::move(place));
+    auto ticket = scheduler_->Admit(clients_[name[0]]);
+    if (ticket.ok()) {
+      scheduler_->Enqueue(task, *std::move(ticket));
     } else {
-      task->status = place.status();
+      task->status = ticket.status();
     }
     return task;
   }
@@ -91,6 +96,7 @@ class SchedulerTest : public testing::Test {
   std::map<char, Scheduler::ClientQueue> clients_;
   std::vector<std::string> ended_;
   std::unique_ptr<Scheduler> scheduler_;
+  std::optional<Scheduler::DispatchScope> scope_;
 };
 
 TEST_F(SchedulerTest, BatchesWhatSharesAPlanAcrossConnections) {
@@ -98,7 +104,7 @@ TEST_F(SchedulerTest, BatchesWhatSharesAPlanAcrossConnections) {
   const auto shared = Costing(kTiny);
   const std::vector tasks = {Add("a1", shared), Add("a2", Costing(kTiny)), Add("b1", shared),
                              Add("a3", shared)};
-  scheduler_->Dispatch();
+  Dispatch();
   std::vector<int> sizes;
   sizes.reserve(tasks.size());
   for (const auto& task : tasks) sizes.push_back(task->batch_size);
@@ -106,12 +112,22 @@ TEST_F(SchedulerTest, BatchesWhatSharesAPlanAcrossConnections) {
   EXPECT_EQ(scheduler_->depth(), 0);
 }
 
+TEST_F(SchedulerTest, ATaskWaitsOnlyWhileAScopeIsOpen) {
+  Start({});
+  Add("a1", Costing(kTiny));
+  EXPECT_TRUE(ended_.empty());
+  scope_.reset();
+  EXPECT_THAT(ended_, ElementsAre("a1"));
+  Add("a2", Costing(kTiny));
+  EXPECT_THAT(ended_, ElementsAre("a1", "a2"));
+}
+
 TEST_F(SchedulerTest, UpdatesAreNotMerged) {
   Start({});
   const auto update = Costing(kTiny);
   update->plan.updates.emplace_back();
   const std::vector tasks = {Add("a1", update), Add("a2", update)};
-  scheduler_->Dispatch();
+  Dispatch();
   for (const auto& task : tasks) EXPECT_EQ(task->batch_size, 1);
 }
 
@@ -120,19 +136,19 @@ TEST_F(SchedulerTest, CheaperWorkPassesAFullLane) {
   for (const char* name : {"a1", "a2", "a3", "a4"}) Add(name, Costing(kHuge));
   Add("a5", Costing(kMedium));
   Add("a6", Costing(kTiny));
-  scheduler_->Dispatch();
+  Dispatch();
   EXPECT_THAT(ended_, ElementsAre("a6"));
   ASSERT_EQ(device_.running.size(), 3);
   EXPECT_EQ(device_.running.back().executable->cost, kMedium);
 }
 
-TEST_F(SchedulerTest, EndlessWorkOfOneConnectionLeavesAnotherRoomForOneJob) {
+TEST_F(SchedulerTest, EndlessWorkOfOneConnectionLeavesAnotherRoomForOneTask) {
   Start({});
   for (const char* name : {"a1", "a2", "a3"}) Add(name, Costing(kHuge));
-  scheduler_->Dispatch();
+  Dispatch();
   for (const char* name : {"b1", "b2"}) Add(name, Costing(kHuge));
   for (const char* name : {"b1", "b2"}) {
-    scheduler_->Dispatch();
+    Dispatch();
     ASSERT_EQ(device_.running.size(), 3);
     std::swap(device_.running.front(), device_.running.back());
     device_.EndOldest();
@@ -169,14 +185,14 @@ TEST_F(SchedulerTest, ADelayHoldsABatchOnlyUntilItIsFull) {
   const auto plan = Costing(kTiny);
   Add("a1", plan);
   Add("b1", plan);
-  scheduler_->Dispatch();
+  Dispatch();
   EXPECT_TRUE(ended_.empty());
   const auto last = Add("c1", plan);
-  scheduler_->Dispatch();
+  Dispatch();
   EXPECT_EQ(last->batch_size, 3);
 }
 
-TEST_F(SchedulerTest, WithdrawnAndExpiredJobsNeverReachTheDevice) {
+TEST_F(SchedulerTest, WithdrawnAndExpiredTasksNeverReachTheDevice) {
   Start({});
   const auto plan = Costing(kMedium);
   const auto withdrawn = Add("a1", plan);
