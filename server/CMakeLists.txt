@@ -9,13 +9,18 @@ target_include_directories(fanfold_health SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_D
 target_compile_options(fanfold_health PRIVATE -O0)
 set_target_properties(fanfold_health PROPERTIES UNITY_BUILD OFF)
 
-# What the server is made of, apart from the protocol.
+# The parts that requests and rounds both use.
 fanfold_library(fanfold_services
   SOURCES metrics/metrics.cc scheduler/compile_queue.cc scheduler/scheduler.cc
           security/tls.cc security/tokens.cc
           store/checkpoint_file.cc store/checkpointer.cc store/residence.cc store/store.cc
   PUBLIC fanfold_core absl::flat_hash_map
   PRIVATE fanfold_safetensors OpenSSL::Crypto prometheus-cpp::pull spdlog::spdlog)
+
+# Clients' shared memory. It is a library of its own so that requests do not depend on rounds.
+fanfold_library(fanfold_regions
+  SOURCES transport/regions.cc transport/shm_pipe.cc
+  PUBLIC fanfold_services)
 
 fanfold_library(fanfold_rounds
   SOURCES rounds/jobs.cc rounds/threads.cc
@@ -33,16 +38,19 @@ set_target_properties(fanfold_rounds PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 
 fanfold_library(fanfold_transport
   SOURCES transport/chunk_reader.cc transport/chunked_source.cc transport/mixed_source.cc
-          transport/pipe_transport.cc transport/regions.cc transport/send_policy.cc
-          transport/send_queue.cc transport/shm_pipe.cc transport/stream_sink.cc
-  PUBLIC fanfold_rounds)
+          transport/pipe_transport.cc transport/send_policy.cc transport/send_queue.cc
+          transport/stream_sink.cc
+  PUBLIC fanfold_regions fanfold_rounds)
 
 fanfold_library(fanfold_rpc
-  SOURCES rpc/address.cc rpc/contribution_codec.cc rpc/health_session.cc rpc/inbox.cc rpc/info_request.cc rpc/listener.cc
-          rpc/outbox.cc rpc/placement.cc rpc/poller.cc rpc/program_codec.cc
-          rpc/region_listener.cc rpc/request.cc rpc/rounds_codec.cc
-          rpc/rounds_session.cc rpc/rpc_server.cc rpc/run_request.cc rpc/runtime_session.cc
-          rpc/session.cc rpc/store_request.cc rpc/tensor_codec.cc rpc/worker_stream.cc
+  SOURCES rpc/call_codec.cc rpc/contribution_codec.cc rpc/program_codec.cc
+          rpc/reply_codec.cc rpc/rounds_codec.cc rpc/tensor_codec.cc
+          rpc/address.cc rpc/health_session.cc rpc/listener.cc rpc/outbox.cc rpc/poller.cc
+          rpc/region_listener.cc rpc/rounds_session.cc rpc/rpc_server.cc rpc/runtime_session.cc
+          rpc/session.cc rpc/worker_stream.cc
+          rpc/inbox.cc rpc/placement.cc rpc/reply_size.cc rpc/request.cc
+          rpc/run_request.cc rpc/runtime.cc rpc/store_requests.cc
+          rpc/tensor_input.cc
   PUBLIC fanfold_transport
   PRIVATE fanfold_health fanfold_wire gRPC::grpc++_reflection spdlog::spdlog)
 set_target_properties(fanfold_rpc PROPERTIES UNITY_BUILD_BATCH_SIZE 0)

@@ -24,8 +24,6 @@
 namespace fanfold::server {
 namespace {
 
-constexpr int kBlockingThreads = 2;
-
 // Blocked before any thread starts, so that only sigwait sees them.
 sigset_t BlockSignals() {
   sigset_t signals;
@@ -65,66 +63,86 @@ absl::StatusOr<std::unique_ptr<kernels::Device>> OpenDevice(const Options& optio
   return kernels::MakeCpuDevice(options.threads);
 }
 
-absl::Status ServeMetrics(const std::string& address, Services& services) {
-  // The metrics library gives no reason when it cannot listen.
+// The parts of a running server, which Serve owns.
+struct ServerParts {
+  kernels::BufferPool& pool;
+  kernels::Device& device;
+  Store& store;
+  Regions& regions;
+  Checkpointer* checkpointer;  // Null without a state directory.
+  Metrics& metrics;
+  Runtime& runtime;
+  Jobs& jobs;
+};
+
+Metrics::Levels ReadLevels(const ServerParts& parts) {
+  const Store::Totals store = parts.store.totals();
+  const kernels::DeviceMemory* device = parts.device.memory();
+  Metrics::Levels levels{.queue_depth = parts.runtime.scheduler().depth(),
+                         .memory_bytes = parts.pool.used_bytes(),
+                         .idle_bytes = parts.pool.idle_bytes(),
+                         .limit_bytes = parts.pool.limit_bytes(),
+                         .resident_tensors = store.tensors,
+                         .resident_bytes = store.bytes,
+                         .shared_regions = parts.regions.count()};
+  if (device != nullptr) levels.device = device->usage();
+  for (const JobReport& job : parts.jobs.Report()) {
+    ++levels.jobs;
+    levels.workers += std::ranges::count(job.workers, true, &JobReport::Worker::connected);
+    levels.open_rounds += std::ssize(job.open_rounds);
+    for (const JobReport::Round& round : job.open_rounds)
+      levels.oldest_round = std::max(levels.oldest_round, round.age);
+  }
+  return levels;
+}
+
+absl::Status ServeMetrics(const std::string& address, const ServerParts& parts) {
+  // The metrics library gives no reason when it cannot listen, so the address is tried first.
   FANFOLD_RETURN_IF_ERROR(Listener::Open(address).status());
-  const auto read_levels = [&services] {
-    const kernels::BufferPool& pool = services.pool;
-    const Store::Totals store = services.store.totals();
-    const kernels::DeviceMemory* device = services.device.memory();
-    Metrics::Levels levels{services.scheduler.depth(),
-                           pool.used_bytes(),
-                           pool.idle_bytes(),
-                           pool.limit_bytes(),
-                           store.tensors,
-                           store.bytes,
-                           services.regions.count(),
-                           device != nullptr ? std::optional(device->usage()) : std::nullopt};
-    for (const JobReport& job : services.jobs.Report()) {
-      ++levels.jobs;
-      levels.workers += std::ranges::count(job.workers, true, &JobReport::Worker::connected);
-      levels.open_rounds += std::ssize(job.open_rounds);
-      for (const JobReport::Round& round : job.open_rounds)
-        levels.oldest_round = std::max(levels.oldest_round, round.age);
-    }
-    return levels;
-  };
-  FANFOLD_ASSIGN_OR_RETURN(
-      const int port,
-      services.metrics.Serve(address, services.device.Describe().name, read_levels));
+  const auto read_levels = [parts] { return ReadLevels(parts); };
+  FANFOLD_ASSIGN_OR_RETURN(const int port,
+                           parts.metrics.Serve(address, parts.device.Describe().name, read_levels));
   spdlog::info("metrics on {}", WithPort(address, port));
   return absl::OkStatus();
 }
 
 absl::Status ServeUntilSignal(const Options& options, const RpcServer::Settings& settings,
-                              const sigset_t& signals, Services& services) {
-  absl::StatusOr<std::unique_ptr<RpcServer>> rpc = RpcServer::Start(settings, services);
+                              const sigset_t& signals, const ServerParts& parts) {
+  absl::StatusOr<std::unique_ptr<RpcServer>> rpc = RpcServer::Start(
+      settings, {parts.runtime, parts.jobs, parts.pool, parts.regions, parts.metrics});
   FANFOLD_RETURN_IF_ERROR(base::Annotate(rpc.status(), "--listen"));
   absl::Status status;
   if (options.metrics_listen)
-    status = base::Annotate(ServeMetrics(*options.metrics_listen, services),
+    status = base::Annotate(ServeMetrics(*options.metrics_listen, parts),
                             "--metrics-listen (off disables it)");
   if (status.ok()) {
     for (const std::string& address : (*rpc)->addresses()) spdlog::info("listening on {}", address);
     spdlog::info("TLS is {}, client certificates are {}, and a token is {}",
                  settings.tls ? "on" : "off",
                  options.tls_client_ca.empty() ? "not needed" : "needed",
-                 services.tokens != nullptr ? "needed" : "not needed");
+                 settings.tokens ? "needed" : "not needed");
     spdlog::info("ready");
     int signal = 0;
     while (sigwait(&signals, &signal) == 0 && signal == SIGHUP)
       spdlog::info("ignoring SIGHUP; a restart reads the certificates and tokens again");
-    if (services.device.Health().ok())
+    if (parts.device.Health().ok())
       spdlog::info("stopping on {}", signal == SIGINT ? "SIGINT" : "SIGTERM");
   }
   (*rpc)->Drain(options.drain_timeout);
-  status.Update(services.device.Health());
-  if (status.ok() && services.checkpointer != nullptr)
-    status = services.checkpointer->Save().status();
-  services.metrics.StopServing();
+  status.Update(parts.device.Health());
+  if (status.ok() && parts.checkpointer != nullptr) status = parts.checkpointer->Save().status();
+  parts.metrics.StopServing();
   if (status.ok())
-    spdlog::info("stopped{}", services.checkpointer != nullptr ? ", with a checkpoint" : "");
+    spdlog::info("stopped{}", parts.checkpointer != nullptr ? ", with a checkpoint" : "");
   return status;
+}
+
+Runtime::Settings RuntimeSettings(const Options& options) {
+  const absl::Duration delay = std::min(options.max_batch_delay, absl::Hours(24));
+  const auto is_unix = [](const std::string& address) { return UnixPathOf(address).has_value(); };
+  return {
+      .limits = {options.max_batch_size, absl::ToChronoNanoseconds(delay), options.max_queue_size},
+      .shares_memory = std::ranges::any_of(options.listen, is_unix)};
 }
 
 absl::Status Serve(const Options& options, const sigset_t& signals) {
@@ -134,11 +152,10 @@ absl::Status Serve(const Options& options, const sigset_t& signals) {
     FANFOLD_ASSIGN_OR_RETURN(settings.tls,
                              LoadTls(options.tls_cert, options.tls_key, options.tls_client_ca));
   }
-  std::optional<Tokens> tokens;
   if (!options.token_file.empty()) {
     absl::StatusOr<Tokens> loaded = Tokens::Load(options.token_file);
     FANFOLD_RETURN_IF_ERROR(base::Annotate(loaded.status(), "--token-file"));
-    tokens = *std::move(loaded);
+    settings.tokens = *std::move(loaded);
   }
 
   kernels::BufferPool pool(options.memory_limit);
@@ -147,12 +164,6 @@ absl::Status Serve(const Options& options, const sigset_t& signals) {
   Regions regions(pool);
   FANFOLD_ASSIGN_OR_RETURN(const std::unique_ptr<kernels::Device> device, OpenDevice(options));
   const Residence residence(pool, device->memory());
-  kernels::PlanCache plans(*device, pool);
-  Scheduler scheduler(
-      *device, metrics,
-      {options.max_batch_size,
-       absl::ToChronoNanoseconds(std::min(options.max_batch_delay, absl::Hours(24))),
-       options.max_queue_size});
   spdlog::info("fanfold-server {} on the {} ({}), {} threads, memory limit {}", FANFOLD_VERSION,
                device->Describe().name, device->Describe().instruction_set, options.threads,
                base::FormatBytes(options.memory_limit));
@@ -164,27 +175,15 @@ absl::Status Serve(const Options& options, const sigset_t& signals) {
     FANFOLD_RETURN_IF_ERROR(base::Annotate(opened.status(), "--state-dir"));
     checkpointer = *std::move(opened);
   }
+  Runtime runtime({pool, *device, store, residence, regions, checkpointer.get(), metrics},
+                  RuntimeSettings(options));
+  // Destroyed before the runtime, since a job's commit can start a request that waited in the
+  // store.
   Jobs jobs({pool, store, residence, checkpointer.get(), metrics}, MakeTbbExecutor(options.threads),
             MakeThreadTimer());
-  ThreadPool blocking_pool(kBlockingThreads);
-  CompileQueue compiles(pool);
-  const bool shares_memory = std::ranges::any_of(
-      options.listen, [](const std::string& address) { return UnixPathOf(address).has_value(); });
-  Services services{pool,
-                    *device,
-                    plans,
-                    compiles,
-                    scheduler,
-                    blocking_pool,
-                    store,
-                    residence,
-                    checkpointer.get(),
-                    regions,
-                    metrics,
-                    jobs,
-                    shares_memory,
-                    tokens ? &*tokens : nullptr};
-  return ServeUntilSignal(options, settings, signals, services);
+  return ServeUntilSignal(
+      options, settings, signals,
+      {pool, *device, store, regions, checkpointer.get(), metrics, runtime, jobs});
 }
 
 }  // namespace

@@ -9,14 +9,13 @@
 #include <span>
 #include <vector>
 
+#include "base/message_sizes.h"
 #include "proto/wire/frame.h"
 
 namespace fanfold::wire {
 
-inline constexpr size_t kChunkBytes = size_t{1} << 20;
-
-// Smaller tensors travel inside their call or reply, where a copy costs less than a message.
-inline constexpr size_t kSmallestChunked = size_t{64} << 10;
+using base::kChunkBytes;
+using base::kSmallestChunked;
 
 class ChunkSender {
  public:

@@ -6,9 +6,11 @@
 #include <cstdint>
 #include <span>
 
+#include "base/message_sizes.h"
+
 namespace fanfold::wire {
 
-inline constexpr int kMaxMessageBytes = 16 << 20;
+using base::kMaxMessageBytes;
 
 struct ChannelSetting {
   const char* name;

@@ -5,8 +5,10 @@
 #include "absl/strings/ascii.h"
 #include "base/status.h"
 #include "server/rounds/collectives/collective.h"
+#include "server/rpc/program_codec.h"
 #include "server/rpc/request.h"
 #include "server/rpc/tensor_codec.h"
+#include "server/rpc/tensor_input.h"
 #include "server/transport/inline_source.h"
 #include "server/transport/mixed_source.h"
 #include "server/transport/pipe_transport.h"
@@ -84,23 +86,24 @@ absl::Status DescribeItem(const v1::Tensor& given, NamedTensor& item) {
   if (item.name.size() > kMaxNameBytes)
     return base::Invalid("a name is limited to ", kMaxNameBytes, " bytes");
   if (given.has_resident()) return base::Invalid("a resident tensor cannot join a round");
-  FANFOLD_ASSIGN_OR_RETURN(item.tensor, DescribeTensor(given));
+  FANFOLD_ASSIGN_OR_RETURN(item.tensor, DescribeTensor(DecodeTensor(given)));
   return absl::OkStatus();
 }
 
 // The memory of a tensor that lies in the message or in a region.
 absl::StatusOr<kernels::Buffer> ReadElements(const v1::Tensor& given, kernels::Tensor layout,
-                                             Services& services) {
-  FANFOLD_RETURN_IF_ERROR(ReceiveTensor(given, layout, nullptr, services));
+                                             const ContributionSender& sender) {
+  FANFOLD_RETURN_IF_ERROR(
+      ReceiveTensor(DecodeTensor(given), layout, nullptr, sender.pool, sender.regions));
   return std::move(layout.data);
 }
 
 // A message holds only this server's stripes of a tensor, which are `bytes` in all.
 absl::StatusOr<kernels::Buffer> ReadInline(const v1::Tensor& given, const kernels::Tensor& whole,
-                                           int64_t bytes, Services& services) {
-  if (bytes == whole.byte_count()) return ReadElements(given, whole, services);
+                                           int64_t bytes, const ContributionSender& sender) {
+  if (bytes == whole.byte_count()) return ReadElements(given, whole, sender);
   absl::StatusOr<kernels::Buffer> stripes =
-      ReadElements(given, {whole.dtype, {bytes / ElementBytes(whole.dtype)}}, services);
+      ReadElements(given, {whole.dtype, {bytes / ElementBytes(whole.dtype)}}, sender);
   FANFOLD_RETURN_IF_ERROR(base::Annotate(stripes.status(), "this server's stripes"));
   return stripes;
 }
@@ -124,8 +127,8 @@ absl::StatusOr<std::shared_ptr<SliceSource>> MakeSource(const v1::Contribution& 
     if (!has_input) continue;
     if (tensor.has_shared()) ways[i] = kRegion;
     absl::StatusOr<kernels::Buffer> elements =
-        ways[i] == kRegion ? ReadElements(tensor, items[i].tensor, sender.services)
-                           : ReadInline(tensor, items[i].tensor, own_bytes, sender.services);
+        ways[i] == kRegion ? ReadElements(tensor, items[i].tensor, sender)
+                           : ReadInline(tensor, items[i].tensor, own_bytes, sender);
     FANFOLD_RETURN_IF_ERROR(NameTensor(elements.status(), "tensor", tensor.name()));
     (ways[i] == kRegion ? region_tensors : inline_tensors)[i] = *std::move(elements);
   }
@@ -134,8 +137,7 @@ absl::StatusOr<std::shared_ptr<SliceSource>> MakeSource(const v1::Contribution& 
   std::array<std::shared_ptr<SliceSource>, kWayCount> sources;
   sources[kInline] = std::make_shared<InlineSource>(std::move(inline_tensors));
   if (used(kRegion)) {
-    sources[kRegion] =
-        std::make_shared<RegionSource>(std::move(region_tensors), sender.services.metrics);
+    sources[kRegion] = std::make_shared<RegionSource>(std::move(region_tensors), sender.metrics);
   }
   if (used(kChunked)) sources[kChunked] = sender.chunks.Expect(given.tag(), std::move(chunked));
   if (!used(kRegion) && !used(kChunked)) return sources[kInline];
@@ -146,10 +148,10 @@ absl::StatusOr<std::shared_ptr<SliceSource>> MakeSource(const v1::Contribution& 
 }
 
 absl::StatusOr<kernels::Buffer> FindDestination(const v1::Tensor& given, kernels::Tensor result,
-                                                Services& services) {
+                                                const ContributionSender& sender) {
   if (!given.has_shared()) return base::Invalid("it must lie in shared memory");
   FANFOLD_RETURN_IF_ERROR(base::CheckedElementCount(result.shape).status());
-  return ReadElements(given, std::move(result), services);
+  return ReadElements(given, std::move(result), sender);
 }
 
 // `collective` is null for the kinds that only elastic jobs have.
@@ -160,7 +162,7 @@ absl::StatusOr<std::shared_ptr<SliceSink>> MakeSink(const v1::Contribution& give
   const JobConfig& config = sender.config;
   if (given.destinations().empty()) {
     return MakeStreamSink(sender.queue, given.tag(),
-                          WindowBytes(config, sender.services.pool.limit_bytes()));
+                          WindowBytes(config, sender.pool.limit_bytes()));
   }
   std::vector<kernels::Buffer> results;
   for (int i = 0; i < given.destinations_size(); ++i) {
@@ -168,24 +170,26 @@ absl::StatusOr<std::shared_ptr<SliceSink>> MakeSink(const v1::Contribution& give
     if (collective != nullptr)
       result.shape = collective->ResultShape(result.shape, sender.rank, config.world_size);
     absl::StatusOr<kernels::Buffer> memory =
-        FindDestination(given.destinations(i), std::move(result), sender.services);
+        FindDestination(given.destinations(i), std::move(result), sender);
     FANFOLD_RETURN_IF_ERROR(NameTensor(memory.status(), "destination", items[i].name));
     results.push_back(*std::move(memory));
   }
   return std::make_shared<RegionSink>(std::move(results), sender.queue, given.tag(),
-                                      sender.services.metrics);
+                                      sender.metrics);
 }
 
 absl::Status AttachPipe(const v1::Contribution& given, const ContributionSender& sender,
                         Contribution& out) {
-  if (!given.destinations().empty() || std::ranges::any_of(given.tensors(), HasElements))
+  const auto has_elements = [](const v1::Tensor& tensor) {
+    return DecodeTensor(tensor).has_elements();
+  };
+  if (!given.destinations().empty() || std::ranges::any_of(given.tensors(), has_elements))
     return base::Invalid("a contribution with a ring can have no elements and no destinations");
-  FANFOLD_ASSIGN_OR_RETURN(std::shared_ptr<ShmPipe> pipe,
-                           sender.services.regions.FindPipe(given.ring()));
+  FANFOLD_ASSIGN_OR_RETURN(std::shared_ptr<ShmPipe> pipe, sender.regions.FindPipe(given.ring()));
   if (sender.config.elastic() || out.kind != kAllReduce)
     return base::Invalid("a ring serves only the all_reduce of a strict job");
-  const auto transport = std::make_shared<PipeTransport>(std::move(pipe), sender.queue, given.tag(),
-                                                         sender.services.metrics);
+  const auto transport =
+      std::make_shared<PipeTransport>(std::move(pipe), sender.queue, given.tag(), sender.metrics);
   out.source = transport;
   out.sink = transport;
   return absl::OkStatus();
@@ -219,7 +223,7 @@ absl::StatusOr<Contribution> DecodeContribution(const v1::Contribution& given,
   out.deadline = DeadlineAfter(now, std::chrono::microseconds(given.timeout_micros()));
   if (out.kind == kStep) DecodeStep(given, out);
   FANFOLD_ASSIGN_OR_RETURN(kernels::BufferPool::Reservation header,
-                           sender.services.pool.Reserve(HeaderBytes(given, out)));
+                           sender.pool.Reserve(HeaderBytes(given, out)));
   out.header_memory = std::make_shared<kernels::BufferPool::Reservation>(std::move(header));
 
   out.items.reserve(given.tensors_size());

@@ -5,9 +5,10 @@
 #define FANFOLD_SERVER_RPC_CONTRIBUTION_CODEC_H_
 
 #include "fanfold/v1/rounds.pb.h"
+#include "server/metrics/metrics.h"
 #include "server/rounds/core/job_config.h"
-#include "server/rpc/services.h"
 #include "server/transport/chunk_reader.h"
+#include "server/transport/regions.h"
 
 namespace fanfold::server {
 
@@ -17,7 +18,9 @@ struct ContributionSender {
   int rank;
   const std::shared_ptr<SendQueue>& queue;
   ChunkReader& chunks;
-  Services& services;
+  kernels::BufferPool& pool;
+  const Regions& regions;
+  Metrics& metrics;
 };
 
 // Takes memory for the tensors that lie in the message. The timeout counts from `now`.

@@ -7,35 +7,35 @@
 
 namespace fanfold::server {
 
-absl::Status Inbox::Accept(const v1::Call& call, std::shared_ptr<Caller> caller,
-                           Clock::time_point now, Clock::time_point deadline) {
-  const bool known = call.request_case() != v1::Call::REQUEST_NOT_SET;
-  const auto method =
-      known ? static_cast<Method>(call.request_case() - v1::Call::kRun) : Method::kInfo;
-  Request::Origin origin{services_, std::move(caller), method, call.tag(), now, deadline};
-  const auto make = method <= Method::kExplain
-                        ? MakeRunRequest
-                        : (method == Method::kInfo ? MakeInfoRequest : MakeStoreRequest);
-  const std::shared_ptr<Request> request = make(std::move(origin));
-  {
-    absl::MutexLock lock(&mutex_);
-    if (!open_.try_emplace(call.tag(), request).second)
-      return base::Invalid("tag ", call.tag(), " is still in use");
-  }
-  if (!known) {
-    request->Stop(base::Invalid("the call holds no request that this server knows"));
-  } else if (request->Accept(call)) {
-    if (request->upload().missing_bytes() == 0 &&
-        (unstarted_.empty() || request->claims().empty())) {
-      request->Start();
-    } else {
-      unstarted_.push_back(request);
-      if (request->upload().missing_bytes() == 0) StartReady();
-    }
+absl::Status Inbox::Accept(Request::Origin origin, ArgsDecoder decode) {
+  const std::shared_ptr<Request> request = runtime_.MakeRequest(std::move(origin));
+  FANFOLD_RETURN_IF_ERROR(Register(request));
+  if (!request->Accept(decode)) return absl::OkStatus();
+  const bool uploaded = request->upload().missing_bytes() == 0;
+  if (uploaded && (unstarted_.empty() || request->claims().empty())) {
+    request->Start();
+  } else {
+    unstarted_.push_back(request);
+    if (uploaded) StartReady();
   }
   return absl::OkStatus();
 }
 
+absl::Status Inbox::Reject(Request::Origin origin, absl::Status why) {
+  const std::shared_ptr<Request> request = runtime_.MakeRequest(std::move(origin));
+  FANFOLD_RETURN_IF_ERROR(Register(request));
+  request->Stop(std::move(why));
+  return absl::OkStatus();
+}
+
+absl::Status Inbox::Register(const std::shared_ptr<Request>& request) {
+  const uint64_t tag = request->origin().tag;
+  absl::MutexLock lock(&mutex_);
+  if (open_.try_emplace(tag, request).second) return absl::OkStatus();
+  return base::Invalid("tag ", tag, " is still in use");
+}
+
+// Starts each request that has its chunks and shares no resident name with one that waits ahead.
 void Inbox::StartReady() {
   std::set<Key> blocked;
   std::vector<std::shared_ptr<Request>> ready;
@@ -53,7 +53,7 @@ void Inbox::StartReady() {
   for (const auto& request : ready) request->Start();
 }
 
-void Inbox::Receive(uint64_t tag, wire::Chunk& chunk) {
+void Inbox::Receive(uint64_t tag, base::ChunkSource& chunk) {
   const auto found = std::ranges::find_if(
       unstarted_, [&](const auto& request) { return request->origin().tag == tag; });
   if (found == unstarted_.end()) return;
@@ -61,7 +61,7 @@ void Inbox::Receive(uint64_t tag, wire::Chunk& chunk) {
   if (const absl::Status status = request->upload().Receive(chunk); !status.ok())
     return Stop(request, status);
   if (request->upload().missing_bytes() > 0) return;
-  services_.metrics.CountStage(Stage::kReceive, Clock::now() - request->origin().arrival);
+  metrics_.CountStage(Stage::kReceive, Clock::now() - request->origin().arrival);
   StartReady();
 }
 

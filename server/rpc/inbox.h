@@ -9,41 +9,50 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/synchronization/mutex.h"
-#include "server/rpc/request.h"
+#include "server/rpc/runtime.h"
 
 namespace fanfold::server {
 
-// Forget and empty are for any thread, and the rest for the caller's own. Any of the rest may
-// finish requests, and so call Caller::OnFinished.
+// Any thread may call Forget and empty. The other methods are for the caller's own thread, and may
+// finish requests, which calls Caller::OnFinished.
 class Inbox {
  public:
-  explicit Inbox(Services& services) : services_(services) {}
+  Inbox(Runtime& runtime, Metrics& metrics) : runtime_(runtime), metrics_(metrics) {}
 
-  // Fails, for the whole caller, if the call's tag is in use.
-  absl::Status Accept(const v1::Call& call, std::shared_ptr<Caller> caller, Clock::time_point now,
-                      Clock::time_point deadline);
+  // Admits a request, and starts it once its upload is complete and its turn has come. It fails
+  // only if the tag is in use, which must end the caller; any other failure is the request's
+  // status.
+  absl::Status Accept(Request::Origin origin, ArgsDecoder decode);
 
-  void Receive(uint64_t tag, wire::Chunk& chunk);
+  // As Accept, for a call that is too malformed to admit. The request finishes with `why`.
+  absl::Status Reject(Request::Origin origin, absl::Status why);
+
+  // These two ignore an unknown tag, since its request may just have finished.
+  void Receive(uint64_t tag, base::ChunkSource& chunk);
   void Cancel(uint64_t tag);
 
-  // The caller will send no more.
+  // Fails the requests that still lack chunks. For when the client will send no more.
   void EndUploads();
   void StopAll(const absl::Status& why);
 
   // Stops the requests that have expired, and returns the next deadline.
   Clock::time_point Expire(Clock::time_point now);
 
+  // Frees the tag of a finished request. Caller::OnFinished must call it.
   void Forget(uint64_t tag);
+
   bool empty() const;
   bool uploading() const { return !unstarted_.empty(); }
 
  private:
+  absl::Status Register(const std::shared_ptr<Request>& request);
   std::shared_ptr<Request> Find(uint64_t tag) const;
   std::vector<std::shared_ptr<Request>> All() const;
   void Stop(const std::shared_ptr<Request>& request, absl::Status why);
   void StartReady();
 
-  Services& services_;
+  Runtime& runtime_;
+  Metrics& metrics_;
   mutable absl::Mutex mutex_;
   absl::flat_hash_map<uint64_t, std::shared_ptr<Request>> open_ ABSL_GUARDED_BY(mutex_);
 

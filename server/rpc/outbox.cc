@@ -1,5 +1,7 @@
 #include "server/rpc/outbox.h"
 
+#include "server/rpc/reply_codec.h"
+
 namespace fanfold::server {
 namespace {
 
@@ -16,7 +18,7 @@ void Outbox::Clear() {
 void Outbox::WriteNextReply(v1::Reply& reply) {
   Download download{std::move(finished_.front())};
   finished_.pop_front();
-  download.request->WriteReply(reply, download.chunks);
+  WriteReply(*download.request, reply, download.chunks);
   if (download.chunks.done()) {
     download.request->EndHold();
   } else {

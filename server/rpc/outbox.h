@@ -3,36 +3,15 @@
 #ifndef FANFOLD_SERVER_RPC_OUTBOX_H_
 #define FANFOLD_SERVER_RPC_OUTBOX_H_
 
-#include <google/protobuf/arena.h>
-
 #include <deque>
 #include <memory>
-#include <vector>
 
+#include "fanfold/v1/runtime.pb.h"
+#include "proto/wire/chunks.h"
+#include "server/rpc/message_arena.h"
 #include "server/rpc/request.h"
 
 namespace fanfold::server {
-
-// An arena whose first block outlives Reset, so that a message of small calls allocates little.
-class MessageArena {
- public:
-  struct Reset {
-    void operator()(const void* /*message*/) const { arena->Reset(); }
-    google::protobuf::Arena* arena;
-  };
-
-  // One at a time. A large message's memory is freed with it, so an idle RPC holds none.
-  template <typename Message>
-  std::unique_ptr<Message, Reset> New() {
-    return {google::protobuf::Arena::CreateMessage<Message>(&arena_), Reset{&arena_}};
-  }
-
- private:
-  static constexpr size_t kBytes = 64 << 10;
-
-  const std::unique_ptr<char[]> block_{new char[kBytes]};
-  google::protobuf::Arena arena_{block_.get(), kBytes};
-};
 
 // Not thread-safe. Replies go ahead of chunks, and downloads take turns, so that no result waits
 // for a larger one.

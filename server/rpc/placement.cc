@@ -3,13 +3,12 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/message_sizes.h"
 #include "base/status.h"
+#include "server/rpc/tensor_input.h"
 
 namespace fanfold::server {
 namespace {
-
-// Each is compared with every other.
-constexpr size_t kMostDestinations = 1024;
 
 bool Overlap(std::span<const std::byte> a, std::span<const std::byte> b) {
   const std::less<> before;
@@ -21,7 +20,7 @@ bool MayOverwrite(const kernels::Slot& slot, int input) {
   return std::ranges::count(slot.may_overwrite, input) > 0;
 }
 
-// Whether kernels can write there while the inputs are still being read.
+// Whether kernels can write to `target` while the inputs are still being read.
 bool IsSafeTarget(std::span<const std::byte> target, const kernels::Slot& slot,
                   std::span<const kernels::Input> inputs) {
   for (int i = 0; i < inputs.size(); ++i) {
@@ -34,62 +33,80 @@ bool IsSafeTarget(std::span<const std::byte> target, const kernels::Slot& slot,
 
 }  // namespace
 
-absl::Status Placement::Decode(const v1::RunRequest& request,
-                               std::span<const kernels::Input> inputs, Services& services) {
-  reads_regions_ = std::ranges::any_of(request.inputs(), &v1::Tensor::has_shared);
-  if (request.has_output_space()) {
-    FANFOLD_RETURN_IF_ERROR(space_.Open(request.output_space(), services));
+absl::Status OutputSpace::Open(const RegionRange& range, const Regions& regions) {
+  absl::StatusOr<kernels::Buffer> memory = regions.Find(*range.region, range.offset, range.length);
+  FANFOLD_RETURN_IF_ERROR(base::Annotate(memory.status(), "output_space"));
+  start_ = {*range.region, range.offset, *std::move(memory)};
+  length_ = range.length;
+  return absl::OkStatus();
+}
+
+std::optional<RegionBuffer> OutputSpace::Take(int64_t bytes) {
+  const size_t begin = kernels::RoundUp(start_.offset + used_, 64) - start_.offset;
+  if (bytes < base::kSmallestChunked || begin + bytes > length_) return std::nullopt;
+  used_ = begin + bytes;
+  return RegionBuffer{
+      start_.region, start_.offset + begin, {start_.memory, start_.memory.get() + begin}};
+}
+
+absl::Status Placement::Open(const RunArgs& args, std::span<const kernels::Input> inputs,
+                             const Regions& regions) {
+  reads_regions_ =
+      std::ranges::count(args.inputs, TensorArg::Source::kShared, &TensorArg::source) > 0;
+  if (args.output_space) {
+    FANFOLD_RETURN_IF_ERROR(space_.Open(*args.output_space, regions));
     for (const kernels::Input& input : inputs) {
       if (Overlap(space_.bytes(), input.tensor.bytes()))
         return base::Invalid("output_space overlaps input ", base::Quote(input.name));
     }
   }
-  if (request.destinations_size() > kMostDestinations) {
+  if (args.destinations.size() > RunArgs::kMaxDestinations) {
     return absl::ResourceExhaustedError(
-        base::Cat("a request may have at most ", kMostDestinations, " destinations"));
+        base::Cat("a request may have at most ", RunArgs::kMaxDestinations, " destinations"));
   }
-  for (const v1::Tensor& given : request.destinations()) {
-    const auto decode = [&]() -> absl::Status {
-      Outgoing destination{given.name()};
-      FANFOLD_ASSIGN_OR_RETURN(destination.tensor, DescribeTensor(given));
-      if (given.has_shared()) {
-        FANFOLD_RETURN_IF_ERROR(ReceiveTensor(given, destination.tensor, nullptr, services));
-        destination.shared = {given.shared().region(), given.shared().offset(),
-                              destination.tensor.data};
-      }
-      if (Overlap(destination.tensor.bytes(), space_.bytes()))
-        return base::Invalid("overlaps output_space");
-      for (const Outgoing& other : destinations_) {
-        if (other.name == given.name()) return base::Invalid("is given twice");
-        if (Overlap(destination.tensor.bytes(), other.tensor.bytes()))
-          return base::Invalid("overlaps destination ", base::Quote(other.name));
-      }
-      destinations_.push_back(std::move(destination));
-      return absl::OkStatus();
-    };
-    if (const absl::Status status = decode(); !status.ok())
-      return base::Annotate(status, "destination " + base::Quote(given.name()));
+  for (const TensorArg& given : args.destinations) {
+    if (const absl::Status status = AddDestination(given, regions); !status.ok())
+      return base::Annotate(status, "destination " + base::Quote(given.name));
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<Outgoing>> Placement::PlaceOutputs(
+// A destination that is not shared only states the dtype and shape that the result must have.
+absl::Status Placement::AddDestination(const TensorArg& given, const Regions& regions) {
+  OutputTensor destination{std::string(given.name)};
+  FANFOLD_ASSIGN_OR_RETURN(destination.tensor, DescribeTensor(given));
+  if (given.source == TensorArg::Source::kShared) {
+    FANFOLD_RETURN_IF_ERROR(FindSharedTensor(given.shared, destination.tensor, regions));
+    destination.shared = {*given.shared.region, given.shared.offset, destination.tensor.data};
+  }
+  if (Overlap(destination.tensor.bytes(), space_.bytes()))
+    return base::Invalid("overlaps output_space");
+  for (const OutputTensor& other : destinations_) {
+    if (other.name == given.name) return base::Invalid("is given twice");
+    if (Overlap(destination.tensor.bytes(), other.tensor.bytes()))
+      return base::Invalid("overlaps destination ", base::Quote(other.name));
+  }
+  destinations_.push_back(std::move(destination));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<OutputTensor>> Placement::PlaceOutputs(
     const kernels::Program& program, std::span<const kernels::Input> inputs,
     kernels::Invocation& invocation) {
-  for (const Outgoing& destination : destinations_) {
+  for (const OutputTensor& destination : destinations_) {
     if (std::ranges::find(program.outputs, destination.name) == program.outputs.end()) {
       return base::Invalid("destination ", base::Quote(destination.name),
                            " is not an output of the program");
     }
   }
   const kernels::Plan& plan = invocation.plan();
-  std::vector<Outgoing> outputs(plan.outputs.size());
+  std::vector<OutputTensor> outputs(plan.outputs.size());
   for (size_t i = 0; i < outputs.size(); ++i) {
     const kernels::Result& result = plan.outputs[i];
-    Outgoing& output = outputs[i];
+    OutputTensor& output = outputs[i];
     output.name = program.outputs[i];
     output.absent = result.slot == kernels::Result::kAbsent;
-    const auto destination = std::ranges::find(destinations_, output.name, &Outgoing::name);
+    const auto destination = std::ranges::find(destinations_, output.name, &OutputTensor::name);
     if (output.absent) {
       if (destination != destinations_.end())
         return base::Invalid("destination ", base::Quote(output.name),
@@ -109,32 +126,34 @@ absl::StatusOr<std::vector<Outgoing>> Placement::PlaceOutputs(
     }
     if (!output.shared) output.shared = space_.Take(slot.bytes());
   }
-  // What becomes resident must be the server's own, and so must a constant, which may be an index.
+  // A client can write to its region at any time. So an update, which becomes resident, and an
+  // argument, which may serve as an index, stay in the server's memory.
   std::vector<bool> private_slots;
   if (std::ranges::any_of(outputs,
-                          [](const Outgoing& output) { return output.shared.has_value(); })) {
+                          [](const OutputTensor& output) { return output.shared.has_value(); })) {
     private_slots.resize(plan.slots.size());
     for (const kernels::Result& update : plan.updates) private_slots[update.slot] = true;
     for (const kernels::Argument& argument : plan.arguments) private_slots[argument.slot] = true;
   }
   for (size_t i = 0; i < outputs.size(); ++i) {
     const int slot = plan.outputs[i].slot;
-    const std::optional<Outgoing::Shared>& shared = outputs[i].shared;
+    const std::optional<RegionBuffer>& shared = outputs[i].shared;
     if (!shared || invocation.placed(slot) || private_slots[slot]) continue;
     const std::span<const std::byte> target(shared->memory.get(), plan.slots[slot].bytes());
-    // Decode has checked that no input lies in the output space.
+    // Open has checked that no input lies in the output space.
     if (Overlap(target, space_.bytes()) || IsSafeTarget(target, plan.slots[slot], inputs))
       invocation.Place(slot, shared->memory);
   }
-  // A client may refill its region once it has the reply, which comes before the reply's chunks.
+  // An output must not alias an input in a region: the client may reuse the region once it has the
+  // reply, which is sent before the output's chunks.
   if (!reads_regions_) invocation.ShareInputs();
   return outputs;
 }
 
-void Placement::Deliver(const kernels::Invocation& invocation, std::span<Outgoing> outputs,
+void Placement::Deliver(const kernels::Invocation& invocation, std::span<OutputTensor> outputs,
                         Metrics& metrics) {
   for (size_t i = 0; i < outputs.size(); ++i) {
-    Outgoing& output = outputs[i];
+    OutputTensor& output = outputs[i];
     if (output.absent) continue;
     output.tensor.data = invocation.tensor(invocation.plan().outputs[i]).data;
     if (!output.shared) continue;
@@ -153,7 +172,7 @@ bool PlaceUpdates(std::span<const kernels::Input> inputs, kernels::Invocation& i
     if (invocation.placed(update.slot) || memory.use_count() != 2 ||
         !MayOverwrite(invocation.plan().slots[update.slot], update.updated_input))
       continue;
-    // Pairs with the release by which the last reader let go.
+    // Pairs with the release in the shared_ptr that the last reader destroyed.
     std::atomic_thread_fence(std::memory_order_acquire);
     invocation.Place(update.slot, memory);
     any = true;

@@ -30,7 +30,7 @@ void Poller::Start(std::span<RawService> served) {
 }
 
 void Poller::Await(RawService& service, int method) {
-  const std::shared_ptr<Session> session = service.Await(method, services_, *queue_);
+  const std::shared_ptr<Session> session = service.Await(method, *queue_);
   sessions_[session.get()] = {session, &service, method};
 }
 
@@ -41,7 +41,7 @@ void Poller::Poll() {
     const std::optional<Completion> first = WaitUntilTick(now);
     if (!first) continue;
     {
-      const Scheduler::DispatchScope dispatch(services_.scheduler);
+      const Scheduler::DispatchScope dispatch(scheduler_);
       Handle(*first);
       if (gathered_ > 0) Gather();
     }
@@ -56,7 +56,7 @@ std::optional<Poller::Completion> Poller::WaitUntilTick(Clock::time_point now) {
     return completion.has_value();
   };
   // While kernels run, they have a better use for the core.
-  if (services_.scheduler.idle() && spinner_.Spin(poll)) return completion;
+  if (scheduler_.idle() && spinner_.Spin(poll)) return completion;
   const std::chrono::nanoseconds wait = next_tick_ - now;
   return Next(
       gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), gpr_time_from_nanos(wait.count(), GPR_TIMESPAN)));
@@ -72,7 +72,7 @@ std::optional<Poller::Completion> Poller::Next(gpr_timespec deadline) {
 
 void Poller::Gather() {
   if (gathered_ == 1 && --lone_calls_ > 0) return;
-  const int most = std::min(kMostGathered, services_.scheduler.limits().max_batch_size);
+  const int most = std::min(kMostGathered, scheduler_.limits().max_batch_size);
   while (gathered_ < most) {
     corked_.back()->ReadOn();
     const std::optional<Completion> completion = NextIfReady();
@@ -114,8 +114,8 @@ void Poller::SendReplies() {
 }
 
 void Poller::Tick(Clock::time_point now) {
-  const Scheduler::DispatchScope dispatch(services_.scheduler);
-  Clock::time_point next = now + (services_.draining ? kShortestTick : kLongestTick);
+  const Scheduler::DispatchScope dispatch(scheduler_);
+  Clock::time_point next = now + (draining_ ? kShortestTick : kLongestTick);
   absl::erase_if(sessions_, [&](const auto& entry) {
     entry.first->Tick(now);
     next = std::min(next, entry.first->next_deadline());

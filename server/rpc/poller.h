@@ -11,6 +11,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "proto/wire/spinner.h"
 #include "server/rpc/raw_service.h"
+#include "server/scheduler/scheduler.h"
 
 namespace fanfold::server {
 
@@ -18,8 +19,9 @@ namespace fanfold::server {
 // answers. So requests that arrive together share a batch and a reply, and none waits for company.
 class Poller {
  public:
-  Poller(std::unique_ptr<grpc::ServerCompletionQueue> queue, Services& services)
-      : queue_(std::move(queue)), services_(services) {}
+  Poller(std::unique_ptr<grpc::ServerCompletionQueue> queue, Scheduler& scheduler,
+         const std::atomic<bool>& draining)
+      : queue_(std::move(queue)), scheduler_(scheduler), draining_(draining) {}
 
   // After the server has shut down.
   ~Poller();
@@ -57,8 +59,8 @@ class Poller {
   void Tick(Clock::time_point now);
 
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
-
-  Services& services_;
+  Scheduler& scheduler_;
+  const std::atomic<bool>& draining_;
   absl::flat_hash_map<Session*, Entry> sessions_;
   std::vector<std::shared_ptr<Session>> corked_;
   int64_t gathered_ = 0;  // Calls since the last SendReplies.

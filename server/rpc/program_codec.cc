@@ -1,8 +1,21 @@
 #include "server/rpc/program_codec.h"
 
-#include "server/rpc/tensor_codec.h"
-
 namespace fanfold::server {
+
+kernels::Attribute DecodeAttribute(const v1::Attribute& given) {
+  switch (given.value_case()) {
+    case v1::Attribute::kInteger:
+      return {given.name(), given.integer()};
+    case v1::Attribute::kNumber:
+      return {given.name(), given.number()};
+    case v1::Attribute::kFlag:
+      return {given.name(), given.flag()};
+    case v1::Attribute::kText:
+      return {given.name(), given.text()};
+    default:
+      return {given.name(), kernels::Shape(given.ints().begin(), given.ints().end())};
+  }
+}
 
 kernels::Node DecodeNode(const v1::Node& given) {
   kernels::Node node{given.op(),
@@ -18,23 +31,6 @@ kernels::Program DecodeProgram(const v1::Program& given) {
   program.nodes.reserve(given.nodes_size());
   for (const v1::Node& node : given.nodes()) program.nodes.push_back(DecodeNode(node));
   return program;
-}
-
-std::unique_ptr<v1::ExplainResponse> EncodeExplanation(const kernels::Explanation& explanation) {
-  auto response = std::make_unique<v1::ExplainResponse>();
-  for (const kernels::Explanation::Kernel& kernel : explanation.kernels) {
-    v1::ExplainResponse::Kernel& out = *response->add_kernels();
-    out.set_kind(kernel.kind);
-    out.mutable_shape()->Add(kernel.shape.begin(), kernel.shape.end());
-    out.mutable_nodes()->Add(kernel.nodes.begin(), kernel.nodes.end());
-    out.set_summary(kernel.summary);
-  }
-  response->mutable_folded()->Add(explanation.folded.begin(), explanation.folded.end());
-  response->mutable_dead()->Add(explanation.dead.begin(), explanation.dead.end());
-  response->set_peak_bytes(explanation.peak_bytes);
-  response->set_text(explanation.text);
-  response->set_dot(explanation.dot);
-  return response;
 }
 
 }  // namespace fanfold::server

@@ -1,19 +1,17 @@
-// Programs from their wire form, and explanations to it.
+// Converts programs from their messages.
 
 #ifndef FANFOLD_SERVER_RPC_PROGRAM_CODEC_H_
 #define FANFOLD_SERVER_RPC_PROGRAM_CODEC_H_
 
-#include <memory>
-
-#include "fanfold/v1/runtime.pb.h"
-#include "kernels/compiler/explain.h"
+#include "fanfold/v1/program.pb.h"
+#include "kernels/core/program.h"
 
 namespace fanfold::server {
 
+// These copy what they are given, and check nothing: the compiler does.
+kernels::Attribute DecodeAttribute(const v1::Attribute& given);
 kernels::Node DecodeNode(const v1::Node& given);
 kernels::Program DecodeProgram(const v1::Program& given);
-
-std::unique_ptr<v1::ExplainResponse> EncodeExplanation(const kernels::Explanation& explanation);
 
 }  // namespace fanfold::server
 

@@ -13,7 +13,8 @@ namespace fanfold::server {
 
 class RawService final : public grpc::Service {
  public:
-  RawService(const std::string& name, std::vector<Route> routes) : routes_(std::move(routes)) {
+  RawService(const std::string& name, std::vector<Route> routes, const SessionContext& shared)
+      : routes_(std::move(routes)), shared_(shared) {
     for (const Route& route : routes_) {
       const std::string& path = paths_.emplace_back("/" + name + "/" + route.method);
       AddMethod(new grpc::internal::RpcServiceMethod(
@@ -25,9 +26,8 @@ class RawService final : public grpc::Service {
   int methods() const { return static_cast<int>(routes_.size()); }
 
   // A session that waits for the method's next RPC.
-  std::shared_ptr<Session> Await(int method, Services& services,
-                                 grpc::ServerCompletionQueue& queue) {
-    std::shared_ptr<Session> session = routes_[method].make(services);
+  std::shared_ptr<Session> Await(int method, grpc::ServerCompletionQueue& queue) {
+    std::shared_ptr<Session> session = routes_[method].make(shared_);
     RequestAsyncBidiStreaming(method, &session->context(), &session->stream(), &queue, &queue,
                               &session->arrived());
     return session;
@@ -35,6 +35,7 @@ class RawService final : public grpc::Service {
 
  private:
   const std::vector<Route> routes_;
+  const SessionContext shared_;
   std::list<std::string> paths_;
 };
 

@@ -1,4 +1,4 @@
-// One call, from its arrival to its reply, whether unary or on a stream.
+// The steps that every call shares: admission, claims on resident tensors, cancellation and commit.
 
 #ifndef FANFOLD_SERVER_RPC_REQUEST_H_
 #define FANFOLD_SERVER_RPC_REQUEST_H_
@@ -7,145 +7,119 @@
 #include <memory>
 #include <vector>
 
-#include "fanfold/v1/runtime.pb.h"
-#include "proto/wire/chunks.h"
-#include "server/rpc/services.h"
+#include "absl/functional/function_ref.h"
+#include "base/chunk_receiver.h"
+#include "server/rpc/caller.h"
+#include "server/rpc/calls.h"
 
 namespace fanfold::server {
 
-class Request;
-
-// A server whose memory is full still answers with a message of this size.
-inline constexpr int64_t kLargestUncountedReply = 16 << 10;
-
-// What one client holds of the server. A client is a stream, or all unary calls of a connection.
-struct ClientShare {
-  Scheduler::ClientQueue queue;
-  std::atomic<int64_t> held_bytes = 0;  // By its uploads and its results, until they are sent.
+// The parts of the server that every request uses.
+struct RequestContext {
+  kernels::BufferPool& pool;
+  Store& store;
+  Scheduler& scheduler;
+  Metrics& metrics;
+  const std::atomic<bool>& draining;
 };
 
-// Pool memory for one reply's message, which counts against a client's share while it lives.
-class ReplyMemory {
- public:
-  ReplyMemory(std::shared_ptr<ClientShare> share, kernels::Buffer buffer, int64_t size)
-      : share_(std::move(share)), buffer_(std::move(buffer)), size_(size) {
-    share_->held_bytes += size_;
-  }
-  ReplyMemory(const ReplyMemory&) = delete;
-  ~ReplyMemory() { share_->held_bytes -= size_; }
+// Fills in a call's arguments, or says why the call is malformed. It runs only once the request is
+// admitted, so an overloaded server decodes nothing that it refuses.
+using ArgsDecoder = absl::FunctionRef<absl::Status(CallArgs&)>;
 
-  std::span<std::byte> bytes() const { return {buffer_.get(), static_cast<size_t>(size_)}; }
-
- private:
-  const std::shared_ptr<ClientShare> share_;
-  const kernels::Buffer buffer_;
-  const int64_t size_;
-};
-
-// Where requests come from, and their replies go.
-class Caller {
- public:
-  virtual ~Caller() = default;
-
-  // Called once for each request, on any thread.
-  virtual void OnFinished(std::shared_ptr<Request> request) = 0;
-
-  bool is_stream = false;
-  std::shared_ptr<ClientShare> share;  // Set before its first request.
-};
-
-// The caller's one thread calls Accept, fills upload() and calls Start; it may call Stop at any
-// point. The request then claims its resident names, executes, and finishes, on whatever threads.
+// One call, from its arrival to its reply. The caller's thread calls Accept, fills upload() and
+// calls Start; it may call Stop at any point. The request then waits for its resident tensors,
+// executes and finishes, on whichever threads do that work.
 class Request : public std::enable_shared_from_this<Request> {
  public:
   struct Origin {
-    Services& services;
     std::shared_ptr<Caller> caller;
     Method method;
     uint64_t tag;
     Clock::time_point arrival, deadline;
   };
 
-  explicit Request(Origin origin) : origin_(std::move(origin)) {}
+  Request(const RequestContext& context, Origin origin)
+      : context_(context), origin_(std::move(origin)) {}
   virtual ~Request();
 
-  // Takes a place in the queue and the inputs' memory. On failure the request has finished.
-  bool Accept(const v1::Call& call);
+  // Takes a queue ticket and the inputs' memory. If it returns false, the request has finished.
+  bool Accept(ArgsDecoder decode);
 
+  // Requires that upload() is complete.
   void Start();
 
-  // Ends it with `why` as soon as that can be done with nothing changed.
+  // Ends the request with `why`, unless it is already too late to leave the store unchanged.
   void Stop(absl::Status why);
 
-  // Once finished.
-  void WriteReply(v1::Reply& reply, wire::ChunkSender& chunks);
+  // These two require that the request has finished. TakeResult may be called once, on success.
+  const absl::Status& status() const { return status_; }
+  virtual CallResult TakeResult() = 0;
 
-  // Returns its share of the caller's memory. Call it before the reply's last frame leaves, or the
-  // client's next request could find that share still taken.
-  void EndHold() { share().held_bytes -= std::exchange(held_bytes_, 0); }
+  // Stops counting the request's tensors as the client's. Call it before the reply's last frame is
+  // sent, or the client's next request could be refused for memory that the client has read.
+  void EndHold() { usage().held_bytes -= std::exchange(held_bytes_, 0); }
 
-  // What ReserveReply took, or null. The reply's frame is made in it.
+  // The memory in which to serialize the reply, or null for a small reply.
   const std::shared_ptr<ReplyMemory>& reply_memory() const { return reply_memory_; }
 
   const Origin& origin() const { return origin_; }
   base::ChunkReceiver& upload() { return upload_; }
 
-  // The resident names that it touches.
+  // The resident tensors that the request reads or writes.
   const std::map<Key, Store::Claim>& claims() const { return transaction_.claims; }
 
  protected:
-  // Copies all that it needs from the call.
-  virtual absl::Status Decode(const v1::Call& call) = 0;
+  // Checks the arguments, adds claims and takes memory. It may move from `args`.
+  virtual absl::Status Prepare(CallArgs& args) = 0;
 
-  // Runs once the claims hold their snapshot and the guards have passed. Must lead to Finish.
+  // Runs once the claims hold their snapshot and the guards have passed. It must lead to Finish.
   virtual void Execute() = 0;
 
-  // For Stop, after Execute may have begun.
+  // Takes the request out of any queue that Execute put it in. Stop calls it.
   virtual void Interrupt() {}
 
-  // Lets go of what the response does not need.
+  // Frees what the result does not need. Finish calls it.
   virtual void Release() {}
 
-  virtual void WriteResponse(v1::Reply& reply, wire::ChunkSender& chunks) = 0;
-
-  // On success, commits the claims' changes.
+  // Commits the claims' changes if `status` is OK, and hands the request to its caller.
   void Finish(absl::Status status);
 
-  // Runs `work` on a thread that may take its time.
-  void Later(std::function<void()> work);
+  // These two are for Prepare.
+  absl::StatusOr<Store::Claim*> AddClaim(std::string_view name_space, std::string_view name,
+                                         bool writes);
+  absl::Status AddGuards(std::string_view name_space, std::span<const VersionGuard> guards);
 
-  absl::StatusOr<Store::Claim*> Claim(const std::string& name_space, const std::string& name,
-                                      bool writes);
-  absl::Status Guard(const std::string& name_space,
-                     const google::protobuf::RepeatedPtrField<v1::VersionGuard>& guards);
   static absl::Status CheckExists(const Store::Claim& claim);
 
-  // Counts bytes against the caller's share of the memory, which keeps some free for the others.
+  // Counts `bytes` as the client's until EndHold. It fails if that would leave too little memory
+  // for other clients.
   absl::Status Hold(int64_t bytes);
 
-  // Takes the memory for a reply message of up to `bytes`, unless it is small. Call it before
+  // Takes the memory for a reply message of up to `bytes`, unless that is small. Call it before
   // anything is changed.
   absl::Status ReserveReply(int64_t bytes);
 
   // See Store::SetOverwrites.
-  void SetOverwrites(bool overwrites) { services().store.SetOverwrites(transaction_, overwrites); }
+  void SetOverwrites(bool overwrites) { context_.store.SetOverwrites(transaction_, overwrites); }
 
-  // Not OK once it has been stopped or has expired.
+  // Fails once the request has been stopped or has expired.
   absl::Status CheckLive(Clock::time_point now) const;
 
-  Services& services() const { return origin_.services; }
-  ClientShare& share() const { return *origin_.caller->share; }
+  ClientUsage& usage() const { return *origin_.caller->usage; }
   bool on_stream() const { return origin_.caller->is_stream; }
   base::ChunkReceiver* upload_if_stream() { return on_stream() ? &upload_ : nullptr; }
 
+  const RequestContext& context_;
   const Origin origin_;
   Scheduler::QueueTicket ticket_;
   std::atomic<bool> stopped_ = false;
   absl::Status stop_status_;  // Set before stopped_.
 
  private:
+  absl::Status Admit();
   void OnGranted();
-  absl::Status CheckShare(int64_t bytes) const;
+  absl::Status CheckClientLimit(int64_t bytes) const;
 
   base::ChunkReceiver upload_;
   Store::Transaction transaction_;
@@ -157,15 +131,11 @@ class Request : public std::enable_shared_from_this<Request> {
   absl::Status status_;
 };
 
+// The status of a request whose deadline has passed.
 absl::Status DeadlineExceeded();
 
-// A timeout of 0, or of a year or more, is none.
+// A timeout of 0, or of a year or more, gives no deadline.
 Clock::time_point DeadlineAfter(Clock::time_point now, std::chrono::microseconds timeout);
-
-// Each in the file of its name. The first serves Explain too, and the second the store's calls.
-std::shared_ptr<Request> MakeRunRequest(Request::Origin origin);
-std::shared_ptr<Request> MakeStoreRequest(Request::Origin origin);
-std::shared_ptr<Request> MakeInfoRequest(Request::Origin origin);
 
 }  // namespace fanfold::server
 

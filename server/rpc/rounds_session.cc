@@ -10,7 +10,8 @@ namespace {
 
 class WorkerSession final : public Session {
  public:
-  explicit WorkerSession(Services& services) : Session(services, false) {}
+  WorkerSession(const SessionContext& shared, RoundsServices& services)
+      : Session(shared, false), services_(services) {}
 
  private:
   absl::StatusOr<int> Take(const grpc::ByteBuffer& frame, Clock::time_point now) override {
@@ -49,14 +50,15 @@ class WorkerSession final : public Session {
   std::optional<absl::Status> Ending(bool half_closed) const override {
     if (worker_ != nullptr) return worker_->ending();
     if (half_closed) return base::Invalid("the stream ended before its join");
-    return services_.draining ? std::optional(absl::UnavailableError("the server is stopping"))
-                              : std::nullopt;
+    return shared_.draining ? std::optional(absl::UnavailableError("the server is stopping"))
+                            : std::nullopt;
   }
 
   size_t unsent() const override { return worker_ != nullptr && worker_->has_frame() ? 1 : 0; }
   absl::StatusOr<grpc::ByteBuffer> NextFrame() override { return worker_->NextFrame(); }
   bool owed_bytes() const override { return worker_ == nullptr; }
 
+  RoundsServices& services_;
   std::unique_ptr<WorkerStream> worker_;  // Null until the first message.
 };
 
@@ -66,7 +68,8 @@ class JobsSession final : public Session {
  public:
   using Answer = absl::Status (*)(const Query&, Jobs&, Response&);
 
-  JobsSession(Services& services, Answer answer) : Session(services, true), answer_(answer) {}
+  JobsSession(const SessionContext& shared, Jobs& jobs, Answer answer)
+      : Session(shared, true), jobs_(jobs), answer_(answer) {}
 
  private:
   absl::StatusOr<int> Take(const grpc::ByteBuffer& frame, Clock::time_point /*now*/) override {
@@ -74,9 +77,9 @@ class JobsSession final : public Session {
     FANFOLD_RETURN_IF_ERROR(wire::ParseFrame(frame, query_, unused));
     absl::MutexLock lock(&mutex_);
     working_ = true;
-    services_.jobs.PostBlocking([this, self = shared_from_this()] {
+    jobs_.PostBlocking([this, self = shared_from_this()] {
       Response response;
-      const absl::Status status = answer_(query_, services_.jobs, response);
+      const absl::Status status = answer_(query_, jobs_, response);
       absl::MutexLock lock(&mutex_);
       failure_.Update(status);
       reply_ = wire::MakeFrame(response);
@@ -92,6 +95,7 @@ class JobsSession final : public Session {
   }
   bool working() const override { return working_; }
 
+  Jobs& jobs_;
   const Answer answer_;
   Query query_;
   std::optional<grpc::ByteBuffer> reply_;
@@ -112,18 +116,22 @@ absl::Status AbortJob(const v1::AbortJobRequest& query, Jobs& jobs,
 }
 
 template <typename Query, typename Response>
-Route JobsRoute(const char* method, absl::Status (*answer)(const Query&, Jobs&, Response&)) {
-  return {method, [answer](Services& services) {
-            return std::make_shared<JobsSession<Query, Response>>(services, answer);
+Route JobsRoute(const char* method, Jobs& jobs,
+                absl::Status (*answer)(const Query&, Jobs&, Response&)) {
+  return {method, [&jobs, answer](const SessionContext& shared) {
+            return std::make_shared<JobsSession<Query, Response>>(shared, jobs, answer);
           }};
 }
 
 }  // namespace
 
-std::vector<Route> RoundsRoutes() {
-  return {{"Join", [](Services& services) { return std::make_shared<WorkerSession>(services); }},
-          JobsRoute("ListJobs", ListJobs),
-          JobsRoute("AbortJob", AbortJob)};
+std::vector<Route> RoundsRoutes(RoundsServices& services) {
+  return {{"Join",
+           [&services](const SessionContext& shared) {
+             return std::make_shared<WorkerSession>(shared, services);
+           }},
+          JobsRoute("ListJobs", services.jobs, ListJobs),
+          JobsRoute("AbortJob", services.jobs, AbortJob)};
 }
 
 }  // namespace fanfold::server

@@ -17,6 +17,7 @@
 #include "server/rpc/listener.h"
 #include "server/rpc/poller.h"
 #include "server/rpc/region_listener.h"
+#include "server/rpc/worker_stream.h"
 
 namespace fanfold::server {
 namespace {
@@ -79,7 +80,12 @@ absl::Status SetSocketMode(const std::string& path, int mode) {
 
 class GrpcServer final : public RpcServer {
  public:
-  explicit GrpcServer(Services& services) : services_(services) {}
+  GrpcServer(const Settings& settings, const Parts& parts)
+      : runtime_(parts.runtime),
+        regions_(parts.regions),
+        rounds_{parts.jobs, parts.pool, parts.regions, parts.metrics},
+        tokens_(settings.tokens),
+        shared_{parts.metrics, tokens_ ? &*tokens_ : nullptr, runtime_.draining()} {}
 
   absl::Status Listen(const Settings& settings) {
     for (const std::string& address : settings.addresses) {
@@ -87,7 +93,7 @@ class GrpcServer final : public RpcServer {
       addresses_.push_back(listeners_.back()->address());
       if (const std::optional<std::string> path = UnixPathOf(address)) {
         FANFOLD_ASSIGN_OR_RETURN(region_listeners_.emplace_back(),
-                                 RegionListener::Start(address + ".shm", services_.regions));
+                                 RegionListener::Start(address + ".shm", regions_));
         FANFOLD_RETURN_IF_ERROR(SetSocketMode(*path, settings.socket_mode));
       }
     }
@@ -103,14 +109,16 @@ class GrpcServer final : public RpcServer {
                                               : grpc::InsecureServerCredentials());
     AddChannelSettings(settings.keepalive, builder);
     // Near it gRPC shrinks its windows, and past it cancels streams.
-    builder.SetResourceQuota(grpc::ResourceQuota()
-                                 .Resize(std::max(services_.pool.limit_bytes() / 4, kSmallestQuota))
-                                 .SetMaxThreads(kMostReflectionThreads));
+    builder.SetResourceQuota(
+        grpc::ResourceQuota()
+            .Resize(std::max(runtime_.info().memory_limit_bytes / 4, kSmallestQuota))
+            .SetMaxThreads(kMostReflectionThreads));
     builder.SetMaxReceiveMessageSize(wire::kMaxMessageBytes);
     for (RawService& service : served_) builder.RegisterService(&service);
     // Pollers pass the sockets between them at a cost in latency, so there are few.
-    for (int i = 0; i < (services_.device.Describe().threads + 3) / 4; ++i)
-      pollers_.emplace_back(builder.AddCompletionQueue(), services_);
+    for (int i = 0; i < (runtime_.info().device.threads + 3) / 4; ++i)
+      pollers_.emplace_back(builder.AddCompletionQueue(), runtime_.scheduler(),
+                            runtime_.draining());
     server_ = builder.BuildAndStart();
     if (server_ == nullptr) return absl::UnavailableError("gRPC could not start; its log says why");
     for (Poller& poller : pollers_) poller.Start(served_);
@@ -129,15 +137,14 @@ class GrpcServer final : public RpcServer {
   const std::vector<std::string>& addresses() const override { return addresses_; }
 
   void Drain(absl::Duration timeout) override {
-    services_.draining = true;
-    services_.scheduler.StopDelaying();
-    services_.jobs.Drain();
+    runtime_.Drain();
+    rounds_.jobs.Drain();
     // The sockets stay open meanwhile, so that health checks see NOT_SERVING.
     absl::Time deadline = absl::Now() + timeout;
     while (absl::Now() < deadline && std::ranges::any_of(pollers_, &Poller::rpcs))
       absl::SleepFor(absl::Milliseconds(1));
     // The workers of jobs that are ended here get a moment to hear why.
-    if (services_.jobs.EndDrain()) deadline = absl::Now() + absl::Milliseconds(200);
+    if (rounds_.jobs.EndDrain()) deadline = absl::Now() + absl::Milliseconds(200);
     for (const auto& listener : listeners_) listener->Stop();
     // Last replies may still be in the transport.
     deadline = std::min(deadline, absl::Now() + absl::Seconds(1));
@@ -154,10 +161,14 @@ class GrpcServer final : public RpcServer {
   }
 
  private:
-  Services& services_;
-  std::array<RawService, 3> served_{RawService(kRuntimeService, RuntimeRoutes()),
-                                    RawService(kRoundsService, RoundsRoutes()),
-                                    RawService("grpc.health.v1.Health", HealthRoutes())};
+  Runtime& runtime_;
+  Regions& regions_;
+  RoundsServices rounds_;
+  const std::optional<Tokens> tokens_;
+  const SessionContext shared_;
+  std::array<RawService, 3> served_{RawService(kRuntimeService, RuntimeRoutes(runtime_), shared_),
+                                    RawService(kRoundsService, RoundsRoutes(rounds_), shared_),
+                                    RawService("grpc.health.v1.Health", HealthRoutes(), shared_)};
   std::vector<std::unique_ptr<RegionListener>> region_listeners_;
   std::list<Poller> pollers_;
   std::unique_ptr<grpc::Server> server_;
@@ -169,8 +180,8 @@ class GrpcServer final : public RpcServer {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Settings& settings,
-                                                            Services& services) {
-  auto server = std::make_unique<GrpcServer>(services);
+                                                            const Parts& parts) {
+  auto server = std::make_unique<GrpcServer>(settings, parts);
   FANFOLD_RETURN_IF_ERROR(server->Listen(settings));
   return server;
 }

@@ -9,8 +9,10 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "server/rpc/services.h"
+#include "server/rounds/jobs.h"
+#include "server/rpc/runtime.h"
 #include "server/security/tls.h"
+#include "server/security/tokens.h"
 
 namespace fanfold::server {
 
@@ -21,12 +23,22 @@ class RpcServer {
     std::optional<Tls> tls;  // For the TCP addresses.
     int socket_mode = 0600;  // For the Unix ones.
     absl::Duration keepalive;
+    std::optional<Tokens> tokens;  // Empty if clients need none.
+  };
+
+  // What the sessions serve. These must outlive the server.
+  struct Parts {
+    Runtime& runtime;
+    Jobs& jobs;
+    kernels::BufferPool& pool;
+    Regions& regions;
+    Metrics& metrics;
   };
 
   // Serves Runtime, Rounds, health and reflection on each address, and shared memory beside each
   // Unix one.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const Settings& settings,
-                                                          Services& services);
+                                                          const Parts& parts);
 
   virtual ~RpcServer() = default;
 

@@ -1,6 +1,7 @@
 // The Runtime service: its stream, and each unary call as a stream of one request.
 
 #include "base/status.h"
+#include "server/rpc/call_codec.h"
 #include "server/rpc/inbox.h"
 #include "server/rpc/outbox.h"
 #include "server/rpc/session.h"
@@ -17,21 +18,21 @@ int64_t UploadWindow(int64_t memory_limit) {
 // to a Unix socket the same one.
 class Connections {
  public:
-  std::shared_ptr<ClientShare> ShareOf(const std::string& peer) {
+  std::shared_ptr<ClientUsage> UsageOf(const std::string& peer) {
     absl::MutexLock lock(&mutex_);
-    if (shares_.size() >= sweep_size_) {
-      absl::erase_if(shares_, [](const auto& entry) { return entry.second.expired(); });
-      sweep_size_ = 2 * shares_.size() + 64;
+    if (usages_.size() >= sweep_size_) {
+      absl::erase_if(usages_, [](const auto& entry) { return entry.second.expired(); });
+      sweep_size_ = 2 * usages_.size() + 64;
     }
-    std::weak_ptr<ClientShare>& known = shares_[peer];
-    std::shared_ptr<ClientShare> share = known.lock();
-    if (share == nullptr) known = share = std::make_shared<ClientShare>();
-    return share;
+    std::weak_ptr<ClientUsage>& known = usages_[peer];
+    std::shared_ptr<ClientUsage> usage = known.lock();
+    if (usage == nullptr) known = usage = std::make_shared<ClientUsage>();
+    return usage;
   }
 
  private:
   absl::Mutex mutex_;
-  absl::flat_hash_map<std::string, std::weak_ptr<ClientShare>> shares_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<std::string, std::weak_ptr<ClientUsage>> usages_ ABSL_GUARDED_BY(mutex_);
   size_t sweep_size_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
@@ -39,15 +40,16 @@ class Connections {
 class RuntimeSession final : public Session, public Caller {
  public:
   // `method` is the unary call's, or nothing for the stream.
-  RuntimeSession(Services& services, std::optional<Method> method,
+  RuntimeSession(const SessionContext& shared, Runtime& runtime, std::optional<Method> method,
                  std::shared_ptr<Connections> connections)
-      : Session(services, method.has_value()),
+      : Session(shared, method.has_value()),
         method_(method),
         connections_(std::move(connections)),
-        inbox_(services),
-        outbox_(services.metrics) {
+        upload_window_(UploadWindow(runtime.info().memory_limit_bytes)),
+        inbox_(runtime, shared.metrics),
+        outbox_(shared.metrics) {
     is_stream = !method;
-    if (is_stream) share = std::make_shared<ClientShare>();
+    if (is_stream) usage = std::make_shared<ClientUsage>();
   }
 
  private:
@@ -68,15 +70,14 @@ class RuntimeSession final : public Session, public Caller {
 
   // In steps of a quarter of the window, since each may cost a message.
   void RaiseChunkLimit() {
-    const int64_t window = UploadWindow(services_.pool.limit_bytes());
-    if (chunk_bytes_ + window < chunk_limit_ + window / 4) return;
-    chunk_limit_ = chunk_bytes_ + window;
+    if (chunk_bytes_ + upload_window_ < chunk_limit_ + upload_window_ / 4) return;
+    chunk_limit_ = chunk_bytes_ + upload_window_;
     absl::MutexLock lock(&mutex_);
     outbox_.SetChunkLimit(chunk_limit_);
   }
 
   absl::StatusOr<int> TakeUnaryFrame(const grpc::ByteBuffer& frame, Clock::time_point now) {
-    share = connections_->ShareOf(context_.peer());
+    usage = connections_->UsageOf(context_.peer());
     const auto call = arena_.New<v1::Call>();
     const auto* field =
         v1::Call::descriptor()->FindFieldByNumber(v1::Call::kRun + static_cast<int>(*method_));
@@ -94,7 +95,7 @@ class RuntimeSession final : public Session, public Caller {
                       std::chrono::microseconds timeout) {
     const Clock::time_point deadline = DeadlineAfter(now, timeout);
     next_deadline_ = std::min(next_deadline_, deadline);
-    return inbox_.Accept(call, {shared_from_this(), this}, now, deadline);
+    return AcceptCall(call, {shared_from_this(), this}, now, deadline, inbox_);
   }
 
   void OnFinished(std::shared_ptr<Request> request) override {
@@ -113,7 +114,7 @@ class RuntimeSession final : public Session, public Caller {
   }
 
   std::optional<absl::Status> Ending(bool half_closed) const override {
-    if (!(half_closed || (is_stream && services_.draining)) || working()) return std::nullopt;
+    if (!(half_closed || (is_stream && shared_.draining)) || working()) return std::nullopt;
     return half_closed ? absl::OkStatus() : absl::UnavailableError("the server is stopping");
   }
 
@@ -129,6 +130,7 @@ class RuntimeSession final : public Session, public Caller {
 
   const std::optional<Method> method_;
   const std::shared_ptr<Connections> connections_;
+  const int64_t upload_window_;
   MessageArena arena_;
   Inbox inbox_;
   Outbox outbox_;  // Under the lock.
@@ -137,15 +139,16 @@ class RuntimeSession final : public Session, public Caller {
 
 }  // namespace
 
-std::vector<Route> RuntimeRoutes() {
+std::vector<Route> RuntimeRoutes(Runtime& runtime) {
   const auto connections = std::make_shared<Connections>();
   std::vector<Route> routes;
   for (size_t i = 0; i <= kMethodNames.size(); ++i) {
     const auto method =
         i < kMethodNames.size() ? std::optional(static_cast<Method>(i)) : std::nullopt;
     routes.push_back({method ? std::string(kMethodNames[i]) : "Stream",
-                      [method, connections](Services& services) {
-                        return std::make_shared<RuntimeSession>(services, method, connections);
+                      [&runtime, method, connections](const SessionContext& shared) {
+                        return std::make_shared<RuntimeSession>(shared, runtime, method,
+                                                                connections);
                       }});
   }
   return routes;

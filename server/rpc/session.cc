@@ -17,18 +17,18 @@ grpc::Status ToGrpc(const absl::Status& status) {
 
 }  // namespace
 
-Session::Session(Services& services, bool unary) : services_(services), unary_(unary) {
+Session::Session(const SessionContext& shared, bool unary) : shared_(shared), unary_(unary) {
   context_.AsyncNotifyWhenDone(&closed_);
 }
 
 absl::Status Session::Authenticate() const {
-  if (services_.tokens == nullptr || !needs_token()) return absl::OkStatus();
+  if (shared_.tokens == nullptr || !needs_token()) return absl::OkStatus();
   const auto& metadata = context_.client_metadata();
   const auto found = metadata.find("authorization");
-  absl::Status status = services_.tokens->Check(
+  absl::Status status = shared_.tokens->Check(
       found == metadata.end() ? std::string_view()
                               : std::string_view(found->second.data(), found->second.size()));
-  if (!status.ok()) services_.metrics.CountRefusal(Refusal::kToken);
+  if (!status.ok()) shared_.metrics.CountRefusal(Refusal::kToken);
   return status;
 }
 
@@ -64,7 +64,7 @@ int Session::TakeMessage(bool ok) {
     OnHalfClosed();
     if (unary_) calls = base::Invalid("the call ended before its request");
   } else if (wanted) {
-    services_.metrics.CountBytes(Traffic::kWireIn, frame_.Length());
+    shared_.metrics.CountBytes(Traffic::kWireIn, frame_.Length());
     calls = Take(frame_, last_read_);
   }
   frame_.Clear();
@@ -130,7 +130,7 @@ void Session::Write() {
   const absl::StatusOr<grpc::ByteBuffer> frame = NextFrame();
   failure_.Update(frame.status());
   if (!frame.ok()) return;
-  services_.metrics.CountBytes(Traffic::kWireOut, frame->Length());
+  shared_.metrics.CountBytes(Traffic::kWireOut, frame->Length());
   writing_ = true;
   write_started_ = Clock::now();
   finished_ = unary_;

@@ -6,12 +6,24 @@
 #include <grpcpp/server_context.h>
 #include <grpcpp/support/async_stream.h>
 
+#include <atomic>
+#include <functional>
 #include <memory>
 #include <optional>
+#include <vector>
 
-#include "server/rpc/services.h"
+#include "absl/synchronization/mutex.h"
+#include "server/metrics/metrics.h"
+#include "server/security/tokens.h"
 
 namespace fanfold::server {
+
+// The parts of the server that every session uses.
+struct SessionContext {
+  Metrics& metrics;
+  const Tokens* tokens;  // Null if clients need none.
+  const std::atomic<bool>& draining;
+};
 
 // Belongs to one completion queue, whose thread calls all that is public. It reads while its
 // replies are being read, and ends when its subclass has no more to say; or at once when the client
@@ -27,7 +39,7 @@ class Session : public std::enable_shared_from_this<Session> {
 
   using Stream = grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>;
 
-  Session(Services& services, bool unary);
+  Session(const SessionContext& shared, bool unary);
   virtual ~Session() = default;
 
   // For the request that waits for this session's RPC.
@@ -83,7 +95,7 @@ class Session : public std::enable_shared_from_this<Session> {
   // Starts whichever of a write, a read and the finish is due. For any thread.
   void Advance() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  Services& services_;
+  const SessionContext shared_;
   grpc::ServerContext context_;
   Clock::time_point next_deadline_ = Clock::time_point::max();
   mutable absl::Mutex mutex_;
@@ -115,15 +127,18 @@ class Session : public std::enable_shared_from_this<Session> {
 // A method of a service, and the sessions that serve it.
 struct Route {
   std::string method;
-  std::function<std::shared_ptr<Session>(Services&)> make;
+  std::function<std::shared_ptr<Session>(const SessionContext&)> make;
 };
 
 inline constexpr const char* kRuntimeService = "fanfold.v1.Runtime";
 inline constexpr const char* kRoundsService = "fanfold.v1.Rounds";
 
+class Runtime;
+struct RoundsServices;
+
 // In runtime_session.cc, rounds_session.cc and health_session.cc.
-std::vector<Route> RuntimeRoutes();
-std::vector<Route> RoundsRoutes();
+std::vector<Route> RuntimeRoutes(Runtime& runtime);
+std::vector<Route> RoundsRoutes(RoundsServices& services);
 std::vector<Route> HealthRoutes();
 
 }  // namespace fanfold::server

@@ -33,7 +33,8 @@ absl::Status WorkerStream::Take(const grpc::ByteBuffer& frame, Clock::time_point
     return base::Invalid("the first message, and no other, must hold a join");
   if (message.has_join()) FANFOLD_RETURN_IF_ERROR(Join(DecodeJoinParams(message.join())));
   const auto& [job, id] = *member_;
-  const ContributionSender sender{job->config(), id.rank, queue_, *chunks_, services_};
+  const ContributionSender sender{job->config(),  id.rank,           queue_,           *chunks_,
+                                  services_.pool, services_.regions, services_.metrics};
   for (const v1::Contribution& given : message.contributions()) {
     FANFOLD_RETURN_IF_ERROR(OpenTag(given));
     job->Contribute(id, given.tag(), DecodeContribution(given, sender, now));

@@ -8,18 +8,29 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "fanfold/v1/rounds.pb.h"
-#include "server/rpc/outbox.h"
+#include "proto/wire/frame.h"
+#include "server/rounds/jobs.h"
+#include "server/rpc/message_arena.h"
 #include "server/transport/chunk_reader.h"
+#include "server/transport/regions.h"
 #include "server/transport/send_policy.h"
 
 namespace fanfold::server {
+
+// The parts of the server that the sessions of the Rounds service use.
+struct RoundsServices {
+  Jobs& jobs;
+  kernels::BufferPool& pool;
+  const Regions& regions;
+  Metrics& metrics;
+};
 
 // One thread calls Take, Leave, OnWritten and Abandon, and holds no lock that `wake` takes. Any
 // thread may call the rest. Abandon must be called in the end, to take the worker out of its job.
 class WorkerStream {
  public:
   // `wake` is called, on any thread, when there may be a frame to write or an ending.
-  WorkerStream(Services& services, std::function<void()> wake)
+  WorkerStream(RoundsServices& services, std::function<void()> wake)
       : services_(services), queue_(std::make_shared<SendQueue>(std::move(wake))) {}
 
   // Takes a WorkerMessage. Fails if the stream must end at once.
@@ -41,7 +52,7 @@ class WorkerStream {
   absl::Status OpenTag(const v1::Contribution& contribution);
   void ReceiveChunk(uint64_t tag, base::ChunkSource& chunk);
 
-  Services& services_;
+  RoundsServices& services_;
   const std::shared_ptr<SendQueue> queue_;
 
   // Only the thread that calls Take uses these.

@@ -15,12 +15,6 @@ namespace {
 constexpr double kCostScale = 200;
 constexpr double kMostScaledCost = kCostScale * (1 << 21);
 
-// Every Rig shares these, which are slow to make.
-server::Metrics& LastingMetrics() {
-  static server::Metrics metrics;
-  return metrics;
-}
-
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<const kernels::Executable>> SteppedDevice::Prepare(
@@ -40,7 +34,7 @@ void SteppedDevice::RunInline(kernels::Batch batch) {
 
 bool SteppedDevice::RunBatches() {
   std::vector<kernels::Batch> batches = std::exchange(held_, {});
-  for (kernels::Batch& batch : batches) Join(std::move(batch));
+  for (kernels::Batch& batch : batches) RunInline(std::move(batch));
   return !batches.empty();
 }
 
@@ -48,23 +42,21 @@ Rig::CheckedPool::~CheckedPool() {
   Require(used_bytes() == 0, "all memory comes back", used_bytes(), " bytes did not");
 }
 
+// Every Rig shares these, which are slow to make.
+server::Metrics& Rig::metrics() {
+  static server::Metrics metrics;
+  return metrics;
+}
+
 Rig::Rig()
-    : scheduler_(device_, LastingMetrics(), {.max_batch_size = 3, .max_queue_size = 8}),
-      jobs_({pool_, store_, residence_, /*checkpointer=*/nullptr, LastingMetrics()},
+    : runtime_({pool_, device_, store_, residence_, regions_, /*checkpointer=*/nullptr, metrics()},
+               {.limits = {.max_batch_size = 3, .max_queue_size = 8},
+                .shares_memory = true,
+                .plan_cache_bytes = 16 << 10,
+                .background_threads = 0}),
+      jobs_({pool_, store_, residence_, /*checkpointer=*/nullptr, metrics()},
             absl::WrapUnique(job_executor_), absl::WrapUnique(job_timer_)),
-      services_{.pool = pool_,
-                .device = device_,
-                .plans = plans_,
-                .compiles = compiles_,
-                .scheduler = scheduler_,
-                .blocking_pool = blocking_pool_,
-                .store = store_,
-                .residence = residence_,
-                .checkpointer = nullptr,
-                .regions = regions_,
-                .metrics = LastingMetrics(),
-                .jobs = jobs_,
-                .shares_memory = true} {
+      services_{jobs_, pool_, regions_, metrics()} {
   const base::Fd region(memfd_create("region", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   Require(ftruncate(region.get(), kRegionBytes) == 0 &&
               fcntl(region.get(), F_ADD_SEALS, F_SEAL_SHRINK) == 0,
@@ -73,7 +65,8 @@ Rig::Rig()
 }
 
 Rig::~Rig() {
-  Require(scheduler_.depth() == 0 && scheduler_.idle(), "every place in the queue comes back");
+  Require(runtime_.scheduler().depth() == 0 && runtime_.scheduler().idle(),
+          "every place in the queue comes back");
   Require(jobs_.Report().empty(), "a job ends with its last worker");
 }
 
@@ -91,13 +84,13 @@ grpc::ByteBuffer Rig::Frame(std::string bytes) const {
 // A job's work may wait for the store, so the requests that hold its names must end first.
 bool Rig::RunAll() {
   bool any = false;
-  while (RunChores() || RunBatches() || job_executor_->RunOne()) any = true;
+  while (RunBackgroundWork() || RunBatches() || job_executor_->RunOne()) any = true;
   return any;
 }
 
-bool Rig::RunChores() {
+bool Rig::RunBackgroundWork() {
   bool any = false;
-  while (blocking_pool_.RunOne() || compiles_.RunOne()) any = true;
+  while (runtime_.RunOne()) any = true;
   return any;
 }
 

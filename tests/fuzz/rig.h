@@ -7,7 +7,8 @@
 #include <grpcpp/support/byte_buffer.h>
 
 #include "kernels/cpu/cpu_device.h"
-#include "server/rpc/services.h"
+#include "server/rpc/runtime.h"
+#include "server/rpc/worker_stream.h"
 #include "tests/server/support/manual_threads.h"
 
 namespace fanfold::fuzz {
@@ -37,15 +38,17 @@ class Rig {
   Rig();
   ~Rig();
 
+  server::Runtime& runtime() { return runtime_; }
+  static server::Metrics& metrics();
   server::ManualTimer& job_timer() { return *job_timer_; }
-  server::Services& services() { return services_; }
+  server::RoundsServices& services() { return services_; }
 
   // The bytes as gRPC could deliver them, in several slices, with kRegionToken replaced.
   grpc::ByteBuffer Frame(std::string bytes) const;
 
   // These run what is waiting, and return whether anything was.
   bool RunAll();
-  bool RunChores();
+  bool RunBackgroundWork();
   bool RunBatches() { return device_.RunBatches(); }
   void ReleaseRegion() { regions_.Release(token_); }
 
@@ -60,15 +63,12 @@ class Rig {
   server::Regions regions_{pool_};
   SteppedDevice device_;
   const server::Residence residence_{pool_, nullptr};
-  kernels::PlanCache plans_{device_, pool_, /*capacity_bytes=*/16 << 10};
-  server::CompileQueue compiles_{pool_, /*threads=*/0};
-  server::Scheduler scheduler_;
-  server::ThreadPool blocking_pool_{/*threads=*/0};
+  server::Runtime runtime_;
   // `jobs_` owns these two.
   server::ManualExecutor* const job_executor_ = new server::ManualExecutor;
   server::ManualTimer* const job_timer_ = new server::ManualTimer;
   server::Jobs jobs_;
-  server::Services services_;
+  server::RoundsServices services_;
   std::string token_;
 };
 

@@ -1,6 +1,6 @@
 #include <map>
 
-#include "server/rpc/inbox.h"
+#include "server/rpc/call_codec.h"
 #include "server/rpc/outbox.h"
 #include "tests/fuzz/peer.h"
 #include "tests/fuzz/target.h"
@@ -14,13 +14,13 @@ class RuntimePeer final : public Peer,
                           public server::Caller,
                           public std::enable_shared_from_this<RuntimePeer> {
  public:
-  RuntimePeer(Rig& rig, bool streams) : services_(rig.services()) {
+  RuntimePeer(Rig& rig, bool streams) : runtime_(rig.runtime()) {
     is_stream = streams;
-    share = std::make_shared<server::ClientShare>();
+    usage = std::make_shared<server::ClientUsage>();
   }
 
   void Send(const grpc::ByteBuffer& frame) override {
-    const server::Scheduler::DispatchScope dispatch(services_.scheduler);
+    const server::Scheduler::DispatchScope dispatch(runtime_.scheduler());
     v1::StreamRequest message;
     wire::Chunk chunk;
     google::protobuf::MessageLite* parsed = &message;
@@ -28,7 +28,8 @@ class RuntimePeer final : public Peer,
     if (!wire::ParseFrame(frame, *parsed, chunk).ok()) return Cut();
     for (const v1::Call& call : message.calls()) {
       ++replies_owed_[call.tag()];
-      if (!inbox_.Accept(call, shared_from_this(), Clock::now(), DeadlineOf(call)).ok())
+      if (!server::AcceptCall(call, shared_from_this(), Clock::now(), DeadlineOf(call), inbox_)
+               .ok())
         return Cut();
     }
     if (is_stream && chunk.size() > 0) inbox_.Receive(message.chunk_tag(), chunk);
@@ -60,8 +61,8 @@ class RuntimePeer final : public Peer,
 
   bool CheckEnd() override {
     Require(inbox_.empty(), "every request ends");
-    Require(share->held_bytes == 0, "a caller's share of the memory comes back",
-            share->held_bytes.load());
+    Require(usage->held_bytes == 0, "a caller's share of the memory comes back",
+            usage->held_bytes.load());
     for (const auto& [tag, count] : replies_owed_)
       Require(cut_ || count == 0, "every call is answered", "tag ", tag);
     for (const auto& [tag, bytes] : bytes_owed_)
@@ -105,9 +106,9 @@ class RuntimePeer final : public Peer,
             "a chunk follows the reply that declares it");
   }
 
-  server::Services& services_;
-  server::Inbox inbox_{services_};
-  server::Outbox outbox_{services_.metrics};
+  server::Runtime& runtime_;
+  server::Inbox inbox_{runtime_, Rig::metrics()};
+  server::Outbox outbox_{Rig::metrics()};
   std::map<uint64_t, int64_t> replies_owed_, bytes_owed_;  // By tag.
   bool open_ = true, cut_ = false, failed_ = false;
 };

@@ -18,7 +18,7 @@ Script InTurns(const v1::StreamRequest& message) {
     step.mutable_send()->set_chunk_tag(message.chunk_tag());
     step.set_more_chunk_bytes(message.chunk().size() / 2);
   }
-  script.add_steps()->set_event(Step::RUN_CHORES);
+  script.add_steps()->set_event(Step::RUN_BACKGROUND_WORK);
   script.add_steps()->set_event(Step::RUN_BATCHES);
   Step& second = *script.add_steps();
   second.set_stream(1);

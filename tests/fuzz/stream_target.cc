@@ -70,14 +70,14 @@ class Player {
   }
 
   void Cause(Step::Event event, Peer* stream) {
-    server::Services& services = rig_.services();
+    server::RoundsServices& services = rig_.services();
     if (event == Step::SETTLE) Settle(rig_, peers_);
-    if (event == Step::RUN_CHORES) rig_.RunChores();
+    if (event == Step::RUN_BACKGROUND_WORK) rig_.RunBackgroundWork();
     if (event == Step::RUN_BATCHES) rig_.RunBatches();
     if (event == Step::RUN_ALL) rig_.RunAll();
     if (event == Step::RELEASE_REGION) rig_.ReleaseRegion();
     if (event == Step::DRAIN) {
-      services.draining = true;
+      rig_.runtime().Drain();
       services.jobs.Drain();
     }
     if (event == Step::EXPIRE) {
