@@ -22,6 +22,12 @@ fanfold_library(fanfold_regions
   SOURCES transport/regions.cc transport/shm_pipe.cc
   PUBLIC fanfold_services)
 
+fanfold_library(fanfold_runtime
+  SOURCES runtime/inbox.cc runtime/placement.cc runtime/reply_size.cc runtime/request.cc
+          runtime/run_request.cc runtime/runtime.cc runtime/store_requests.cc
+          runtime/tensor_input.cc
+  PUBLIC fanfold_compiler fanfold_regions fanfold_services)
+
 fanfold_library(fanfold_rounds
   SOURCES rounds/jobs.cc rounds/threads.cc
           rounds/core/arithmetic.cc rounds/core/contribution.cc rounds/core/job.cc
@@ -43,15 +49,12 @@ fanfold_library(fanfold_transport
   PUBLIC fanfold_regions fanfold_rounds)
 
 fanfold_library(fanfold_rpc
-  SOURCES rpc/call_codec.cc rpc/contribution_codec.cc rpc/program_codec.cc
-          rpc/reply_codec.cc rpc/rounds_codec.cc rpc/tensor_codec.cc
+  SOURCES rpc/codec/call_codec.cc rpc/codec/contribution_codec.cc rpc/codec/program_codec.cc
+          rpc/codec/reply_codec.cc rpc/codec/rounds_codec.cc rpc/codec/tensor_codec.cc
           rpc/address.cc rpc/health_session.cc rpc/listener.cc rpc/outbox.cc rpc/poller.cc
           rpc/region_listener.cc rpc/rounds_session.cc rpc/rpc_server.cc rpc/runtime_session.cc
           rpc/session.cc rpc/worker_stream.cc
-          rpc/inbox.cc rpc/placement.cc rpc/reply_size.cc rpc/request.cc
-          rpc/run_request.cc rpc/runtime.cc rpc/store_requests.cc
-          rpc/tensor_input.cc
-  PUBLIC fanfold_transport
+  PUBLIC fanfold_runtime fanfold_transport
   PRIVATE fanfold_health fanfold_wire gRPC::grpc++_reflection spdlog::spdlog)
 set_target_properties(fanfold_rpc PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 

@@ -1,6 +1,6 @@
 #include "server/rpc/outbox.h"
 
-#include "server/rpc/reply_codec.h"
+#include "server/rpc/codec/reply_codec.h"
 
 namespace fanfold::server {
 namespace {

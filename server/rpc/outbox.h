@@ -8,8 +8,8 @@
 
 #include "fanfold/v1/runtime.pb.h"
 #include "proto/wire/chunks.h"
-#include "server/rpc/message_arena.h"
-#include "server/rpc/request.h"
+#include "server/rpc/codec/message_arena.h"
+#include "server/runtime/request.h"
 
 namespace fanfold::server {
 

@@ -1,7 +1,7 @@
 // The Rounds service: a worker's stream, and the two calls that look into jobs and end them.
 
 #include "base/status.h"
-#include "server/rpc/rounds_codec.h"
+#include "server/rpc/codec/rounds_codec.h"
 #include "server/rpc/session.h"
 #include "server/rpc/worker_stream.h"
 

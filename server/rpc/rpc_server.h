@@ -10,7 +10,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "server/rounds/jobs.h"
-#include "server/rpc/runtime.h"
+#include "server/runtime/runtime.h"
 #include "server/security/tls.h"
 #include "server/security/tokens.h"
 

@@ -1,10 +1,10 @@
 // The Runtime service: its stream, and each unary call as a stream of one request.
 
 #include "base/status.h"
-#include "server/rpc/call_codec.h"
-#include "server/rpc/inbox.h"
+#include "server/rpc/codec/call_codec.h"
 #include "server/rpc/outbox.h"
 #include "server/rpc/session.h"
+#include "server/runtime/inbox.h"
 
 namespace fanfold::server {
 namespace {

@@ -2,8 +2,8 @@
 
 #include "absl/strings/escaping.h"
 #include "base/status.h"
-#include "server/rpc/contribution_codec.h"
-#include "server/rpc/rounds_codec.h"
+#include "server/rpc/codec/contribution_codec.h"
+#include "server/rpc/codec/rounds_codec.h"
 
 namespace fanfold::server {
 namespace {

@@ -10,7 +10,7 @@
 #include "fanfold/v1/rounds.pb.h"
 #include "proto/wire/frame.h"
 #include "server/rounds/jobs.h"
-#include "server/rpc/message_arena.h"
+#include "server/rpc/codec/message_arena.h"
 #include "server/transport/chunk_reader.h"
 #include "server/transport/regions.h"
 #include "server/transport/send_policy.h"

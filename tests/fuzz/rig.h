@@ -7,8 +7,8 @@
 #include <grpcpp/support/byte_buffer.h>
 
 #include "kernels/cpu/cpu_device.h"
-#include "server/rpc/runtime.h"
 #include "server/rpc/worker_stream.h"
+#include "server/runtime/runtime.h"
 #include "tests/server/support/manual_threads.h"
 
 namespace fanfold::fuzz {

@@ -1,6 +1,6 @@
 #include <map>
 
-#include "server/rpc/call_codec.h"
+#include "server/rpc/codec/call_codec.h"
 #include "server/rpc/outbox.h"
 #include "tests/fuzz/peer.h"
 #include "tests/fuzz/target.h"

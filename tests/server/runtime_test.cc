@@ -1,4 +1,4 @@
-#include "server/rpc/runtime.h"
+#include "server/runtime/runtime.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -8,7 +8,7 @@
 
 #include "base/refusal.h"
 #include "kernels/cpu/cpu_device.h"
-#include "server/rpc/inbox.h"
+#include "server/runtime/inbox.h"
 
 namespace fanfold::server {
 namespace {

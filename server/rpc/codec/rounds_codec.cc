@@ -1,0 +1,99 @@
+#include "server/rpc/codec/rounds_codec.h"
+
+#include <algorithm>
+
+#include "server/rpc/codec/tensor_codec.h"
+
+namespace fanfold::server {
+
+JoinParams DecodeJoinParams(const v1::JoinRequest& request) {
+  constexpr int64_t kLongestWaitMicros = std::chrono::microseconds(std::chrono::years(1)).count();
+  JoinParams params{{request.name_space(), request.job()},
+                    {request.world_size(), request.min_workers()},
+                    request.has_rank() ? std::optional(request.rank()) : std::nullopt,
+                    request.host(),
+                    request.pid(),
+                    request.epoch(),
+                    request.worker_id(),
+                    request.rejoin(),
+                    request.any_rank()};
+  JobConfig& config = params.config;
+  if (request.min_workers() != 0) {
+    config.straggler_wait = std::chrono::microseconds(
+        std::clamp<int64_t>(request.straggler_wait_micros(), -1, kLongestWaitMicros));
+  } else {
+    if (request.servers_size() > 1)
+      config.servers = {request.servers().begin(), request.servers().end()};
+    config.server_index = request.server_index();
+  }
+  return params;
+}
+
+void WriteJoined(const SendQueue::Notices::Joined& joined, const SendPolicy& policy,
+                 v1::JoinResponse& out) {
+  out.set_rank(joined.rank);
+  out.set_epoch(joined.epoch);
+  for (const char* feature : kRoundsFeatures) out.add_features(feature);
+  v1::SendPolicy& written = *out.mutable_policy();
+  written.set_chunk_bytes(policy.chunk_bytes);
+  written.set_max_inline_bytes(policy.max_inline_bytes);
+  written.set_max_open_contributions(policy.max_open_contributions);
+  written.set_max_lead_bytes(policy.max_lead_bytes);
+  written.set_pipe_slots(policy.pipe_slots);
+  written.set_min_pipe_bytes(policy.min_pipe_bytes);
+  written.set_min_pipe_bytes_per_tensor(policy.min_pipe_bytes_per_tensor);
+}
+
+void WriteResult(const SendQueue::Result& result, std::span<const v1::SharedRange> destinations,
+                 v1::RoundResult& out) {
+  using Delivery = SendQueue::Result::Delivery;
+  out.set_tag(result.tag);
+  if (result.output == nullptr) {
+    out.set_code(static_cast<int>(result.refusal.code()));
+    out.set_message(std::string(result.refusal.message()));
+    return;
+  }
+  const RoundOutput& output = *result.output;
+  out.mutable_contributors()->Add(output.contributors.begin(), output.contributors.end());
+  out.set_step(output.step);
+  for (size_t i = 0; i < output.items.size(); ++i) {
+    v1::Tensor& tensor = *out.add_tensors();
+    tensor.set_name(output.items[i].name);
+    WriteLayout(output.items[i].tensor, tensor);
+    if (result.delivery == Delivery::kInline) tensor.set_raw("");
+    if (result.delivery == Delivery::kChunked) tensor.set_chunked(true);
+    // A result that went back through a pipe has no destinations.
+    if (!destinations.empty()) *tensor.mutable_shared() = destinations[i];
+  }
+  for (const auto& [item, bytes] : result.pieces) {
+    out.mutable_tensors(static_cast<int>(item))
+        ->mutable_raw()
+        ->append(reinterpret_cast<const char*>(bytes.data.get()), bytes.size);
+  }
+}
+
+void WriteJobReport(const JobReport& report, v1::ListJobsResponse::Job& out) {
+  out.set_name(report.job.name);
+  out.set_epoch(report.epoch);
+  out.set_world_size(report.world_size);
+  out.set_min_workers(report.min_workers);
+  out.set_completed_rounds(report.completed_rounds);
+  for (const JobReport::Worker& worker : report.workers) {
+    v1::ListJobsResponse::Worker& written = *out.add_workers();
+    written.set_rank(worker.rank);
+    written.set_host(worker.host);
+    written.set_pid(worker.pid);
+    written.set_connected(worker.connected);
+  }
+  for (const JobReport::Round& round : report.open_rounds) {
+    v1::ListJobsResponse::OpenRound& written = *out.add_open_rounds();
+    written.set_key(round.key);
+    written.set_kind(static_cast<v1::Contribution::Kind>(round.kind.number));
+    written.set_age_micros(
+        std::chrono::duration_cast<std::chrono::microseconds>(round.age).count());
+    written.mutable_arrived()->Add(round.arrived.begin(), round.arrived.end());
+    written.mutable_missing()->Add(round.missing.begin(), round.missing.end());
+  }
+}
+
+}  // namespace fanfold::server

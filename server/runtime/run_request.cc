@@ -1,0 +1,283 @@
+#include "server/runtime/run_request.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "absl/container/flat_hash_set.h"
+#include "base/status.h"
+#include "kernels/ops/op.h"
+#include "server/runtime/placement.h"
+#include "server/runtime/reply_size.h"
+#include "server/runtime/tensor_input.h"
+
+namespace fanfold::server {
+namespace {
+
+using kernels::Input;
+
+// The names of all operands of updates. Only compiling tells which of them are written.
+absl::flat_hash_set<std::string_view> MaybeUpdated(const kernels::Program& program) {
+  absl::flat_hash_set<std::string_view> names;
+  for (const kernels::Node& node : program.nodes) {
+    const kernels::Op* op = kernels::FindOp(node.op);
+    if (op != nullptr && op->kind == "update") names.insert(node.inputs.begin(), node.inputs.end());
+  }
+  return names;
+}
+
+bool WantsLists(const RunArgs& args) {
+  if (args.encoding != RunArgs::Encoding::kAsInputs)
+    return args.encoding == RunArgs::Encoding::kList;
+  return std::ranges::all_of(
+      args.inputs, [](const TensorArg& input) { return input.source == TensorArg::Source::kList; });
+}
+
+// The steps, in order: Prepare takes the inputs. Execute finds the plan in the cache, or else
+// queues for Compile. TakeMemory places and allocates the results. Enqueue hands the request to the
+// scheduler, which calls OnEnded after the kernels. Explain finishes after Compile.
+class RunRequest final : public Request, public CompileQueue::Task, public Scheduler::Task {
+ public:
+  RunRequest(const RequestContext& context, const RunContext& run, Origin origin)
+      : Request(context, std::move(origin)), run_(run) {}
+
+  CallResult TakeResult() override {
+    if (explains()) return ExplainResult{std::move(explanation_)};
+    return std::move(result_);
+  }
+
+ private:
+  bool explains() const { return origin_.method == Method::kExplain; }
+
+  absl::Status Prepare(CallArgs& call) override {
+    RunArgs& args = std::get<RunArgs>(call);
+    FANFOLD_RETURN_IF_ERROR(ReserveForProgram(args));
+    program_ = std::move(args.program);
+    inputs_.reserve(args.inputs.size());
+    for (const TensorArg& given : args.inputs) {
+      if (const absl::Status status = AddInput(given, args.name_space); !status.ok())
+        return base::Annotate(status, "input " + base::Quote(given.name));
+    }
+    if (!residents_.empty() && !explains()) {
+      const auto updated = MaybeUpdated(program_);
+      for (const auto& [input, claim] : residents_)
+        claim->writes |= updated.contains(inputs_[input].name);
+    }
+    result_.as_lists = WantsLists(args);
+    FANFOLD_RETURN_IF_ERROR(AddGuards(args.name_space, args.guards));
+    FANFOLD_RETURN_IF_ERROR(placement_.Open(args, inputs_, run_.regions));
+    return TakeMemoryBeforeUpload(args);
+  }
+
+  // Takes the results' memory before the upload if the plan is already cached. Otherwise concurrent
+  // uploads could fill the memory, and each would then be refused its results.
+  absl::Status TakeMemoryBeforeUpload(const RunArgs& args) {
+    if (upload().missing_bytes() == 0 || explains() || !residents_.empty()) return absl::OkStatus();
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      // The plan may depend on the elements of such an input, which have not arrived.
+      if (args.inputs[i].source == TensorArg::Source::kChunked &&
+          kernels::CanFold(inputs_[i].tensor))
+        return absl::OkStatus();
+    }
+    auto executable = run_.plans.Find(program_, inputs_);
+    if (executable == nullptr) return absl::OkStatus();
+    context_.metrics.CountPlanLookup(true);
+    return TakeMemory(std::move(executable));
+  }
+
+  // Programs count against the budget, since a queue of large ones takes as much memory as tensors.
+  absl::Status ReserveForProgram(const RunArgs& args) {
+    size_t bytes = args.program_message_bytes + args.program.nodes.size() * sizeof(kernels::Node);
+    for (const TensorArg& input : args.inputs) bytes += sizeof(Input) + input.name.size();
+    absl::StatusOr<kernels::BufferPool::Reservation> reservation = context_.pool.Reserve(bytes);
+    FANFOLD_RETURN_IF_ERROR(base::Annotate(reservation.status(), "the program"));
+    program_memory_ = *std::move(reservation);
+    return absl::OkStatus();
+  }
+
+  absl::Status AddInput(const TensorArg& given, std::string_view name_space) {
+    Input& input = inputs_.emplace_back(Input{std::string(given.name)});
+    if (given.source == TensorArg::Source::kResident) {
+      input.kind = Input::Kind::kResident;
+      input.resident_name = given.resident;
+      FANFOLD_ASSIGN_OR_RETURN(Store::Claim * claim,
+                               AddClaim(name_space, given.resident, /*writes=*/false));
+      residents_.emplace_back(inputs_.size() - 1, claim);
+      return absl::OkStatus();
+    }
+    kernels::Tensor& tensor = input.tensor;
+    FANFOLD_ASSIGN_OR_RETURN(tensor, DescribeTensor(given));
+    if (given.dtype.empty()) input.kind = Input::Kind::kPlain;
+    if (explains() && !given.has_elements()) return absl::OkStatus();
+    if (given.source == TensorArg::Source::kChunked)
+      FANFOLD_RETURN_IF_ERROR(Hold(tensor.byte_count()));
+    FANFOLD_RETURN_IF_ERROR(
+        ReceiveTensor(given, tensor, upload_if_stream(), context_.pool, run_.regions));
+    if (given.source != TensorArg::Source::kShared) return absl::OkStatus();
+    context_.metrics.CountBytes(Traffic::kSharedIn, tensor.byte_count());
+    if (kernels::CanFold(tensor)) {
+      // The input may become a shape, and part of a cached plan's key, so it is copied out of the
+      // client's reach.
+      FANFOLD_ASSIGN_OR_RETURN(const kernels::Buffer copy,
+                               context_.pool.Allocate(tensor.byte_count()));
+      std::memcpy(copy.get(), tensor.data.get(), tensor.byte_count());
+      tensor.data = copy;
+    }
+    return absl::OkStatus();
+  }
+
+  void Execute() override {
+    if (invocation_ != nullptr) return Enqueue();
+    for (const auto& [input, claim] : residents_) {
+      if (const absl::Status exists = CheckExists(*claim); !exists.ok()) return Finish(exists);
+      inputs_[input].tensor = claim->resident.tensor;
+    }
+    // An update is made in place only if the store and its input are the tensor's sole holders.
+    for (const auto& [input, claim] : residents_) claim->resident.tensor.data.reset();
+    if (auto executable = explains() ? nullptr : run_.plans.Find(program_, inputs_)) {
+      context_.metrics.CountPlanLookup(true);
+      return Schedule(std::move(executable));
+    }
+    run_.compiles.Submit(&usage(), {shared_from_this(), this});
+    if (stopped_) Interrupt();
+  }
+
+  absl::Status Compile(const kernels::CompilePoll& poll) override {
+    // A request just ahead may have compiled the same program meanwhile.
+    compiled_ = run_.plans.Find(program_, inputs_);
+    if (!std::exchange(lookup_counted_, true))
+      context_.metrics.CountPlanLookup(compiled_ != nullptr);
+    if (compiled_ == nullptr) {
+      const Clock::time_point start = Clock::now();
+      auto compiled = run_.plans.Add(program_, inputs_, poll);
+      context_.metrics.CountStage(Stage::kCompile, Clock::now() - start);
+      FANFOLD_ASSIGN_OR_RETURN(compiled_, std::move(compiled));
+    }
+    return explains() ? Explain(*compiled_) : absl::OkStatus();
+  }
+
+  void OnCompiled(absl::Status status) override {
+    if (!status.ok() || explains()) return Finish(std::move(status));
+    Schedule(std::move(compiled_));
+  }
+
+  absl::Status TakeMemory(std::shared_ptr<const kernels::Executable> executable) {
+    invocation_ = std::make_unique<kernels::Invocation>(std::move(executable));
+    const kernels::Plan& plan = invocation().plan();
+    FANFOLD_ASSIGN_OR_RETURN(result_.outputs,
+                             placement_.PlaceOutputs(program_, inputs_, invocation()));
+    int64_t sent_bytes = 0;
+    for (const OutputTensor& output : result_.outputs) {
+      if (!output.shared) sent_bytes = kernels::AddBytes(sent_bytes, output.tensor.byte_count());
+    }
+    if (MayUpdateInPlace()) UpdateInPlace();
+    invocation().launch().stop = &stopped_;
+    FANFOLD_RETURN_IF_ERROR(base::Annotate(Hold(sent_bytes), "the result"));
+    ReplySize reply_size(result_.as_lists, on_stream());
+    for (const OutputTensor& output : result_.outputs)
+      FANFOLD_RETURN_IF_ERROR(reply_size.AddOutput(output));
+    for (const kernels::Result& update : plan.updates) {
+      const Input& target = inputs_[update.updated_input];
+      FANFOLD_RETURN_IF_ERROR(reply_size.AddHeader(target.resident_name, target.tensor));
+    }
+    FANFOLD_RETURN_IF_ERROR(ReserveReply(reply_size.bytes()));
+    FANFOLD_RETURN_IF_ERROR(KeepUpdatesOnDevice(run_.residence, invocation()));
+    return invocation().Bind(program_, inputs_, context_.pool);
+  }
+
+  // A checkpoint must wait for a request that overwrites its tensors. So a request that will run or
+  // queue for long writes to a second copy if there is room, which adds little to its time.
+  bool MayUpdateInPlace() {
+    constexpr double kLongCost = 32768 * kernels::kInlineCost;  // About a second of one core.
+    const kernels::Executable& executable = *invocation().executable();
+    if (executable.plan.updates.empty()) return false;
+    if (!run_.has_checkpoints || executable.in_device_memory) return true;
+    if (executable.cost < kLongCost &&
+        !context_.scheduler.MayWaitLong(usage().queue, executable.cost))
+      return true;
+    int64_t bytes = kernels::PeakBytes(executable);
+    for (const kernels::Slot& slot : executable.plan.slots) {
+      if (slot.kind == kernels::Slot::Kind::kInput) bytes -= slot.bytes();
+    }
+    // The pool rounds each buffer up.
+    return !context_.pool.CheckRoom(kernels::AddBytes(bytes, bytes / 8)).ok();
+  }
+
+  void UpdateInPlace() {
+    SetOverwrites(true);
+    if (!PlaceUpdates(inputs_, invocation())) SetOverwrites(false);
+  }
+
+  void Schedule(std::shared_ptr<const kernels::Executable> executable) {
+    const absl::Status status = TakeMemory(std::move(executable));
+    status.ok() ? Enqueue() : Finish(status);
+  }
+
+  void Enqueue() {
+    context_.scheduler.Enqueue({shared_from_this(), this}, std::move(ticket_));
+    if (stopped_) Interrupt();
+  }
+
+  void Interrupt() override {
+    run_.compiles.Withdraw(&usage(), *this, stop_status_);
+    context_.scheduler.Withdraw(usage().queue, *this, stop_status_);
+  }
+
+  kernels::Invocation& invocation() override { return *invocation_; }
+  absl::Status CheckWanted(Clock::time_point now) override { return CheckLive(now); }
+
+  void OnEnded(absl::Status status, const Scheduler::Timing& timing) override {
+    result_.timing = timing;
+    if (!status.ok()) return Finish(absl::IsCancelled(status) ? stop_status_ : std::move(status));
+    Placement::Deliver(invocation(), result_.outputs, context_.metrics);
+    for (const kernels::Result& update : invocation().plan().updates) {
+      Store::Claim* claim =
+          std::ranges::lower_bound(residents_, update.updated_input, {}, &ResidentInput::first)
+              ->second;
+      claim->replacement = invocation().tensor(update);
+      result_.updated.push_back({claim->key.name, &claim->resident});
+    }
+    Finish(absl::OkStatus());
+  }
+
+  void Release() override {
+    invocation_.reset();
+    compiled_.reset();
+    inputs_ = std::vector<Input>();
+    program_ = {};
+    program_memory_ = {};
+    placement_ = {};
+  }
+
+  absl::Status Explain(const kernels::Executable& executable) {
+    auto explanation =
+        std::make_unique<kernels::Explanation>(kernels::Explain(executable, program_, inputs_));
+    FANFOLD_ASSIGN_OR_RETURN(const int64_t reply_bytes, ExplanationReplyBytes(*explanation));
+    FANFOLD_RETURN_IF_ERROR(ReserveReply(reply_bytes));
+    explanation_ = std::move(explanation);
+    return absl::OkStatus();
+  }
+
+  // The index of a resident input, and the claim on its tensor.
+  using ResidentInput = std::pair<int, Store::Claim*>;
+
+  const RunContext& run_;
+  kernels::Program program_;
+  kernels::BufferPool::Reservation program_memory_;
+  std::shared_ptr<const kernels::Executable> compiled_;
+  bool lookup_counted_ = false;
+  std::vector<Input> inputs_;
+  std::vector<ResidentInput> residents_;  // Sorted by index.
+  Placement placement_;
+  std::unique_ptr<kernels::Invocation> invocation_;
+  RunResult result_;
+  std::unique_ptr<kernels::Explanation> explanation_;
+};
+
+}  // namespace
+
+std::shared_ptr<Request> MakeRunRequest(const RequestContext& context, const RunContext& run,
+                                        Request::Origin origin) {
+  return std::make_shared<RunRequest>(context, run, std::move(origin));
+}
+
+}  // namespace fanfold::server
