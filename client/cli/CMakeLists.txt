@@ -1,7 +1,8 @@
 fanfold_library(fanfold_formats
-  SOURCES connection.cc formats/cell.cc formats/convert.cc formats/formats.cc formats/json.cc
-          formats/literal.cc formats/npy.cc formats/npz.cc formats/print.cc formats/safetensors.cc
-          formats/table.cc inputs.cc outputs.cc
+  SOURCES connection.cc inputs.cc outputs.cc
+          formats/cell.cc formats/formats.cc formats/json.cc formats/npy.cc formats/npz.cc
+          formats/safetensors.cc formats/table.cc
+          values/convert.cc values/literal.cc values/print.cc
   PUBLIC fanfold_client fanfold_base
   PRIVATE fanfold_safetensors fanfold_zip nlohmann_json::nlohmann_json)
 

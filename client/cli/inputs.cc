@@ -10,10 +10,10 @@
 
 #include "base/fd.h"
 #include "base/shape.h"
-#include "client/cli/formats/context.h"
-#include "client/cli/formats/convert.h"
 #include "client/cli/formats/formats.h"
-#include "client/cli/formats/literal.h"
+#include "client/cli/values/context.h"
+#include "client/cli/values/convert.h"
+#include "client/cli/values/literal.h"
 #include "client/cpp/fail.h"
 
 namespace fanfold::cli {
@@ -24,7 +24,7 @@ constexpr int64_t kMostPlainElements = 1 << 18;
 
 constexpr size_t kMostNamesListed = 20;
 
-void RequireRead(bool succeeded) {
+void CheckReadCall(bool succeeded) {
   if (!succeeded) internal::FailInvalid(std::generic_category().message(errno));
 }
 
@@ -32,7 +32,7 @@ Bytes ReadStream(const base::Fd& stream) {
   std::string bytes(4096, '\0');
   for (size_t size = 0;;) {
     const ssize_t count = TEMP_FAILURE_RETRY(read(stream.get(), &bytes[size], bytes.size() - size));
-    RequireRead(count >= 0);
+    CheckReadCall(count >= 0);
     size += count;
     // A stream that is plainly something else, such as /dev/zero, may never end.
     if (count == 0 || (size == bytes.size() && !CouldBeReadable(bytes))) {
@@ -49,13 +49,13 @@ Bytes ReadStream(const base::Fd& stream) {
 Bytes LoadBytes(const std::string& path) {
   const base::Fd file(path == "-" ? dup(STDIN_FILENO) : open(path.c_str(), O_RDONLY | O_CLOEXEC));
   struct stat status {};
-  RequireRead(file.valid() && fstat(file.get(), &status) == 0);
+  CheckReadCall(file.valid() && fstat(file.get(), &status) == 0);
   const size_t size = status.st_size;
   if (path == "-" || !S_ISREG(status.st_mode) || size == 0) return ReadStream(file);
   void* data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), 0);
   // Some file systems cannot map.
   if (data == MAP_FAILED && errno == ENODEV) return ReadStream(file);
-  RequireRead(data != MAP_FAILED);
+  CheckReadCall(data != MAP_FAILED);
   return {{static_cast<const char*>(data), size},
           std::shared_ptr<void>(data, [size](void* mapped) { munmap(mapped, size); })};
 }
@@ -71,11 +71,11 @@ std::string ListNames(const Range& range, Name name = {}) {
   return list;
 }
 
-Contents Open(const std::string& path) {
-  Contents contents = Decode(LoadBytes(path), path);
+FileContents Open(const std::string& path) {
+  FileContents contents = Decode(LoadBytes(path), path);
   for (const std::string& note : contents.notes) Note(path, note);
   std::set<std::string_view> names;
-  for (const Item& item : contents.items) {
+  for (const FileEntry& item : contents.items) {
     if (!names.insert(item.name).second)
       internal::FailInvalid("it has two tensors named ", base::Quote(item.name));
   }
@@ -84,14 +84,14 @@ Contents Open(const std::string& path) {
 
 // The items of one namespace of a checkpoint, under their own names. Any other file's are as they
 // were.
-std::vector<Item> ItemsOfNamespace(const Contents& contents, const std::string& wanted) {
+std::vector<FileEntry> ItemsOfNamespace(const FileContents& contents, const std::string& wanted) {
   const std::set<std::string> present(contents.name_spaces.begin(), contents.name_spaces.end());
   if (present.empty()) return contents.items;
   if (present.size() > 1 && !present.contains(wanted)) {
     internal::FailInvalid("the checkpoint has the namespaces ", ListNames(present), ", and not ",
                           base::Quote(wanted), "; choose one with --namespace");
   }
-  std::vector<Item> items;
+  std::vector<FileEntry> items;
   for (size_t i = 0; i < contents.items.size(); ++i) {
     if (present.size() > 1 && contents.name_spaces[i] != wanted) continue;
     const auto& [key, read] = contents.items[i];
@@ -100,22 +100,22 @@ std::vector<Item> ItemsOfNamespace(const Contents& contents, const std::string& 
   return items;
 }
 
-Item Pick(const Contents& contents, const std::optional<std::string>& name,
-          const std::string& name_space) {
-  const std::vector<Item>& items = contents.items;
+FileEntry Pick(const FileContents& contents, const std::optional<std::string>& name,
+               const std::string& name_space) {
+  const std::vector<FileEntry>& items = contents.items;
   if (items.empty()) internal::FailInvalid("it holds no tensor");
   if (!name) {
     if (items.size() == 1) return items[0];
     internal::FailInvalid("it holds several tensors; write FILE:NAME with one of ",
-                          ListNames(items, &Item::name));
+                          ListNames(items, &FileEntry::name));
   }
-  const auto exact = std::ranges::find(items, *name, &Item::name);
+  const auto exact = std::ranges::find(items, *name, &FileEntry::name);
   if (exact != items.end()) return *exact;
-  for (const Item& item : ItemsOfNamespace(contents, name_space)) {
+  for (const FileEntry& item : ItemsOfNamespace(contents, name_space)) {
     if (item.name == *name) return item;
   }
   internal::Fail(Code::kNotFound, "it has no tensor ", base::Quote(*name), ", only ",
-                 ListNames(items, &Item::name));
+                 ListNames(items, &FileEntry::name));
 }
 
 Operand WithDType(const Operand& operand, std::optional<DType> dtype) {
@@ -160,8 +160,8 @@ Operand ReadOperand(const std::string& text, const std::string& name_space,
     return InContext("cannot read " + base::Quote(text),
                      [&] { return WithDType(ParseLiteral(text), dtype); });
   }
-  const Item item = InContext("cannot read " + base::Quote(path),
-                              [&] { return Pick(Open(path), split.second, name_space); });
+  const FileEntry item = InContext("cannot read " + base::Quote(path),
+                                   [&] { return Pick(Open(path), split.second, name_space); });
   return InContext("cannot read " + base::Quote(text),
                    [&] { return WithDType(item.read(), dtype); });
 }
@@ -169,13 +169,13 @@ Operand ReadOperand(const std::string& text, const std::string& name_space,
 Tensors ReadAll(const std::string& path, const std::string& name_space,
                 std::optional<DType> dtype) {
   return InContext("cannot read " + base::Quote(path), [&] {
-    const Contents contents = Open(path);
+    const FileContents contents = Open(path);
     if (!contents.named) {
       internal::FailInvalid("--all takes names from the file, which only .safetensors and .npz ",
                             "have; write put NAME FILE");
     }
     std::vector<Tensors::Named> tensors;
-    for (const Item& item : ItemsOfNamespace(contents, name_space)) {
+    for (const FileEntry& item : ItemsOfNamespace(contents, name_space)) {
       tensors.emplace_back(item.name, InContext(base::Quote(item.name), [&] {
                              const Tensor tensor = *item.read().get_if<Tensor>();
                              const DType own = tensor.dtype();

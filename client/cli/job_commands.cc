@@ -96,13 +96,14 @@ int Jobs(const Command& command) {
   bool answered = false;
   for (const std::string& target : internal::SplitTargets(command.connection.target)) {
     try {
-      for (const JobInfo& job : internal::Unchecked::Connect(target, options).Jobs(command.call)) {
+      for (const JobInfo& job :
+           internal::ClientWithoutInfo::Connect(target, options).Jobs(command.call)) {
         json.push_back(ToJson(job));
         absl::StrAppend(&text, text.empty() ? "" : "\n", Describe(job));
       }
       answered = true;
     } catch (const Error& error) {
-      status = Complain(error);
+      status = ReportError(error);
     }
   }
   if (answered) Report(command, json, text.empty() ? "no jobs\n" : text);
@@ -112,7 +113,7 @@ int Jobs(const Command& command) {
 int Abort(const Command& command) {
   if (command.arguments.size() != 1) internal::FailInvalid("abort takes the name of one job");
   const std::string& job = command.arguments[0];
-  internal::Unchecked::Connect(command.connection.target, command.connection.Options())
+  internal::ClientWithoutInfo::Connect(command.connection.target, command.connection.Options())
       .Abort(job, {.remove_weights = command.remove_weights, .timeout = command.call.timeout});
   return Report(command, {{"aborted", job}}, "");
 }

@@ -6,8 +6,8 @@
 #include "base/shape.h"
 #include "base/status.h"
 #include "client/cli/commands.h"
-#include "client/cli/formats/literal.h"
 #include "client/cli/program_main.h"
+#include "client/cli/values/literal.h"
 #include "client/cpp/fail.h"
 
 namespace fanfold::cli {

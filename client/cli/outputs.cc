@@ -9,9 +9,9 @@
 #include <set>
 
 #include "base/fd.h"
-#include "client/cli/formats/context.h"
 #include "client/cli/formats/formats.h"
 #include "client/cli/signals.h"
+#include "client/cli/values/context.h"
 #include "client/cpp/fail.h"
 
 namespace fanfold::cli {
@@ -19,7 +19,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-void RequireCall(bool succeeded, const std::string& path) {
+void CheckWriteCall(bool succeeded, const std::string& path) {
   if (succeeded) return;
   const std::string reason = std::generic_category().message(errno);
   internal::FailInvalid("cannot write ", base::Quote(path), ": ", reason);
@@ -46,11 +46,11 @@ EncodedFile EncodeFile(const OutputFile& file) {
 }
 
 void WritePieces(const base::Fd& file, const EncodedFile& output) {
-  RequireCall(file.valid(), output.path);
+  CheckWriteCall(file.valid(), output.path);
   for (const Bytes& piece : output.pieces) {
     for (std::string_view rest = piece.view; !rest.empty();) {
       const ssize_t count = TEMP_FAILURE_RETRY(write(file.get(), rest.data(), rest.size()));
-      RequireCall(count >= 0, output.path);
+      CheckWriteCall(count >= 0, output.path);
       rest.remove_prefix(count);
     }
   }
@@ -66,20 +66,20 @@ fs::path Resolve(const std::string& path) {
   std::error_code error;
   fs::path resolved = fs::weakly_canonical(fs::absolute(path, error), error);
   errno = path.empty() ? ENOENT : error.value();
-  RequireCall(errno == 0, path);
+  CheckWriteCall(errno == 0, path);
   return resolved;
 }
 
 // A file written beside its destination. The destructor removes what is left of the work.
-class Replacement {
+class AtomicFile {
  public:
-  Replacement(const std::string& path, size_t number)
+  AtomicFile(const std::string& path, size_t number)
       : path_(path),
         destination_(Resolve(path)),
         fresh_(destination_.parent_path() / base::Cat(".fanfold-", getpid(), "-", number)),
         backup_(fresh_.string() + ".old") {}
-  Replacement(const Replacement&) = delete;
-  ~Replacement() {
+  AtomicFile(const AtomicFile&) = delete;
+  ~AtomicFile() {
     unlink(fresh_.c_str());
     unlink(backup_.c_str());
   }
@@ -90,12 +90,12 @@ class Replacement {
     existed_ = stat(destination_.c_str(), &old) == 0;
     if (existed_ && file.valid()) fchmod(file.get(), old.st_mode & 0777);
     WritePieces(file, output);
-    RequireCall(fsync(file.get()) == 0, path_);
+    CheckWriteCall(fsync(file.get()) == 0, path_);
   }
 
   void Commit() {
     backed_up_ = link(destination_.c_str(), backup_.c_str()) == 0;
-    RequireCall(rename(fresh_.c_str(), destination_.c_str()) == 0, path_);
+    CheckWriteCall(rename(fresh_.c_str(), destination_.c_str()) == 0, path_);
     committed_ = true;
   }
 
@@ -126,9 +126,9 @@ void CheckWritable(const std::vector<std::string>& paths) {
       internal::FailInvalid(base::Quote(path), " is given twice to -o");
     const bool directory = fs::is_directory(file);
     errno = EISDIR;
-    RequireCall(!directory && access(file.parent_path().c_str(), W_OK) == 0 &&
-                    (access(file.c_str(), W_OK) == 0 || errno == ENOENT),
-                path);
+    CheckWriteCall(!directory && access(file.parent_path().c_str(), W_OK) == 0 &&
+                       (access(file.c_str(), W_OK) == 0 || errno == ENOENT),
+                   path);
   }
 }
 
@@ -143,16 +143,16 @@ void SaveAll(const std::vector<OutputFile>& outputs) {
     const char* path = file.path.c_str();
     WritePieces(base::Fd(file.path == "-" ? dup(STDOUT_FILENO) : open(path, O_WRONLY)), file);
   }
-  const SignalsHeld held;
-  std::list<Replacement> replacements;
+  const SignalDeferral deferral;
+  std::list<AtomicFile> replacements;
   try {
     for (const EncodedFile& file : files) {
       if (IsStream(file.path)) continue;
       replacements.emplace_back(file.path, replacements.size()).Write(file);
     }
-    for (Replacement& replacement : replacements) replacement.Commit();
+    for (AtomicFile& replacement : replacements) replacement.Commit();
   } catch (const Error&) {
-    for (const Replacement& replacement : replacements) replacement.Undo();
+    for (const AtomicFile& replacement : replacements) replacement.Undo();
     throw;
   }
 }

@@ -20,7 +20,7 @@ inline int Report(const Command& command, const Json& json, const std::string& t
 }
 
 // For a failure that does not stop the subcommand. Returns 1.
-inline int Complain(const Error& error) {
+inline int ReportError(const Error& error) {
   std::cerr << "fanfold: " << CodeName(error.code()) << ": " << error.what() << '\n';
   return 1;
 }

@@ -8,9 +8,9 @@
 #include "absl/strings/str_join.h"
 #include "base/shape.h"
 #include "base/units.h"
-#include "client/cli/formats/convert.h"
 #include "client/cli/inputs.h"
 #include "client/cli/report.h"
+#include "client/cli/values/convert.h"
 #include "client/cpp/api/targets.h"
 #include "client/cpp/fail.h"
 
@@ -131,7 +131,7 @@ int Remove(const Command& command) {
     } catch (const Error& error) {
       // As with rm(1), a missing name does not spare the ones after it.
       if (error.code() != Code::kNotFound) throw;
-      status = Complain(error);
+      status = ReportError(error);
     }
   }
   if (status != 0) return status;
@@ -176,7 +176,7 @@ int Info(const Command& command) {
 int Health(const Command& command) {
   // Not Options(), since the token file may be unreadable and is not needed.
   const bool serving =
-      internal::Unchecked::Connect(command.connection.target, command.connection.client)
+      internal::ClientWithoutInfo::Connect(command.connection.target, command.connection.client)
           .Health(command.call);
   const std::string status = serving ? "SERVING" : "NOT_SERVING";
   Report(command, {{"status", status}}, status + "\n");

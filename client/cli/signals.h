@@ -11,15 +11,15 @@ namespace fanfold::cli {
 
 // While one exists, such a signal is only noted, on whichever thread it arrives. The destructor
 // raises it again.
-class SignalsHeld {
+class SignalDeferral {
  public:
-  SignalsHeld() {
+  SignalDeferral() {
     for (size_t i = 0; i < kSignals.size(); ++i) {
       before_[i] = std::signal(kSignals[i], [](int number) { noted_ = number; });
     }
   }
-  SignalsHeld(const SignalsHeld&) = delete;
-  ~SignalsHeld() {
+  SignalDeferral(const SignalDeferral&) = delete;
+  ~SignalDeferral() {
     for (size_t i = 0; i < kSignals.size(); ++i) std::signal(kSignals[i], before_[i]);
     if (noted_ != 0) std::raise(noted_);
   }

@@ -6,9 +6,9 @@
 #include "base/shape.h"
 #include "client/cli/commands.h"
 #include "client/cli/formats/json.h"
-#include "client/cli/formats/print.h"
 #include "client/cli/inputs.h"
 #include "client/cli/outputs.h"
+#include "client/cli/values/print.h"
 #include "client/cpp/calls/graph.h"
 #include "client/cpp/fail.h"
 

@@ -4,8 +4,9 @@ fanfold_library(fanfold_client
           api/unary.cc
           rounds/elastic_state.cc rounds/job_member.cc rounds/job_stream.cc rounds/round.cc
           rounds/server_shard.cc rounds/strict_state.cc
-          calls/call.cc calls/call_queue.cc calls/call_stream.cc calls/decode.cc calls/dispatcher.cc
-          calls/encode.cc calls/endpoint.cc calls/outputs.cc
+          calls/call.cc calls/call_queue.cc calls/call_stream.cc calls/codec.cc calls/decode.cc
+          calls/dispatcher.cc calls/encode.cc calls/endpoint.cc calls/graph.cc calls/outputs.cc
+          calls/utf8.cc
           memory/memory.cc memory/pool.cc memory/region.cc
           transport/address.cc transport/bidi_call.cc transport/channel_factory.cc
           transport/event_loop.cc transport/proxy.cc transport/region_socket.cc

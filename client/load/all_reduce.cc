@@ -19,7 +19,7 @@ using std::chrono::steady_clock;
 constexpr int64_t kBatchBytes = int64_t{32} << 20;
 constexpr int64_t kMostRoundsInBatch = 256;
 
-int64_t BatchSize(const AllReduceSpec& spec, const Level& level) {
+int64_t BatchSize(const AllReduceSpec& spec, const LoadLevel& level) {
   return std::max(std::clamp<int64_t>(kBatchBytes / spec.bytes, 1, kMostRoundsInBatch),
                   level.concurrency);
 }
@@ -35,7 +35,7 @@ float SumOfRanks(uint32_t element, uint32_t round, int ranks, int sum_of_ranks) 
 
 class Rank {
  public:
-  Rank(Client& client, const AllReduceSpec& spec, const Level& level, int rank)
+  Rank(Client& client, const AllReduceSpec& spec, const LoadLevel& level, int rank)
       : spec_(spec), level_(level), job_(client.Join(spec.job, OptionsFor(spec, level, rank))) {
     const Shape shape = {spec.bytes / static_cast<int64_t>(sizeof(float))};
     while (std::ssize(buffers_) < BatchSize(spec, level)) {
@@ -44,37 +44,37 @@ class Rank {
     }
   }
 
-  void Run(Measurement& tally) {
+  void Run(Measurement& measurement) {
     job_.Barrier();
     for (const auto end = steady_clock::now() + level_.warmup;
-         AllWant(steady_clock::now() < end);) {
+         AllRanksContinue(steady_clock::now() < end);) {
       Measurement warmup;
       RunBatch(buffers_, warmup);
-      tally.wrong += warmup.wrong;
+      measurement.wrong += warmup.wrong;
     }
     const auto end = steady_clock::now() + level_.duration;
     int64_t left = spec_.rounds.value_or(INT64_MAX);
     do {
       const int64_t count = std::min(left, std::ssize(buffers_));
-      RunBatch(std::span(buffers_).first(count), tally);
+      RunBatch(std::span(buffers_).first(count), measurement);
       left -= count;
-    } while (AllWant(spec_.rounds ? left > 0 : steady_clock::now() < end));
+    } while (AllRanksContinue(spec_.rounds ? left > 0 : steady_clock::now() < end));
   }
 
  private:
-  static JobOptions OptionsFor(const AllReduceSpec& spec, const Level& level, int rank) {
+  static JobOptions OptionsFor(const AllReduceSpec& spec, const LoadLevel& level, int rank) {
     JobOptions options{.rank = rank, .world_size = spec.world_size};
     options.timeout = level.call.timeout.value_or(options.timeout);
     return options;
   }
 
   // The ranks' clocks differ, yet they must stop at the same round.
-  bool AllWant(bool more) {
+  bool AllRanksContinue(bool more) {
     const Tensor vote({}, std::vector<int32_t>{more ? 1 : 0});
     return job_.AllReduce(vote, {.op = "min"})[0].values<int32_t>()[0] != 0;
   }
 
-  void RunBatch(std::span<const Tensor> buffers, Measurement& tally) {
+  void RunBatch(std::span<const Tensor> buffers, Measurement& measurement) {
     const int rank = job_.rank();
     for (uint32_t round = next_round_; const Tensor& buffer : buffers) {
       const std::span<float> values = buffer.values<float>();
@@ -83,21 +83,23 @@ class Rank {
     }
     job_.Barrier();
     const auto start = steady_clock::now();
-    level_.concurrency == 1 ? ReduceInTurn(buffers, tally) : ReduceOverlapped(buffers, tally);
-    tally.seconds += std::chrono::duration<double>(steady_clock::now() - start).count();
+    level_.concurrency == 1 ? ReduceOneAtATime(buffers, measurement)
+                            : ReduceOverlapped(buffers, measurement);
+    measurement.seconds += std::chrono::duration<double>(steady_clock::now() - start).count();
     job_.Barrier();
-    for (const Tensor& buffer : buffers) tally.wrong += IsRight(buffer, next_round_++) ? 0 : 1;
+    for (const Tensor& buffer : buffers)
+      measurement.wrong += IsRight(buffer, next_round_++) ? 0 : 1;
   }
 
-  void ReduceInTurn(std::span<const Tensor> buffers, Measurement& tally) {
+  void ReduceOneAtATime(std::span<const Tensor> buffers, Measurement& measurement) {
     for (const Tensor& buffer : buffers) {
       const auto start = steady_clock::now();
       job_.AllReduce(buffer, {.out = {buffer}});
-      tally.latency.Add(steady_clock::now() - start);
+      measurement.latency.Add(steady_clock::now() - start);
     }
   }
 
-  void ReduceOverlapped(std::span<const Tensor> buffers, Measurement& tally) {
+  void ReduceOverlapped(std::span<const Tensor> buffers, Measurement& measurement) {
     std::deque<std::pair<Future, steady_clock::time_point>> open;
     for (auto next = buffers.begin(); next != buffers.end() || !open.empty(); open.pop_front()) {
       for (; next != buffers.end() && std::ssize(open) < level_.concurrency; ++next) {
@@ -105,7 +107,7 @@ class Rank {
         open.emplace_back(job_.SubmitAllReduce(*next, {.out = {*next}}), start);
       }
       open.front().first.Get();
-      tally.latency.Add(steady_clock::now() - open.front().second);
+      measurement.latency.Add(steady_clock::now() - open.front().second);
     }
   }
 
@@ -120,28 +122,29 @@ class Rank {
   }
 
   const AllReduceSpec& spec_;
-  const Level& level_;
+  const LoadLevel& level_;
   Job job_;
   std::vector<Tensor> buffers_;
   uint32_t next_round_ = 0;
 };
 
-Measurement MeasureRank(Client& client, const AllReduceSpec& spec, const Level& level, int rank) {
-  Measurement tally;
+Measurement MeasureRank(Client& client, const AllReduceSpec& spec, const LoadLevel& level,
+                        int rank) {
+  Measurement measurement;
   try {
-    Rank(client, spec, level, rank).Run(tally);
+    Rank(client, spec, level, rank).Run(measurement);
   } catch (const Error& error) {
-    tally.failed = 1;
-    tally.first_failure = base::Cat(CodeName(error.code()), ": ", error.what());
-    tally.server_lost = true;
+    measurement.failed = 1;
+    measurement.first_failure = base::Cat(CodeName(error.code()), ": ", error.what());
+    measurement.server_lost = true;
   }
-  return tally;
+  return measurement;
 }
 
 }  // namespace
 
 Measurement MeasureAllReduce(std::span<Client> clients, const AllReduceSpec& spec,
-                             const Level& level) {
+                             const LoadLevel& level) {
   const int64_t memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   const int64_t buffers = std::ssize(clients) * BatchSize(spec, level);
   if (spec.bytes > memory / buffers) {
@@ -153,15 +156,15 @@ Measurement MeasureAllReduce(std::span<Client> clients, const AllReduceSpec& spe
     others.push_back(std::async(std::launch::async, MeasureRank, std::ref(clients[rank]),
                                 std::cref(spec), std::cref(level), rank));
   }
-  Measurement tally = MeasureRank(clients[0], spec, level, spec.rank.value_or(0));
+  Measurement measurement = MeasureRank(clients[0], spec, level, spec.rank.value_or(0));
   for (std::future<Measurement>& other : others) {
     const Measurement theirs = other.get();
-    if (tally.failed == 0) tally.first_failure = theirs.first_failure;
-    tally.wrong += theirs.wrong;
-    tally.failed += theirs.failed;
-    tally.server_lost |= theirs.server_lost;
+    if (measurement.failed == 0) measurement.first_failure = theirs.first_failure;
+    measurement.wrong += theirs.wrong;
+    measurement.failed += theirs.failed;
+    measurement.server_lost |= theirs.server_lost;
   }
-  return tally;
+  return measurement;
 }
 
 }  // namespace fanfold::load

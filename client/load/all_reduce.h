@@ -28,7 +28,7 @@ struct AllReduceSpec {
 // Runs a rank on each client, on a thread of its own, with level.concurrency rounds in flight. The
 // latencies are those of the first rank, and the errors those of all.
 Measurement MeasureAllReduce(std::span<Client> clients, const AllReduceSpec& spec,
-                             const Level& level);
+                             const LoadLevel& level);
 
 }  // namespace fanfold::load
 

@@ -9,8 +9,8 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "base/shape.h"
-#include "client/cli/formats/literal.h"
 #include "client/cli/program_main.h"
+#include "client/cli/values/literal.h"
 #include "client/cpp/fail.h"
 #include "client/load/all_reduce.h"
 #include "client/load/report.h"
@@ -31,7 +31,7 @@ struct Flags {
   bool grad = false;
   std::string concurrency = "1";
   std::optional<std::string> rate;
-  Level level;
+  LoadLevel level;
   int connections = 1;
   bool shared_buffers = false;
   AllReduceSpec all_reduce;
@@ -66,9 +66,9 @@ std::vector<double> ParseSweep(const std::string& flag, const std::string& text,
   return levels;
 }
 
-std::vector<Level> LevelsOf(const Flags& flags) {
+std::vector<LoadLevel> LevelsOf(const Flags& flags) {
   if (flags.level.duration.count() == 0) throw CLI::ValidationError("--duration", "it cannot be 0");
-  std::vector<Level> levels;
+  std::vector<LoadLevel> levels;
   if (flags.rate) {
     for (const double rate : ParseSweep("--rate", *flags.rate, 1e8)) {
       levels.emplace_back(flags.level).rate = rate;
@@ -96,7 +96,7 @@ WorkloadSpec SpecOf(const Flags& flags) {
 }
 
 // Returns whether the run passes: it had right results, and no errors other than refusals.
-bool ReportTrouble(const Measurement& m) {
+bool ReportErrors(const Measurement& m) {
   const auto say = [](int64_t count, const char* what, const std::string& example) {
     if (count > 0) std::cerr << "fanfold-load: " << count << what << example << '\n';
   };
@@ -111,12 +111,12 @@ bool ReportTrouble(const Measurement& m) {
 
 // Prints the row that `measure` gives for each level, and returns the exit status.
 template <typename Measure>
-int Sweep(const std::vector<Level>& levels, Format format, Measure measure) {
+int Sweep(const std::vector<LoadLevel>& levels, Format format, Measure measure) {
   bool passed = true;
-  for (const Level& level : levels) {
+  for (const LoadLevel& level : levels) {
     const Row row = measure(level);
     std::cout << FormatRow(row, format, &level == levels.data()) << std::flush;
-    passed &= ReportTrouble(row.measurement);
+    passed &= ReportErrors(row.measurement);
     if (row.measurement.server_lost) break;
   }
   return passed ? 0 : 1;
@@ -130,7 +130,7 @@ std::vector<Client> Connect(const cli::Connection& connection, int count) {
 }
 
 int SweepRequests(const Flags& flags) {
-  const std::vector<Level> levels = LevelsOf(flags);
+  const std::vector<LoadLevel> levels = LevelsOf(flags);
   const WorkloadSpec spec = SpecOf(flags);
   std::vector<Client> clients = Connect(flags.connection, flags.connections);
   std::deque<Workload> workloads;
@@ -144,7 +144,7 @@ int SweepRequests(const Flags& flags) {
   const auto show = [&](const std::string& line) {
     if (terminal) std::cerr << "\r\x1b[K" + line;
   };
-  return Sweep(levels, flags.format, [&](const Level& level) {
+  return Sweep(levels, flags.format, [&](const LoadLevel& level) {
     const auto row = [&](const Measurement& m) {
       return Row{spec.name, workloads.front().bytes(), level, m};
     };
@@ -156,12 +156,12 @@ int SweepRequests(const Flags& flags) {
 }
 
 int SweepAllReduce(const Flags& flags) {
-  const std::vector<Level> levels = LevelsOf(flags);
+  const std::vector<LoadLevel> levels = LevelsOf(flags);
   AllReduceSpec spec = flags.all_reduce;
   spec.shared_buffers = flags.shared_buffers;
   const std::string job = spec.job.empty() ? base::Cat("load-", std::random_device()()) : spec.job;
   std::vector<Client> clients = Connect(flags.connection, spec.rank ? 1 : spec.world_size);
-  return Sweep(levels, flags.format, [&](const Level& level) {
+  return Sweep(levels, flags.format, [&](const LoadLevel& level) {
     // A rank that is ahead must not join the job that the others are leaving.
     spec.job = levels.size() == 1 ? job : base::Cat(job, "-", &level - levels.data());
     return Row{kAllReduceWorkload, static_cast<size_t>(spec.bytes), level,
@@ -208,10 +208,10 @@ void AddAllReduceFlags(CLI::App& app, AllReduceSpec& spec) {
       ->check(CLI::Range(1, INT32_MAX));
 }
 
-void RefuseIdleFlags(const CLI::App& app, bool rounds) {
-  const auto idle = rounds ? std::vector{"--rate", "--connections", "--no-packing"}
-                           : std::vector{"--size", "--world-size", "--job", "--rounds"};
-  for (const char* flag : idle) {
+void RefuseUnusedFlags(const CLI::App& app, bool rounds) {
+  const auto unused = rounds ? std::vector{"--rate", "--connections", "--no-packing"}
+                             : std::vector{"--size", "--world-size", "--job", "--rounds"};
+  for (const char* flag : unused) {
     if (app.count(flag) == 0) continue;
     throw CLI::ValidationError(
         flag, base::Cat(rounds ? "it is not for" : "it needs", " --workload ", kAllReduceWorkload));
@@ -268,7 +268,7 @@ int Main(int argc, char** argv) {
   app.option_defaults()->group("Options");
   return cli::RunProgram(app, argc, argv, [&] {
     const bool rounds = flags.workload == kAllReduceWorkload;
-    RefuseIdleFlags(app, rounds);
+    RefuseUnusedFlags(app, rounds);
     return rounds ? SweepAllReduce(flags) : SweepRequests(flags);
   });
 }

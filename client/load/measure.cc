@@ -19,42 +19,43 @@ constexpr auto kProgressEvery = std::chrono::milliseconds(250);
 
 class LoadRun {
  public:
-  LoadRun(std::span<const Workload* const> connections, const Level& level)
+  LoadRun(std::span<const Workload* const> connections, const LoadLevel& level)
       : connections_(connections), level_(level) {}
 
   Measurement Run(const std::function<void(const Measurement&)>& progress) {
     std::jthread generator([this] {
-      level_.rate > 0 ? SendAtRate() : FillLanes();
-      Leave();
+      level_.rate > 0 ? RunOpenLoop() : RunClosedLoop();
+      ReleaseSlot();
     });
     std::unique_lock lock(mutex_);
     while (!drained_.wait_for(lock, kProgressEvery, [&] { return outstanding_ == 0; })) {
-      Measurement so_far = tally_;
+      Measurement so_far = measurement_;
       lock.unlock();
       so_far.seconds = Seconds(Clock::now() - start_).count();
       progress(so_far);
       lock.lock();
     }
-    const Clock::time_point end = tally_.server_lost ? Clock::now() : std::max(end_, last_reply_);
-    tally_.seconds = std::max(Seconds(end - start_).count(), 0.0);
-    return tally_;
+    const Clock::time_point end =
+        measurement_.server_lost ? Clock::now() : std::max(end_, last_reply_);
+    measurement_.seconds = std::max(Seconds(end - start_).count(), 0.0);
+    return measurement_;
   }
 
  private:
-  // Each lane sends its next request from the callback of its last.
-  void FillLanes() {
-    for (int64_t lane = 0; lane < level_.concurrency; ++lane) {
+  // Each slot sends its next request from the callback of its last.
+  void RunClosedLoop() {
+    for (int64_t slot = 0; slot < level_.concurrency; ++slot) {
       std::unique_lock lock(mutex_);
       ++outstanding_;
       const size_t number = next_number_++;
       lock.unlock();
-      Send(*connections_[lane % connections_.size()], number, Clock::now());
+      Send(*connections_[slot % connections_.size()], number, Clock::now());
     }
   }
 
   // Latency counts from when a request was due, so a slow server cannot hide its queue by holding
   // up the sender.
-  void SendAtRate() {
+  void RunOpenLoop() {
     prctl(PR_SET_TIMERSLACK, 1);
     std::mt19937_64 random;
     std::exponential_distribution<double> gaps(level_.rate);
@@ -65,9 +66,10 @@ class LoadRun {
       std::this_thread::sleep_until(due);
       std::unique_lock lock(mutex_);
       room_.wait_until(lock, end_, [&] { return outstanding_ <= level_.max_outstanding; });
-      if (tally_.server_lost) return;
+      if (measurement_.server_lost) return;
       if (outstanding_ > level_.max_outstanding || Clock::now() > end_ + kProgressEvery) {
-        tally_.unsent = std::llround(Seconds(end_ - std::max(due, start_)).count() * level_.rate);
+        measurement_.unsent =
+            std::llround(Seconds(end_ - std::max(due, start_)).count() * level_.rate);
         return;
       }
       ++outstanding_;
@@ -83,10 +85,10 @@ class LoadRun {
       const bool right = done.error() == nullptr && workload.IsRight(number, done.Get());
       std::unique_lock lock(mutex_);
       Record(done, right, due, now);
-      const bool again = level_.rate == 0 && now < end_ && !tally_.server_lost;
+      const bool again = level_.rate == 0 && now < end_ && !measurement_.server_lost;
       const size_t next = next_number_++;
       lock.unlock();
-      again ? Send(workload, next, Clock::now()) : Leave();
+      again ? Send(workload, next, Clock::now()) : ReleaseSlot();
     });
   }
 
@@ -95,27 +97,27 @@ class LoadRun {
     const Error* error = done.error();
     if (right) {
       if (due < start_) return;
-      tally_.latency.Add(now - due);
-      tally_.batches += 1.0 / std::max(done.Get().batch_size, 1);
+      measurement_.latency.Add(now - due);
+      measurement_.batches += 1.0 / std::max(done.Get().batch_size, 1);
     } else if (error == nullptr) {
-      ++tally_.wrong;
+      ++measurement_.wrong;
     } else if (error->code() == Code::kResourceExhausted) {
-      if (due >= start_ && tally_.refused++ == 0) tally_.first_refusal = error->what();
+      if (due >= start_ && measurement_.refused++ == 0) measurement_.first_refusal = error->what();
     } else {
-      tally_.server_lost |= error->code() == Code::kUnavailable;
-      if (tally_.failed++ > 0) return;
-      tally_.first_failure = base::Cat(CodeName(error->code()), ": ", error->what());
+      measurement_.server_lost |= error->code() == Code::kUnavailable;
+      if (measurement_.failed++ > 0) return;
+      measurement_.first_failure = base::Cat(CodeName(error->code()), ": ", error->what());
     }
   }
 
-  void Leave() {
+  void ReleaseSlot() {
     const std::lock_guard lock(mutex_);
     room_.notify_one();
     if (--outstanding_ == 0) drained_.notify_one();
   }
 
   const std::span<const Workload* const> connections_;
-  const Level& level_;
+  const LoadLevel& level_;
   const Clock::time_point start_ = Clock::now() + level_.warmup;
   const Clock::time_point end_ = start_ + level_.duration;
 
@@ -126,12 +128,12 @@ class LoadRun {
   int64_t outstanding_ = 1;
   size_t next_number_ = 0;
   Clock::time_point last_reply_;
-  Measurement tally_;
+  Measurement measurement_;
 };
 
 }  // namespace
 
-Measurement Measure(std::span<const Workload* const> connections, const Level& level,
+Measurement Measure(std::span<const Workload* const> connections, const LoadLevel& level,
                     const std::function<void(const Measurement&)>& progress) {
   return LoadRun(connections, level).Run(progress);
 }

@@ -14,7 +14,7 @@
 
 namespace fanfold::load {
 
-struct Level {
+struct LoadLevel {
   // Exactly one is positive: requests kept in flight, or requests begun each second.
   int64_t concurrency = 0;
   double rate = 0;
@@ -58,7 +58,7 @@ struct Measurement {
 
 // Spreads the requests over `connections`, and calls `progress` a few times a second. Ends early if
 // the server goes away.
-Measurement Measure(std::span<const Workload* const> connections, const Level& level,
+Measurement Measure(std::span<const Workload* const> connections, const LoadLevel& level,
                     const std::function<void(const Measurement&)>& progress);
 
 }  // namespace fanfold::load

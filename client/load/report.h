@@ -16,7 +16,7 @@ struct Row {
   // A workload's name, or an op that the server knows, so it needs no escaping.
   std::string workload;
   size_t bytes_per_request;
-  const Level& level;
+  const LoadLevel& level;
   Measurement measurement;
   // 0 unless a request is a round.
   int world_size = 0;

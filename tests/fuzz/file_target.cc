@@ -1,7 +1,7 @@
 // The tool's readers of .npz, .safetensors, JSON and tables throw Error, or give whole tensors.
 
-#include "client/cli/formats/convert.h"
 #include "client/cli/formats/formats.h"
+#include "client/cli/values/convert.h"
 #include "fanfold/error.h"
 #include "tests/fuzz/target.h"
 
@@ -20,7 +20,7 @@ void CheckItem(const Operand& operand) {
 
 bool RunFile(std::string_view input) {
   try {
-    for (const cli::Item& item : cli::Decode({input}, "").items) CheckItem(item.read());
+    for (const cli::FileEntry& item : cli::Decode({input}, "").items) CheckItem(item.read());
   } catch (const Error& error) {
     Require(error.code() == Code::kInvalidArgument, "a bad file is INVALID_ARGUMENT", error.what());
     return false;

@@ -30,7 +30,7 @@ std::optional<Number> ReadWithMark(std::string text, char decimal, char thousand
 
 }  // namespace
 
-Readings ReadCell(std::string_view cell) {
+CellReadings ReadCell(std::string_view cell) {
   std::string text(cell);
   if (std::ranges::any_of(text, [](char c) { return (c & 0x80) != 0; })) {
     // The minus sign, two no-break spaces, and the Swiss apostrophe.

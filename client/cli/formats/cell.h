@@ -6,13 +6,13 @@
 #include <optional>
 #include <string_view>
 
-#include "client/cli/formats/literal.h"
+#include "client/cli/values/literal.h"
 
 namespace fanfold::cli {
 
 // What a cell means under each decimal mark. The other mark, a space or an apostrophe may then
 // separate thousands. So 1,234 has two meanings, 1,5 and 1.5 have one, and text has none.
-struct Readings {
+struct CellReadings {
   bool any() const { return with_point || with_comma; }
 
   std::optional<Number> with_point;
@@ -20,7 +20,7 @@ struct Readings {
 };
 
 // Throws Error as ParseNumber does.
-Readings ReadCell(std::string_view cell);
+CellReadings ReadCell(std::string_view cell);
 
 // Whether the cell is a tool's way to say that it has no value, such as NA or #DIV/0!.
 bool MarksMissingValue(std::string_view cell);

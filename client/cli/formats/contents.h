@@ -30,14 +30,14 @@ struct Bytes {
 };
 
 // One tensor of a file. It is decoded on demand, so picking one costs nothing for the others.
-struct Item {
+struct FileEntry {
   std::string name;
   // Gives a Tensor, or a Plain where the format has no dtypes.
   std::function<Operand()> read;
 };
 
-struct Contents {
-  std::vector<Item> items;
+struct FileContents {
+  std::vector<FileEntry> items;
   // False if the format has no names. Items are then called by their positions, from 0.
   bool named = false;
   // In a checkpoint, the namespace of each item. Empty for any other file.

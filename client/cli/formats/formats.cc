@@ -9,14 +9,14 @@
 #include "absl/strings/ascii.h"
 #include "base/safetensors/header.h"
 #include "base/shape.h"
-#include "client/cli/formats/convert.h"
 #include "client/cli/formats/json.h"
-#include "client/cli/formats/literal.h"
 #include "client/cli/formats/npy.h"
 #include "client/cli/formats/npz.h"
 #include "client/cli/formats/safetensors.h"
-#include "client/cli/formats/scanner.h"
 #include "client/cli/formats/table.h"
+#include "client/cli/values/convert.h"
+#include "client/cli/values/literal.h"
+#include "client/cli/values/scanner.h"
 #include "client/cpp/fail.h"
 
 namespace fanfold::cli {
@@ -89,7 +89,7 @@ std::string FromUtf16(std::string_view bytes) {
   return text;
 }
 
-Contents DecodeText(std::string_view text) {
+FileContents DecodeText(std::string_view text) {
   if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
   const std::string_view start = Scanner(text).Rest();
   if (start.starts_with('{')) return ReadJson(text);
@@ -109,7 +109,7 @@ bool CouldBeReadable(std::string_view start) {
   return IsNpy(start) || IsZip(start) || IsSafetensors(start) || IsUtf16(start) || IsText(start);
 }
 
-Contents Decode(const Bytes& file, const std::string& path) {
+FileContents Decode(const Bytes& file, const std::string& path) {
   const std::string_view bytes = file.view;
   if (bytes.empty()) internal::FailInvalid("the file is empty");
   if (IsSafetensors(bytes)) return ReadSafetensors(file);

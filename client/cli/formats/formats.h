@@ -16,7 +16,7 @@ bool HasKnownEnding(const std::string& path);
 bool CouldBeReadable(std::string_view start);
 
 // `path` only improves the message for a file of no readable format.
-Contents Decode(const Bytes& file, const std::string& path);
+FileContents Decode(const Bytes& file, const std::string& path);
 
 // The format that the ending names, or .npy if it names none. Throws Error for another tool's.
 Format FormatToWrite(const std::string& path);

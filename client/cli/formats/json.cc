@@ -4,8 +4,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/shape.h"
-#include "client/cli/formats/convert.h"
-#include "client/cli/formats/print.h"
+#include "client/cli/values/convert.h"
+#include "client/cli/values/print.h"
 #include "client/cpp/fail.h"
 
 namespace fanfold::cli {
@@ -68,14 +68,14 @@ Tensor TensorFromJson(const json& object) {
 
 }  // namespace
 
-Contents ReadJson(std::string_view text) {
+FileContents ReadJson(std::string_view text) {
   std::shared_ptr<const json> document;
   try {
     document = std::make_shared<const json>(json::parse(text));
   } catch (const json::exception& error) {
     internal::FailInvalid("it is not valid JSON: ", base::Quote(error.what()));
   }
-  Contents contents;
+  FileContents contents;
   const auto add = [&](size_t position, const json& object) {
     contents.items.push_back(
         {std::to_string(position), [document, &object] { return TensorFromJson(object); }});

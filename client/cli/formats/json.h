@@ -9,7 +9,7 @@ namespace fanfold::cli {
 
 // Reads {"outputs": [TENSOR, ...]} or one TENSOR, each as TensorToJson gives it. A null output
 // keeps its position, and gives no item.
-Contents ReadJson(std::string_view text);
+FileContents ReadJson(std::string_view text);
 
 // One line. An empty Tensor() is null, and the names are left out.
 std::vector<Bytes> WriteJson(const std::vector<NamedTensor>& tensors);

@@ -7,8 +7,8 @@
 
 #include "absl/strings/str_join.h"
 #include "base/shape.h"
-#include "client/cli/formats/convert.h"
-#include "client/cli/formats/scanner.h"
+#include "client/cli/values/convert.h"
+#include "client/cli/values/scanner.h"
 #include "client/cpp/fail.h"
 
 namespace fanfold::cli {
@@ -108,7 +108,7 @@ NpyElements ParseDescr(std::string_view descr) {
                                       {"u2", ForeignInteger::kUInt16},
                                       {"u4", ForeignInteger::kUInt32},
                                       {"u8", ForeignInteger::kUInt64}}) {
-    if (code == name) return {CarrierOf(foreign), foreign};
+    if (code == name) return {StorageDTypeOf(foreign), foreign};
   }
   if (code.starts_with('O')) FailInvalid("it holds pickled Python objects, not numbers");
   FailInvalid("its dtype ", base::Quote(descr),

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <array>
 
-#include "client/cli/formats/convert.h"
 #include "client/cli/formats/npy.h"
+#include "client/cli/values/convert.h"
 #include "client/cpp/fail.h"
 
 namespace fanfold::cli {
@@ -100,11 +100,11 @@ void AddMember(zip_t* archive, const std::string& name, const Bytes& header, con
 
 }  // namespace
 
-Contents ReadNpz(const Bytes& file) {
+FileContents ReadNpz(const Bytes& file) {
   const ZipSource source(zip_source_buffer_create(file.view.data(), file.view.size(), 0, nullptr),
                          zip_source_free);
   const std::shared_ptr<zip_t> archive = OpenZip(source, ZIP_RDONLY);
-  Contents contents{.named = true};
+  FileContents contents{.named = true};
   const int64_t count = zip_get_num_entries(archive.get(), 0);
   for (int64_t i = 0; i < count; ++i) {
     zip_stat_t stat;

@@ -8,7 +8,7 @@
 namespace fanfold::cli {
 
 // Stored or deflated. An array's size is checked against the archive's before memory is taken.
-Contents ReadNpz(const Bytes& file);
+FileContents ReadNpz(const Bytes& file);
 
 // Uncompressed, as numpy.savez writes it.
 std::vector<Bytes> WriteNpz(const std::vector<NamedTensor>& tensors);

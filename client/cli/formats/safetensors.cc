@@ -3,7 +3,7 @@
 #include <map>
 
 #include "base/safetensors/checkpoint.h"
-#include "client/cli/formats/convert.h"
+#include "client/cli/values/convert.h"
 #include "client/cpp/fail.h"
 
 namespace fanfold::cli {
@@ -33,11 +33,11 @@ Tensor ReadEntry(const safetensors::Entry& entry, const Bytes& data) {
   if (found == integers.end()) {
     internal::FailInvalid("its dtype ", base::Quote(entry.dtype), " is not supported");
   }
-  return Widen(wrap(CarrierOf(found->second)), found->second);
+  return Widen(wrap(StorageDTypeOf(found->second)), found->second);
 }
 
-Contents ReadCheckpoint(const safetensors::Header& header, const Bytes& data) {
-  Contents contents{.named = true};
+FileContents ReadCheckpoint(const safetensors::Header& header, const Bytes& data) {
+  FileContents contents{.named = true};
   safetensors::Checksum checksum;
   for (const auto& stored : RequireIntact(safetensors::CheckpointTensors(header))) {
     const Tensor tensor =
@@ -53,13 +53,13 @@ Contents ReadCheckpoint(const safetensors::Header& header, const Bytes& data) {
 
 }  // namespace
 
-Contents ReadSafetensors(const Bytes& file) {
+FileContents ReadSafetensors(const Bytes& file) {
   const int64_t length = RequireIntact(safetensors::ParseLength(file.view, file.view.size()));
   const Bytes data{file.view.substr(safetensors::kLengthBytes + length), file.owner};
   const safetensors::Header header = RequireIntact(safetensors::ParseHeader(
       file.view.substr(safetensors::kLengthBytes, length), data.view.size()));
   if (safetensors::IsCheckpoint(header)) return ReadCheckpoint(header, data);
-  Contents contents{.named = true};
+  FileContents contents{.named = true};
   for (const safetensors::Entry& entry : header.entries) {
     contents.items.push_back({entry.name, [entry, data] { return ReadEntry(entry, data); }});
   }

@@ -9,7 +9,7 @@ namespace fanfold::cli {
 
 // Tensors point into `file`. A checkpoint's checksum is verified, and its items are named by their
 // keys, NAMESPACE/NAME.
-Contents ReadSafetensors(const Bytes& file);
+FileContents ReadSafetensors(const Bytes& file);
 
 std::vector<Bytes> WriteSafetensors(const std::vector<NamedTensor>& tensors);
 

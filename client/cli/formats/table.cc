@@ -5,8 +5,8 @@
 #include "absl/strings/ascii.h"
 #include "base/shape.h"
 #include "client/cli/formats/cell.h"
-#include "client/cli/formats/convert.h"
-#include "client/cli/formats/print.h"
+#include "client/cli/values/convert.h"
+#include "client/cli/values/print.h"
 #include "client/cpp/fail.h"
 
 namespace fanfold::cli {
@@ -131,14 +131,14 @@ class TableReader {
     }
   }
 
-  Contents Read() {
+  FileContents Read() {
     DropHeadings();
     DropEmptyRows();
     if (lines_.empty()) internal::FailInvalid("it holds no numbers");
     FindColumns();
-    ForEachCell([&](std::string_view cell) { Survey(cell); });
-    const auto reading = UsesDecimalComma() ? &Readings::with_comma : &Readings::with_point;
-    Numbers numbers;
+    ForEachCell([&](std::string_view cell) { NoteDecimalMark(cell); });
+    const auto reading = UsesDecimalComma() ? &CellReadings::with_comma : &CellReadings::with_point;
+    PlainBuilder numbers;
     ForEachCell([&](std::string_view cell) { numbers.Add(*(ReadCell(cell).*reading)); });
 
     Shape shape = {std::ssize(lines_), static_cast<int64_t>(width_ - first_column_)};
@@ -230,9 +230,9 @@ class TableReader {
   }
 
   // Notes what the cell tells of the decimal mark.
-  void Survey(std::string_view cell) {
+  void NoteDecimalMark(std::string_view cell) {
     if (cell.empty()) internal::FailInvalid("the value is missing; write nan if that is meant");
-    const Readings readings = ReadCell(cell);
+    const CellReadings readings = ReadCell(cell);
     if (!readings.any()) {
       internal::FailInvalid(base::Quote(cell), " is not a number",
                             cell.starts_with('#') ? "; a comment starts with # and a space" : "");
@@ -300,7 +300,7 @@ class TableReader {
 
 }  // namespace
 
-Contents ReadTable(std::string_view text) { return TableReader(text).Read(); }
+FileContents ReadTable(std::string_view text) { return TableReader(text).Read(); }
 
 std::string FormatTable(const Tensor& tensor, char delimiter) {
   const Shape& shape = tensor.shape();

@@ -7,8 +7,10 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
 #include "base/shape.h"
+#include "client/cpp/api/program_state.h"
 #include "client/cpp/api/targets.h"
 #include "client/cpp/calls/dispatcher.h"
+#include "client/cpp/calls/utf8.h"
 #include "client/cpp/fail.h"
 
 namespace fanfold {
@@ -129,10 +131,10 @@ Client::Client(const std::string& targets, ClientOptions options)
 Client::Client(const std::vector<std::string>& targets, ClientOptions options)
     : dispatcher_(std::make_shared<internal::Dispatcher>(targets, std::move(options))) {}
 
-Client internal::Unchecked::Connect(const std::string& targets, ClientOptions options) {
+Client internal::ClientWithoutInfo::Connect(const std::string& targets, ClientOptions options) {
   Client client;
   client.dispatcher_ =
-      std::make_shared<Dispatcher>(SplitTargets(targets), std::move(options), /*ask_info=*/false);
+      std::make_shared<Dispatcher>(SplitTargets(targets), std::move(options), /*fetch_info=*/false);
   return client;
 }
 
@@ -192,7 +194,7 @@ Explanation Client::Explain(const Program& program, Inputs inputs, CallOptions o
 
 Tensor Client::SharedEmpty(DType dtype, Shape shape) {
   const int64_t size = internal::OrThrow(base::CheckedByteCount(dtype, shape));
-  const auto region = dispatcher_->Share(std::max<int64_t>(size, 1));
+  const auto region = dispatcher_->AllocateShared(std::max<int64_t>(size, 1));
   return Tensor::Wrap(dtype, std::move(shape), region->bytes().data(), region);
 }
 

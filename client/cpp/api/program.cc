@@ -2,23 +2,11 @@
 
 #include <algorithm>
 
-#include "absl/strings/match.h"
-#include "client/cpp/calls/graph.h"
+#include "client/cpp/api/program_state.h"
 #include "client/cpp/fail.h"
 
 namespace fanfold {
 namespace internal {
-
-bool Graph::HasUpdates() const {
-  return std::ranges::any_of(nodes, [](const Node& node) {
-    return absl::StartsWithIgnoreCase(node.op, "assign") ||
-           absl::StartsWithIgnoreCase(node.op, "apply_");
-  });
-}
-
-size_t ResultCount(const std::string& op) {
-  return absl::EqualsIgnoreCase(op, "broadcast_gradient_args") ? 2 : 1;
-}
 
 std::shared_ptr<const Graph> ProgramState::Snapshot(const Program& program) {
   return program.state_->graph_;

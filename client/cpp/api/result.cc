@@ -45,7 +45,7 @@ const Result& Future::Get() const& {
 
 const Error* Future::error() const {
   dispatcher_->Await(*call_);
-  if (call_->error) dispatcher_->Keep(call_->error);
+  if (call_->error) dispatcher_->KeepError(call_->error);
   return call_->error.get();
 }
 

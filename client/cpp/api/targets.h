@@ -13,7 +13,7 @@ namespace fanfold::internal {
 // A comma-separated list, without its white space. Throws Error if it is empty.
 std::vector<std::string> SplitTargets(const std::string& targets);
 
-struct Unchecked {
+struct ClientWithoutInfo {
   // A client for Health, Jobs and Abort. An ordinary one begins by asking for Info, which needs a
   // token, and which a draining server refuses.
   static Client Connect(const std::string& targets, ClientOptions options);

@@ -3,6 +3,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/strip.h"
 #include "client/cpp/calls/dispatcher.h"
+#include "client/cpp/calls/utf8.h"
 #include "fanfold/client.h"
 #include "fanfold/v1/rounds.pb.h"
 
@@ -39,7 +40,8 @@ std::vector<Resident> Client::List(const CallOptions& options) {
   do {
     if (!all.empty()) request.set_after(all.back().name);
     internal::ParseResponse(
-        dispatcher_->Ask("/fanfold.v1.Runtime/List", request.SerializeAsString(), options), page);
+        dispatcher_->CallUnary("/fanfold.v1.Runtime/List", request.SerializeAsString(), options),
+        page);
     for (const auto& info : page.tensors()) all.push_back(internal::DecodeResident(info));
   } while (page.more() && !page.tensors().empty());
   return all;
@@ -47,14 +49,15 @@ std::vector<Resident> Client::List(const CallOptions& options) {
 
 CheckpointInfo Client::Checkpoint(const CallOptions& options) {
   v1::CheckpointResponse response;
-  internal::ParseResponse(dispatcher_->Ask("/fanfold.v1.Runtime/Checkpoint", "", options),
+  internal::ParseResponse(dispatcher_->CallUnary("/fanfold.v1.Runtime/Checkpoint", "", options),
                           response);
   return {response.tensors(), response.bytes()};
 }
 
 ServerInfo Client::Info(const CallOptions& options) {
   v1::InfoResponse response;
-  internal::ParseResponse(dispatcher_->Ask("/fanfold.v1.Runtime/Info", "", options), response);
+  internal::ParseResponse(dispatcher_->CallUnary("/fanfold.v1.Runtime/Info", "", options),
+                          response);
   const auto& limits = response.limits();
   ServerInfo info{.version = response.version(),
                   .device = response.device(),
@@ -74,7 +77,8 @@ ServerInfo Client::Info(const CallOptions& options) {
 
 // A HealthCheckResponse has one field, `status = 1`, and SERVING is 1.
 bool Client::Health(const CallOptions& options) {
-  return dispatcher_->Ask("/grpc.health.v1.Health/Check", "", options).starts_with("\x08\x01");
+  return dispatcher_->CallUnary("/grpc.health.v1.Health/Check", "", options)
+      .starts_with("\x08\x01");
 }
 
 std::vector<JobInfo> Client::Jobs(const CallOptions& options) {
@@ -83,9 +87,9 @@ std::vector<JobInfo> Client::Jobs(const CallOptions& options) {
   std::vector<JobInfo> jobs;
   for (size_t i = 0; i < dispatcher_->endpoints().size(); ++i) {
     v1::ListJobsResponse response;
-    internal::ParseResponse(
-        dispatcher_->Ask("/fanfold.v1.Rounds/ListJobs", request.SerializeAsString(), options, i),
-        response);
+    internal::ParseResponse(dispatcher_->CallUnary("/fanfold.v1.Rounds/ListJobs",
+                                                   request.SerializeAsString(), options, i),
+                            response);
     for (const auto& job : response.jobs()) {
       jobs.push_back(DecodeJob(job, dispatcher_->endpoints()[i].target()));
     }
@@ -104,8 +108,8 @@ void Client::Abort(const std::string& job, const AbortOptions& options) {
   std::optional<Error> failure, not_found;
   for (size_t i = 0; i < dispatcher_->endpoints().size(); ++i) {
     try {
-      dispatcher_->Ask("/fanfold.v1.Rounds/AbortJob", request.SerializeAsString(),
-                       {.timeout = options.timeout}, i);
+      dispatcher_->CallUnary("/fanfold.v1.Rounds/AbortJob", request.SerializeAsString(),
+                             {.timeout = options.timeout}, i);
       found = true;
     } catch (const Error& error) {
       std::optional<Error>& first = error.code() == Code::kNotFound ? not_found : failure;

@@ -66,10 +66,6 @@ struct Call {
   std::unique_ptr<Explanation> explanation;
 };
 
-// Throws Error unless `text` is UTF-8. Protobuf would refuse the whole message that held it, and
-// with it other calls.
-void RequireUtf8(const std::string& text, const char* what);
-
 }  // namespace fanfold::internal
 
 #endif  // FANFOLD_CLIENT_CPP_CALLS_CALL_H_

@@ -10,17 +10,12 @@
 #include <vector>
 
 #include "client/cpp/calls/call.h"
+#include "client/cpp/calls/codec.h"
 #include "client/cpp/memory/memory.h"
 #include "fanfold/v1/runtime.pb.h"
 #include "proto/wire/chunks.h"
 
 namespace fanfold::internal {
-
-// A shared region, and the token by which one server knows it.
-struct AttachedRegion {
-  std::shared_ptr<Region> memory;
-  std::string token;
-};
 
 struct CallAttempt {
   std::shared_ptr<Call> call;
@@ -44,9 +39,6 @@ struct CallAttempt {
   bool replied = false;
 };
 
-// The server aligns what it places in an output space to this, and staging does the same.
-constexpr size_t AlignedSize(size_t size) { return (size + 63) / 64 * 64; }
-
 // Serializes a call, using shared memory if there is a `socket`. Throws Error if the message would
 // be over the limit.
 std::unique_ptr<CallAttempt> Encode(std::shared_ptr<Call> call, uint64_t tag,
@@ -56,22 +48,6 @@ std::unique_ptr<CallAttempt> Encode(std::shared_ptr<Call> call, uint64_t tag,
 // Fills in the call's outcome, apart from the bytes that attempt.download then expects. Throws the
 // Error that the reply holds, or one of its own if the reply does not fit the call.
 void Decode(const v1::Reply& reply, CallAttempt& attempt, Memory& memory);
-
-void WriteAttribute(const Attribute& attribute, v1::Attribute& out);
-
-// The dtype and the shape.
-void WriteHeader(const Tensor& tensor, v1::Tensor& out);
-
-// `bytes` lie in the region's block.
-void WriteRange(const AttachedRegion& region, std::span<const std::byte> bytes,
-                v1::SharedRange& out);
-
-Resident DecodeResident(const v1::TensorInfo& info);
-
-template <typename Repeated>
-auto ToVector(const Repeated& repeated) {
-  return std::vector(repeated.begin(), repeated.end());
-}
 
 }  // namespace fanfold::internal
 

@@ -6,22 +6,22 @@
 
 namespace fanfold::internal {
 
-CallStream::CallStream(const Host& host)
-    : BidiCall(host.loop, "/fanfold.v1.Runtime/Stream"),
-      host_(host),
-      queue_(host.calls_per_message) {}
+CallStream::CallStream(const Shared& shared)
+    : BidiCall(shared.loop, "/fanfold.v1.Runtime/Stream"),
+      shared_(shared),
+      queue_(shared.calls_per_message) {}
 
 bool CallStream::Send(std::unique_ptr<CallAttempt> attempt) {
   Lock lock = TakeLock();
-  if (spent()) return false;
+  if (failed()) return false;
   queue_.Add(*attempt);
   const uint64_t tag = attempt->tag;
   attempts_.emplace(tag, std::move(attempt));
-  if (!host_.loop.OnPoller() || queue_.full()) {
+  if (!shared_.loop.OnPoller() || queue_.full()) {
     Flush(lock);
   } else if (!std::exchange(flush_posted_, true)) {
     // The other callbacks of this event may submit too, and their calls share the message.
-    host_.loop.Post([this, self = shared_from_this()] {
+    shared_.loop.Post([this, self = shared_from_this()] {
       Lock posted_lock = TakeLock();
       flush_posted_ = false;
       Flush(posted_lock);
@@ -61,7 +61,7 @@ void CallStream::OnEnded(const Error& error) {
     if (attempt->sent) {
       for (const AttachedRegion& region : attempt->regions) region.memory->Retire();
     }
-    if (!attempt->call->done.raised()) host_.settle(attempt->call, {error, attempt->sent, false});
+    if (!attempt->call->done.raised()) shared_.settle(attempt->call, {error, attempt->sent, false});
   }
 }
 
@@ -70,7 +70,7 @@ void CallStream::Deliver(const grpc::ByteBuffer& frame) {
     for (const v1::Reply& reply : response.replies()) {
       Advance(reply.tag(), [&](CallAttempt& attempt) {
         attempt.replied = true;
-        Decode(reply, attempt, host_.memory);
+        Decode(reply, attempt, shared_.memory);
       });
     }
     if (response.chunk_limit() > 0) {
@@ -104,14 +104,14 @@ void CallStream::Advance(uint64_t tag, Step step) {
     step(*attempt);
     if (attempt->download.missing_bytes() > 0) return;
   } catch (const Error& error) {
-    if (error.code() == Code::kUnavailable) Retire();
+    if (error.code() == Code::kUnavailable) Drain();
     outcome.error = error;
   }
   Remove(tag);
-  host_.settle(call, std::move(outcome));
+  shared_.settle(call, std::move(outcome));
 }
 
-void CallStream::Retire() {
+void CallStream::Drain() {
   failed_at_ = Clock::now();
   {
     const Lock lock = TakeLock();

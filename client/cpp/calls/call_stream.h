@@ -27,7 +27,7 @@ struct AttemptOutcome {
 class CallStream final : public BidiCall {
  public:
   // What the streams of a client have in common. It outlives them.
-  struct Host {
+  struct Shared {
     EventLoop& loop;
     Memory& memory;
     size_t calls_per_message;
@@ -35,15 +35,15 @@ class CallStream final : public BidiCall {
     std::function<void(const std::shared_ptr<Call>&, AttemptOutcome)> settle;
   };
 
-  explicit CallStream(const Host& host);
+  explicit CallStream(const Shared& shared);
 
   // When it last ended, or said that its server is stopping.
   Clock::time_point failed_at() const { return failed_at_; }
 
   // Whether it takes no more calls, for either of those reasons.
-  bool spent() const { return ended() || failed_at() != Clock::time_point(); }
+  bool failed() const { return ended() || failed_at() != Clock::time_point(); }
 
-  // Returns false, having done nothing, if the stream is spent.
+  // Returns false, having done nothing, if the stream has failed.
   bool Send(std::unique_ptr<CallAttempt> attempt);
 
   // Stops the work on a tag. Returns true if its call will be settled all the same, when the server
@@ -63,9 +63,9 @@ class CallStream final : public BidiCall {
   std::unique_ptr<CallAttempt> Remove(uint64_t tag);
 
   // For a server that is stopping: takes no more calls, and half-closes after the uploads.
-  void Retire();
+  void Drain();
 
-  const Host& host_;
+  const Shared& shared_;
   std::atomic<Clock::time_point> failed_at_;
 
   // Under the link's lock. Only the poller removes an attempt, so it may use one without it.

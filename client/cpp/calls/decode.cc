@@ -105,11 +105,6 @@ class Decoder {
 
 }  // namespace
 
-Resident DecodeResident(const v1::TensorInfo& info) {
-  return {info.name(), OrThrow(base::ParseDType(info.dtype())), ToVector(info.shape()),
-          info.version()};
-}
-
 void Decode(const v1::Reply& reply, CallAttempt& attempt, Memory& memory) {
   if (reply.code() != 0) throw Error(CodeFromWire(reply.code()), reply.message());
   Call& call = *attempt.call;

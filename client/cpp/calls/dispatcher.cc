@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "client/cpp/calls/utf8.h"
 #include "client/cpp/fail.h"
 
 namespace fanfold::internal {
@@ -11,7 +12,7 @@ namespace {
 // worth more than the cost of that next message.
 constexpr size_t kCallsPerMessage = 32;
 
-constexpr auto kShunFailedTargetFor = std::chrono::seconds(1);
+constexpr auto kSkipFailedTargetFor = std::chrono::seconds(1);
 constexpr auto kKeepIdleRegionsFor = std::chrono::seconds(5);
 
 std::deque<Endpoint> MakeEndpoints(const std::vector<std::string>& targets,
@@ -36,13 +37,13 @@ void ParseResponse(const std::string& bytes, google::protobuf::MessageLite& resp
 }
 
 Dispatcher::Dispatcher(const std::vector<std::string>& targets, ClientOptions options,
-                       bool ask_info)
+                       bool fetch_info)
     : options_(std::move(options)),
       endpoints_(MakeEndpoints(targets, options_)),
-      memory_(ask_info ? AskMemoryLimit() : 0),
-      host_{loop_, memory_, options_.pack_calls ? kCallsPerMessage : 1,
-            std::bind_front(&Dispatcher::Settle, this)} {
-  TrimFromNowOn();
+      memory_(fetch_info ? FetchMemoryLimit() : 0),
+      stream_shared_{loop_, memory_, options_.pack_calls ? kCallsPerMessage : 1,
+                     std::bind_front(&Dispatcher::Settle, this)} {
+  TrimPeriodically();
 }
 
 void Dispatcher::Close() {
@@ -52,39 +53,39 @@ void Dispatcher::Close() {
   memory_.Trim(kNever);
 }
 
-void Dispatcher::Keep(std::shared_ptr<const Error> error) {
+void Dispatcher::KeepError(std::shared_ptr<const Error> error) {
   const std::lock_guard lock(kept_mutex_);
   if (kept_errors_.size() == kKeptErrors) kept_errors_.pop_front();
   kept_errors_.push_back(std::move(error));
 }
 
-size_t Dispatcher::AskMemoryLimit() {
+size_t Dispatcher::FetchMemoryLimit() {
   v1::InfoResponse info;
-  ParseResponse(AskAny(0, endpoints_.size(), "/fanfold.v1.Runtime/Info", "", kNever), info);
+  ParseResponse(CallUnaryOnAny(0, endpoints_.size(), "/fanfold.v1.Runtime/Info", "", kNever), info);
   return info.limits().memory_limit_bytes();
 }
 
-std::string Dispatcher::Ask(const std::string& method, const std::string& request,
-                            const CallOptions& options, size_t target) {
+std::string Dispatcher::CallUnary(const std::string& method, const std::string& request,
+                                  const CallOptions& options, size_t target) {
   RefuseInCallback();
   const Clock::time_point deadline = DeadlineAfter(options.timeout);
   // The first failure may only mean that the connection was to a server since replaced.
   try {
-    return endpoints_[target].Ask(method, request, deadline);
+    return endpoints_[target].CallUnary(method, request, deadline);
   } catch (const Error& error) {
     if (error.code() != Code::kUnavailable) throw;
   }
-  return AskAny(target, target + 1, method, request, deadline);
+  return CallUnaryOnAny(target, target + 1, method, request, deadline);
 }
 
-std::string Dispatcher::AskAny(size_t begin, size_t end, const std::string& method,
-                               const std::string& request, Clock::time_point deadline) {
+std::string Dispatcher::CallUnaryOnAny(size_t begin, size_t end, const std::string& method,
+                                       const std::string& request, Clock::time_point deadline) {
   const auto retry_until = std::min(DeadlineAfter(options_.retry_window), deadline);
   for (;; std::this_thread::sleep_for(kRetryPause)) {
     std::string failures;
     for (size_t i = begin; i < end; ++i) {
       try {
-        return endpoints_[i].Ask(method, request, deadline);
+        return endpoints_[i].CallUnary(method, request, deadline);
       } catch (const Error& error) {
         if (error.code() != Code::kUnavailable) throw;
         absl::StrAppend(&failures, i == begin ? "" : "; ", error.what());
@@ -94,7 +95,7 @@ std::string Dispatcher::AskAny(size_t begin, size_t end, const std::string& meth
   }
 }
 
-std::shared_ptr<Region> Dispatcher::Share(size_t size) {
+std::shared_ptr<Region> Dispatcher::AllocateShared(size_t size) {
   const auto endpoint = std::ranges::find_if(endpoints_, &Endpoint::shares_memory);
   if (endpoint == endpoints_.end()) {
     Fail(Code::kFailedPrecondition,
@@ -102,8 +103,8 @@ std::shared_ptr<Region> Dispatcher::Share(size_t size) {
   }
   // Idle staging regions count against the same limit of the server's.
   memory_.regions().Trim(kNever);
-  std::shared_ptr<Region> region = memory_.regions().Dedicate(size);
-  region->Token(endpoint->OpenStream(host_)->regions());
+  std::shared_ptr<Region> region = memory_.regions().TakeUnpooled(size);
+  region->Token(endpoint->OpenStream(stream_shared_)->regions());
   region->UseHugePages();
   return region;
 }
@@ -127,7 +128,7 @@ std::shared_ptr<Call> Dispatcher::Wait(std::shared_ptr<Call> call) {
 
 Future Dispatcher::FutureOf(std::shared_ptr<Call> call) {
   Future future(shared_from_this(), std::move(call));
-  loop_.Attend();
+  loop_.EnsurePoller();
   return future;
 }
 
@@ -164,7 +165,8 @@ std::shared_ptr<Call> Dispatcher::Start(Request request) {
 }
 
 std::shared_ptr<CallStream> Dispatcher::ChooseStream(const Request& request) {
-  if (endpoints_.size() == 1 || request.IsStateful()) return endpoints_[0].OpenStream(host_);
+  if (endpoints_.size() == 1 || request.IsStateful())
+    return endpoints_[0].OpenStream(stream_shared_);
   // A target gets calls only once its stream is up, so a silent host delays none.
   const size_t turn = turn_++;
   const Clock::time_point now = Clock::now();
@@ -173,10 +175,10 @@ std::shared_ptr<CallStream> Dispatcher::ChooseStream(const Request& request) {
     Endpoint& endpoint = endpoints_[(turn + i) % endpoints_.size()];
     const Clock::time_point failed_at = endpoint.failed_at();
     if (failed_at < least_recently_failed->failed_at()) least_recently_failed = &endpoint;
-    if (failed_at != Clock::time_point() && now < failed_at + kShunFailedTargetFor) continue;
-    if (auto stream = endpoint.OpenStream(host_); stream->connected()) return stream;
+    if (failed_at != Clock::time_point() && now < failed_at + kSkipFailedTargetFor) continue;
+    if (auto stream = endpoint.OpenStream(stream_shared_); stream->connected()) return stream;
   }
-  return least_recently_failed->OpenStream(host_);
+  return least_recently_failed->OpenStream(stream_shared_);
 }
 
 void Dispatcher::Dispatch(const std::shared_ptr<Call>& call) {
@@ -245,11 +247,11 @@ void Dispatcher::Finish(Call& call, std::optional<Error> error) {
   loop_.Raise(call.done);
 }
 
-void Dispatcher::TrimFromNowOn() {
+void Dispatcher::TrimPeriodically() {
   if (closed_) return;
   const Clock::time_point now = Clock::now();
   memory_.Trim(now - kKeepIdleRegionsFor);
-  loop_.Schedule(now + kKeepIdleRegionsFor, this, [this] { TrimFromNowOn(); });
+  loop_.Schedule(now + kKeepIdleRegionsFor, this, [this] { TrimPeriodically(); });
 }
 
 }  // namespace fanfold::internal

@@ -22,9 +22,10 @@ inline constexpr auto kRetryPause = std::chrono::milliseconds(50);
 // What a Client, its Futures and its Jobs share. Thread-safe.
 class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
  public:
-  // Throws Error if no target answers. Without `ask_info` it calls none, and stages no tensor in
+  // Throws Error if no target answers. Without `fetch_info` it calls none, and stages no tensor in
   // shared memory.
-  Dispatcher(const std::vector<std::string>& targets, ClientOptions options, bool ask_info = true);
+  Dispatcher(const std::vector<std::string>& targets, ClientOptions options,
+             bool fetch_info = true);
 
   // Ends every call, and the loop's thread.
   void Close();
@@ -55,19 +56,19 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
 
   // Holds the error until the dispatcher ends, or has kept this many more.
   static constexpr size_t kKeptErrors = 1024;
-  void Keep(std::shared_ptr<const Error> error);
+  void KeepError(std::shared_ptr<const Error> error);
 
   // A unary call to one target, which must be safe to repeat. Returns the response's bytes.
-  std::string Ask(const std::string& method, const std::string& request, const CallOptions& options,
-                  size_t target = 0);
+  std::string CallUnary(const std::string& method, const std::string& request,
+                        const CallOptions& options, size_t target = 0);
 
   // A region that is already attached to a server.
-  std::shared_ptr<Region> Share(size_t size);
+  std::shared_ptr<Region> AllocateShared(size_t size);
 
  private:
-  size_t AskMemoryLimit();
-  std::string AskAny(size_t begin, size_t end, const std::string& method,
-                     const std::string& request, Clock::time_point deadline);
+  size_t FetchMemoryLimit();
+  std::string CallUnaryOnAny(size_t begin, size_t end, const std::string& method,
+                             const std::string& request, Clock::time_point deadline);
   std::shared_ptr<Call> Start(Request request);
   std::shared_ptr<CallStream> ChooseStream(const Request& request);
   void Dispatch(const std::shared_ptr<Call>& call);
@@ -77,13 +78,13 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   std::optional<Clock::time_point> NextAttempt(Call& call);
   void Retry(const std::shared_ptr<Call>& call);
   void Expire(Call& call);
-  void TrimFromNowOn();
+  void TrimPeriodically();
 
   const ClientOptions options_;
   EventLoop loop_;
   std::deque<Endpoint> endpoints_;
   Memory memory_;
-  const CallStream::Host host_;
+  const CallStream::Shared stream_shared_;
   std::atomic<uint64_t> next_tag_ = 1;
   std::atomic<size_t> turn_ = 0;
   std::atomic<bool> closed_ = false;
@@ -91,7 +92,7 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   std::deque<std::shared_ptr<const Error>> kept_errors_;
 };
 
-// Parses what Dispatcher::Ask returned.
+// Parses what Dispatcher::CallUnary returned.
 void ParseResponse(const std::string& bytes, google::protobuf::MessageLite& response);
 
 }  // namespace fanfold::internal

@@ -12,33 +12,33 @@ const std::shared_ptr<grpc::Channel>& Endpoint::Channel() {
   return channel_;
 }
 
-void Endpoint::Start(const std::shared_ptr<BidiCall>& link) {
+void Endpoint::Start(const std::shared_ptr<BidiCall>& bidi_call) {
   if (closed_) throw ClosedError();
   // With a new socket, a restarted server is sent the regions again.
   if (shares_memory() && (!regions_ || regions_->Broken())) {
     regions_ = std::make_shared<RegionSocket>(factory_.path() + ".shm", options_.connect_timeout);
   }
-  std::erase_if(links_, [](const auto& other) { return other.expired(); });
-  links_.push_back(link);
-  link->Start({&factory_, Channel(), regions_});
+  std::erase_if(bidi_calls_, [](const auto& other) { return other.expired(); });
+  bidi_calls_.push_back(bidi_call);
+  bidi_call->Start({&factory_, Channel(), regions_});
 }
 
-void Endpoint::Open(const std::shared_ptr<BidiCall>& link) {
+void Endpoint::Open(const std::shared_ptr<BidiCall>& bidi_call) {
   const std::lock_guard lock(mutex_);
-  Start(link);
+  Start(bidi_call);
 }
 
-std::shared_ptr<CallStream> Endpoint::OpenStream(const CallStream::Host& host) {
+std::shared_ptr<CallStream> Endpoint::OpenStream(const CallStream::Shared& shared) {
   std::shared_ptr<CallStream> old;
   const std::lock_guard lock(mutex_);
-  if (stream_ && !stream_->spent()) return stream_;
+  if (stream_ && !stream_->failed()) return stream_;
   if (stream_) {
     failed_at_ = stream_->failed_at();
     // A stopping server keeps its connections, and a new one may reach its successor.
     channel_.reset();
     regions_.reset();
   }
-  auto stream = std::make_shared<CallStream>(host);
+  auto stream = std::make_shared<CallStream>(shared);
   Start(stream);
   old = std::exchange(stream_, stream);
   return stream;
@@ -49,8 +49,8 @@ Clock::time_point Endpoint::failed_at() {
   return stream_ ? std::max(failed_at_, stream_->failed_at()) : failed_at_;
 }
 
-std::string Endpoint::Ask(const std::string& method, const std::string& request,
-                          Clock::time_point deadline) {
+std::string Endpoint::CallUnary(const std::string& method, const std::string& request,
+                                Clock::time_point deadline) {
   std::unique_lock lock(mutex_);
   if (closed_) throw ClosedError();
   grpc::GenericStub stub(Channel());
@@ -80,12 +80,12 @@ void Endpoint::Close() {
   std::unique_lock lock(mutex_);
   closed_ = true;
   const std::shared_ptr<CallStream> stream = std::move(stream_);
-  const auto links = std::move(links_);
+  const auto bidi_calls = std::move(bidi_calls_);
   channel_.reset();
   regions_.reset();
   lock.unlock();
-  for (const auto& weak : links) {
-    if (const auto link = weak.lock()) link->Close();
+  for (const auto& weak : bidi_calls) {
+    if (const auto bidi_call = weak.lock()) bidi_call->Close();
   }
 }
 

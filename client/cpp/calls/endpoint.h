@@ -23,18 +23,18 @@ class Endpoint {
   const std::string& target() const { return factory_.target(); }
   bool shares_memory() const { return options_.shared_memory && !factory_.path().empty(); }
 
-  // The current stream, or a new one if that is spent. Throws Error once closed.
-  std::shared_ptr<CallStream> OpenStream(const CallStream::Host& host);
+  // The current stream, or a new one if that has failed. Throws Error once closed.
+  std::shared_ptr<CallStream> OpenStream(const CallStream::Shared& shared);
 
   // Starts a link to this target. Throws Error once closed.
-  void Open(const std::shared_ptr<BidiCall>& link);
+  void Open(const std::shared_ptr<BidiCall>& bidi_call);
 
   // When a stream last failed; the epoch if none has.
   Clock::time_point failed_at();
 
   // Returns the serialized response of a unary method, or throws Error.
-  std::string Ask(const std::string& method, const std::string& request,
-                  Clock::time_point deadline);
+  std::string CallUnary(const std::string& method, const std::string& request,
+                        Clock::time_point deadline);
 
   // Returns once every link has ended.
   void Close();
@@ -42,7 +42,7 @@ class Endpoint {
  private:
   // These need the lock.
   const std::shared_ptr<grpc::Channel>& Channel();
-  void Start(const std::shared_ptr<BidiCall>& link);
+  void Start(const std::shared_ptr<BidiCall>& bidi_call);
 
   const ChannelFactory factory_;
   const ClientOptions& options_;
@@ -51,7 +51,7 @@ class Endpoint {
   std::shared_ptr<grpc::Channel> channel_;
   std::shared_ptr<RegionSocket> regions_;
   std::shared_ptr<CallStream> stream_;
-  std::vector<std::weak_ptr<BidiCall>> links_;
+  std::vector<std::weak_ptr<BidiCall>> bidi_calls_;
   Clock::time_point failed_at_;
   bool closed_ = false;
 };

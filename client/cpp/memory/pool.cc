@@ -40,7 +40,7 @@ std::shared_ptr<Region> Pool::Take(size_t size) {
   return Lend(std::move(region), true);
 }
 
-std::shared_ptr<Region> Pool::Dedicate(size_t size) {
+std::shared_ptr<Region> Pool::TakeUnpooled(size_t size) {
   return Lend(std::make_unique<Region>(kind_, size), false);
 }
 

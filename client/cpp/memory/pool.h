@@ -26,7 +26,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   std::shared_ptr<Region> Take(size_t size);
 
   // A new region that is not pooled, and that the limits do not cover.
-  std::shared_ptr<Region> Dedicate(size_t size);
+  std::shared_ptr<Region> TakeUnpooled(size_t size);
 
   // The lent region that holds all of `bytes`, or null.
   std::shared_ptr<Region> Find(std::span<const std::byte> bytes);

@@ -103,7 +103,7 @@ class Elastic final : public JobMember {
   void GiveUp(Round& round, const Error& error) override {
     if (JobStream* link = links()[0].get()) {
       link->DropParts();
-      link->Cut();
+      link->CancelCall();
     }
     FinishWith(round, error);
   }

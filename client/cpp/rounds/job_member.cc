@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <random>
 
+#include "client/cpp/calls/utf8.h"
 #include "client/cpp/fail.h"
 
 namespace fanfold::internal {
@@ -241,7 +242,7 @@ void JobMember::Review() {
       const auto self = weak.lock();
       if (self == nullptr) return;
       for (const auto& link : self->links_) {
-        if (link) link->Cut();
+        if (link) link->CancelCall();
       }
     });
   }

@@ -43,7 +43,7 @@ void JobStream::Leave(const std::string& failure) {
   v1::WorkerMessage message;
   message.set_failure(failure);
   // With the join still unsent, the server has never heard of this worker.
-  if (!preface_.empty()) return Cut();
+  if (!preface_.empty()) return CancelCall();
   preface_ = message.SerializeAsString();
   HalfClose();
 }

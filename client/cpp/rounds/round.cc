@@ -3,8 +3,9 @@
 #include <algorithm>
 
 #include "base/copy.h"
-#include "client/cpp/calls/call_attempt.h"
+#include "client/cpp/calls/codec.h"
 #include "client/cpp/calls/outputs.h"
+#include "client/cpp/calls/utf8.h"
 #include "client/cpp/fail.h"
 
 namespace fanfold::internal {

@@ -8,7 +8,7 @@
 #include "base/copy.h"
 #include "base/shape.h"
 #include "base/units.h"
-#include "client/cpp/calls/call_attempt.h"
+#include "client/cpp/calls/codec.h"
 #include "client/cpp/fail.h"
 #include "proto/wire/transport.h"
 

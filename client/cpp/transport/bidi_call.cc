@@ -22,13 +22,13 @@ void BidiCall::Start(Route route) {
   call_->StartCall(&on_started_);
 }
 
-void BidiCall::Cut() {
+void BidiCall::CancelCall() {
   context_.TryCancel();
-  Listen();
+  StartRead();
 }
 
 void BidiCall::Close() {
-  Cut();
+  CancelCall();
   loop_.Await(finished_);
 }
 
@@ -45,17 +45,17 @@ void BidiCall::Flush(Lock& lock) {
     const grpc::ByteBuffer message = NextMessage();
     lock.unlock();
     call_->Write(message, &on_written_);
-    Listen();
+    StartRead();
   } else if (side_ == Side::kClosing) {
     writing_ = true;
     side_ = Side::kClosed;
     lock.unlock();
     call_->WritesDone(&on_written_);
-    Listen();
+    StartRead();
   }
 }
 
-void BidiCall::Listen() {
+void BidiCall::StartRead() {
   Lock lock(mutex_);
   if (!connected() || std::exchange(reading_, true)) return;
   lock.unlock();
@@ -65,16 +65,16 @@ void BidiCall::Listen() {
 // A read that starts after a message has arrived makes gRPC send a window update by itself, which
 // costs about as much as a request. After a write, the update has gone along with that. So the read
 // waits for the next write where it can: with no reply owed, it only serves to see the call end.
-void BidiCall::ListenSoon() {
+void BidiCall::StartReadSoon() {
   const Lock lock(mutex_);
   if (reading_) return;
   if (ExpectsMessage() || side_ != Side::kOpen) {
-    return loop_.Post([self = shared_from_this()] { self->Listen(); });
+    return loop_.Post([self = shared_from_this()] { self->StartRead(); });
   }
-  if (std::exchange(listen_deferred_, true)) return;
+  if (std::exchange(read_deferred_, true)) return;
   loop_.Defer([self = shared_from_this()] {
-    self->listen_deferred_ = false;
-    self->Listen();
+    self->read_deferred_ = false;
+    self->StartRead();
   });
 }
 
@@ -84,7 +84,7 @@ void BidiCall::OnStarted(bool ok) {
   if (!ok) return Break(lock);
   state_ = State::kOpen;
   lock.unlock();
-  Listen();
+  StartRead();
   lock.lock();
   Flush(lock);
 }
@@ -108,9 +108,9 @@ void BidiCall::OnRead(bool ok) {
     if (!protocol_error_) Deliver(frame);
   } catch (const Error& error) {
     protocol_error_ = error;
-    return Cut();
+    return CancelCall();
   }
-  ListenSoon();
+  StartReadSoon();
 }
 
 void BidiCall::Break(Lock& lock) {

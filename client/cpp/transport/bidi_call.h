@@ -40,7 +40,7 @@ class BidiCall : public std::enable_shared_from_this<BidiCall> {
   bool ended() const { return state_ == State::kEnded; }
 
   // Makes the call end soon.
-  void Cut();
+  void CancelCall();
 
   // Cuts the call, and returns once OnEnded has run. Not on the poller.
   void Close();
@@ -84,8 +84,8 @@ class BidiCall : public std::enable_shared_from_this<BidiCall> {
   enum class Side { kOpen, kClosing, kClosed };
 
   // Starts a read, unless one is under way.
-  void Listen();
-  void ListenSoon();
+  void StartRead();
+  void StartReadSoon();
   void OnStarted(bool ok);
   void OnWritten();
   void OnRead(bool ok);
@@ -116,7 +116,7 @@ class BidiCall : public std::enable_shared_from_this<BidiCall> {
   std::vector<char> arena_block_;
   grpc::Status status_;
   bool was_connected_ = false;
-  bool listen_deferred_ = false;
+  bool read_deferred_ = false;
   std::optional<Error> protocol_error_;
 };
 

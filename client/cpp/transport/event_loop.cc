@@ -51,7 +51,7 @@ void EventLoop::Schedule(Clock::time_point time, const void* key, Task task) {
   }
   tasks_.emplace(time, std::pair(key, std::move(task)));
   if (time < polling_until_) Interrupt();
-  if (key == nullptr && !HasPoller()) FindSuccessor();
+  if (key == nullptr && !HasPoller()) HandOverPolling();
 }
 
 void EventLoop::Unschedule(Clock::time_point time, const void* key) {
@@ -61,10 +61,10 @@ void EventLoop::Unschedule(Clock::time_point time, const void* key) {
   if (found != last) tasks_.erase(found);
 }
 
-void EventLoop::Attend() {
+void EventLoop::EnsurePoller() {
   if (OnPoller()) return;
   const Lock lock(mutex_);
-  if (!HasPoller()) FindSuccessor();
+  if (!HasPoller()) HandOverPolling();
 }
 
 void EventLoop::Raise(Signal& signal) {
@@ -103,7 +103,7 @@ bool EventLoop::Await(Signal& signal, Clock::time_point deadline) {
   poller_ = std::this_thread::get_id();
   while (waits()) Step(lock, deadline);
   poller_ = std::thread::id();
-  FindSuccessor();
+  HandOverPolling();
   return signal.raised();
 }
 
@@ -149,7 +149,7 @@ void EventLoop::Interrupt() {
   interrupt_.Set(&queue_, gpr_inf_past(GPR_CLOCK_MONOTONIC), &on_interrupt_);
 }
 
-void EventLoop::FindSuccessor() {
+void EventLoop::HandOverPolling() {
   const auto waiter = std::ranges::find(waiting_, false, &Signal::raised);
   if (waiter != waiting_.end()) return (*waiter)->changed_.notify_all();
   const bool posted = !tasks_.empty() && tasks_.begin()->first == Clock::time_point();
@@ -172,7 +172,7 @@ void EventLoop::Serve() {
       deferred_.empty() ? Step(lock, kNever) : RunDeferred(lock);
     }
     poller_ = std::thread::id();
-    FindSuccessor();
+    HandOverPolling();
   }
   poller_ = std::this_thread::get_id();
   while (RunTaskDueBy(lock, kNever)) {

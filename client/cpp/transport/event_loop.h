@@ -58,7 +58,7 @@ class EventLoop {
 
   void Post(Task task) { Schedule({}, nullptr, std::move(task)); }
 
-  // As Post, for a caller that goes on to Await or Attend, and so need not wake a thread.
+  // As Post, for a caller that goes on to Await or EnsurePoller, and so need not wake a thread.
   void Enqueue(Task task) { Schedule({}, this, std::move(task)); }
 
   // Runs `task` when the loop's own thread next drives and has nothing due. On the poller only.
@@ -73,7 +73,7 @@ class EventLoop {
   void Expect() { expected_.fetch_add(1, std::memory_order_relaxed); }
 
   // For when the caller will not wait for what it has started: makes sure that there is a poller.
-  void Attend();
+  void EnsurePoller();
 
   // Wakes the signal's waiters and runs its tasks. Each call undoes one Expect. On the poller only.
   void Raise(Signal& signal);
@@ -94,7 +94,7 @@ class EventLoop {
   bool HandleNext(gpr_timespec deadline);
   void RunDeferred(Lock& lock);
   void Interrupt();
-  void FindSuccessor();
+  void HandOverPolling();
   void Serve();
 
   grpc::CompletionQueue queue_;

@@ -36,7 +36,7 @@ std::string RegionSocket::Attach(int memfd) {
   v1::RegionRequest request;
   request.set_attach(true);
   v1::RegionResponse response;
-  if (!Ask(request, memfd, response)) {
+  if (!RoundTrip(request, memfd, response)) {
     Fail(Code::kUnavailable, "cannot share memory through ", base::Quote(path_), ": ", failure_);
   }
   if (response.code() != 0) Fail(CodeFromWire(response.code()), response.message());
@@ -47,7 +47,7 @@ void RegionSocket::Release(const std::string& token) {
   v1::RegionRequest request;
   request.set_release(token);
   v1::RegionResponse response;
-  Ask(request, -1, response);
+  RoundTrip(request, -1, response);
 }
 
 bool RegionSocket::Broken() {
@@ -71,7 +71,8 @@ bool RegionSocket::Connect() {
          connect(socket_.get(), reinterpret_cast<sockaddr*>(&address), sizeof(address)) == 0;
 }
 
-bool RegionSocket::Ask(const v1::RegionRequest& request, int memfd, v1::RegionResponse& response) {
+bool RegionSocket::RoundTrip(const v1::RegionRequest& request, int memfd,
+                             v1::RegionResponse& response) {
   const std::lock_guard lock(mutex_);
   if (!failure_.empty()) return false;
   if ((socket_.valid() || Connect()) &&

@@ -34,7 +34,7 @@ class RegionSocket {
 
  private:
   bool Connect();
-  bool Ask(const v1::RegionRequest& request, int memfd, v1::RegionResponse& response);
+  bool RoundTrip(const v1::RegionRequest& request, int memfd, v1::RegionResponse& response);
 
   const std::string path_;
   const std::chrono::milliseconds timeout_;

@@ -27,7 +27,7 @@
 namespace fanfold {
 
 namespace internal {
-struct Unchecked;
+struct ClientWithoutInfo;
 }  // namespace internal
 
 struct ClientOptions {
@@ -166,7 +166,7 @@ class Client {
   void Abort(const std::string& job, const AbortOptions& options = {});
 
  private:
-  friend struct internal::Unchecked;
+  friend struct internal::ClientWithoutInfo;
   Client() = default;
 
   std::shared_ptr<internal::Dispatcher> dispatcher_;

@@ -1,4 +1,4 @@
-#include "client/cli/formats/literal.h"
+#include "client/cli/values/literal.h"
 
 #include <cmath>
 #include <optional>
@@ -6,8 +6,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "base/shape.h"
-#include "client/cli/formats/context.h"
-#include "client/cli/formats/scanner.h"
+#include "client/cli/values/context.h"
+#include "client/cli/values/scanner.h"
 #include "client/cpp/fail.h"
 
 namespace fanfold::cli {
@@ -97,7 +97,7 @@ class LiteralParser {
 
   Scanner scanner_;
   Shape shape_;
-  Numbers numbers_;
+  PlainBuilder numbers_;
 };
 
 }  // namespace
@@ -115,13 +115,13 @@ std::optional<Number> ParseNumber(std::string_view word) {
   return number;
 }
 
-void Numbers::Add(Number number) {
+void PlainBuilder::Add(Number number) {
   kinds_[number.index()] = true;
   if (kinds_[0] && (kinds_[1] || kinds_[2])) FailInvalid("it mixes true or false with numbers");
   numbers_.push_back(number);
 }
 
-Plain Numbers::ToPlain(Shape shape) const {
+Plain PlainBuilder::ToPlain(Shape shape) const {
   if (kinds_[0]) return {std::move(shape), NumbersAs<bool>(numbers_)};
   if (kinds_[2]) return {std::move(shape), NumbersAs<double>(numbers_)};
   return {std::move(shape), NumbersAs<int64_t>(numbers_)};

@@ -1,4 +1,4 @@
-#include "client/cli/formats/print.h"
+#include "client/cli/values/print.h"
 
 #include <array>
 #include <charconv>

@@ -1,7 +1,7 @@
 // Values as people type them on a command line. Each function throws Error for bad text.
 
-#ifndef FANFOLD_CLIENT_CLI_FORMATS_LITERAL_H_
-#define FANFOLD_CLIENT_CLI_FORMATS_LITERAL_H_
+#ifndef FANFOLD_CLIENT_CLI_VALUES_LITERAL_H_
+#define FANFOLD_CLIENT_CLI_VALUES_LITERAL_H_
 
 #include <array>
 #include <optional>
@@ -20,7 +20,7 @@ using Number = std::variant<bool, int64_t, double>;
 std::optional<Number> ParseNumber(std::string_view word);
 
 // Gathers the elements of a Plain, which are floats if any of them is.
-class Numbers {
+class PlainBuilder {
  public:
   bool empty() const { return numbers_.empty(); }
 
@@ -54,4 +54,4 @@ Attribute ParseAttribute(std::string_view setting);
 
 }  // namespace fanfold::cli
 
-#endif  // FANFOLD_CLIENT_CLI_FORMATS_LITERAL_H_
+#endif  // FANFOLD_CLIENT_CLI_VALUES_LITERAL_H_

@@ -1,7 +1,7 @@
 // Reading tokens off the front of a text. Each method skips white space first.
 
-#ifndef FANFOLD_CLIENT_CLI_FORMATS_SCANNER_H_
-#define FANFOLD_CLIENT_CLI_FORMATS_SCANNER_H_
+#ifndef FANFOLD_CLIENT_CLI_VALUES_SCANNER_H_
+#define FANFOLD_CLIENT_CLI_VALUES_SCANNER_H_
 
 #include <algorithm>
 #include <string_view>
@@ -37,4 +37,4 @@ class Scanner {
 
 }  // namespace fanfold::cli
 
-#endif  // FANFOLD_CLIENT_CLI_FORMATS_SCANNER_H_
+#endif  // FANFOLD_CLIENT_CLI_VALUES_SCANNER_H_

@@ -1,4 +1,4 @@
-#include "client/cli/formats/convert.h"
+#include "client/cli/values/convert.h"
 
 #include <unistd.h>
 
@@ -142,23 +142,23 @@ DType DefaultDType(const Plain& plain) {
   return std::holds_alternative<std::vector<bool>>(plain.values) ? DType::kBool : DType::kInt64;
 }
 
-DType CarrierOf(ForeignInteger type) {
+DType StorageDTypeOf(ForeignInteger type) {
   if (type == ForeignInteger::kUInt64) return DType::kInt64;
   return type == ForeignInteger::kUInt32 ? DType::kInt32 : DType::kFloat16;
 }
 
-Tensor Widen(const Tensor& carrier, ForeignInteger type) {
+Tensor Widen(const Tensor& stored, ForeignInteger type) {
   switch (type) {
     case ForeignInteger::kInt16:
-      return ConvertFrom<int16_t>(carrier, DType::kInt32);
+      return ConvertFrom<int16_t>(stored, DType::kInt32);
     case ForeignInteger::kUInt16:
-      return ConvertFrom<uint16_t>(carrier, DType::kInt32);
+      return ConvertFrom<uint16_t>(stored, DType::kInt32);
     case ForeignInteger::kUInt32:
-      return ConvertFrom<uint32_t>(carrier, DType::kInt64);
+      return ConvertFrom<uint32_t>(stored, DType::kInt64);
     case ForeignInteger::kUInt64:
       break;
   }
-  return ConvertFrom<uint64_t>(carrier, DType::kInt64);
+  return ConvertFrom<uint64_t>(stored, DType::kInt64);
 }
 
 void RequireMemoryFor(uint64_t bytes) {

@@ -1,7 +1,7 @@
 // Changing the dtype of elements in the client.
 
-#ifndef FANFOLD_CLIENT_CLI_FORMATS_CONVERT_H_
-#define FANFOLD_CLIENT_CLI_FORMATS_CONVERT_H_
+#ifndef FANFOLD_CLIENT_CLI_VALUES_CONVERT_H_
+#define FANFOLD_CLIENT_CLI_VALUES_CONVERT_H_
 
 #include <optional>
 
@@ -21,14 +21,14 @@ DType DefaultDType(const Plain& plain);
 enum class ForeignInteger { kInt16, kUInt16, kUInt32, kUInt64 };
 
 // A dtype of the same width, to carry the bits until they are widened.
-DType CarrierOf(ForeignInteger type);
+DType StorageDTypeOf(ForeignInteger type);
 
 // To int32 from 16 bits, and otherwise to int64. Throws Error for a value past int64.
-Tensor Widen(const Tensor& carrier, ForeignInteger type);
+Tensor Widen(const Tensor& stored, ForeignInteger type);
 
 // Throws Error if the machine's memory could not hold so many bytes.
 void RequireMemoryFor(uint64_t bytes);
 
 }  // namespace fanfold::cli
 
-#endif  // FANFOLD_CLIENT_CLI_FORMATS_CONVERT_H_
+#endif  // FANFOLD_CLIENT_CLI_VALUES_CONVERT_H_

@@ -1,7 +1,7 @@
 // Tensors as text. A float gets the fewest digits that read back as the same value.
 
-#ifndef FANFOLD_CLIENT_CLI_FORMATS_PRINT_H_
-#define FANFOLD_CLIENT_CLI_FORMATS_PRINT_H_
+#ifndef FANFOLD_CLIENT_CLI_VALUES_PRINT_H_
+#define FANFOLD_CLIENT_CLI_VALUES_PRINT_H_
 
 #include <string>
 
@@ -21,4 +21,4 @@ std::string TensorToJson(const Tensor& tensor);
 
 }  // namespace fanfold::cli
 
-#endif  // FANFOLD_CLIENT_CLI_FORMATS_PRINT_H_
+#endif  // FANFOLD_CLIENT_CLI_VALUES_PRINT_H_

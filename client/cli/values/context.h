@@ -1,7 +1,7 @@
 // Saying which file or value a message is about.
 
-#ifndef FANFOLD_CLIENT_CLI_FORMATS_CONTEXT_H_
-#define FANFOLD_CLIENT_CLI_FORMATS_CONTEXT_H_
+#ifndef FANFOLD_CLIENT_CLI_VALUES_CONTEXT_H_
+#define FANFOLD_CLIENT_CLI_VALUES_CONTEXT_H_
 
 #include <iostream>
 #include <string>
@@ -27,4 +27,4 @@ inline void Note(const std::string& path, const std::string& note) {
 
 }  // namespace fanfold::cli
 
-#endif  // FANFOLD_CLIENT_CLI_FORMATS_CONTEXT_H_
+#endif  // FANFOLD_CLIENT_CLI_VALUES_CONTEXT_H_
