@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/ascii.h"
 #include "client/cpp/calls/outputs.h"
 #include "client/cpp/calls/utf8.h"
 #include "client/cpp/fail.h"
@@ -21,26 +22,32 @@ void ValidateText(const Graph& graph) {
   }
 }
 
+bool NamesResident(const NamedOperands& inputs) {
+  return std::ranges::any_of(inputs, [](const auto& input) {
+    return input.second.template get_if<Resident>() != nullptr;
+  });
+}
+
 }  // namespace
 
 bool Request::IsStateful() const {
-  return graph == nullptr || !options.if_version.empty() ||
-         std::ranges::any_of(inputs, [](const auto& input) {
-           return input.second.template get_if<Resident>() != nullptr;
+  return graph == nullptr || !options.if_version.empty() || NamesResident(inputs);
+}
+
+bool Request::MayWrite(const ReadOnlyOps& read_only_ops) const {
+  if (verb != Verb::kRun) return verb != Verb::kExplain && verb != Verb::kGet;
+  return NamesResident(inputs) && !std::ranges::all_of(graph->nodes, [&](const Graph::Node& node) {
+           return read_only_ops.contains(absl::AsciiStrToLower(node.op));
          });
 }
 
-bool Request::Writes() const {
-  return verb == Verb::kRun ? graph->HasUpdates() : verb != Verb::kExplain && verb != Verb::kGet;
-}
-
-bool Request::IsRepeatable() const {
+bool Request::IsRepeatable(const ReadOnlyOps& read_only_ops) const {
   const Outputs outputs(options.out);
   for (const auto& [input_name, operand] : inputs) {
     const auto* input = operand.get_if<Tensor>();
     if (input != nullptr && outputs.Overlap(*input)) return false;
   }
-  return !Writes();
+  return !MayWrite(read_only_ops);
 }
 
 void Request::Validate() const {

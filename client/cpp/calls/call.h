@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <unordered_set>
 
 #include "client/cpp/calls/graph.h"
 #include "client/cpp/transport/event_loop.h"
@@ -16,17 +17,20 @@ namespace fanfold::internal {
 
 class CallStream;
 
+// The lower-case names of the ops that, by the server's Info, change no resident tensor.
+using ReadOnlyOps = std::unordered_set<std::string>;
+
 struct Request {
   enum class Verb { kRun, kExplain, kPut, kPutIfAbsent, kGet, kDelete };
 
   // Whether it involves a resident tensor, and so must go to the first target.
   bool IsStateful() const;
 
-  // Whether it changes a resident tensor.
-  bool Writes() const;
+  // Whether the request may change a resident tensor. An op that the server did not list may.
+  bool MayWrite(const ReadOnlyOps& read_only_ops) const;
 
   // Whether running it twice is the same as running it once.
-  bool IsRepeatable() const;
+  bool IsRepeatable(const ReadOnlyOps& read_only_ops) const;
 
   // Throws Error for what the server could not check, or could not even parse.
   void Validate() const;

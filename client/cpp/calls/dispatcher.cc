@@ -2,8 +2,10 @@
 
 #include <thread>
 
+#include "absl/strings/ascii.h"
 #include "client/cpp/calls/utf8.h"
 #include "client/cpp/fail.h"
+#include "client/cpp/transport/backoff.h"
 
 namespace fanfold::internal {
 namespace {
@@ -24,10 +26,6 @@ std::deque<Endpoint> MakeEndpoints(const std::vector<std::string>& targets,
   return endpoints;
 }
 
-Error WithUnknownOutcome(Code code, const char* message, const Request& request) {
-  return {code, base::Cat(message, request.Writes() ? "; its updates may have been made" : "")};
-}
-
 }  // namespace
 
 void ParseResponse(const std::string& bytes, google::protobuf::MessageLite& response) {
@@ -40,7 +38,8 @@ Dispatcher::Dispatcher(const std::vector<std::string>& targets, ClientOptions op
                        bool fetch_info)
     : options_(std::move(options)),
       endpoints_(MakeEndpoints(targets, options_)),
-      memory_(fetch_info ? FetchMemoryLimit() : 0),
+      server_(fetch_info ? FetchServerFacts() : ServerFacts()),
+      memory_(server_.memory_limit),
       stream_shared_{loop_, memory_, options_.pack_calls ? kCallsPerMessage : 1,
                      std::bind_front(&Dispatcher::Settle, this)} {
   TrimPeriodically();
@@ -59,10 +58,19 @@ void Dispatcher::KeepError(std::shared_ptr<const Error> error) {
   kept_errors_.push_back(std::move(error));
 }
 
-size_t Dispatcher::FetchMemoryLimit() {
+Dispatcher::ServerFacts Dispatcher::FetchServerFacts() {
   v1::InfoResponse info;
   ParseResponse(CallUnaryOnAny(0, endpoints_.size(), "/fanfold.v1.Runtime/Info", "", kNever), info);
-  return info.limits().memory_limit_bytes();
+  ServerFacts facts{.memory_limit = static_cast<size_t>(info.limits().memory_limit_bytes())};
+  for (const v1::InfoResponse::Op& op : info.ops()) {
+    if (op.kind() != "update") facts.read_only_ops.insert(absl::AsciiStrToLower(op.name()));
+  }
+  return facts;
+}
+
+Error Dispatcher::WithUnknownOutcome(Code code, const char* message, const Request& request) const {
+  const bool may_write = request.MayWrite(server_.read_only_ops);
+  return {code, base::Cat(message, may_write ? "; its updates may have been made" : "")};
 }
 
 std::string Dispatcher::CallUnary(const std::string& method, const std::string& request,
@@ -195,7 +203,7 @@ void Dispatcher::Settle(const std::shared_ptr<Call>& call, AttemptOutcome outcom
     return Finish(*call, std::move(outcome.error));
   }
   if (closed_) outcome.error = ClosedError();
-  if (outcome.sent && !call->request.IsRepeatable()) {
+  if (outcome.sent && !call->request.IsRepeatable(server_.read_only_ops)) {
     if (outcome.answered) return Finish(*call, std::move(outcome.error));
     return Finish(*call,
                   WithUnknownOutcome(outcome.error->code(), outcome.error->what(), call->request));

@@ -17,8 +17,6 @@
 
 namespace fanfold::internal {
 
-inline constexpr auto kRetryPause = std::chrono::milliseconds(50);
-
 // What a Client, its Futures and its Jobs share. Thread-safe.
 class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
  public:
@@ -66,7 +64,17 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   std::shared_ptr<Region> AllocateShared(size_t size);
 
  private:
-  size_t FetchMemoryLimit();
+  // What the client uses of the first InfoResponse that it gets.
+  struct ServerFacts {
+    size_t memory_limit = 0;
+    ReadOnlyOps read_only_ops;
+  };
+
+  ServerFacts FetchServerFacts();
+
+  // The error of a call that the server may have run.
+  Error WithUnknownOutcome(Code code, const char* message, const Request& request) const;
+
   std::string CallUnaryOnAny(size_t begin, size_t end, const std::string& method,
                              const std::string& request, Clock::time_point deadline);
   std::shared_ptr<Call> Start(Request request);
@@ -83,6 +91,7 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   const ClientOptions options_;
   EventLoop loop_;
   std::deque<Endpoint> endpoints_;
+  const ServerFacts server_;
   Memory memory_;
   const CallStream::Shared stream_shared_;
   std::atomic<uint64_t> next_tag_ = 1;

@@ -21,9 +21,6 @@ struct Graph {
     Attributes attributes;
   };
 
-  // Whether a node writes a resident tensor.
-  bool HasUpdates() const;
-
   std::vector<Node> nodes;
   // The inputs that a run must give, sorted, and those that the program brings along.
   std::vector<std::string> inputs;
