@@ -15,8 +15,12 @@ using Clock = std::chrono::steady_clock;
 inline constexpr Clock::time_point kNever = Clock::time_point::max();
 
 // A timeout of years counts as none, which keeps the sum from overflowing.
+inline Clock::time_point DeadlineAfter(std::chrono::nanoseconds timeout, Clock::time_point start) {
+  return start != kNever && timeout < std::chrono::years(10) ? start + timeout : kNever;
+}
+
 inline Clock::time_point DeadlineAfter(std::optional<std::chrono::nanoseconds> timeout) {
-  return timeout && *timeout < std::chrono::years(10) ? Clock::now() + *timeout : kNever;
+  return timeout ? DeadlineAfter(*timeout, Clock::now()) : kNever;
 }
 
 // A deadline as the protocol's `timeout_micros`, where 0 is none.

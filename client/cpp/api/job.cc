@@ -1,5 +1,6 @@
 #include "fanfold/job.h"
 
+#include "client/cpp/calls/codec.h"
 #include "client/cpp/rounds/job_member.h"
 #include "fanfold/client.h"
 

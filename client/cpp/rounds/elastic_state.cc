@@ -1,157 +1,163 @@
-// Elastic jobs: one server, calls that fail alone, and joining again when the server is lost.
+#include "client/cpp/rounds/elastic_state.h"
 
 #include <algorithm>
 #include <array>
-#include <set>
+#include <utility>
 
 #include "absl/strings/str_join.h"
-#include "client/cpp/fail.h"
-#include "client/cpp/rounds/job_member.h"
+#include "base/status.h"
 
 namespace fanfold::internal {
 namespace {
 
-// A whole job's workers dial a restarting server at this pace.
-constexpr auto kRejoinPause = std::chrono::milliseconds(200);
-
-// JoinResponse.features.
+// The JoinResponse.features that this client uses.
 constexpr std::array kElasticFeatures = {"exactly_once",   "finite_steps",  "average",
-                                         "master_weights", "narrow_deltas", "job_warnings"};
+                                         "master_weights", "narrow_deltas", "job_warnings",
+                                         "any_rank",       "weights_epoch"};
 
-class Elastic final : public JobMember {
- public:
-  Elastic(std::shared_ptr<Dispatcher> dispatcher, v1::JoinRequest request,
-          const JobOptions& options)
-      : JobMember(std::move(dispatcher), std::move(request), options),
-        retry_until_(DeadlineAfter(options.timeout)) {}
+// Whether the server adds a contribution of this kind to those of other workers.
+bool IsReduction(v1::Contribution::Kind kind) {
+  return kind == v1::Contribution::KIND_ALL_REDUCE || kind == v1::Contribution::KIND_STEP;
+}
 
- private:
-  void Send(const std::shared_ptr<Round>& round) override {
-    if (std::exchange(dormant_, false)) Connect(0);
-    JobStream* link = links()[0].get();
-    if (link == nullptr || !link->joined()) return;
-    if (!round->header.average().empty() && missing_features_.contains("average")) {
-      return Finish(*round, Error(Code::kUnimplemented, Lacks("the feature average")));
-    }
-    // The deltas belong to weights that a restarted server may have lost.
-    const bool step = round->header.kind() == v1::Contribution::KIND_STEP;
-    link->Send(round, step && weights_epoch_ != epoch());
-  }
-
-  void SendAgain(const std::shared_ptr<Round>& round) {
-    try {
-      Send(round);
-    } catch (const Error& error) {
-      Finish(*round, error);
-    }
-  }
-
-  std::string Lacks(const std::string& features) {
-    return base::Cat("the server at ", request().servers(0),
-                     " is older than this client, and lacks ", features);
-  }
-
-  // The server knows which of the open calls have counted, so all of them are sent again.
-  void OnJoined(const JobStream& link, const v1::JoinResponse& response) override {
-    missing_features_ = {kElasticFeatures.begin(), kElasticFeatures.end()};
-    for (const std::string& feature : response.features()) missing_features_.erase(feature);
-    if (!admitted()) weights_epoch_ = response.epoch();
-    if (!admitted() && !missing_features_.empty()) {
-      OnWarning(Lacks("the features " + absl::StrJoin(missing_features_, ", ")));
-    }
-    const bool may_count_twice = missing_features_.contains("exactly_once") &&
-                                 response.epoch() == epoch() && response.rank() != rank();
-    request().set_rank(response.rank());
-    request().set_rejoin(true);
-    JobMember::OnJoined(link, response);
-    for (const auto& round : std::deque(open_rounds())) {
-      if (round->doomed) continue;
-      const v1::Contribution::Kind kind = round->header.kind();
-      if (may_count_twice &&
-          (kind == v1::Contribution::KIND_ALL_REDUCE || kind == v1::Contribution::KIND_STEP)) {
-        Finish(
-            *round,
-            Error(Code::kAborted,
-                  "another worker took this one's rank, under which the call may have counted; " +
-                      Lacks("the feature exactly_once")));
-      } else {
-        SendAgain(round);
-      }
-    }
-  }
-
-  void OnPartDone(const ServerShard& part) override {
-    Round& round = *part.round();
-    if (part.error()) {
-      // A draining server ends the link next, and the round goes to its successor.
-      if (part.error()->code() != Code::kUnavailable) FinishWith(round, *part.error());
-      return;
-    }
-    const v1::Contribution::Kind kind = round.header.kind();
-    if (kind == v1::Contribution::KIND_LATEST || kind == v1::Contribution::KIND_STEP) {
-      weights_epoch_ = epoch();
-    }
-    if (part.probe()) {
-      if (round.call->result.step == round.header.key()) return SendAgain(part.round());
-      round.call->result.contributors.clear();
-    }
-    Finish(round, std::nullopt);
-  }
-
-  // The protocol cannot take back one contribution, so the link goes, and the others are sent
-  // again.
-  void GiveUp(Round& round, const Error& error) override {
-    if (JobStream* link = links()[0].get()) {
-      link->DropParts();
-      link->CancelCall();
-    }
-    FinishWith(round, error);
-  }
-
-  // A proxy that cuts every attempt would otherwise show only as a timeout.
-  void FinishWith(Round& round, const Error& error) {
-    if (round.last_loss.empty()) return Finish(round, error);
-    Finish(round, Error(error.code(),
-                        base::Cat(error.what(), "; the call had been cut off: ", round.last_loss)));
-  }
-
-  void OnLost(const JobStream& link, const Error& error,
-              const std::vector<std::shared_ptr<Round>>& cut_off) override {
-    const bool rank_taken =
-        !link.joined() && request().rejoin() && error.code() == Code::kFailedPrecondition;
-    if (rank_taken && !options().rank) {
-      request().clear_rank();
-      request().set_rejoin(false);
-      return Connect(0);
-    }
-    if (error.code() != Code::kUnavailable) return Abort(error);
-    for (const auto& round : cut_off) round->last_loss = error.what();
-    if (link.joined()) {
-      retry_until_ = DeadlineAfter(options().timeout);
-      return Connect(0);
-    }
-    const Clock::time_point now = Clock::now();
-    for (const auto& round : std::deque(open_rounds())) {
-      if (round->deadline <= now) Finish(*round, error);
-    }
-    if (now < retry_until_ || !open_rounds().empty()) return Connect(0, kRejoinPause);
-    if (!admitted()) return Abort(error);
-    dormant_ = true;
-  }
-
-  std::set<std::string> missing_features_;
-  Clock::time_point retry_until_;
-  // The worker has stopped dialling, until its next call.
-  bool dormant_ = false;
-  // The epoch in which the caller last got the job's weights.
-  uint64_t weights_epoch_ = 0;
-};
+bool ReturnsWeights(v1::Contribution::Kind kind) {
+  return kind == v1::Contribution::KIND_LATEST || kind == v1::Contribution::KIND_STEP;
+}
 
 }  // namespace
 
-std::shared_ptr<JobMember> MakeElastic(std::shared_ptr<Dispatcher> dispatcher,
-                                       v1::JoinRequest request, const JobOptions& options) {
-  return std::make_shared<Elastic>(std::move(dispatcher), std::move(request), options);
+ElasticState::ElasticState(MemberConfig config, Driver& driver)
+    : MemberState(std::move(config), driver),
+      backoff_(config_.join.worker_id()),
+      dial_until_(config_.retry_join_until) {
+  config_.join.set_any_rank(!config_.join.has_rank());
+}
+
+void ElasticState::OnJoined(int /*server*/, const v1::JoinResponse& response) {
+  stream_ = StreamState::kJoined;
+  dial_error_.reset();
+  backoff_.Reset();
+  missing_features_ = {kElasticFeatures.begin(), kElasticFeatures.end()};
+  for (const std::string& feature : response.features()) missing_features_.erase(feature);
+  const bool may_count_twice = missing_features_.contains("exactly_once") &&
+                               response.epoch() == epoch_ && response.rank() != config_.join.rank();
+  epoch_ = response.epoch();
+  config_.join.set_rank(response.rank());
+  config_.join.set_rejoin(true);
+
+  if (!std::exchange(admitted_, true)) {
+    weights_epoch_ = epoch_;
+    if (!missing_features_.empty()) {
+      driver_.Warn(ServerLacks("the features " + absl::StrJoin(missing_features_, ", ")));
+    }
+    driver_.Admit();
+  }
+
+  // The server knows which of the open rounds have counted, so all of them are sent again. The loop
+  // is over a copy, since a round may end in it.
+  for (const auto& [id, round] : std::map(open_)) {
+    if (may_count_twice && IsReduction(round.info.kind)) {
+      Finish(id, Error(Code::kAborted,
+                       "another worker took this one's rank, under which the call may have "
+                       "counted; " +
+                           ServerLacks("the feature exactly_once")));
+    } else {
+      Send(id);
+    }
+  }
+}
+
+void ElasticState::OnOpened(RoundId id, Clock::time_point /*now*/) {
+  if (stream_ == StreamState::kJoined) return Send(id);
+  if (open_.size() > 1) return;
+  // The pauses start afresh, or a short timeout could pass inside a long one.
+  backoff_.Reset();
+  if (stream_ == StreamState::kNone) Dial();
+}
+
+void ElasticState::Send(RoundId id) {
+  const RoundInfo& info = open_.at(id).info;
+  if (info.has_average && missing_features_.contains("average")) {
+    return Finish(id, Error(Code::kUnimplemented, ServerLacks("the feature average")));
+  }
+  try {
+    driver_.Send(id, info.kind == v1::Contribution::KIND_STEP ? weights_epoch_ : 0);
+  } catch (const Error& error) {
+    Finish(id, error);
+  }
+}
+
+void ElasticState::OnShardDone(RoundId id, const std::optional<Error>& error,
+                               Clock::time_point /*now*/) {
+  if (error) {
+    // A draining server ends the stream next, and the round then goes to its successor.
+    if (error->code() != Code::kUnavailable) FailRound(id, *error);
+    return;
+  }
+  if (ReturnsWeights(open_.at(id).info.kind)) weights_epoch_ = epoch_;
+  Finish(id, std::nullopt);
+}
+
+void ElasticState::OnCancel(RoundId id, const Error& error) {
+  driver_.Withdraw(id);
+  FailRound(id, error);
+}
+
+void ElasticState::OnStreamLost(int /*server*/, const Error& error,
+                                const std::vector<RoundId>& cut_off, Clock::time_point now) {
+  const bool had_joined = std::exchange(stream_, StreamState::kNone) == StreamState::kJoined;
+  if (error.code() != Code::kUnavailable) return OnAbort(error);
+  for (const RoundId id : cut_off) open_.at(id).last_loss = error.what();
+  if (had_joined) {
+    dial_until_ = DeadlineAfter(config_.timeout, now);
+    return Dial();
+  }
+  dial_error_ = error;
+  if (now < dial_until_ || !open_.empty()) {
+    dial_at_ = now + backoff_.Next();
+    // A first join that cannot succeed fails at its timeout, and not a pause later.
+    if (!admitted_) dial_at_ = std::min(dial_at_, dial_until_);
+  } else if (!admitted_) {
+    OnAbort(error);
+  }
+}
+
+void ElasticState::Dial() {
+  stream_ = StreamState::kDialling;
+  dial_at_ = kNever;
+  driver_.Connect(0);
+}
+
+// A server that cannot be reached will send no error of its own, so it gets no grace.
+Clock::time_point ElasticState::OldestExpiry() const {
+  if (open_.empty()) return kNever;
+  const Clock::time_point deadline = open_.begin()->second.info.deadline;
+  return dial_error_ ? deadline : DeadlineAfter(kServerGrace, deadline);
+}
+
+Clock::time_point ElasticState::NextTimer() const { return std::min(dial_at_, OldestExpiry()); }
+
+void ElasticState::RunTimer(Clock::time_point now) {
+  if (dial_at_ <= now) Dial();
+  while (OldestExpiry() <= now) {
+    const RoundId oldest = open_.begin()->first;
+    if (dial_error_) {
+      Finish(oldest, dial_error_);
+    } else {
+      OnCancel(oldest, SilentServerError());
+    }
+  }
+}
+
+void ElasticState::FailRound(RoundId id, const Error& error) {
+  const std::string& loss = open_.at(id).last_loss;
+  if (loss.empty()) return Finish(id, error);
+  Finish(id, Error(error.code(), base::Cat(error.what(), "; the call had been cut off: ", loss)));
+}
+
+std::string ElasticState::ServerLacks(const std::string& features) const {
+  return base::Cat("the server at ", config_.join.servers(0),
+                   " is older than this client, and lacks ", features);
 }
 
 }  // namespace fanfold::internal

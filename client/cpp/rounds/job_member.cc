@@ -6,20 +6,18 @@
 #include <array>
 #include <cstdio>
 #include <random>
+#include <utility>
 
 #include "client/cpp/calls/utf8.h"
 #include "client/cpp/fail.h"
+#include "client/cpp/rounds/elastic_state.h"
+#include "client/cpp/rounds/strict_state.h"
 
 namespace fanfold::internal {
 namespace {
 
-// A server that is there answers well within this: at a round's timeout, and to a worker that
-// leaves.
-constexpr auto kServerGrace = std::chrono::seconds(2);
-
-Clock::time_point WithGrace(Clock::time_point deadline) {
-  return deadline == kNever ? kNever : deadline + kServerGrace;
-}
+// A server that has not ended a half-closed stream after this long has it cancelled.
+constexpr auto kCloseGrace = std::chrono::seconds(2);
 
 v1::JoinRequest MakeJoinRequest(Dispatcher& dispatcher, const std::string& name,
                                 const JobOptions& options) {
@@ -47,33 +45,59 @@ v1::JoinRequest MakeJoinRequest(Dispatcher& dispatcher, const std::string& name,
   return request;
 }
 
+std::unique_ptr<MemberState> MakeState(Dispatcher& dispatcher, const std::string& name,
+                                       const JobOptions& options, MemberState::Driver& driver) {
+  MemberConfig config{.join = MakeJoinRequest(dispatcher, name, options),
+                      .timeout = options.timeout};
+  if (options.min_workers == 0) {
+    config.retry_join_until = DeadlineAfter(dispatcher.options().retry_window);
+    return std::make_unique<StrictState>(std::move(config), driver);
+  }
+  config.retry_join_until = DeadlineAfter(options.timeout);
+  return std::make_unique<ElasticState>(std::move(config), driver);
+}
+
 }  // namespace
 
-JobMember::JobMember(std::shared_ptr<Dispatcher> dispatcher, v1::JoinRequest request,
-                     const JobOptions& options)
+JobMember::JobMember(std::shared_ptr<Dispatcher> dispatcher, const std::string& name,
+                     JobOptions options)
     : dispatcher_(std::move(dispatcher)),
-      options_(options),
+      options_(std::move(options)),
       shares_memory_(std::ranges::any_of(dispatcher_->endpoints(), &Endpoint::shares_memory)),
-      request_(std::move(request)),
-      links_(request_.servers_size()) {}
+      state_(MakeState(*dispatcher_, name, options_, *this)),
+      streams_(state_->join_request().servers_size()) {}
+
+template <typename Event>
+void JobMember::Feed(Event event) {
+  event(*state_);
+  if (ended_.raised()) return;
+  if (closing_ && std::ranges::all_of(streams_, [](const auto& stream) { return !stream; })) {
+    return state_->OnStreamsClosed();
+  }
+  UpdateTimer();
+}
+
+template <typename Event>
+void JobMember::PostEvent(Event event) {
+  loop().Post([self = shared_from_this(), event = std::move(event)] { self->Feed(event); });
+}
 
 std::shared_ptr<JobMember> JobMember::Join(std::shared_ptr<Dispatcher> dispatcher,
                                            const std::string& name, const JobOptions& options) {
   dispatcher->RefuseInCallback();
-  EventLoop& loop = dispatcher->loop();
-  v1::JoinRequest request = MakeJoinRequest(*dispatcher, name, options);
-  const auto make = options.min_workers == 0 ? MakeStrict : MakeElastic;
-  std::shared_ptr<JobMember> self = make(std::move(dispatcher), std::move(request), options);
-  for (int server = 0; server < std::ssize(self->links_); ++server) self->Connect(server);
-  if (!loop.Await(self->answered_, WithGrace(DeadlineAfter(options.timeout)))) {
-    loop.Post([self] {
-      self->Abort({Code::kDeadlineExceeded, "a server did not answer the join within its timeout"});
+  std::shared_ptr<JobMember> member(new JobMember(std::move(dispatcher), name, options));
+  const Clock::time_point deadline = DeadlineAfter(kServerGrace, DeadlineAfter(options.timeout));
+  member->PostEvent([](MemberState& state) { state.Start(); });
+  if (!member->loop().Await(member->join_answered_, deadline)) {
+    member->PostEvent([](MemberState& state) {
+      state.OnAbort(
+          {Code::kDeadlineExceeded, "a server did not answer the join within its timeout"});
     });
-  } else if (self->admitted_) {
-    return self;
+  } else if (member->admitted_) {
+    return member;
   }
-  loop.Await(self->ended_);
-  throw Error(*self->failure_);
+  member->loop().Await(member->ended_);
+  throw Error(*member->failure_);
 }
 
 std::vector<int> JobMember::contributors() const {
@@ -90,172 +114,178 @@ Future JobMember::Submit(RoundRequest request) {
   return dispatcher_->FutureOf(Start(std::move(request)));
 }
 
-std::shared_ptr<Call> JobMember::Start(RoundRequest request) {
-  if (dispatcher_->closed()) throw ClosedError();
-  EventLoop& loop = dispatcher_->loop();
-  const bool elastic = options_.min_workers != 0;
-  std::shared_ptr<Round> round;
-  try {
-    round = std::make_shared<Round>(
-        std::move(request), Round::Worker{rank_, options_.world_size, elastic, shares_memory_},
-        dispatcher_->memory());
-  } catch (const Error& error) {
-    // The other ranks would otherwise wait for this one until their timeout.
-    if (!elastic) loop.Post([self = shared_from_this(), error] { self->Fail(error); });
-    throw;
-  }
-  std::shared_ptr<Call> call = round->call;
-  round->deadline = DeadlineAfter(options_.timeout);
-  loop.Expect();
-  loop.Enqueue([self = shared_from_this(), round = std::move(round)] { self->Open(round); });
-  return call;
-}
-
-void JobMember::Open(const std::shared_ptr<Round>& round) {
-  Call& call = *round->call;
-  if (dispatcher_->closed()) return dispatcher_->Finish(call, ClosedError());
-  if (leaving_) {
-    return dispatcher_->Finish(call,
-                               Error(Code::kFailedPrecondition, "this worker has left the job"));
-  }
-  if (failure_) return dispatcher_->Finish(call, failure_);
-  open_.push_back(round);
-  // It is called only while the round is open, and a membership outlives its open rounds.
-  call.cancel = [this, &open = *round] {
-    GiveUp(open, {Code::kCancelled, "the round was cancelled"});
-  };
-  call.deadline = WithGrace(round->deadline);
-  if (call.deadline != kNever) {
-    dispatcher_->loop().Schedule(call.deadline, &call, [self = shared_from_this(), round] {
-      self->GiveUp(*round, self->dispatcher_->closed()
-                               ? ClosedError()
-                               : Error(Code::kDeadlineExceeded,
-                                       "a server was still silent after the round's timeout"));
-    });
-  }
-  try {
-    Send(round);
-  } catch (const Error& error) {
-    GiveUp(*round, error);
-  }
-}
-
 void JobMember::Leave() {
   dispatcher_->RefuseInCallback();
   if (dispatcher_->closed()) return;
-  dispatcher_->loop().Post([self = shared_from_this()] {
-    self->leaving_ = true;
-    self->Review();
-  });
-  dispatcher_->loop().Await(ended_);
+  PostEvent([](MemberState& state) { state.OnLeave(); });
+  loop().Await(ended_);
 }
 
 void JobMember::Quit() {
   if (dispatcher_->closed() || ended_.raised()) return;
-  EventLoop& loop = dispatcher_->loop();
-  loop.Post([self = shared_from_this()] {
-    self->leaving_ = true;
-    if (self->open_.empty()) return self->Review();
-    self->Abort({Code::kCancelled, "the Job was destroyed during a round"});
+  PostEvent([this](MemberState& state) {
+    state.OnLeave();
+    if (!rounds_.empty()) state.OnAbort({Code::kCancelled, "the Job was destroyed during a round"});
   });
-  if (!loop.OnPoller()) loop.Await(ended_);
+  if (!loop().OnPoller()) loop().Await(ended_);
 }
 
-void JobMember::Connect(int server, Clock::duration pause) {
-  dispatcher_->loop().Schedule(
-      Clock::now() + pause, this, [this, self = shared_from_this(), server] {
-        if (half_closed_) return;
-        request_.set_server_index(server);
-        auto link =
-            std::make_shared<JobStream>(dispatcher_->loop(), dispatcher_->memory(), self, request_);
-        try {
-          dispatcher_->endpoints()[server].Open(link);
-          links_[server] = std::move(link);
-        } catch (const Error& error) {
-          Abort(error);
-        }
-      });
+std::shared_ptr<Call> JobMember::Start(RoundRequest request) {
+  if (dispatcher_->closed()) throw ClosedError();
+  const Round::Worker worker{.rank = rank_,
+                             .world_size = options_.world_size,
+                             .elastic = elastic(),
+                             .shares_memory = shares_memory_};
+  std::shared_ptr<Round> round;
+  try {
+    round = std::make_shared<Round>(std::move(request), worker, dispatcher_->memory());
+  } catch (const Error& error) {
+    PostEvent([error](MemberState& state) { state.OnBadCall(error); });
+    throw;
+  }
+  std::shared_ptr<Call> call = round->call;
+  round->deadline = DeadlineAfter(options_.timeout);
+  loop().Expect();
+  loop().Enqueue([self = shared_from_this(), round = std::move(round)] { self->Open(round); });
+  return call;
 }
 
-void JobMember::OnJoined(const JobStream& link, const v1::JoinResponse& response) {
-  if (link.server() == 0) {
+void JobMember::Open(const std::shared_ptr<Round>& round) {
+  if (dispatcher_->closed()) return dispatcher_->Finish(*round->call, ClosedError());
+  const RoundId id = next_round_++;
+  rounds_.emplace(id, round);
+  // The dispatcher calls this only while the round is open, and a member outlives its open rounds.
+  round->call->cancel = [this, id] {
+    shared_from_this()->Feed([id](MemberState& state) {
+      state.OnCancel(id, {Code::kCancelled, "the round was cancelled"});
+    });
+  };
+  const RoundInfo info{.kind = round->header.kind(),
+                       .has_average = !round->header.average().empty(),
+                       .deadline = round->deadline};
+  Feed([&](MemberState& state) { state.OnRoundStarted(id, info, Clock::now()); });
+}
+
+// The timer only ever moves earlier, so most rounds leave it alone. It stays set until the end, if
+// only for kNever: it keeps the member alive, and a loop that stops runs it, which ends the member.
+void JobMember::UpdateTimer() {
+  const Clock::time_point deadline = state_->NextDeadline();
+  if (timer_ && *timer_ <= deadline) return;
+  CancelTimer();
+  timer_ = deadline;
+  loop().Schedule(deadline, &timer_, [self = shared_from_this()] { self->OnTimer(); });
+}
+
+void JobMember::CancelTimer() {
+  if (timer_) loop().Unschedule(*timer_, &timer_);
+  timer_.reset();
+}
+
+void JobMember::OnTimer() {
+  timer_.reset();
+  Feed([this](MemberState& state) {
+    dispatcher_->closed() ? state.OnAbort(ClosedError()) : state.OnTimer(Clock::now());
+  });
+}
+
+void JobMember::OnJoined(int server, const v1::JoinResponse& response) {
+  if (closing_) return;
+  if (server == 0) {
     rank_ = response.rank();
     epoch_ = response.epoch();
   }
-  if (failure_ || !std::ranges::all_of(links_, [](auto& l) { return l && l->joined(); })) return;
-  admitted_ = true;
-  Announce(answered_);
+  Feed([&](MemberState& state) { state.OnJoined(server, response); });
 }
 
-void JobMember::OnWarning(const std::string& warning) {
+void JobMember::OnShardDone(RoundId id, const std::optional<Error>& error) {
+  Feed([&](MemberState& state) { state.OnShardDone(id, error, Clock::now()); });
+}
+
+void JobMember::OnStreamLost(int server, const Error& error, const std::vector<RoundId>& cut_off) {
+  streams_[server] = nullptr;
+  Feed([&](MemberState& state) {
+    if (closing_) return;
+    if (dispatcher_->closed()) return state.OnAbort(ClosedError());
+    state.OnStreamLost(server, error, cut_off, Clock::now());
+  });
+}
+
+void JobMember::Connect(int server) {
+  v1::JoinRequest join = state_->join_request();
+  join.set_server_index(server);
+  auto stream =
+      std::make_shared<JobStream>(loop(), dispatcher_->memory(), shared_from_this(), join);
+  try {
+    dispatcher_->endpoints()[server].Open(stream);
+    streams_[server] = std::move(stream);
+  } catch (const Error& error) {
+    PostEvent([error](MemberState& state) { state.OnAbort(error); });
+  }
+}
+
+void JobMember::Send(RoundId id, uint64_t weights_epoch) {
+  const std::shared_ptr<Round>& round = rounds_.at(id);
+  round->header.set_weights_epoch(weights_epoch);
+  for (const auto& stream : streams_) stream->Send(id, round);
+}
+
+// The protocol cannot take back one contribution, and gRPC may still hold its chunks. So the whole
+// stream goes, and the other rounds are sent again on the next.
+void JobMember::Withdraw(RoundId /*id*/) {
+  if (const auto& stream = streams_[0]) {
+    stream->DropShards();
+    stream->CancelCall();
+  }
+}
+
+void JobMember::Finish(RoundId id, std::optional<Error> error) {
+  const std::shared_ptr<Round> round = std::move(rounds_.extract(id).mapped());
+  const v1::Contribution::Kind kind = round->header.kind();
+  if (!error &&
+      (kind == v1::Contribution::KIND_ALL_REDUCE || kind == v1::Contribution::KIND_STEP)) {
+    const std::lock_guard lock(mutex_);
+    contributors_ = round->call->result.contributors;
+  }
+  // The staging memory returns to the pool first, so that the caller's next round can use it.
+  round->items.clear();
+  dispatcher_->Finish(*round->call, std::move(error));
+}
+
+void JobMember::Warn(const std::string& warning) {
   if (options_.on_warning) return options_.on_warning(warning);
   std::fprintf(stderr, "fanfold: warning: %s\n", warning.c_str());
 }
 
-void JobMember::OnLinkEnded(const JobStream& link, const Error& error,
-                            const std::vector<std::shared_ptr<Round>>& cut_off) {
-  links_[link.server()] = nullptr;
-  if (half_closed_) return Review();
-  if (dispatcher_->closed()) return Abort(ClosedError());
-  OnLost(link, error, cut_off);
+void JobMember::Admit() {
+  admitted_ = true;
+  Raise(join_answered_);
 }
 
-void JobMember::Finish(Round& round, std::optional<Error> error) {
-  Close(round, std::move(error));
-  Review();
-}
-
-void JobMember::Close(Round& round, std::optional<Error> error) {
-  const v1::Contribution::Kind kind = round.header.kind();
-  if (!error &&
-      (kind == v1::Contribution::KIND_ALL_REDUCE || kind == v1::Contribution::KIND_STEP)) {
-    const std::lock_guard lock(mutex_);
-    contributors_ = round.call->result.contributors;
+void JobMember::CloseStreams(const std::string& failure) {
+  closing_ = true;
+  for (const auto& stream : streams_) {
+    if (stream) stream->Leave(failure);
   }
-  const std::shared_ptr<Call> call = round.call;
-  // The caller's next round should find this one's staging free.
-  round.items.clear();
-  open_.erase(std::ranges::find(open_, &round, &std::shared_ptr<Round>::get));
-  dispatcher_->Finish(*call, std::move(error));
-}
-
-void JobMember::Fail(const Error& error) {
-  if (!failure_) failure_ = error;
-  Review();
-}
-
-void JobMember::Abort(const Error& error) {
-  for (const auto& round : open_) round->doomed = true;
-  Fail(error);
-}
-
-// Doomed rounds end only when the links have. By then no server writes to their memory, and each
-// has freed the job's name for the caller to join again.
-void JobMember::Review() {
-  if ((!failure_ && !leaving_) || !std::ranges::all_of(open_, &Round::doomed)) return;
-  if (!std::exchange(half_closed_, true)) {
-    const bool tell = failure_ && options_.min_workers == 0;
-    for (const auto& link : links_) {
-      if (link) link->Leave(tell ? failure_->what() : "");
+  loop().Schedule(Clock::now() + kCloseGrace, this, [weak = weak_from_this()] {
+    const auto self = weak.lock();
+    if (self == nullptr) return;
+    for (const auto& stream : self->streams_) {
+      if (stream) stream->CancelCall();
     }
-    dispatcher_->loop().Schedule(Clock::now() + kServerGrace, this, [weak = weak_from_this()] {
-      const auto self = weak.lock();
-      if (self == nullptr) return;
-      for (const auto& link : self->links_) {
-        if (link) link->CancelCall();
-      }
-    });
-  }
-  if (std::ranges::any_of(links_, [](const auto& link) { return link != nullptr; })) return;
-  while (!open_.empty()) Close(*open_.front(), failure_);
-  Announce(answered_);
-  Announce(ended_);
+  });
 }
 
-void JobMember::Announce(EventLoop::Signal& signal) {
+void JobMember::End(const std::optional<Error>& failure) {
+  failure_ = failure;
+  CancelTimer();
+  Raise(join_answered_);
+  Raise(ended_);
+}
+
+void JobMember::Raise(EventLoop::Signal& signal) {
   if (signal.raised()) return;
-  dispatcher_->loop().Expect();
-  dispatcher_->loop().Raise(signal);
+  loop().Expect();
+  loop().Raise(signal);
 }
 
 }  // namespace fanfold::internal

@@ -1,24 +1,28 @@
-// A worker's life in a job: joining, its open rounds, and leaving. What a failure means is up to
-// the two subclasses, in strict.cc and elastic.cc.
+// A worker's life in a job. JobMember owns the streams, the timer and the pipe. It feeds their
+// events to a MemberState, and carries out what that decides.
 
 #ifndef FANFOLD_CLIENT_CPP_ROUNDS_JOB_MEMBER_H_
 #define FANFOLD_CLIENT_CPP_ROUNDS_JOB_MEMBER_H_
 
 #include <atomic>
-#include <deque>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "client/cpp/calls/dispatcher.h"
 #include "client/cpp/rounds/job_stream.h"
+#include "client/cpp/rounds/member_state.h"
 
 namespace fanfold::internal {
 
-// The public methods are thread-safe. They hand their work to the poller, which owns the rest.
-class JobMember : public JobStream::Owner, public std::enable_shared_from_this<JobMember> {
+// The public methods are thread-safe. They hand their work to the event loop's poller, on which all
+// of the private ones run, apart from Start.
+class JobMember final : public MemberState::Driver,
+                        public JobStream::Listener,
+                        public std::enable_shared_from_this<JobMember> {
  public:
   // Returns once every server has admitted the worker, or throws Error.
   static std::shared_ptr<JobMember> Join(std::shared_ptr<Dispatcher> dispatcher,
@@ -33,82 +37,74 @@ class JobMember : public JobStream::Owner, public std::enable_shared_from_this<J
   Future Submit(RoundRequest request);
 
   // Leave lets the open rounds end first, and Quit cancels them. Each waits until the servers know,
-  // except that Quit in a callback does not.
+  // except that Quit in a callback does not wait.
   void Leave();
   void Quit();
 
- protected:
-  JobMember(std::shared_ptr<Dispatcher> dispatcher, v1::JoinRequest request,
-            const JobOptions& options);
-
-  // Sends a round that has just been opened. Throws Error as ServerShard does.
-  virtual void Send(const std::shared_ptr<Round>& round) = 0;
-
-  // Ends a round before its servers have: it was cancelled, or could not be sent, or they are
-  // silent.
-  virtual void GiveUp(Round& round, const Error& error) = 0;
-
-  // Called where a link has ended, and the worker is not leaving.
-  virtual void OnLost(const JobStream& link, const Error& error,
-                      const std::vector<std::shared_ptr<Round>>& cut_off) = 0;
-
-  void OnJoined(const JobStream& link, const v1::JoinResponse& response) override;
-  void OnWarning(const std::string& warning) final;
-
-  // Opens a new link to a server, after `pause`.
-  void Connect(int server, Clock::duration pause = {});
-
-  void Finish(Round& round, std::optional<Error> error);
-
-  // Ends the membership with this error, unless it has one. Fail lets the rounds that are not
-  // doomed end first, and Abort dooms them all.
-  void Fail(const Error& error);
-  void Abort(const Error& error);
-
-  const JobOptions& options() const { return options_; }
-  Dispatcher& dispatcher() const { return *dispatcher_; }
-  v1::JoinRequest& request() { return request_; }
-  // Null where a server has no link just now.
-  const std::vector<std::shared_ptr<JobStream>>& links() const { return links_; }
-  // In the order of their calls.
-  const std::deque<std::shared_ptr<Round>>& open_rounds() const { return open_; }
-  bool admitted() const { return admitted_; }
-
  private:
+  JobMember(std::shared_ptr<Dispatcher> dispatcher, const std::string& name, JobOptions options);
+
+  // Makes a round on the caller's thread, and has the poller open it.
   std::shared_ptr<Call> Start(RoundRequest request);
   void Open(const std::shared_ptr<Round>& round);
-  void OnLinkEnded(const JobStream& link, const Error& error,
-                   const std::vector<std::shared_ptr<Round>>& cut_off) final;
-  void Close(Round& round, std::optional<Error> error);
-  // Takes the next step towards the end, if there is a failure or the worker is leaving.
-  void Review();
-  void Announce(EventLoop::Signal& signal);
+
+  // Every event reaches the state through Feed, which calls event(state) and then updates the
+  // timer. PostEvent does the same from any thread.
+  template <typename Event>
+  void Feed(Event event);
+  template <typename Event>
+  void PostEvent(Event event);
+
+  void UpdateTimer();
+  void CancelTimer();
+  void OnTimer();
+
+  // JobStream::Listener.
+  void OnJoined(int server, const v1::JoinResponse& response) override;
+  void OnWarning(const std::string& warning) override { Warn(warning); }
+  void OnShardDone(RoundId id, const std::optional<Error>& error) override;
+  void OnStreamLost(int server, const Error& error, const std::vector<RoundId>& cut_off) override;
+
+  // MemberState::Driver.
+  void Connect(int server) override;
+  void Send(RoundId id, uint64_t weights_epoch) override;
+  void Withdraw(RoundId id) override;
+  void Finish(RoundId id, std::optional<Error> error) override;
+  void Warn(const std::string& warning) override;
+  void Admit() override;
+  void CloseStreams(const std::string& failure) override;
+  void End(const std::optional<Error>& failure) override;
+
+  void Raise(EventLoop::Signal& signal);
+  bool elastic() const { return options_.min_workers != 0; }
+  EventLoop& loop() const { return dispatcher_->loop(); }
 
   const std::shared_ptr<Dispatcher> dispatcher_;
   const JobOptions options_;
-  bool shares_memory_ = false;
+  const bool shares_memory_;
 
+  // The poller writes these, and any thread reads them.
   std::atomic<int> rank_ = 0;
   std::atomic<uint64_t> epoch_ = 0;
   std::atomic<bool> admitted_ = false;
   mutable std::mutex mutex_;
-  std::vector<int> contributors_;  // Under mutex_.
+  std::vector<int> contributors_;  // Guarded by mutex_.
+  std::optional<Error> failure_;   // Constant once ended_ is raised.
 
-  // The first is raised when the worker is admitted, or with the second if it never is.
-  EventLoop::Signal answered_, ended_;
+  // Raised when the worker is admitted, or else when it has ended without that.
+  EventLoop::Signal join_answered_;
+  EventLoop::Signal ended_;
 
-  v1::JoinRequest request_;
-  std::vector<std::shared_ptr<JobStream>> links_;
-  std::deque<std::shared_ptr<Round>> open_;
-  std::optional<Error> failure_;
-  bool leaving_ = false;
-  bool half_closed_ = false;
+  // Only the poller uses the rest.
+  std::unique_ptr<MemberState> state_;
+  // By server. An entry is null while that server has no stream.
+  std::vector<std::shared_ptr<JobStream>> streams_;
+  std::unordered_map<RoundId, std::shared_ptr<Round>> rounds_;
+  RoundId next_round_ = 1;
+  // When the timer fires, if it is set.
+  std::optional<Clock::time_point> timer_;
+  bool closing_ = false;
 };
-
-std::shared_ptr<JobMember> MakeStrict(std::shared_ptr<Dispatcher> dispatcher,
-                                      v1::JoinRequest request, const JobOptions& options);
-std::shared_ptr<JobMember> MakeElastic(std::shared_ptr<Dispatcher> dispatcher,
-                                       v1::JoinRequest request, const JobOptions& options);
 
 }  // namespace fanfold::internal
 

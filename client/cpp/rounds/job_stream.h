@@ -1,78 +1,70 @@
-// One Rounds.Join call: a worker's parts on one server, under that server's flow control.
+// One Rounds.Join call, which carries a worker's shards to one server and their results back.
 
 #ifndef FANFOLD_CLIENT_CPP_ROUNDS_JOB_STREAM_H_
 #define FANFOLD_CLIENT_CPP_ROUNDS_JOB_STREAM_H_
 
-#include <deque>
 #include <memory>
+#include <optional>
 #include <string>
 #include <unordered_map>
+#include <vector>
 
-#include "client/cpp/rounds/server_shard.h"
+#include "client/cpp/rounds/member_state.h"
+#include "client/cpp/rounds/shard_queue.h"
 #include "client/cpp/transport/bidi_call.h"
 
 namespace fanfold::internal {
 
-// The poller's own.
+// Only the event loop's poller may use it.
 class JobStream final : public BidiCall {
  public:
-  class Owner {
+  // Hears what happens on the stream. All but OnWarning are as in MemberState.
+  class Listener {
    public:
-    virtual ~Owner() = default;
-    virtual void OnJoined(const JobStream& link, const v1::JoinResponse& response) = 0;
+    virtual ~Listener() = default;
+    virtual void OnJoined(int server, const v1::JoinResponse& response) = 0;
     virtual void OnWarning(const std::string& warning) = 0;
-    // The part has its whole result, or the server's refusal.
-    virtual void OnPartDone(const ServerShard& part) = 0;
-    // The rounds whose parts were left unfinished are in `cut_off`.
-    virtual void OnLinkEnded(const JobStream& link, const Error& error,
-                             const std::vector<std::shared_ptr<Round>>& cut_off) = 0;
+    virtual void OnShardDone(RoundId id, const std::optional<Error>& error) = 0;
+    virtual void OnStreamLost(int server, const Error& error,
+                              const std::vector<RoundId>& cut_off) = 0;
   };
 
-  // The link holds `owner` until it has ended.
-  JobStream(EventLoop& loop, Memory& memory, std::shared_ptr<Owner> owner,
+  // The stream keeps `listener` alive until it has ended.
+  JobStream(EventLoop& loop, Memory& memory, std::shared_ptr<Listener> listener,
             const v1::JoinRequest& join);
 
-  int server() const { return server_; }
-  bool joined() const { return joined_; }
+  // Sends this server's shard of the round. The server must have admitted the worker. Throws Error
+  // as ServerShard's constructor does.
+  void Send(RoundId id, const std::shared_ptr<Round>& round);
 
-  // Sends this server's part of the round, once joined. Throws Error as ServerShard does.
-  void Send(const std::shared_ptr<Round>& round, bool probe = false);
+  // Forgets every shard, so that the stream never touches a round's memory again.
+  void DropShards();
 
-  // Forgets every part, so that the link never touches a round's memory again.
-  void DropParts();
-
-  // Drops the parts, tells the server the failure unless that is empty, and half-closes.
+  // Drops the shards, tells the server `failure` unless it is empty, and half-closes.
   void Leave(const std::string& failure);
 
  private:
-  bool HasMessage() const override { return !preface_.empty() || CanSendPart() || CanSendChunk(); }
+  bool HasMessage() const override { return !control_message_.empty() || queue_.HasMessage(); }
   grpc::ByteBuffer NextMessage() override;
-  bool ExpectsMessage() const override { return !joined_ || !parts_.empty(); }
+  bool ExpectsMessage() const override { return !joined_ || !shards_.empty(); }
   void Deliver(const grpc::ByteBuffer& frame) override;
   void OnEnded(const Error& error) override;
 
-  bool CanSendPart() const;
-  bool CanSendChunk() const;
-  void Apply(const v1::JobMessage& message, wire::Chunk& chunk);
-  void FinishIfDone(uint64_t tag);
-  ServerShard* Find(uint64_t tag);
+  void Handle(const v1::JobMessage& message, wire::Chunk& chunk);
+  void FinishIfDone(RoundId id);
+  // Null unless the shard has been sent, and is neither done nor dropped.
+  ServerShard* FindSent(RoundId id);
   void Write();
 
   Memory& memory_;
-  std::shared_ptr<Owner> owner_;
-  const int server_;
-  const int servers_;
-  const bool elastic_;
+  std::shared_ptr<Listener> listener_;
+  ShardTarget target_;
   bool joined_ = false;
 
-  // A serialized message that goes before all else: the join, or a failure.
-  std::string preface_;
-  uint64_t next_tag_ = 1;
-  std::unordered_map<uint64_t, ServerShard> parts_;
-  std::deque<ServerShard*> unsent_;
-  // Those whose chunks may be sent, as far as the credit goes.
-  std::deque<ServerShard*> uploads_;
-  uint64_t credit_bytes_;
+  // The join or a failure, serialized. It is written before anything in the queue.
+  std::string control_message_;
+  std::unordered_map<RoundId, ServerShard> shards_;
+  ShardQueue queue_;
 };
 
 }  // namespace fanfold::internal

@@ -7,6 +7,7 @@
 #include "client/cpp/calls/outputs.h"
 #include "client/cpp/calls/utf8.h"
 #include "client/cpp/fail.h"
+#include "proto/wire/chunks.h"
 
 namespace fanfold::internal {
 namespace {
@@ -56,13 +57,13 @@ void SeparateInputs(Round& round, const std::vector<Tensor>& out, bool elastic, 
 // input is staged where its result will be, so that the server has half as much memory to touch.
 bool PlaceInSharedMemory(Round& round, Memory& memory) {
   struct Wanted {
-    Round::Slot* slot;
+    Round::SharedBytes* place;
     size_t offset, size;
   };
   std::vector<Wanted> wanted;
   size_t total = 0;
-  const auto stage = [&](Round::Slot& slot, size_t size) {
-    wanted.push_back({&slot, total, size});
+  const auto stage = [&](Round::SharedBytes& place, size_t size) {
+    wanted.push_back({&place, total, size});
     total += AlignedSize(size);
   };
   for (Item& item : round.items) {
@@ -74,8 +75,8 @@ bool PlaceInSharedMemory(Round& round, Memory& memory) {
   }
   const auto region = wanted.empty() ? nullptr : memory.regions().Take(std::max<size_t>(total, 1));
   if (!wanted.empty() && region == nullptr) return false;
-  for (const auto& [slot, offset, size] : wanted) {
-    *slot = {region, region->bytes().subspan(offset, size)};
+  for (const auto& [place, offset, size] : wanted) {
+    *place = {region, region->bytes().subspan(offset, size)};
   }
   for (Item& item : round.items) {
     if (!item.shared_input.region) item.shared_input = item.shared_output;
@@ -85,6 +86,15 @@ bool PlaceInSharedMemory(Round& round, Memory& memory) {
     }
   }
   return true;
+}
+
+// Also prepares what the route needs.
+Round::Route ChooseRoute(Round& round, const Round::Worker& worker, Memory& memory) {
+  if (!worker.shares_memory || worker.elastic) return Round::Route::kStream;
+  if (round.result_bytes >= wire::kSmallestChunked && PlaceInSharedMemory(round, memory)) {
+    return Round::Route::kRegions;
+  }
+  return Round::Route::kStream;
 }
 
 }  // namespace
@@ -111,8 +121,7 @@ Round::Round(RoundRequest request, const Worker& worker, Memory& memory)
     if (item.output) RequireFit(item.output, item.input.dtype(), ResultShape(*this, item));
   }
   if (has_elements) SeparateInputs(*this, request.out, worker.elastic, memory);
-  shared = worker.shares_memory && !worker.elastic && result_bytes >= wire::kSmallestChunked &&
-           PlaceInSharedMemory(*this, memory);
+  route = ChooseRoute(*this, worker, memory);
 
   Result& result = call->result;
   result.outputs.resize(items.size());
@@ -122,8 +131,9 @@ Round::Round(RoundRequest request, const Worker& worker, Memory& memory)
     if (!item.output) {
       const auto& [region, bytes] = item.shared_output;
       const DType dtype = item.input.dtype();
-      item.output = shared ? Tensor::Wrap(dtype, ResultShape(*this, item), bytes.data(), region)
-                           : memory.Allocate(dtype, ResultShape(*this, item));
+      item.output = route == Route::kRegions
+                        ? Tensor::Wrap(dtype, ResultShape(*this, item), bytes.data(), region)
+                        : memory.Allocate(dtype, ResultShape(*this, item));
     }
     result.outputs[item.position] = item.output;
     if (named) result.names[item.position] = item.name;

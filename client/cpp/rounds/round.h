@@ -1,4 +1,4 @@
-// One call of a Job: what it gives, where its results go, and where both lie in shared memory.
+// One call of a Job: its tensors, where their results go, and how their bytes travel.
 
 #ifndef FANFOLD_CLIENT_CPP_ROUNDS_ROUND_H_
 #define FANFOLD_CLIENT_CPP_ROUNDS_ROUND_H_
@@ -15,9 +15,9 @@
 
 namespace fanfold::internal {
 
-// What a Job's verb was given.
+// The arguments of a Job's verb.
 struct RoundRequest {
-  // All of the contribution but its tag, tensors and timeout.
+  // The contribution, without its tag, tensors and timeout.
   v1::Contribution header;
   std::vector<Tensors::Named> tensors = {};
   std::vector<Tensor> out = {};
@@ -25,55 +25,57 @@ struct RoundRequest {
   bool has_key = false;
 };
 
-// The caller's thread makes a round, and from then on only the poller touches it.
+// The caller's thread makes a round, and from then on only the event loop's poller touches it.
 struct Round {
   // What a round needs to know of its worker.
   struct Worker {
     int rank;
     int world_size;
     bool elastic;
+    // Whether any of the job's servers can map the client's regions.
     bool shares_memory;
   };
 
-  // Bytes of a shared region.
-  struct Slot {
+  // How the elements reach the server, and the results come back.
+  enum class Route {
+    kStream,   // In the gRPC stream's messages.
+    kRegions,  // The server reads and writes whole tensors in shared regions.
+  };
+
+  struct SharedBytes {
     std::shared_ptr<Region> region;
     std::span<std::byte> bytes;
   };
 
+  // One tensor of the round.
   struct Item {
     std::string name;
-    // In the caller's order.
+    // The tensor's index in the caller's list.
     size_t position = 0;
     Tensor input;
-    // None where the results are the job's weights.
+    // Empty if the results are the job's weights.
     Tensor output;
-    // Set if the round is `shared`. Each is the tensor's own memory, or else staging.
-    Slot shared_input, shared_output;
+    // For Route::kRegions. Each is the tensor's own memory, or else a staging copy.
+    SharedBytes shared_input, shared_output;
   };
 
-  // Checks the request, finds memory for its results, and stages its inputs. Throws Error.
+  // Checks the request, chooses a route, finds memory for the results, and stages the inputs.
+  // Throws Error.
   Round(RoundRequest request, const Worker& worker, Memory& memory);
 
   v1::Contribution header;
   // Sorted by name.
   std::vector<Item> items;
-  // False for a broadcast's other ranks.
+  // False for the ranks of a broadcast other than its root, which send only shapes.
   bool has_elements = true;
-  // The size of an output over that of its input.
+  // How many times larger an output is than its input: the world size for an all-gather.
   int copies = 1;
   size_t result_bytes = 0;
-  bool shared = false;
+  Route route = Route::kStream;
 
   std::shared_ptr<Call> call = std::make_shared<Call>();
-  // When the server should give up. The call's own deadline is later.
+  // When the server should give up on the round.
   Clock::time_point deadline = kNever;
-  // Strict: how many servers have yet to answer.
-  size_t open_parts = 0;
-  // Elastic: why the link that last carried it was lost, if one was.
-  std::string last_loss;
-  // It can no longer succeed.
-  bool doomed = false;
 };
 
 }  // namespace fanfold::internal

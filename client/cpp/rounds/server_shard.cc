@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstring>
 
 #include "base/copy.h"
@@ -13,49 +12,28 @@
 #include "proto/wire/transport.h"
 
 namespace fanfold::internal {
-namespace {
 
-// A worker's connections share its link unevenly, and a server can only go at the pace of its
-// slowest rank. Whatever one connection gains on the others leaves the downloads idle, and comes
-// back as a tail at the end, so each is held close to its results.
-constexpr int kMostChunksAhead = 4;
-
-// Results lag the upload by a chunk, which adds that fraction to the time on a network, while large
-// chunks take a fifth less CPU time. So a chunk is about 4% of what the server gets, in whole
-// steps.
-int64_t ChunkBytesFor(const std::vector<base::TensorStripes>& tensors) {
-  int64_t bytes = 0;
-  for (const base::TensorStripes& stripes : tensors) bytes += stripes.bytes();
-  return std::clamp<int64_t>(std::bit_floor<uint64_t>(bytes / 24), base::kStripeStepBytes,
-                             base::kStripeBytes);
-}
-
-}  // namespace
-
-ServerShard::ServerShard(std::shared_ptr<Round> round, uint64_t tag, const ShardTarget& way)
-    : round_(std::move(round)), tag_(tag), probe_(way.probe) {
+ServerShard::ServerShard(std::shared_ptr<Round> round, uint64_t tag, const ShardTarget& target)
+    : round_(std::move(round)), tag_(tag), route_(round_->route) {
   std::vector<int64_t> sizes;
   sizes.reserve(round_->items.size());
   for (const Round::Item& item : round_->items) sizes.push_back(std::ssize(item.input.bytes()));
-  stripes_ = base::StripesOf(sizes, way.server, way.servers);
+  stripes_ = base::StripesOf(sizes, target.server, target.servers);
 
   alignas(8) std::array<char, 4096> first_block;
   google::protobuf::Arena arena(first_block.data(), first_block.size());
   auto& message = *google::protobuf::Arena::CreateMessage<v1::WorkerMessage>(&arena);
   v1::Contribution& out = *message.add_contributions();
-  if (probe_) {
-    out.set_kind(v1::Contribution::KIND_LATEST);
-  } else {
-    out = round_->header;
-    shared_ = round_->shared && way.regions && WriteSharedTensors(way.regions, out);
-    const int64_t chunk_bytes = ChunkBytesFor(stripes_);
-    if (!shared_) WriteTensors(chunk_bytes, out);
-    if (way.servers > 1 && out.kind() == v1::Contribution::KIND_ALL_REDUCE) {
-      max_lead_ = kMostChunksAhead * chunk_bytes;
-    }
-  }
+  out = round_->header;
   out.set_tag(tag);
   out.set_timeout_micros(MicrosUntil(round_->deadline));
+  WriteShapes(out);
+  if (route_ == Round::Route::kRegions && !WriteSharedRanges(target.regions, out)) {
+    route_ = Round::Route::kStream;
+  }
+  if (route_ == Round::Route::kStream && round_->has_elements) {
+    WriteElements(target.max_inline_bytes, out);
+  }
   if (const size_t size = message.ByteSizeLong(); size > wire::kMaxMessageBytes) {
     Fail(Code::kResourceExhausted, "the names and shapes of ", sizes.size(), " tensors take ",
          base::FormatBytes(size), ", and a message holds at most ",
@@ -64,66 +42,65 @@ ServerShard::ServerShard(std::shared_ptr<Round> round, uint64_t tag, const Shard
   message_ = message.SerializeAsString();
 }
 
-// Shared memory is only ever a faster way, so where the server refuses it the bytes use the stream.
-bool ServerShard::WriteSharedTensors(const std::shared_ptr<RegionSocket>& regions,
-                                     v1::Contribution& out) const {
-  const auto write = [&](const Round::Slot& slot, v1::Tensor& tensor) {
-    WriteRange({slot.region, slot.region->Token(regions)}, slot.bytes, *tensor.mutable_shared());
+void ServerShard::WriteShapes(v1::Contribution& out) const {
+  for (const Round::Item& item : round_->items) {
+    v1::Tensor& tensor = *out.add_tensors();
+    tensor.set_name(item.name);
+    WriteHeader(item.input, tensor);
+  }
+}
+
+// Returns false, and leaves `out` as it was, if the server cannot map the regions. Shared memory
+// only saves time, so the bytes can then use the stream.
+bool ServerShard::WriteSharedRanges(const std::shared_ptr<RegionSocket>& regions,
+                                    v1::Contribution& out) const {
+  if (regions == nullptr) return false;
+  const auto write = [&](const Round::SharedBytes& shared, v1::Tensor& tensor) {
+    WriteRange({shared.region, shared.region->Token(regions)}, shared.bytes,
+               *tensor.mutable_shared());
   };
   try {
-    for (const Round::Item& item : round_->items) {
-      v1::Tensor& tensor = *out.add_tensors();
-      tensor.set_name(item.name);
-      WriteHeader(item.input, tensor);
-      if (round_->has_elements) write(item.shared_input, tensor);
+    for (int i = 0; i < out.tensors_size(); ++i) {
+      const Round::Item& item = round_->items[i];
+      if (round_->has_elements) write(item.shared_input, *out.mutable_tensors(i));
       write(item.shared_output, *out.add_destinations());
     }
     return true;
   } catch (const Error&) {
-    out.clear_tensors();
+    for (v1::Tensor& tensor : *out.mutable_tensors()) tensor.clear_shared();
     out.clear_destinations();
     return false;
   }
 }
 
-void ServerShard::WriteTensors(int64_t chunk_bytes, v1::Contribution& out) {
-  size_t inline_bytes = 0;
-  for (size_t i = 0; i < stripes_.size(); ++i) {
-    const Round::Item& item = round_->items[i];
-    const base::TensorStripes& stripes = stripes_[i];
-    v1::Tensor& tensor = *out.add_tensors();
-    tensor.set_name(item.name);
-    WriteHeader(item.input, tensor);
-    if (!round_->has_elements) continue;
+void ServerShard::WriteElements(int64_t max_inline_bytes, v1::Contribution& out) {
+  int64_t total_bytes = 0;
+  for (const base::TensorStripes& stripes : stripes_) total_bytes += stripes.bytes();
+  const bool chunked = total_bytes > max_inline_bytes;
 
-    // So few bytes are at most one stripe.
-    const size_t size = stripes.bytes();
-    if (size < wire::kSmallestChunked && inline_bytes + size < wire::kChunkBytes) {
-      inline_bytes += size;
-      const std::byte* data = item.input.bytes().data() + (size > 0 ? stripes.offset(0) : 0);
-      tensor.mutable_raw()->append(reinterpret_cast<const char*>(data), size);
-      continue;
+  for (int i = 0; i < out.tensors_size(); ++i) {
+    const Tensor& input = round_->items[i].input;
+    const std::span<const std::byte> bytes = input.bytes();
+    v1::Tensor& tensor = *out.mutable_tensors(i);
+    if (chunked) {
+      tensor.set_chunked(true);
+    } else {
+      tensor.set_raw("");
     }
-    tensor.set_chunked(true);
-    for (int64_t s = 0; s < stripes.count(); ++s) {
-      for (int64_t done = 0; done < stripes.length(s); done += chunk_bytes) {
-        const int64_t length = std::min(chunk_bytes, stripes.length(s) - done);
-        upload_.push_back(
-            {item.input.bytes().subspan(stripes.offset(s) + done, length), &item.input});
+    for (int64_t s = 0; s < stripes_[i].count(); ++s) {
+      const auto stripe = bytes.subspan(stripes_[i].offset(s), stripes_[i].length(s));
+      if (chunked) {
+        upload_.Add(stripe, input.owner());
+      } else {
+        tensor.mutable_raw()->append(reinterpret_cast<const char*>(stripe.data()), stripe.size());
       }
     }
   }
 }
 
-grpc::ByteBuffer ServerShard::NextChunk() {
-  const auto [bytes, tensor] = upload_[next_++];
-  lead_ += std::ssize(bytes);
-  v1::WorkerMessage message;
-  message.set_chunk_tag(tag_);
-  if (tensor->owner()) return wire::MakeFrame(message, bytes, tensor->owner());
-  // gRPC may hold a chunk after its round has failed, so it is never given memory with no owner.
-  const auto copy = std::make_shared<std::vector<std::byte>>(bytes.begin(), bytes.end());
-  return wire::MakeFrame(message, *copy, copy);
+void ServerShard::TakeChunk(size_t size, std::vector<grpc::Slice>& message) {
+  lead_bytes_ += static_cast<int64_t>(size);
+  upload_.TakeChunk(tag_, size, message);
 }
 
 void ServerShard::Receive(const v1::RoundResult& result, Memory& memory) {
@@ -135,9 +112,8 @@ void ServerShard::Receive(const v1::RoundResult& result, Memory& memory) {
   Result& filled = round_->call->result;
   filled.contributors = ToVector(result.contributors());
   filled.step = result.step();
-  const v1::Contribution::Kind kind = round_->header.kind();
-  if (kind == v1::Contribution::KIND_INIT) return;
-  if (kind == v1::Contribution::KIND_LATEST || kind == v1::Contribution::KIND_STEP) {
+  if (kind() == v1::Contribution::KIND_INIT) return;
+  if (kind() == v1::Contribution::KIND_LATEST || kind() == v1::Contribution::KIND_STEP) {
     return ReceiveWeights(result, memory);
   }
   if (result.tensors_size() != stripes_.size()) FailMalformed("the wrong tensors");
@@ -145,7 +121,7 @@ void ServerShard::Receive(const v1::RoundResult& result, Memory& memory) {
 }
 
 void ServerShard::Receive(wire::Chunk& chunk) {
-  lead_ -= static_cast<int64_t>(chunk.size());
+  lead_bytes_ -= static_cast<int64_t>(chunk.size());
   if (!download_.Receive(chunk).ok()) FailMalformed("bytes that do not fit a shape");
 }
 
@@ -153,8 +129,9 @@ void ServerShard::ReceiveTensor(const v1::Tensor& tensor, size_t index) {
   const Round::Item& item = round_->items[index];
   const base::TensorStripes& stripes = stripes_[index];
   const std::span<std::byte> output = item.output.bytes();
-  if (shared_ && item.shared_output.bytes.data() == output.data()) return;
-  if (!shared_ && !tensor.chunked() && tensor.raw().size() != stripes.bytes() * round_->copies) {
+  const bool shared = route_ == Round::Route::kRegions;
+  if (shared && item.shared_output.bytes.data() == output.data()) return;
+  if (!shared && !tensor.chunked() && tensor.raw().size() != stripes.bytes() * round_->copies) {
     FailMalformed("bytes that do not fit a shape");
   }
   const char* raw = tensor.raw().data();
@@ -162,7 +139,7 @@ void ServerShard::ReceiveTensor(const v1::Tensor& tensor, size_t index) {
     for (int copy = 0; copy < round_->copies; ++copy) {
       const size_t offset = copy * item.input.bytes().size() + stripes.offset(s);
       const std::span<std::byte> place = output.subspan(offset, stripes.length(s));
-      if (shared_) {
+      if (shared) {
         base::CopyPiece(item.shared_output.bytes.subspan(offset, place.size()), place.data(),
                         round_->result_bytes);
       } else if (tensor.chunked()) {
@@ -174,7 +151,7 @@ void ServerShard::ReceiveTensor(const v1::Tensor& tensor, size_t index) {
   }
 }
 
-// Those that the caller named come first, in its order.
+// The weights that the caller gave deltas for come first, in the caller's order.
 void ServerShard::ReceiveWeights(const v1::RoundResult& result, Memory& memory) {
   const std::vector<Round::Item>& items = round_->items;
   std::vector<Round::Item> weights;
@@ -204,8 +181,8 @@ void ServerShard::ReceiveWeights(const v1::RoundResult& result, Memory& memory) 
   }
 }
 
-void ServerShard::Retire() const {
-  if (!shared_) return;
+void ServerShard::RetireRegions() const {
+  if (route_ != Round::Route::kRegions) return;
   for (const Round::Item& item : round_->items) item.shared_output.region->Retire();
 }
 

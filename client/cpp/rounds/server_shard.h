@@ -1,91 +1,84 @@
-// One server's part of a round: its contribution, the stripes to upload, and the way back from its
-// result.
+// One server's share of one round: the contribution, the stripes to upload, and where the bytes of
+// the result go.
 
 #ifndef FANFOLD_CLIENT_CPP_ROUNDS_SERVER_SHARD_H_
 #define FANFOLD_CLIENT_CPP_ROUNDS_SERVER_SHARD_H_
 
 #include <memory>
 #include <optional>
-#include <span>
 #include <string>
 #include <vector>
 
+#include "base/chunk_receiver.h"
 #include "base/stripes.h"
 #include "client/cpp/rounds/round.h"
-#include "proto/wire/chunks.h"
+#include "client/cpp/rounds/upload.h"
+#include "proto/wire/frame.h"
 
 namespace fanfold::internal {
 
+// The server that a shard is for.
 struct ShardTarget {
-  // The server's position in the job's list, and the length of that.
+  // The server's position in the job's list of servers, and the length of that list.
   int server = 0;
   int servers = 1;
   // Null where memory cannot be shared.
   std::shared_ptr<RegionSocket> regions;
-  // Asks for the job's weights in place of the round, which is a step.
-  bool probe = false;
+  // SendPolicy.max_inline_bytes.
+  int64_t max_inline_bytes = 0;
 };
 
-// The poller's own.
+// Not thread-safe.
 class ServerShard {
  public:
   // Throws Error if the contribution would be over the message limit.
-  ServerShard(std::shared_ptr<Round> round, uint64_t tag, const ShardTarget& way);
+  ServerShard(std::shared_ptr<Round> round, uint64_t tag, const ShardTarget& target);
 
-  const std::shared_ptr<Round>& round() const { return round_; }
   uint64_t tag() const { return tag_; }
-  bool probe() const { return probe_; }
+  v1::Contribution::Kind kind() const { return round_->header.kind(); }
 
-  // A serialized WorkerMessage with the one contribution. Such messages merge when they are joined.
+  // A serialized WorkerMessage with the one contribution. Concatenating such messages merges them.
   const std::string& message() const { return message_; }
 
-  // 0 once the upload is over.
-  size_t next_chunk_bytes() const {
-    return next_ < upload_.size() ? upload_[next_].bytes.size() : 0;
-  }
-  // Whether the next chunk should wait for more of the result.
-  bool too_far_ahead() const { return lead_ >= max_lead_; }
-  grpc::ByteBuffer NextChunk();
-  void StopUpload() { next_ = upload_.size(); }
+  size_t unsent_bytes() const { return upload_.remaining_bytes(); }
 
-  // These fill in the round's Result, and throw Error for what does not fit the round.
+  // The chunk bytes uploaded, less those downloaded.
+  int64_t lead_bytes() const { return lead_bytes_; }
+
+  // As Upload::TakeChunk.
+  void TakeChunk(size_t size, std::vector<grpc::Slice>& message);
+  void StopUpload() { upload_.Stop(); }
+
+  // These fill in the round's Result. They throw Error if the reply does not fit the round.
   void Receive(const v1::RoundResult& result, Memory& memory);
   void Receive(wire::Chunk& chunk);
 
-  bool done() const {
-    return answered_ && download_.missing_bytes() == 0 && next_chunk_bytes() == 0;
-  }
+  // Whether the stream has nothing more to carry for this shard, in either direction.
+  bool done() const { return answered_ && download_.missing_bytes() == 0 && unsent_bytes() == 0; }
 
-  // The failure that the result held.
+  // The server's refusal, if the result was one.
   const std::optional<Error>& error() const { return error_; }
 
-  // For a part that will never be done: keeps its blocks from being used again.
-  void Retire() const;
+  // For a shard that will never be done: keeps the regions that the server may still write to from
+  // being used again.
+  void RetireRegions() const;
 
  private:
-  struct Piece {
-    std::span<const std::byte> bytes;
-    const Tensor* tensor;
-  };
-
-  bool WriteSharedTensors(const std::shared_ptr<RegionSocket>& regions,
-                          v1::Contribution& out) const;
-  void WriteTensors(int64_t chunk_bytes, v1::Contribution& out);
+  void WriteShapes(v1::Contribution& out) const;
+  bool WriteSharedRanges(const std::shared_ptr<RegionSocket>& regions, v1::Contribution& out) const;
+  void WriteElements(int64_t max_inline_bytes, v1::Contribution& out);
   void ReceiveWeights(const v1::RoundResult& result, Memory& memory);
   void ReceiveTensor(const v1::Tensor& tensor, size_t index);
 
   const std::shared_ptr<Round> round_;
   const uint64_t tag_;
-  const bool probe_;
-  // By item.
+  // This server's stripes of each of the round's items.
   std::vector<base::TensorStripes> stripes_;
-  bool shared_ = false;
+  // The round's route, or kStream if this server cannot map the round's regions.
+  Round::Route route_;
   std::string message_;
-  std::vector<Piece> upload_;
-  size_t next_ = 0;
-  // Bytes uploaded, less those downloaded.
-  int64_t lead_ = 0;
-  int64_t max_lead_ = INT64_MAX;
+  Upload upload_;
+  int64_t lead_bytes_ = 0;
   bool answered_ = false;
   base::ChunkReceiver download_;
   std::optional<Error> error_;

@@ -1,50 +1,69 @@
-// Strict jobs: every round is striped over all servers, and any failure ends the job.
+#include "client/cpp/rounds/strict_state.h"
 
-#include "client/cpp/rounds/job_member.h"
+#include <algorithm>
+#include <utility>
+
+#include "client/cpp/transport/backoff.h"
 
 namespace fanfold::internal {
-namespace {
 
-class Strict final : public JobMember {
- public:
-  Strict(std::shared_ptr<Dispatcher> dispatcher, v1::JoinRequest request, const JobOptions& options)
-      : JobMember(std::move(dispatcher), std::move(request), options),
-        retry_until_(DeadlineAfter(this->dispatcher().options().retry_window)) {}
+StrictState::StrictState(MemberConfig config, Driver& driver)
+    : MemberState(std::move(config), driver), servers_(config_.join.servers_size()) {}
 
- private:
-  void Send(const std::shared_ptr<Round>& round) override {
-    round->open_parts = links().size();
-    for (const auto& link : links()) link->Send(round);
+void StrictState::OnJoined(int server, const v1::JoinResponse& /*response*/) {
+  servers_[server].joined = true;
+  if (std::ranges::all_of(servers_, &Server::joined)) driver_.Admit();
+}
+
+void StrictState::OnOpened(RoundId id, Clock::time_point now) {
+  if (open_.size() == 1) last_progress_ = now;
+  open_.at(id).open_shards = config_.join.servers_size();
+  try {
+    driver_.Send(id, /*weights_epoch=*/0);
+  } catch (const Error& error) {
+    OnAbort(error);
   }
+}
 
-  void OnPartDone(const ServerShard& part) override {
-    if (part.error()) return Abort(*part.error());
-    if (--part.round()->open_parts == 0) Finish(*part.round(), std::nullopt);
+void StrictState::OnShardDone(RoundId id, const std::optional<Error>& error,
+                              Clock::time_point now) {
+  if (error) return OnAbort(*error);
+  if (--open_.at(id).open_shards > 0) return;
+  if (id == open_.begin()->first) last_progress_ = now;
+  Finish(id, std::nullopt);
+}
+
+// A rank that has all of its results may leave, and so end the job on one server, while another
+// server is still sending those results to this rank. So only the rounds that were cut off fail.
+void StrictState::OnStreamLost(int server, const Error& error, const std::vector<RoundId>& cut_off,
+                               Clock::time_point now) {
+  if (!servers_[server].joined && error.code() == Code::kUnavailable &&
+      now + kRetryPause < config_.retry_join_until) {
+    servers_[server].dial_at = now + kRetryPause;
+    return;
   }
+  for (const RoundId id : cut_off) open_.at(id).doomed = true;
+  Fail(error);
+}
 
-  void GiveUp(Round& /*round*/, const Error& error) override { Abort(error); }
+Clock::time_point StrictState::SilenceDeadline() const {
+  if (open_.empty()) return kNever;
+  return DeadlineAfter(kServerGrace, DeadlineAfter(config_.timeout, last_progress_));
+}
 
-  // A rank that has all of its results may leave, and so end the job on one server, while another
-  // server is still sending this rank those same results. Such a round goes on.
-  void OnLost(const JobStream& link, const Error& error,
-              const std::vector<std::shared_ptr<Round>>& cut_off) override {
-    if (!link.joined() && error.code() == Code::kUnavailable &&
-        Clock::now() + kRetryPause < retry_until_) {
-      return Connect(link.server(), kRetryPause);
-    }
-    for (const auto& round : cut_off) round->doomed = true;
-    Fail(error);
+Clock::time_point StrictState::NextTimer() const {
+  Clock::time_point next = SilenceDeadline();
+  for (const Server& server : servers_) next = std::min(next, server.dial_at);
+  return next;
+}
+
+void StrictState::RunTimer(Clock::time_point now) {
+  if (SilenceDeadline() <= now) return OnAbort(SilentServerError());
+  for (int server = 0; server < std::ssize(servers_); ++server) {
+    if (servers_[server].dial_at > now) continue;
+    servers_[server].dial_at = kNever;
+    driver_.Connect(server);
   }
-
-  // For joining only.
-  const Clock::time_point retry_until_;
-};
-
-}  // namespace
-
-std::shared_ptr<JobMember> MakeStrict(std::shared_ptr<Dispatcher> dispatcher,
-                                      v1::JoinRequest request, const JobOptions& options) {
-  return std::make_shared<Strict>(std::move(dispatcher), std::move(request), options);
 }
 
 }  // namespace fanfold::internal

@@ -1,0 +1,48 @@
+// A worker of a strict job: each round is striped over all servers, and any failure ends the job.
+
+#ifndef FANFOLD_CLIENT_CPP_ROUNDS_STRICT_STATE_H_
+#define FANFOLD_CLIENT_CPP_ROUNDS_STRICT_STATE_H_
+
+#include <vector>
+
+#include "client/cpp/rounds/member_state.h"
+
+namespace fanfold::internal {
+
+class StrictState final : public MemberState {
+ public:
+  StrictState(MemberConfig config, Driver& driver);
+
+  void OnJoined(int server, const v1::JoinResponse& response) override;
+  void OnShardDone(RoundId id, const std::optional<Error>& error, Clock::time_point now) override;
+  void OnStreamLost(int server, const Error& error, const std::vector<RoundId>& cut_off,
+                    Clock::time_point now) override;
+  void OnCancel(RoundId /*id*/, const Error& error) override { OnAbort(error); }
+
+  // The job ends, since the other ranks would otherwise wait for this one until their timeout.
+  void OnBadCall(const Error& error) override { Fail(error); }
+
+ private:
+  struct Server {
+    bool joined = false;
+    // When to dial again, after a join that found no server.
+    Clock::time_point dial_at = kNever;
+  };
+
+  void OnOpened(RoundId id, Clock::time_point now) override;
+  Clock::time_point NextTimer() const override;
+  void RunTimer(Clock::time_point now) override;
+  std::string DescribeToServers(const Error& failure) const override { return failure.what(); }
+
+  // When to conclude that a server has gone silent.
+  Clock::time_point SilenceDeadline() const;
+
+  std::vector<Server> servers_;
+  // When the oldest open round became the oldest. Rounds queue behind each other, so the timeout
+  // counts from here.
+  Clock::time_point last_progress_;
+};
+
+}  // namespace fanfold::internal
+
+#endif  // FANFOLD_CLIENT_CPP_ROUNDS_STRICT_STATE_H_
