@@ -27,6 +27,9 @@ class Region {
 
   std::span<std::byte> bytes() const { return bytes_; }
 
+  // Negative for a private region.
+  int memfd() const { return memfd_.get(); }
+
   // Takes a shared region's memory now, in huge pages as far as the kernel has them to give.
   void UseHugePages() const;
 

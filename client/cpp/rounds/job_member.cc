@@ -135,7 +135,9 @@ std::shared_ptr<Call> JobMember::Start(RoundRequest request) {
   const Round::Worker worker{.rank = rank_,
                              .world_size = options_.world_size,
                              .elastic = elastic(),
-                             .shares_memory = shares_memory_};
+                             .shares_memory = shares_memory_,
+                             .policy = policy_,
+                             .pipe = pipe_ ? &*pipe_ : nullptr};
   std::shared_ptr<Round> round;
   try {
     round = std::make_shared<Round>(std::move(request), worker, dispatcher_->memory());
@@ -193,11 +195,41 @@ void JobMember::OnJoined(int server, const v1::JoinResponse& response) {
   if (server == 0) {
     rank_ = response.rank();
     epoch_ = response.epoch();
+    if (!admitted_) MakePipe(response.policy());
   }
   Feed([&](MemberState& state) { state.OnJoined(server, response); });
 }
 
+void JobMember::MakePipe(const v1::SendPolicy& policy) {
+  const Endpoint& endpoint = dispatcher_->endpoints()[0];
+  if (policy.pipe_slots() <= 0 || streams_.size() > 1 || !endpoint.shares_memory()) return;
+  policy_ = policy;
+  // The copier's thread must not own the member, whose destructor waits for that thread.
+  const auto on_copied = [&loop = loop(), weak = weak_from_this()](RoundId id, bool ok) {
+    loop.Post([weak, id, ok] {
+      if (const auto self = weak.lock()) self->OnPipeHalfDone(id, ok);
+    });
+  };
+  pipe_.emplace(endpoint.region_socket_path(), dispatcher_->options().connect_timeout,
+                policy.pipe_slots(), on_copied);
+}
+
+// A broken pipe is reported only if the round otherwise succeeds. If the server has gone, or the
+// job has failed, the stream gives the better reason.
+void JobMember::OnPipeHalfDone(RoundId id, bool ok) {
+  if (closing_) return;
+  Round& round = *rounds_.at(id);
+  round.pipe_broke |= !ok;
+  if (!std::exchange(round.pipe_half_done, true)) return;
+  std::optional<Error> error;
+  if (round.pipe_broke) {
+    error.emplace(Code::kUnavailable, "the shared memory was lost during the round");
+  }
+  Feed([&](MemberState& state) { state.OnShardDone(id, error, Clock::now()); });
+}
+
 void JobMember::OnShardDone(RoundId id, const std::optional<Error>& error) {
+  if (!error && rounds_.at(id)->route == Round::Route::kPipe) return OnPipeHalfDone(id, true);
   Feed([&](MemberState& state) { state.OnShardDone(id, error, Clock::now()); });
 }
 
@@ -227,6 +259,7 @@ void JobMember::Send(RoundId id, uint64_t weights_epoch) {
   const std::shared_ptr<Round>& round = rounds_.at(id);
   round->header.set_weights_epoch(weights_epoch);
   for (const auto& stream : streams_) stream->Send(id, round);
+  if (round->route == Round::Route::kPipe) pipe_->Add(id, round->PipeTransfers());
 }
 
 // The protocol cannot take back one contribution, and gRPC may still hold its chunks. So the whole
@@ -263,6 +296,7 @@ void JobMember::Admit() {
 
 void JobMember::CloseStreams(const std::string& failure) {
   closing_ = true;
+  if (pipe_) pipe_->Stop();
   for (const auto& stream : streams_) {
     if (stream) stream->Leave(failure);
   }
@@ -277,6 +311,7 @@ void JobMember::CloseStreams(const std::string& failure) {
 
 void JobMember::End(const std::optional<Error>& failure) {
   failure_ = failure;
+  if (pipe_) pipe_->Close();
   CancelTimer();
   Raise(join_answered_);
   Raise(ended_);

@@ -15,6 +15,7 @@
 #include "client/cpp/calls/dispatcher.h"
 #include "client/cpp/rounds/job_stream.h"
 #include "client/cpp/rounds/member_state.h"
+#include "client/cpp/rounds/pipe_copier.h"
 
 namespace fanfold::internal {
 
@@ -59,6 +60,12 @@ class JobMember final : public MemberState::Driver,
   void CancelTimer();
   void OnTimer();
 
+  // Gives the job a pipe, if the server's policy has one and its memory can be shared.
+  void MakePipe(const v1::SendPolicy& policy);
+
+  // A piped round has got its RoundResult, or its copies have ended.
+  void OnPipeHalfDone(RoundId id, bool ok);
+
   // JobStream::Listener.
   void OnJoined(int server, const v1::JoinResponse& response) override;
   void OnWarning(const std::string& warning) override { Warn(warning); }
@@ -82,6 +89,10 @@ class JobMember final : public MemberState::Driver,
   const std::shared_ptr<Dispatcher> dispatcher_;
   const JobOptions options_;
   const bool shares_memory_;
+
+  // Constant once the worker is admitted.
+  v1::SendPolicy policy_;
+  std::optional<PipeCopier> pipe_;
 
   // The poller writes these, and any thread reads them.
   std::atomic<int> rank_ = 0;

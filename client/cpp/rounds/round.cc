@@ -88,9 +88,27 @@ bool PlaceInSharedMemory(Round& round, Memory& memory) {
   return true;
 }
 
+// Whether the server's policy asks for the pipe. A tensor that already lies in shared memory is
+// better reduced where it is.
+bool SuitsPipe(const Round& round, const v1::SendPolicy& policy, Memory& memory) {
+  const auto bytes = static_cast<int64_t>(round.result_bytes);
+  return round.header.kind() == v1::Contribution::KIND_ALL_REDUCE &&
+         bytes >= policy.min_pipe_bytes() &&
+         bytes >= policy.min_pipe_bytes_per_tensor() * std::ssize(round.items) &&
+         std::ranges::none_of(round.items, [&](const Item& item) {
+           return memory.RegionOf(item.input) || memory.RegionOf(item.output);
+         });
+}
+
 // Also prepares what the route needs.
 Round::Route ChooseRoute(Round& round, const Round::Worker& worker, Memory& memory) {
   if (!worker.shares_memory || worker.elastic) return Round::Route::kStream;
+  if (worker.pipe != nullptr && SuitsPipe(round, worker.policy, memory)) {
+    if (std::optional<std::string> token = worker.pipe->Open()) {
+      round.header.set_ring(*std::move(token));
+      return Round::Route::kPipe;
+    }
+  }
   if (round.result_bytes >= wire::kSmallestChunked && PlaceInSharedMemory(round, memory)) {
     return Round::Route::kRegions;
   }
@@ -138,6 +156,13 @@ Round::Round(RoundRequest request, const Worker& worker, Memory& memory)
     result.outputs[item.position] = item.output;
     if (named) result.names[item.position] = item.name;
   }
+}
+
+std::vector<ShmPipe::Transfer> Round::PipeTransfers() const {
+  std::vector<ShmPipe::Transfer> transfers;
+  transfers.reserve(items.size());
+  for (const Item& item : items) transfers.push_back({item.input.bytes(), item.output.bytes()});
+  return transfers;
 }
 
 }  // namespace fanfold::internal

@@ -10,6 +10,7 @@
 
 #include "client/cpp/calls/call.h"
 #include "client/cpp/memory/memory.h"
+#include "client/cpp/rounds/pipe_copier.h"
 #include "fanfold/job.h"
 #include "fanfold/v1/rounds.pb.h"
 
@@ -34,12 +35,16 @@ struct Round {
     bool elastic;
     // Whether any of the job's servers can map the client's regions.
     bool shares_memory;
+    const v1::SendPolicy& policy;
+    // Null if the job has no pipe.
+    PipeCopier* pipe;
   };
 
   // How the elements reach the server, and the results come back.
   enum class Route {
     kStream,   // In the gRPC stream's messages.
     kRegions,  // The server reads and writes whole tensors in shared regions.
+    kPipe,     // Stripe by stripe, through a ShmPipe.
   };
 
   struct SharedBytes {
@@ -63,6 +68,9 @@ struct Round {
   // Throws Error.
   Round(RoundRequest request, const Worker& worker, Memory& memory);
 
+  // What a round with Route::kPipe copies through the pipe.
+  std::vector<ShmPipe::Transfer> PipeTransfers() const;
+
   v1::Contribution header;
   // Sorted by name.
   std::vector<Item> items;
@@ -76,6 +84,10 @@ struct Round {
   std::shared_ptr<Call> call = std::make_shared<Call>();
   // When the server should give up on the round.
   Clock::time_point deadline = kNever;
+
+  // A round with Route::kPipe is done once both its RoundResult and its copies are.
+  bool pipe_half_done = false;
+  bool pipe_broke = false;
 };
 
 }  // namespace fanfold::internal

@@ -117,6 +117,7 @@ void ServerShard::Receive(const v1::RoundResult& result, Memory& memory) {
     return ReceiveWeights(result, memory);
   }
   if (result.tensors_size() != stripes_.size()) FailMalformed("the wrong tensors");
+  if (route_ == Round::Route::kPipe) return;
   for (int i = 0; i < result.tensors_size(); ++i) ReceiveTensor(result.tensors(i), i);
 }
 

@@ -35,6 +35,22 @@ bool SendPacket(int socket, std::string packet, int memfd) {
 std::string RegionSocket::Attach(int memfd) {
   v1::RegionRequest request;
   request.set_attach(true);
+  return RequestToken(request, memfd);
+}
+
+std::string RegionSocket::AttachPipe(int memfd) {
+  v1::RegionRequest request;
+  request.set_attach_ring(true);
+  return RequestToken(request, memfd);
+}
+
+base::Fd RegionSocket::TakeSocket() {
+  const std::lock_guard lock(mutex_);
+  SetTimeouts(std::chrono::milliseconds(0));
+  return std::move(socket_);
+}
+
+std::string RegionSocket::RequestToken(const v1::RegionRequest& request, int memfd) {
   v1::RegionResponse response;
   if (!RoundTrip(request, memfd, response)) {
     Fail(Code::kUnavailable, "cannot share memory through ", base::Quote(path_), ": ", failure_);
@@ -64,11 +80,14 @@ bool RegionSocket::Connect() {
   }
   path_.copy(address.sun_path, path_.size());
   socket_ = base::Fd(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0));
-  const timeval limit{timeout_.count() / 1000, timeout_.count() % 1000 * 1000};
-  return socket_.valid() &&
-         setsockopt(socket_.get(), SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof(limit)) == 0 &&
-         setsockopt(socket_.get(), SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof(limit)) == 0 &&
+  return socket_.valid() && SetTimeouts(timeout_) &&
          connect(socket_.get(), reinterpret_cast<sockaddr*>(&address), sizeof(address)) == 0;
+}
+
+bool RegionSocket::SetTimeouts(std::chrono::milliseconds timeout) {
+  const timeval limit{timeout.count() / 1000, timeout.count() % 1000 * 1000};
+  return setsockopt(socket_.get(), SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof(limit)) == 0 &&
+         setsockopt(socket_.get(), SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof(limit)) == 0;
 }
 
 bool RegionSocket::RoundTrip(const v1::RegionRequest& request, int memfd,

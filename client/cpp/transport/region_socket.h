@@ -27,6 +27,13 @@ class RegionSocket {
   // Returns the token of the new region, or throws Error.
   std::string Attach(int memfd);
 
+  // As Attach, for the memory of a ShmPipe. The socket then carries only the pipe's signals, so the
+  // pipe takes it with TakeSocket.
+  std::string AttachPipe(int memfd);
+
+  // Gives up the connected socket, with its timeouts turned off.
+  base::Fd TakeSocket();
+
   void Release(const std::string& token);
 
   // Whether an exchange has failed, or the server has closed its end.
@@ -34,6 +41,8 @@ class RegionSocket {
 
  private:
   bool Connect();
+  bool SetTimeouts(std::chrono::milliseconds timeout);
+  std::string RequestToken(const v1::RegionRequest& request, int memfd);
   bool RoundTrip(const v1::RegionRequest& request, int memfd, v1::RegionResponse& response);
 
   const std::string path_;

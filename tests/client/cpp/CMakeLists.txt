@@ -1,8 +1,11 @@
 fanfold_test(client_test
-  SOURCES connection_test.cc docs_test.cc elastic_test.cc future_test.cc program_test.cc
-          run_test.cc shared_memory_test.cc store_test.cc strict_failure_test.cc strict_test.cc tensor_test.cc
-          view_test.cc
+  SOURCES connection_test.cc docs_test.cc elastic_test.cc future_test.cc pipe_test.cc
+          program_test.cc run_test.cc shared_memory_test.cc store_test.cc strict_failure_test.cc
+          strict_test.cc tensor_test.cc view_test.cc
   LIBRARIES fanfold::client fanfold_test_support)
+
+# The parts that do no I/O, with no server.
+fanfold_test(member_state_test SOURCES member_state_test.cc LIBRARIES fanfold::client fanfold_wire)
 
 # The tests in tests/rounds drive it.
 add_executable(line_worker line_worker.cc)

@@ -167,7 +167,7 @@ TEST(StrictOverUnix, SharedTensorsAreReducedWhereTheyLieAndStagingIsUsedAgain) {
   EXPECT_EQ(server.MappedRegions(), 4);
 }
 
-TEST(StrictOverTcp, LongRoundsGoInLargerChunks) {
+TEST(StrictOverTcp, ARoundOfManyChunksIsSummed) {
   Ranks ranks(CommonServer().tcp(), 2);
   constexpr int64_t kSize = 6'500'001;
   ranks.Together([](Job& job, int rank) {
@@ -177,7 +177,8 @@ TEST(StrictOverTcp, LongRoundsGoInLargerChunks) {
 
 TEST(StrictOverUnix, WhatIsTooLargeToStageUsesTheSocket) {
   const ServerProcess server({"--memory-limit=64MiB"});
-  Ranks ranks(server.unix_socket(), 2);
+  // A job with two servers has no pipe.
+  Ranks ranks(server.unix_socket() + "," + CommonServer().unix_socket(), 2);
   constexpr int64_t kSize = 5'000'000;
   ranks.Together([](Job& job, int rank) {
     EXPECT_TRUE(IsRamp(job.AllReduce(Ramp(kSize, rank)), kSize, 1, 2));

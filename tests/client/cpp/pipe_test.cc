@@ -1,0 +1,156 @@
+// All-reduces of ordinary memory through the shared-memory pipe.
+
+#include <fstream>
+#include <sstream>
+
+#include "tests/client/cpp/ranks.h"
+
+namespace fanfold::test {
+namespace {
+
+constexpr size_t kSlotBytes = 1 << 20;
+
+// Elements of a float32 tensor that goes through the pipe, in 5 stripes of which the last is short.
+// The odd count makes each round start at another slot than the one before.
+constexpr int64_t kPiped = 1'100'003;
+
+// How many of this process's pipes hold the last stripe of a result. A pipe is a shared mapping of
+// two slots, and the server leaves a stripe's result in its slot.
+int PipesThatCarried(const Tensor& result) {
+  const std::span<const std::byte> bytes = result.bytes();
+  const auto stripe = bytes.subspan((bytes.size() - 1) / kSlotBytes * kSlotBytes);
+  int count = 0;
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    uintptr_t begin = 0;
+    uintptr_t end = 0;
+    char dash = 0;
+    std::istringstream(line) >> std::hex >> begin >> dash >> end;
+    if (line.find("/memfd:") == std::string::npos || end - begin != 2 * kSlotBytes) continue;
+    for (uintptr_t slot = begin; slot < end; slot += kSlotBytes) {
+      if (std::memcmp(reinterpret_cast<void*>(slot), stripe.data(), stripe.size()) == 0) ++count;
+    }
+  }
+  return count;
+}
+
+class Pipe : public ::testing::Test {
+ protected:
+  ServerProcess server_;
+};
+
+TEST_F(Pipe, CarriesABlockingAllReduceWithOrWithoutOut) {
+  Ranks ranks(server_.unix_socket(), 2);
+  const Tensor sum = SumOfNoise(kPiped, 2);
+  ranks.Together(
+      [&](Job& job, int rank) { EXPECT_TRUE(SameBits(job.AllReduce(Noise(kPiped, rank)), sum)); });
+  EXPECT_EQ(PipesThatCarried(sum), 2);
+
+  ranks.Together([](Job& job, int rank) {
+    const Tensor x = Ramp(kPiped, rank);
+    job.AllReduce(x, {.out = {x}});
+    EXPECT_TRUE(IsRamp(x, kPiped, 1, 2));
+  });
+  EXPECT_EQ(PipesThatCarried(Ramp(kPiped, 1, 2)), 2);
+  EXPECT_EQ(server_.MappedRegions(), 2);
+}
+
+TEST_F(Pipe, CarriesNamedTensorsBesideARankThatUsesTcp) {
+  Ranks ranks({server_.unix_socket(), server_.tcp()});
+  ranks.Together([](Job& job, int rank) {
+    const Result result = job.AllReduce({{"w", Ramp(kPiped, rank)},
+                                         {"empty", Ramp(0)},
+                                         {"count", Tensor({}, std::vector<int64_t>{rank + 1})}});
+    EXPECT_TRUE(IsRamp(result["w"], kPiped, 1, 2));
+    EXPECT_EQ(result["empty"].size(), 0);
+    EXPECT_THAT(Values(result["count"]), ElementsAre(3));
+  });
+  EXPECT_EQ(PipesThatCarried(Ramp(kPiped, 1, 2)), 1);
+}
+
+TEST_F(Pipe, CarriesRoundsInFlightAmongSmallerOnes) {
+  // Each size takes another route: the pipe, the message, and a staging region.
+  const std::vector<int64_t> sizes = {kPiped, 4, kPiped, kPiped, kLarge, 4, kPiped};
+  Ranks ranks(server_.unix_socket(), 2);
+  std::vector<Future> futures;
+  for (int rank = 0; rank < 2; ++rank) {
+    for (size_t i = 0; i < sizes.size(); ++i) {
+      futures.push_back(ranks[rank].SubmitAllReduce(Ramp(sizes[i], i + rank)));
+    }
+  }
+  for (size_t i = 0; i < futures.size(); ++i) {
+    const size_t round = i % sizes.size();
+    EXPECT_TRUE(IsRamp(futures[i].Get(), sizes[round], 2 * round + 1, 2)) << i;
+  }
+  EXPECT_EQ(PipesThatCarried(futures.back().Get()), 2);
+}
+
+TEST_F(Pipe, IsNotUsedForSharedTensorsOrManySmallOnes) {
+  Ranks ranks(server_.unix_socket(), 1);
+  const Tensor shared = FillRamp(ranks.clients[0].SharedEmpty(DType::kFloat32, {kPiped}), 5);
+  ranks[0].AllReduce(shared, {.out = {shared}});
+  EXPECT_EQ(server_.MappedRegions(), 1);
+
+  std::vector<Tensors::Named> small;
+  for (int i = 100; i < 200; ++i) small.emplace_back(std::to_string(i), Ramp(16'000, i));
+  const Tensor last = ranks[0].AllReduce(small)["199"];
+  EXPECT_TRUE(IsRamp(last, 16'000, 199));
+  EXPECT_EQ(PipesThatCarried(last), 0);
+}
+
+TEST_F(Pipe, ARankLostMidwayFailsTheRoundsThatRemainAndLeavesTheirTensorsAlone) {
+  constexpr int kRounds = 6;
+  Ranks ranks(server_.unix_socket(), 2);
+  std::vector<Tensor> tensors;
+  std::vector<Future> futures;
+  for (int i = 0; i < kRounds; ++i) {
+    tensors.push_back(Ramp(kPiped, i));
+    futures.push_back(ranks[0].SubmitAllReduce(tensors[i], {.out = {tensors[i]}}));
+  }
+  // Rank 1 goes while its rounds are under way, and never starts the last.
+  const Tensor zeros = Ramp(kPiped, 0, 0);
+  for (int i = 0; i < kRounds - 1; ++i) ranks[1].SubmitAllReduce(zeros);
+  futures[0].Get();
+  ranks.clients.pop_back();
+
+  for (int i = 0; i < kRounds; ++i) {
+    if (futures[i].error() == nullptr) {
+      EXPECT_TRUE(IsRamp(tensors[i], kPiped, i)) << i;
+    } else {
+      EXPECT_FAILS(futures[i].Get(), kAborted, "rank 1");
+    }
+    FillRamp(tensors[i], -1, 0);
+  }
+  EXPECT_NE(futures.back().error(), nullptr);
+  ranks[0].Leave();
+  for (const Tensor& tensor : tensors) EXPECT_TRUE(IsRamp(tensor, kPiped, -1, 0));
+}
+
+TEST_F(Pipe, ARoundThatWaitsInThePipeCanBeCancelled) {
+  Ranks ranks(server_.unix_socket(), 3);
+  const Future own = ranks[0].SubmitAllReduce(Ramp(kPiped));
+  const Future other = ranks[1].SubmitAllReduce(Ramp(kPiped));
+  EXPECT_FALSE(own.WaitFor(milliseconds(20)));
+  own.Cancel();
+  EXPECT_FAILS(own.Get(), kCancelled, "cancelled");
+  EXPECT_FAILS(other.Get(), kAborted, "cancelled");
+}
+
+TEST_F(Pipe, ALostServerFailsARoundThatWaitsInThePipe) {
+  Ranks ranks(server_.unix_socket(), 2);
+  const Future waiting = ranks[0].SubmitAllReduce(Ramp(kPiped));
+  EXPECT_FALSE(waiting.WaitFor(milliseconds(20)));
+  server_.Kill();
+  EXPECT_FAILS(waiting.Get(), kUnavailable, "lost the connection");
+}
+
+TEST_F(Pipe, ARoundUsesTheSocketIfTheServerCannotTakeThePipe) {
+  Ranks ranks(server_.unix_socket(), 1);
+  const std::string path = server_.unix_socket().substr(std::strlen("unix:"));
+  ASSERT_EQ(unlink((path + ".shm").c_str()), 0);
+  EXPECT_TRUE(IsRamp(ranks[0].AllReduce(Ramp(kPiped)), kPiped, 0));
+  EXPECT_EQ(server_.MappedRegions(), 0);
+}
+
+}  // namespace
+}  // namespace fanfold::test
