@@ -16,7 +16,8 @@ struct Command {
   CallOptions call;
   bool json = false;
 
-  // The op of run and grad, the resident name of put and get, or the file of put --all.
+  // The first argument: the op for run and grad, the resident name for put and get, or the file for
+  // put --all.
   std::string subject;
   // Operands as typed, the names to remove, or the job to abort.
   std::vector<std::string> arguments;

@@ -19,7 +19,7 @@
 namespace fanfold::cli {
 namespace {
 
-// At up to 10 bytes each, several operands of this size fit in one message.
+// An element takes up to 10 bytes on the wire, so several operands of this size fit in one message.
 constexpr int64_t kMostPlainElements = 1 << 18;
 
 constexpr size_t kMostNamesListed = 20;
@@ -75,47 +75,47 @@ FileContents Open(const std::string& path) {
   FileContents contents = Decode(LoadBytes(path), path);
   for (const std::string& note : contents.notes) Note(path, note);
   std::set<std::string_view> names;
-  for (const FileEntry& item : contents.items) {
-    if (!names.insert(item.name).second)
-      internal::FailInvalid("it has two tensors named ", base::Quote(item.name));
+  for (const FileEntry& entry : contents.entries) {
+    if (!names.insert(entry.name).second)
+      internal::FailInvalid("it has two tensors named ", base::Quote(entry.name));
   }
   return contents;
 }
 
-// The items of one namespace of a checkpoint, under their own names. Any other file's are as they
-// were.
-std::vector<FileEntry> ItemsOfNamespace(const FileContents& contents, const std::string& wanted) {
+// Returns the entries of one namespace of a checkpoint, without the namespace in their names. The
+// entries of any other file are returned unchanged.
+std::vector<FileEntry> EntriesOfNamespace(const FileContents& contents, const std::string& wanted) {
   const std::set<std::string> present(contents.name_spaces.begin(), contents.name_spaces.end());
-  if (present.empty()) return contents.items;
+  if (present.empty()) return contents.entries;
   if (present.size() > 1 && !present.contains(wanted)) {
     internal::FailInvalid("the checkpoint has the namespaces ", ListNames(present), ", and not ",
                           base::Quote(wanted), "; choose one with --namespace");
   }
-  std::vector<FileEntry> items;
-  for (size_t i = 0; i < contents.items.size(); ++i) {
+  std::vector<FileEntry> entries;
+  for (size_t i = 0; i < contents.entries.size(); ++i) {
     if (present.size() > 1 && contents.name_spaces[i] != wanted) continue;
-    const auto& [key, read] = contents.items[i];
-    items.push_back({key.substr(key.find('/') + 1), read});
+    const auto& [key, read] = contents.entries[i];
+    entries.push_back({key.substr(key.find('/') + 1), read});
   }
-  return items;
+  return entries;
 }
 
 FileEntry Pick(const FileContents& contents, const std::optional<std::string>& name,
                const std::string& name_space) {
-  const std::vector<FileEntry>& items = contents.items;
-  if (items.empty()) internal::FailInvalid("it holds no tensor");
+  const std::vector<FileEntry>& entries = contents.entries;
+  if (entries.empty()) internal::FailInvalid("it holds no tensor");
   if (!name) {
-    if (items.size() == 1) return items[0];
+    if (entries.size() == 1) return entries[0];
     internal::FailInvalid("it holds several tensors; write FILE:NAME with one of ",
-                          ListNames(items, &FileEntry::name));
+                          ListNames(entries, &FileEntry::name));
   }
-  const auto exact = std::ranges::find(items, *name, &FileEntry::name);
-  if (exact != items.end()) return *exact;
-  for (const FileEntry& item : ItemsOfNamespace(contents, name_space)) {
-    if (item.name == *name) return item;
+  const auto exact = std::ranges::find(entries, *name, &FileEntry::name);
+  if (exact != entries.end()) return *exact;
+  for (const FileEntry& entry : EntriesOfNamespace(contents, name_space)) {
+    if (entry.name == *name) return entry;
   }
   internal::Fail(Code::kNotFound, "it has no tensor ", base::Quote(*name), ", only ",
-                 ListNames(items, &FileEntry::name));
+                 ListNames(entries, &FileEntry::name));
 }
 
 Operand WithDType(const Operand& operand, std::optional<DType> dtype) {
@@ -130,7 +130,7 @@ bool IsFile(const std::string& path) {
          (std::filesystem::exists(path, missing) && !std::filesystem::is_directory(path, missing));
 }
 
-// Both a path and a name may hold colons, so the path is the longest start that is a file.
+// Both a path and a name may hold colons, so the path is the longest prefix that is a file.
 std::pair<std::string, std::optional<std::string>> SplitName(const std::string& text) {
   for (size_t end = text.size(); end > 0 && end != std::string::npos;
        end = text.rfind(':', end - 1)) {
@@ -160,10 +160,10 @@ Operand ReadOperand(const std::string& text, const std::string& name_space,
     return InContext("cannot read " + base::Quote(text),
                      [&] { return WithDType(ParseLiteral(text), dtype); });
   }
-  const FileEntry item = InContext("cannot read " + base::Quote(path),
-                                   [&] { return Pick(Open(path), split.second, name_space); });
+  const FileEntry entry = InContext("cannot read " + base::Quote(path),
+                                    [&] { return Pick(Open(path), split.second, name_space); });
   return InContext("cannot read " + base::Quote(text),
-                   [&] { return WithDType(item.read(), dtype); });
+                   [&] { return WithDType(entry.read(), dtype); });
 }
 
 Tensors ReadAll(const std::string& path, const std::string& name_space,
@@ -175,16 +175,16 @@ Tensors ReadAll(const std::string& path, const std::string& name_space,
                             "have; write put NAME FILE");
     }
     std::vector<Tensors::Named> tensors;
-    for (const FileEntry& item : ItemsOfNamespace(contents, name_space)) {
-      tensors.emplace_back(item.name, InContext(base::Quote(item.name), [&] {
-                             const Tensor tensor = *item.read().get_if<Tensor>();
+    for (const FileEntry& entry : EntriesOfNamespace(contents, name_space)) {
+      tensors.emplace_back(entry.name, InContext(base::Quote(entry.name), [&] {
+                             const Tensor tensor = *entry.read().get_if<Tensor>();
                              const DType own = tensor.dtype();
                              const bool converts =
                                  dtype && (IsFloat(*dtype) ? IsFloat(own) : IsInteger(own));
                              return converts ? Convert(tensor, *dtype) : tensor;
                            }));
     }
-    if (const size_t others = contents.items.size() - tensors.size(); others > 0) {
+    if (const size_t others = contents.entries.size() - tensors.size(); others > 0) {
       Note(path, base::Cat("left out ", others, " tensor(s) of other namespaces than ",
                            base::Quote(name_space)));
     }

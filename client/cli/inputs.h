@@ -13,18 +13,20 @@
 
 namespace fanfold::cli {
 
-// A checkpoint is read as one namespace: `name_space` if the file has it, or else its only one.
+// From a checkpoint, these functions read one namespace: `name_space` if the file has it, or else
+// the file's only namespace.
 
-// A literal, FILE, FILE:NAME or @NAME. With `dtype`, the result is a Tensor of that dtype.
+// Reads a literal, FILE, FILE:NAME or @NAME. With `dtype`, the result is a Tensor of that dtype.
 Operand ReadOperand(const std::string& text, const std::string& name_space,
                     std::optional<DType> dtype = std::nullopt);
 
-// Every tensor of a file that names them. A float `dtype` converts only the floats, and any other
-// only the integers, so that a model's counters and masks stay as they are.
+// Reads every tensor of a file whose format has names. A float `dtype` converts only the floats,
+// and any other `dtype` only the integers, so that a model's counters and masks stay as they are.
 Tensors ReadAll(const std::string& path, const std::string& name_space, std::optional<DType> dtype);
 
-// Plain numbers travel inside the request, which is bounded. So a large table becomes a tensor: of
-// the first float dtype among the operands if it has floats, and otherwise of its default dtype.
+// Converts each large table of plain numbers to a tensor, since plain numbers travel inside the
+// request, whose size is limited. A table of floats takes the first float dtype among the operands,
+// if there is one. Any other table takes its default dtype.
 void TypeLargeTables(std::vector<Operand>& operands);
 
 }  // namespace fanfold::cli

@@ -11,7 +11,7 @@
 namespace fanfold::cli {
 namespace {
 
-// As text, since JSON readers round numbers past 2^53.
+// The epoch is given as text, since JSON readers round numbers past 2^53.
 std::string EpochOf(const JobInfo& job) { return absl::StrFormat("%016x", job.epoch); }
 
 double AgeOf(const JobInfo::OpenRound& round) {
@@ -41,7 +41,7 @@ Json ToJson(const JobInfo& job) {
           {"open_rounds", rounds}};
 }
 
-// Such as "0-2, 5".
+// Formats sorted ranks as ranges, such as "0-2, 5".
 std::string FormatRanks(const std::vector<int>& ranks) {
   std::string text;
   for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {

@@ -70,7 +70,8 @@ fs::path Resolve(const std::string& path) {
   return resolved;
 }
 
-// A file written beside its destination. The destructor removes what is left of the work.
+// A file that is written beside its destination, and then renamed over it. The destructor removes
+// the temporary files.
 class AtomicFile {
  public:
   AtomicFile(const std::string& path, size_t number)

@@ -19,7 +19,7 @@ void CheckWritable(const std::vector<std::string>& paths);
 
 struct OutputFile {
   std::string path;
-  // One, unless the format holds several.
+  // One tensor, unless the format can hold several.
   std::vector<NamedTensor> tensors;
 };
 

@@ -13,13 +13,13 @@ namespace fanfold::cli {
 
 using Json = nlohmann::ordered_json;
 
-// Returns 0, the exit status of a success.
+// Prints `json` or `text`, as the command asks. Returns 0, the exit status of a success.
 inline int Report(const Command& command, const Json& json, const std::string& text) {
   std::cout << (command.json ? json.dump() + "\n" : text);
   return 0;
 }
 
-// For a failure that does not stop the subcommand. Returns 1.
+// Prints a failure that does not stop the subcommand. Returns 1, the exit status of a failure.
 inline int ReportError(const Error& error) {
   std::cerr << "fanfold: " << CodeName(error.code()) << ": " << error.what() << '\n';
   return 1;

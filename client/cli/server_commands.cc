@@ -65,7 +65,7 @@ std::string Describe(const ServerInfo& info) {
 
 using PutResult = std::pair<Resident, bool>;
 
-// Also tells the user of a tensor that was kept.
+// Also tells the user if an existing tensor was kept.
 Json ReportOfPut(const PutResult& result) {
   const auto& [tensor, stored] = result;
   if (!stored) std::cerr << "fanfold: " << base::Quote(tensor.name) << " exists, and is kept\n";
@@ -129,7 +129,7 @@ int Remove(const Command& command) {
     try {
       client.Delete(name, command.call);
     } catch (const Error& error) {
-      // As with rm(1), a missing name does not spare the ones after it.
+      // As with rm(1), a missing name does not stop the removal of those after it.
       if (error.code() != Code::kNotFound) throw;
       status = ReportError(error);
     }
@@ -174,7 +174,8 @@ int Info(const Command& command) {
 }
 
 int Health(const Command& command) {
-  // Not Options(), since the token file may be unreadable and is not needed.
+  // Options() would read the token file, which a health check does not need and may be unable to
+  // read.
   const bool serving =
       internal::ClientWithoutInfo::Connect(command.connection.target, command.connection.client)
           .Health(command.call);

@@ -1,4 +1,4 @@
-// Putting off the signals that end a program.
+// Deferring the signals that end a program.
 
 #ifndef FANFOLD_CLIENT_CLI_SIGNALS_H_
 #define FANFOLD_CLIENT_CLI_SIGNALS_H_
@@ -9,8 +9,8 @@
 
 namespace fanfold::cli {
 
-// While one exists, such a signal is only noted, on whichever thread it arrives. The destructor
-// raises it again.
+// While a SignalDeferral exists, such a signal is only recorded, on whichever thread it arrives.
+// The destructor raises it again.
 class SignalDeferral {
  public:
   SignalDeferral() {

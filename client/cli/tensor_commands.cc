@@ -54,7 +54,8 @@ void PrintResults(const std::vector<NamedTensor>& results, bool json) {
   }
 }
 
-// There is a file for each result, or for each that exists.
+// Pairs the -o paths with the results. The user may give a path for every result, or only for those
+// that exist, since an operand may have no gradient.
 std::vector<OutputFile> FileForEach(const Command& command, std::vector<NamedTensor> results) {
   if (results.size() != command.outputs.size()) {
     std::erase_if(results, [](const NamedTensor& result) { return !result.tensor; });
@@ -84,7 +85,7 @@ int Emit(const Command& command, std::vector<NamedTensor> results) {
   return 0;
 }
 
-// Calls them STEM0, STEM1, ..., or a single one STEM.
+// Names the tensors STEM0, STEM1, ..., or a single one STEM.
 std::vector<NamedTensor> Numbered(const char* stem, const std::vector<Tensor>& tensors) {
   std::vector<NamedTensor> named;
   named.reserve(tensors.size());

@@ -68,7 +68,8 @@ class Rank {
     return options;
   }
 
-  // The ranks' clocks differ, yet they must stop at the same round.
+  // The ranks vote on whether to go on, since their clocks differ and they must stop at the same
+  // round.
   bool AllRanksContinue(bool more) {
     const Tensor vote({}, std::vector<int32_t>{more ? 1 : 0});
     return job_.AllReduce(vote, {.op = "min"})[0].values<int32_t>()[0] != 0;

@@ -17,7 +17,7 @@ inline constexpr char kAllReduceWorkload[] = "allreduce";
 struct AllReduceSpec {
   int64_t bytes = int64_t{1} << 20;
   int world_size = 4;
-  // The one rank that this process plays. Without it, it plays all of them.
+  // The one rank that this process runs. By default it runs all of them.
   std::optional<int> rank;
   std::string job;
   // How many rounds to time, in place of a level's duration.

@@ -42,7 +42,7 @@ class LoadRun {
   }
 
  private:
-  // Each slot sends its next request from the callback of its last.
+  // Keeps `concurrency` requests in flight. Each request's callback sends the next.
   void RunClosedLoop() {
     for (int64_t slot = 0; slot < level_.concurrency; ++slot) {
       std::unique_lock lock(mutex_);

@@ -34,19 +34,19 @@ struct LoadLevel {
 struct Measurement {
   int64_t errors() const { return wrong + refused + failed; }
 
-  // Of the right results.
+  // The latencies of the requests that got the right result.
   Histogram latency;
-  // The sum of 1 / batch size over them.
+  // The sum of 1 / batch size over those requests, which is the number of batches that they took.
   double batches = 0;
 
   int64_t wrong = 0;
-  // With RESOURCE_EXHAUSTED, and with any other code.
+  // The requests that failed with RESOURCE_EXHAUSTED, and those that failed with any other code.
   int64_t refused = 0;
   int64_t failed = 0;
   std::string first_refusal;
   std::string first_failure;
 
-  // No later level could do better.
+  // The server has gone, so the sweep should stop.
   bool server_lost = false;
 
   // Arrivals that were still waiting in the client at the end.

@@ -13,7 +13,7 @@ namespace fanfold::load {
 enum class Format { kTable, kJson, kCsv };
 
 struct Row {
-  // A workload's name, or an op that the server knows, so it needs no escaping.
+  // The name of a workload, or of an op that the server knows. Neither needs escaping.
   std::string workload;
   size_t bytes_per_request;
   const LoadLevel& level;
@@ -22,7 +22,7 @@ struct Row {
   int world_size = 0;
 };
 
-// One line, which for the first row of a table or a CSV follows a line of headings.
+// Returns one line. For the `first` row of a table or a CSV, a line of headings comes before it.
 std::string FormatRow(const Row& row, Format format, bool first);
 
 // A short line with no newline, for a run that is not over.

@@ -23,11 +23,12 @@ struct WorkloadSpec {
   std::vector<Input> inputs;
   Attributes attributes;
   bool grad = false;
-  // Computes the answer here. Without it, the answer is what the server gives to a lone request.
+  // Computes the right answer in the client. Without it, the answer is what the server gives to a
+  // lone request.
   std::vector<Tensor> (*reference)(const std::vector<Tensor>& inputs) = nullptr;
 };
 
-// Throws an Error that lists the names.
+// For an unknown name, throws an Error that lists the known ones.
 WorkloadSpec NamedWorkload(const std::string& name);
 
 // A line for each named workload.
@@ -45,7 +46,7 @@ class Workload {
   Future Submit(size_t number, const CallOptions& options) const;
   bool IsRight(size_t number, const Result& result) const;
 
-  // Of one request's inputs and outputs together.
+  // The size of one request's inputs and outputs together.
   size_t bytes() const { return bytes_; }
 
  private:

@@ -20,7 +20,7 @@ void CheckItem(const Operand& operand) {
 
 bool RunFile(std::string_view input) {
   try {
-    for (const cli::FileEntry& item : cli::Decode({input}, "").items) CheckItem(item.read());
+    for (const cli::FileEntry& item : cli::Decode({input}, "").entries) CheckItem(item.read());
   } catch (const Error& error) {
     Require(error.code() == Code::kInvalidArgument, "a bad file is INVALID_ARGUMENT", error.what());
     return false;

@@ -11,7 +11,8 @@ namespace {
 
 constexpr std::string_view kDigits = "0123456789";
 
-// Rewrites a number as C has it. Gives nothing if its marks are out of place.
+// Reads a number with the given decimal and thousands marks. Returns nothing if a mark is out of
+// place.
 std::optional<Number> ReadWithMark(std::string text, char decimal, char thousands) {
   const size_t start = text.find_first_of("+-") == 0 ? 1 : 0;
   size_t end = std::min(text.find_first_not_of(kDigits, start), text.size());

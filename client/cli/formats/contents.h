@@ -1,5 +1,5 @@
-// What the readers and writers of every file format exchange. Each of them throws Error for what it
-// cannot read or write, with a message that its caller puts the file's name before.
+// The types that the readers and writers of every file format use. A reader or writer throws Error
+// for what it cannot handle, and its caller adds the file's name to the message.
 
 #ifndef FANFOLD_CLIENT_CLI_FORMATS_CONTENTS_H_
 #define FANFOLD_CLIENT_CLI_FORMATS_CONTENTS_H_
@@ -14,7 +14,7 @@
 
 namespace fanfold::cli {
 
-// Bytes in memory, and what keeps them there.
+// Bytes in memory, and the owner that keeps them alive.
 struct Bytes {
   static Bytes Of(std::string text) {
     const auto owner = std::make_shared<const std::string>(std::move(text));
@@ -37,10 +37,10 @@ struct FileEntry {
 };
 
 struct FileContents {
-  std::vector<FileEntry> items;
-  // False if the format has no names. Items are then called by their positions, from 0.
+  std::vector<FileEntry> entries;
+  // False if the format has no names. Entries are then called by their positions, from 0.
   bool named = false;
-  // In a checkpoint, the namespace of each item. Empty for any other file.
+  // In a checkpoint, the namespace of each entry. Empty for any other file.
   std::vector<std::string> name_spaces;
   // Choices that the reader made and that the user should know of.
   std::vector<std::string> notes;

@@ -35,7 +35,8 @@ constexpr auto kEndings = std::to_array<Ending>({{".npy", Format::kNpy},
                                                  {".tsv", Format::kTsv}});
 constexpr const char* kOurFormats = ".npy, .npz, .safetensors, .json, .csv or .tsv";
 
-// Whoever writes to one of these expects that format, and would get a file that does not open.
+// The endings of other tools' formats. Writing .npy under one would give a file that the user's
+// tool cannot open.
 constexpr auto kOtherEndings = std::to_array<std::string_view>(
     {// Models and pickles.
      ".bin", ".ckpt", ".ggml", ".gguf", ".joblib", ".keras", ".msgpack", ".onnx", ".pb", ".pickle",
@@ -64,7 +65,8 @@ bool IsUtf16(std::string_view start) {
   return start.starts_with("\xFF\xFE") || start.starts_with("\xFE\xFF");
 }
 
-// The length's high bytes are 0, which no text has. A .npy file has its own length there.
+// A safetensors file starts with a 64-bit length whose high bytes are 0, which no text has. A .npy
+// file has its version and its header's length in those bytes.
 bool IsSafetensors(std::string_view start) {
   constexpr size_t kBrace = safetensors::kLengthBytes;
   return start.size() > kBrace && start[kBrace] == '{' && start[kBrace - 1] == '\0' &&
@@ -94,7 +96,7 @@ FileContents DecodeText(std::string_view text) {
   const std::string_view start = Scanner(text).Rest();
   if (start.starts_with('{')) return ReadJson(text);
   if (!start.starts_with('[')) return ReadTable(text);
-  return {.items = {{"0", [plain = ParseLiteral(text)] { return plain; }}}};
+  return {.entries = {{"0", [plain = ParseLiteral(text)] { return plain; }}}};
 }
 
 }  // namespace
@@ -113,7 +115,7 @@ FileContents Decode(const Bytes& file, const std::string& path) {
   const std::string_view bytes = file.view;
   if (bytes.empty()) internal::FailInvalid("the file is empty");
   if (IsSafetensors(bytes)) return ReadSafetensors(file);
-  if (IsNpy(bytes)) return {.items = {{"0", [file] { return ParseNpy(file.view, file.owner); }}}};
+  if (IsNpy(bytes)) return {.entries = {{"0", [file] { return ParseNpy(file.view, file.owner); }}}};
   if (IsZip(bytes)) return ReadNpz(file);
   const std::string ending = EndingOf(path);
   if (ending == ".safetensors") return ReadSafetensors(file);

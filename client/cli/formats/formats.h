@@ -23,8 +23,8 @@ Format FormatToWrite(const std::string& path);
 
 bool HoldsSeveral(Format format);
 
-// The file's bytes, in pieces. Where the file cannot say all that the tensors do, `notes` tells.
-// A Tensor() is left out, except from JSON.
+// Returns the file's bytes, in pieces. Adds to `notes` if the format loses something of the
+// tensors. A Tensor() is left out, except from JSON.
 std::vector<Bytes> Encode(Format format, std::vector<NamedTensor> tensors,
                           std::vector<std::string>& notes);
 

@@ -77,7 +77,7 @@ FileContents ReadJson(std::string_view text) {
   }
   FileContents contents;
   const auto add = [&](size_t position, const json& object) {
-    contents.items.push_back(
+    contents.entries.push_back(
         {std::to_string(position), [document, &object] { return TensorFromJson(object); }});
   };
   const auto outputs = document->find("outputs");

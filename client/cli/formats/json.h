@@ -8,10 +8,10 @@
 namespace fanfold::cli {
 
 // Reads {"outputs": [TENSOR, ...]} or one TENSOR, each as TensorToJson gives it. A null output
-// keeps its position, and gives no item.
+// keeps its position, and gives no entry.
 FileContents ReadJson(std::string_view text);
 
-// One line. An empty Tensor() is null, and the names are left out.
+// Writes one line. An empty Tensor() is null, and the names are left out.
 std::vector<Bytes> WriteJson(const std::vector<NamedTensor>& tensors);
 
 }  // namespace fanfold::cli

@@ -17,7 +17,7 @@ constexpr std::string_view kMemberEnding = ".npy";
 // The most that deflate can shrink anything.
 constexpr uint64_t kLargestRatio = 1032;
 
-// Holds any header that NumPy writes for a plain array.
+// This many bytes hold any header that NumPy writes for a plain array.
 constexpr uint64_t kNpyStartBytes = 1 << 17;
 
 using ZipSource = std::unique_ptr<zip_source_t, decltype(&zip_source_free)>;
@@ -44,7 +44,7 @@ ZipArchive OpenZip(const ZipSource& source, int flags) {
 uint64_t Inflate(const ZipMember& member, char* out, uint64_t count) {
   uint64_t done = 0;
   while (done < count) {
-    // In pieces, since zlib counts in 32 bits.
+    // The member is read in pieces, since zlib counts in 32 bits.
     const int64_t read =
         zip_fread(member.get(), out + done, std::min<uint64_t>(count - done, 1 << 30));
     if (read < 0) RefuseZip(zip_file_strerror(member.get()));
@@ -110,14 +110,14 @@ FileContents ReadNpz(const Bytes& file) {
     zip_stat_t stat;
     if (zip_stat_index(archive.get(), i, 0, &stat) != 0) RefuseZip(zip_strerror(archive.get()));
     std::string_view name = stat.name;
-    // macOS adds a twin of each file, for its attributes.
+    // macOS adds a second member for each file, which holds its attributes.
     if (!name.ends_with(kMemberEnding) || name.starts_with("__MACOSX/")) continue;
     name.remove_suffix(kMemberEnding.size());
-    contents.items.push_back({std::string(name), [file, archive, stat] {
-                                return ReadMember(archive.get(), stat, file.view.size());
-                              }});
+    contents.entries.push_back({std::string(name), [file, archive, stat] {
+                                  return ReadMember(archive.get(), stat, file.view.size());
+                                }});
   }
-  if (contents.items.empty() && count > 0) {
+  if (contents.entries.empty() && count > 0) {
     internal::FailInvalid(
         "it is a zip archive with no .npy in it, such as .pt or .xlsx; save it as .safetensors, "
         ".npz or .csv");

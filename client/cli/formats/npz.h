@@ -7,10 +7,11 @@
 
 namespace fanfold::cli {
 
-// Stored or deflated. An array's size is checked against the archive's before memory is taken.
+// Reads members that are stored or deflated. An array's size is checked against the archive's
+// before its memory is allocated.
 FileContents ReadNpz(const Bytes& file);
 
-// Uncompressed, as numpy.savez writes it.
+// Writes an uncompressed archive, as numpy.savez does.
 std::vector<Bytes> WriteNpz(const std::vector<NamedTensor>& tensors);
 
 }  // namespace fanfold::cli

@@ -9,7 +9,7 @@
 namespace fanfold::cli {
 namespace {
 
-// The shared code words a failure to follow the file's name.
+// The safetensors library's messages are written to follow a file's name, so "it" goes before them.
 void RequireIntact(const absl::Status& status) {
   if (!status.ok()) internal::FailInvalid("it ", status.message());
 }
@@ -44,7 +44,7 @@ FileContents ReadCheckpoint(const safetensors::Header& header, const Bytes& data
         Tensor::Wrap(stored.dtype, stored.shape, data.view.data() + stored.begin, data.owner);
     checksum.Add(stored);
     checksum.Add(tensor.bytes());
-    contents.items.push_back({stored.Key(), [tensor] { return Operand(tensor); }});
+    contents.entries.push_back({stored.Key(), [tensor] { return Operand(tensor); }});
     contents.name_spaces.push_back(stored.name_space);
   }
   RequireIntact(checksum.Verify(header));
@@ -61,7 +61,7 @@ FileContents ReadSafetensors(const Bytes& file) {
   if (safetensors::IsCheckpoint(header)) return ReadCheckpoint(header, data);
   FileContents contents{.named = true};
   for (const safetensors::Entry& entry : header.entries) {
-    contents.items.push_back({entry.name, [entry, data] { return ReadEntry(entry, data); }});
+    contents.entries.push_back({entry.name, [entry, data] { return ReadEntry(entry, data); }});
   }
   return contents;
 }

@@ -1,4 +1,4 @@
-// The safetensors format, of which a server's checkpoint is a case.
+// The safetensors format, which a server's checkpoints use too.
 
 #ifndef FANFOLD_CLIENT_CLI_FORMATS_SAFETENSORS_H_
 #define FANFOLD_CLIENT_CLI_FORMATS_SAFETENSORS_H_
@@ -7,8 +7,8 @@
 
 namespace fanfold::cli {
 
-// Tensors point into `file`. A checkpoint's checksum is verified, and its items are named by their
-// keys, NAMESPACE/NAME.
+// Tensors point into `file`. A checkpoint's checksum is verified, and its entries are named by
+// their keys, NAMESPACE/NAME.
 FileContents ReadSafetensors(const Bytes& file);
 
 std::vector<Bytes> WriteSafetensors(const std::vector<NamedTensor>& tensors);

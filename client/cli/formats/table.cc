@@ -63,8 +63,8 @@ bool StartsAsText(std::string_view text) {
          (absl::ascii_isalpha(text[first]) || text[first] == '_' || (text[first] & 0x80) != 0);
 }
 
-// Titles and headings have no say, since they may hold any mark. A comma comes last, since beside
-// another delimiter it is a decimal mark.
+// Titles and headings are ignored, since they may hold any punctuation. A comma is tried last,
+// since beside another delimiter it is a decimal mark.
 char FindDelimiter(const std::vector<Line>& lines) {
   const auto appears = [&](char mark) {
     return std::ranges::any_of(lines, [&](const Line& line) {
@@ -122,7 +122,7 @@ bool IsHeading(const Cells& cells) {
 class TableReader {
  public:
   explicit TableReader(std::string_view text) : lines_(SplitLines(text)) {
-    // Excel's way to name the delimiter.
+    // Excel names the delimiter in a first line such as "sep=;".
     if (!lines_.empty() && lines_[0].text.size() == 5 && lines_[0].text.starts_with("sep=")) {
       delimiter_ = lines_[0].text.back();
       lines_.erase(lines_.begin());
@@ -145,7 +145,7 @@ class TableReader {
     std::erase(shape, 1);
     const auto plain = std::make_shared<const Plain>(numbers.ToPlain(shape));
     CheckHeading(*plain);
-    return {.items = {{"0", [plain] { return *plain; }}}, .notes = std::move(notes_)};
+    return {.entries = {{"0", [plain] { return *plain; }}}, .notes = std::move(notes_)};
   }
 
  private:
@@ -213,7 +213,7 @@ class TableReader {
            });
   }
 
-  // A failure of `visit` gets the cell's place.
+  // If `visit` throws, the cell's line and column are added to the message.
   template <typename Visit>
   void ForEachCell(Visit visit) {
     for (const Line& line : lines_) {
@@ -244,8 +244,8 @@ class TableReader {
     if (!doubtful_comma_ && cell.find(',') != std::string_view::npos) doubtful_comma_ = place_;
   }
 
-  // Where no cell settles it, the delimiter's usual mark is taken as a decimal one. The other mark
-  // could be either.
+  // If no cell shows which decimal mark the table uses, the one that usually goes with its
+  // delimiter is assumed. A cell with the other mark is then ambiguous.
   bool UsesDecimalComma() const {
     if (needs_point_ && needs_comma_) {
       internal::FailInvalid("it mixes decimal marks: ", base::Quote(needs_point_->cell), " at ",

@@ -7,11 +7,11 @@
 
 namespace fanfold::cli {
 
-// One item of plain numbers. As with numpy.loadtxt, a single row or column has rank 1, and a single
-// cell rank 0. docs/command-line.md lists the forms that are read.
+// Returns one entry of plain numbers. As with numpy.loadtxt, a single row or column has rank 1, and
+// a single cell rank 0. docs/command-line.md lists the forms that are read.
 FileContents ReadTable(std::string_view text);
 
-// A line for each row, with no header; a vector is a column. Throws Error past rank 2.
+// Writes a line for each row, with no header; a vector is a column. Throws Error past rank 2.
 std::string FormatTable(const Tensor& tensor, char delimiter);
 
 }  // namespace fanfold::cli

@@ -20,7 +20,7 @@ auto InContext(const std::string& context, Body body) {
   }
 }
 
-// Tells the user something that is no failure.
+// Prints a remark about a file, which is not an error.
 inline void Note(const std::string& path, const std::string& note) {
   std::cerr << "fanfold: " << base::Quote(path) << ": " << note << '\n';
 }

@@ -14,16 +14,17 @@ namespace fanfold::cli {
 Tensor Convert(const Tensor& tensor, DType dtype);
 Tensor Convert(const Plain& plain, DType dtype);
 
-// What the server gives plain numbers that stand alone: float32, int64 or bool.
+// The dtype that the server gives plain numbers with no typed operand beside them: float32, int64
+// or bool.
 DType DefaultDType(const Plain& plain);
 
 // The integer types that files have and Fanfold lacks.
 enum class ForeignInteger { kInt16, kUInt16, kUInt32, kUInt64 };
 
-// A dtype of the same width, to carry the bits until they are widened.
+// A dtype of the same width, which holds the bits until they are widened.
 DType StorageDTypeOf(ForeignInteger type);
 
-// To int32 from 16 bits, and otherwise to int64. Throws Error for a value past int64.
+// Widens 16-bit integers to int32, and the others to int64. Throws Error for a value past int64.
 Tensor Widen(const Tensor& stored, ForeignInteger type);
 
 // Throws Error if the machine's memory could not hold so many bytes.

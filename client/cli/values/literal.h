@@ -16,7 +16,8 @@ namespace fanfold::cli {
 
 using Number = std::variant<bool, int64_t, double>;
 
-// Nothing if the word is not a number, true or false. Throws Error for one that is out of range.
+// Returns nothing if the word is not a number, true or false. Throws Error for one that is out of
+// range.
 std::optional<Number> ParseNumber(std::string_view word);
 
 // Gathers the elements of a Plain, which are floats if any of them is.
@@ -49,7 +50,7 @@ std::vector<int64_t> ParseIntegers(std::string_view text);
 // A list of integers, a number or a flag if `value` reads as one, and otherwise text.
 Attribute ParseAttribute(std::string name, std::string_view value);
 
-// The same from "NAME=VALUE".
+// As above, from "NAME=VALUE".
 Attribute ParseAttribute(std::string_view setting);
 
 }  // namespace fanfold::cli

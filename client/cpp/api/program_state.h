@@ -13,10 +13,10 @@
 
 namespace fanfold::internal {
 
-// What a Program and its Values share.
+// The graph that a Program and its Values share.
 class ProgramState : public std::enable_shared_from_this<ProgramState> {
  public:
-  // The graph as it is now, which later changes leave alone.
+  // Returns the current graph. Later changes to the program do not affect it.
   static std::shared_ptr<const Graph> Snapshot(const Program& program);
 
   // The program of the first Value among the operands.
@@ -34,7 +34,7 @@ class ProgramState : public std::enable_shared_from_this<ProgramState> {
 
  private:
   std::shared_ptr<Graph> graph_ = std::make_shared<Graph>();
-  // Values point at these.
+  // Each Value points at its name here.
   std::deque<std::string> names_;
   size_t next_number_ = 0;
 };

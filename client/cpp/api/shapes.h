@@ -12,7 +12,8 @@ namespace fanfold::internal {
 
 constexpr size_t kKeptShapes = 16384;
 
-// Thread-safe. The shape lasts at least until this has been given kKeptShapes different ones.
+// Thread-safe. The shape lasts at least until this function has been given kKeptShapes other
+// shapes.
 //
 // Tensor::shape gives a reference, which would otherwise dangle in a loop over a temporary's shape.
 // An overload for temporaries would stop `&Tensor::shape` from compiling.

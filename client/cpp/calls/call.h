@@ -23,24 +23,25 @@ using ReadOnlyOps = std::unordered_set<std::string>;
 struct Request {
   enum class Verb { kRun, kExplain, kPut, kPutIfAbsent, kGet, kDelete };
 
-  // Whether it involves a resident tensor, and so must go to the first target.
+  // Whether the request involves a resident tensor, and so must go to the first target.
   bool IsStateful() const;
 
   // Whether the request may change a resident tensor. An op that the server did not list may.
   bool MayWrite(const ReadOnlyOps& read_only_ops) const;
 
-  // Whether running it twice is the same as running it once.
+  // Whether running the request twice is the same as running it once.
   bool IsRepeatable(const ReadOnlyOps& read_only_ops) const;
 
-  // Throws Error for what the server could not check, or could not even parse.
+  // Throws Error for mistakes that the server cannot see, or that would keep it from parsing the
+  // message.
   void Validate() const;
 
   Verb verb = Verb::kRun;
-  // Null unless it is a run or an explanation.
+  // Null unless the verb is kRun or kExplain.
   std::shared_ptr<const Graph> graph;
-  // With the graph's constants. A put has one, under its resident name.
+  // The operands, including the graph's constants. A put has one, named after the resident tensor.
   NamedOperands inputs;
-  // What to get or delete.
+  // The resident tensor to get or delete.
   std::string name;
   CallOptions options;
 };
@@ -51,14 +52,14 @@ struct Call {
   Request request;
   Clock::time_point deadline = kNever;
 
-  // The latest attempt.
+  // The stream and the tag of the latest attempt.
   std::weak_ptr<CallStream> stream;
   uint64_t tag = 0;
 
   size_t retries = 0;
   Clock::time_point retry_until;
   bool cancelled = false;
-  // How to cancel a round, which is a call with no request.
+  // Set only for a round of a job, which is a call with no request. It cancels the round.
   std::function<void()> cancel;
 
   EventLoop::Signal done;

@@ -1,4 +1,4 @@
-// One attempt at a call: its message, the memory that it uses, and the way back from its reply.
+// One attempt at a call: its message, the memory that it uses, and the decoding of its reply.
 
 #ifndef FANFOLD_CLIENT_CPP_CALLS_CALL_ATTEMPT_H_
 #define FANFOLD_CLIENT_CPP_CALLS_CALL_ATTEMPT_H_
@@ -21,17 +21,17 @@ struct CallAttempt {
   std::shared_ptr<Call> call;
   uint64_t tag = 0;
 
-  // A serialized StreamRequest with this one call. Such messages merge when they are joined.
+  // A serialized StreamRequest with this one call. Concatenating such messages merges them.
   std::string message;
   wire::ChunkSender upload;
   base::ChunkReceiver download;
 
-  // What the server may read or write until it has replied.
+  // The regions that the server may read or write until it has replied.
   std::vector<AttachedRegion> regions;
   std::shared_ptr<Region> output_space;
 
-  // Set where shared memory is in use: the request's key for Memory::RememberOutputSpace, and the
-  // space that it asked for.
+  // With shared memory: the request's key for Memory::RememberOutputSpace, and how much output
+  // space the attempt asked for.
   std::optional<size_t> hash;
   size_t expected_space = 0;
 

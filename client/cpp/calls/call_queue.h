@@ -13,8 +13,9 @@
 
 namespace fanfold::internal {
 
-// A message takes the waiting calls, then one chunk, from each upload in turn. So a small call
-// waits for a chunk, not for a tensor. Not thread-safe.
+// A message holds the waiting calls and then one chunk. Uploads take turns to give that chunk. So a
+// small call waits behind one chunk, and not behind a whole tensor. It does no I/O. Not
+// thread-safe.
 class CallQueue {
  public:
   explicit CallQueue(size_t calls_per_message) : calls_per_message_(calls_per_message) {}
@@ -34,11 +35,11 @@ class CallQueue {
   // StreamResponse.chunk_limit.
   void SetChunkLimit(uint64_t limit) { chunk_limit_ = limit; }
 
-  // From now on nothing waits for the server, so the stream may half-close once there is no
-  // message.
+  // Stops obeying the chunk limit. HasMessage is then false only when all has been written, so the
+  // stream may half-close.
   void StopPacing() { paced_ = false; }
 
-  // Requires HasMessage(). Marks the attempts in it as sent.
+  // Requires HasMessage(). Marks the attempts in the message as sent.
   grpc::ByteBuffer NextMessage();
 
  private:

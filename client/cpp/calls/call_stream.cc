@@ -50,7 +50,7 @@ bool CallStream::Cancel(uint64_t tag) {
 
 void CallStream::OnEnded(const Error& error) {
   failed_at_ = Clock::now();
-  // By tag, so that calls which are sent again keep their order.
+  // Sorted by tag, so that calls which are sent again keep their order.
   std::map<uint64_t, std::unique_ptr<CallAttempt>> orphans;
   {
     const Lock lock = TakeLock();

@@ -26,7 +26,7 @@ struct AttemptOutcome {
 // Thread-safe unless a method says otherwise.
 class CallStream final : public BidiCall {
  public:
-  // What the streams of a client have in common. It outlives them.
+  // The event loop, memory and settings that all of a client's streams use. It outlives them.
   struct Shared {
     EventLoop& loop;
     Memory& memory;
@@ -37,17 +37,17 @@ class CallStream final : public BidiCall {
 
   explicit CallStream(const Shared& shared);
 
-  // When it last ended, or said that its server is stopping.
+  // When the stream ended, or its server said that it is stopping. Zero if neither has happened.
   Clock::time_point failed_at() const { return failed_at_; }
 
-  // Whether it takes no more calls, for either of those reasons.
+  // Whether the stream has ended or its server is stopping. It then takes no more calls.
   bool failed() const { return ended() || failed_at() != Clock::time_point(); }
 
   // Returns false, having done nothing, if the stream has failed.
   bool Send(std::unique_ptr<CallAttempt> attempt);
 
-  // Stops the work on a tag. Returns true if its call will be settled all the same, when the server
-  // answers. On the poller only.
+  // Cancels the attempt with this tag. Returns true if the server has yet to answer it, in which
+  // case that answer settles the call. On the poller only.
   bool Cancel(uint64_t tag);
 
  private:
@@ -57,7 +57,8 @@ class CallStream final : public BidiCall {
   void Deliver(const grpc::ByteBuffer& frame) override;
   void OnEnded(const Error& error) override;
 
-  // Lets `step` work on the tag's attempt, and settles the call if it is then whole or has failed.
+  // Calls step(attempt) for the tag, and settles the call if its reply is then complete or it has
+  // failed.
   template <typename Step>
   void Advance(uint64_t tag, Step step);
   std::unique_ptr<CallAttempt> Remove(uint64_t tag);
@@ -68,7 +69,8 @@ class CallStream final : public BidiCall {
   const Shared& shared_;
   std::atomic<Clock::time_point> failed_at_;
 
-  // Under the link's lock. Only the poller removes an attempt, so it may use one without it.
+  // Guarded by BidiCall's lock. Only the poller removes an attempt, so the poller may use one
+  // without the lock.
   std::unordered_map<uint64_t, std::unique_ptr<CallAttempt>> attempts_;
   CallQueue queue_;
   bool flush_posted_ = false;

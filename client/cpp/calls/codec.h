@@ -20,15 +20,16 @@ struct AttachedRegion {
   std::string token;
 };
 
-// The server aligns what it places in an output space to this, and staging does the same.
+// Rounds a size up to the alignment that the server gives results in an output space. The client
+// aligns its staging copies in the same way.
 constexpr size_t AlignedSize(size_t size) { return (size + 63) / 64 * 64; }
 
 void WriteAttribute(const Attribute& attribute, v1::Attribute& out);
 
-// The dtype and the shape.
+// Writes the tensor's dtype and shape.
 void WriteHeader(const Tensor& tensor, v1::Tensor& out);
 
-// `bytes` lie in the region's block.
+// Writes where `bytes` lie in the region.
 void WriteRange(const AttachedRegion& region, std::span<const std::byte> bytes,
                 v1::SharedRange& out);
 

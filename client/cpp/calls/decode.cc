@@ -48,7 +48,8 @@ class Decoder {
   void ReadOutputs(std::span<const v1::Tensor* const> tensors) {
     size_t placed = 0;
     for (const v1::Tensor* tensor : tensors) placed += tensor->shared().length();
-    // A result keeps its whole region from the pool, so one that fills little of it is copied out.
+    // A result left in place would keep its whole region out of the pool, so results that fill less
+    // than half of the region are copied out.
     in_place_ = attempt_.output_space && placed >= attempt_.output_space->bytes().size() / 2;
 
     const std::vector<Tensor>& out = call_.request.options.out;

@@ -10,8 +10,8 @@
 namespace fanfold::internal {
 namespace {
 
-// With a full message on its way the server has work while the client prepares the next, which is
-// worth more than the cost of that next message.
+// A message is sent once it holds this many calls. The server then has work while the client
+// prepares more, which gains more than the extra message costs.
 constexpr size_t kCallsPerMessage = 32;
 
 constexpr auto kSkipFailedTargetFor = std::chrono::seconds(1);
@@ -77,7 +77,7 @@ std::string Dispatcher::CallUnary(const std::string& method, const std::string& 
                                   const CallOptions& options, size_t target) {
   RefuseInCallback();
   const Clock::time_point deadline = DeadlineAfter(options.timeout);
-  // The first failure may only mean that the connection was to a server since replaced.
+  // The first failure may only mean that the server has restarted since the client connected.
   try {
     return endpoints_[target].CallUnary(method, request, deadline);
   } catch (const Error& error) {
@@ -109,7 +109,7 @@ std::shared_ptr<Region> Dispatcher::AllocateShared(size_t size) {
     Fail(Code::kFailedPrecondition,
          "shared memory needs a unix: target, and the shared_memory option");
   }
-  // Idle staging regions count against the same limit of the server's.
+  // Idle staging regions count against the server's memory limit too, so they go first.
   memory_.regions().Trim(kNever);
   std::shared_ptr<Region> region = memory_.regions().TakeUnpooled(size);
   region->Token(endpoint->OpenStream(stream_shared_)->regions());
@@ -175,7 +175,7 @@ std::shared_ptr<Call> Dispatcher::Start(Request request) {
 std::shared_ptr<CallStream> Dispatcher::ChooseStream(const Request& request) {
   if (endpoints_.size() == 1 || request.IsStateful())
     return endpoints_[0].OpenStream(stream_shared_);
-  // A target gets calls only once its stream is up, so a silent host delays none.
+  // A target gets calls only once its stream is up, so a silent host delays no call.
   const size_t turn = turn_++;
   const Clock::time_point now = Clock::now();
   Endpoint* least_recently_failed = &endpoints_[turn % endpoints_.size()];
@@ -212,7 +212,8 @@ void Dispatcher::Settle(const std::shared_ptr<Call>& call, AttemptOutcome outcom
   if (!when) return Finish(*call, std::move(outcome.error));
   call->result = {};
   call->stream.reset();
-  // At once if it is due, so that a call submitted meanwhile is unlikely to overtake it.
+  // A retry that is due goes at once, so that a call submitted meanwhile is unlikely to overtake
+  // it.
   if (*when == Clock::time_point()) return Retry(call);
   loop_.Schedule(*when, call.get(), [this, call] { Retry(call); });
 }

@@ -17,11 +17,11 @@
 
 namespace fanfold::internal {
 
-// What a Client, its Futures and its Jobs share. Thread-safe.
+// A Client, its Futures and its Jobs share one dispatcher. Thread-safe.
 class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
  public:
-  // Throws Error if no target answers. Without `fetch_info` it calls none, and stages no tensor in
-  // shared memory.
+  // Throws Error if no target answers. Without `fetch_info` the constructor calls no server. The
+  // dispatcher then stages no tensor in shared memory, and assumes that any op may write.
   Dispatcher(const std::vector<std::string>& targets, ClientOptions options,
              bool fetch_info = true);
 
@@ -34,14 +34,14 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   Memory& memory() { return memory_; }
   std::deque<Endpoint>& endpoints() { return endpoints_; }
 
-  // Throws Error on the poller, which would be waiting for itself.
+  // Throws Error if called on the poller, where a wait would deadlock.
   void RefuseInCallback() const;
 
   // Returns the finished call, or throws its Error.
   std::shared_ptr<Call> Perform(Request request);
   Future Submit(Request request) { return FutureOf(Start(std::move(request))); }
 
-  // The second halves of those two, for a call that is under way.
+  // As Perform and Submit, for a call that has already started.
   std::shared_ptr<Call> Wait(std::shared_ptr<Call> call);
   Future FutureOf(std::shared_ptr<Call> call);
 
@@ -52,15 +52,17 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   void Cancel(const std::shared_ptr<Call>& call);
   void After(Call& call, EventLoop::Task task) { loop_.After(call.done, std::move(task)); }
 
-  // Holds the error until the dispatcher ends, or has kept this many more.
+  // KeepError keeps an error alive until the dispatcher ends, or has kept kKeptErrors more. See
+  // Future::error.
   static constexpr size_t kKeptErrors = 1024;
   void KeepError(std::shared_ptr<const Error> error);
 
-  // A unary call to one target, which must be safe to repeat. Returns the response's bytes.
+  // Calls a unary method of one target. The call must be safe to repeat. Returns the response's
+  // bytes.
   std::string CallUnary(const std::string& method, const std::string& request,
                         const CallOptions& options, size_t target = 0);
 
-  // A region that is already attached to a server.
+  // Makes a shared region, and attaches it to the first server that can map it.
   std::shared_ptr<Region> AllocateShared(size_t size);
 
  private:
@@ -82,7 +84,7 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   void Dispatch(const std::shared_ptr<Call>& call);
 
   // These run on the poller.
-  void Settle(const std::shared_ptr<Call>& call, AttemptOutcome attempt);
+  void Settle(const std::shared_ptr<Call>& call, AttemptOutcome outcome);
   std::optional<Clock::time_point> NextAttempt(Call& call);
   void Retry(const std::shared_ptr<Call>& call);
   void Expire(Call& call);

@@ -12,7 +12,7 @@ namespace {
 
 using Verb = Request::Verb;
 
-// Once a call holds this much, even its small tensors go in chunks.
+// Once a call holds this many inline bytes, even its small tensors go in chunks.
 constexpr size_t kMaxInlineBytes = wire::kChunkBytes;
 
 void WriteProgram(const Graph& graph, v1::Program& out) {
@@ -37,7 +37,7 @@ void WritePlain(const Plain& plain, v1::Tensor& out) {
   }
 }
 
-// Covers what usually decides the sizes of the results.
+// Hashes the parts of a request that usually decide the sizes of its results.
 size_t HashOf(const Request& request) {
   size_t hash = absl::HashOf(request.name, request.options.out.size());
   for (const auto& [name, operand] : request.inputs) {
@@ -109,7 +109,8 @@ class Encoder {
     size_t placed = 0;
     for (size_t i = 0; i < targets.size(); ++i) {
       if (!targets[i]) continue;
-      // Even an ordinary one is described, so that a mismatch fails before any update is made.
+      // A destination in ordinary memory is described too, so that a mismatch fails before any
+      // update is made.
       v1::Tensor& destination = *out.add_destinations();
       destination.set_name(request_.graph->outputs[i]);
       WriteHeader(targets[i], destination);
@@ -186,7 +187,8 @@ class Encoder {
     return UseRegion([&] { return memory_.regions().Take(size); });
   }
 
-  // Shared memory is only ever a faster way, so where it cannot be had the bytes use the stream.
+  // Returns null if there is no region or the server refuses it. Shared memory only saves time, so
+  // the bytes then use the stream.
   template <typename Source>
   const AttachedRegion* UseRegion(Source source) {
     if (socket_ == nullptr) return nullptr;

@@ -34,7 +34,8 @@ std::shared_ptr<CallStream> Endpoint::OpenStream(const CallStream::Shared& share
   if (stream_ && !stream_->failed()) return stream_;
   if (stream_) {
     failed_at_ = stream_->failed_at();
-    // A stopping server keeps its connections, and a new one may reach its successor.
+    // A stopping server keeps its old connections open, but a new connection may reach its
+    // successor.
     channel_.reset();
     regions_.reset();
   }

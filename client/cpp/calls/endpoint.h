@@ -1,4 +1,4 @@
-// One target: its channel, the links over that, and unary calls to it.
+// One target: its channel, and the streams and unary calls over that channel.
 
 #ifndef FANFOLD_CLIENT_CPP_CALLS_ENDPOINT_H_
 #define FANFOLD_CLIENT_CPP_CALLS_ENDPOINT_H_
@@ -26,24 +26,25 @@ class Endpoint {
   // Where the server takes shared memory, if shares_memory().
   std::string region_socket_path() const { return factory_.path() + ".shm"; }
 
-  // The current stream, or a new one if that has failed. Throws Error once closed.
+  // Returns the current stream, or a new one if that has failed. Throws Error once the endpoint is
+  // closed.
   std::shared_ptr<CallStream> OpenStream(const CallStream::Shared& shared);
 
-  // Starts a link to this target. Throws Error once closed.
+  // Starts a streaming call to this target. Throws Error once the endpoint is closed.
   void Open(const std::shared_ptr<BidiCall>& bidi_call);
 
-  // When a stream last failed; the epoch if none has.
+  // When a stream last failed. Zero if none has.
   Clock::time_point failed_at();
 
   // Returns the serialized response of a unary method, or throws Error.
   std::string CallUnary(const std::string& method, const std::string& request,
                         Clock::time_point deadline);
 
-  // Returns once every link has ended.
+  // Cancels every streaming call, and returns once they have ended.
   void Close();
 
  private:
-  // These need the lock.
+  // These two require mutex_.
   const std::shared_ptr<grpc::Channel>& Channel();
   void Start(const std::shared_ptr<BidiCall>& bidi_call);
 

@@ -1,4 +1,4 @@
-// A program as the client holds it. One op, and its gradient, are graphs like any other.
+// A program as it is sent. A single op, and the gradient of one, are sent as graphs too.
 
 #ifndef FANFOLD_CLIENT_CPP_CALLS_GRAPH_H_
 #define FANFOLD_CLIENT_CPP_CALLS_GRAPH_H_
@@ -22,7 +22,7 @@ struct Graph {
   };
 
   std::vector<Node> nodes;
-  // The inputs that a run must give, sorted, and those that the program brings along.
+  // The sorted names of the inputs that a run must give, and the constants that go with every run.
   std::vector<std::string> inputs;
   NamedOperands constants;
   // The values to return, and what the user calls them.
@@ -30,7 +30,7 @@ struct Graph {
   std::vector<std::string> output_names;
 };
 
-// How many results a node of this op names.
+// How many results this op has.
 size_t ResultCount(const std::string& op);
 
 }  // namespace fanfold::internal

@@ -10,7 +10,7 @@
 
 namespace fanfold::internal {
 
-// Where they lie in memory. A model has thousands, so they are kept sorted.
+// The address ranges of the `out` tensors. A model has thousands, so the ranges are kept sorted.
 class Outputs {
  public:
   // Throws Error unless `out` is empty, or has one entry for each result and no two overlap.
@@ -18,7 +18,7 @@ class Outputs {
 
   explicit Outputs(const std::vector<Tensor>& out);
 
-  // Requires that they are valid.
+  // Whether the tensor overlaps any of them. They must have passed Validate.
   bool Overlap(const Tensor& tensor) const;
 
  private:

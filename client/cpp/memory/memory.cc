@@ -11,7 +11,7 @@ namespace {
 constexpr size_t kMaxBufferBytes = size_t{4} << 30;
 constexpr size_t kMaxBuffers = 1024;
 
-// Each region holds a descriptor, of which a process usually has 1024.
+// Each shared region holds a file descriptor, and a process is usually allowed 1,024.
 constexpr size_t kMaxRegions = 256;
 
 constexpr size_t kMaxRemembered = 4096;

@@ -1,4 +1,4 @@
-// Where a client's large tensors live while they travel.
+// A client's pools of memory for large results, and for the staging copies that a server maps.
 
 #ifndef FANFOLD_CLIENT_CPP_MEMORY_MEMORY_H_
 #define FANFOLD_CLIENT_CPP_MEMORY_MEMORY_H_
@@ -20,7 +20,8 @@ class Memory {
   // Shared regions count against the server's memory limit, so staging gets only a part of it.
   explicit Memory(size_t server_limit);
 
-  // Uninitialized. A large one lies in a pooled region, whose pages are already there.
+  // Returns an uninitialized tensor. A large one lies in a pooled private region, so writing it
+  // takes no page faults.
   Tensor Allocate(DType dtype, Shape shape);
   Tensor Copy(const Tensor& tensor);
 

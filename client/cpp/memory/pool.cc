@@ -6,7 +6,8 @@
 namespace fanfold::internal {
 namespace {
 
-// Eight sizes to each doubling, so that similar requests share regions and waste at most 12.5%.
+// There are eight size classes to each doubling, so that similar requests share regions and waste
+// at most 12.5%.
 size_t SizeClass(size_t size) {
   const size_t step = std::max<size_t>(std::bit_floor(size) / 8, 4096);
   return (size + step - 1) / step * step;

@@ -48,7 +48,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   const size_t max_bytes_;
   const size_t max_regions_;
 
-  // Regions are never destroyed under it: that waits for the server.
+  // No region is destroyed while this is held, since a region's destructor waits for the server.
   std::mutex mutex_;
   std::list<Idle> idle_;  // The most recently used comes first.
   std::map<const std::byte*, std::weak_ptr<Region>> lent_;

@@ -1,4 +1,4 @@
-// Mapped memory for large tensors.
+// A memory mapping for large tensors. A shared region is a memfd that a server can map too.
 
 #ifndef FANFOLD_CLIENT_CPP_MEMORY_REGION_H_
 #define FANFOLD_CLIENT_CPP_MEMORY_REGION_H_
@@ -21,7 +21,7 @@ class Region {
  public:
   enum class Kind { kPrivate, kShared };
 
-  // Zeroed. Throws Error if the system refuses.
+  // The memory starts as zeros. Throws Error if the system refuses it.
   Region(Kind kind, size_t size);
   ~Region();
 
@@ -30,11 +30,11 @@ class Region {
   // Negative for a private region.
   int memfd() const { return memfd_.get(); }
 
-  // Takes a shared region's memory now, in huge pages as far as the kernel has them to give.
+  // Allocates a shared region's pages at once, as huge pages if the kernel has them.
   void UseHugePages() const;
 
-  // What the server behind `socket` calls this shared region, which is attached on first use.
-  // Throws Error if the server refuses.
+  // Returns the token by which the server behind `socket` knows this shared region, and attaches
+  // the region on first use. Throws Error if the server refuses.
   std::string Token(const std::shared_ptr<RegionSocket>& socket);
 
   // Keeps the region from being used again, because a server may still be writing to it.

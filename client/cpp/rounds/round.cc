@@ -42,8 +42,8 @@ Shape ResultShape(const Round& round, const Item& item) {
   return shape;
 }
 
-// Results arrive while inputs are still on their way. That is safe only where an element's result
-// takes that element's own place, and only if the input is never sent again.
+// Copies each input that overlaps an output, since results arrive while inputs are still being
+// sent. An input that is exactly its own output needs no copy, unless it may be sent again.
 void SeparateInputs(Round& round, const std::vector<Tensor>& out, bool elastic, Memory& memory) {
   const Outputs outputs(out);
   for (Item& item : round.items) {

@@ -1,5 +1,5 @@
-// Targets as people type them. The Python client's _address.py follows the same rules, and
-// tests/client/targets.json holds both to them.
+// Targets as people type them. The Python client's address.py follows the same rules, and both are
+// tested against tests/client/targets.json.
 
 #ifndef FANFOLD_CLIENT_CPP_TRANSPORT_ADDRESS_H_
 #define FANFOLD_CLIENT_CPP_TRANSPORT_ADDRESS_H_
@@ -13,7 +13,7 @@ struct Address {
   // unix:PATH, or one of gRPC's own names as it was given.
   std::string name;
 
-  // What gRPC dials.
+  // The name that gRPC dials.
   std::string uri;
 
   // The host, without brackets. Empty for a socket's path or abstract name.

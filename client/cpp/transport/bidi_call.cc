@@ -8,16 +8,16 @@ BidiCall::BidiCall(EventLoop& loop, const char* method)
       on_started_([this](bool ok) { OnStarted(ok); }),
       on_written_([this](bool) { OnWritten(); }),
       on_read_([this](bool ok) { OnRead(ok); }),
-      // The link, with this function in it, must not be destroyed from inside the function.
+      // Dropping self_ here could destroy this function while it runs, so a task does that.
       on_finished_([this](bool) { loop_.Post([self = std::move(self_)] { self->OnFinished(); }); }),
       arena_block_(size_t{64} << 10) {}
 
-void BidiCall::Start(Route route) {
+void BidiCall::Start(Connection connection) {
   self_ = shared_from_this();
-  factory_ = route.factory;
-  regions_ = std::move(route.regions);
+  factory_ = connection.factory;
+  regions_ = std::move(connection.regions);
   factory_->Authorize(context_);
-  channel_ = std::move(route.channel);
+  channel_ = std::move(connection.channel);
   call_ = grpc::GenericStub(channel_).PrepareCall(&context_, method_, loop_.queue());
   call_->StartCall(&on_started_);
 }
@@ -62,9 +62,10 @@ void BidiCall::StartRead() {
   call_->Read(&incoming_, &on_read_);
 }
 
-// A read that starts after a message has arrived makes gRPC send a window update by itself, which
-// costs about as much as a request. After a write, the update has gone along with that. So the read
-// waits for the next write where it can: with no reply owed, it only serves to see the call end.
+// Starting a read after a message has arrived makes gRPC send a window update in a packet of its
+// own, which costs about as much as a request. If a write comes first, the update goes with it. So
+// while the server owes no reply, the read waits for the next write: its only use until then is to
+// notice the end of the call.
 void BidiCall::StartReadSoon() {
   const Lock lock(mutex_);
   if (reading_) return;
@@ -125,8 +126,8 @@ void BidiCall::OnFinished() {
     const Lock lock(mutex_);
     state_ = State::kEnded;
   }
-  // A server never ends a stream with either code. They are how gRPC reports a proxy that has reset
-  // the stream, or timed it out.
+  // A Fanfold server never ends a stream with INTERNAL or DEADLINE_EXCEEDED. gRPC gives those codes
+  // when a proxy has reset the stream or timed it out.
   if (status_.error_code() == grpc::INTERNAL || status_.error_code() == grpc::DEADLINE_EXCEEDED)
     status_ = {grpc::UNAVAILABLE, status_.error_message()};
   OnEnded(protocol_error_.value_or(factory_->Explain(method_, status_, was_connected_)));

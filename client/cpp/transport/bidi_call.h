@@ -22,8 +22,8 @@ namespace fanfold::internal {
 // Thread-safe unless a method says otherwise.
 class BidiCall : public std::enable_shared_from_this<BidiCall> {
  public:
-  struct Route {
-    // It outlives the link's call.
+  struct Connection {
+    // The factory must outlive the call.
     const ChannelFactory* factory;
     std::shared_ptr<grpc::Channel> channel;
     // Null where memory cannot be shared.
@@ -32,17 +32,17 @@ class BidiCall : public std::enable_shared_from_this<BidiCall> {
 
   virtual ~BidiCall() = default;
 
-  // The link keeps itself alive from here until it has ended.
-  void Start(Route route);
+  // Starts the call, which keeps itself alive until it has ended.
+  void Start(Connection connection);
 
   const std::shared_ptr<RegionSocket>& regions() const { return regions_; }
   bool connected() const { return state_ == State::kOpen; }
   bool ended() const { return state_ == State::kEnded; }
 
-  // Makes the call end soon.
+  // Cancels the gRPC call. OnEnded follows soon.
   void CancelCall();
 
-  // Cuts the call, and returns once OnEnded has run. Not on the poller.
+  // Cancels the call, and returns once OnEnded has run. Must not be called on the poller.
   void Close();
 
  protected:
@@ -50,7 +50,8 @@ class BidiCall : public std::enable_shared_from_this<BidiCall> {
 
   BidiCall(EventLoop& loop, const char* method);
 
-  // These three are called with the lock held. ExpectsMessage tells whether the server owes one.
+  // These three are called with the lock held. ExpectsMessage tells whether the server owes a
+  // message.
   virtual bool HasMessage() const = 0;
   virtual grpc::ByteBuffer NextMessage() = 0;
   virtual bool ExpectsMessage() const = 0;
@@ -59,7 +60,7 @@ class BidiCall : public std::enable_shared_from_this<BidiCall> {
   virtual void Deliver(const grpc::ByteBuffer& frame) = 0;
   virtual void OnEnded(const Error& error) = 0;
 
-  // Hands `handle` the frame as a Message, and its wire::Chunk. On the poller only.
+  // Parses the frame, and calls handle(Message, wire::Chunk). On the poller only.
   template <typename Message, typename Handle>
   void Parse(const grpc::ByteBuffer& frame, Handle handle) {
     google::protobuf::Arena arena(arena_block_.data(), arena_block_.size());
@@ -70,7 +71,7 @@ class BidiCall : public std::enable_shared_from_this<BidiCall> {
     handle(message, chunk_);
   }
 
-  // Writes the next message, if there is one and its turn has come. May release the lock.
+  // Writes the next message, if there is one and no write is under way. May release the lock.
   void Flush(Lock& lock);
 
   // Ends the client's side once HasMessage is false.
@@ -96,7 +97,8 @@ class BidiCall : public std::enable_shared_from_this<BidiCall> {
   const char* const method_;
   const ChannelFactory* factory_ = nullptr;
   std::shared_ptr<RegionSocket> regions_;
-  // Outlives the context's own reference, so that ThreadSanitizer can see the last one go.
+  // This reference to the channel outlives the one in context_, so that ThreadSanitizer can see the
+  // last one go.
   std::shared_ptr<grpc::Channel> channel_;
   grpc::ClientContext context_;
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> call_;
@@ -109,7 +111,7 @@ class BidiCall : public std::enable_shared_from_this<BidiCall> {
   bool writing_ = false;
   bool reading_ = false;
 
-  // The poller's own.
+  // Only the poller uses the rest.
   std::shared_ptr<BidiCall> self_;
   grpc::ByteBuffer incoming_;
   wire::Chunk chunk_;

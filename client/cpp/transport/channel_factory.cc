@@ -29,7 +29,7 @@ std::string AuthorizationFor(const std::string& given) {
 
 std::string ReadPem(const std::string& path, const char* what, const char* label) {
   if (path.empty()) return "";
-  // Messages quote the path, and this one may be a private key.
+  // Error messages quote the path, so PEM text given in its place could leak a private key.
   if (absl::StrContains(path, "-----BEGIN")) FailInvalid(what, " must be a path, not PEM text");
   const absl::StatusOr<std::string> read = base::ReadSecretFile(path);
   OrThrow(base::Annotate(read.status(), what));
@@ -73,13 +73,15 @@ ChannelFactory::ChannelFactory(const std::string& target, const ClientOptions& o
       credentials_(grpc::InsecureChannelCredentials()) {
   for (const auto& [name, value] : wire::ChannelSettings()) arguments_.SetInt(name, value);
   arguments_.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  // Despite their names, the larger of these is the time allowed for an attempt to connect.
+  // Despite their names, the larger of the next two settings is the time allowed for an attempt to
+  // connect.
   arguments_.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments_.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS,
                     std::clamp<int64_t>(options.connect_timeout.count(), 100, INT32_MAX));
   arguments_.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, proxy_.url.empty() ? 0 : 1);
   arguments_.SetString(GRPC_ARG_HTTP_PROXY, proxy_.url);
-  // Given apart from the URL, which gRPC may log, and whose password it cannot always parse.
+  // The proxy's password goes in a header and not in the URL, since gRPC may log the URL and cannot
+  // parse every password in one.
   if (!proxy_.authorization.empty()) {
     arguments_.SetString("grpc.http_connect_headers",
                          "Proxy-Authorization:" + proxy_.authorization);

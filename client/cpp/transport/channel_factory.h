@@ -1,5 +1,5 @@
-// A server as the client addresses it: where it is, how to prove who is calling, and what a failure
-// to reach it means.
+// Makes gRPC channels to one target, with its proxy, TLS settings and token, and explains failures
+// to reach it.
 
 #ifndef FANFOLD_CLIENT_CPP_TRANSPORT_CHANNEL_FACTORY_H_
 #define FANFOLD_CLIENT_CPP_TRANSPORT_CHANNEL_FACTORY_H_
@@ -18,7 +18,7 @@
 
 namespace fanfold::internal {
 
-// Constant once made.
+// Immutable, and so thread-safe.
 class ChannelFactory {
  public:
   // Throws Error if `target` is not an address, or if a TLS file or the token cannot be used.
@@ -29,7 +29,7 @@ class ChannelFactory {
   // Empty unless the target is unix:PATH.
   const std::string& path() const { return address_.path; }
 
-  // A channel with a connection of its own.
+  // Returns a channel with a connection of its own.
   std::shared_ptr<grpc::Channel> Dial() const;
 
   void Authorize(grpc::ClientContext& context) const;
@@ -43,7 +43,7 @@ class ChannelFactory {
   const std::string authorization_;
   std::shared_ptr<grpc::ChannelCredentials> credentials_;
   grpc::ChannelArguments arguments_;
-  // What to check when a server is there and the connection fails all the same.
+  // Advice for the user, for when a server is listening but the handshake fails.
   std::string handshake_advice_;
 };
 

@@ -5,7 +5,7 @@
 namespace fanfold::internal {
 namespace {
 
-// After this long with no waiter, the loop's thread drives, so that an idle client answers pings
+// After this long with no waiter, the loop's own thread polls, so that an idle client answers pings
 // and sees its server go.
 constexpr auto kIdleAfter = std::chrono::milliseconds(20);
 
@@ -121,7 +121,8 @@ void EventLoop::Step(Lock& lock, Clock::time_point deadline) {
   if (!tasks_.empty()) deadline = std::min(deadline, tasks_.begin()->first);
   polling_until_ = deadline;
   lock.unlock();
-  // With more calls in flight the server has better use for the core.
+  // Spinning pays only for a lone call. With more in flight, the server has better use for the
+  // core.
   const bool lone_call = expected_.load(std::memory_order_relaxed) == 1;
   const auto poll = [this] { return HandleNext(gpr_inf_past(GPR_CLOCK_MONOTONIC)); };
   if (!lone_call || !spinner_.Spin(poll)) HandleNext(ToTimespec(deadline));
@@ -178,7 +179,7 @@ void EventLoop::Serve() {
   while (RunTaskDueBy(lock, kNever)) {
   }
   RunDeferred(lock);
-  // The poller's seat stays taken: every signal has been raised, so nothing needs one again.
+  // poller_ stays set. Every signal has been raised, so no thread needs to poll again.
   stopped_ = true;
 }
 

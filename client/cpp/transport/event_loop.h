@@ -1,9 +1,9 @@
-// A completion queue that its waiters take turns to drive.
+// A gRPC completion queue and a list of timed tasks, which the waiting threads take turns to poll.
 //
 // Waking a second thread costs a large part of a loopback round trip, so a thread that waits for a
-// reply handles the queue's events itself. The loop's own thread drives only when no such thread
-// does. Whichever drives is "the poller": events and tasks run on it, one at a time, with no lock
-// held.
+// reply handles the queue's events itself. The loop's own thread polls only when no such thread
+// does. The thread that is polling is called the poller. Events and tasks run on it, one at a time,
+// with no lock held.
 
 #ifndef FANFOLD_CLIENT_CPP_TRANSPORT_EVENT_LOOP_H_
 #define FANFOLD_CLIENT_CPP_TRANSPORT_EVENT_LOOP_H_
@@ -30,7 +30,7 @@ gpr_timespec ToTimespec(Clock::time_point time);
 
 class EventLoop {
  public:
-  // A pointer to one is the tag of every operation on the queue.
+  // The tag of every operation on the queue is a pointer to an Event.
   using Event = std::function<void(bool ok)>;
   using Task = std::function<void()>;
 
@@ -61,18 +61,19 @@ class EventLoop {
   // As Post, for a caller that goes on to Await or EnsurePoller, and so need not wake a thread.
   void Enqueue(Task task) { Schedule({}, this, std::move(task)); }
 
-  // Runs `task` when the loop's own thread next drives and has nothing due. On the poller only.
+  // Runs `task` when the loop's own thread next polls and has nothing due. On the poller only.
   void Defer(Task task) { deferred_.push_back(std::move(task)); }
 
   // Runs `task` at `time`, unless Unschedule is called first with the same time and key.
   void Schedule(Clock::time_point time, const void* key, Task task);
   void Unschedule(Clock::time_point time, const void* key);
 
-  // Counts a signal that is yet to be raised. While there are any, a thread that stops driving
-  // finds a successor at once.
+  // Counts a signal that is yet to be raised. While there are any, a thread that stops polling
+  // wakes another to take over.
   void Expect() { expected_.fetch_add(1, std::memory_order_relaxed); }
 
-  // For when the caller will not wait for what it has started: makes sure that there is a poller.
+  // Makes sure that some thread polls. Call it after starting work that the caller will not wait
+  // for.
   void EnsurePoller();
 
   // Wakes the signal's waiters and runs its tasks. Each call undoes one Expect. On the poller only.
@@ -81,7 +82,8 @@ class EventLoop {
   // Runs `task` on the poller once the signal has been raised.
   void After(Signal& signal, Task task);
 
-  // Returns signal.raised(), by the deadline. Not on the poller.
+  // Waits until the signal is raised or the deadline passes, and returns signal.raised(). Must not
+  // be called on the poller.
   bool Await(Signal& signal, Clock::time_point deadline = kNever);
 
  private:
@@ -101,7 +103,7 @@ class EventLoop {
   std::atomic<int64_t> expected_ = 0;
   std::atomic<std::thread::id> poller_;  // Written under mutex_.
 
-  // The poller's own.
+  // Only the poller uses these two.
   std::vector<Task> deferred_;
   wire::Spinner spinner_;
 

@@ -1,6 +1,6 @@
 // Which HTTP proxy the environment sets for a host. The client decides this, and not gRPC, which
 // would send loopback to the proxy, and would not say that a failure was the proxy's. The Python
-// client's _proxy.py follows the same rules.
+// client's proxy.py follows the same rules.
 
 #ifndef FANFOLD_CLIENT_CPP_TRANSPORT_PROXY_H_
 #define FANFOLD_CLIENT_CPP_TRANSPORT_PROXY_H_
@@ -20,7 +20,7 @@ struct Proxy {
   std::string note;
 };
 
-// `host` is that of an Address.
+// `host` is an Address::host.
 Proxy ProxyFor(const std::string& host);
 
 }  // namespace fanfold::internal

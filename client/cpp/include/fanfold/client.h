@@ -59,7 +59,7 @@ struct ClientOptions {
 };
 
 struct CallOptions {
-  // Past it the call fails with kDeadlineExceeded. By default there is none.
+  // After this long the call fails with kDeadlineExceeded. By default there is no limit.
   std::optional<std::chrono::nanoseconds> timeout = {};
 
   // Where to write the results, in order; Tensor() leaves one to the client. Each must match its
@@ -111,7 +111,8 @@ class Client {
               CallOptions options = {});
 
   // As Run and Grad, without waiting. Leave the operands' elements as they are until the future is
-  // done. A mistake that needs no server to see is thrown here, and any other by the future.
+  // done. A mistake that the client can detect by itself is thrown here, and any other by the
+  // future.
   Future Submit(std::string op, std::vector<Operand> operands, Attributes attributes = {},
                 CallOptions options = {});
   Future Submit(const Program& program, Inputs inputs = {}, CallOptions options = {});
@@ -128,7 +129,7 @@ class Client {
 
   Resident Put(std::string name, Operand value, CallOptions options = {});
 
-  // What the name holds afterwards, and whether this call stored it.
+  // Returns the tensor that the name holds afterwards, and whether this call stored it.
   std::pair<Resident, bool> PutIfAbsent(std::string name, Operand value, CallOptions options = {});
 
   // Puts each tensor under its name, in order. A failure names the tensor, and leaves the earlier

@@ -40,7 +40,8 @@ struct JobOptions {
   int min_workers = 0;
   std::chrono::nanoseconds straggler_wait = {};
 
-  // For joining, for each round, and for an elastic worker's attempts to reach a lost server.
+  // The time limit for joining, for each round, and for an elastic worker's attempts to reach a
+  // lost server.
   std::chrono::nanoseconds timeout = std::chrono::seconds(300);
 
   // Gets each warning to an elastic worker, such as that it is always too late to count. It runs as
@@ -100,7 +101,7 @@ struct Adam {
 using Optimizer = std::variant<Sgd, Adam>;
 
 struct StepOptions {
-  // Of this worker's deltas in the mean. With 0 they are not read.
+  // The weight of this worker's deltas in the mean. With 0 they are not read.
   double weight = 1;
 
   // The weights that have the mean delta subtracted from them, with no optimizer, as BatchNorm's
@@ -108,8 +109,8 @@ struct StepOptions {
   std::vector<std::string> average = {};
 };
 
-// One worker's place in a job, from Client::Join. Any number of threads may use it, though in a
-// strict job they must agree on the order of their calls. Every failure throws Error.
+// One worker's membership of a job, from Client::Join. Any number of threads may use it, though in
+// a strict job they must agree on the order of their calls. Every failure throws Error.
 //
 // Any failure ends a strict job for all of its ranks, which then join again. In an elastic job a
 // call fails alone, and one that a lost server cut off is sent again when the server is back.
@@ -133,7 +134,7 @@ class Job {
 
   Result AllReduce(Tensors tensors, ReduceOptions options = {});
 
-  // Strict only. Of a rank other than the root, Broadcast reads only names, dtypes and shapes. Each
+  // Strict only. On ranks other than the root, Broadcast reads only names, dtypes and shapes. Each
   // result of AllGather has a new first axis, which is the rank.
   Result Broadcast(Tensors tensors, int root = 0, std::vector<Tensor> out = {});
   Result AllGather(Tensors tensors, std::vector<Tensor> out = {});

@@ -27,7 +27,7 @@ struct Resident {
 };
 
 // Numbers with no dtype of their own, row-major. They take the dtype of an op's other operands.
-// Where there is none, they are float32, int64 or bool.
+// If no operand has a dtype, they are float32, int64 or bool.
 struct Plain {
   Shape shape;
   std::variant<std::vector<double>, std::vector<int64_t>, std::vector<bool>> values;
