@@ -23,10 +23,10 @@ from fanfold._calls.encode import encode
 from fanfold._errors import Error, as_lost, from_rpc, from_wire
 from fanfold._memory.pool import IDLE_SECONDS, WARM_RESULT_BYTES, Pool
 from fanfold._memory.region import Regions
+from fanfold._memory.shared_memory import SharedMemory
 from fanfold._protocol import parse_frame, pb
 from fanfold._transport.channel_factory import greet, open_channel, region_socket_path
 from fanfold._transport.credentials import Credentials
-from fanfold._transport.shared_memory import SharedMemory
 
 _FRAMING_BYTES = 64 << 10
 

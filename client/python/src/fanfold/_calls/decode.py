@@ -11,7 +11,7 @@ from fanfold._calls.encode import Payload, Request
 from fanfold._errors import Error, invalid
 from fanfold._memory.arrays import DTYPE_NAMES, DTYPES, Array, byte_view, describe
 from fanfold._memory.pool import Pool
-from fanfold._transport.shared_memory import SMALLEST_STAGED, SharedMemory, align
+from fanfold._memory.shared_memory import SMALLEST_STAGED, SharedMemory, align
 
 # Below this, malloc's memory is warm already, and a copy costs less than tying up a block.
 _SMALLEST_POOLED = 512 << 10

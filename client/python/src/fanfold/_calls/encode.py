@@ -10,8 +10,8 @@ import numpy as np
 from fanfold import _protocol
 from fanfold._calls.operands import Operand, Plain, Resident
 from fanfold._memory.arrays import DTYPE_NAMES, DTYPES, Array, wire_dtype
+from fanfold._memory.shared_memory import SMALLEST_STAGED, SharedMemory, Space, align
 from fanfold._protocol import field_key, pb, serialize, varint
-from fanfold._transport.shared_memory import SMALLEST_STAGED, SharedMemory, Space, align
 
 Method = Literal["run", "explain", "put", "get", "remove", "list", "checkpoint", "info"]
 

@@ -9,10 +9,10 @@ import numpy as np
 from fanfold._calls.decode import allocate, is_worth_lending
 from fanfold._memory.arrays import Array, wire_dtype
 from fanfold._memory.pool import Pool
+from fanfold._memory.shared_memory import SharedMemory, align
 from fanfold._protocol import pb
 from fanfold._rounds.server_shard import MAX_INLINE_BYTES
 from fanfold._rounds.tensors import Tensors, safe_from_results, to_dense
-from fanfold._transport.shared_memory import SharedMemory, align
 
 
 @dataclass(slots=True)

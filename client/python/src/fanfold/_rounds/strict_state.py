@@ -15,6 +15,7 @@ from fanfold._calls.call_stream import CallStream
 from fanfold._calls.dispatcher import Dispatcher
 from fanfold._errors import Error, from_wire
 from fanfold._memory.arrays import Array
+from fanfold._memory.shared_memory import SharedMemory
 from fanfold._protocol import pb
 from fanfold._rounds import server_shard as wire
 from fanfold._rounds.job_member import (
@@ -29,7 +30,6 @@ from fanfold._rounds.promise import Mailbox, Promise
 from fanfold._rounds.stripes import stripes_of
 from fanfold._rounds.tensors import Tensors, safe_from_results
 from fanfold._transport.channel_factory import region_socket_path
-from fanfold._transport.shared_memory import SharedMemory
 from fanfold._transport.shm_pipe import ShmPipe, suits_ring
 
 _ALL_REDUCE = pb.Contribution.KIND_ALL_REDUCE
