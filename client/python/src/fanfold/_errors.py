@@ -38,3 +38,14 @@ def from_rpc(error: grpc.RpcError, target: str) -> Error:
 def as_lost(error: Error) -> Error:
     """The error that ended a stream, as UNAVAILABLE if it means that the link was lost."""
     return Error(grpc.StatusCode.UNAVAILABLE, error.message) if error.code.name in _LOST else error
+
+
+def check_text(value: object, what: str) -> str:
+    """Returns `value` if protobuf can send it as a string. `what` names it in the error."""
+    if not isinstance(value, str):
+        raise invalid(f"{what} must be a str, not {type(value).__name__}")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise invalid(f"{what} {value!r} is not valid Unicode") from None
+    return value

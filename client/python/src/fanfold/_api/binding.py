@@ -9,15 +9,15 @@ from fanfold._api.program import Program
 from fanfold._calls.decode import Results
 from fanfold._calls.encode import Request
 from fanfold._calls.graph import Graph, single_gradient, single_op
+from fanfold._calls.op_table import OpTable
 from fanfold._calls.operands import (
     Handle,
     Operand,
     Resident,
-    check_text,
     encode_attributes,
     to_operand,
 )
-from fanfold._errors import Error, invalid
+from fanfold._errors import Error, check_text, invalid
 from fanfold._memory.arrays import Kind, from_numpy, to_destinations
 from fanfold._protocol import pb, serialize
 
@@ -36,7 +36,8 @@ class Outputs(dict[str, Any]):
 class Binder:
     """Builds the requests of one namespace, each with the function that finishes its results."""
 
-    def __init__(self, namespace: str) -> None:
+    def __init__(self, namespace: str, ops: OpTable) -> None:
+        self.ops = ops
         self.namespace = check_text(namespace, "the namespace")
         self._settings = serialize(pb.RunRequest, name_space=namespace, encoding="ENCODING_RAW")
 
@@ -79,15 +80,17 @@ class Binder:
             raise invalid(f"expected the name of an op or a Program, not {type(op).__name__}")
         if inputs is not None:
             raise invalid(f"inputs= is for a Program; {op} takes its operands by position")
-        graph = single_op(op, len(operands), encode_attributes(attributes) if attributes else b"")
-        if graph.updates and out is not None:
+        traits = self.ops.traits(op)
+        encoded = encode_attributes(attributes) if attributes else b""
+        graph = single_op(op, traits, len(operands), encoded)
+        if traits.is_update and out is not None:
             raise invalid(f"{op} leaves its result on the server, so it takes no out=")
         outs = _outs_by_position(graph, out)
         values = zip(graph.inputs, operands, strict=True)
         request, kind = self._request(method, graph, {}, values, outs, versions)
 
         def finish(results: Results) -> Any:
-            if graph.updates:
+            if traits.is_update:
                 name = operands[0].name
                 return next(
                     self.handle(t, kind) for t in results.response.updated if t.name == name
@@ -109,7 +112,8 @@ class Binder:
         if not isinstance(op, str):
             raise invalid("grad takes the name of an op; in a program, use Program.grad")
         seed = [] if upstream is None else [upstream]
-        graph = single_gradient(op, len(operands), encode_attributes(attributes), bool(seed))
+        traits, encoded = self.ops.traits(op), encode_attributes(attributes)
+        graph = single_gradient(op, traits, len(operands), encoded, bool(seed))
         outs = _outs_by_position(graph, out)
         values = zip(graph.inputs, [*operands, *seed], strict=True)
         request, kind = self._request("run", graph, {}, values, outs, versions)
@@ -173,7 +177,7 @@ class Binder:
         inputs += graph.constants
 
         head = graph.to_field(attribute_inputs) + self._settings
-        resident = graph.updates
+        resident = False
         if versions is not None:
             head += serialize(pb.RunRequest, if_version=self.guards(versions))
             resident = True
@@ -181,7 +185,7 @@ class Binder:
             if type(operand) is Resident:
                 self._check_namespace(operand.name, operand.namespace)
                 resident = True
-        updates = graph.updates and method == "run"
+        updates = resident and method == "run" and self.ops.may_update(graph.ops)
         outputs = graph.outputs if method == "run" else ()
         destinations = to_destinations(outs) if outs else {}
         request = Request(method, head, inputs, outputs, destinations, resident, updates)

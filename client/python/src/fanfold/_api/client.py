@@ -32,8 +32,8 @@ from fanfold._calls.call_stream import check_may_wait
 from fanfold._calls.decode import Results
 from fanfold._calls.dispatcher import Dispatcher
 from fanfold._calls.encode import Request
-from fanfold._calls.operands import Handle, Resident, check_named, check_text, to_operand
-from fanfold._errors import Error, invalid
+from fanfold._calls.operands import Handle, Resident, check_named, to_operand
+from fanfold._errors import Error, check_text, invalid
 from fanfold._memory.arrays import (
     DTYPES,
     describe,
@@ -73,7 +73,6 @@ def connect(
     name to expect, if it is not the target's host.
     With no target and none of these, they come from FANFOLD_TOKEN_FILE and FANFOLD_TLS_*.
     """
-    binder = Binder(namespace)
     if timeout is None or to_deadline(timeout) == math.inf:
         raise invalid(f"the timeout for connecting must be finite, not {timeout!r}")
     given = (token, tls_ca, tls_cert, tls_key, tls_server_name)
@@ -82,6 +81,7 @@ def connect(
     else:
         credentials = Credentials(*given)
     dispatcher = Dispatcher(parse_targets(target), credentials, timeout)
+    binder = Binder(namespace, dispatcher.ops)
     dispatcher.session(first=False)
     return Client(dispatcher, binder)
 

@@ -15,8 +15,7 @@ from fanfold._api.optimizers import SGD, Adam, encode_update
 from fanfold._calls.call import to_deadline
 from fanfold._calls.call_stream import check_may_wait
 from fanfold._calls.dispatcher import Dispatcher
-from fanfold._calls.operands import check_text
-from fanfold._errors import invalid
+from fanfold._errors import check_text, invalid
 from fanfold._memory.arrays import Array, Kind
 from fanfold._protocol import pb
 from fanfold._rounds.elastic_state import ElasticWorker

@@ -4,7 +4,7 @@ import abc
 from collections.abc import Sequence
 from typing import Any
 
-from fanfold._api.value import Value
+from fanfold._api.value import NodeBuilder, Value
 
 # An operand is a Value, a Handle, an array, or a plain number or list.
 Axes = int | Sequence[int] | Value
@@ -12,15 +12,9 @@ Shape = int | Sequence[int] | Value
 Setting = float | Value
 
 
-def result_count(op: str) -> int:
-    return 2 if op.lower() == "broadcast_gradient_args" else 1
+class Ops(NodeBuilder):
+    """The op methods of `Program`, which supplies `_node`."""
 
-
-def is_update(op: str) -> bool:
-    return op.lower().startswith(("assign", "apply_"))
-
-
-class Ops(abc.ABC):
     @abc.abstractmethod
     def _node(
         self, op: str, operands: Sequence[Any], results: int, **attributes: Any

@@ -7,18 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from fanfold._api.ops import Ops, is_update
+from fanfold._api.ops import Ops
 from fanfold._api.value import Value
 from fanfold._calls.graph import Graph, encode_node, node_field
 from fanfold._calls.operands import (
     Handle,
     Operand,
     Resident,
-    check_text,
     encode_attributes,
     to_operand,
 )
-from fanfold._errors import invalid
+from fanfold._errors import check_text, invalid
 from fanfold._protocol import pb, serialize
 
 _NO_VALUE = -1
@@ -133,6 +132,9 @@ class Program(Ops):
         self._nodes.append(_Node(op, operands, results, attributes, inputs))
         return [Value(self, self._new_value(f"{op}#{index}")) for index in results]
 
+    def _label(self, index: int) -> str:
+        return self._labels[index]
+
     def _new_value(self, label: str) -> int:
         self._graph = None
         self._labels.append(label)
@@ -185,7 +187,7 @@ class Program(Ops):
                 serialized=b"".join(parts) + serialize(pb.Program, outputs=outputs),
                 inputs=list(self._inputs),
                 outputs=outputs,
-                updates=any(is_update(node.op) for node in self._nodes),
+                ops=frozenset(node.op for node in self._nodes),
                 constants=[(names[index], value) for index, value in self._constants.items()],
                 open_nodes=open_nodes,
                 aliases=aliases,

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import abc
+from typing import Any
 
 from fanfold._errors import invalid
 
-if TYPE_CHECKING:
-    from fanfold._api.program import Program
+
+class NodeBuilder(abc.ABC):
+    """What a value needs from the program that it belongs to."""
+
+    @abc.abstractmethod
+    def _op(self, op: str, /, *operands: Any, **attributes: Any) -> Value:
+        """Adds a node that has one result, and returns that result."""
+
+    @abc.abstractmethod
+    def _label(self, index: int) -> str:
+        """The name that messages use for the value at this position."""
 
 
 class Value:
@@ -16,15 +26,15 @@ class Value:
     __module__ = "fanfold"
     __slots__ = ("_index", "_program")
 
-    # Makes `array + value` come here, where NumPy would add the value to each element.
+    # Makes `array + value` call __radd__. NumPy would otherwise add the value to each element.
     __array_ufunc__ = None
 
-    def __init__(self, program: Program, index: int) -> None:
+    def __init__(self, program: NodeBuilder, index: int) -> None:
         self._program = program
         self._index = index
 
     def __repr__(self) -> str:
-        return f"<fanfold.Value {self._program._labels[self._index]}>"
+        return f"<fanfold.Value {self._program._label(self._index)}>"
 
     def __bool__(self) -> bool:
         raise invalid(f"{self!r} has no elements until its program runs; use Program.where")
@@ -33,88 +43,88 @@ class Value:
         return id(self)
 
     def __add__(self, other: Any) -> Value:
-        return self._program.add(self, other)
+        return self._program._op("add", self, other)
 
     def __radd__(self, other: Any) -> Value:
-        return self._program.add(other, self)
+        return self._program._op("add", other, self)
 
     def __sub__(self, other: Any) -> Value:
-        return self._program.sub(self, other)
+        return self._program._op("sub", self, other)
 
     def __rsub__(self, other: Any) -> Value:
-        return self._program.sub(other, self)
+        return self._program._op("sub", other, self)
 
     def __mul__(self, other: Any) -> Value:
-        return self._program.mul(self, other)
+        return self._program._op("mul", self, other)
 
     def __rmul__(self, other: Any) -> Value:
-        return self._program.mul(other, self)
+        return self._program._op("mul", other, self)
 
     def __truediv__(self, other: Any) -> Value:
-        return self._program.div(self, other)
+        return self._program._op("div", self, other)
 
     def __rtruediv__(self, other: Any) -> Value:
-        return self._program.div(other, self)
+        return self._program._op("div", other, self)
 
     def __floordiv__(self, other: Any) -> Value:
-        return self._program.floor_div(self, other)
+        return self._program._op("floor_div", self, other)
 
     def __rfloordiv__(self, other: Any) -> Value:
-        return self._program.floor_div(other, self)
+        return self._program._op("floor_div", other, self)
 
     def __mod__(self, other: Any) -> Value:
-        return self._program.floor_mod(self, other)
+        return self._program._op("floor_mod", self, other)
 
     def __rmod__(self, other: Any) -> Value:
-        return self._program.floor_mod(other, self)
+        return self._program._op("floor_mod", other, self)
 
     def __pow__(self, other: Any) -> Value:
-        return self._program.pow(self, other)
+        return self._program._op("pow", self, other)
 
     def __rpow__(self, other: Any) -> Value:
-        return self._program.pow(other, self)
+        return self._program._op("pow", other, self)
 
     def __matmul__(self, other: Any) -> Value:
-        return self._program.matmul(self, other)
+        return self._program._op("matmul", self, other)
 
     def __rmatmul__(self, other: Any) -> Value:
-        return self._program.matmul(other, self)
+        return self._program._op("matmul", other, self)
 
     def __and__(self, other: Any) -> Value:
-        return self._program.logical_and(self, other)
+        return self._program._op("logical_and", self, other)
 
     def __rand__(self, other: Any) -> Value:
-        return self._program.logical_and(other, self)
+        return self._program._op("logical_and", other, self)
 
     def __or__(self, other: Any) -> Value:
-        return self._program.logical_or(self, other)
+        return self._program._op("logical_or", self, other)
 
     def __ror__(self, other: Any) -> Value:
-        return self._program.logical_or(other, self)
+        return self._program._op("logical_or", other, self)
 
     def __lt__(self, other: Any) -> Value:
-        return self._program.less(self, other)
+        return self._program._op("less", self, other)
 
     def __le__(self, other: Any) -> Value:
-        return self._program.less_equal(self, other)
+        return self._program._op("less_equal", self, other)
 
     def __gt__(self, other: Any) -> Value:
-        return self._program.greater(self, other)
+        return self._program._op("greater", self, other)
 
     def __ge__(self, other: Any) -> Value:
-        return self._program.greater_equal(self, other)
+        return self._program._op("greater_equal", self, other)
 
     def __eq__(self, other: Any) -> Value:  # type: ignore[override]
-        return self._program.equal(self, other)
+        return self._program._op("equal", self, other)
 
     def __ne__(self, other: Any) -> Value:  # type: ignore[override]
-        return self._program.not_equal(self, other)
+        return self._program._op("not_equal", self, other)
 
     def __neg__(self) -> Value:
-        return self._program.neg(self)
+        return self._program._op("neg", self)
 
     def __abs__(self) -> Value:
-        return self._program.abs(self)
+        return self._program._op("abs", self)
 
     def __invert__(self) -> Value:
-        return self._program.logical_not(self)
+        return self._program._op("logical_not", self)

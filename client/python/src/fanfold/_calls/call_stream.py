@@ -72,6 +72,7 @@ class CallStream:
         except BaseException:
             self._channel.close()
             raise
+        self.info = info
         self.usable = True
         self._metadata = credentials.metadata
         self._on_unavailable = on_unavailable

@@ -10,6 +10,7 @@ import grpc
 
 from fanfold._calls.call import Call
 from fanfold._calls.call_stream import CallStream
+from fanfold._calls.op_table import OpTable
 from fanfold._errors import Error
 from fanfold._memory.region import Regions
 from fanfold._transport.channel_factory import no_answer
@@ -33,6 +34,7 @@ class Dispatcher:
         self.credentials = credentials
         self.connect_timeout = connect_timeout
         self.regions = Regions()
+        self.ops = OpTable()
         self._servers = [Endpoint(target) for target in targets]
         self._turns = itertools.count()
         self._sessions: list[CallStream] = []  # Retired ones too, which may still have open calls.
@@ -116,6 +118,7 @@ class Dispatcher:
                 raise (
                     timed_out if error.code is grpc.StatusCode.DEADLINE_EXCEEDED else error
                 ) from None
+            self.ops.learn(session.info)
             server.session = session
             self._sessions.append(session)
             for old in [s for s in self._sessions if s.ended and s.target == server.target]:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fanfold import _protocol
-from fanfold._api.ops import is_update, result_count
-from fanfold._calls.operands import Operand, check_text, encode_attributes
-from fanfold._errors import invalid
+from fanfold._calls.op_table import OpTraits
+from fanfold._calls.operands import Operand, encode_attributes
+from fanfold._errors import check_text, invalid
 from fanfold._protocol import field_key, pb, serialize
 
 _PROGRAM = field_key(pb.RunRequest, "program")
@@ -17,13 +17,13 @@ _NODES = field_key(pb.Program, "nodes")
 
 @dataclass(frozen=True)
 class Graph:
-    """`nodes` and `outputs` as part of a serialized Program, with what the client must know."""
+    """A serialized Program, and what the client needs in order to bind arguments to it."""
 
     serialized: bytes
     inputs: Sequence[str]
     outputs: Sequence[str]
-    updates: bool
-    # Inputs that the program brings along.
+    ops: frozenset[str]  # In lower case.
+    # Inputs whose values are part of the program.
     constants: Sequence[tuple[str, Operand]] = ()
     # Serialized nodes that still lack attributes, with the input that gives each.
     open_nodes: Sequence[tuple[bytes, Mapping[str, str]]] = ()
@@ -56,28 +56,34 @@ def node_field(node: bytes) -> bytes:
     return _protocol.field(_NODES, node)
 
 
-def _forward(op: str, count: int, attributes: bytes) -> tuple[list[str], list[str], bytes]:
+def _forward(op: str, traits: OpTraits, count: int, attributes: bytes) -> Graph:
+    """One node with `count` operands. No output is declared yet in its serialized form."""
     operands = [f"operand{i}" for i in range(count)]
-    results = ["result", "result1"][: result_count(check_text(op, "the op"))]
-    return operands, results, node_field(encode_node(op, operands, results, attributes))
+    results = [f"result{i or ''}" for i in range(traits.results)]
+    node = node_field(encode_node(check_text(op, "the op"), operands, results, attributes))
+    return Graph(node, operands, results, frozenset([op.lower()]))
 
 
 @functools.lru_cache(maxsize=1024)
-def single_op(op: str, count: int, attributes: bytes) -> Graph:
-    """An update has no output: its result stays on the server."""
-    operands, results, node = _forward(op, count, attributes)
-    outputs = [] if is_update(op) else results
-    return Graph(node + serialize(pb.Program, outputs=outputs), operands, outputs, is_update(op))
+def single_op(op: str, traits: OpTraits, count: int, attributes: bytes) -> Graph:
+    """The program that runs one op. An update has no output: its result stays on the server."""
+    forward = _forward(op, traits, count, attributes)
+    outputs = [] if traits.is_update else forward.outputs
+    serialized = forward.serialized + serialize(pb.Program, outputs=outputs)
+    return Graph(serialized, forward.inputs, outputs, forward.ops)
 
 
 @functools.lru_cache(maxsize=1024)
-def single_gradient(op: str, count: int, attributes: bytes, has_upstream: bool) -> Graph:
-    """The upstream gradient, if there is one, is the last input."""
-    operands, results, node = _forward(op, count, attributes)
-    if is_update(op):
+def single_gradient(
+    op: str, traits: OpTraits, count: int, attributes: bytes, has_upstream: bool
+) -> Graph:
+    """The program for one op's gradients. The upstream gradient, if any, is the last input."""
+    forward = _forward(op, traits, count, attributes)
+    if traits.is_update:
         raise invalid(f"{op} is an update, and has no gradient")
     upstream = "upstream" if has_upstream else ""
     outputs = [f"gradient{i}" for i in range(count)]
-    backward = node_field(encode_node("grad", [results[0], upstream, *operands], outputs, b""))
-    serialized = node + backward + serialize(pb.Program, outputs=outputs)
-    return Graph(serialized, operands + [upstream] * has_upstream, outputs, updates=False)
+    backward = encode_node("grad", [forward.outputs[0], upstream, *forward.inputs], outputs, b"")
+    serialized = forward.serialized + node_field(backward) + serialize(pb.Program, outputs=outputs)
+    inputs = [*forward.inputs, upstream] if has_upstream else forward.inputs
+    return Graph(serialized, inputs, outputs, forward.ops)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fanfold import _protocol
-from fanfold._errors import Error, invalid
+from fanfold._errors import Error, check_text, invalid
 from fanfold._memory.arrays import Array, Kind, dtype_name, to_numpy
 from fanfold._protocol import pb, serialize
 
@@ -90,16 +90,6 @@ def _to_plain(value: Any) -> Plain:
     typed_list = {"f": "floats", "i": "ints", "u": "ints", "b": "bools"}[array.dtype.kind]
     elements = {typed_list: array.ravel().tolist()}
     return Plain(serialize(pb.Tensor, shape=array.shape, **elements), array.shape)
-
-
-def check_text(value: object, what: str) -> str:
-    if not isinstance(value, str):
-        raise invalid(f"{what} must be a str, not {type(value).__name__}")
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise invalid(f"{what} {value!r} is not valid Unicode") from None
-    return value
 
 
 def check_named(tensors: Any) -> Mapping[str, Any]:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fanfold._calls.operands import check_text, plain_array
-from fanfold._errors import Error, invalid
+from fanfold._calls.operands import plain_array
+from fanfold._errors import Error, check_text, invalid
 from fanfold._memory.arrays import (
     DTYPE_NAMES,
     Array,

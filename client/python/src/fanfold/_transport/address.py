@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from urllib.parse import quote
 
-from fanfold._calls.operands import check_text
-from fanfold._errors import Error, invalid
+from fanfold._errors import Error, check_text, invalid
 
 # Whether each asks for TLS, and its default port.
 _SCHEMES = {

@@ -9,8 +9,7 @@ from typing import Any, NoReturn
 
 import grpc
 
-from fanfold._calls.operands import check_text
-from fanfold._errors import invalid
+from fanfold._errors import check_text, invalid
 
 File = str | os.PathLike[str]
 
