@@ -168,7 +168,7 @@ def test_rings_staging_and_chunks_share_a_round(server, join):
     def call(job, given):
         out = {name: np.empty_like(array) for name, array in given.items()}
         if job.rank == 2:
-            return job.all_reduce(given, out=out, wait=False).result(PATIENCE)
+            return job.all_reduce(given, wait=False).result(PATIENCE)
         return job.all_reduce(given, out=out) if job.rank else in_place(job, given)
 
     for first in (0, 4):

@@ -132,7 +132,7 @@ def test_shared_memory_is_used_and_reused(start_server, join):
     x = noise(MIB, "f4", 0)
     assert in_shared_memory(job.all_reduce(x))
     for _ in range(10):
-        job.all_reduce(x, out=x, wait=False).result(PATIENCE)
+        job.broadcast(x, out=x, wait=False).result(PATIENCE)
     assert server.mapped_regions() == 1
     for _ in range(10):
         job.all_reduce(x, out=x)
@@ -153,7 +153,7 @@ def test_a_shared_array_needs_no_staging(start_server, connect):
 def test_what_cannot_be_staged_goes_over_the_stream(start_server, join):
     jobs = join([start_server("--memory-limit=64MiB").unix] * 2)
     x = noise(5 * MIB, "f4", 0)
-    for total in together(jobs, lambda job: job.all_reduce(x)):
+    for total in together(jobs, lambda job: job.broadcast(x + x)):
         assert_same(total, x + x)
         assert not in_shared_memory(total)
 

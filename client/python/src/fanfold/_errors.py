@@ -1,11 +1,11 @@
-"""The one exception type."""
+"""The one exception type, and the ways to make one."""
 
 import grpc
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
-# How gRPC reports a server that dies or cancels its streams on the way out, and a proxy that resets
-# a stream or times it out. A server ends no stream with these for a fault of the client's.
+# The codes that gRPC gives when a server dies or cancels its streams as it exits, or when a proxy
+# resets a stream or times it out. A server never ends a stream with these for a client's mistake.
 _LOST = ("UNAVAILABLE", "CANCELLED", "UNKNOWN", "INTERNAL", "DEADLINE_EXCEEDED")
 
 
@@ -38,6 +38,15 @@ def from_rpc(error: grpc.RpcError, target: str) -> Error:
 def as_lost(error: Error) -> Error:
     """The error that ended a stream, as UNAVAILABLE if it means that the link was lost."""
     return Error(grpc.StatusCode.UNAVAILABLE, error.message) if error.code.name in _LOST else error
+
+
+def stream_ending(failure: Exception | None, target: str) -> Error:
+    """Why a stream has ended, given what its read loop raised, if anything."""
+    if failure is None:
+        return Error(grpc.StatusCode.UNAVAILABLE, f"{target}: the server ended the stream")
+    if isinstance(failure, grpc.RpcError):
+        return as_lost(from_rpc(failure, target))
+    return Error(grpc.StatusCode.INTERNAL, f"{target}: bad reply: {failure!r}")
 
 
 def check_text(value: object, what: str) -> str:

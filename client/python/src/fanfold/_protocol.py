@@ -10,6 +10,12 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, message_factory
 
+# The most that one chunk may hold, on either kind of stream.
+MAX_CHUNK_BYTES = 1 << 20
+
+# The unit in which a round is divided among servers, and passes through a pipe.
+STRIPE_BYTES = 1 << 20
+
 _VARINT = 0
 _LENGTH_DELIMITED = 2
 
@@ -37,13 +43,14 @@ def varint(number: int) -> bytes:
 
 
 def field_key(message: Any, name: str) -> bytes:
-    """What precedes the value of a uint64, int64, bytes or message field."""
+    """The encoded tag that precedes the value of a uint64, int64, bytes or message field."""
     descriptor = message.DESCRIPTOR.fields_by_name[name]
     integer = descriptor.type in (descriptor.TYPE_UINT64, descriptor.TYPE_INT64)
     return varint(descriptor.number << 3 | (_VARINT if integer else _LENGTH_DELIMITED))
 
 
 def field(key: bytes, payload: bytes) -> bytes:
+    """A whole bytes or message field, given its `field_key`."""
     return b"".join((key, varint(len(payload)), payload))
 
 
@@ -64,7 +71,7 @@ def _read_varint(data: bytes, position: int) -> tuple[int, int]:
 
 
 def parse_frame(message: Any, frame: bytes) -> tuple[Any, bytes | memoryview]:
-    """Parses a stream's message, and returns its `chunk` apart, uncopied if that is worthwhile."""
+    """Parses a stream's message. Its `chunk` is returned separately, as a view if it is large."""
     if len(frame) > 1 << 14:
         wanted = message.DESCRIPTOR.fields_by_name["chunk"].number << 3 | _LENGTH_DELIMITED
         position = 0

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from fanfold._api.program import Program
-from fanfold._calls.decode import Results
-from fanfold._calls.encode import Request
+from fanfold._calls.call import Request, Results
 from fanfold._calls.graph import Graph, single_gradient, single_op
 from fanfold._calls.op_table import OpTable
 from fanfold._calls.operands import (
@@ -132,7 +131,7 @@ class Binder:
         outs = {graph.aliases[name]: a for name, a in named_outs.items() if a is not None}
         if len(outs) < sum(array is not None for array in named_outs.values()):
             raise invalid("out= names two outputs that are the same value; give one of them")
-        # The program's order, so that the order of the dict is no part of the server's cache key.
+        # Inputs go in the program's order, so the dict's order does not change the cache key.
         values = [(name, inputs[name]) for name in graph.inputs if name in inputs]
         request, kind = self._request(method, graph, inputs, values, outs, versions)
 
@@ -160,7 +159,11 @@ class Binder:
         outs: Mapping[str, Any],
         versions: Versions | None,
     ) -> tuple[Request, Kind]:
-        """Results are of the first array's kind that is not NumPy; with no array, of a handle's."""
+        """The request, and the framework of its results.
+
+        The first operand that is not a NumPy array decides. Handles count only if no operand is an
+        array.
+        """
         kind: Kind | None = None
         handle_kind: Kind | None = None
         inputs: list[tuple[str, Operand]] = []

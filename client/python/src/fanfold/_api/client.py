@@ -1,4 +1,4 @@
-"""The client's verbs."""
+"""`connect`, and the methods of the Client that it returns."""
 
 import builtins
 import math
@@ -27,11 +27,8 @@ from fanfold._api.reports import (
     to_plan,
     to_server_info,
 )
-from fanfold._calls.call import Call, CallFuture, Outcome, to_deadline
-from fanfold._calls.call_stream import check_may_wait
-from fanfold._calls.decode import Results
+from fanfold._calls.call import Call, CallFuture, Outcome, Request, Results, to_deadline
 from fanfold._calls.dispatcher import Dispatcher
-from fanfold._calls.encode import Request
 from fanfold._calls.operands import Handle, Resident, check_named, to_operand
 from fanfold._errors import Error, check_text, invalid
 from fanfold._memory.arrays import (
@@ -43,9 +40,10 @@ from fanfold._memory.arrays import (
     to_destination,
 )
 from fanfold._protocol import pb, serialize
-from fanfold._rounds.job_member import close_workers_of
+from fanfold._rounds.job_member import close_members_of
 from fanfold._transport.address import parse_targets
 from fanfold._transport.credentials import Credentials, File, credentials_from_environment
+from fanfold._transport.service_thread import check_may_wait
 
 _Self = TypeVar("_Self", bound="Client")
 
@@ -82,7 +80,7 @@ def connect(
         credentials = Credentials(*given)
     dispatcher = Dispatcher(parse_targets(target), credentials, timeout)
     binder = Binder(namespace, dispatcher.ops)
-    dispatcher.session(first=False)
+    dispatcher.stream(first=False)
     return Client(dispatcher, binder)
 
 
@@ -111,7 +109,7 @@ class Client:
 
     def close(self) -> None:
         """Leaves its jobs and disconnects. Open calls fail with CANCELLED; arrays stay valid."""
-        close_workers_of(self._dispatcher)
+        close_members_of(self._dispatcher)
         self._dispatcher.close()
 
     @overload
@@ -216,21 +214,20 @@ class Client:
         """
         name = dtype_name(dtype)
         sizes = _to_shape(shape)
-        session = self._dispatcher.session(first=True)
-        if session.shared is None:
+        stream = self._dispatcher.stream(first=True)
+        if stream.shared is None:
             raise Error(
                 grpc.StatusCode.FAILED_PRECONDITION,
-                f"cannot share memory with {session.target}: that takes Linux, a unix:PATH target"
+                f"cannot share memory with {stream.target}: that takes Linux, a unix:PATH target"
                 " and access to PATH.shm",
             )
+        size = max(1, math.prod(sizes) * DTYPES[name].itemsize)
         try:
-            region = self._dispatcher.regions.create(
-                max(1, math.prod(sizes) * DTYPES[name].itemsize)
-            )
+            region = self._dispatcher.regions.create(size)
         except (OSError, OverflowError) as error:
             message = f"cannot allocate {describe(name, sizes)} in shared memory: {error}"
             raise Error(grpc.StatusCode.RESOURCE_EXHAUSTED, message) from None
-        session.shared.attach(region)
+        stream.shared.attach(region)
         array = np.ndarray(sizes, DTYPES[name], np.frombuffer(region, np.uint8))
         return from_numpy(array, "torch" if is_torch_dtype(dtype) else "numpy")
 
@@ -313,7 +310,7 @@ class Client:
     def handle(self, name: Handle | str, *, timeout: float | None = None) -> Handle:
         """A handle of an existing tensor, with its present dtype, shape and version."""
         key = self._binder.name_of(name)
-        # List starts after a name, so it is given one that sorts just before this one.
+        # List starts after a given name, so pass one that sorts just before the wanted name.
         last = ord(key[-1]) if key else 0
         before = key[:-1] + (f"{chr(last - 1)}\U0010ffff" if last not in (0, 0xE000) else "")
         info = next((t for t in self._list(before, timeout) if t.name >= key), None)
@@ -371,8 +368,8 @@ class Client:
 
     def _ask_rounds(self, method: str, request: bytes, timeout: float | None) -> bytes:
         deadline = to_deadline(timeout)
-        session = self._dispatcher.session(first=True, deadline=deadline)
-        return session.ask(f"/fanfold.v1.Rounds/{method}", request, deadline)
+        stream = self._dispatcher.stream(first=True, deadline=deadline)
+        return stream.ask(f"/fanfold.v1.Rounds/{method}", request, deadline)
 
     def _list(self, after: str, timeout: float | None) -> Iterator[Any]:
         deadline = to_deadline(timeout)
@@ -400,7 +397,7 @@ class Client:
         try:
             raise outcome
         finally:
-            del outcome  # Or the error and this frame would hold each other, and the operands.
+            del outcome  # It would form a cycle with this frame, which holds the operands.
 
 
 def _to_shape(shape: Any) -> tuple[int, ...]:

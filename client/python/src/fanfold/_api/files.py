@@ -15,7 +15,7 @@ from fanfold._errors import invalid
 from fanfold._memory.arrays import DTYPE_NAMES, DTYPES, Array
 from fanfold._transport.credentials import File
 
-# The most that each of NumPy's two methods can shrink anything.
+# The highest compression ratio of each of the two zip methods that NumPy uses.
 _LARGEST_RATIOS = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
 
 # What zipfile and NumPy raise for a damaged file. An encrypted one is a RuntimeError.
@@ -31,7 +31,7 @@ _DAMAGE = (
 
 
 def read_tensors(path: File, namespace: str) -> dict[str, Array]:
-    """The format is told by the content. Sizes are checked before memory is taken for them."""
+    """The file's content decides its format. Sizes are checked before memory is taken for them."""
     try:
         with open(path, "rb") as file:
             start = file.read(6)
@@ -43,14 +43,16 @@ def read_tensors(path: File, namespace: str) -> dict[str, Array]:
                 arrays = dict(_read_npz(file))
             else:
                 arrays = read_safetensors(file, namespace)
-        return {name: _about(name, _to_known_dtype, array) for name, array in arrays.items()}
+        return {
+            name: _naming_tensor(name, _to_known_dtype, array) for name, array in arrays.items()
+        }
     except OSError as error:
         raise invalid(f"cannot read {os.fspath(path)!r}: {error.strerror or error}") from None
     except _DAMAGE as error:
         raise invalid(f"cannot read {os.fspath(path)!r}: {error}") from None
 
 
-def _about(name: str, function: Callable[..., Array], *arguments: Any) -> Array:
+def _naming_tensor(name: str, function: Callable[..., Array], *arguments: Any) -> Array:
     """Calls the function, and names the tensor in a failure."""
     try:
         return function(*arguments)
@@ -87,7 +89,7 @@ def _read_npz(file: BinaryIO) -> Iterator[tuple[str, Array]]:
         if name in names:
             raise ValueError(f"it has two tensors named {name!r}")
         names.add(name)
-        yield name, _about(name, _read_member, archive, member, size)
+        yield name, _naming_tensor(name, _read_member, archive, member, size)
     if archive.infolist() and not names:
         raise ValueError(
             "it is a zip archive with no .npy in it, such as .pt; give put_all the loaded dict"

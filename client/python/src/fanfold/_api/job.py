@@ -1,4 +1,4 @@
-"""A job's verbs."""
+"""Job, a worker's public handle on a job, and the checks of its arguments."""
 
 import contextlib
 import math
@@ -13,22 +13,16 @@ from typing import Any, TypeVar
 
 from fanfold._api.optimizers import SGD, Adam, encode_update
 from fanfold._calls.call import to_deadline
-from fanfold._calls.call_stream import check_may_wait
 from fanfold._calls.dispatcher import Dispatcher
 from fanfold._errors import check_text, invalid
-from fanfold._memory.arrays import Array, Kind
+from fanfold._memory.arrays import Kind
 from fanfold._protocol import pb
-from fanfold._rounds.elastic_state import ElasticWorker
 from fanfold._rounds.job_member import JobMember, describe_cause
-from fanfold._rounds.promise import Mailbox, new_future
-from fanfold._rounds.strict_state import StrictWorker
+from fanfold._rounds.round import RoundRequest
 from fanfold._rounds.tensors import Tensors, deliver, to_tensors
 from fanfold._transport.fork import check_not_forked
 
 _Self = TypeVar("_Self", bound="Job")
-
-# A Contribution without its tensors, those, and what makes the caller's value of the result.
-_Call = tuple[Any, Tensors, Callable[[dict[str, Array], int], Any]]
 
 
 def join(
@@ -42,6 +36,8 @@ def join(
     straggler_wait: float | None,
     timeout: float | None,
 ) -> "Job":
+    """Implements `Client.join`."""
+    check_not_forked()
     request = pb.JoinRequest(
         name_space=namespace,
         job=check_text(name, "a job's name"),
@@ -65,8 +61,7 @@ def join(
         )
     if timeout is None or to_deadline(timeout) == math.inf:
         timeout = math.inf
-    kind = ElasticWorker if request.min_workers else StrictWorker
-    job = Job(request, kind(client, dispatcher, request, float(timeout)))
+    job = Job(request, JobMember(client, dispatcher, request, float(timeout)))
     job._show_warnings()
     return job
 
@@ -86,12 +81,12 @@ class Job:
 
     __module__ = "fanfold"
 
-    def __init__(self, request: Any, worker: JobMember) -> None:
+    def __init__(self, request: Any, member: JobMember) -> None:
         self._request = request
-        self._worker = worker
+        self._member = member
         self._elastic = bool(request.min_workers)
         self._weight_kinds: dict[str, Kind] = {}
-        weakref.finalize(self, worker.retire).atexit = False
+        weakref.finalize(self, member.retire).atexit = False
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -100,7 +95,7 @@ class Job:
         if cause is None:
             self.leave()
         else:
-            self._worker.abort(describe_cause(cause))
+            self._member.abort(describe_cause(cause))
 
     def __reduce__(self) -> Any:
         raise TypeError("a fanfold.Job cannot be pickled or copied; join in each process")
@@ -114,7 +109,7 @@ class Job:
 
     @property
     def rank(self) -> int:
-        return self._worker.rank
+        return self._member.rank
 
     @property
     def world_size(self) -> int:
@@ -123,12 +118,12 @@ class Job:
     @property
     def epoch(self) -> int:
         """Random, and new whenever the job starts afresh on its first server."""
-        return self._worker.epoch
+        return self._member.epoch
 
     @property
     def contributors(self) -> list[int]:
         """The sorted ranks that were counted in the round that ended last."""
-        return list(self._worker.contributors)
+        return list(self._member.contributors)
 
     def all_reduce(
         self,
@@ -146,7 +141,7 @@ class Job:
         elastic job, `key` names the round.
         """
 
-        def prepare() -> _Call:
+        def prepare() -> RoundRequest:
             fields = self._fields("all_reduce", key, weight, op=check_text(op, "op"))
             return _returning_tensors(fields, to_tensors(tensors, out))
 
@@ -155,7 +150,7 @@ class Job:
     def broadcast(self, tensors: Any, root: int = 0, *, out: Any = None, wait: bool = True) -> Any:
         """The root's tensors. Those of other ranks give only names, dtypes and shapes."""
 
-        def prepare() -> _Call:
+        def prepare() -> RoundRequest:
             fields = self._fields("broadcast", root=_integer(root, "root"))
             return _returning_tensors(fields, to_tensors(tensors, out))
 
@@ -164,7 +159,7 @@ class Job:
     def all_gather(self, tensors: Any, *, out: Any = None, wait: bool = True) -> Any:
         """Every rank's tensors, stacked along a new first axis in the order of the ranks."""
 
-        def prepare() -> _Call:
+        def prepare() -> RoundRequest:
             fields = self._fields("all_gather")
             return _returning_tensors(fields, to_tensors(tensors, out, (self.world_size,)))
 
@@ -172,7 +167,7 @@ class Job:
 
     def barrier(self, *, wait: bool = True) -> Any:
         """Ends once every rank has called it."""
-        return self._run(lambda: (self._fields("barrier"), to_tensors({}), _nothing), wait)
+        return self._run(lambda: _returning_nothing(self._fields("barrier"), to_tensors({})), wait)
 
     def init(self, weights: Any) -> None:
         """Gives an elastic job its weights, at step 0, unless it has some already.
@@ -180,10 +175,10 @@ class Job:
         It warns if the job's have other names, dtypes or shapes than these.
         """
 
-        def prepare() -> _Call:
+        def prepare() -> RoundRequest:
             fields, tensors = self._fields("init"), to_tensors(weights)
             self._weight_kinds = tensors.kinds
-            return fields, tensors, _nothing
+            return _returning_nothing(fields, tensors)
 
         self._run(prepare, True)
 
@@ -214,7 +209,7 @@ class Job:
         BatchNorm's statistics need. Deltas that are not finite are refused, unless `weight` is 0.
         """
 
-        def prepare() -> _Call:
+        def prepare() -> RoundRequest:
             fields, tensors = self._fields("step", key, weight), to_tensors(deltas)
             fields.MergeFromString(encode_update(update))
             fields.average.extend(_averaged_names(average))
@@ -226,16 +221,17 @@ class Job:
 
     def leave(self) -> None:
         """Waits for the open rounds, and leaves. It does not fail, and may be repeated."""
-        self._worker.leave()
+        self._member.leave()
         self._show_warnings(stacklevel=3)
 
     def _show_warnings(self, stacklevel: int = 4) -> None:
-        """On the caller's thread, so that its filters apply and its line is named."""
-        while self._worker.warnings:
+        """Warns on the caller's thread, so that its filters apply and its line is named."""
+        while self._member.warnings:
             with contextlib.suppress(IndexError):  # Another thread took the last.
-                warnings.warn(self._worker.warnings.popleft(), stacklevel=stacklevel)
+                warnings.warn(self._member.warnings.popleft(), stacklevel=stacklevel)
 
     def _fields(self, verb: str, key: Any = None, weight: Any = None, **fields: Any) -> Any:
+        """The Contribution for a verb, without tensors. It refuses what this kind of job lacks."""
         if self._elastic and verb in ("broadcast", "all_gather", "barrier"):
             raise invalid(f"{verb} needs every rank, so it is not for an elastic job")
         if not self._elastic and verb in ("init", "latest", "step"):
@@ -250,31 +246,24 @@ class Job:
             fields["weight"] = _number(weight, "weight")
         return pb.Contribution(kind=f"KIND_{verb.upper()}", **fields)
 
-    def _run(self, prepare: Callable[[], _Call], wait: bool) -> Any:
+    def _run(self, prepare: Callable[[], RoundRequest], wait: bool) -> Any:
         check_not_forked()
-        promise = Mailbox() if wait else new_future()
         try:
-            if wait:
-                check_may_wait("pass wait=False")
-            self._worker.start(*prepare(), promise)
-            return promise.result() if wait else promise
-        except BaseException as cause:
-            self._worker.give_up(promise, cause)
-            raise
+            return self._member.perform(prepare, wait)
         finally:
             self._show_warnings()
 
 
-def _returning_tensors(fields: Any, tensors: Tensors) -> _Call:
-    return fields, tensors, lambda arrays, step: deliver(tensors, arrays)
+def _returning_tensors(fields: Any, tensors: Tensors) -> RoundRequest:
+    return RoundRequest(fields, tensors, lambda arrays, step: deliver(tensors, arrays))
 
 
-def _returning_weights(fields: Any, tensors: Tensors) -> _Call:
-    return fields, tensors, lambda arrays, step: (step, deliver(tensors, arrays))
+def _returning_weights(fields: Any, tensors: Tensors) -> RoundRequest:
+    return RoundRequest(fields, tensors, lambda arrays, step: (step, deliver(tensors, arrays)))
 
 
-def _nothing(arrays: dict[str, Array], step: int) -> None:
-    return None
+def _returning_nothing(fields: Any, tensors: Tensors) -> RoundRequest:
+    return RoundRequest(fields, tensors, lambda arrays, step: None)
 
 
 def _averaged_names(average: Any) -> list[str]:
@@ -282,7 +271,7 @@ def _averaged_names(average: Any) -> list[str]:
         return []
     if isinstance(average, str):
         average = [average]
-    # A generator would be empty from the second step on, and the optimizer would then take over.
+    # A generator would be empty from the second step on, and those weights would get the optimizer.
     if not isinstance(average, Collection):
         raise invalid(f"average= takes a list or set of the weights' names, not {average!r:.80}")
     return [check_text(name, "a name in average=") for name in average]

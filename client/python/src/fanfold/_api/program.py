@@ -1,4 +1,4 @@
-"""Building a program."""
+"""Program, the builder of a graph of ops."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ from fanfold._calls.operands import (
 from fanfold._errors import check_text, invalid
 from fanfold._protocol import pb, serialize
 
-_NO_VALUE = -1
+_NO_VALUE = -1  # The position of an operand that is left out.
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class _Node:
     operands: Sequence[int]
     results: range
     attributes: bytes
-    attribute_inputs: Mapping[str, str]
+    attribute_inputs: Mapping[str, str]  # By attribute, the input that gives it at each run.
 
 
 class Program(Ops):
@@ -45,7 +45,7 @@ class Program(Ops):
     __module__ = "fanfold"
 
     def __init__(self) -> None:
-        self._labels: list[str] = []  # One for each value, which is known by its position here.
+        self._labels: list[str] = []  # A value's position in this list identifies it.
         self._inputs: dict[str, int] = {}
         self._constants: dict[int, Operand] = {}
         self._residents: dict[str, int] = {}
@@ -151,7 +151,7 @@ class Program(Ops):
         return index
 
     def _without_outputs(self) -> "Program":
-        """A program that can grow apart from this one, whose values keep their positions."""
+        """A copy with no outputs, which can grow separately. Its values keep their positions."""
         other = Program()
         for name in ("_labels", "_inputs", "_constants", "_residents", "_nodes"):
             setattr(other, name, copy.copy(getattr(self, name)))
@@ -173,12 +173,12 @@ class Program(Ops):
     def _to_graph(self) -> Graph:
         if self._graph is None:
             names = self._names()
-            parts, open_nodes = [], []
+            parts, incomplete_nodes = [], []
             for node in self._nodes:
                 operands, results = ([names[i] for i in v] for v in (node.operands, node.results))
                 encoded = encode_node(node.op, operands, results, node.attributes)
                 if node.attribute_inputs:
-                    open_nodes.append((encoded, node.attribute_inputs))
+                    incomplete_nodes.append((encoded, node.attribute_inputs))
                 else:
                     parts.append(node_field(encoded))
             aliases = {name: names[index] for name, index in self._outputs.items()}
@@ -189,7 +189,7 @@ class Program(Ops):
                 outputs=outputs,
                 ops=frozenset(node.op for node in self._nodes),
                 constants=[(names[index], value) for index, value in self._constants.items()],
-                open_nodes=open_nodes,
+                incomplete_nodes=incomplete_nodes,
                 aliases=aliases,
             )
         return self._graph

@@ -1,4 +1,4 @@
-"""Reading safetensors files, of which a server's checkpoint is a case. Failures are ValueError."""
+"""Reads safetensors files, including a server's checkpoints. Failures are ValueError."""
 
 import json
 import math

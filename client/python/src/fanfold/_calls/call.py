@@ -1,26 +1,27 @@
-"""A request's one outcome, for which replies, deadlines, cancellation and retries race."""
+"""One request, across all its attempts, and its one outcome."""
 
 import functools
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import grpc
 import numpy as np
 
-from fanfold._calls.decode import Results
-from fanfold._calls.encode import Request
+from fanfold._calls.operands import Operand
 from fanfold._errors import Error, invalid
+from fanfold._memory.arrays import Array
 
 # Only the server knows whether a late update was made, so its verdict is awaited a little longer.
 _UPDATE_GRACE_SECONDS = 1.0
 
 
 def to_deadline(timeout: float | None) -> float:
-    """A time on the monotonic clock; infinite if there is no timeout."""
+    """When the timeout passes, on the monotonic clock. With no timeout it is infinite."""
     if timeout is None:
         return math.inf
     try:
@@ -32,10 +33,34 @@ def to_deadline(timeout: float | None) -> float:
     return time.monotonic() + float(timeout) if timeout < 1e9 else math.inf
 
 
+Method = Literal["run", "explain", "put", "get", "remove", "list", "checkpoint", "info"]
+
+
+@dataclass(slots=True)
+class Request:
+    """What a call asks for, in a form that can be sent to any server, and more than once."""
+
+    method: Method
+    head: bytes  # The request's message, serialized without tensors.
+    inputs: Sequence[tuple[str, Operand]] = ()
+    outputs: Sequence[str] = ()
+    out: Mapping[str, Array] = field(default_factory=dict)  # By output name.
+    resident: bool = False  # It must go to the first server, and keep its place in the order.
+    updates: bool = False  # It may change a resident tensor.
+
+
+@dataclass(slots=True)
+class Results:
+    response: Any  # The method's response message.
+    arrays: dict[str, Array | None]  # By output name. An absent gradient is None.
+
+
 Outcome = Results | Exception
 
 
 class Call:
+    """A reply, a deadline and a cancellation may race to end a call. Only the first counts."""
+
     __slots__ = (
         "_deliver",
         "_timeout",
@@ -74,7 +99,7 @@ class Call:
             deliver(error)
 
     def cancel(self) -> bool:
-        """False if the call had ended already."""
+        """Ends the call with no outcome. Returns false if it had ended already."""
         return self._abandon() is not None
 
     def expire(self) -> None:
@@ -82,7 +107,7 @@ class Call:
         message = f"the call did not finish within timeout={self._timeout} s{unknown}"
         self.fail(Error(grpc.StatusCode.DEADLINE_EXCEEDED, message))
 
-    def can_repeat(self) -> bool:
+    def is_safe_to_retry(self) -> bool:
         """Whether sending it again gives the same result, wherever the last attempt stopped."""
         request = self.request
         inputs = [operand for _, operand in request.inputs if isinstance(operand, np.ndarray)]

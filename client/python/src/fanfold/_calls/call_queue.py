@@ -1,21 +1,16 @@
-"""The sending half of a stream: calls packed into messages, and large tensors cut into chunks."""
+"""What a stream has yet to write: calls packed into messages, and large tensors cut into chunks."""
 
 import collections
 import math
-import queue
-import time
 import typing
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
 
-from fanfold._calls.encode import Method, Payload, Request
+from fanfold._calls.call import Method
+from fanfold._calls.call_attempt import CallAttempt
 from fanfold._memory.arrays import Array, wire_slabs
-from fanfold._protocol import field_key, pb, serialize, varint
+from fanfold._protocol import MAX_CHUNK_BYTES, field_key, pb, serialize, varint
 
-CHUNK_BYTES = 1 << 20
-
-# The server reserves memory when it sees a call, so large ones are announced only a few at a time.
+# The server reserves memory when it sees a call, so large ones are sent only a few at a time.
 _MAX_UPLOADS = 2
 
 _CALLS = field_key(pb.StreamRequest, "calls")
@@ -28,19 +23,106 @@ _TIMEOUT = field_key(pb.Call, "timeout_micros")
 _METHODS = {name: field_key(pb.Call, name) for name in typing.get_args(Method)}
 
 
-@dataclass(slots=True)
-class Outgoing:
-    tag: int
-    request: Request
-    payload: Payload
-    deadline: float
-    announced: bool = False
-    answered: bool = False  # The server refused it early, so the rest need not be sent.
+class CallQueue:
+    """Decides what goes in each StreamRequest. It does no I/O, and is not thread-safe.
+
+    A message takes the waiting calls and then one chunk, so a small call waits for a chunk and not
+    for a whole tensor.
+    """
+
+    def __init__(self) -> None:
+        self._ready: collections.deque[CallAttempt] = collections.deque()
+        self._held: dict[int, CallAttempt] = {}  # Large calls that wait for their turn to upload.
+        self._uploads: dict[int, tuple[CallAttempt, Iterator[list[memoryview]]]] = {}
+        self._cancels: list[int] = []
+        self._chunk_bytes = 0  # The total of all chunks so far.
+        self._chunk_limit = math.inf
+        self._paced = True
+
+    def add(self, attempt: CallAttempt) -> None:
+        # Calls on resident tensors keep their order, so they are never held back.
+        if attempt.payload.chunked and not attempt.call.request.resident:
+            self._held[attempt.tag] = attempt
+        else:
+            self._ready.append(attempt)
+
+    def remove(self, attempt: CallAttempt) -> None:
+        """Drops whatever is left to write of the attempt."""
+        if attempt.sent:
+            self._uploads.pop(attempt.tag, None)
+        elif self._held.pop(attempt.tag, None) is None:
+            self._ready = collections.deque(other for other in self._ready if other is not attempt)
+
+    def add_cancel(self, tag: int) -> None:
+        """Asks the server to drop a call that has been sent."""
+        self._cancels.append(tag)
+
+    def set_chunk_limit(self, limit: int) -> None:
+        """Takes StreamResponse.chunk_limit."""
+        self._chunk_limit = limit
+
+    def stop_pacing(self) -> None:
+        """Ignores the chunk limit, which the server may never raise on a stream that is closing."""
+        self._paced = False
+
+    def has_message(self) -> bool:
+        if self._ready or self._cancels:
+            return True
+        if not (self._held or self._uploads):
+            return False
+        return self._can_start_upload() or self._can_send_chunk()
+
+    def next_message(self, now: float) -> bytes:
+        """A serialized StreamRequest. It is empty if all that remained was to end an upload."""
+        parts: list[bytes | memoryview] = []
+        size = 0
+        if self._held and self._can_start_upload():
+            self._ready.append(self._held.pop(next(iter(self._held))))
+        while self._ready and (
+            not parts or size + len(self._ready[0].payload.body) <= MAX_CHUNK_BYTES
+        ):
+            size += self._write_call(self._ready.popleft(), now, parts)
+        if self._cancels:
+            parts += [_CANCEL + varint(tag) for tag in self._cancels]
+            self._cancels.clear()
+        # A call of nearly the largest size leaves no room for a chunk.
+        if self._uploads and size <= 2 * MAX_CHUNK_BYTES and self._can_send_chunk():
+            self._write_chunk(parts)
+        return b"".join(parts)
+
+    def _can_start_upload(self) -> bool:
+        return bool(self._held) and len(self._uploads) < _MAX_UPLOADS
+
+    def _can_send_chunk(self) -> bool:
+        return bool(self._uploads) and (self._chunk_bytes < self._chunk_limit or not self._paced)
+
+    def _write_call(self, attempt: CallAttempt, now: float, parts: list[bytes | memoryview]) -> int:
+        """Appends the call to `parts`, and returns its size."""
+        attempt.sent = True
+        call, body = attempt.call, attempt.payload.body
+        head = _TAG + varint(attempt.tag)
+        if call.deadline < math.inf:
+            head += _TIMEOUT + varint(max(1, int((call.deadline - now) * 1e6)))
+        head += _METHODS[call.request.method] + varint(len(body))
+        parts += (_CALLS, varint(len(head) + len(body)), head, body)
+        if attempt.payload.chunked:
+            self._uploads[attempt.tag] = attempt, _chunks(attempt.payload.chunked)
+        return len(head) + len(body)
+
+    def _write_chunk(self, parts: list[bytes | memoryview]) -> None:
+        """Uploads take turns, so a short one does not wait for the end of a long one."""
+        tag = next(iter(self._uploads))
+        attempt, chunks = self._uploads.pop(tag)
+        if not attempt.replied and (pieces := next(chunks, None)):
+            size = sum(map(len, pieces))
+            parts += (_PACED, _CHUNK_TAG, varint(tag), _CHUNK, varint(size), *pieces)
+            self._chunk_bytes += size
+            self._uploads[tag] = attempt, chunks
 
 
 def _chunks(arrays: list[Array]) -> Iterator[list[memoryview]]:
-    """The arrays' joined bytes, as lists of pieces that add up to CHUNK_BYTES, but for the last."""
-    pieces, room = [], CHUNK_BYTES
+    """The arrays' joined bytes, as lists of pieces. Each list but the last fills a whole chunk."""
+    pieces, room = [], MAX_CHUNK_BYTES
     for array in arrays:
         for slab in wire_slabs(array):
             rest = slab.data
@@ -50,117 +132,6 @@ def _chunks(arrays: list[Array]) -> Iterator[list[memoryview]]:
                 room -= len(piece)
                 if not room:
                     yield pieces
-                    pieces, room = [], CHUNK_BYTES
+                    pieces, room = [], MAX_CHUNK_BYTES
     if pieces:
         yield pieces
-
-
-class CallQueue:
-    """Any thread, and any finalizer, may send, cancel and close. gRPC's thread runs frames()."""
-
-    def __init__(self, on_never_sent: Callable[[int], object]) -> None:
-        self._on_never_sent = on_never_sent
-        self._inbox: queue.SimpleQueue[tuple[Callable[[Any], None], Any] | None] = (
-            queue.SimpleQueue()
-        )
-        self._ready: collections.deque[Outgoing] = collections.deque()
-        self._held: dict[int, Outgoing] = {}  # Large calls that wait for their turn to upload.
-        self._uploads: dict[int, tuple[Outgoing, Iterator[list[memoryview]]]] = {}
-        self._cancelled: list[int] = []
-        self._chunk_bytes = 0
-        self._chunk_limit = math.inf
-        self._closed = False
-
-    def send(self, call: Outgoing) -> None:
-        self._inbox.put((self._queue, call))
-
-    def cancel(self, call: Outgoing) -> None:
-        self._inbox.put((self._cancel, call))
-
-    def on_chunk_limit(self, limit: int) -> None:
-        self._inbox.put((self._set_chunk_limit, limit))
-
-    def close(self) -> None:
-        """Half-closes the stream once everything before this has been sent."""
-        self._inbox.put(None)
-
-    def frames(self) -> Iterator[bytes]:
-        """Each frame holds what was queued while the last one was being written."""
-        while True:
-            idle = not (self._ready or self._held or self._uploads)
-            if idle and self._closed:
-                return
-            self._read_inbox(block=idle or (self._is_ahead() and not self._ready))
-            if frame := self._next_frame():
-                yield frame
-                del frame
-
-    def _read_inbox(self, block: bool) -> None:
-        while block or not self._inbox.empty():
-            block = False
-            item = self._inbox.get()
-            if item is None:
-                self._closed = True
-            else:
-                action, argument = item
-                action(argument)
-
-    def _set_chunk_limit(self, limit: int) -> None:
-        self._chunk_limit = limit
-
-    def _is_ahead(self) -> bool:
-        """Whether chunks must wait. Once closed, the stream may bring no further limit."""
-        return self._chunk_bytes >= self._chunk_limit and not self._closed
-
-    def _queue(self, call: Outgoing) -> None:
-        if call.payload.chunked and not call.request.resident:
-            self._held[call.tag] = call
-        else:
-            self._ready.append(call)
-
-    def _cancel(self, call: Outgoing) -> None:
-        if call.announced:
-            self._uploads.pop(call.tag, None)
-            self._cancelled.append(call.tag)
-        else:
-            self._held.pop(call.tag, None)
-            self._ready = collections.deque(other for other in self._ready if other is not call)
-            self._on_never_sent(call.tag)
-
-    def _next_frame(self) -> bytes:
-        parts: list[bytes | memoryview] = []
-        size = 0
-        if self._held and len(self._uploads) < _MAX_UPLOADS:
-            self._ready.append(self._held.pop(next(iter(self._held))))
-        while self._ready and (not parts or size + len(self._ready[0].payload.body) <= CHUNK_BYTES):
-            call = self._ready.popleft()
-            size += self._announce(call, parts)
-        if self._cancelled:
-            parts += [_CANCEL + varint(tag) for tag in self._cancelled]
-            self._cancelled.clear()
-        # A call of nearly the largest size leaves no room for a chunk.
-        if self._uploads and size <= 2 * CHUNK_BYTES and not self._is_ahead():
-            self._add_chunk(parts)
-        return b"".join(parts)
-
-    def _announce(self, call: Outgoing, parts: list[bytes | memoryview]) -> int:
-        call.announced = True
-        body = call.payload.body
-        head = _TAG + varint(call.tag)
-        if call.deadline < math.inf:
-            head += _TIMEOUT + varint(max(1, int((call.deadline - time.monotonic()) * 1e6)))
-        head += _METHODS[call.request.method] + varint(len(body))
-        parts += (_CALLS, varint(len(head) + len(body)), head, body)
-        if call.payload.chunked:
-            self._uploads[call.tag] = call, _chunks(call.payload.chunked)
-        return len(head) + len(body)
-
-    def _add_chunk(self, parts: list[bytes | memoryview]) -> None:
-        """Uploads take turns, so a short one does not wait for the end of a long one."""
-        tag = next(iter(self._uploads))
-        call, chunks = self._uploads.pop(tag)
-        if not call.answered and (pieces := next(chunks, None)):
-            size = sum(map(len, pieces))
-            parts += (_PACED, _CHUNK_TAG, varint(tag), _CHUNK, varint(size), *pieces)
-            self._chunk_bytes += size
-            self._uploads[tag] = call, chunks

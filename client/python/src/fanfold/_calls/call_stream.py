@@ -1,4 +1,4 @@
-"""One connection to one server, from its greeting to its loss."""
+"""One Runtime.Stream call to one server, from connecting until the connection is lost."""
 
 import atexit
 import contextlib
@@ -9,101 +9,88 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import grpc
-import numpy as np
 
 from fanfold._calls.call import Call
-from fanfold._calls.call_queue import CallQueue, Outgoing
-from fanfold._calls.decode import Results
+from fanfold._calls.call_attempt import CallAttempt
+from fanfold._calls.call_queue import CallQueue
 from fanfold._calls.encode import encode
-from fanfold._errors import Error, as_lost, from_rpc, from_wire
-from fanfold._memory.pool import IDLE_SECONDS, WARM_RESULT_BYTES, Pool
+from fanfold._errors import Error, from_rpc, from_wire, stream_ending
+from fanfold._memory.pool import TRIM_INTERVAL_SECONDS, new_result_pool
 from fanfold._memory.region import Regions
 from fanfold._memory.shared_memory import SharedMemory
 from fanfold._protocol import parse_frame, pb
-from fanfold._transport.channel_factory import greet, open_channel, region_socket_path
-from fanfold._transport.credentials import Credentials
+from fanfold._transport.channel_factory import ChannelFactory
+from fanfold._transport.service_thread import ServiceThread, on_service_thread
 
+# The room that a message leaves for what surrounds a call's body.
 _FRAMING_BYTES = 64 << 10
 
-# gRPC closes a connection only after its last write, which a stalled server holds up.
-_CLOSE_SECONDS = 1.0
+# How long `abort` waits. gRPC closes a connection only after its last write, which a stalled server
+# holds up.
+_CLOSE_GRACE_SECONDS = 1.0
 
-
-class ServiceThread(threading.Thread):
-    """Completes calls, so it runs the callbacks of futures and must never wait for a call."""
-
-
-def check_may_wait(advice: str) -> None:
-    if isinstance(threading.current_thread(), ServiceThread):
-        message = f"a future's callback must not wait for a call; {advice}"
-        raise Error(grpc.StatusCode.FAILED_PRECONDITION, message)
-
-
-@dataclass(slots=True)
-class _Exchange:
-    """Lives until the server's reply, even if the call has ended: the server may use its memory."""
-
-    call: Call
-    outgoing: Outgoing
-    results: Results | None = None
+# A function for the writer's thread to call, and its argument.
+_Command = tuple[Callable[[Any], None], Any]
 
 
 class CallStream:
-    """Carries all calls on one stream. It is never reopened: a new CallStream takes its place."""
+    """Carries all of a client's calls to one server. Once it has ended, a new one takes its place.
+
+    Three threads serve it: gRPC's writer, which alone uses the CallQueue; a reader, which completes
+    the calls; and a timer, which expires them.
+    """
 
     def __init__(
         self,
-        target: str,
-        credentials: Credentials,
+        channels: ChannelFactory,
         regions: Regions,
         timeout: float,
         on_unavailable: Callable[[Call, Error], object],
     ) -> None:
         """Connects or raises. `on_unavailable` gets the calls that the server left unserved."""
-        self.target = target
-        self._channel = open_channel(target, credentials)
+        self.target = channels.target
+        self._channel = channels.dial()
         try:
-            info = greet(self._channel, target, credentials, timeout)
+            self.info = channels.ask_info(self._channel, timeout)
         except BaseException:
             self._channel.close()
             raise
-        self.info = info
-        self.usable = True
-        self._metadata = credentials.metadata
+        self.usable = True  # It takes new calls.
+        self.ended = False
+        self._metadata = channels.metadata
         self._on_unavailable = on_unavailable
-        self._max_body_bytes = info.limits.max_message_bytes - _FRAMING_BYTES
+        self._max_body_bytes = self.info.limits.max_message_bytes - _FRAMING_BYTES
         self._pid = os.getpid()
         self._tags = itertools.count(1)
-        self._lock = threading.Lock()  # Orders new exchanges against the end of the stream.
-        self._exchanges: dict[int, _Exchange] = {}
-        self.ended = False
+        self._lock = threading.Lock()  # Orders new attempts against the end of the stream.
+        self._attempts: dict[int, CallAttempt] = {}  # By tag.
         self._next_deadline = math.inf
-        self._chores: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._buffers = Pool(functools.partial(np.empty, dtype=np.uint8), WARM_RESULT_BYTES)
+        self._timer_wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._buffers = new_result_pool()
 
         self.shared: SharedMemory | None = None
-        if (path := region_socket_path(target)) and "shared_memory" in info.features:
+        if (path := channels.region_socket_path) and "shared_memory" in self.info.features:
             # A proxy, or a container that is given only the gRPC socket, has no PATH.shm.
             with contextlib.suppress(OSError):
-                self.shared = SharedMemory(path, regions, info.limits.memory_limit_bytes)
+                self.shared = SharedMemory(path, regions, self.info.limits.memory_limit_bytes)
 
-        self._queue = CallQueue(lambda tag: self._exchanges.pop(tag, None))
+        self._queue = CallQueue()
+        # Unlike a lock, a SimpleQueue is safe in a finalizer. None asks the writer to half-close.
+        self._commands: queue.SimpleQueue[_Command | None] = queue.SimpleQueue()
         stub: Any = self._channel.stream_stream("/fanfold.v1.Runtime/Stream")
-        self._stream = stub(self._queue.frames(), metadata=credentials.metadata)
+        self._rpc = stub(self._write(), metadata=self._metadata)
         self._reader = ServiceThread(target=self._read, name="fanfold-reader", daemon=True)
-        _open_sessions.add(self)
+        _open_streams.add(self)
         self._reader.start()
-        ServiceThread(target=self._keep_house, name="fanfold-timer", daemon=True).start()
+        ServiceThread(target=self._run_timer, name="fanfold-timer", daemon=True).start()
 
     def start(self, call: Call) -> bool:
-        """Queues the call; false, with nothing sent, if the session has become unusable."""
-        request = call.request
-        payload = encode(request, self.shared)
+        """Queues the call. Returns false, with nothing sent, if the stream has become unusable."""
+        payload = encode(call.request, self.shared)
         if len(payload.body) > self._max_body_bytes:
             raise Error(
                 grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -113,21 +100,21 @@ class CallStream:
         with self._lock:
             if not self.usable:
                 return False
-            outgoing = Outgoing(next(self._tags), request, payload, call.deadline)
+            attempt = CallAttempt(call, next(self._tags), payload)
             # Under the call's lock, a cancellation either precedes this or finds the new tag.
             with call.lock:
                 if call.ended:
                     return True
-                call.withdraw = functools.partial(self._withdraw, outgoing.tag)
-                self._exchanges[outgoing.tag] = _Exchange(call, outgoing)
-                self._queue.send(outgoing)
+                call.withdraw = functools.partial(self._commands.put, (self._cancel, attempt.tag))
+                self._attempts[attempt.tag] = attempt
+                self._commands.put((self._queue.add, attempt))
             if call.give_up_at < self._next_deadline:
                 self._next_deadline = call.give_up_at
-                self._chores.put(None)
+                self._timer_wakeups.put(None)
         return True
 
     def ask(self, method: str, request: bytes, deadline: float) -> bytes:
-        """Makes a unary call, for a method that the stream does not carry."""
+        """Makes a unary call on the same connection, for a method that the stream lacks."""
         stub: Any = self._channel.unary_unary(method)
         timeout = None if deadline == math.inf else deadline - time.monotonic()
         try:
@@ -140,7 +127,7 @@ class CallStream:
     def retire(self) -> None:
         """Takes no more calls, and ends once the open ones have. Safe in a finalizer."""
         self.usable = False
-        self._queue.close()
+        self._commands.put(None)
 
     def abort(self) -> None:
         """Fails the open calls, and waits for the connection to close."""
@@ -148,114 +135,125 @@ class CallStream:
             return
         with self._lock:
             self.usable = False
-            exchanges = list(self._exchanges.values())
-        for exchange in exchanges:
-            exchange.call.fail(Error(grpc.StatusCode.CANCELLED, "the client was closed"))
-        self._stream.cancel()
-        if not isinstance(threading.current_thread(), ServiceThread):
-            self._reader.join(_CLOSE_SECONDS)
+            attempts = list(self._attempts.values())
+        for attempt in attempts:
+            attempt.call.fail(Error(grpc.StatusCode.CANCELLED, "the client was closed"))
+        self._rpc.cancel()
+        if not on_service_thread():
+            self._reader.join(_CLOSE_GRACE_SECONDS)
 
-    def _withdraw(self, tag: int) -> None:
-        if exchange := self._exchanges.get(tag):
-            self._queue.cancel(exchange.outgoing)
+    # The writer's thread
+
+    def _write(self) -> Iterator[bytes]:
+        """Each message holds what was queued while the last one was being written."""
+        closing = False
+        while (has_message := self._queue.has_message()) or not closing:
+            closing |= self._run_commands(block=not has_message)
+            if message := self._queue.next_message(time.monotonic()):
+                yield message
+                del message
+
+    def _run_commands(self, block: bool) -> bool:
+        """Returns whether one of the commands was to half-close."""
+        closing = False
+        while block or not self._commands.empty():
+            block = False
+            if command := self._commands.get():
+                function, argument = command
+                function(argument)
+            else:
+                self._queue.stop_pacing()
+                closing = True
+        return closing
+
+    def _cancel(self, tag: int) -> None:
+        if attempt := self._attempts.get(tag):
+            self._queue.remove(attempt)
+            if attempt.sent:
+                self._queue.add_cancel(tag)
+            else:
+                self._attempts.pop(tag, None)  # No reply will come.
+
+    # The reader's thread
 
     def _read(self) -> None:
-        error = Error(grpc.StatusCode.UNAVAILABLE, f"{self.target}: the server ended the stream")
+        error = stream_ending(None, self.target)
         try:
-            for frame in self._stream:
+            for frame in self._rpc:
                 self._on_frame(frame)
-        except grpc.RpcError as failure:
-            error = as_lost(from_rpc(failure, self.target))
         except Exception as failure:
-            error = Error(grpc.StatusCode.INTERNAL, f"{self.target}: bad reply: {failure!r}")
+            error = stream_ending(failure, self.target)
         self._end(error)
 
     def _on_frame(self, frame: bytes) -> None:
         message, chunk = parse_frame(pb.StreamResponse, frame)
         for reply in message.replies:
             if reply.code:
-                self._on_failure(reply)
+                self._on_refusal(reply)
             else:
-                self._advance(reply.tag, reply, b"")
+                self._receive(reply.tag, reply, b"")
         if message.chunk_limit:
-            self._queue.on_chunk_limit(message.chunk_limit)
+            self._commands.put((self._queue.set_chunk_limit, message.chunk_limit))
         if chunk:
-            self._advance(message.chunk_tag, None, chunk)
+            self._receive(message.chunk_tag, None, chunk)
 
-    def _on_failure(self, reply: Any) -> None:
-        exchange = self._exchanges.pop(reply.tag, None)
-        if exchange is None:
+    def _on_refusal(self, reply: Any) -> None:
+        attempt = self._attempts.pop(reply.tag, None)
+        if attempt is None:
             return
-        exchange.outgoing.answered = True
-        call = exchange.call
-        del exchange
-        error = from_wire(reply.code, reply.message)
+        call, error = attempt.abandon(), from_wire(reply.code, reply.message)
         if error.code is grpc.StatusCode.UNAVAILABLE:
             self.retire()
             self._on_unavailable(call, error)
         else:
             call.fail(error)
 
-    def _advance(self, tag: int, reply: Any, chunk: bytes | memoryview) -> None:
-        """Takes a successful reply, or one of the chunks that follow it."""
-        exchange = self._exchanges.get(tag)
-        if exchange is None:
+    def _receive(self, tag: int, reply: Any, chunk: bytes | memoryview) -> None:
+        """Takes a successful reply or, if `reply` is None, one of the chunks that follow it."""
+        attempt = self._attempts.get(tag)
+        if attempt is None:
             return
-        call = exchange.call
         try:
-            with call.lock:
-                if call.ended:
-                    exchange.results = None
-                elif exchange.results:
-                    exchange.results.receive(chunk)
-                else:
-                    sent = exchange.outgoing
-                    sent.answered = True
-                    response = getattr(reply, sent.request.method)
-                    exchange.results = Results(
-                        sent.request, sent.payload, response, self._buffers, self.shared
-                    )
-                    del sent
+            if reply is None:
+                over = attempt.on_chunk(chunk)
+            else:
+                over = attempt.on_reply(reply, self._buffers, self.shared)
         except Exception as error:
-            del self._exchanges[tag]
-            call.fail(error)
+            self._attempts.pop(tag).abandon().fail(error)
             return
-        results = exchange.results
-        if results is None or results.complete:
-            # Staging blocks return to their pool before the caller wakes to ask for one.
-            del self._exchanges[tag], exchange
-            if results:
-                call.succeed(results)
+        if over:
+            self._attempts.pop(tag).finish()
 
     def _end(self, error: Error) -> None:
         with self._lock:
             self.usable = False
             self.ended = True
-            orphans = list(self._exchanges.values())
-            self._exchanges.clear()
-        for exchange in orphans:
-            exchange.outgoing.answered = True
-        self._queue.close()
-        self._chores.put(None)
+            cut_off = list(self._attempts.values())
+            self._attempts.clear()
         self._buffers.close()
         if self.shared:
             self.shared.close()
-        for exchange in orphans:
+        calls = [attempt.abandon() for attempt in cut_off]
+        self._commands.put(None)
+        self._timer_wakeups.put(None)
+        for call in calls:
             if error.code is grpc.StatusCode.UNAVAILABLE:
                 unknown = "; the call's updates may or may not have been made"
-                message = error.message + (unknown if exchange.outgoing.request.updates else "")
-                self._on_unavailable(exchange.call, Error(grpc.StatusCode.UNAVAILABLE, message))
+                message = error.message + (unknown if call.request.updates else "")
+                self._on_unavailable(call, Error(grpc.StatusCode.UNAVAILABLE, message))
             else:
-                exchange.call.fail(Error(error.code, error.message))
+                call.fail(Error(error.code, error.message))
         self._channel.close()
-        _open_sessions.discard(self)
+        _open_streams.discard(self)
 
-    def _keep_house(self) -> None:
-        """Enforces deadlines, which a stalled server would not, and gives back unused memory."""
+    # The timer's thread
+
+    def _run_timer(self) -> None:
+        """Enforces deadlines, which a stalled server would not, and frees idle memory."""
         while not self.ended:
-            wait = min(IDLE_SECONDS / 2, self._next_deadline - time.monotonic())
+            wait = min(TRIM_INTERVAL_SECONDS, self._next_deadline - time.monotonic())
             with contextlib.suppress(queue.Empty):
-                self._chores.get(timeout=max(0, wait))
+                self._timer_wakeups.get(timeout=max(0, wait))
             self._expire_calls()
             self._buffers.trim()
             if self.shared:
@@ -266,7 +264,7 @@ class CallStream:
         if now < self._next_deadline:
             return
         with self._lock:
-            calls = [exchange.call for exchange in list(self._exchanges.values())]
+            calls = [attempt.call for attempt in list(self._attempts.values())]
             later = (call.give_up_at for call in calls if call.give_up_at > now)
             self._next_deadline = min(later, default=math.inf)
         for call in calls:
@@ -274,11 +272,11 @@ class CallStream:
                 call.expire()
 
 
-_open_sessions: set[CallStream] = set()
+_open_streams: set[CallStream] = set()
 
 
 @atexit.register
-def _abort_open_sessions() -> None:
+def _abort_open_streams() -> None:
     # A thread that is still inside gRPC while the interpreter shuts down can abort the process.
-    for session in list(_open_sessions):
-        session.abort()
+    for stream in list(_open_streams):
+        stream.abort()

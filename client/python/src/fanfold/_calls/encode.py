@@ -1,19 +1,18 @@
-"""A request, and its encoding for one connection."""
+"""Encodes a request for one connection, choosing how each tensor travels."""
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from fanfold import _protocol
-from fanfold._calls.operands import Operand, Plain, Resident
+from fanfold._calls.call import Request
+from fanfold._calls.operands import Plain, Resident
 from fanfold._memory.arrays import DTYPE_NAMES, DTYPES, Array, wire_dtype
 from fanfold._memory.shared_memory import SMALLEST_STAGED, SharedMemory, Space, align
 from fanfold._protocol import field_key, pb, serialize, varint
-
-Method = Literal["run", "explain", "put", "get", "remove", "list", "checkpoint", "info"]
 
 # Up to these sizes, the copies that protobuf makes cost less than another message.
 _MAX_INLINE_TENSOR = 128 << 10
@@ -30,28 +29,15 @@ _WITH_OUTPUT_SPACE = {"run": pb.RunRequest, "get": pb.GetRequest}
 
 
 @dataclass(slots=True)
-class Request:
-    """A call on the stream, in a form that can be sent to any server, and again."""
-
-    method: Method
-    head: bytes  # The request's message, serialized without tensors.
-    inputs: Sequence[tuple[str, Operand]] = ()
-    outputs: Sequence[str] = ()
-    out: Mapping[str, Array] = field(default_factory=dict)  # By output name.
-    resident: bool = False  # It goes to the first server, in the order made.
-    updates: bool = False
-
-
-@dataclass(slots=True)
 class Payload:
     """What is sent for a request, and the memory that the server may use until it replies."""
 
     body: bytes = b""
-    chunked: list[Array] = field(default_factory=list)
+    chunked: list[Array] = field(default_factory=list)  # Inputs that follow the body in chunks.
     in_place: frozenset[str] = frozenset()  # Outputs that the server writes straight to out=.
-    staging: Space | None = None
-    output_space: Space | None = None
-    signature: Hashable = None  # Requests with equal ones most likely have outputs of one size.
+    staging: Space | None = None  # Holds copies of the large inputs.
+    output_space: Space | None = None  # Where the server may put large outputs.
+    signature: Hashable = None  # Equal for requests whose outputs probably have equal sizes.
 
 
 def _tensor(key: bytes, name: str, array: Array, **source: Any) -> bytes:
@@ -119,7 +105,7 @@ def _place_outputs(
 
 
 def encode(request: Request, shared: SharedMemory | None) -> Payload:
-    """Chooses how each tensor travels. Chunked arrays are read later; all others are read now."""
+    """Chunked arrays are read later, as they are uploaded. All others are read now."""
     payload = Payload()
     parts = [request.head]
     ranges = {}
@@ -131,7 +117,7 @@ def encode(request: Request, shared: SharedMemory | None) -> Payload:
             parts += _place_outputs(request, arrays, shared, payload)
 
     if request.out and request.method == "run":
-        # With no source, a destination is only checked, which then precedes any update.
+        # The server checks a destination that has no memory, and does so before any update.
         unplaced = request.out.keys() - payload.in_place
         parts += [_tensor(_DESTINATIONS, name, request.out[name]) for name in unplaced]
 

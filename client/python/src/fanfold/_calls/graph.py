@@ -26,20 +26,20 @@ class Graph:
     # Inputs whose values are part of the program.
     constants: Sequence[tuple[str, Operand]] = ()
     # Serialized nodes that still lack attributes, with the input that gives each.
-    open_nodes: Sequence[tuple[bytes, Mapping[str, str]]] = ()
+    incomplete_nodes: Sequence[tuple[bytes, Mapping[str, str]]] = ()
     # For each of the user's output names, its entry in `outputs`.
     aliases: Mapping[str, str] = field(default_factory=dict)
 
     @functools.cached_property
-    def _closed_field(self) -> bytes:
+    def _complete_field(self) -> bytes:
         return _protocol.field(_PROGRAM, self.serialized)
 
     def to_field(self, inputs: Mapping[str, Any]) -> bytes:
         """The program, as part of a serialized RunRequest."""
-        if not self.open_nodes:
-            return self._closed_field
+        if not self.incomplete_nodes:
+            return self._complete_field
         parts = [self.serialized]
-        for node, sources in self.open_nodes:
+        for node, sources in self.incomplete_nodes:
             for attribute, name in sources.items():
                 if inputs.get(name) is None:
                     raise invalid(f"input {name!r}, which gives attribute {attribute}, is missing")

@@ -44,6 +44,8 @@ class Plain:
 
 @dataclass(frozen=True)
 class Resident:
+    """A reference to a resident tensor."""
+
     name: str
     namespace: str | None = None  # Where known, it must be the client's.
 
@@ -52,7 +54,7 @@ Operand = Array | Plain | Resident
 
 
 def to_operand(value: Any) -> tuple[Operand, Kind | None]:
-    """The operand, and the framework in which it asks for results, if any."""
+    """The operand, and the framework that it came from. A plain number or list has none."""
     if type(value) is not np.ndarray:
         if isinstance(value, Handle):
             return Resident(value.name, value.namespace), value._kind

@@ -3,16 +3,18 @@
 A framework is looked up in sys.modules and never imported: whoever holds its arrays has done so.
 """
 
+import collections
 import itertools
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
+import grpc
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from fanfold._errors import invalid
+from fanfold._errors import Error, invalid
 
 Array = NDArray[Any]
 Kind = Literal["numpy", "torch", "jax"]
@@ -29,7 +31,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "bool": np.dtype("?"),
 }
 
-# In either byte order.
+# The wire name of each dtype, in either byte order.
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 DTYPE_NAMES |= {dtype.newbyteorder(): name for name, dtype in DTYPES.items() if dtype.kind in "fi"}
 
@@ -128,6 +130,7 @@ def to_destination(value: Any) -> Array:
 
 
 def to_destinations(outs: Mapping[str, Any]) -> dict[str, Array]:
+    """As `to_destination` for each entry. No two may overlap."""
     arrays = {name: to_destination(out) for name, out in outs.items()}
     if len(arrays) > 1:
         filled = (name for name, array in arrays.items() if array.size)
@@ -147,7 +150,7 @@ def is_dense(array: Array) -> bool:
 
 
 def byte_view(array: Array) -> Array:
-    """Requires is_dense(array)."""
+    """The bytes of a dense array, as a flat view."""
     return array.reshape(-1).view(np.uint8)
 
 
@@ -161,6 +164,20 @@ def wire_slabs(array: Array, limit: int = 8 << 20) -> Iterator[Array]:
     else:
         for row in array:
             yield from wire_slabs(row, limit)
+
+
+def fill(download: collections.deque[Array], chunk: bytes | memoryview) -> None:
+    """Copies the chunk into the first of these byte arrays, and removes the bytes it has filled."""
+    data = np.frombuffer(chunk, np.uint8)
+    while data.size:
+        if not download:
+            raise Error(grpc.StatusCode.INTERNAL, "the server sent more than it announced")
+        destination = download.popleft()
+        count = min(data.size, destination.size)
+        destination[:count] = data[:count]  # Unlike a memoryview, NumPy releases the GIL.
+        if count < destination.size:
+            download.appendleft(destination[count:])
+        data = data[count:]
 
 
 def describe(dtype: str, shape: Any) -> str:

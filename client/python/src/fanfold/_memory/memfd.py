@@ -24,7 +24,7 @@ def _checked(result: int) -> int:
 
 
 def sealed_memfd(size: int, seals: int = SEAL_SHRINK | SEAL_GROW) -> int:
-    """A descriptor, which the caller closes, of `size` zero bytes."""
+    """A new memfd of `size` zero bytes. The caller closes the descriptor."""
     libc = ctypes.CDLL(None, use_errno=True)
     fd = _checked(libc.memfd_create(b"fanfold", _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
     try:
@@ -37,7 +37,7 @@ def sealed_memfd(size: int, seals: int = SEAL_SHRINK | SEAL_GROW) -> int:
 
 
 def use_huge_pages(fd: int, size: int) -> None:
-    """Takes a memfd's memory now, in huge pages as far as the kernel has them to give.
+    """Allocates a memfd's memory at once, in huge pages where the kernel has them.
 
     By default Linux ignores MADV_HUGEPAGE on a memfd. It obeys MADV_COLLAPSE, from 6.1 on, through
     a mapping that is aligned and has a page in each extent.

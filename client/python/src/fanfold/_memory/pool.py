@@ -1,6 +1,8 @@
-"""Warm buffers. Touching a fresh page costs several times more than copying to a used one."""
+"""Reuse of large buffers. Writing a fresh page costs several times more than writing a used one."""
 
 import collections
+import functools
+import math
 import os
 import threading
 import time
@@ -12,8 +14,14 @@ import numpy as np
 
 from fanfold._memory.arrays import Array
 
-IDLE_SECONDS = 10.0
-WARM_RESULT_BYTES = 2 << 30
+# A block that has been idle for this long is freed by the next `trim`.
+_IDLE_SECONDS = 10.0
+TRIM_INTERVAL_SECONDS = _IDLE_SECONDS / 2
+
+_RESULT_POOL_BYTES = 2 << 30
+
+# Below this, malloc's memory is warm already, and a copy costs less than tying up a block.
+_SMALLEST_POOLED = 512 << 10
 
 # A shared block takes two file descriptors.
 _MAX_BLOCKS = 48
@@ -60,7 +68,7 @@ class Pool:
             lent = self._lent_sizes()
             return 2 * len(lent) > _MAX_BLOCKS or 2 * sum(lent) > self._capacity
 
-    def trim(self, idle_seconds: float = IDLE_SECONDS) -> None:
+    def trim(self, idle_seconds: float = _IDLE_SECONDS) -> None:
         """Frees the blocks that have not been used for so long."""
         with self._lock:
             self._collect()
@@ -86,7 +94,7 @@ class Pool:
                 self._idle.append(entry)
 
     def _lent_sizes(self) -> list[int]:
-        """Also forgets blocks whose return a KeyboardInterrupt cut short."""
+        """The size of each lent block. A block whose return was interrupted is forgotten here."""
         sizes = []
         for key, reference in list(self._lent.items()):
             if (block := reference()) is None:
@@ -113,6 +121,23 @@ class Pool:
         ):
             del self._idle[0]
         return self._allocate(size)
+
+
+def new_result_pool() -> Pool:
+    """A pool of ordinary memory, for `allocate`."""
+    return Pool(functools.partial(np.empty, dtype=np.uint8), _RESULT_POOL_BYTES)
+
+
+def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], buffers: Pool) -> Array:
+    """An uninitialized array, which is borrowed from `buffers` if it is large and there is room."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = buffers.borrow(size) if size >= _SMALLEST_POOLED else None
+    return np.empty(shape, dtype) if memory is None else np.ndarray(shape, dtype, memory)
+
+
+def is_worth_lending(size: int, block: Array, pool: Pool) -> bool:
+    """Whether results of this size should keep the pool's block, and not be copied out of it."""
+    return size >= max(_SMALLEST_POOLED, block.size // 8) and not pool.is_crowded()
 
 
 _pools: weakref.WeakSet[Pool] = weakref.WeakSet()

@@ -17,7 +17,7 @@ class Region(mmap.mmap):
 
     fd: int
     address: int
-    tokens: weakref.WeakKeyDictionary[object, bytes]  # By the RegionSocket that registered it.
+    tokens: weakref.WeakKeyDictionary[object, bytes]  # By the RegionSocket that attached it.
 
 
 class Regions:

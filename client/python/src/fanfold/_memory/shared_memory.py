@@ -17,7 +17,8 @@ from fanfold._transport.region_socket import RegionSocket
 # The server puts no smaller output in RunRequest.output_space.
 SMALLEST_STAGED = 64 << 10
 
-# For the server to register a region: where the stream can serve instead, and where it cannot.
+# How long to wait for the server to attach a region. The short wait is for when the bytes can go
+# over the stream instead.
 _OPTIONAL_WAIT_SECONDS = 1.0
 _REQUIRED_WAIT_SECONDS = 30.0
 
@@ -38,10 +39,11 @@ class Space:
 
 
 class SharedMemory:
-    """Sharing only saves copies, so where it fails for a request, the stream serves."""
+    """Sharing only saves copies, so a request that cannot share sends its bytes on the stream."""
 
     def __init__(self, path: str, regions: Regions, memory_limit: int) -> None:
         self.path = path
+        self.closed = False
         self._region_socket = RegionSocket(path)
         self._regions = regions
         # Regions count against the server's memory limit, which other clients need too.
@@ -60,7 +62,7 @@ class SharedMemory:
         return pb.SharedRange(region=token, offset=found[1], length=array.nbytes)
 
     def attach(self, region: Region) -> None:
-        """Registers a region that the user asked for, or raises."""
+        """Attaches a region that the user asked for, or raises."""
         try:
             self._region_socket.token(region, _REQUIRED_WAIT_SECONDS)
         except Error as error:
@@ -71,6 +73,7 @@ class SharedMemory:
         use_huge_pages(region.fd, len(region))
 
     def borrow(self, size: int) -> Space | None:
+        """An attached region of at least `size` bytes, or None if there is no room."""
         memory = self.pool.borrow(size)
         if memory is None:
             self._make_room()
@@ -79,7 +82,7 @@ class SharedMemory:
         return Space(memory, region.tokens[self._region_socket])
 
     def expected_output_bytes(self, signature: Hashable, guess: int) -> int:
-        """What the last request like this one needed. Outputs that do not fit come in chunks."""
+        """The output space that the last request with this signature needed, or else `guess`."""
         return self._output_bytes.get(signature, guess)
 
     def remember_output_bytes(self, signature: Hashable, size: int) -> None:
@@ -88,11 +91,12 @@ class SharedMemory:
         self._output_bytes[signature] = size
 
     def close(self) -> None:
+        self.closed = True
         self._region_socket.close()
         self.pool.close()
 
     def _make_room(self) -> None:
-        """Idle blocks must not be the reason that the server refuses something large."""
+        """Frees the idle blocks, so that they do not make the server refuse something large."""
         self.pool.trim(idle_seconds=0)
         self._region_socket.flush(_OPTIONAL_WAIT_SECONDS)
 

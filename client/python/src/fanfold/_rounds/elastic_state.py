@@ -1,263 +1,169 @@
-"""A worker of an elastic job: rounds match by key, so a call can be sent again after any loss."""
+"""Membership of an elastic job: calls fail alone, and a worker that loses its server joins again.
 
-import functools
-import random
-import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+Rounds match by key and the server counts each worker once, so any open call can be sent again.
+"""
+
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import grpc
 
-from fanfold._calls.decode import allocate
-from fanfold._calls.dispatcher import Dispatcher
-from fanfold._errors import Error, from_wire
-from fanfold._memory.arrays import DTYPES, Array
-from fanfold._protocol import pb, serialize
-from fanfold._rounds import server_shard as wire
-from fanfold._rounds.job_member import GRACE_SECONDS, JobMember
-from fanfold._rounds.job_stream import JobStream
-from fanfold._rounds.promise import Promise
-from fanfold._rounds.stripes import stripes_of
-from fanfold._rounds.tensors import Tensors, to_dense
+from fanfold._errors import Error
+from fanfold._protocol import pb
+from fanfold._rounds.member_state import SERVER_GRACE_SECONDS, Driver, MemberConfig, MemberState
+from fanfold._transport.backoff import Backoff
 
+_ALL_REDUCE = pb.Contribution.KIND_ALL_REDUCE
 _LATEST = pb.Contribution.KIND_LATEST
 _STEP = pb.Contribution.KIND_STEP
-_ROUNDS = (pb.Contribution.KIND_ALL_REDUCE, _STEP)
 _UNAVAILABLE = grpc.StatusCode.UNAVAILABLE
 
-# JoinResponse.features.
-_FEATURES = {
-    "exactly_once",
-    "finite_steps",
-    "average",
-    "master_weights",
-    "narrow_deltas",
-    "job_warnings",
-}
-
-# Between attempts to join again. The pause doubles, and is drawn so that workers do not keep step.
-_FIRST_PAUSE_SECONDS = 0.02
-_LONGEST_PAUSE_SECONDS = 1.0
-
-
-@dataclass(slots=True)
-class _Call:
-    promise: Promise
-    fields: Any
-    arrays: dict[str, Array]
-    finish: Callable[..., Any]
-    deadline: float
-    part: wire.ServerShard | None = None  # The latest attempt.
-    last_loss: str = ""  # Why the link that last carried it was lost, if one was.
-    results: dict[str, Array] = field(default_factory=dict)  # Never out=, which may be the input.
-
-    def explain(self, error: Error) -> Error:
-        """A proxy that cuts every attempt would otherwise show only as a timeout."""
-        loss = self.last_loss and f"; the call had been cut off: {self.last_loss}"
-        return Error(error.code, error.message + loss)
+# The entries of JoinResponse.features that this client expects.
+_FEATURES = frozenset(
+    {
+        "exactly_once",
+        "finite_steps",
+        "average",
+        "master_weights",
+        "narrow_deltas",
+        "job_warnings",
+        "any_rank",
+        "weights_epoch",
+    }
+)
 
 
-class ElasticWorker(JobMember):
-    def __init__(self, client: object, dispatcher: Dispatcher, join: Any, timeout: float) -> None:
-        super().__init__(client, dispatcher, join, timeout)
-        self._open: dict[Promise, _Call] = {}
-        self._any_rank = not join.HasField("rank")
-        self._streams = [self._connect(dispatcher.connect_timeout)]
-        self.rank, self.epoch = self._streams[0].joined.rank, self._streams[0].joined.epoch
-        self._weights_epoch = self.epoch  # In which the caller last got the weights.
-        self._loss: Error | None = None  # Set while there is no stream.
-        self._lost_at = self._retry_at = 0.0
-        self._pause = _FIRST_PAUSE_SECONDS
-        self._random = random.Random()  # Drawing from the global one would disturb a seeded run.
-        if missing := _FEATURES.difference(self._streams[0].joined.features):
-            self.warnings.append(self._lacks(f"the features {', '.join(sorted(missing))}"))
-        self._begin()
+class ElasticState(MemberState):
+    def __init__(self, config: MemberConfig, driver: Driver) -> None:
+        super().__init__(config, driver)
+        self._missing_features: frozenset[str] = frozenset()
+        self._weights_epoch = 0  # The epoch in which the caller last got the job's weights.
+        self._loss: Error | None = None  # Why there is no stream, while there is none.
+        self._lost_at = 0.0  # When the last stream that had joined was lost.
+        self._cut_off_by: dict[int, str] = {}  # By round, why its last stream was lost.
+        self._dialling = False
+        self._next_dial = math.inf
+        self._backoff = Backoff(config.join.worker_id)
 
-    def start(
-        self, fields: Any, tensors: Tensors, finish: Callable[..., Any], promise: Promise
-    ) -> None:
-        arrays = {name: to_dense(array) for name, array in tensors.arrays.items()}
-        call = _Call(promise, fields, arrays, finish, time.monotonic() + self._timeout)
-        with self._lock:
-            if refusal := self._refusal() or self._unsupported(call):
-                call.promise.set_exception(refusal)
+    def join_request(self) -> Any:
+        request = pb.JoinRequest(any_rank=not self._config.join.HasField("rank"))
+        request.MergeFrom(self._config.join)
+        if self._admitted:
+            request.rank, request.rejoin = self.rank, True
+        return request
+
+    def next_deadline(self) -> float:
+        return math.inf if self._closing else min(self._next_dial, self._next_expiry())
+
+    def on_joined(self, server: int, response: Any) -> None:
+        rank_was_taken = response.epoch == self.epoch and response.rank != self.rank
+        self.rank, self.epoch = response.rank, response.epoch
+        self._missing_features = _FEATURES.difference(response.features)
+        self._loss, self._dialling = None, False
+        if not self._admitted:
+            self._weights_epoch = self.epoch
+            if missing := ", ".join(sorted(self._missing_features)):
+                self._driver.warn(self._lacks(f"the features {missing}"))
+            self._admit()
+        may_count_twice = rank_was_taken and "exactly_once" in self._missing_features
+        for round_id, info in list(self._open.items()):
+            if may_count_twice and info.kind in (_ALL_REDUCE, _STEP):
+                cause = "another worker took this one's rank, under which the call may have counted"
+                message = f"{cause}; {self._lacks('the feature exactly_once')}"
+                self._finish(round_id, Error(grpc.StatusCode.ABORTED, message))
             else:
-                self._open[call.promise] = call
-                self._send(call)
+                self._send(round_id)
 
-    def give_up(self, promise: Promise, cause: BaseException) -> None:
-        if call := self._open.get(promise):
-            self._withdraw(call, Error(grpc.StatusCode.CANCELLED, "the call was interrupted"))
+    def on_shard_done(self, server: int, round_id: int, error: Error | None, now: float) -> None:
+        info = self._open.get(round_id)
+        # UNAVAILABLE comes from a draining server. The round is sent again after the stream ends.
+        if info is None or (error and error.code is _UNAVAILABLE):
+            return
+        if error is None and info.kind in (_LATEST, _STEP):
+            self._weights_epoch = self.epoch
+        self._finish(round_id, error)
 
-    def _connect(self, timeout: float) -> JobStream:
-        target, credentials = self._dispatcher.targets[0], self._dispatcher.credentials
-        return JobStream(
-            target, credentials, self._join, timeout, self._on_end, self.warnings.append
-        )
+    def on_stream_lost(self, server: int, error: Error, cut_off: Sequence[int], now: float) -> None:
+        if error.code is not _UNAVAILABLE or not self._admitted:
+            self.on_abort(error)
+            return
+        had_joined = self._loss is None
+        self._loss, self._dialling = error, False
+        if had_joined:
+            self._lost_at = now
+            self._cut_off_by = dict.fromkeys(self._open, error.message)
+            self._backoff.reset()
+            self._dial()
+        else:
+            self._next_dial = now + self._backoff.next()
+
+    def on_cancel(self, round_id: int, error: Error) -> None:
+        if round_id in self._open:
+            self._give_up(round_id, error)
+
+    def on_bad_call(self, error: Error) -> None:
+        """Nobody depends on this worker's call, so the job goes on."""
+
+    def on_timer(self, now: float) -> None:
+        while now >= self._next_expiry():
+            self._give_up(next(iter(self._open)), self._timeout_error())
+        if now >= self._next_dial and not self._closing:
+            self._next_dial = math.inf
+            # An idle worker stops dialling after the timeout, until its next call.
+            if self._open or now <= self._lost_at + self._config.timeout:
+                self._dial()
+
+    def on_abort(self, error: Error) -> None:
+        self._fail(error, "", doomed=())
+        for round_id in list(self._open):
+            self._give_up(round_id, error)
+
+    def _on_opened(self, round_id: int, now: float) -> None:
+        if self._loss is None:
+            self._send(round_id)
+        elif len(self._open) == 1 and not self._dialling:
+            # A short timeout could otherwise pass within one long pause.
+            self._backoff.reset()
+            self._dial()
+
+    def _dial(self) -> None:
+        self._dialling, self._next_dial = True, math.inf
+        self._driver.connect(0)
+
+    def _send(self, round_id: int) -> None:
+        info = self._open[round_id]
+        if info.has_average and "average" in self._missing_features:
+            message = self._lacks("the feature average")
+            self._finish(round_id, Error(grpc.StatusCode.UNIMPLEMENTED, message))
+        else:
+            self._driver.send(round_id, self._weights_epoch if info.kind == _STEP else 0)
+
+    def _give_up(self, round_id: int, error: Error) -> None:
+        self._driver.withdraw(round_id)
+        self._finish(round_id, error)
+
+    def _finish(self, round_id: int, error: Error | None) -> None:
+        # A proxy that cuts every attempt would otherwise show only as a timeout.
+        if (loss := self._cut_off_by.pop(round_id, None)) and error:
+            error = Error(error.code, f"{error.message}; the call had been cut off: {loss}")
+        super()._finish(round_id, error)
+
+    def _next_expiry(self) -> float:
+        """When the oldest open round times out. With no stream, no verdict is worth waiting for."""
+        if not self._open:
+            return math.inf
+        oldest = next(iter(self._open.values()))
+        return oldest.deadline + (0 if self._loss else SERVER_GRACE_SECONDS)
+
+    def _timeout_error(self) -> Error:
+        timeout = f"timeout={self._config.timeout} s"
+        if self._loss:
+            message = f"could not join again within {timeout}: {self._loss.message}"
+            return Error(_UNAVAILABLE, message)
+        message = f"{self._config.targets[0]} gave no result in {timeout}"
+        return Error(grpc.StatusCode.DEADLINE_EXCEEDED, message)
 
     def _lacks(self, features: str) -> str:
-        target = self._streams[0].target
+        target = self._config.targets[0]
         return f"the server at {target} is older than this client, and lacks {features}"
-
-    def _unsupported(self, call: _Call, renamed: bool = False) -> Error | None:
-        """Why an older server must not get the call. `renamed` says that the rank has changed."""
-        features = self._streams[0].joined.features
-        if call.fields.average and "average" not in features:
-            return Error(grpc.StatusCode.UNIMPLEMENTED, self._lacks("the feature average"))
-        if renamed and call.fields.kind in _ROUNDS and "exactly_once" not in features:
-            cause = "another worker took this one's rank, under which the call may have counted"
-            return Error(
-                grpc.StatusCode.ABORTED, f"{cause}; {self._lacks('the feature exactly_once')}"
-            )
-        return None
-
-    def _send(self, call: _Call) -> None:
-        """Requires the lock. With no stream, the call waits for the next one."""
-        # After a restart the job may be at an earlier step, which this contribution is not for.
-        checking = call.fields.kind == _STEP and self._weights_epoch != self.epoch
-        arrays = {} if checking else call.arrays
-        tensors, upload = wire.encode_streamed(arrays, stripes_of(arrays.values()))
-        head = (
-            serialize(pb.Contribution, kind=_LATEST)
-            if checking
-            else call.fields.SerializeToString()
-        )
-        head += wire.encode_timeout(call.deadline - time.monotonic())
-        tag = next(self._tags)
-        call.part = wire.ServerShard(
-            tag,
-            wire.encode_message(tag, head + tensors),
-            upload,
-            functools.partial(self._place, call),
-            functools.partial(self._on_result, call, checking),
-        )
-        if not self._streams[0].send(call.part):
-            self._chores.put(None)
-
-    def _place(self, call: _Call, result: Any) -> list[Array]:
-        call.results = {
-            tensor.name: allocate(tuple(tensor.shape), DTYPES[tensor.dtype], self._buffers)
-            for tensor in result.tensors
-        }
-        return [span for own in stripes_of(call.results.values()) for span in own]
-
-    def _on_result(self, call: _Call, checking: bool, result: Any) -> None:
-        error = from_wire(result.code, result.message) if result.code else None
-        if error and error.code is _UNAVAILABLE:
-            return  # The server is draining, and the call is sent again once the stream ends.
-        with self._lock:
-            if call.promise not in self._open:
-                return
-            if not error and call.fields.kind in (_LATEST, _STEP):
-                self._weights_epoch = self.epoch
-                if checking and result.step == call.fields.key:
-                    self._send(call)
-                    return
-            del self._open[call.promise]
-            call.part = None
-        try:
-            if error:
-                raise call.explain(error)
-            if call.fields.kind in _ROUNDS:
-                self.contributors = () if checking else tuple(result.contributors)
-            value = call.finish(call.results, result.step)
-        except Exception as failure:
-            call.promise.set_exception(failure.with_traceback(None))
-        else:
-            call.results = {}
-            call.promise.set_result(value)
-        if self._leaving:
-            self._chores.put(None)
-
-    def _withdraw(self, call: _Call, error: Error) -> None:
-        with self._lock:
-            if self._open.pop(call.promise, None) is None:
-                return
-            if part := call.part:
-                call.part = None
-                self._streams[0].forget(part.tag)
-                # The caller may now change its arrays, and only a lost stream drops half an upload.
-                if not part.sent:
-                    self._streams[0].cancel()
-        self._chores.put(None)
-        call.promise.set_exception(call.explain(error))
-
-    def _on_end(self, stream: JobStream) -> None:
-        self._chores.put(None)
-
-    def _fail(self, error: Error, tell: str = "") -> None:
-        with self._lock:
-            self._failure = self._failure or error
-            calls = list(self._open.values())
-        self.retire()
-        for call in calls:
-            self._withdraw(call, error)
-
-    def _tend(self) -> float:
-        if (error := self._streams[0].error) and not self._loss:
-            self._loss, self._lost_at = error, time.monotonic()
-            self._retry_at, self._pause = 0.0, _FIRST_PAUSE_SECONDS
-            if error.code is _UNAVAILABLE:
-                for call in list(self._open.values()):
-                    call.last_loss = error.message
-        if self._loss and self._loss.code is not _UNAVAILABLE:
-            self._fail(self._loss)
-            return 0
-        deadline = self._expire_calls()
-        now = time.monotonic()
-        if not self._loss or (self._is_idle() and now > self._lost_at + self._timeout):
-            return deadline
-        if now < self._retry_at:
-            return min(deadline, self._retry_at)
-        try:
-            self._resume(
-                self._rejoin(min(self._dispatcher.connect_timeout, max(0.1, deadline - now)))
-            )
-        except Error as failure:
-            self._loss = Error(failure.code, failure.message)
-            self._retry_at = time.monotonic() + self._pause * self._random.uniform(0.5, 1)
-            self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
-        return 0
-
-    def _expire_calls(self) -> float:
-        """Returns when the next call expires."""
-        grace = 0 if self._loss else GRACE_SECONDS
-        deadline = self._next_check()
-        for call in list(self._open.values()):
-            if time.monotonic() < call.deadline + grace:
-                deadline = min(deadline, call.deadline + grace)
-            elif self._loss:
-                message = f"could not join again within timeout={self._timeout} s"
-                self._withdraw(call, Error(_UNAVAILABLE, f"{message}: {self._loss.message}"))
-            else:
-                message = f"{self._streams[0].target} gave no result in timeout={self._timeout} s"
-                self._withdraw(call, Error(grpc.StatusCode.DEADLINE_EXCEEDED, message))
-        return deadline
-
-    def _rejoin(self, timeout: float) -> JobStream:
-        self._join.rank, self._join.rejoin = self.rank, True
-        try:
-            return self._connect(timeout)
-        except Error as error:
-            if error.code is not grpc.StatusCode.FAILED_PRECONDITION or not self._any_rank:
-                raise
-        self._join.ClearField("rank")
-        self._join.rejoin = False
-        return self._connect(timeout)
-
-    def _resume(self, stream: JobStream) -> None:
-        """Sends the open calls again. The server knows which of them have counted."""
-        refused = []
-        with self._lock:
-            renamed = stream.joined.epoch == self.epoch and stream.joined.rank != self.rank
-            self.rank, self.epoch = stream.joined.rank, stream.joined.epoch
-            self._streams, self._loss = [stream], None
-            for call in self._open.values():
-                call.part = None
-                if error := self._unsupported(call, renamed):
-                    refused.append((call, error))
-                else:
-                    self._send(call)
-        for call, error in refused:
-            self._withdraw(call, error)

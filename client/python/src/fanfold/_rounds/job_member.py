@@ -1,11 +1,10 @@
-"""What the workers of strict and elastic jobs have in common: waiting, and coming to an end."""
+"""A worker's life in a job: its streams, its timer and its pipe."""
 
-import abc
 import atexit
 import collections
 import contextlib
-import functools
 import itertools
+import math
 import os
 import queue
 import threading
@@ -14,154 +13,310 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import grpc
-import numpy as np
 
-from fanfold._calls.call_stream import ServiceThread
 from fanfold._calls.dispatcher import Dispatcher
-from fanfold._errors import Error
-from fanfold._memory.pool import IDLE_SECONDS, WARM_RESULT_BYTES, Pool
+from fanfold._errors import Error, from_wire
+from fanfold._memory.pool import TRIM_INTERVAL_SECONDS, new_result_pool
+from fanfold._protocol import pb
+from fanfold._rounds.elastic_state import ElasticState
 from fanfold._rounds.job_stream import JobStream
-from fanfold._rounds.promise import Promise
-from fanfold._rounds.tensors import Tensors
+from fanfold._rounds.member_state import MemberConfig, MemberState, RoundInfo
+from fanfold._rounds.pipe_copier import PipeCopier
+from fanfold._rounds.promise import Mailbox, Promise, new_future
+from fanfold._rounds.round import ElasticRound, Round, RoundRequest, StrictRound
+from fanfold._rounds.server_shard import ServerShard, ShardTarget, encode_timeout
+from fanfold._rounds.strict_state import StrictState
+from fanfold._transport.service_thread import ServiceThread, check_may_wait, on_service_thread
 
-# The server's verdict on a late round names the missing ranks, so it is awaited a little longer.
-GRACE_SECONDS = 2.0
-
-# For a server to end a stream that has been half-closed.
-CLOSE_SECONDS = 1.0
+# How long a server has to end a stream that has been half-closed. The stream is then cut.
+_CLOSE_GRACE_SECONDS = 1.0
 
 
-class JobMember(abc.ABC):
-    """Its own thread enforces timeouts, which a stalled server would not, and ends the streams."""
+class JobMember:
+    """Drives a MemberState: it feeds the state events, and does the I/O that the state asks for.
 
-    rank: int
-    epoch: int
-    _open: dict[Any, Any]  # The rounds that have not ended.
+    Events come from callers, from each stream's reader, and from the member's own timer thread,
+    which also closes the streams at the end. One lock serializes the events. Promises are kept
+    after it is released, because they run the user's callbacks.
+    """
 
     def __init__(self, client: object, dispatcher: Dispatcher, join: Any, timeout: float) -> None:
+        """Returns once every server has admitted the worker, or raises."""
         self.contributors: Sequence[int] = ()
         self.warnings: collections.deque[str] = collections.deque()  # Not yet shown to the caller.
-        self._client = client  # Kept connected, since rounds use its shared memory.
+        self._client = client  # Keeps the client connected, since rounds use its shared memory.
         self._dispatcher = dispatcher
         self._join = join
+        self._elastic = bool(join.min_workers)
         self._timeout = timeout
-        self._streams: list[JobStream] = []
-        self._lock = threading.Lock()
-        self._tags = itertools.count(1)
-        self._failure: Error | None = None  # What every later call fails with.
-        self._leaving = False
-        self._left = threading.Event()
-        self._chores: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._buffers = Pool(functools.partial(np.empty, dtype=np.uint8), WARM_RESULT_BYTES)
+        self._timeout_field = encode_timeout(timeout)
         self._pid = os.getpid()
+        self._buffers = new_result_pool()
+        self._copier: PipeCopier | None = None
 
-    @abc.abstractmethod
-    def start(
-        self, fields: Any, tensors: Tensors, finish: Callable[..., Any], promise: Promise
-    ) -> None:
-        """Opens a round. `fields` is its Contribution, without tag, tensors or timeout.
+        endpoints = dispatcher.endpoints[:1] if self._elastic else dispatcher.endpoints
+        names = [endpoint.channels.target for endpoint in endpoints]
+        if len(names) > 1:
+            join.servers.extend(names)
+        config = MemberConfig(join, timeout, names)
 
-        What is promised is finish(arrays by name, step).
+        self._lock = threading.Lock()
+        self._state: MemberState = (ElasticState if self._elastic else StrictState)(config, self)
+        self._streams: dict[int, JobStream] = {}  # By server. A lost one stays until replaced.
+        self._targets: list[ShardTarget] = []  # By server.
+        self._round_ids = itertools.count(1)
+        self._rounds: dict[int, Round] = {}  # Those that have not finished, by id.
+        self._finished: list[tuple[Round, Error | None]] = []  # Their promises are still to keep.
+        self._closing = False
+        self._retired = False
+        self._timer_due = math.inf  # When the timer's thread will next wake by itself.
+        self._timer_wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._join_outcome = Mailbox()
+        self._ended = threading.Event()
+
+        _members.add(self)
+        ServiceThread(target=self._run_timer, name="fanfold-job", daemon=True).start()
+        try:
+            self._feed(self._state.start)
+            self._join_outcome.result()
+        except BaseException as cause:
+            self.abort(describe_cause(cause))
+            raise
+
+    @property
+    def rank(self) -> int:
+        return self._state.rank
+
+    @property
+    def epoch(self) -> int:
+        return self._state.epoch
+
+    # What a Job asks for
+
+    def perform(self, prepare: Callable[[], RoundRequest], wait: bool) -> Any:
+        """Runs the round that `prepare` describes. Returns its value, or else a future of that.
+
+        `prepare` checks the caller's arguments. It is called here since its failure, like any
+        other, must end a strict job.
         """
-
-    @abc.abstractmethod
-    def give_up(self, promise: Promise, cause: BaseException) -> None:
-        """The caller could not start a round, or has stopped waiting for this one."""
-
-    @abc.abstractmethod
-    def _fail(self, error: Error, tell: str = "") -> None:
-        """Fails every open and later round. A strict job's other ranks are told `tell`."""
-
-    @abc.abstractmethod
-    def _tend(self) -> float:
-        """Does what is due, and returns the time at which more will be."""
+        opened = None
+        try:
+            if wait:
+                check_may_wait("pass wait=False")
+            request = prepare()
+            promise = Mailbox() if wait else new_future()
+            opened = self._make_round(request, promise)
+            self._feed(self._start_round, opened, request.fields, wait)
+            if self._copier and opened.pipe_copy and opened.pipe_copy.on_callers_thread:
+                self._copier.run(opened.pipe_copy)
+            return promise.result() if wait else promise
+        except BaseException as cause:
+            self._on_call_failed(opened, cause)
+            raise
 
     def retire(self) -> None:
-        """Leaves once the open rounds have ended. Safe in a finalizer."""
-        self._leaving = True
-        self._chores.put(None)
+        """Leaves once the open rounds have ended. It takes no lock, so is safe in a finalizer."""
+        self._retired = True
+        self._timer_wakeups.put(None)
 
     def leave(self) -> None:
-        self.retire()
-        self._wait_until_left(None)
+        """Waits for the open rounds to end, and leaves."""
+        if os.getpid() == self._pid:
+            self._feed(self._state.on_leave)
+            self._wait_until_ended(None)
 
     def abort(self, cause: str) -> None:
-        """Leaves now, and fails the open rounds."""
+        """Leaves at once, and fails the open rounds."""
         if os.getpid() == self._pid:
-            error = Error(grpc.StatusCode.CANCELLED, cause)
-            self._fail(error, cause)
-            self._wait_until_left(2 * CLOSE_SECONDS)
+            self._feed(self._state.on_abort, Error(grpc.StatusCode.CANCELLED, cause))
+            self._wait_until_ended(2 * _CLOSE_GRACE_SECONDS)
 
     def close(self, cause: str) -> None:
-        """As `abort`, but with no round open the others see an orderly leave."""
-        if not self._is_idle():
+        """As `abort`, except that with no round open the other ranks see an orderly leave."""
+        if self._rounds:
             self.abort(cause)
-        self.retire()
-        self._wait_until_left(2 * CLOSE_SECONDS)
+        elif os.getpid() == self._pid:
+            self._feed(self._state.on_leave)
+            self._wait_until_ended(2 * _CLOSE_GRACE_SECONDS)
 
-    def _is_idle(self) -> bool:
-        return not self._open
+    def _make_round(self, request: RoundRequest, promise: Promise) -> Round:
+        if self._elastic:
+            return ElasticRound(request, promise, self._buffers)
+        route = self._targets, self._copier, self._join, self._timeout_field
+        return StrictRound(request, promise, self._buffers, *route)
 
-    def _refusal(self) -> Error | None:
-        if self._failure:
-            return Error(self._failure.code, self._failure.message)
-        if self._leaving:
-            return Error(grpc.StatusCode.FAILED_PRECONDITION, "this worker has left the job")
-        return None
+    def _start_round(self, opened: Round, fields: Any, caller_waits: bool) -> None:
+        now = time.monotonic()
+        opened.id, opened.deadline = next(self._round_ids), now + self._timeout
+        self._rounds[opened.id] = opened
+        info = RoundInfo(fields.kind, bool(fields.average), opened.deadline)
+        self._state.on_round_started(opened.id, info, now)
+        if self._copier and opened.pipe_copy and opened.id in self._rounds:
+            self._copier.add(opened.pipe_copy, caller_waits)
 
-    def _wait_until_left(self, timeout: float | None) -> None:
-        if os.getpid() == self._pid and not isinstance(threading.current_thread(), ServiceThread):
-            self._left.wait(timeout)
+    def _on_call_failed(self, opened: Round | None, cause: BaseException) -> None:
+        error = Error(grpc.StatusCode.CANCELLED, describe_cause(cause))
+        if opened is None:
+            self._feed(self._state.on_bad_call, error)
+        else:
+            self._feed(self._state.on_cancel, opened.id, error)
+        # Once the servers have heard, the other ranks fail too, and the job's name is free again.
+        if self._closing:
+            self._wait_until_ended(2 * _CLOSE_GRACE_SECONDS)
 
-    def _begin(self) -> None:
-        _workers.add(self)
-        ServiceThread(target=self._keep_house, name="fanfold-job", daemon=True).start()
+    def _wait_until_ended(self, timeout: float | None) -> None:
+        if not on_service_thread():
+            self._ended.wait(timeout)
 
-    def _keep_house(self) -> None:
+    def _feed(self, event: Callable[..., None], *arguments: Any) -> None:
+        """Runs one event under the lock, and then completes the rounds that it has finished."""
+        with self._lock:
+            event(*arguments)
+            finished, self._finished = self._finished, []
+            if (deadline := self._state.next_deadline()) < self._timer_due:
+                self._timer_due = deadline
+                self._timer_wakeups.put(None)
+        for ended, error in finished:
+            ended.complete(error)
+
+    # The state's Driver. Each of these runs inside an event, under the lock.
+
+    def connect(self, server: int) -> None:
+        join = pb.JoinRequest(server_index=server)
+        join.MergeFrom(self._state.join_request())
+        endpoint, timeout = self._dispatcher.endpoints[server], self._dispatcher.connect_timeout
+        self._streams[server] = JobStream(endpoint, join, timeout, self)
+
+    def send(self, round_id: int, weights_epoch: int) -> None:
+        opened = self._rounds[round_id]
+        shards = opened.shards(self._targets, opened.deadline - time.monotonic(), weights_epoch)
+        for server, shard in enumerate(shards):
+            shard.tag = round_id
+            self._streams[server].send(shard)
+
+    def withdraw(self, round_id: int) -> None:
+        self._streams[0].withdraw(round_id)
+
+    def finish(self, round_id: int, error: Error | None) -> None:
+        self._finished.append((self._rounds.pop(round_id), error))
+
+    def warn(self, text: str) -> None:
+        self.warnings.append(text)
+
+    def admit(self) -> None:
+        first = self._targets[0]
+        if first.shared and first.policy.pipe_slots and len(self._targets) == 1:
+            self._copier = PipeCopier(first.shared.path, first.policy, self._dispatcher.regions)
+        self._join_outcome.set_result(None)
+
+    def close_streams(self, failure: str) -> None:
+        self._closing = True
+        for stream in self._streams.values():
+            stream.close(failure)
+        self._timer_wakeups.put(None)
+
+    def end(self, error: Error | None) -> None:
+        # Nobody reads this unless the worker is still waiting to be admitted.
+        error = error or Error(grpc.StatusCode.CANCELLED, "the client was closed")
+        self._join_outcome.set_exception(Error(error.code, error.message))
+
+    # The streams' StreamListener. Each of these runs on a stream's reader thread.
+
+    def on_joined(self, stream: JobStream, response: Any) -> None:
+        self._feed(self._on_joined, stream, response)
+
+    def on_warning(self, text: str) -> None:
+        self.warnings.append(text)
+
+    def on_shard_done(self, stream: JobStream, shard: ServerShard) -> None:
+        result = shard.result
+        error = from_wire(result.code, result.message) if result.code else None
+        # The server has filled the pipe's last slots by now, so this waits only for their copies.
+        # Waiting here keeps rounds ending in order, and callbacks on the reader's thread.
+        opened = self._rounds.get(shard.tag)
+        if opened and opened.pipe_copy and not error and not opened.pipe_copy.wait():
+            message = "the shared memory was lost during the round"
+            error = Error(grpc.StatusCode.UNAVAILABLE, message)
+        self._feed(self._on_shard_done, stream.server, shard, error)
+
+    def on_stream_ended(self, stream: JobStream, error: Error) -> None:
+        self._feed(self._on_stream_ended, stream, error)
+
+    def _on_joined(self, stream: JobStream, response: Any) -> None:
+        if not self._closing:
+            self._targets = [*self._targets[: stream.server], stream.target]
+            self._state.on_joined(stream.server, response)
+
+    def _on_shard_done(self, server: int, shard: ServerShard, error: Error | None) -> None:
+        opened = self._rounds.get(shard.tag)
+        if opened is None or self._closing:
+            return
+        contributors = None if error else opened.on_shard_done(shard)
+        self._state.on_shard_done(server, shard.tag, error, time.monotonic())
+        if contributors is not None and shard.tag not in self._rounds:
+            self.contributors = contributors
+
+    def _on_stream_ended(self, stream: JobStream, error: Error) -> None:
+        if not self._closing:
+            self._state.on_stream_lost(stream.server, error, stream.unanswered(), time.monotonic())
+
+    # The timer's thread
+
+    def _run_timer(self) -> None:
+        """Enforces timeouts, which a stalled server would not, and frees idle memory."""
         try:
-            while not (self._leaving and self._is_idle()):
-                wait = min(IDLE_SECONDS / 2, self._tend() - time.monotonic())
-                with contextlib.suppress(queue.Empty):
-                    self._chores.get(timeout=max(0, wait))
+            while not self._closing:
+                self._feed(self._on_timer)
                 self._buffers.trim()
+                with contextlib.suppress(queue.Empty):
+                    self._timer_wakeups.get(timeout=max(0, self._timer_due - time.monotonic()))
         except Exception as failure:
             error = Error(grpc.StatusCode.INTERNAL, f"the job's thread failed: {failure!r}")
-            self._fail(error, error.message)
-        self._close_streams()
+            self._feed(self._state.on_abort, error)
+        self._await_streams()
+        self._feed(self._state.on_streams_closed)
         self._buffers.close()
-        _workers.discard(self)
-        self._left.set()
+        _members.discard(self)
+        self._ended.set()
 
-    def _close_streams(self, failure: str = "") -> None:
-        for stream in self._streams:
-            stream.close(failure)
-        deadline = time.monotonic() + CLOSE_SECONDS
-        for stream in self._streams:
-            stream.wait(max(0, deadline - time.monotonic()))
+    def _on_timer(self) -> None:
+        now = time.monotonic()
+        if self._retired:
+            self._state.on_leave()
+        self._state.on_timer(now)
+        self._timer_due = min(now + TRIM_INTERVAL_SECONDS, self._state.next_deadline())
+
+    def _await_streams(self) -> None:
+        if self._copier:
+            self._copier.stop()
+        deadline = time.monotonic() + _CLOSE_GRACE_SECONDS
+        for stream in self._streams.values():
+            if not stream.is_dialling():
+                stream.wait(max(0, deadline - time.monotonic()))
             stream.cancel()
-            stream.wait(CLOSE_SECONDS / 10)
-
-    def _next_check(self) -> float:
-        """No round that starts from now on expires before this, so starting one wakes nobody."""
-        return time.monotonic() + self._timeout + GRACE_SECONDS
+            stream.wait(_CLOSE_GRACE_SECONDS / 10)
+        # A pipe that closed first would lose the rank, and the others would not hear the cause.
+        if self._copier:
+            self._copier.close()
 
 
 def describe_cause(cause: BaseException) -> str:
+    """An exception as text that can be sent to the other ranks."""
     text = cause.message if isinstance(cause, Error) else f"{type(cause).__name__}: {cause}"
     return text.removesuffix(": ")[:1000].encode(errors="replace").decode()
 
 
-_workers: set[JobMember] = set()
+_members: set[JobMember] = set()
 
 
-def close_workers_of(dispatcher: Dispatcher) -> None:
-    for worker in list(_workers):
-        if worker._dispatcher is dispatcher:
-            worker.close("the client was closed")
+def close_members_of(dispatcher: Dispatcher) -> None:
+    for member in list(_members):
+        if member._dispatcher is dispatcher:
+            member.close("the client was closed")
 
 
 @atexit.register
-def _close_workers() -> None:
+def _close_members() -> None:
     # A thread that is still inside gRPC while the interpreter shuts down can abort the process.
-    for worker in list(_workers):
-        worker.close("the process is exiting")
+    for member in list(_members):
+        member.close("the process is exiting")

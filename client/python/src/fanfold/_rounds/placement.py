@@ -2,16 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from fanfold._calls.decode import allocate, is_worth_lending
 from fanfold._memory.arrays import Array, wire_dtype
-from fanfold._memory.pool import Pool
+from fanfold._memory.pool import Pool, allocate, is_worth_lending
 from fanfold._memory.shared_memory import SharedMemory, align
-from fanfold._protocol import pb
-from fanfold._rounds.server_shard import MAX_INLINE_BYTES
 from fanfold._rounds.tensors import Tensors, safe_from_results, to_dense
 
 
@@ -26,7 +22,7 @@ class Placement:
     pool: Pool | None = None
 
     def take_results(self, tensors: Tensors, buffers: Pool) -> dict[str, Array]:
-        """Results stay where the server wrote them, unless that ties up too much staging."""
+        """The results. They are copied out of the staging if they would tie up too much of it."""
         if self.staging is None or self.pool is None:
             return self.results
         kept = [name for name in self.results if name not in tensors.destinations]
@@ -49,13 +45,17 @@ def place(
     sends: bool,
     leading: tuple[int, ...],
     shared: SharedMemory | None,
+    max_inline_bytes: int,
     buffers: Pool,
 ) -> Placement:
-    """Each result has its tensor's shape behind the `leading` axes."""
+    """Finds memory for the results, each of its tensor's shape behind the `leading` axes.
+
+    A round with more than `max_inline_bytes` of results goes to `shared` memory, if there is room.
+    """
     sources = safe_from_results(tensors) if sends else {}
     if shared:
         size = math.prod(leading) * sum(array.nbytes for array in tensors.arrays.values())
-        if size > MAX_INLINE_BYTES and (staged := _stage(tensors, sources, leading, shared)):
+        if size > max_inline_bytes and (staged := _stage(tensors, sources, leading, shared)):
             return staged
     results = {
         name: tensors.destinations[name]
@@ -66,26 +66,18 @@ def place(
     return Placement({name: to_dense(array) for name, array in sources.items()}, results)
 
 
-def locate_all(arrays: dict[str, Array], shared: SharedMemory) -> list[Any] | None:
-    """Each array's SharedRange, or None unless the server can reach them all."""
-    ranges = [shared.locate(array) for array in arrays.values()]
-    some = next((found for found in ranges if found is not None), None)
-    if some is None or any(
-        r is None and a.size for r, a in zip(ranges, arrays.values(), strict=True)
-    ):
-        return None
-    return [pb.SharedRange(region=some.region) if found is None else found for found in ranges]
-
-
 def _stage(
     tensors: Tensors, sources: dict[str, Array], leading: tuple[int, ...], shared: SharedMemory
 ) -> Placement | None:
-    """Puts everything in shared memory, copying a source to its result's place where it fits."""
+    """Puts sources and results in shared memory, or returns None if there is no room.
+
+    A source is copied to its result's place, unless `leading` axes make the result larger.
+    """
     results = {n: a for n, a in tensors.destinations.items() if shared.locate(a) is not None}
-    outside = [name for name, array in sources.items() if shared.locate(array) is None]
-    homeless = [name for name in tensors.arrays if name not in results]
-    wanted = [(tensors.arrays[name], leading) for name in homeless]
-    wanted += [(sources[name], ()) for name in outside if leading]
+    unshared = [name for name, array in sources.items() if shared.locate(array) is None]
+    unplaced = [name for name in tensors.arrays if name not in results]
+    wanted = [(tensors.arrays[name], leading) for name in unplaced]
+    wanted += [(sources[name], ()) for name in unshared if leading]
     sizes = [align(math.prod(axes) * array.nbytes) for array, axes in wanted]
 
     staging = None
@@ -98,10 +90,10 @@ def _stage(
         slots.append(np.ndarray(axes + array.shape, wire_dtype(array), staging, offset))
         offset += size
 
-    results.update(zip(homeless, slots, strict=False))
-    copies = slots[len(homeless) :] if leading else [results[name] for name in outside]
+    results.update(zip(unplaced, slots, strict=False))
+    copies = slots[len(unplaced) :] if leading else [results[name] for name in unshared]
     sources = dict(sources)
-    for name, copy in zip(outside, copies, strict=True):
+    for name, copy in zip(unshared, copies, strict=True):
         np.copyto(copy, sources[name])
         sources[name] = copy
     in_order = {name: results[name] for name in tensors.arrays}

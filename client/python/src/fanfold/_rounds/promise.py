@@ -6,7 +6,10 @@ from typing import Any
 
 
 class Mailbox:
-    """Quicker than a future, and it has no lock that a KeyboardInterrupt could leave held."""
+    """A promise for one waiting thread.
+
+    It is quicker than a future, and has no lock that a KeyboardInterrupt could leave held.
+    """
 
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
@@ -24,7 +27,7 @@ class Mailbox:
         try:
             raise error
         finally:
-            del error  # Or the error and this frame would hold each other, and the tensors.
+            del error  # It would form a cycle with this frame, and so keep the tensors alive.
 
 
 Promise = Future[Any] | Mailbox

@@ -1,90 +1,187 @@
-"""One server's part of one round: what is sent to it, and where its result goes."""
+"""One server's share of one round: what is sent to that server, and where its result goes."""
 
 import collections
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from fanfold import _protocol
-from fanfold._memory.arrays import DTYPE_NAMES, Array
-from fanfold._protocol import field_key, pb, serialize, varint
-
-# Up to this size a part's bytes go inside its message, so that many parts can share one.
-MAX_INLINE_BYTES = 64 << 10
-
-TENSORS = field_key(pb.Contribution, "tensors")
-DESTINATIONS = field_key(pb.Contribution, "destinations")
+from fanfold._memory.arrays import DTYPE_NAMES, DTYPES, Array, byte_view, fill
+from fanfold._memory.pool import Pool, allocate
+from fanfold._memory.shared_memory import SharedMemory
+from fanfold._protocol import STRIPE_BYTES, field_key, pb, serialize, varint
 
 _CONTRIBUTIONS = field_key(pb.WorkerMessage, "contributions")
 _TAG = field_key(pb.Contribution, "tag")
 _TIMEOUT = field_key(pb.Contribution, "timeout_micros")
+_TENSORS = field_key(pb.Contribution, "tensors")
+_DESTINATIONS = field_key(pb.Contribution, "destinations")
 _RAW = field_key(pb.Tensor, "raw")
 _SHARED = field_key(pb.Tensor, "shared")
 _CHUNKED = serialize(pb.Tensor, chunked=True)
 
 
+@dataclass(frozen=True, slots=True)
+class ShardTarget:
+    """What a round needs to know about one server in order to make its shard."""
+
+    policy: Any  # The server's SendPolicy.
+    shared: SharedMemory | None = None
+
+
 @dataclass(slots=True)
 class ServerShard:
-    tag: int
-    message: bytes  # A serialized WorkerMessage that holds the Contribution.
-    upload: collections.deque[Array]  # Bytes still to be sent in chunks.
+    fields: bytes  # A serialized Contribution, without its tag.
+    upload: collections.deque[Array]  # The bytes that have yet to be sent in chunks.
+    # The memory that the result has yet to fill, in order.
+    download: collections.deque[Array]
+    # If set, the result's shapes are not known in advance, and `arrays` come from this pool.
+    buffers: Pool | None = None
+    # Unless 0, how far the upload may run ahead of the download.
+    max_lead_bytes: int = 0
 
-    # From the RoundResult, the memory that its bytes are to fill, in order.
-    place: Callable[[Any], Iterable[Array]]
-
-    # Gets the RoundResult on the stream's thread, once all its bytes are in place.
-    done: Callable[[Any], object]
-
-    paced: bool = False  # The upload is held close to the result, which is of the same size.
-    lead: int = 0  # Bytes uploaded, less those downloaded. It is the sender's to change.
+    tag: int = 0
+    uploaded_bytes: int = 0
+    downloaded_bytes: int = 0
     sent: bool = False  # Nothing more will be read from the caller's arrays.
-    result: Any = None
-    unfilled: collections.deque[Array] = field(default_factory=collections.deque)
+    dropped: bool = False  # Nobody wants the result any more.
+    result: Any = None  # The RoundResult.
+    arrays: dict[str, Array] = field(default_factory=dict)
+
+    def message(self) -> bytes:
+        """A serialized WorkerMessage that holds the Contribution."""
+        return _protocol.field(_CONTRIBUTIONS, _TAG + varint(self.tag) + self.fields)
+
+    def upload_room(self) -> int:
+        """How many more bytes may be uploaded before the lead is too long."""
+        if not self.max_lead_bytes:
+            return sys.maxsize
+        return self.max_lead_bytes - (self.uploaded_bytes - self.downloaded_bytes)
+
+    def take_chunk(self, room: int) -> list[memoryview]:
+        """Takes up to `room` bytes off the front of the upload. They may span tensors."""
+        pieces = []
+        while room and self.upload:
+            span = self.upload.popleft()
+            if len(span) > room:
+                self.upload.appendleft(span[room:])
+            piece = span[:room].data
+            pieces.append(piece)
+            room -= len(piece)
+            self.uploaded_bytes += len(piece)
+        return pieces
+
+    def on_result(self, result: Any) -> None:
+        """Takes the RoundResult. The shard is done once `download` is empty."""
+        self.result = result
+        if result.code or self.dropped:
+            self.download.clear()
+            return
+        if self.buffers:
+            for tensor in result.tensors:
+                shape, dtype = tuple(tensor.shape), DTYPES[tensor.dtype]
+                array = self.arrays[tensor.name] = allocate(shape, dtype, self.buffers)
+                if array.size:
+                    self.download.append(byte_view(array))
+        for tensor in result.tensors:
+            fill(self.download, tensor.raw)
+
+    def on_chunk(self, chunk: bytes | memoryview) -> None:
+        if self.dropped:
+            self.download.clear()
+        else:
+            fill(self.download, chunk)
+
+    def drop(self) -> None:
+        """Discards the result, so that no more of it is written anywhere."""
+        self.dropped = True
+
+
+def stripes_of(
+    arrays: Iterable[Array], server: int = 0, servers: int = 1, rows: int = 1
+) -> list[list[Array]]:
+    """For each dense array, views of the server's bytes of it, in the order that they travel.
+
+    JoinRequest.servers in rounds.proto gives the rule. The result of an all-gather has one of
+    `rows` for each rank, and each row is striped as a contribution is.
+    """
+    stripes = []
+    first = server  # The position, in the next array, of the server's first stripe.
+    for array in arrays:
+        flat = byte_view(array)
+        if servers == rows == 1:
+            stripes.append([flat] if flat.size else [])
+            continue
+        size = flat.size // rows
+        table = flat.reshape(rows, size)
+        starts = range(first * STRIPE_BYTES, size, servers * STRIPE_BYTES)
+        stripes.append([row for at in starts for row in table[:, at : at + STRIPE_BYTES]])
+        first = (first - len(range(0, size, STRIPE_BYTES))) % servers
+    return stripes
+
+
+# Each function below returns fields of a serialized Contribution.
 
 
 def encode_timeout(seconds: float) -> bytes:
     return _TIMEOUT + varint(max(1, int(seconds * 1e6))) if seconds < math.inf else b""
 
 
-def encode_message(tag: int, fields: bytes) -> bytes:
-    return _protocol.field(_CONTRIBUTIONS, _TAG + varint(tag) + fields)
+def encode_shapes(arrays: Mapping[str, Array]) -> bytes:
+    """Tensors that have names, dtypes and shapes, but no elements."""
+    return b"".join([_tensor(_TENSORS, name, array, b"") for name, array in arrays.items()])
+
+
+def encode_shared(
+    sources: Mapping[str, Array], results: Mapping[str, Array], shared: SharedMemory
+) -> bytes | None:
+    """Tensors and destinations in shared memory, or None unless the server can reach them all."""
+    tensors = _encode_ranges(_TENSORS, sources, shared) if sources else b""
+    destinations = _encode_ranges(_DESTINATIONS, results, shared)
+    return None if tensors is None or destinations is None else tensors + destinations
+
+
+def encode_streamed(
+    arrays: Mapping[str, Array], spans: Sequence[Sequence[Array]], max_inline_bytes: int
+) -> tuple[bytes, collections.deque[Array]]:
+    """Raw or chunked tensors, and what is left to upload. `spans` has each array's stripes."""
+    upload = collections.deque([span for own in spans for span in own])
+    if sum(map(len, upload)) > max_inline_bytes:
+        return b"".join(_tensor(_TENSORS, *entry, _CHUNKED) for entry in arrays.items()), upload
+    upload.clear()
+    tensors = [
+        _tensor(_TENSORS, name, array, _protocol.field(_RAW, b"".join([s.data for s in own])))
+        for (name, array), own in zip(arrays.items(), spans, strict=True)
+    ]
+    return b"".join(tensors), upload
+
+
+def _encode_ranges(key: bytes, arrays: Mapping[str, Array], shared: SharedMemory) -> bytes | None:
+    ranges = [shared.locate(array) for array in arrays.values()]
+    any_range = next((found for found in ranges if found is not None), None)
+    if any_range is None:
+        return None
+    tensors = []
+    for (name, array), found in zip(arrays.items(), ranges, strict=True):
+        if found is None and array.size:
+            return None
+        # An empty array lies in no region, so it is given an empty range of another array's.
+        place = pb.SharedRange(region=any_range.region) if found is None else found
+        tensors.append(
+            _tensor(key, name, array, _protocol.field(_SHARED, place.SerializeToString()))
+        )
+    return b"".join(tensors)
 
 
 @functools.lru_cache(maxsize=16384)
-def _head(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+def _tensor_header(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
     return serialize(pb.Tensor, name=name, dtype=DTYPE_NAMES[dtype], shape=shape)
 
 
 def _tensor(key: bytes, name: str, array: Array, source: bytes) -> bytes:
-    return _protocol.field(key, _head(name, array.dtype, array.shape) + source)
-
-
-def encode_shapes(arrays: Mapping[str, Array]) -> bytes:
-    return b"".join([_tensor(TENSORS, name, array, b"") for name, array in arrays.items()])
-
-
-def encode_shared(key: bytes, arrays: Mapping[str, Array], ranges: Sequence[Any]) -> bytes:
-    """`ranges` has each array's SharedRange."""
-    return b"".join(
-        _tensor(key, name, array, _protocol.field(_SHARED, found.SerializeToString()))
-        for (name, array), found in zip(arrays.items(), ranges, strict=True)
-    )
-
-
-def encode_streamed(
-    arrays: Mapping[str, Array], spans: Sequence[Sequence[Array]]
-) -> tuple[bytes, collections.deque[Array]]:
-    """The tensors, and what is left to upload. `spans` has the bytes to send of each array."""
-    upload = collections.deque([span for own in spans for span in own])
-    if sum(map(len, upload)) > MAX_INLINE_BYTES:
-        return b"".join(_tensor(TENSORS, *entry, _CHUNKED) for entry in arrays.items()), upload
-    upload.clear()
-    tensors = [
-        _tensor(TENSORS, name, array, _protocol.field(_RAW, b"".join([s.data for s in own])))
-        for (name, array), own in zip(arrays.items(), spans, strict=True)
-    ]
-    return b"".join(tensors), upload
+    return _protocol.field(key, _tensor_header(name, array.dtype, array.shape) + source)

@@ -1,155 +1,104 @@
-"""The sending half of a job's stream: contributions packed into messages, and chunks as allowed."""
+"""What a job's stream may send next: contributions packed into messages, and their chunks."""
 
 import collections
-import queue
 import sys
-from collections.abc import Callable, Iterator
 from typing import Any
 
-from fanfold._protocol import field_key, pb, serialize, varint
+from fanfold._protocol import MAX_CHUNK_BYTES, field_key, pb, varint
 from fanfold._rounds.server_shard import ServerShard
 
-_LARGEST_CHUNK = 1 << 20
-_SERVER_STEP = 256 << 10
-
-# A worker's connections share its link unevenly, and a server goes at the pace of its slowest rank.
-# What one connection gained on the others would come back as a tail of downloads.
-_MOST_CHUNKS_AHEAD = 4
-
-# The server allows 1,024 open contributions, and counts one until its last chunk has left.
-_MAX_UNANSWERED = 512
+# The protocol's limit, which applies where the policy names none.
+_MAX_OPEN_CONTRIBUTIONS = 1024
 
 _CHUNK_TAG = field_key(pb.WorkerMessage, "chunk_tag")
 _CHUNK = field_key(pb.WorkerMessage, "chunk")
 
 
 class ShardQueue:
-    """Any thread may send and close. gRPC's thread runs frames(), and alone touches the queues.
+    """Decides what goes in each WorkerMessage. It does no I/O, and is not thread-safe.
 
-    A strict job uploads in order, under credit. An elastic one uploads what has been accepted.
+    A strict job uploads one shard at a time, in order, as far as its credit goes. An elastic job
+    needs no credit, and uploads a shard once the server has accepted it.
     """
 
-    def __init__(self, join: Any) -> None:
-        self._join = serialize(pb.WorkerMessage, join=join)
-        self._strict = not join.min_workers
-        self._inbox: queue.SimpleQueue[tuple[Callable[[Any], object], Any] | None] = (
-            queue.SimpleQueue()
-        )
-        self._ready: collections.deque[ServerShard] = collections.deque()
-        self._uploads: dict[int, ServerShard] = {}  # By tag, in the order of sending.
-        self._credit = 0 if self._strict else sys.maxsize
-        # Large chunks cost less CPU, but no result starts before every server has its first.
-        steps = _LARGEST_CHUNK // _SERVER_STEP // max(1, len(join.servers))
-        self._chunk_bytes = max(1, steps) * _SERVER_STEP
-        self._announced = 0
-        self._answered = 0
-        self._last_frame: bytes | None = None
+    def __init__(self, elastic: bool) -> None:
+        self._elastic = elastic
+        self._unsent: collections.deque[ServerShard] = collections.deque()
+        self._uploads: dict[int, ServerShard] = {}  # By tag. The first is the one being sent.
+        self._credit = sys.maxsize if elastic else 0
+        self._open = 0  # Contributions that have been sent, and are not done.
+        self._max_open = _MAX_OPEN_CONTRIBUTIONS
+        self._chunk_bytes = MAX_CHUNK_BYTES
 
-    def send(self, part: ServerShard) -> None:
-        self._inbox.put((self._ready.append, part))
+    def set_policy(self, policy: Any) -> None:
+        """Takes the server's SendPolicy."""
+        self._chunk_bytes = policy.chunk_bytes or MAX_CHUNK_BYTES
+        self._max_open = policy.max_open_contributions or _MAX_OPEN_CONTRIBUTIONS
 
-    def close(self, failure: str = "") -> None:
-        """Half-closes the stream at once, after telling the server of any failure."""
-        if self._last_frame is None:
-            self._last_frame = serialize(pb.WorkerMessage, failure=failure)
-        self._inbox.put(None)
-
-    # Only the stream's reader calls these four.
+    def add(self, shard: ServerShard) -> None:
+        self._unsent.append(shard)
 
     def on_credit(self, size: int) -> None:
-        self._inbox.put((self._add_credit, size))
-
-    def on_accepted(self, part: ServerShard) -> None:
-        self._inbox.put((self._start_upload, part))
-
-    def on_chunk(self, part: ServerShard, size: int) -> None:
-        if part.paced and not part.sent:
-            self._inbox.put((_shorten_lead, (part, size)))
-
-    def on_result(self, tag: int) -> None:
-        self._answered += 1
-        if self._uploads and not self._strict:
-            self._inbox.put((self._stop_upload, tag))
-        elif self._announced - self._answered >= _MAX_UNANSWERED // 2:
-            self._inbox.put(None)
-
-    def frames(self) -> Iterator[bytes]:
-        """Each frame holds what was queued while the last one was being written."""
-        yield self._join
-        frame = b""
-        while True:
-            self._read_inbox(block=not frame)
-            frame = self._next_frame()
-            # Checked last, since the caller may have changed its arrays as soon as it closed.
-            if self._last_frame is not None:
-                break
-            if frame:
-                yield frame
-        if self._last_frame:
-            yield self._last_frame
-
-    def _read_inbox(self, block: bool) -> None:
-        while block or not self._inbox.empty():
-            block = False
-            if item := self._inbox.get():
-                action, argument = item
-                action(argument)
-
-    def _add_credit(self, size: int) -> None:
         self._credit += size
 
-    def _start_upload(self, part: ServerShard) -> None:
-        if part.upload:
-            self._uploads[part.tag] = part
+    def on_accepted(self, shard: ServerShard) -> None:
+        if shard.upload:
+            self._uploads[shard.tag] = shard
 
-    def _stop_upload(self, tag: int) -> None:
-        self._uploads.pop(tag, None)
+    def on_result(self, shard: ServerShard) -> None:
+        """Ends an upload that needs no more. A strict result starts before its upload ends."""
+        if self._elastic or shard.result.code:
+            self._uploads.pop(shard.tag, None)
+            shard.upload.clear()
+            shard.sent = True
 
-    def _next_frame(self) -> bytes:
-        pieces: list[bytes | memoryview] = []
+    def on_shard_done(self) -> None:
+        """Frees a sent shard's place among the open contributions."""
+        self._open -= 1
+
+    def clear(self) -> None:
+        """Drops all that has not been sent."""
+        self._unsent.clear()
+        self._uploads.clear()
+
+    def has_message(self) -> bool:
+        if not (self._unsent or self._uploads):
+            return False
+        return self._can_send_contribution() or self._can_send_chunk()
+
+    def next_message(self) -> bytes:
+        """A serialized WorkerMessage, or nothing: waiting contributions, and then one chunk."""
+        parts: list[bytes | memoryview] = []
         size = 0
-        while (
-            self._ready
-            and size < _LARGEST_CHUNK
-            and self._announced - self._answered < _MAX_UNANSWERED
-            and not (self._strict and self._uploads)
-        ):
-            part = self._ready.popleft()
-            self._announced += 1
-            pieces.append(part.message)
-            size += len(part.message)
-            part.sent = not part.upload
-            if self._strict:
-                self._start_upload(part)
-        if not self._uploads:
-            return b"".join(pieces)
-        part = next(iter(self._uploads.values()))
-        if not (chunk := self._take_chunk(part)):
-            return b"".join(pieces)
-        pieces += (_CHUNK_TAG, varint(part.tag), _CHUNK, varint(sum(map(len, chunk))), *chunk)
-        frame = b"".join(pieces)
-        if not part.upload:
-            part.sent = True
-            del self._uploads[part.tag]
-        return frame
+        while self._unsent and size < MAX_CHUNK_BYTES and self._can_send_contribution():
+            shard = self._unsent.popleft()
+            self._open += 1
+            parts.append(message := shard.message())
+            size += len(message)
+            if not shard.upload:
+                shard.sent = True
+            elif not self._elastic:
+                self._uploads[shard.tag] = shard
+        if self._uploads and self._can_send_chunk():
+            self._write_chunk(parts)
+        return b"".join(parts)
 
-    def _take_chunk(self, part: ServerShard) -> list[memoryview]:
-        chunk = []
-        room = min(self._chunk_bytes, self._credit)
-        if part.paced:
-            room = min(room, _MOST_CHUNKS_AHEAD * self._chunk_bytes - part.lead)
-        while room and part.upload:
-            span = part.upload.popleft()
-            if len(span) > room:
-                part.upload.appendleft(span[room:])
-            chunk.append(span[:room].data)
-            room -= len(chunk[-1])
-        size = sum(map(len, chunk))
+    def _can_send_contribution(self) -> bool:
+        if not self._unsent or self._open >= self._max_open:
+            return False
+        return self._elastic or not self._uploads
+
+    def _can_send_chunk(self) -> bool:
+        if not self._uploads or not self._credit:
+            return False
+        return next(iter(self._uploads.values())).upload_room() > 0
+
+    def _write_chunk(self, parts: list[bytes | memoryview]) -> None:
+        shard = next(iter(self._uploads.values()))
+        pieces = shard.take_chunk(min(self._chunk_bytes, self._credit, shard.upload_room()))
+        size = sum(map(len, pieces))
         self._credit -= size
-        part.lead += size
-        return chunk
-
-
-def _shorten_lead(download: tuple[ServerShard, int]) -> None:
-    part, size = download
-    part.lead -= size
+        parts += (_CHUNK_TAG, varint(shard.tag), _CHUNK, varint(size), *pieces)
+        if not shard.upload:
+            shard.sent = True
+            del self._uploads[shard.tag]

@@ -26,14 +26,16 @@ LONE = ""  # The name of a tensor that is in no dict.
 
 @dataclass(slots=True)
 class Tensors:
-    kinds: dict[str, Kind]  # In the caller's order.
+    """A round's tensors, and any `out` for its results, by name."""
+
+    kinds: dict[str, Kind]  # The framework of each, in the caller's order.
     arrays: dict[str, Array]  # Sorted by name, as they are sent.
-    outs: dict[str, Any]  # As the caller gave them.
+    outs: dict[str, Any]  # The caller's own objects for out=.
     destinations: dict[str, Array]  # Views of `outs`.
 
 
 def to_tensors(value: Any, out: Any = None, leading: tuple[int, ...] = ()) -> Tensors:
-    """Each result is to have its tensor's shape behind the `leading` axes."""
+    """Checks a round's arguments. A result has its tensor's shape behind the `leading` axes."""
     if isinstance(value, Mapping):
         converted = {_check_name(name): _to_array(name, entry) for name, entry in value.items()}
         kinds = {name: kind for name, (_, kind) in converted.items()}
@@ -89,7 +91,7 @@ def safe_from_results(tensors: Tensors) -> dict[str, Array]:
 def deliver(tensors: Tensors, results: Mapping[str, Array]) -> Any:
     """The results in the caller's order and kinds, copied to any out= that they are not in.
 
-    Results that the caller did not send come last, and are of the first kind.
+    Results that the caller did not send come last, in the framework of its first tensor.
     """
     first: Kind = next(iter(tensors.kinds.values()), "numpy")
     values = {}

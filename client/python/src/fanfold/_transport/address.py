@@ -1,7 +1,6 @@
 """Targets as people type them.
 
-The C++ client's address.cc follows the same rules, and tests/client/targets.json holds both to
-them.
+The C++ client follows the same rules, and tests/client/targets.json holds both clients to them.
 """
 
 import os
@@ -12,7 +11,7 @@ from urllib.parse import quote
 
 from fanfold._errors import Error, check_text, invalid
 
-# Whether each asks for TLS, and its default port.
+# For each scheme: whether it asks for TLS, and its default port.
 _SCHEMES = {
     **dict.fromkeys(["", "grpc", "grpc+tcp", "tcp", "h2c"], (False, "")),
     "http": (False, "80"),
@@ -32,7 +31,7 @@ class Address:
     name: str
     # What gRPC dials.
     uri: str
-    # Without brackets. Empty for a socket's path or abstract name.
+    # The host, without brackets. Empty for a socket's path or abstract name.
     host: str = ""
     # Empty unless the target is a Unix socket in the file system.
     path: str = ""
@@ -41,7 +40,7 @@ class Address:
 
 
 def parse_targets(target: str | Sequence[str] | None) -> list[str]:
-    """The name of each address."""
+    """The `Address.name` of each target that `connect` was given."""
     if target is None:
         target = os.environ.get("FANFOLD_TARGET") or "127.0.0.1:50051"
     given = [t for t in target.split(",") if t.strip()] if isinstance(target, str) else target

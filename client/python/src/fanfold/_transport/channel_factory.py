@@ -1,4 +1,4 @@
-"""gRPC channels, and what a failure to connect one means."""
+"""gRPC channels to one target, and messages that explain a failure to connect."""
 
 import os
 import sys
@@ -39,67 +39,74 @@ _TLS_HINT = (
 )
 
 
-def region_socket_path(target: str) -> str | None:
-    """Where the server takes shared memory, if this host and target can share any."""
-    path = parse_address(target).path
-    return f"{path}.shm" if path and sys.platform == "linux" else None
+class ChannelFactory:
+    """How to reach one target: its address, the credentials, and any proxy."""
 
+    def __init__(self, target: str, credentials: Credentials) -> None:
+        self.target = target
+        self.metadata = credentials.metadata  # To send with every gRPC call.
+        self._address = parse_address(target)
+        self._credentials = credentials
 
-def open_channel(target: str, credentials: Credentials) -> grpc.Channel:
-    claim_grpc()
-    # Once it has freed a block this large, glibc keeps smaller ones instead of returning them to
-    # the kernel. gRPC allocates several for each chunk, and takes half as long again on cold ones.
-    np.empty(30 << 20, np.uint8)
-    address = parse_address(target)
-    options = [*_OPTIONS, *proxy_for(address.host).channel_options()]
-    if address.path:
-        # gRPC would send the path as the :authority header.
-        options.append(("grpc.default_authority", "localhost"))
-    elif credentials.tls or address.tls:
-        tls = credentials.tls or grpc.ssl_channel_credentials()
-        return grpc.secure_channel(address.uri, tls, [*options, *credentials.tls_options])
-    return grpc.insecure_channel(address.uri, options)
+    @property
+    def region_socket_path(self) -> str | None:
+        """Where the server takes shared memory, if this host and target can share any."""
+        path = self._address.path
+        return f"{path}.shm" if path and sys.platform == "linux" else None
 
+    def dial(self) -> grpc.Channel:
+        """A channel with a connection of its own, which is made at the channel's first call."""
+        claim_grpc()
+        # Once it has freed a block this large, glibc keeps smaller ones instead of returning them
+        # to the kernel. gRPC allocates several for each chunk, and is 50% slower on cold ones.
+        np.empty(30 << 20, np.uint8)
+        address, credentials = self._address, self._credentials
+        options = [*_OPTIONS, *proxy_for(address.host).channel_options()]
+        if address.path:
+            # gRPC would send the path as the :authority header.
+            options.append(("grpc.default_authority", "localhost"))
+        elif credentials.tls or address.tls:
+            tls = credentials.tls or grpc.ssl_channel_credentials()
+            return grpc.secure_channel(address.uri, tls, [*options, *credentials.tls_options])
+        return grpc.insecure_channel(address.uri, options)
 
-def greet(channel: grpc.Channel, target: str, credentials: Credentials, timeout: float) -> Any:
-    """The server's InfoResponse. Unlike a stream, a unary call has a deadline for connecting.
+    def ask_info(self, channel: grpc.Channel, timeout: float) -> Any:
+        """Connects a new channel, and returns the server's InfoResponse.
 
-    A failure is worded for someone who may have mistyped the target or a TLS setting.
-    """
-    stub: Any = channel.unary_unary("/fanfold.v1.Runtime/Info")
-    try:
-        with closed_in_children(lambda peer: _is_address_of(target, peer)):
-            info = stub(b"", timeout=timeout, metadata=credentials.metadata)
-        return pb.InfoResponse.FromString(info)
-    except grpc.RpcError as failure:
-        error = from_rpc(failure, target)
-    if error.code is grpc.StatusCode.DEADLINE_EXCEEDED:
-        raise Error(error.code, no_answer(target, timeout).message)
-    if error.code.name in ("UNAVAILABLE", "UNIMPLEMENTED", "CANCELLED"):
-        hint = _hint(target, credentials)
-        raise Error(grpc.StatusCode.UNAVAILABLE, f"no Fanfold server at {error.message}{hint}")
-    if error.code is grpc.StatusCode.UNAUTHENTICATED and not credentials.metadata:
-        raise Error(error.code, f"{error.message} (this client was given no token=)")
-    raise error
+        This comes before any stream, because only a unary call has a deadline for connecting. A
+        failure is worded for someone who may have mistyped the target or a TLS setting.
+        """
+        stub: Any = channel.unary_unary("/fanfold.v1.Runtime/Info")
+        try:
+            with closed_in_children(self._is_server):
+                info = stub(b"", timeout=timeout, metadata=self.metadata)
+            return pb.InfoResponse.FromString(info)
+        except grpc.RpcError as failure:
+            error = from_rpc(failure, self.target)
+        if error.code is grpc.StatusCode.DEADLINE_EXCEEDED:
+            raise Error(error.code, self.no_answer(timeout).message)
+        if error.code.name in ("UNAVAILABLE", "UNIMPLEMENTED", "CANCELLED"):
+            message = f"no Fanfold server at {error.message}{self._hint()}"
+            raise Error(grpc.StatusCode.UNAVAILABLE, message)
+        if error.code is grpc.StatusCode.UNAUTHENTICATED and not self.metadata:
+            raise Error(error.code, f"{error.message} (this client was given no token=)")
+        raise error
 
+    def no_answer(self, timeout: float) -> Error:
+        """The error for a server that has been silent for `timeout` seconds."""
+        message = f"no answer from {self.target} within {max(0, timeout):.3g} s"
+        return Error(grpc.StatusCode.UNAVAILABLE, message + proxy_for(self._address.host).note)
 
-def _hint(target: str, credentials: Credentials) -> str:
-    address = parse_address(target)
-    if address.path:
-        return ""
-    proxy = proxy_for(address.host)
-    if credentials.tls or address.tls:
-        return proxy.note + _TLS_HINT
-    return proxy.note if proxy.url else proxy.note + _PLAIN_HINT
+    def _hint(self) -> str:
+        if self._address.path:
+            return ""
+        proxy = proxy_for(self._address.host)
+        if self._credentials.tls or self._address.tls:
+            return proxy.note + _TLS_HINT
+        return proxy.note if proxy.url else proxy.note + _PLAIN_HINT
 
-
-def _is_address_of(target: str, peer: Any) -> bool:
-    """As far as can be told without resolving a name or a path."""
-    if path := parse_address(target).path:
-        return isinstance(peer, str) and os.path.basename(peer) == os.path.basename(path)
-    return isinstance(peer, tuple) and target.endswith(f":{peer[1]}")
-
-
-def no_answer(target: str, timeout: float) -> Error:
-    message = f"no answer from {target} within {max(0, timeout):.3g} s"
-    return Error(grpc.StatusCode.UNAVAILABLE, message + proxy_for(parse_address(target).host).note)
+    def _is_server(self, peer: Any) -> bool:
+        """Whether a socket's peer is the target, judged without resolving a name or a path."""
+        if path := self._address.path:
+            return isinstance(peer, str) and os.path.basename(peer) == os.path.basename(path)
+        return isinstance(peer, tuple) and self.target.endswith(f":{peer[1]}")

@@ -32,7 +32,9 @@ class Credentials:
         key: File | None,
         server_name: str | None,
     ) -> None:
-        self.metadata = () if token is None else (("authorization", f"Bearer {_clean(token)}"),)
+        self.metadata = (
+            () if token is None else (("authorization", f"Bearer {_clean_token(token)}"),)
+        )
         self.tls: grpc.ChannelCredentials | None = None
         self.tls_options: list[Any] = []
         if (cert is None) != (key is None):
@@ -48,7 +50,7 @@ class Credentials:
 
 
 def credentials_from_environment() -> Credentials:
-    """From the variables that the command-line tools read."""
+    """The credentials in the variables that the command-line tools also read."""
     token = None
     if path := os.environ.get("FANFOLD_TOKEN_FILE"):
         lines = _read("FANFOLD_TOKEN_FILE", path).decode(errors="replace").splitlines()
@@ -58,8 +60,8 @@ def credentials_from_environment() -> Credentials:
     return Credentials(token, *(os.environ.get(variable) or None for variable in _TLS_VARIABLES))
 
 
-def _clean(token: object) -> str:
-    """The token without what reading it from a file leaves around it."""
+def _clean_token(token: object) -> str:
+    """The token without the white space and byte-order mark that a file may put around it."""
     if not isinstance(token, str):
         raise invalid(f"token must be a str, not {type(token).__name__}")
     token = token.removeprefix("\ufeff").strip()

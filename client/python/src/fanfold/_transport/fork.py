@@ -11,9 +11,10 @@ import grpc
 
 from fanfold._errors import Error
 
-_grpc_owner: int | None = None
+_grpc_owner: int | None = None  # The pid of the process that started gRPC.
 
-# The inode by descriptor, since gRPC closes these unannounced and the numbers are then used again.
+# The sockets to servers, as an inode for each descriptor. The inode tells whether a descriptor is
+# still that socket, since gRPC closes them unannounced and the numbers are then used again.
 _sockets: dict[int, int] = {}
 
 
@@ -39,7 +40,7 @@ def claim_grpc() -> None:
 
 @contextlib.contextmanager
 def closed_in_children(is_server: Callable[[Any], bool]) -> Iterator[None]:
-    """Covers the sockets that the block opens to a peer address for which `is_server` holds.
+    """Makes forked children close each socket that this block opens, if its peer `is_server`.
 
     A child that kept one open would hide its parent's death from the server.
     """

@@ -33,9 +33,9 @@ class Proxy:
 
 
 def proxy_for(host: str) -> Proxy:
-    """`host` is that of an Address."""
+    """The proxy, if any, through which to reach an `Address.host`."""
     variable, value = _first_variable("grpc_proxy", "https_proxy", "http_proxy")
-    if not value or _is_own(host) or _is_exempt(host):
+    if not value or _is_this_machine(host) or _is_exempt(host):
         return Proxy()
     found = re.match(r"http://(?:(.*)@)?([^@/?#]+)[^@]*$", value, re.IGNORECASE)
     if not found:
@@ -50,7 +50,7 @@ def proxy_for(host: str) -> Proxy:
 
 
 def _first_variable(*names: str) -> tuple[str, str]:
-    """The name and the value of the first that is set, even if it is empty."""
+    """The name and the value of the first variable that is set, even if it is empty."""
     return next(((n, os.environ[n].strip()) for n in names if n in os.environ), ("", ""))
 
 
@@ -63,13 +63,13 @@ def _in_network(host: str, network: str) -> bool:
         return False
 
 
-def _is_own(host: str) -> bool:
+def _is_this_machine(host: str) -> bool:
     named = f".{host.lower()}".endswith((".localhost", ".localhost."))
     return not host or named or any(_in_network(host, own) for own in _OWN_NETWORKS)
 
 
 def _is_exempt(host: str) -> bool:
-    """As in gRPC, an entry matches the end of the host."""
+    """Whether $no_proxy lists the host. As in gRPC, an entry matches the end of its name."""
     listed = _first_variable("no_grpc_proxy", "no_proxy")[1].lower().split(",")
     entries = filter(None, map(str.strip, listed))
     return any(e == "*" or host.lower().endswith(e) or _in_network(host, e) for e in entries)

@@ -1,4 +1,4 @@
-"""The socket through which a server is given regions. They die there when it closes."""
+"""The socket, PATH.shm, that gives a server regions. The server drops them when it closes."""
 
 import contextlib
 import os
@@ -8,21 +8,28 @@ import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 
 import grpc
 
 from fanfold._errors import Error, from_wire
-from fanfold._memory.region import Region
 from fanfold._protocol import pb, serialize
 
-# What to do on the link's thread, and where to put its Error or None.
+# A function for the socket's thread to call, and the queue, if any, that gets its Error or None.
 _Task = tuple[Callable[[], object], "queue.SimpleQueue[Error | None] | None"]
 
 
-class RegionSocket:
-    """Only its own thread uses the socket, and in the order asked.
+class Attachable(Protocol):
+    """A memfd, which remembers its token on each RegionSocket that has attached it."""
 
-    Answers match questions by order alone, so a KeyboardInterrupt between a send and its receive
+    fd: int
+    tokens: weakref.WeakKeyDictionary[object, bytes]
+
+
+class RegionSocket:
+    """Attaches and releases regions. Any thread may ask, but only its own thread uses the socket.
+
+    Responses match requests by order alone, so a KeyboardInterrupt between a send and its receive
     would give every later region the token of another.
     """
 
@@ -30,11 +37,11 @@ class RegionSocket:
         self._socket = connect(path)
         self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._closed = False
-        self._stalled = False
+        self._stalled = False  # A task has timed out, so later ones fail without waiting.
         threading.Thread(target=self._serve, name="fanfold-regions", daemon=True).start()
 
-    def token(self, region: Region, timeout: float) -> bytes:
-        """The server's name for the region, which is registered first if need be."""
+    def token(self, region: Attachable, timeout: float) -> bytes:
+        """The server's name for the region, which is attached first if need be."""
         if self not in region.tokens:
             self._wait_for(partial(self._attach, region), timeout)
         return region.tokens[self]
@@ -66,10 +73,10 @@ class RegionSocket:
 
     def _serve(self) -> None:
         with self._socket:
-            while self._do(self._tasks.get()):
+            while self._run_task(self._tasks.get()):
                 pass
 
-    def _do(self, item: _Task | None) -> bool:
+    def _run_task(self, item: _Task | None) -> bool:
         if item is None:
             return False
         task, mailbox = item
@@ -84,10 +91,10 @@ class RegionSocket:
             mailbox.put(failure)
         return True
 
-    def _attach(self, region: Region) -> None:
+    def _attach(self, region: Attachable) -> None:
         if self in region.tokens:
             return
-        token = attach(self._socket, region, serialize(pb.RegionRequest, attach=True))
+        token = attach(self._socket, region.fd, serialize(pb.RegionRequest, attach=True))
         region.tokens[self] = token
         release = (partial(self._release, token), None)
         weakref.finalize(region, self._tasks.put, release).atexit = False
@@ -110,9 +117,9 @@ def connect(path: str) -> socket.socket:
     return connection
 
 
-def attach(connection: socket.socket, region: Region, request: bytes) -> bytes:
-    """Sends the region with a serialized RegionRequest, and returns its token."""
-    socket.send_fds(connection, [request], [region.fd])
+def attach(connection: socket.socket, fd: int, request: bytes) -> bytes:
+    """Sends a memfd with a serialized RegionRequest, and returns its token."""
+    socket.send_fds(connection, [request], [fd])
     return _receive(connection)
 
 
@@ -134,7 +141,7 @@ _connections: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 def _close_inherited_connections() -> None:
-    # Or the child would keep its parent's regions alive on the server.
+    # The child would otherwise keep its parent's regions alive on the server.
     for connection in list(_connections):
         connection.close()
 

@@ -20,7 +20,8 @@ _NAME = "fanfold"
 _OPS = {"SUM": "sum", "AVG": "mean", "MIN": "min", "MAX": "max"}
 _DTYPES = {getattr(torch, name) for name in DTYPES}
 
-# The public name for each method of a process group, of which some have been renamed over time.
+# The methods of a process group that this one refuses, each with the name that users know. Some
+# methods have different names in different versions of PyTorch.
 _UNSUPPORTED = {
     "all_gather_single_coalesced": "all_gather_coalesced",
     "all_to_all_single": "all_to_all_single",
@@ -45,7 +46,7 @@ _UNSUPPORTED = {
 
 
 class CollectiveError(Error, RuntimeError):
-    """Code that was written for other back ends catches RuntimeError."""
+    """A failed collective. It is a RuntimeError too, which code for other back ends catches."""
 
 
 class UnsupportedError(CollectiveError, NotImplementedError):
@@ -68,7 +69,10 @@ def _require_recent_torch() -> None:
 
 
 class _Work(dist.Work):
-    """`copies` pairs each tensor that could not be written in place with what is to be in it."""
+    """A running collective.
+
+    `copies` pairs each output that the round could not write in place with what it wrote instead.
+    """
 
     def __init__(
         self,
@@ -151,7 +155,7 @@ class _ProcessGroup(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return _NAME
 
-    # PyTorch looks for these in a group's C++ back ends, of which this one has none.
+    # PyTorch asks a group's C++ back end for the following, and this group has no such back end.
 
     def _get_backend(self, device: torch.device) -> Any:
         return self if device.type == "cpu" else super()._get_backend(device)
@@ -235,7 +239,7 @@ def _only(tensors: Any) -> Any:
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor itself, if a round can write to it."""
+    """The tensor itself if a round can write to it, and otherwise a contiguous copy."""
     if not tensor.is_cpu:
         raise _unsupported(f"tensors on {tensor.device}", "the CPU, and all_reduce_hook for DDP")
     if tensor.layout is not torch.strided:
@@ -244,7 +248,7 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _movable(tensor: torch.Tensor) -> torch.Tensor:
-    """A view for a collective that only moves bytes, and so can take any dtype."""
+    """The tensor, viewed as bytes if Fanfold lacks its dtype. That suits any copying collective."""
     return tensor if tensor.dtype in _DTYPES else tensor.detach().unsqueeze(-1).view(torch.uint8)
 
 

@@ -63,7 +63,10 @@ class _Remote:
         return {name: self.client.handle(name).version for name in names} or None
 
     def backward(self, seeded: tuple[int, ...], wanted: tuple[int, ...]) -> "_Remote":
-        """From the inputs and a gradient for each `seeded` output, to those of `wanted` inputs."""
+        """The program for the gradients of the `wanted` inputs.
+
+        It takes the same inputs as this one, and then a gradient for each `seeded` output.
+        """
         if (seeded, wanted) not in self._backwards:
             p = self.program._without_outputs()
             values = [p.input(self.inputs[i]) for i in wanted]

@@ -1,4 +1,4 @@
-"""A round's future, as PyTorch wants it."""
+"""Turns a round's future into a torch.futures.Future."""
 
 import concurrent.futures
 from collections.abc import Callable
@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-# Not the job's own thread, since a hook's callback may wait for another collective, as PowerSGD's
-# does. A thread is started only while all others are busy.
+# Callbacks cannot run on the job's own thread, since a hook's callback may wait for another
+# collective, as PowerSGD's does. The pool starts a thread only when all its others are busy.
 _callbacks = concurrent.futures.ThreadPoolExecutor(256, "fanfold-torch")
 
 
@@ -18,7 +18,8 @@ def to_torch_future(
 ) -> Any:
     """The future of `get()`, which is called once `ended` is done, and may use the device."""
     started: Any = torch.futures.Future(devices=[device] if device else None)
-    # C++ takes an exception that is set on a future for its value, but not one that `then` raises.
+    # PyTorch's C++ mistakes an exception that is set on a future for its value. It does see one
+    # that a `then` callback raises.
     future = started.then(lambda _: get())
 
     def hand_over(_: object) -> None:

@@ -46,7 +46,7 @@ class HookState:
         self._host_buffers: dict[int, torch.Tensor] = {}  # By bucket.
 
     def _to_host(self, index: int, gradients: torch.Tensor) -> torch.Tensor:
-        """What is sent for a bucket, and overwritten with the mean."""
+        """The CPU tensor that is sent for a bucket, and is then overwritten with the mean."""
         dtype = self._dtype or gradients.dtype
         if gradients.is_cpu and dtype == gradients.dtype:
             return gradients

@@ -46,6 +46,7 @@ def join_through(
 
 
 def _invite(store: Any, name: str, others: int, timeout: datetime.timedelta) -> None:
+    """Rank 0 answers each ticket with the job's name, until all the others have joined."""
     deadline = time.monotonic() + timeout.total_seconds()
     answered = 0
     while (joined := store.add(f"fanfold/joined/{name}", 0)) < others:

@@ -1,0 +1,69 @@
+"""One attempt at a call: its message, and the way back from its reply."""
+
+import collections
+from typing import Any
+
+from fanfold._calls.call import Call, Results
+from fanfold._calls.decode import decode
+from fanfold._calls.encode import Payload
+from fanfold._memory.arrays import Array, fill
+from fanfold._memory.pool import Pool
+from fanfold._memory.shared_memory import SharedMemory
+
+
+class CallAttempt:
+    """A call on one stream.
+
+    It lives until the server replies, even if the call has ended, because until then the server
+    may use the payload's shared memory.
+    """
+
+    __slots__ = ("_download", "_results", "call", "payload", "replied", "sent", "tag")
+
+    def __init__(self, call: Call, tag: int, payload: Payload) -> None:
+        self.call = call
+        self.tag = tag
+        self.payload = payload
+        self.sent = False  # The call's message has been written, though its chunks may not have.
+        self.replied = False  # The server needs no more chunks.
+        self._results: Results | None = None
+        self._download: collections.deque[Array] | None = None  # What chunks have yet to fill.
+
+    def on_reply(self, reply: Any, buffers: Pool, shared: SharedMemory | None) -> bool:
+        """Takes a successful Reply. Returns whether the attempt is over."""
+        self.replied = True
+        call = self.call
+        with call.lock:
+            if call.ended:
+                return True
+            response = getattr(reply, call.request.method)
+            self._results, self._download = decode(
+                call.request, self.payload, response, buffers, shared
+            )
+        return not self._download
+
+    def on_chunk(self, chunk: bytes | memoryview) -> bool:
+        """Takes one of the chunks that follow the reply. Returns whether the attempt is over."""
+        with self.call.lock:
+            if self.call.ended or self._download is None:
+                return True
+            fill(self._download, chunk)
+        return not self._download
+
+    def finish(self) -> None:
+        """Gives the call its results, unless it has ended already."""
+        results, self._results = self._results, None
+        self._release_memory()
+        if results:
+            self.call.succeed(results)
+
+    def abandon(self) -> Call:
+        """Ends an attempt that has failed. Returns the call, to be failed or sent again."""
+        self.replied = True
+        self._results = None
+        self._release_memory()
+        return self.call
+
+    def _release_memory(self) -> None:
+        """Returns staging to its pool before the caller wakes and asks for more."""
+        self.payload.staging = self.payload.output_space = self._download = None
