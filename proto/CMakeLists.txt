@@ -2,7 +2,7 @@ set(generated_dir ${CMAKE_CURRENT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated_dir})
 
 # Only the messages are compiled. Both ends move raw byte buffers, so that chunks need no copy, and
-# so have no use for generated stubs.
+# so clients have no use for generated stubs.
 foreach(name tensor program runtime rounds)
   list(APPEND protos ${CMAKE_CURRENT_SOURCE_DIR}/fanfold/v1/${name}.proto)
   list(APPEND generated ${generated_dir}/fanfold/v1/${name}.pb.cc

@@ -1,13 +1,24 @@
-set(health ${CMAKE_CURRENT_BINARY_DIR}/generated/grpc/health/v1/health)
-set(health_sources ${health}.pb.cc ${health}.pb.h)
-file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/generated)
-add_custom_command(OUTPUT ${health_sources}
-  COMMAND protobuf::protoc -I ${FANFOLD_GRPC_PROTO_DIR} --cpp_out generated
-          grpc/health/v1/health.proto)
-fanfold_library(fanfold_health SOURCES ${health_sources} PUBLIC protobuf::libprotobuf)
-target_include_directories(fanfold_health SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR}/generated)
-target_compile_options(fanfold_health PRIVATE -O0)
-set_target_properties(fanfold_health PROPERTIES UNITY_BUILD OFF)
+# gRPC's health messages, and the generated classes of the three services, which rpc/raw_service.h
+# registers. None of this code is on a request's path.
+set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
+set(stubs grpc/health/v1/health.pb grpc/health/v1/health.grpc.pb fanfold/v1/rounds.grpc.pb
+          fanfold/v1/runtime.grpc.pb)
+list(TRANSFORM stubs PREPEND ${generated}/)
+list(TRANSFORM stubs APPEND .cc OUTPUT_VARIABLE stub_sources)
+list(TRANSFORM stubs APPEND .h OUTPUT_VARIABLE stub_headers)
+set(protos ${PROJECT_SOURCE_DIR}/proto)
+file(MAKE_DIRECTORY ${generated})
+add_custom_command(OUTPUT ${stub_sources} ${stub_headers}
+  COMMAND protobuf::protoc -I ${FANFOLD_GRPC_PROTO_DIR} --cpp_out ${generated}
+          grpc/health/v1/health.proto
+  COMMAND protobuf::protoc -I ${FANFOLD_GRPC_PROTO_DIR} -I ${protos} --grpc_out ${generated}
+          --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>
+          grpc/health/v1/health.proto fanfold/v1/rounds.proto fanfold/v1/runtime.proto
+  DEPENDS ${protos}/fanfold/v1/rounds.proto ${protos}/fanfold/v1/runtime.proto)
+fanfold_library(fanfold_stubs SOURCES ${stub_sources} ${stub_headers}
+  PUBLIC fanfold_proto gRPC::grpc++)
+target_include_directories(fanfold_stubs SYSTEM PUBLIC ${generated})
+target_compile_options(fanfold_stubs PRIVATE -O0)
 
 # The parts that requests and rounds both use.
 fanfold_library(fanfold_services
@@ -55,7 +66,7 @@ fanfold_library(fanfold_rpc
           rpc/region_listener.cc rpc/rounds_session.cc rpc/rpc_server.cc rpc/runtime_session.cc
           rpc/session.cc rpc/worker_stream.cc
   PUBLIC fanfold_runtime fanfold_transport
-  PRIVATE fanfold_health fanfold_wire gRPC::grpc++_reflection spdlog::spdlog)
+  PRIVATE fanfold_stubs fanfold_wire gRPC::grpc++_reflection spdlog::spdlog)
 set_target_properties(fanfold_rpc PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 
 add_executable(fanfold-server log.cc machine.cc main.cc options.cc)

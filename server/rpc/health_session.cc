@@ -24,7 +24,7 @@ class HealthSession final : public Session {
     wire::Chunk unused;
     FANFOLD_RETURN_IF_ERROR(wire::ParseFrame(frame, request, unused));
     const std::string& name = request.service();
-    const bool known = name.empty() || name == kRuntimeService || name == kRoundsService;
+    const bool known = name.empty() || name == "fanfold.v1.Runtime" || name == "fanfold.v1.Rounds";
     if (!known && !watches_) return absl::NotFoundError("unknown service");
     absl::MutexLock lock(&mutex_);
     if (known_service_) return base::Invalid("a health call takes one request");

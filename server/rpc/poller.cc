@@ -22,16 +22,14 @@ Poller::~Poller() {
   }
 }
 
-void Poller::Start(std::span<RawService> served) {
-  for (RawService& service : served) {
-    for (int method = 0; method < service.methods(); ++method) Await(service, method);
-  }
+void Poller::Start(std::span<const AwaitRpc> methods) {
+  for (const AwaitRpc& method : methods) Await(method);
   thread_ = std::thread([this] { Poll(); });
 }
 
-void Poller::Await(RawService& service, int method) {
-  const std::shared_ptr<Session> session = service.Await(method, *queue_);
-  sessions_[session.get()] = {session, &service, method};
+void Poller::Await(const AwaitRpc& method) {
+  const std::shared_ptr<Session> session = method(*queue_);
+  sessions_[session.get()] = {session, &method};
 }
 
 void Poller::Poll() {
@@ -96,8 +94,7 @@ void Poller::Handle(Completion completion) {
   }
   if (kind == Session::Event::Kind::kArrived && ok) {
     ++rpcs_;
-    const Entry entry = sessions_.at(session);
-    Await(*entry.service, entry.method);
+    Await(*sessions_.at(session).method);
   }
   if (kind == Session::Event::Kind::kClosed) --rpcs_;
   session->Handle(kind, ok);

@@ -6,6 +6,8 @@
 #ifndef FANFOLD_SERVER_RPC_POLLER_H_
 #define FANFOLD_SERVER_RPC_POLLER_H_
 
+#include <optional>
+#include <span>
 #include <thread>
 
 #include "absl/container/flat_hash_map.h"
@@ -26,7 +28,7 @@ class Poller {
   // After the server has shut down.
   ~Poller();
 
-  void Start(std::span<RawService> served);
+  void Start(std::span<const AwaitRpc> methods);
 
   // The thread ends when the server has shut down and the last session has ended.
   void Join() { thread_.join(); }
@@ -36,8 +38,7 @@ class Poller {
  private:
   struct Entry {
     std::shared_ptr<Session> session;
-    RawService* service;
-    int method;
+    const AwaitRpc* method;
   };
 
   struct Completion {
@@ -45,7 +46,7 @@ class Poller {
     bool ok;
   };
 
-  void Await(RawService& service, int method);
+  void Await(const AwaitRpc& method);
   void Poll();
 
   // Each returns nothing if no event came in time.

@@ -1,42 +1,48 @@
-// A gRPC service whose methods are all taken as streams of raw frames.
+// Serves every method of a gRPC service as a bidirectional stream of unparsed frames. A session can
+// then check the token before it reads a request, and parse a message without copying its chunk.
+//
+// AsyncGenericService would do the same, but gRPC's reflection lists only named services.
 
 #ifndef FANFOLD_SERVER_RPC_RAW_SERVICE_H_
 #define FANFOLD_SERVER_RPC_RAW_SERVICE_H_
 
-#include <grpcpp/impl/service_type.h>
+#include <google/protobuf/descriptor.h>
 
-#include <list>
+#include <functional>
+#include <memory>
+#include <vector>
 
 #include "server/rpc/session.h"
 
 namespace fanfold::server {
 
-class RawService final : public grpc::Service {
+// Returns a session that waits on `queue` for the next RPC of one method.
+using AwaitRpc = std::function<std::shared_ptr<Session>(grpc::ServerCompletionQueue& queue)>;
+
+// `Generated` is the class that protoc generates for a service, such as v1::Runtime.
+template <typename Generated>
+class RawService final : public Generated::Service {
  public:
-  RawService(const std::string& name, std::vector<Route> routes, const SessionContext& shared)
-      : routes_(std::move(routes)), shared_(shared) {
-    for (const Route& route : routes_) {
-      const std::string& path = paths_.emplace_back("/" + name + "/" + route.method);
-      AddMethod(new grpc::internal::RpcServiceMethod(
-          path.c_str(), grpc::internal::RpcMethod::BIDI_STREAMING, nullptr));
-      MarkMethodRaw(static_cast<int>(paths_.size()) - 1);
+  // Call it before the service is registered. It appends an entry to `methods` for each route,
+  // which must name a method of the service.
+  void AddRoutes(const std::vector<Route>& routes, const SessionContext& shared,
+                 std::vector<AwaitRpc>& methods) {
+    const auto* service = google::protobuf::DescriptorPool::generated_pool()->FindServiceByName(
+        Generated::service_full_name());
+    for (const Route& route : routes) {
+      const int index = service->FindMethodByName(route.method)->index();
+      // The first call makes the method a stream, and drops its synchronous handler.
+      this->MarkMethodStreamed(index, nullptr);
+      this->MarkMethodRaw(index);
+      methods.emplace_back(
+          [this, index, shared, make = route.make](grpc::ServerCompletionQueue& queue) {
+            std::shared_ptr<Session> session = make(shared);
+            this->RequestAsyncBidiStreaming(index, &session->context(), &session->stream(), &queue,
+                                            &queue, &session->arrived());
+            return session;
+          });
     }
   }
-
-  int methods() const { return static_cast<int>(routes_.size()); }
-
-  // A session that waits for the method's next RPC.
-  std::shared_ptr<Session> Await(int method, grpc::ServerCompletionQueue& queue) {
-    std::shared_ptr<Session> session = routes_[method].make(shared_);
-    RequestAsyncBidiStreaming(method, &session->context(), &session->stream(), &queue, &queue,
-                              &session->arrived());
-    return session;
-  }
-
- private:
-  const std::vector<Route> routes_;
-  const SessionContext shared_;
-  std::list<std::string> paths_;
 };
 
 }  // namespace fanfold::server

@@ -12,6 +12,9 @@
 #include <list>
 
 #include "base/status.h"
+#include "fanfold/v1/rounds.grpc.pb.h"
+#include "fanfold/v1/runtime.grpc.pb.h"
+#include "grpc/health/v1/health.grpc.pb.h"
 #include "proto/wire/transport.h"
 #include "server/rpc/address.h"
 #include "server/rpc/listener.h"
@@ -114,14 +117,19 @@ class GrpcServer final : public RpcServer {
             .Resize(std::max(runtime_.info().memory_limit_bytes / 4, kSmallestQuota))
             .SetMaxThreads(kMostReflectionThreads));
     builder.SetMaxReceiveMessageSize(wire::kMaxMessageBytes);
-    for (RawService& service : served_) builder.RegisterService(&service);
+    runtime_service_.AddRoutes(RuntimeRoutes(runtime_), shared_, methods_);
+    rounds_service_.AddRoutes(RoundsRoutes(rounds_), shared_, methods_);
+    health_service_.AddRoutes(HealthRoutes(), shared_, methods_);
+    builder.RegisterService(&runtime_service_)
+        .RegisterService(&rounds_service_)
+        .RegisterService(&health_service_);
     // Pollers pass the sockets between them at a cost in latency, so there are few.
     for (int i = 0; i < (runtime_.info().device.threads + 3) / 4; ++i)
       pollers_.emplace_back(builder.AddCompletionQueue(), runtime_.scheduler(),
                             runtime_.draining());
     server_ = builder.BuildAndStart();
     if (server_ == nullptr) return absl::UnavailableError("gRPC could not start; its log says why");
-    for (Poller& poller : pollers_) poller.Start(served_);
+    for (Poller& poller : pollers_) poller.Start(methods_);
     for (const std::unique_ptr<Listener>& listener : listeners_) {
       const bool tcp = !UnixPathOf(listener->address());
       listener->Start(kSpareDescriptors,
@@ -166,9 +174,10 @@ class GrpcServer final : public RpcServer {
   RoundsServices rounds_;
   const std::optional<Tokens> tokens_;
   const SessionContext shared_;
-  std::array<RawService, 3> served_{RawService(kRuntimeService, RuntimeRoutes(runtime_), shared_),
-                                    RawService(kRoundsService, RoundsRoutes(rounds_), shared_),
-                                    RawService("grpc.health.v1.Health", HealthRoutes(), shared_)};
+  RawService<v1::Runtime> runtime_service_;
+  RawService<v1::Rounds> rounds_service_;
+  RawService<grpc::health::v1::Health> health_service_;
+  std::vector<AwaitRpc> methods_;
   std::vector<std::unique_ptr<RegionListener>> region_listeners_;
   std::list<Poller> pollers_;
   std::unique_ptr<grpc::Server> server_;

@@ -130,9 +130,6 @@ struct Route {
   std::function<std::shared_ptr<Session>(const SessionContext&)> make;
 };
 
-inline constexpr const char* kRuntimeService = "fanfold.v1.Runtime";
-inline constexpr const char* kRoundsService = "fanfold.v1.Rounds";
-
 class Runtime;
 struct RoundsServices;
 
