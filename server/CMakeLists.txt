@@ -24,7 +24,7 @@ target_compile_options(fanfold_stubs PRIVATE -O0)
 fanfold_library(fanfold_services
   SOURCES metrics/metrics.cc scheduler/compile_queue.cc scheduler/scheduler.cc
           security/tls.cc security/tokens.cc
-          store/checkpoint_file.cc store/checkpointer.cc store/residence.cc store/store.cc
+          store/checkpoint_file.cc store/checkpointer.cc store/resident_memory.cc store/store.cc
   PUBLIC fanfold_core absl::flat_hash_map
   PRIVATE fanfold_safetensors OpenSSL::Crypto prometheus-cpp::pull spdlog::spdlog)
 

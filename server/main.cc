@@ -163,7 +163,7 @@ absl::Status Serve(const Options& options, const sigset_t& signals) {
   Store store(pool);
   Regions regions(pool);
   FANFOLD_ASSIGN_OR_RETURN(const std::unique_ptr<kernels::Device> device, OpenDevice(options));
-  const Residence residence(pool, device->memory());
+  const ResidentMemory resident_memory(pool, device->memory());
   spdlog::info("fanfold-server {} on the {} ({}), {} threads, memory limit {}", FANFOLD_VERSION,
                device->Describe().name, device->Describe().instruction_set, options.threads,
                base::FormatBytes(options.memory_limit));
@@ -171,16 +171,16 @@ absl::Status Serve(const Options& options, const sigset_t& signals) {
   std::unique_ptr<Checkpointer> checkpointer;
   if (options.state_dir) {
     auto opened = Checkpointer::Open(*options.state_dir, options.checkpoint_interval, store,
-                                     residence, metrics);
+                                     resident_memory, metrics);
     FANFOLD_RETURN_IF_ERROR(base::Annotate(opened.status(), "--state-dir"));
     checkpointer = *std::move(opened);
   }
-  Runtime runtime({pool, *device, store, residence, regions, checkpointer.get(), metrics},
+  Runtime runtime({pool, *device, store, resident_memory, regions, checkpointer.get(), metrics},
                   RuntimeSettings(options));
   // Destroyed before the runtime, since a job's commit can start a request that waited in the
   // store.
-  Jobs jobs({pool, store, residence, checkpointer.get(), metrics}, MakeTbbExecutor(options.threads),
-            MakeThreadTimer());
+  Jobs jobs({pool, store, resident_memory, checkpointer.get(), metrics},
+            MakeTbbExecutor(options.threads), MakeThreadTimer());
   return ServeUntilSignal(
       options, settings, signals,
       {pool, *device, store, regions, checkpointer.get(), metrics, runtime, jobs});

@@ -51,7 +51,7 @@ absl::Status CheckJoinParams(const JoinParams& params) {
 Jobs::Jobs(const Parts& parts, std::unique_ptr<Executor> executor, std::unique_ptr<Timer> timer)
     : timer_(std::move(timer)), executor_(std::move(executor)), context_{parts.pool,
                                                                          parts.store,
-                                                                         parts.residence,
+                                                                         parts.resident_memory,
                                                                          parts.checkpointer,
                                                                          parts.metrics,
                                                                          *executor_,

@@ -18,7 +18,7 @@ class Jobs {
   struct Parts {
     kernels::BufferPool& pool;
     Store& store;
-    const Residence& residence;
+    const ResidentMemory& resident_memory;
     Checkpointer* checkpointer;  // Null without a state directory.
     Metrics& metrics;
   };

@@ -180,14 +180,15 @@ bool PlaceUpdates(std::span<const kernels::Input> inputs, kernels::Invocation& i
   return any;
 }
 
-absl::Status KeepUpdatesOnDevice(const Residence& residence, kernels::Invocation& invocation) {
+absl::Status KeepUpdatesOnDevice(const ResidentMemory& resident_memory,
+                                 kernels::Invocation& invocation) {
   const kernels::Plan& plan = invocation.plan();
   for (const kernels::Result& update : plan.updates) {
     const kernels::Tensor tensor{plan.slots[update.slot].dtype, update.shape};
-    if (invocation.placed(update.slot) || !residence.BelongsOnDevice(tensor) ||
+    if (invocation.placed(update.slot) || !resident_memory.BelongsOnDevice(tensor) ||
         std::ranges::count(plan.arguments, update.slot, &kernels::Argument::slot) > 0)
       continue;
-    FANFOLD_ASSIGN_OR_RETURN(kernels::Buffer memory, residence.Allocate(tensor));
+    FANFOLD_ASSIGN_OR_RETURN(kernels::Buffer memory, resident_memory.Allocate(tensor));
     invocation.Place(update.slot, std::move(memory));
   }
   return absl::OkStatus();

@@ -9,7 +9,7 @@
 
 #include "kernels/core/invocation.h"
 #include "server/runtime/calls.h"
-#include "server/store/residence.h"
+#include "server/store/resident_memory.h"
 #include "server/transport/regions.h"
 
 namespace fanfold::server {
@@ -59,7 +59,8 @@ class Placement {
 bool PlaceUpdates(std::span<const kernels::Input> inputs, kernels::Invocation& invocation);
 
 // Gives device memory to the updates that are not yet placed and whose tensors belong there.
-absl::Status KeepUpdatesOnDevice(const Residence& residence, kernels::Invocation& invocation);
+absl::Status KeepUpdatesOnDevice(const ResidentMemory& resident_memory,
+                                 kernels::Invocation& invocation);
 
 }  // namespace fanfold::server
 

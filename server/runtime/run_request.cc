@@ -180,7 +180,7 @@ class RunRequest final : public Request, public CompileQueue::Task, public Sched
       FANFOLD_RETURN_IF_ERROR(reply_size.AddHeader(target.resident_name, target.tensor));
     }
     FANFOLD_RETURN_IF_ERROR(ReserveReply(reply_size.bytes()));
-    FANFOLD_RETURN_IF_ERROR(KeepUpdatesOnDevice(run_.residence, invocation()));
+    FANFOLD_RETURN_IF_ERROR(KeepUpdatesOnDevice(run_.resident_memory, invocation()));
     return invocation().Bind(program_, inputs_, context_.pool);
   }
 

@@ -8,7 +8,7 @@
 #include "kernels/compiler/plan_cache.h"
 #include "server/runtime/request.h"
 #include "server/scheduler/compile_queue.h"
-#include "server/store/residence.h"
+#include "server/store/resident_memory.h"
 #include "server/transport/regions.h"
 
 namespace fanfold::server {
@@ -18,7 +18,7 @@ struct RunContext {
   kernels::PlanCache& plans;
   CompileQueue& compiles;
   const Regions& regions;
-  const Residence& residence;
+  const ResidentMemory& resident_memory;
   bool has_checkpoints;
 };
 

@@ -30,8 +30,8 @@ Runtime::Runtime(const Parts& parts, const Settings& settings)
       copy_threads_(settings.background_threads),
       compiles_(parts.pool, settings.background_threads),
       request_context_{parts.pool, parts.store, scheduler_, parts.metrics, draining_},
-      run_context_{plans_, compiles_, parts.regions, parts.residence, info_.has_checkpoints},
-      store_context_{parts.regions, parts.residence, copy_threads_, parts.checkpointer} {}
+      run_context_{plans_, compiles_, parts.regions, parts.resident_memory, info_.has_checkpoints},
+      store_context_{parts.regions, parts.resident_memory, copy_threads_, parts.checkpointer} {}
 
 std::shared_ptr<Request> Runtime::MakeRequest(Request::Origin origin) {
   switch (origin.method) {

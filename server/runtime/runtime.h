@@ -20,7 +20,7 @@ class Runtime {
     kernels::BufferPool& pool;
     kernels::Device& device;
     Store& store;
-    const Residence& residence;
+    const ResidentMemory& resident_memory;
     const Regions& regions;
     Checkpointer* checkpointer;  // Null without a state directory.
     Metrics& metrics;

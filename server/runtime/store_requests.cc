@@ -54,9 +54,9 @@ class PutRequest final : public StoreRequest {
     FANFOLD_RETURN_IF_ERROR(
         ReceiveTensor(given, tensor_, upload_if_stream(), context_.pool, store_.regions));
     shared_ = given.source == TensorArg::Source::kShared;
-    if (shared_ || store_.residence.BelongsOnDevice(tensor_)) {
+    if (shared_ || store_.resident_memory.BelongsOnDevice(tensor_)) {
       source_ = tensor_.data;
-      FANFOLD_ASSIGN_OR_RETURN(tensor_.data, store_.residence.Allocate(tensor_));
+      FANFOLD_ASSIGN_OR_RETURN(tensor_.data, store_.resident_memory.Allocate(tensor_));
     }
     return absl::OkStatus();
   }
@@ -67,7 +67,7 @@ class PutRequest final : public StoreRequest {
     if (!stores_ || !source_) return Finish(absl::OkStatus());
     FinishAfterCopy([this] {
       if (shared_) context_.metrics.CountBytes(Traffic::kSharedIn, tensor_.byte_count());
-      return store_.residence.Copy(source_, tensor_.data, tensor_.byte_count());
+      return store_.resident_memory.Copy(source_, tensor_.data, tensor_.byte_count());
     });
   }
 
@@ -114,11 +114,11 @@ class GetRequest final : public StoreRequest {
     const int64_t bytes = output_.tensor.byte_count();
     if (output_.shared) {
       context_.metrics.CountBytes(Traffic::kSharedOut, bytes);
-      return store_.residence.Copy(resident, output_.shared->memory, bytes);
+      return store_.resident_memory.Copy(resident, output_.shared->memory, bytes);
     }
     FANFOLD_RETURN_IF_ERROR(Hold(bytes));
     FANFOLD_ASSIGN_OR_RETURN(output_.tensor.data, context_.pool.Allocate(bytes));
-    return store_.residence.Copy(resident, output_.tensor.data, bytes);
+    return store_.resident_memory.Copy(resident, output_.tensor.data, bytes);
   }
 
   Store::Claim* claim_ = nullptr;

@@ -9,7 +9,7 @@
 #include "server/runtime/request.h"
 #include "server/scheduler/thread_pool.h"
 #include "server/store/checkpointer.h"
-#include "server/store/residence.h"
+#include "server/store/resident_memory.h"
 #include "server/transport/regions.h"
 
 namespace fanfold::server {
@@ -17,7 +17,7 @@ namespace fanfold::server {
 // What these requests use beyond their RequestContext.
 struct StoreContext {
   const Regions& regions;
-  const Residence& residence;
+  const ResidentMemory& resident_memory;
   ThreadPool& copy_threads;    // For copies to and from a region or the device.
   Checkpointer* checkpointer;  // Null without a state directory.
 };

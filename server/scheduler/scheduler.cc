@@ -46,7 +46,7 @@ absl::Status Scheduler::QueueFull() const {
   return base::WithRefusal(absl::ResourceExhaustedError(message), Refusal::kQueue);
 }
 
-void Scheduler::Vacate(ClientQueue& client) {
+void Scheduler::Release(ClientQueue& client) {
   --client.tickets_;
   --depth_;
 }
@@ -60,15 +60,15 @@ absl::StatusOr<Scheduler::QueueTicket> Scheduler::Admit(ClientQueue& client) {
   {
     absl::MutexLock lock(&mutex_);
     ClientQueue* heaviest = &client;
-    size_t its_lane = 0;
+    size_t heaviest_lane = 0;
     for (size_t lane = kLanes; lane-- > 0;) {
       for (ClientQueue* other : lanes_[lane].turns) {
         if (other->tickets_ > heaviest->tickets_)
-          std::tie(heaviest, its_lane) = std::pair(other, lane);
+          std::tie(heaviest, heaviest_lane) = std::pair(other, lane);
       }
     }
     if (heaviest == &client) return QueueFull();
-    evicted = Remove(*heaviest, its_lane, heaviest->queues_[its_lane].size() - 1);
+    evicted = Remove(*heaviest, heaviest_lane, heaviest->queues_[heaviest_lane].size() - 1);
   }
   evicted->OnEnded(QueueFull(), {});
   return ticket;

@@ -46,7 +46,7 @@ class Scheduler {
   };
 
   struct ReturnTicket {
-    void operator()(ClientQueue* client) const { scheduler->Vacate(*client); }
+    void operator()(ClientQueue* client) const { scheduler->Release(*client); }
     Scheduler* scheduler;
   };
 
@@ -129,7 +129,7 @@ class Scheduler {
   // Starts every batch that is due and has room in its lane.
   void Dispatch();
 
-  void Vacate(ClientQueue& client);
+  void Release(ClientQueue& client);
   absl::Status QueueFull() const;
   std::shared_ptr<Task> Remove(ClientQueue& client, size_t lane, size_t index)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -35,7 +35,7 @@ absl::StatusOr<safetensors::Header> ReadHeader(FILE* file) {
 }  // namespace
 
 absl::Status WriteCheckpoint(const std::filesystem::path& path, const Snapshot& snapshot,
-                             const Residence& residence) {
+                             const ResidentMemory& resident_memory) {
   std::vector<safetensors::CheckpointTensor> described;
   std::vector<const kernels::Tensor*> tensors;
   safetensors::Checksum checksum;
@@ -44,7 +44,7 @@ absl::Status WriteCheckpoint(const std::filesystem::path& path, const Snapshot& 
     described.push_back({key.name_space, key.name, tensor.dtype,
                          std::vector(tensor.shape.begin(), tensor.shape.end()), resident.version});
     checksum.Add(described.back());
-    FANFOLD_RETURN_IF_ERROR(residence.Read(tensor, [&](std::span<std::byte> piece) {
+    FANFOLD_RETURN_IF_ERROR(resident_memory.Read(tensor, [&](std::span<std::byte> piece) {
       checksum.Add(piece);
       return absl::OkStatus();
     }));
@@ -61,7 +61,7 @@ absl::Status WriteCheckpoint(const std::filesystem::path& path, const Snapshot& 
   };
   FANFOLD_RETURN_IF_ERROR(check(file && write(layout.prefix.data(), layout.prefix.size())));
   for (const size_t index : layout.order) {
-    FANFOLD_RETURN_IF_ERROR(residence.Read(*tensors[index], [&](std::span<std::byte> piece) {
+    FANFOLD_RETURN_IF_ERROR(resident_memory.Read(*tensors[index], [&](std::span<std::byte> piece) {
       return check(write(piece.data(), piece.size()));
     }));
   }
@@ -69,7 +69,7 @@ absl::Status WriteCheckpoint(const std::filesystem::path& path, const Snapshot& 
 }
 
 absl::StatusOr<Snapshot> ReadCheckpoint(const std::filesystem::path& path,
-                                        const Residence& residence) {
+                                        const ResidentMemory& resident_memory) {
   const File file(fopen(path.c_str(), "rbe"), fclose);
   FANFOLD_ASSIGN_OR_RETURN(const safetensors::Header header, ReadHeader(file.get()));
   FANFOLD_ASSIGN_OR_RETURN(const auto described, safetensors::CheckpointTensors(header));
@@ -79,11 +79,11 @@ absl::StatusOr<Snapshot> ReadCheckpoint(const std::filesystem::path& path,
   for (const safetensors::CheckpointTensor& stored : described) {
     Resident& resident = snapshot[{stored.name_space, stored.name}] = {
         {stored.dtype, kernels::Shape(stored.shape.begin(), stored.shape.end())}, stored.version};
-    FANFOLD_ASSIGN_OR_RETURN(resident.tensor.data, residence.Allocate(resident.tensor));
+    FANFOLD_ASSIGN_OR_RETURN(resident.tensor.data, resident_memory.Allocate(resident.tensor));
     if (fseeko(file.get(), data_start + stored.begin, SEEK_SET) != 0)
       return absl::ErrnoToStatus(errno, "cannot be read");
     checksum.Add(stored);
-    FANFOLD_RETURN_IF_ERROR(residence.Fill(resident.tensor, [&](std::span<std::byte> piece) {
+    FANFOLD_RETURN_IF_ERROR(resident_memory.Fill(resident.tensor, [&](std::span<std::byte> piece) {
       FANFOLD_RETURN_IF_ERROR(ReadExactly(file.get(), piece));
       checksum.Add(piece);
       return absl::OkStatus();

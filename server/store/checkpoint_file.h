@@ -7,7 +7,7 @@
 #include <map>
 
 #include "absl/status/statusor.h"
-#include "server/store/residence.h"
+#include "server/store/resident_memory.h"
 #include "server/store/store.h"
 
 namespace fanfold::server {
@@ -16,12 +16,12 @@ using Snapshot = std::map<Key, Resident>;
 
 // Writes and syncs a new file.
 absl::Status WriteCheckpoint(const std::filesystem::path& path, const Snapshot& snapshot,
-                             const Residence& residence);
+                             const ResidentMemory& resident_memory);
 
 // DATA_LOSS if the file is damaged. Its sizes are checked against its length before memory is
 // taken.
 absl::StatusOr<Snapshot> ReadCheckpoint(const std::filesystem::path& path,
-                                        const Residence& residence);
+                                        const ResidentMemory& resident_memory);
 
 }  // namespace fanfold::server
 

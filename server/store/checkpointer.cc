@@ -24,7 +24,7 @@ constexpr absl::Duration kLongestWaitForUpdate = absl::Seconds(20);
 
 absl::StatusOr<std::unique_ptr<Checkpointer>> Checkpointer::Open(
     const std::filesystem::path& directory, absl::Duration interval, Store& store,
-    const Residence& residence, Metrics& metrics) {
+    const ResidentMemory& resident_memory, Metrics& metrics) {
   std::error_code error;
   std::filesystem::create_directories(directory, error);
   if (error) return absl::ErrnoToStatus(error.value(), "cannot make " + directory.string());
@@ -41,13 +41,13 @@ absl::StatusOr<std::unique_ptr<Checkpointer>> Checkpointer::Open(
                                           ? directory.string() + " is in use by another server"
                                           : "cannot lock " + lock_path.string());
   }
-  std::unique_ptr<Checkpointer> checkpointer(
-      new Checkpointer(directory, std::move(folder), std::move(lock), store, residence, metrics));
+  std::unique_ptr<Checkpointer> checkpointer(new Checkpointer(
+      directory, std::move(folder), std::move(lock), store, resident_memory, metrics));
 
   const std::filesystem::path path = directory / kCheckpointName;
   if (std::filesystem::symlink_status(path, error).type() !=
       std::filesystem::file_type::not_found) {
-    absl::StatusOr<Snapshot> snapshot = ReadCheckpoint(path, residence);
+    absl::StatusOr<Snapshot> snapshot = ReadCheckpoint(path, resident_memory);
     FANFOLD_RETURN_IF_ERROR(base::Annotate(snapshot.status(), path.string()));
     for (auto& [key, resident] : *snapshot)
       FANFOLD_RETURN_IF_ERROR(
@@ -62,12 +62,12 @@ absl::StatusOr<std::unique_ptr<Checkpointer>> Checkpointer::Open(
 }
 
 Checkpointer::Checkpointer(std::filesystem::path directory, base::Fd folder, base::Fd lock,
-                           Store& store, const Residence& residence, Metrics& metrics)
+                           Store& store, const ResidentMemory& resident_memory, Metrics& metrics)
     : directory_(std::move(directory)),
       folder_(std::move(folder)),
       lock_(std::move(lock)),
       store_(store),
-      residence_(residence),
+      resident_memory_(resident_memory),
       metrics_(metrics) {}
 
 Checkpointer::~Checkpointer() {
@@ -88,7 +88,7 @@ Checkpointer::Result Checkpointer::Save() {
 
 void Checkpointer::Serve(absl::Duration interval) {
   while (true) {
-    mutex_.LockWhenWithTimeout(absl::Condition(this, &Checkpointer::HasNews), interval);
+    mutex_.LockWhenWithTimeout(absl::Condition(this, &Checkpointer::ShouldWake), interval);
     const auto waiting = std::exchange(waiting_, {});
     const bool stop = stopping_ && waiting.empty();
     mutex_.Unlock();
@@ -119,7 +119,7 @@ Checkpointer::Result Checkpointer::Write() {
   for (const auto& [key, resident] : snapshot) totals.bytes += resident.tensor.byte_count();
 
   const std::filesystem::path partial = directory_ / kPartialName;
-  absl::Status status = WriteCheckpoint(partial, snapshot, residence_);
+  absl::Status status = WriteCheckpoint(partial, snapshot, resident_memory_);
   if (status.ok() && (rename(partial.c_str(), (directory_ / kCheckpointName).c_str()) != 0 ||
                       fsync(folder_.get()) != 0)) {
     status = absl::ErrnoToStatus(errno, "cannot rename " + partial.string());

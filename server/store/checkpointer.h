@@ -14,7 +14,7 @@
 #include "absl/synchronization/mutex.h"
 #include "base/fd.h"
 #include "server/metrics/metrics.h"
-#include "server/store/residence.h"
+#include "server/store/resident_memory.h"
 #include "server/store/store.h"
 
 namespace fanfold::server {
@@ -29,7 +29,7 @@ class Checkpointer {
   // cannot be read is an error, and is left as it is.
   static absl::StatusOr<std::unique_ptr<Checkpointer>> Open(const std::filesystem::path& directory,
                                                             absl::Duration interval, Store& store,
-                                                            const Residence& residence,
+                                                            const ResidentMemory& resident_memory,
                                                             Metrics& metrics);
   ~Checkpointer();
 
@@ -42,15 +42,17 @@ class Checkpointer {
 
  private:
   Checkpointer(std::filesystem::path directory, base::Fd folder, base::Fd lock, Store& store,
-               const Residence& residence, Metrics& metrics);
-  bool HasNews() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return stopping_ || !waiting_.empty(); }
+               const ResidentMemory& resident_memory, Metrics& metrics);
+  bool ShouldWake() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return stopping_ || !waiting_.empty();
+  }
   void Serve(absl::Duration interval);
   Result Write();
 
   const std::filesystem::path directory_;
   const base::Fd folder_, lock_;  // The directory itself, and its lock file.
   Store& store_;
-  const Residence& residence_;
+  const ResidentMemory& resident_memory_;
   Metrics& metrics_;
   std::optional<Store::Totals> saved_;
 

@@ -40,19 +40,19 @@ absl::Status Store::Restore(const Key& key, Resident resident) {
   return absl::OkStatus();
 }
 
-void Store::Join(Transaction& transaction) {
+void Store::Enqueue(Transaction& transaction) {
   for (const auto& [key, claim] : transaction.claims) {
-    std::vector<Transaction*>& line = entries_[key].line;
-    if (!line.empty()) ++transaction.lines_ahead;
-    line.push_back(&transaction);
+    std::vector<Transaction*>& queue = entries_[key].queue;
+    if (!queue.empty()) ++transaction.blocked_queues;
+    queue.push_back(&transaction);
   }
-  if (transaction.lines_ahead == 0) ready_.push_back(&transaction);
+  if (transaction.blocked_queues == 0) ready_.push_back(&transaction);
   Grant();
 }
 
 void Store::Begin(Transaction& transaction) {
   absl::MutexLock lock(&mutex_);
-  Join(transaction);
+  Enqueue(transaction);
 }
 
 void Store::ClaimAndWait(Transaction& transaction, const Key& prefix, bool writes) {
@@ -65,7 +65,7 @@ void Store::ClaimAndWait(Transaction& transaction, const Key& prefix, bool write
       if (key.name_space != prefix.name_space || !key.name.starts_with(prefix.name)) break;
       transaction.Add(key).writes |= writes;
     }
-    Join(transaction);
+    Enqueue(transaction);
   }
   granted->WaitForNotification();
 }
@@ -80,7 +80,7 @@ absl::StatusOr<std::map<Key, Resident>> Store::TakeSnapshot(absl::Duration timeo
   absl::MutexLock lock(&mutex_);
   for (const auto& [key, entry] : entries_) {
     // A granted transaction is first in the lines of the names that it writes, and in no others.
-    Transaction* writer = entry.line.empty() ? nullptr : entry.line.front();
+    Transaction* writer = entry.queue.empty() ? nullptr : entry.queue.front();
     if (writer != nullptr && writer->overwrites) {
       snapshot_awaits_.try_emplace(writer, key);
     } else if (entry.resident.version != 0) {
@@ -109,13 +109,13 @@ void Store::CompleteSnapshot(Transaction& transaction) {
 
 void Store::Leave(Transaction& transaction, const Key& key) {
   const auto entry = entries_.find(key);
-  std::vector<Transaction*>& line = entry->second.line;
-  const bool was_first = line.front() == &transaction;
-  std::erase(line, &transaction);
-  if (line.empty()) {
+  std::vector<Transaction*>& queue = entry->second.queue;
+  const bool was_first = queue.front() == &transaction;
+  std::erase(queue, &transaction);
+  if (queue.empty()) {
     if (entry->second.resident.version == 0) entries_.erase(entry);
-  } else if (was_first && --line.front()->lines_ahead == 0) {
-    ready_.push_back(line.front());
+  } else if (was_first && --queue.front()->blocked_queues == 0) {
+    ready_.push_back(queue.front());
   }
 }
 
@@ -141,9 +141,9 @@ void Store::Grant() {
 bool Store::Withdraw(Transaction& transaction) {
   std::function<void()> on_granted;  // Destroyed after the lock is released.
   absl::MutexLock lock(&mutex_);
-  if (transaction.lines_ahead == 0) return false;
+  if (transaction.blocked_queues == 0) return false;
   for (const auto& [key, claim] : transaction.claims) Leave(transaction, key);
-  transaction.lines_ahead = 0;
+  transaction.blocked_queues = 0;
   on_granted = std::exchange(transaction.on_granted, nullptr);
   Grant();
   return true;

@@ -56,7 +56,7 @@ class Store {
     std::function<void()> on_granted;
 
     // Only the store uses these.
-    size_t lines_ahead = 0;
+    size_t blocked_queues = 0;
     bool overwrites = false;
   };
 
@@ -104,12 +104,12 @@ class Store {
   struct Entry {
     Resident resident;
     kernels::BufferPool::Reservation overhead;
-    std::vector<Transaction*> line;
+    std::vector<Transaction*> queue;
   };
 
   absl::Status ReserveName(const Key& key, Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Set(Entry& entry, Resident resident) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Join(Transaction& transaction) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Enqueue(Transaction& transaction) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Leave(Transaction& transaction, const Key& key) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void CompleteSnapshot(Transaction& transaction) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool IsSnapshotComplete() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
@@ -119,7 +119,7 @@ class Store {
 
   kernels::BufferPool& pool_;
   mutable absl::Mutex mutex_;
-  std::map<Key, Entry> entries_ ABSL_GUARDED_BY(mutex_);  // Those with a tensor or a line.
+  std::map<Key, Entry> entries_ ABSL_GUARDED_BY(mutex_);  // Those with a tensor or a queue.
   std::deque<Transaction*> ready_ ABSL_GUARDED_BY(mutex_);
   bool granting_ ABSL_GUARDED_BY(mutex_) = false;
   uint64_t last_version_ ABSL_GUARDED_BY(mutex_);

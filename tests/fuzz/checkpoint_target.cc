@@ -31,9 +31,10 @@ class MemoryFile {
   base::Fd fd_{memfd_create("checkpoint", MFD_CLOEXEC)};
 };
 
-std::string CheckpointFile(const server::Snapshot& snapshot, const server::Residence& residence) {
+std::string CheckpointFile(const server::Snapshot& snapshot,
+                           const server::ResidentMemory& resident_memory) {
   const MemoryFile file;
-  const absl::Status status = server::WriteCheckpoint(file.path(), snapshot, residence);
+  const absl::Status status = server::WriteCheckpoint(file.path(), snapshot, resident_memory);
   Require(status.ok(), "what was read can be written", status);
   std::ifstream written(file.path(), std::ios::binary);
   return {std::istreambuf_iterator<char>(written), {}};
@@ -41,8 +42,8 @@ std::string CheckpointFile(const server::Snapshot& snapshot, const server::Resid
 
 bool RunCheckpoint(std::string_view input) {
   kernels::BufferPool pool(int64_t{1} << 30);
-  const server::Residence residence(pool, nullptr);
-  const auto snapshot = server::ReadCheckpoint(MemoryFile(input).path(), residence);
+  const server::ResidentMemory resident_memory(pool, nullptr);
+  const auto snapshot = server::ReadCheckpoint(MemoryFile(input).path(), resident_memory);
   if (!snapshot.ok()) {
     Require(absl::IsDataLoss(snapshot.status()) || absl::IsFailedPrecondition(snapshot.status()),
             "a refused file is damaged, or of another format", snapshot.status());
@@ -54,28 +55,28 @@ bool RunCheckpoint(std::string_view input) {
     Require(resident.version != 0 && resident.version != std::numeric_limits<uint64_t>::max(),
             "neither a tensor's version nor the next is 0");
   }
-  const std::string written = CheckpointFile(*snapshot, residence);
-  const auto again = server::ReadCheckpoint(MemoryFile(written).path(), residence);
-  Require(again.ok() && CheckpointFile(*again, residence) == written,
+  const std::string written = CheckpointFile(*snapshot, resident_memory);
+  const auto again = server::ReadCheckpoint(MemoryFile(written).path(), resident_memory);
+  Require(again.ok() && CheckpointFile(*again, resident_memory) == written,
           "a written file reads back the same", again.status());
   return true;
 }
 
 std::vector<std::string> CheckpointSeeds() {
   kernels::BufferPool pool(1 << 20);
-  const server::Residence residence(pool, nullptr);
+  const server::ResidentMemory resident_memory(pool, nullptr);
   server::Snapshot all;
-  std::vector<std::string> seeds = {CheckpointFile(all, residence)};
+  std::vector<std::string> seeds = {CheckpointFile(all, resident_memory)};
   for (const DType dtype : kAllDTypes) {
     const auto count = std::ssize(all);
     const server::Resident resident{
         *pool.AllocateTensor(dtype, kernels::Shape(count % 3, count % 4)), all.size() + 1};
     std::ranges::fill(resident.tensor.bytes(), std::byte{1});
     const server::Key key{count % 2 == 0 ? "" : "a/b%", base::Cat("w/", count)};
-    seeds.push_back(CheckpointFile({{key, resident}}, residence));
+    seeds.push_back(CheckpointFile({{key, resident}}, resident_memory));
     all[key] = resident;
   }
-  seeds.push_back(CheckpointFile(all, residence));
+  seeds.push_back(CheckpointFile(all, resident_memory));
   return seeds;
 }
 

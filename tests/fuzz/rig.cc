@@ -49,12 +49,13 @@ server::Metrics& Rig::metrics() {
 }
 
 Rig::Rig()
-    : runtime_({pool_, device_, store_, residence_, regions_, /*checkpointer=*/nullptr, metrics()},
-               {.limits = {.max_batch_size = 3, .max_queue_size = 8},
-                .shares_memory = true,
-                .plan_cache_bytes = 16 << 10,
-                .background_threads = 0}),
-      jobs_({pool_, store_, residence_, /*checkpointer=*/nullptr, metrics()},
+    : runtime_(
+          {pool_, device_, store_, resident_memory_, regions_, /*checkpointer=*/nullptr, metrics()},
+          {.limits = {.max_batch_size = 3, .max_queue_size = 8},
+           .shares_memory = true,
+           .plan_cache_bytes = 16 << 10,
+           .background_threads = 0}),
+      jobs_({pool_, store_, resident_memory_, /*checkpointer=*/nullptr, metrics()},
             absl::WrapUnique(job_executor_), absl::WrapUnique(job_timer_)),
       services_{jobs_, pool_, regions_, metrics()} {
   const base::Fd region(memfd_create("region", MFD_CLOEXEC | MFD_ALLOW_SEALING));

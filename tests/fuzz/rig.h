@@ -62,7 +62,7 @@ class Rig {
   server::Store store_{pool_};
   server::Regions regions_{pool_};
   SteppedDevice device_;
-  const server::Residence residence_{pool_, nullptr};
+  const server::ResidentMemory resident_memory_{pool_, nullptr};
   server::Runtime runtime_;
   // `jobs_` owns these two.
   server::ManualExecutor* const job_executor_ = new server::ManualExecutor;

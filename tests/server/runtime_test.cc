@@ -118,11 +118,11 @@ class RuntimeTest : public testing::Test, public Caller {
   kernels::BufferPool pool_{kMemoryLimit};
   const std::unique_ptr<kernels::Device> device_ = kernels::MakeInlineCpuDevice();
   Store store_{pool_};
-  const Residence residence_{pool_, nullptr};
+  const ResidentMemory resident_memory_{pool_, nullptr};
   const Regions regions_{pool_};
   Metrics metrics_;
   Runtime runtime_{
-      {pool_, *device_, store_, residence_, regions_, /*checkpointer=*/nullptr, metrics_},
+      {pool_, *device_, store_, resident_memory_, regions_, /*checkpointer=*/nullptr, metrics_},
       {.limits = {.max_queue_size = kQueueSize}, .background_threads = 0}};
   Inbox inbox_{runtime_, metrics_};
   std::map<uint64_t, std::shared_ptr<Request>> finished_;

@@ -14,7 +14,7 @@ namespace fanfold::server {
 struct JobContext {
   kernels::BufferPool& pool;
   Store& store;
-  const Residence& residence;
+  const ResidentMemory& resident_memory;
   Checkpointer* checkpointer;  // Null without a state directory.
   Metrics& metrics;
   Executor& executor;

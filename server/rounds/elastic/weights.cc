@@ -120,7 +120,8 @@ class Weights::Access {
     if (!kernels::OnDevice(found->data)) return *found;
     FANFOLD_ASSIGN_OR_RETURN(kernels::Tensor copy,
                              context_.pool.AllocateTensor(like.dtype, like.shape));
-    FANFOLD_RETURN_IF_ERROR(context_.residence.Copy(found->data, copy.data, copy.byte_count()));
+    FANFOLD_RETURN_IF_ERROR(
+        context_.resident_memory.Copy(found->data, copy.data, copy.byte_count()));
     return copy;
   }
 

@@ -14,7 +14,7 @@ class CollectivesTest : public RoundsTest {
   // Rank 0's sink is in place, with room for `floats`. Those of ranks 1 and 2 queue.
   std::vector<std::shared_ptr<FakeSink>> Run(const Collective& collective, int64_t floats,
                                              const Collective::Arguments& arguments = {}) {
-    JobContext context{pool_, store_, residence_, nullptr, metrics_, *executor_, *timer_};
+    JobContext context{pool_, store_, resident_memory_, nullptr, metrics_, *executor_, *timer_};
     std::optional<StrictRound> round;
     std::vector<std::shared_ptr<FakeSink>> sinks;
     for (int rank = 0; rank < 3; ++rank) {

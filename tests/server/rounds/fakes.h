@@ -175,13 +175,13 @@ class RoundsTest : public testing::Test {
 
   kernels::BufferPool pool_{256 << 20};
   Store store_{pool_};
-  const Residence residence_{pool_, nullptr};
+  const ResidentMemory resident_memory_{pool_, nullptr};
   Metrics metrics_;
 
   // `jobs_` owns these two.
   ManualExecutor* const executor_ = new ManualExecutor;
   ManualTimer* const timer_ = new ManualTimer;
-  Jobs jobs_{{pool_, store_, residence_, /*checkpointer=*/nullptr, metrics_},
+  Jobs jobs_{{pool_, store_, resident_memory_, /*checkpointer=*/nullptr, metrics_},
              absl::WrapUnique(executor_),
              absl::WrapUnique(timer_)};
 

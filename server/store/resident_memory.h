@@ -1,7 +1,7 @@
 // Where the bytes of resident tensors lie: in the device's own memory if it has any.
 
-#ifndef FANFOLD_SERVER_STORE_RESIDENCE_H_
-#define FANFOLD_SERVER_STORE_RESIDENCE_H_
+#ifndef FANFOLD_SERVER_STORE_RESIDENT_MEMORY_H_
+#define FANFOLD_SERVER_STORE_RESIDENT_MEMORY_H_
 
 #include "absl/functional/function_ref.h"
 #include "kernels/core/buffer_pool.h"
@@ -10,10 +10,10 @@
 namespace fanfold::server {
 
 // Thread-safe. Every copy is waited for.
-class Residence {
+class ResidentMemory {
  public:
   // `device` is null where kernels work on host memory.
-  Residence(kernels::BufferPool& pool, kernels::DeviceMemory* device)
+  ResidentMemory(kernels::BufferPool& pool, kernels::DeviceMemory* device)
       : pool_(pool), device_(device) {}
 
   // It needs no data. A few integers stay on the host, where the compiler may read them as a shape.
@@ -38,4 +38,4 @@ class Residence {
 
 }  // namespace fanfold::server
 
-#endif  // FANFOLD_SERVER_STORE_RESIDENCE_H_
+#endif  // FANFOLD_SERVER_STORE_RESIDENT_MEMORY_H_

@@ -1,4 +1,4 @@
-#include "server/store/residence.h"
+#include "server/store/resident_memory.h"
 
 #include <cstring>
 #include <vector>
@@ -23,17 +23,17 @@ absl::Status ForEachPiece(const kernels::Tensor& tensor, Step step) {
 
 }  // namespace
 
-bool Residence::BelongsOnDevice(const kernels::Tensor& tensor) const {
+bool ResidentMemory::BelongsOnDevice(const kernels::Tensor& tensor) const {
   return device_ != nullptr && tensor.size() > 0 && !kernels::CanFold(tensor);
 }
 
-absl::StatusOr<kernels::Buffer> Residence::Allocate(const kernels::Tensor& tensor) const {
+absl::StatusOr<kernels::Buffer> ResidentMemory::Allocate(const kernels::Tensor& tensor) const {
   return BelongsOnDevice(tensor) ? device_->Allocate(tensor.byte_count())
                                  : pool_.Allocate(tensor.byte_count());
 }
 
-absl::Status Residence::Copy(const kernels::Buffer& from, const kernels::Buffer& to,
-                             int64_t bytes) const {
+absl::Status ResidentMemory::Copy(const kernels::Buffer& from, const kernels::Buffer& to,
+                                  int64_t bytes) const {
   const auto size = static_cast<size_t>(bytes);
   if (kernels::OnDevice(to)) return device_->Upload({from.get(), size}, to.get());
   if (kernels::OnDevice(from)) return device_->Download(from.get(), {to.get(), size});
@@ -41,7 +41,7 @@ absl::Status Residence::Copy(const kernels::Buffer& from, const kernels::Buffer&
   return absl::OkStatus();
 }
 
-absl::Status Residence::Read(const kernels::Tensor& tensor, Visitor read) const {
+absl::Status ResidentMemory::Read(const kernels::Tensor& tensor, Visitor read) const {
   if (!kernels::OnDevice(tensor.data)) return read(tensor.bytes());
   return ForEachPiece(tensor, [&](const std::byte* device, std::span<std::byte> piece) {
     FANFOLD_RETURN_IF_ERROR(device_->Download(device, piece));
@@ -49,7 +49,7 @@ absl::Status Residence::Read(const kernels::Tensor& tensor, Visitor read) const 
   });
 }
 
-absl::Status Residence::Fill(const kernels::Tensor& tensor, Visitor fill) const {
+absl::Status ResidentMemory::Fill(const kernels::Tensor& tensor, Visitor fill) const {
   if (!kernels::OnDevice(tensor.data)) return fill(tensor.bytes());
   return ForEachPiece(tensor, [&](std::byte* device, std::span<std::byte> piece) {
     FANFOLD_RETURN_IF_ERROR(fill(piece));
