@@ -1,4 +1,4 @@
-// Putting tensors together from the chunks that carry their bytes.
+// Assembles tensors from the chunks that carry their bytes.
 
 #ifndef FANFOLD_BASE_CHUNK_RECEIVER_H_
 #define FANFOLD_BASE_CHUNK_RECEIVER_H_
@@ -11,7 +11,7 @@
 
 namespace fanfold::base {
 
-// The unread bytes of a received chunk, which need not lie together.
+// The unread bytes of a received chunk, which need not be contiguous.
 class ChunkSource {
  public:
   virtual ~ChunkSource() = default;
@@ -22,18 +22,18 @@ class ChunkSource {
   void Read(std::span<std::byte> out, size_t total = 0);
 
  private:
-  // Removes from 1 to `most` bytes, which stay valid as long as the chunk does.
+  // Consumes and returns 1 to `most` bytes, which stay valid as long as the chunk does.
   virtual std::span<const std::byte> Take(size_t most) = 0;
 };
 
 class ChunkReceiver {
  public:
-  // The next destination.size() bytes go there. The caller keeps the memory alive.
+  // Appends a destination for the bytes to come. The caller keeps its memory alive.
   void Expect(std::span<std::byte> destination);
 
   size_t missing_bytes() const { return missing_; }
 
-  // Copies the chunk to its place. Fails, copying nothing, if it holds more than is missing.
+  // Copies the chunk to the destinations. Fails, copying nothing, if it has too many bytes.
   absl::Status Receive(ChunkSource& chunk);
 
  private:

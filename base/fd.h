@@ -12,7 +12,7 @@ namespace fanfold::base {
 class Fd {
  public:
   Fd() = default;
-  // Takes a system call's result as it is: -1 makes an invalid Fd.
+  // Takes ownership of a system call's result. -1 makes an invalid Fd.
   explicit Fd(int fd) : fd_(fd) {}
   Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
   Fd& operator=(Fd&& other) noexcept {
@@ -26,7 +26,7 @@ class Fd {
   int get() const { return fd_; }
   bool valid() const { return fd_ >= 0; }
 
-  // The caller then owns it.
+  // Gives up ownership, and returns the descriptor.
   int Release() { return std::exchange(fd_, -1); }
 
  private:

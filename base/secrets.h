@@ -1,4 +1,4 @@
-// Files of tokens, keys and certificates, as people save them. No error quotes their contents.
+// Reads files of tokens, keys and certificates. No error quotes their contents.
 
 #ifndef FANFOLD_BASE_SECRETS_H_
 #define FANFOLD_BASE_SECRETS_H_
@@ -10,10 +10,10 @@
 
 namespace fanfold::base {
 
-// The text, of at most 1 MiB, without a UTF-8 byte order mark.
+// Returns the text of a file of at most 1 MiB, without any UTF-8 byte order mark.
 absl::StatusOr<std::string> ReadSecretFile(const std::string& path);
 
-// One a line, without the white space around it; at least one.
+// Returns the tokens, one a line, with white space trimmed. Fails if there is none.
 absl::StatusOr<std::vector<std::string>> ReadTokens(const std::string& path);
 
 }  // namespace fanfold::base

@@ -21,7 +21,7 @@ inline constexpr int64_t kMaxElements = int64_t{1} << 56;
 // Reads a dtype's name in any letter case.
 absl::StatusOr<DType> ParseDType(std::string_view name);
 
-// Such as "[2,3]".
+// Formats a shape as "[2,3]".
 std::string FormatShape(std::span<const int64_t> shape);
 
 // Fails on a rank past kMaxRank, a negative size, or non-zero sizes that multiply past

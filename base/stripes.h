@@ -18,7 +18,7 @@ inline constexpr int64_t kStripeStepBytes = kStripeBytes / 4;
 // One server's stripes of one tensor.
 class TensorStripes {
  public:
-  // `first` is the number of the first that is this server's, within the tensor.
+  // `first` is the index, within the tensor, of the first stripe that is this server's.
   TensorStripes(int64_t tensor_bytes, int64_t first, int servers)
       : tensor_bytes_(tensor_bytes), first_(first), servers_(servers) {}
 
@@ -41,7 +41,7 @@ class TensorStripes {
   int64_t tensor_bytes_, first_, servers_;
 };
 
-// By tensor.
+// Returns the stripes that `server` holds of each of a round's tensors.
 inline std::vector<TensorStripes> StripesOf(std::span<const int64_t> tensor_bytes, int server,
                                             int servers) {
   std::vector<TensorStripes> stripes;

@@ -11,14 +11,14 @@
 
 namespace fanfold::base {
 
-// "4096", "1.5GiB", "2Gi" or "512 MB", in any letter case. A bare "2G" is refused, since Docker
-// reads it as GiB and Kubernetes as GB.
+// Parses "4096", "1.5GiB", "2Gi" or "512 MB", in any letter case. A bare "2G" is refused, since
+// Docker reads it as GiB and Kubernetes as GB.
 absl::StatusOr<int64_t> ParseBytes(const std::string& text);
 
-// "250us", "5s" or "1m30s". Never negative, and only 0 may go without a unit.
+// Parses "250us", "5s" or "1m30s". It cannot be negative, and only 0 may lack a unit.
 absl::StatusOr<absl::Duration> ParseDuration(const std::string& text);
 
-// Such as "1.5 GiB".
+// Formats a size as "1.5 GiB".
 std::string FormatBytes(int64_t bytes);
 
 }  // namespace fanfold::base

@@ -5,7 +5,7 @@
 
 namespace fanfold::server {
 
-// Lines of text, or one JSON object a line. gRPC's own messages join it.
+// Logs lines of text, or with `json` one object a line. gRPC's messages go to the same log.
 void StartLog(bool json);
 
 }  // namespace fanfold::server

@@ -39,7 +39,8 @@ std::vector<std::filesystem::path> Cgroups() {
 
 }  // namespace
 
-// An unlimited cgroup reads "max" under v2, which is no number, and -1 or a huge number under v1.
+// A cgroup with no limit reads "max" under v2, which fails to parse, and -1 or a huge number under
+// v1.
 int AllowedCpus() {
   cpu_set_t allowed;
   int64_t cpus =

@@ -24,7 +24,7 @@
 namespace fanfold::server {
 namespace {
 
-// Blocked before any thread starts, so that only sigwait sees them.
+// Call this before any thread starts, so that only sigwait sees the signals.
 sigset_t BlockSignals() {
   sigset_t signals;
   sigemptyset(&signals);
@@ -40,14 +40,14 @@ void ConfigureProcess() {
   OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   wire::KeepAllocatorWarm();
-  grpc_init();  // Never undone, since a kernel thread may drop the last hold on an RPC.
-  umask(S_IRWXG | S_IRWXO);  // Sockets and checkpoints are their owner's alone.
+  grpc_init();  // Never shut down, since a kernel thread may drop the last reference to an RPC.
+  umask(S_IRWXG | S_IRWXO);  // Only their owner can use sockets and checkpoints.
   // Each connection takes a descriptor, and the usual soft limit is 1,024.
   if (rlimit descriptors{}; getrlimit(RLIMIT_NOFILE, &descriptors) == 0) {
     descriptors.rlim_cur = descriptors.rlim_max;
     setrlimit(RLIMIT_NOFILE, &descriptors);
   }
-  // Both are reported by the call that causes them.
+  // The call that would raise either signal fails with an errno instead.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
 }
@@ -177,8 +177,7 @@ absl::Status Serve(const Options& options, const sigset_t& signals) {
   }
   Runtime runtime({pool, *device, store, resident_memory, regions, checkpointer.get(), metrics},
                   RuntimeSettings(options));
-  // Destroyed before the runtime, since a job's commit can start a request that waited in the
-  // store.
+  // The jobs are destroyed first, since their threads start requests that waited in the store.
   Jobs jobs({pool, store, resident_memory, checkpointer.get(), metrics},
             MakeTbbExecutor(options.threads), MakeThreadTimer());
   return ServeUntilSignal(

@@ -46,10 +46,10 @@ class Flags {
     });
   }
 
-  // Runs after the flags added before it.
+  // Adds a check that runs after the flags that were added before it.
   void Check(std::function<absl::Status()> check) { appliers_.push_back(std::move(check)); }
 
-  // An exit status, unless the server should start.
+  // Returns the exit status, or nothing if the server should start.
   std::optional<int> Parse(int argc, char** argv) {
     try {
       app_.parse(argc, argv);
@@ -101,7 +101,7 @@ auto Path(std::string& out) {
   };
 }
 
-// Before --listen, which depends on them.
+// These flags must be added before --listen, whose check depends on them.
 void AddSecurityFlags(Options& options, Flags& flags) {
   using Text = const std::string&;
   flags.Add("tls-cert", "FILE", "", "The PEM certificate chain for TCP addresses",

@@ -19,7 +19,7 @@ struct Options {
   std::string device;
   int threads = 0;
   int64_t memory_limit = 0;
-  int64_t device_memory_limit = 0;  // 0 leaves it to the device.
+  int64_t device_memory_limit = 0;  // 0 lets the device choose.
   int max_batch_size = 0;
   absl::Duration max_batch_delay;
   int max_queue_size = 0;
@@ -32,7 +32,7 @@ struct Options {
   bool json_log = false;
 };
 
-// The options, or the exit status once help or an error has been printed.
+// Returns the options, or the exit status if help or an error has been printed.
 std::variant<Options, int> ParseOptions(int argc, char** argv);
 
 }  // namespace fanfold::server

@@ -23,7 +23,7 @@ std::string MetadataOf(const Header& header, const char* key) {
   return found == header.metadata.end() ? "" : found->second;
 }
 
-// 0 unless the key has a version that int64 holds.
+// Returns the key's version, or 0 if it has none that fits in int64.
 uint64_t VersionOf(const nlohmann::json& versions, const std::string& key) {
   const auto found = versions.find(key);
   if (found == versions.end() || !found->is_number_unsigned()) return 0;

@@ -1,5 +1,5 @@
-// What makes a safetensors file a checkpoint of format 1: its keys, versions and checksum, as
-// docs/resident-tensors.md describes them. Messages read as those of header.h.
+// The keys, versions and checksum that make a safetensors file a checkpoint of format 1, as
+// docs/resident-tensors.md describes them. Errors are worded as in header.h.
 
 #ifndef FANFOLD_BASE_SAFETENSORS_CHECKPOINT_H_
 #define FANFOLD_BASE_SAFETENSORS_CHECKPOINT_H_
@@ -12,7 +12,7 @@
 namespace fanfold::safetensors {
 
 struct CheckpointTensor {
-  // NAMESPACE/NAME, with the namespace escaped.
+  // The tensor's name in the file: NAMESPACE/NAME, with the namespace escaped.
   std::string Key() const;
 
   std::string name_space;
@@ -20,12 +20,12 @@ struct CheckpointTensor {
   DType dtype = DType::kFloat32;
   std::vector<int64_t> shape;
   uint64_t version = 0;
-  // As in Entry. A writer leaves them alone.
+  // The byte range, as in Entry. Only reading sets it.
   int64_t begin = 0;
   int64_t end = 0;
 };
 
-// Give it each tensor and then that tensor's bytes, in order of namespace and then name.
+// A checkpoint's CRC. Add each tensor and then its bytes, in order of namespace and then name.
 class Checksum {
  public:
   void Add(const CheckpointTensor& tensor);
@@ -43,10 +43,11 @@ class Checksum {
 // Whether the header claims to be that of a checkpoint, of any format.
 bool IsCheckpoint(const Header& header);
 
-// In order of namespace and then name. FAILED_PRECONDITION if the checkpoint has another format.
+// Returns the tensors in order of namespace and then name. Fails with FAILED_PRECONDITION if the
+// checkpoint has another format.
 absl::StatusOr<std::vector<CheckpointTensor>> CheckpointTensors(const Header& header);
 
-// Has an entry for each tensor, in the same order.
+// Returns a header with an entry for each tensor, in the same order.
 Header CheckpointHeader(const std::vector<CheckpointTensor>& tensors, const Checksum& checksum);
 
 }  // namespace fanfold::safetensors

@@ -15,7 +15,7 @@ using nlohmann::json;
 constexpr uint64_t kLargestHeader = 100'000'000;  // The format's own limit.
 constexpr const char* kMetadataKey = "__metadata__";
 
-// By DType.
+// The format's name for each DType, in the enum's order.
 constexpr std::array<std::string_view, kAllDTypes.size()> kStoredDTypes = {
     "F32", "F64", "F16", "BF16", "I8", "U8", "I32", "I64", "BOOL"};
 
@@ -26,7 +26,7 @@ int64_t WidthOf(std::string_view stored) {
   return stored == "U32" ? 4 : stored == "U64" ? 8 : 0;
 }
 
-// -1 unless it is a whole number that int64 holds. The library would cast any number.
+// Returns -1 unless the value is a whole number that fits in int64. The library would cast any.
 int64_t CountIn(const json& value) {
   return value.is_number_unsigned() ? std::max<int64_t>(value.get<int64_t>(), -1) : -1;
 }

@@ -24,7 +24,7 @@ struct Entry {
   // The format's own name, such as "F32". A file may have dtypes that Fanfold lacks.
   std::string dtype;
   std::vector<int64_t> shape;
-  // Counted from the end of the header.
+  // The range of the tensor's bytes, counted from the end of the header.
   int64_t begin = 0;
   int64_t end = 0;
 };
@@ -37,13 +37,13 @@ struct Header {
 std::string StoredDType(DType dtype);
 std::optional<DType> FindDType(std::string_view stored);
 
-// DATA_LOSS, with "is damaged: " before the reason.
+// Returns DATA_LOSS, with "is damaged: " before the reason.
 absl::Status Damaged(std::string_view why);
 
 // The length of the JSON, from the file's first kLengthBytes and its size.
 absl::StatusOr<int64_t> ParseLength(std::string_view start, int64_t file_bytes);
 
-// The entries are sorted by name. Their bytes lie within `data_bytes` and fill it with no overlap,
+// Returns the entries sorted by name. It checks that their bytes fill `data_bytes` with no overlap,
 // and match their shapes wherever the dtype's width is known.
 absl::StatusOr<Header> ParseHeader(std::string_view text, int64_t data_bytes);
 
@@ -54,7 +54,8 @@ struct Layout {
   std::vector<size_t> order;
 };
 
-// Ignores the entries' offsets. Their dtypes must come from StoredDType, and their shapes be valid.
+// Chooses the entries' offsets, ignoring those given. Their dtypes must come from StoredDType, and
+// their shapes must be valid.
 absl::StatusOr<Layout> LayOut(const Header& header);
 
 }  // namespace fanfold::safetensors

@@ -24,7 +24,7 @@ class ChunkSender {
 
   bool done() const { return next_ == tensors_.size(); }
 
-  // These two require !done(). NextFrame gives `message` with the next chunk.
+  // These two require !done(). NextFrame serializes `message` with the next chunk.
   size_t next_size() const { return std::min(tensors_[next_].bytes.size(), kChunkBytes); }
   grpc::ByteBuffer NextFrame(const google::protobuf::MessageLite& message);
 

@@ -17,7 +17,7 @@
 
 namespace fanfold::wire {
 
-// The number of `chunk` in every stream message.
+// The field number of `chunk` in every stream message.
 inline constexpr int kChunkField = 15;
 
 // A received chunk, still in gRPC's buffers.

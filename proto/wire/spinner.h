@@ -9,8 +9,8 @@
 namespace fanfold::wire {
 
 // Falling asleep and being woken takes a fifth of a loopback round trip, so it pays to poll first.
-// Where messages take longer, or the peer needs this core, that fails, and each failure doubles the
-// number of waits that go without.
+// Polling fails where messages take longer or the peer needs this core, so each failure doubles the
+// number of waits that skip it.
 class Spinner {
  public:
   // Calls `poll`, which must not block, until it returns true or the time is up. Returns whether it

@@ -14,7 +14,7 @@ std::span<const ChannelSetting> ChannelSettings() {
       {GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1},
       {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
       {GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 1'000},
-      // Otherwise a second server would share the port in silence.
+      // With SO_REUSEPORT, a second server would silently share the port.
       {GRPC_ARG_ALLOW_REUSEPORT, 0},
       // Without the probe a connection's window stays at 64 KiB beyond the message being read, so
       // each chunk waits a round trip. With it the window can grow to 32 MiB, so clients pace their

@@ -19,7 +19,7 @@ namespace fanfold::server {
 using base::Refusal;
 using Clock = std::chrono::steady_clock;
 
-// In the order of Call's `request` field.
+// The calls of the Runtime service, in the order of the fields of Call.request.
 enum class Method : uint8_t { kRun, kExplain, kPut, kGet, kDelete, kList, kCheckpoint, kInfo };
 inline constexpr std::array<std::string_view, 8> kMethodNames = {
     "Run", "Explain", "Put", "Get", "Delete", "List", "Checkpoint", "Info"};
@@ -30,13 +30,13 @@ enum class Traffic : uint8_t { kWireIn, kWireOut, kSharedIn, kSharedOut };
 // Thread-safe.
 class Metrics {
  public:
-  // What is read when the metrics are scraped.
+  // The gauges, which are read at each scrape.
   struct Levels {
     int64_t queue_depth = 0;
     int64_t memory_bytes = 0, idle_bytes = 0, limit_bytes = 0;
     int64_t resident_tensors = 0, resident_bytes = 0;
     int64_t shared_regions = 0;
-    std::optional<kernels::DeviceMemory::Usage> device;  // If it has memory of its own.
+    std::optional<kernels::DeviceMemory::Usage> device;  // If the device has memory.
     int64_t jobs = 0, workers = 0, open_rounds = 0;
     Clock::duration oldest_round{};
   };

@@ -29,16 +29,16 @@ union IpAddress {
   sockaddr_in v4;
 };
 
-// The distinct addresses of HOST:PORT; at least one.
+// Returns the distinct addresses of HOST:PORT, of which there is at least one.
 absl::StatusOr<std::vector<IpAddress>> Resolve(const std::string& address);
 
 // The PATH of "unix:PATH" or "unix:///PATH".
 std::optional<std::string> UnixPathOf(const std::string& address);
 
-// Whether only this host can reach it. Fails if it is neither HOST:PORT nor a usable unix:PATH.
+// Whether only this host can reach `address`. Fails unless it is HOST:PORT or a usable unix:PATH.
 absl::StatusOr<bool> IsLocalAddress(const std::string& address);
 
-// `address` with the port that it was given for a 0.
+// Returns `address` with its port replaced. A Unix address is returned unchanged.
 std::string WithPort(const std::string& address, int port);
 
 }  // namespace fanfold::server

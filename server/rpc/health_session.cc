@@ -1,4 +1,4 @@
-// The standard health service. gRPC's own would start the callback API's polling threads.
+// The standard health service. gRPC's implementation would start the callback API's threads.
 
 #include "base/status.h"
 #include "grpc/health/v1/health.pb.h"

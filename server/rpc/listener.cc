@@ -31,13 +31,13 @@ bool HasRoomForConnection(const base::Fd& socket, int spare_descriptors) {
   return lowest_free.valid() && lowest_free.get() < DescriptorLimit() - spare_descriptors;
 }
 
-// Unlike its descriptor's number, a socket's inode is not given to the next one. 0 on failure.
+// Returns a socket's inode, or 0 on failure. Unlike a descriptor's number, it is not soon reused.
 ino_t InodeOf(const base::Fd& socket) {
   struct stat status {};
   return fstat(socket.get(), &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
 }
 
-// The errno of a failure, or 0.
+// Returns 0, or the errno of a failure. So do the three ListenOn functions.
 int BindAndListen(const base::Fd& socket, const void* address, socklen_t size) {
   const int backlog = std::numeric_limits<int>::max();  // Lowered to net.core.somaxconn.
   const bool listening = socket.valid() &&
@@ -50,7 +50,7 @@ base::Fd NewSocket(int family, int type) {
   return base::Fd(socket(family, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
 }
 
-// As BindAndListen. Adds the socket to `sockets`.
+// Adds a Unix socket to `sockets`.
 int ListenOnPath(const std::string& path, int type, std::vector<base::Fd>& sockets) {
   sockaddr_un address{.sun_family = AF_UNIX};
   path.copy(address.sun_path, sizeof(address.sun_path) - 1);
@@ -66,7 +66,7 @@ int ListenOnPath(const std::string& path, int type, std::vector<base::Fd>& socke
   return error == EADDRINUSE ? EEXIST : error;
 }
 
-// As BindAndListen. Adds the socket to `sockets`, and replaces a `port` of 0 with the one picked.
+// Adds a TCP socket to `sockets`, and replaces a `port` of 0 with the one that was picked.
 int ListenOnIp(IpAddress address, int& port, std::vector<base::Fd>& sockets) {
   base::Fd socket = NewSocket(address.family(), SOCK_STREAM);
   if (!socket.valid()) return errno;
@@ -83,8 +83,8 @@ int ListenOnIp(IpAddress address, int& port, std::vector<base::Fd>& sockets) {
   return 0;
 }
 
-// As ListenOnIp, for all that a host's name resolves to. Some may be of a family that this host
-// lacks, so one is enough.
+// Listens on every address that a host's name resolves to. One success is enough, since some may be
+// of a family that this host lacks.
 int ListenOnHost(std::vector<IpAddress> addresses, int& port, std::vector<base::Fd>& sockets) {
   // 0.0.0.0 and [::] each mean both families. IPv6's socket serves both, where there is one.
   const bool wildcard = addresses.front().is_wildcard();
@@ -125,7 +125,7 @@ void Listener::Stop() {
 
 void Listener::ShutDownConnections() const {
   for (const auto& [descriptor, inode] : accepted_) {
-    // A duplicate, since the owner may close its descriptor at any moment.
+    // The descriptor is duplicated first, since its owner may close it at any moment.
     const base::Fd connection(fcntl(descriptor, F_DUPFD_CLOEXEC, 0));
     if (InodeOf(connection) == inode) shutdown(connection.get(), SHUT_RDWR);
   }

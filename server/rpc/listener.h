@@ -20,26 +20,26 @@
 
 namespace fanfold::server {
 
-// The sockets of one address. Destroying it stops it, and removes a Unix socket's file.
+// The listening sockets of one address. The destructor stops it, and removes a Unix socket's file.
 class Listener {
  public:
   // Listens on HOST:PORT or unix:PATH, replacing a socket that a dead server left at PATH.
-  // Connections wait in the kernel's backlog until Start. `type` is a Unix socket's.
+  // Connections wait in the kernel's backlog until Start. `type` applies only to a Unix socket.
   static absl::StatusOr<std::unique_ptr<Listener>> Open(const std::string& address,
                                                         int type = SOCK_STREAM);
   ~Listener();
 
-  // With the port that was picked for a 0.
+  // The address, with a port of 0 replaced by the one that was picked.
   const std::string& address() const { return address_; }
 
   // Passes each connection, which is non-blocking, to `serve` on a thread of the listener's.
   // Connections wait in the backlog while the process has only `spare_descriptors` left.
   void Start(int spare_descriptors, std::function<void(base::Fd)> serve);
 
-  // Accepts no more.
+  // Stops accepting, and joins the thread.
   void Stop();
 
-  // After Stop: shuts down the connections that are still open, whoever owns them.
+  // Shuts down the accepted connections that are still open, whoever owns them. Call it after Stop.
   void ShutDownConnections() const;
 
  private:
@@ -50,7 +50,7 @@ class Listener {
 
   const std::string address_;
   const std::vector<base::Fd> sockets_;
-  std::map<int, ino_t> accepted_;  // The last connection that had each descriptor.
+  std::map<int, ino_t> accepted_;  // By descriptor, the inode of its latest connection.
   std::jthread thread_;
 };
 

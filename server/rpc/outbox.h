@@ -1,4 +1,4 @@
-// The replies that one caller is owed, as messages.
+// Turns the finished requests of one caller into the frames to send.
 
 #ifndef FANFOLD_SERVER_RPC_OUTBOX_H_
 #define FANFOLD_SERVER_RPC_OUTBOX_H_
@@ -25,13 +25,14 @@ class Outbox {
   bool empty() const { return size() == 0; }
   void Clear();
 
-  // The next StreamResponse. Requires !empty().
+  // Returns the next StreamResponse. Requires !empty().
   grpc::ByteBuffer NextStreamFrame();
 
-  // The one reply of a unary call: its response message, or its failure.
+  // Returns the response message of a unary call, or its failure.
   absl::StatusOr<grpc::ByteBuffer> TakeUnaryFrame();
 
  private:
+  // A request whose reply has been sent, and whose large tensors have chunks left.
   struct Download {
     std::shared_ptr<Request> request;
     wire::ChunkSender chunks;
@@ -44,7 +45,7 @@ class Outbox {
   MessageArena arena_;
   std::deque<std::shared_ptr<Request>> finished_;
   std::deque<Download> downloads_;
-  uint64_t chunk_limit_ = 0;  // Until it is sent.
+  uint64_t chunk_limit_ = 0;  // A new chunk limit to send, or 0.
 };
 
 }  // namespace fanfold::server

@@ -9,8 +9,8 @@ constexpr std::chrono::milliseconds kShortestTick{1};
 // Gathering more would save little, and leave clients idle while their replies are held.
 constexpr int kMostGathered = 24;
 
-// Looking for company costs a lone call a fifth of its time, so after finding none, this many go
-// without.
+// Polling for more requests costs a lone call a fifth of its time. So after a poll that finds none,
+// this many lone calls skip it.
 constexpr int kLoneCalls = 16;
 
 }  // namespace
@@ -53,7 +53,7 @@ std::optional<Poller::Completion> Poller::WaitUntilTick(Clock::time_point now) {
     completion = NextIfReady();
     return completion.has_value();
   };
-  // While kernels run, they have a better use for the core.
+  // Spin only while the device is idle, since running kernels need the core.
   if (scheduler_.idle() && spinner_.Spin(poll)) return completion;
   const std::chrono::nanoseconds wait = next_tick_ - now;
   return Next(
@@ -68,6 +68,7 @@ std::optional<Poller::Completion> Poller::Next(gpr_timespec deadline) {
   return Completion{*static_cast<Session::Event*>(tag), ok};
 }
 
+// Handles the events that are ready, until enough requests for a batch have been read.
 void Poller::Gather() {
   if (gathered_ == 1 && --lone_calls_ > 0) return;
   const int most = std::min(kMostGathered, scheduler_.limits().max_batch_size);
@@ -85,7 +86,7 @@ void Poller::Handle(Completion completion) {
   const bool ok = completion.ok;
   if (kind == Session::Event::Kind::kRead) {
     corked_.push_back(session->shared_from_this());
-    // A chunk took long enough that nothing should wait for another.
+    // A message with no requests, such as a chunk, took long to read, so it ends the gathering.
     const int calls = session->TakeMessage(ok);
     gathered_ += calls > 0 ? calls : kMostGathered;
     next_tick_ =

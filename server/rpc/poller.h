@@ -17,22 +17,25 @@
 
 namespace fanfold::server {
 
-// Takes the messages that have already arrived, from any connection, and only then dispatches and
-// answers. So requests that arrive together share a batch and a reply, and none waits for company.
+// Reads the messages that have already arrived, from any connection, and only then dispatches and
+// replies. So requests that arrive together share a batch and a reply message, and no request waits
+// for another to arrive.
 class Poller {
  public:
   Poller(std::unique_ptr<grpc::ServerCompletionQueue> queue, Scheduler& scheduler,
          const std::atomic<bool>& draining)
       : queue_(std::move(queue)), scheduler_(scheduler), draining_(draining) {}
 
-  // After the server has shut down.
+  // The gRPC server must have shut down first.
   ~Poller();
 
+  // Starts the thread. `methods` must outlive the poller.
   void Start(std::span<const AwaitRpc> methods);
 
   // The thread ends when the server has shut down and the last session has ended.
   void Join() { thread_.join(); }
 
+  // The number of open RPCs.
   int rpcs() const { return rpcs_; }
 
  private:
@@ -64,7 +67,7 @@ class Poller {
   const std::atomic<bool>& draining_;
   absl::flat_hash_map<Session*, Entry> sessions_;
   std::vector<std::shared_ptr<Session>> corked_;
-  int64_t gathered_ = 0;  // Calls since the last SendReplies.
+  int64_t gathered_ = 0;  // Requests read since the last SendReplies.
   int lone_calls_ = 0;
   Clock::time_point last_tick_, next_tick_;
   wire::Spinner spinner_;

@@ -49,8 +49,8 @@ std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const Tls& tls) {
   return grpc::SslServerCredentials(options);
 }
 
-// A link is quiet for a third of `keepalive` before it is pinged, and has a half to answer. The
-// rest is for timers that run late.
+// A connection is pinged after a third of `keepalive` in silence, and has half of it to answer. The
+// rest allows for timers that run late.
 int KeepaliveTimeoutMs(absl::Duration keepalive) {
   return static_cast<int>(absl::ToInt64Milliseconds(keepalive / 2));
 }
@@ -64,15 +64,15 @@ void AddChannelSettings(absl::Duration keepalive, grpc::ServerBuilder& builder) 
   for (const auto& [name, value] : settings) builder.AddChannelArgument(name, value);
 }
 
-// gRPC sets these only on sockets that it made. A ping queues behind unsent data, so only the
-// kernel's timeout notices a link that is cut in the middle of a write.
+// gRPC sets these options only on sockets that it made. A ping queues behind unsent data, so only
+// the kernel's timeout notices a connection that is cut in the middle of a write.
 void SetTcpOptions(const base::Fd& connection, absl::Duration keepalive) {
   const int on = 1, timeout = KeepaliveTimeoutMs(keepalive);
   setsockopt(connection.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
   setsockopt(connection.get(), IPPROTO_TCP, TCP_USER_TIMEOUT, &timeout, sizeof(timeout));
 }
 
-// They were made private, so nobody had more access meanwhile.
+// The umask made the sockets private, so until this call nobody had more access than `mode` gives.
 absl::Status SetSocketMode(const std::string& path, int mode) {
   for (const std::string& socket : {path, path + ".shm"}) {
     if (chmod(socket.c_str(), mode) != 0)
@@ -111,7 +111,7 @@ class GrpcServer final : public RpcServer {
     tcp_acceptor_ = add_acceptor(settings.tls ? CredentialsOf(*settings.tls)
                                               : grpc::InsecureServerCredentials());
     AddChannelSettings(settings.keepalive, builder);
-    // Near it gRPC shrinks its windows, and past it cancels streams.
+    // Near its memory quota gRPC shrinks its windows, and past it cancels streams.
     builder.SetResourceQuota(
         grpc::ResourceQuota()
             .Resize(std::max(runtime_.info().memory_limit_bytes / 4, kSmallestQuota))
@@ -123,7 +123,8 @@ class GrpcServer final : public RpcServer {
     builder.RegisterService(&runtime_service_)
         .RegisterService(&rounds_service_)
         .RegisterService(&health_service_);
-    // Pollers pass the sockets between them at a cost in latency, so there are few.
+    // There is one poller for every four device threads, since passing sockets between pollers adds
+    // latency.
     for (int i = 0; i < (runtime_.info().device.threads + 3) / 4; ++i)
       pollers_.emplace_back(builder.AddCompletionQueue(), runtime_.scheduler(),
                             runtime_.draining());
@@ -151,10 +152,10 @@ class GrpcServer final : public RpcServer {
     absl::Time deadline = absl::Now() + timeout;
     while (absl::Now() < deadline && std::ranges::any_of(pollers_, &Poller::rpcs))
       absl::SleepFor(absl::Milliseconds(1));
-    // The workers of jobs that are ended here get a moment to hear why.
+    // If jobs had to be ended, their workers get a moment to hear why.
     if (rounds_.jobs.EndDrain()) deadline = absl::Now() + absl::Milliseconds(200);
     for (const auto& listener : listeners_) listener->Stop();
-    // Last replies may still be in the transport.
+    // The last replies may still be in gRPC's buffers.
     deadline = std::min(deadline, absl::Now() + absl::Seconds(1));
     const std::future<void> shutdown =
         std::async(std::launch::async, [&] { server_->Shutdown(absl::ToChronoTime(deadline)); });

@@ -20,8 +20,8 @@ class RpcServer {
  public:
   struct Settings {
     std::vector<std::string> addresses;
-    std::optional<Tls> tls;  // For the TCP addresses.
-    int socket_mode = 0600;  // For the Unix ones.
+    std::optional<Tls> tls;  // Applies to TCP addresses only.
+    int socket_mode = 0600;  // The permissions of Unix sockets.
     absl::Duration keepalive;
     std::optional<Tokens> tokens;  // Empty if clients need none.
   };
@@ -42,7 +42,7 @@ class RpcServer {
 
   virtual ~RpcServer() = default;
 
-  // With the ports that were picked.
+  // The addresses, with each port of 0 replaced by the one that was picked.
   virtual const std::vector<std::string>& addresses() const = 0;
 
   // Refuses new work, gives what was accepted `timeout` to finish, cancels the rest, and returns

@@ -9,13 +9,15 @@
 namespace fanfold::server {
 namespace {
 
-// From what Linux lets one TCP connection have in flight by default, to gRPC's largest window.
+// How many chunk bytes a paced client may have in flight. It ranges from Linux's default for one
+// TCP connection to gRPC's largest window.
 int64_t UploadWindow(int64_t memory_limit) {
   return std::clamp<int64_t>(memory_limit / 64, 4 << 20, 32 << 20);
 }
 
-// Thread-safe. gRPC tells TCP connections apart by their peer's address, and gives all connections
-// to a Unix socket the same one.
+// Thread-safe. The usage of each connection, which its unary calls share. gRPC tells TCP
+// connections apart by their peer's address, and gives all connections to a Unix socket the same
+// one.
 class Connections {
  public:
   std::shared_ptr<ClientUsage> UsageOf(const std::string& peer) {
@@ -36,10 +38,10 @@ class Connections {
   size_t sweep_size_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
-// A stream ends when the client has half-closed or the server drains, and nothing is owed.
+// A stream ends once every request is answered and the client has half-closed or the server drains.
 class RuntimeSession final : public Session, public Caller {
  public:
-  // `method` is the unary call's, or nothing for the stream.
+  // `method` is the method of a unary call, and empty for Stream.
   RuntimeSession(const SessionContext& shared, Runtime& runtime, std::optional<Method> method,
                  std::shared_ptr<Connections> connections)
       : Session(shared, method.has_value()),
@@ -68,7 +70,8 @@ class RuntimeSession final : public Session, public Caller {
     return message.calls_size();
   }
 
-  // In steps of a quarter of the window, since each may cost a message.
+  // Lets a paced client send more. The limit rises by at least a quarter of the window, since each
+  // rise may cost a message.
   void RaiseChunkLimit() {
     if (chunk_bytes_ + upload_window_ < chunk_limit_ + upload_window_ / 4) return;
     chunk_limit_ = chunk_bytes_ + upload_window_;
@@ -133,7 +136,7 @@ class RuntimeSession final : public Session, public Caller {
   const int64_t upload_window_;
   MessageArena arena_;
   Inbox inbox_;
-  Outbox outbox_;  // Under the lock.
+  Outbox outbox_;  // Guarded by mutex_.
   int64_t chunk_bytes_ = 0, chunk_limit_ = 0;
 };
 

@@ -8,7 +8,7 @@ namespace {
 // Reading pauses while this many replies wait.
 constexpr size_t kMostUnsent = 1024;
 
-// A client that moves nothing for this long loses its stream, and the memory that it holds.
+// A client that stalls a read or a write for this long loses its RPC, and the memory that it holds.
 constexpr std::chrono::seconds kLongestStall{60};
 
 grpc::Status ToGrpc(const absl::Status& status) {
@@ -115,7 +115,8 @@ void Session::Advance() {
       stream_.Finish(ToGrpc(*ending), &written_);
     }
   }
-  // After the write, which carries the window update that a read would otherwise send by itself.
+  // The read comes last, so that the write carries the HTTP/2 window update, which a read would
+  // send in a packet of its own.
   Read();
 }
 

@@ -1,4 +1,4 @@
-// One RPC, as a stream of frames in each direction. On the wire a unary call is one too.
+// One RPC, as a stream of frames in each direction. A unary call is a stream of one frame each way.
 
 #ifndef FANFOLD_SERVER_RPC_SESSION_H_
 #define FANFOLD_SERVER_RPC_SESSION_H_
@@ -25,9 +25,9 @@ struct SessionContext {
   const std::atomic<bool>& draining;
 };
 
-// Belongs to one completion queue, whose thread calls all that is public. It reads while its
-// replies are being read, and ends when its subclass has no more to say; or at once when the client
-// goes, breaks the protocol or lacks a token.
+// The state machine of one RPC. It belongs to one Poller, whose thread calls all public methods. It
+// pauses reading while the client leaves too many replies unread. The RPC ends when the subclass
+// gives a final status, or at once if the client disconnects, breaks the protocol or lacks a token.
 class Session : public std::enable_shared_from_this<Session> {
  public:
   // A completion queue's tag.
@@ -42,57 +42,58 @@ class Session : public std::enable_shared_from_this<Session> {
   Session(const SessionContext& shared, bool unary);
   virtual ~Session() = default;
 
-  // For the request that waits for this session's RPC.
+  // gRPC fills these in when the RPC arrives.
   grpc::ServerContext& context() { return context_; }
   Stream& stream() { return stream_; }
   Event& arrived() { return arrived_; }
 
-  // For kRead. Returns how many calls for the scheduler the message held. Replies gather until
-  // Uncork, which should follow the end of the DispatchScope.
+  // Handles kRead, and returns how many runtime requests the message held. It corks the session:
+  // replies are held until Uncork, so that those of one batch share a message.
   int TakeMessage(bool ok);
   void Uncork();
 
-  // Asks for the next message without waiting for Uncork.
+  // Starts the next read without waiting for Uncork.
   void ReadOn();
 
-  // For the other events.
+  // Handles every event but kRead.
   void Handle(Event::Kind kind, bool ok);
 
   // Expires requests, and ends a session that has stalled or should drain.
   void Tick(Clock::time_point now);
 
-  // When Tick is next needed for a deadline.
+  // The earliest deadline of a request, by which Tick must be called.
   Clock::time_point next_deadline() const { return next_deadline_; }
 
-  // Whether no event and no request is outstanding.
+  // Whether no event and no request is outstanding, so that the session can be destroyed.
   bool ended() const;
 
  protected:
-  // These are called without the lock. Take returns as TakeMessage does; its failure ends the RPC.
+  // These five are called without `mutex_`. Take handles one message and returns as TakeMessage
+  // does; its failure ends the RPC. Expire returns the next deadline.
   virtual absl::StatusOr<int> Take(const grpc::ByteBuffer& frame, Clock::time_point now) = 0;
   virtual void OnHalfClosed() {}
   virtual void OnWritten() {}
   virtual void OnAbandoned(const absl::Status& /*why*/) {}
   virtual Clock::time_point Expire(Clock::time_point /*now*/) { return Clock::time_point::max(); }
 
-  // These are called with it. NextFrame requires that something is unsent, and its failure ends the
-  // RPC.
+  // The other virtual methods are called with `mutex_` held. NextFrame requires that unsent() > 0,
+  // and its failure ends the RPC.
   virtual size_t unsent() const = 0;
   virtual absl::StatusOr<grpc::ByteBuffer> NextFrame() = 0;
 
-  // The final status of a stream, once there is nothing more to send.
+  // The final status of a stream, or nothing if the stream should stay open.
   virtual std::optional<absl::Status> Ending(bool /*half_closed*/) const { return std::nullopt; }
 
-  // Whether work goes on that will call back.
+  // Whether work is in progress that will call back into the session.
   virtual bool working() const { return false; }
 
-  // Whether the client of a stream owes bytes, and so may not stall.
+  // Whether the server is waiting for bytes from the client, so that silence counts as a stall.
   virtual bool owed_bytes() const { return false; }
 
   // Whether the client needs a token, on a server that has any.
   virtual bool needs_token() const { return true; }
 
-  // Starts whichever of a write, a read and the finish is due. For any thread.
+  // Starts whichever of a write, a read and the finish is due. Any thread may call it.
   void Advance() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const SessionContext shared_;
@@ -113,7 +114,7 @@ class Session : public std::enable_shared_from_this<Session> {
   Event written_{this, Event::Kind::kWritten}, closed_{this, Event::Kind::kClosed};
   grpc::ByteBuffer frame_;
   Clock::time_point last_read_ = Clock::now();
-  bool awaited_ = true;  // No RPC has arrived yet.
+  bool awaited_ = true;  // True until the RPC arrives.
 
   bool open_ ABSL_GUARDED_BY(mutex_) = false;  // Between kArrived and kClosed.
   bool reading_ ABSL_GUARDED_BY(mutex_) = false;
@@ -124,7 +125,7 @@ class Session : public std::enable_shared_from_this<Session> {
   Clock::time_point write_started_ ABSL_GUARDED_BY(mutex_);
 };
 
-// A method of a service, and the sessions that serve it.
+// A method of a service, and the factory of its sessions.
 struct Route {
   std::string method;
   std::function<std::shared_ptr<Session>(const SessionContext&)> make;
@@ -133,7 +134,7 @@ struct Route {
 class Runtime;
 struct RoundsServices;
 
-// In runtime_session.cc, rounds_session.cc and health_session.cc.
+// These are defined in runtime_session.cc, rounds_session.cc and health_session.cc.
 std::vector<Route> RuntimeRoutes(Runtime& runtime);
 std::vector<Route> RoundsRoutes(RoundsServices& services);
 std::vector<Route> HealthRoutes();

@@ -79,8 +79,8 @@ class CompileQueue::Attempt {
     return counted > reserved_bytes_ ? Reserve(counted) : absl::OkStatus();
   }
 
-  // A compile grows bit by bit, so without a cap it would reach the very last byte of the budget,
-  // and other requests would be refused before it was.
+  // A compile may take only half of the free memory. Its heap grows in small steps, so without that
+  // cap it would use up the budget, and other requests would be refused first.
   absl::Status Reserve(int64_t bytes) {
     reservation_ = {};
     reserved_bytes_ = kernels::RoundUp(bytes, kReservationStep);
@@ -147,7 +147,7 @@ void CompileQueue::RunNext() {
       long_running_ = false;
       long_.MoveToBack(entry.client);
     }
-    // Asked under the lock, since a Withdraw during the attempt found nothing to remove.
+    // This is checked under the lock, since a Withdraw during the attempt found nothing to remove.
     if (preempted) status = entry.task->CheckWanted(Clock::now());
     const bool waits = preempted && status.ok();
     if (waits) long_.Push(std::move(entry));

@@ -16,10 +16,10 @@
 
 namespace fanfold::server {
 
-// Thread-safe. A compile's length is unknown beforehand, so each gets a time slice. Only one at a
-// time may outlast its slice; another that would is stopped, and starts again when that one has
-// ended. With two threads, short compiles therefore never wait for long ones. Clients take turns,
-// both for slices and for being the long compile.
+// Thread-safe. A compile's length is unknown beforehand, so each gets a time slice. A compile that
+// outlasts its slice is long, and only one long compile runs at a time; a second is stopped, and
+// restarted when the first has ended. With two threads, short compiles therefore never wait for
+// long ones. Clients take turns, both for slices and for the long compile.
 class CompileQueue {
  public:
   // A compile that holds less than this takes nothing from the budget, so that a server whose
@@ -30,10 +30,10 @@ class CompileQueue {
    public:
     virtual ~Task() = default;
 
-    // Passes `poll` to the compiler, and returns the compiler's status. May be called again.
+    // Compiles with `poll`, and returns the compiler's status. It is called again after a restart.
     virtual absl::Status Compile(const kernels::CompilePoll& poll) = 0;
 
-    // Not OK if the compile should stop. It must not call the queue.
+    // Fails if the compile should stop. It must not call the queue.
     virtual absl::Status CheckWanted(Clock::time_point now) = 0;
 
     // Called once, on any thread and with no lock held.
@@ -45,13 +45,13 @@ class CompileQueue {
                         Clock::duration time_slice = std::chrono::milliseconds(20))
       : pool_(pool), time_slice_(time_slice), threads_(threads) {}
 
-  // Takes the next step on this thread, and says whether there was any.
+  // Runs one waiting compile on this thread, and returns whether there was work to look at.
   bool RunOne() { return threads_.RunOne(); }
 
-  // `client` is any address that is the same for one client's tasks.
+  // `client` identifies the task's client, for fairness. It is never dereferenced.
   void Submit(const void* client, std::shared_ptr<Task> task);
 
-  // Ends the task with `status` if it is waiting. One that is compiling stops by CheckWanted.
+  // Ends the task with `status` if it is waiting. A running compile is stopped by CheckWanted.
   void Withdraw(const void* client, const Task& task, absl::Status status);
 
  private:
@@ -92,7 +92,7 @@ class CompileQueue {
   FairQueue long_ ABSL_GUARDED_BY(mutex_);
   bool long_running_ ABSL_GUARDED_BY(mutex_) = false;
 
-  ThreadPool threads_;  // Last, so that it finishes its work before the rest is destroyed.
+  ThreadPool threads_;  // Last, so that its work ends before the other members are destroyed.
 };
 
 }  // namespace fanfold::server

@@ -8,8 +8,8 @@
 namespace fanfold::server {
 namespace {
 
-// The most that a batch in each lane may cost: about 30 us, 1 ms and 30 ms of one core. Anything
-// dearer runs alone, in the last lane.
+// The most that a batch in each lane may cost: about 30 us, 1 ms and 30 ms of one core. A task that
+// costs more runs alone, in the last lane.
 constexpr std::array<double, Scheduler::kLanes - 1> kLaneCosts = {
     kernels::kInlineCost, 32 * kernels::kInlineCost, 1024 * kernels::kInlineCost};
 
@@ -113,6 +113,7 @@ void Scheduler::Withdraw(ClientQueue& client, Task& task, absl::Status status) {
   withdrawn->OnEnded(std::move(status), {});
 }
 
+// Removes and returns the next batch of a lane, or nothing if the lane is full or no batch is due.
 Scheduler::Tasks Scheduler::TakeBatch(size_t lane) {
   std::deque<ClientQueue*>& turns = lanes_[lane].turns;
   const bool last = lane == kLanes - 1;
@@ -129,8 +130,8 @@ Scheduler::Tasks Scheduler::TakeBatch(size_t lane) {
     const auto most = static_cast<size_t>(
         merges ? std::min<double>(limits_.max_batch_size, kLaneCosts[lane] / executable.cost) : 1);
 
-    // One position at a time across the connections, so that none fills the batch ahead of the
-    // rest.
+    // Take every client's first task, then every second one and so on, so that no client fills the
+    // batch ahead of the others.
     absl::InlinedVector<std::pair<ClientQueue*, size_t>, 64> chosen;
     bool more = true;
     for (size_t index = 0; more && index < 2 * most; ++index) {
@@ -164,7 +165,7 @@ void Scheduler::Dispatch() {
     Tasks tasks;
     size_t lane = kLanes;
     {
-      // Dearest first, since handing those to the device takes no time.
+      // The costly lanes go first, since submitting a batch is quick and running one inline is not.
       absl::MutexLock lock(&mutex_);
       while (tasks.empty() && lane > 0) tasks = TakeBatch(--lane);
     }

@@ -16,10 +16,11 @@
 
 namespace fanfold::server {
 
-// Thread-safe. Work is sorted by cost into lanes that never wait for each other. The cheapest lane
-// runs on the thread that calls Dispatch, since waking another would take longer. Within a lane,
-// connections take turns, and a batch gathers the tasks of any of them that share its plan. Tasks
-// in the last lane may run for any time, so there each connection may always have one running.
+// Thread-safe. Tasks are sorted by cost into lanes, and no lane waits for another. The cheapest
+// lane runs on the thread that dispatches, since waking another thread would take longer than the
+// work. Within a lane clients take turns, and a batch gathers tasks with the same plan from any
+// client. A task in the last lane may run for any time, so there every client may have one running
+// even when the lane is full.
 class Scheduler {
  public:
   static constexpr size_t kLanes = 4;
@@ -37,7 +38,7 @@ class Scheduler {
 
   class Task;
 
-  // One connection's share of the queue. It must outlive its tickets and tasks.
+  // One client's queued tasks. It must outlive its tickets and tasks.
   class ClientQueue {
     friend class Scheduler;
     std::atomic<int> tickets_ = 0;
@@ -50,7 +51,7 @@ class Scheduler {
     Scheduler* scheduler;
   };
 
-  // A request holds one from when it is accepted until it runs.
+  // The right to one slot of the queue. A request holds a ticket from admission until it runs.
   using QueueTicket = std::unique_ptr<ClientQueue, ReturnTicket>;
 
   class Task {
@@ -58,7 +59,7 @@ class Scheduler {
     virtual ~Task() = default;
     virtual kernels::Invocation& invocation() = 0;
 
-    // Not OK if the task should no longer start.
+    // Fails if the task has been stopped or has expired, and so must not start.
     virtual absl::Status CheckWanted(Clock::time_point now) = 0;
 
     // Called once, on any thread and with no lock held, whether or not the task ran.
@@ -95,8 +96,8 @@ class Scheduler {
   // Requires that no task is queued.
   ~Scheduler();
 
-  // When the queue is full, refuses; or, if another connection holds more of it, ends that one's
-  // newest task.
+  // Takes a ticket. If the queue is full, the client with the most tickets loses: either this call
+  // fails, or that client's newest task in its most costly lane ends with RESOURCE_EXHAUSTED.
   absl::StatusOr<QueueTicket> Admit(ClientQueue& client);
 
   // Queues the task, and dispatches at once unless a DispatchScope is open. So the task may run and
@@ -109,20 +110,20 @@ class Scheduler {
   // Whether a task of this cost would queue behind work that may take any time.
   bool MayWaitLong(const ClientQueue& client, double cost);
 
-  // From now on no batch waits to fill.
+  // Stops holding batches back to fill them. For when the server drains.
   void StopDelaying();
 
   const Limits& limits() const { return limits_; }
   int depth() const { return depth_; }
 
-  // Whether the device has none of its batches.
+  // Whether no batch that was submitted to the device is unfinished.
   bool idle() const { return running_ == 0; }
 
  private:
   using Tasks = std::vector<std::shared_ptr<Task>>;
 
   struct Lane {
-    std::deque<ClientQueue*> turns;  // Those with tasks here.
+    std::deque<ClientQueue*> turns;  // The clients with tasks in this lane, next turn first.
     int running = 0;
   };
 
@@ -143,13 +144,13 @@ class Scheduler {
   const int batches_per_lane_;
   std::atomic<int> depth_ = 0;
   std::atomic<int> open_scopes_ = 0;
-  std::atomic<int> running_ = 0;  // Submitted batches, until their last use of the scheduler.
+  std::atomic<int> running_ = 0;  // Submitted batches that may still use the scheduler.
 
   absl::Mutex mutex_;
   std::array<Lane, kLanes> lanes_ ABSL_GUARDED_BY(mutex_);
 
   std::atomic<bool> delaying_;
-  Alarm alarm_;  // For when a delayed batch is due.
+  Alarm alarm_;  // Wakes `timer_` when a delayed batch is due.
   std::jthread timer_;
 };
 

@@ -1,4 +1,4 @@
-// A pool of threads for work that is too slow for a gRPC thread and not fit for the device.
+// Threads for work that blocks or runs too long for a gRPC poller, such as copies and compiles.
 
 #ifndef FANFOLD_SERVER_SCHEDULER_THREAD_POOL_H_
 #define FANFOLD_SERVER_SCHEDULER_THREAD_POOL_H_
@@ -12,7 +12,7 @@
 
 namespace fanfold::server {
 
-// Destroying it finishes the tasks that were posted.
+// Thread-safe. Tasks start in the order in which they were posted, and the destructor finishes all.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads) {
@@ -33,7 +33,8 @@ class ThreadPool {
     tasks_.push_back(std::move(task));
   }
 
-  // For a pool with no threads: runs the oldest task on this one, and says whether there was any.
+  // Runs the oldest task on this thread, and returns whether there was one. It lets a test drive a
+  // pool that has no threads.
   bool RunOne() {
     std::function<void()> task;
     {

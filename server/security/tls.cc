@@ -14,7 +14,7 @@ namespace {
 template <typename T>
 using Owned = std::unique_ptr<T, void (*)(T*)>;
 
-// The first of its kind in the file, whose text goes to `pem`.
+// Reads the file into `pem`, and parses the first certificate or key in it.
 template <typename T>
 absl::StatusOr<Owned<T>> ReadPem(const char* flag, const std::string& path, std::string& pem,
                                  const char* kind, T* (*parse)(BIO*, T**, pem_password_cb*, void*),

@@ -9,7 +9,7 @@
 
 namespace fanfold::server {
 
-// PEM text.
+// The contents of the TLS files, as PEM text.
 struct Tls {
   std::string certificates, key;
   std::string client_authorities;  // If not empty, a client needs a certificate from one of them.

@@ -12,14 +12,14 @@
 
 namespace fanfold::server {
 
-// Holds only digests, and no message ever holds a token.
+// It keeps only SHA-256 digests of the tokens, and never puts a token in an error.
 class Tokens {
  public:
-  // One token a line.
+  // Reads a file with one token on each line.
   static absl::StatusOr<Tokens> Load(const std::string& path);
 
-  // UNAUTHENTICATED unless the header is "Bearer TOKEN". Its time depends only on the header's
-  // length and on how many tokens there are.
+  // Fails with UNAUTHENTICATED unless the header is "Bearer TOKEN". Its running time depends only
+  // on the header's length and the number of tokens.
   absl::Status Check(std::string_view authorization) const;
 
  private:

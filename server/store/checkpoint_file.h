@@ -18,8 +18,8 @@ using Snapshot = std::map<Key, Resident>;
 absl::Status WriteCheckpoint(const std::filesystem::path& path, const Snapshot& snapshot,
                              const ResidentMemory& resident_memory);
 
-// DATA_LOSS if the file is damaged. Its sizes are checked against its length before memory is
-// taken.
+// Fails with DATA_LOSS if the file is damaged. The sizes in its header are checked against its
+// length before any memory is allocated.
 absl::StatusOr<Snapshot> ReadCheckpoint(const std::filesystem::path& path,
                                         const ResidentMemory& resident_memory);
 

@@ -17,7 +17,7 @@ constexpr const char* kCheckpointName = "checkpoint.safetensors";
 constexpr const char* kPartialName = "checkpoint.partial";
 constexpr const char* kLockName = "lock";
 
-// An endless update in place must fail checkpoints, which is seen, and not stall them in silence.
+// Past this wait a checkpoint fails, so that an endless update in place cannot stall it silently.
 constexpr absl::Duration kLongestWaitForUpdate = absl::Seconds(20);
 
 }  // namespace
@@ -101,7 +101,8 @@ void Checkpointer::Serve(absl::Duration interval) {
 }
 
 Checkpointer::Result Checkpointer::Write() {
-  // Read before the snapshot, so that a commit in between is at worst saved twice.
+  // The generation is read before the snapshot, so that a commit in between is at worst saved
+  // twice.
   Store::Totals totals{.generation = store_.totals().generation};
   std::error_code ignored;
   if (saved_ && saved_->generation == totals.generation &&

@@ -1,4 +1,4 @@
-// Keeps the store in a state directory.
+// Saves the store to a state directory, and restores it from there.
 
 #ifndef FANFOLD_SERVER_STORE_CHECKPOINTER_H_
 #define FANFOLD_SERVER_STORE_CHECKPOINTER_H_
@@ -19,14 +19,14 @@
 
 namespace fanfold::server {
 
-// Thread-safe. A checkpoint is written beside the last, synced, and renamed over it, so a crash or
-// a failure at any moment leaves a whole one.
+// Thread-safe. A checkpoint is written beside the previous one, synced, and renamed over it, so a
+// crash or a failure at any moment leaves a complete checkpoint.
 class Checkpointer {
  public:
   using Result = absl::StatusOr<Store::Totals>;
 
-  // Makes and locks the directory, and restores its checkpoint into the empty store. One that
-  // cannot be read is an error, and is left as it is.
+  // Makes and locks the directory, and restores its checkpoint into the empty store. A checkpoint
+  // that cannot be read is an error, and is left untouched.
   static absl::StatusOr<std::unique_ptr<Checkpointer>> Open(const std::filesystem::path& directory,
                                                             absl::Duration interval, Store& store,
                                                             const ResidentMemory& resident_memory,
@@ -37,7 +37,7 @@ class Checkpointer {
   // together share one checkpoint.
   void Request(std::function<void(Result)> done);
 
-  // As Request, and waits.
+  // Calls Request, and blocks until the checkpoint is written.
   Result Save();
 
  private:

@@ -9,7 +9,7 @@
 namespace fanfold::server {
 namespace {
 
-// The piece is outside the budget, so that a full server can still write its checkpoint.
+// The piece's buffer is outside the budget, so that a full server can still write its checkpoint.
 template <typename Step>
 absl::Status ForEachPiece(const kernels::Tensor& tensor, Step step) {
   const int64_t bytes = tensor.byte_count();

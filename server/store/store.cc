@@ -6,8 +6,8 @@
 
 namespace fanfold::server {
 
-// Versions start from the clock, so that those given after the last checkpoint of a crashed server
-// are not given again.
+// Versions start from the clock, so that a restarted server does not reuse the versions that it
+// gave out after its last checkpoint.
 Store::Store(kernels::BufferPool& pool)
     : pool_(pool), last_version_(absl::ToUnixMicros(absl::Now())) {}
 
@@ -79,7 +79,7 @@ void Store::SetOverwrites(Transaction& transaction, bool overwrites) {
 absl::StatusOr<std::map<Key, Resident>> Store::TakeSnapshot(absl::Duration timeout) {
   absl::MutexLock lock(&mutex_);
   for (const auto& [key, entry] : entries_) {
-    // A granted transaction is first in the lines of the names that it writes, and in no others.
+    // A granted transaction is first in the queues of the names that it writes, and in no others.
     Transaction* writer = entry.queue.empty() ? nullptr : entry.queue.front();
     if (writer != nullptr && writer->overwrites) {
       snapshot_awaits_.try_emplace(writer, key);
@@ -97,7 +97,7 @@ absl::StatusOr<std::map<Key, Resident>> Store::TakeSnapshot(absl::Duration timeo
       "; with room for a second copy under --memory-limit, a checkpoint would not wait for it"));
 }
 
-// Gives a snapshot that waits for this transaction the names that it writes, as they are now.
+// If a snapshot waits for this transaction, adds the current tensors of the names that it writes.
 void Store::CompleteSnapshot(Transaction& transaction) {
   if (snapshot_awaits_.erase(&transaction) == 0) return;
   for (const auto& [key, claim] : transaction.claims) {
@@ -119,8 +119,8 @@ void Store::Leave(Transaction& transaction, const Key& key) {
   }
 }
 
-// One thread at a time runs the callbacks, in a loop, so a line of transactions that each end at
-// once does not become a recursion.
+// One thread at a time runs the callbacks, in a loop. Otherwise a queue of transactions that each
+// commit within their callback would become a deep recursion.
 void Store::Grant() {
   if (std::exchange(granting_, true)) return;
   while (!ready_.empty()) {

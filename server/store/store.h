@@ -30,24 +30,25 @@ struct Resident {
   uint64_t version = 0;  // 0 if there is no such tensor.
 };
 
-// Thread-safe, and only ClaimAndWait and TakeSnapshot block. Each name has a line, which
-// transactions join in one global order, so they cannot deadlock. One at the head of all its lines
-// gets its snapshot, leaves the lines of the names it only reads, and leaves the others when it
-// ends.
+// Thread-safe, and only ClaimAndWait and TakeSnapshot block. Each name has a queue of transactions.
+// A transaction enters all its queues at once, so transactions cannot deadlock. When it is first in
+// all of them it is granted: it gets a snapshot of its tensors, and leaves the queues of the names
+// that it only reads. It leaves the others when it commits or aborts.
 class Store {
  public:
   struct Claim {
     Key key;
     bool writes = false;
 
-    // The snapshot. Before Commit, a writer sets `replacement`, or `erase`, or neither.
+    // `resident` is the snapshot, set when the transaction is granted. Before Commit, a writer sets
+    // `replacement`, or `erase`, or neither.
     Resident resident;
     std::optional<kernels::Tensor> replacement;
     bool erase = false;
   };
 
   struct Transaction {
-    // The claim on `key`, added if there is none. Only before Begin.
+    // Returns the claim on `key`, and adds one if there is none. Call it only before Begin.
     Claim& Add(const Key& key) { return claims.try_emplace(key, Claim{key}).first->second; }
 
     std::map<Key, Claim> claims;
@@ -55,7 +56,8 @@ class Store {
     // Called once the snapshot is taken, on any thread, with no lock held. It must not block.
     std::function<void()> on_granted;
 
-    // Only the store uses these.
+    // Only the store uses these: the number of queues in which the transaction is not first, and
+    // what SetOverwrites was given.
     size_t blocked_queues = 0;
     bool overwrites = false;
   };
@@ -67,27 +69,27 @@ class Store {
 
   explicit Store(kernels::BufferPool& pool);
 
-  // Before serving.
+  // Adds a tensor from a checkpoint. Call it only before the first transaction.
   absl::Status Restore(const Key& key, Resident resident);
 
-  // The transaction must last until Withdraw succeeds, or until Commit or Abort.
+  // Queues the transaction, which must live until Withdraw succeeds, or until Commit or Abort.
   void Begin(Transaction& transaction);
 
-  // Begins with a further claim on every name that starts as `prefix` does, and waits to be
-  // granted.
+  // Adds a claim on every name that starts with `prefix`, begins, and blocks until the transaction
+  // is granted.
   void ClaimAndWait(Transaction& transaction, const Key& prefix, bool writes);
 
-  // A granted transaction calls this before it looks for tensors that it alone holds, to write over
-  // them in place. `overwrites` is false if it then found none.
+  // Tells TakeSnapshot whether a granted transaction will write over its tensors in place. Set it
+  // before checking that nothing else holds their memory, and clear it if none will be overwritten.
   void SetOverwrites(Transaction& transaction, bool overwrites);
 
-  // Every tensor, with all that was committed before the call and no part of any later commit. It
-  // joins no line, so no transaction waits for it. It waits only for those that are overwriting,
-  // whose old values are gone, and includes their commits; after `timeout` it fails instead. For
-  // one thread at a time.
+  // Returns every tensor, with all that was committed before the call and no partial commit. It
+  // enters no queue, so no transaction waits for it. It waits only for transactions that overwrite
+  // in place, whose old values are gone, and includes their commits; after `timeout` it fails
+  // instead. Only one thread may call it at a time.
   absl::StatusOr<std::map<Key, Resident>> TakeSnapshot(absl::Duration timeout);
 
-  // Takes a transaction out of line unless it was granted already, and says whether it did.
+  // Removes a transaction from its queues unless it is already granted, and returns whether it did.
   bool Withdraw(Transaction& transaction);
 
   // Applies all changes or, if the budget has no room for a new name, none. The claims then hold
@@ -95,7 +97,7 @@ class Store {
   absl::Status Commit(Transaction& transaction);
   void Abort(Transaction& transaction);
 
-  // At most `count` tensors, without their data, whose names sort after after.name.
+  // Returns up to `count` tensors of the namespace whose names sort after after.name, without data.
   std::vector<std::pair<std::string, Resident>> List(const Key& after, size_t count) const;
 
   Totals totals() const;
@@ -119,7 +121,7 @@ class Store {
 
   kernels::BufferPool& pool_;
   mutable absl::Mutex mutex_;
-  std::map<Key, Entry> entries_ ABSL_GUARDED_BY(mutex_);  // Those with a tensor or a queue.
+  std::map<Key, Entry> entries_ ABSL_GUARDED_BY(mutex_);  // Names with a tensor or a queue.
   std::deque<Transaction*> ready_ ABSL_GUARDED_BY(mutex_);
   bool granting_ ABSL_GUARDED_BY(mutex_) = false;
   uint64_t last_version_ ABSL_GUARDED_BY(mutex_);

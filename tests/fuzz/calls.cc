@@ -28,7 +28,7 @@ v1::StreamRequest Running(const v1::RunRequest& request) {
   return message;
 }
 
-// Its first operand is 16 bytes, and so is its result.
+// The request's first operand is 16 bytes, and so is its result.
 void AddTransports(const v1::RunRequest& add, std::vector<v1::StreamRequest>& messages) {
   const auto variant = [&]() -> v1::RunRequest& {
     v1::RunRequest& request = *messages.emplace_back(Running(add)).mutable_calls(0)->mutable_run();

@@ -26,8 +26,8 @@ class Peer {
   // Whether the client can still send.
   virtual bool open() const = 0;
 
-  // Once it is not open and the server has settled: checks that nothing is owed or held, and
-  // returns whether everything succeeded.
+  // Checks that nothing is owed or held, and returns whether every call succeeded. Call it once the
+  // peer is closed and the server has settled.
   virtual bool CheckEnd() = 0;
 };
 
@@ -40,10 +40,10 @@ std::shared_ptr<Peer> MakeRuntimePeer(Rig& rig, bool is_stream);
 // A Rounds.Join stream.
 std::shared_ptr<Peer> MakeRoundsPeer(Rig& rig);
 
-// A failure has a code that the protocol lists, and says why in valid text.
+// Checks that a failure has a code that the protocol lists, and a message.
 void RequireKnownFailure(int code, const std::string& message);
 
-// The bytes that follow a result's tensor in chunks. Checks that it is whole otherwise.
+// Returns the bytes of a result that follow in chunks. If none do, checks that it is complete.
 int64_t ChunkedBytes(const v1::Tensor& tensor);
 
 }  // namespace fanfold::fuzz

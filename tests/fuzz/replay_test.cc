@@ -32,7 +32,7 @@ TEST(Replay, KeptInputsBreakNoPromise) {
   }
 }
 
-// Too large to keep as a file.
+// This input is generated, since it is too large to keep as a file.
 TEST(Replay, ADeeplyNestedCheckpointHeaderIsRefused) {
   const std::string header = R"({"__metadata__": {"fanfold_format": "1", "x": )" +
                              std::string(100'000, '[') + std::string(100'000, ']') + "}}";

@@ -22,7 +22,7 @@ class SteppedDevice final : public kernels::Device {
   void Submit(kernels::Batch batch) override { held_.push_back(std::move(batch)); }
   void RunInline(kernels::Batch batch) override;
 
-  // Returns whether there were any.
+  // Runs the held batches, and returns whether there were any.
   bool RunBatches();
 
  private:
@@ -30,7 +30,7 @@ class SteppedDevice final : public kernels::Device {
   std::vector<kernels::Batch> held_;
 };
 
-// When it is destroyed, its callers must be gone, and all memory comes back.
+// Its callers must be gone before it is destroyed. It then checks that all memory was freed.
 class Rig {
  public:
   static constexpr int64_t kRegionBytes = 3 << 20;

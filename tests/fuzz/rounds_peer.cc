@@ -79,7 +79,7 @@ class RoundsPeer final : public Peer {
   Rig& rig_;
   const std::shared_ptr<server::WorkerStream> worker_;
   std::map<uint64_t, int64_t> results_owed_, bytes_owed_;  // By tag.
-  bool striped_ = false;  // Then results hold only some of their bytes.
+  bool striped_ = false;  // With several servers, a result holds only some of its bytes.
   bool open_ = true, woken_ = false, joined_ = false, failed_ = false, ended_ = false;
 };
 

@@ -8,7 +8,7 @@
 namespace fanfold::fuzz {
 namespace {
 
-constexpr size_t kStreams = 4;  // Of each service.
+constexpr size_t kStreams = 4;  // Streams for each service.
 constexpr size_t kMostChunkBytes = 2 << 20;
 
 class Player {

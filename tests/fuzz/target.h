@@ -13,7 +13,7 @@
 
 namespace fanfold::fuzz {
 
-// The choices of one mutation.
+// The random choices of one mutation.
 class Dice {
  public:
   using Scrambler = void (*)(std::string& bytes);
@@ -32,7 +32,7 @@ class Dice {
     return list.begin()[Below(list.size())];
   }
 
-  // Mostly small, and otherwise beside a power of two.
+  // Returns an integer that is usually small, and otherwise next to a power of two.
   int64_t Integer() {
     if (!OneIn(4)) return Below(8) - (OneIn(6) ? 4 : 0);
     const uint64_t edge = (uint64_t{1} << Below(OneIn(2) ? 64 : 21)) + Below(3) - 1;
