@@ -55,6 +55,9 @@ TEST_P(Connection, OnlyWhatIsSafeToRepeatIsRepeated) {
     return c.Submit("Assign_Add", {Resident{"w"}, 1});
   });
   EXPECT_FAILS(update.Get(), kUnavailable, "may have been made");
+  // The server's Info says that the op only reads, so the new server gets the call.
+  const Future resident = cut_off([](Client& c) { return c.Submit("Neg", {Resident{"w"}}); });
+  EXPECT_FAILS(resident.Get(), kNotFound, "w");
   const Tensor x = Ramp(4);
   const Future in_place =
       cut_off([&](Client& c) { return c.Submit("neg", {x}, {}, {.out = {x}}); });
