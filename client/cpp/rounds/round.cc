@@ -100,19 +100,27 @@ bool SuitsPipe(const Round& round, const v1::SendPolicy& policy, Memory& memory)
          });
 }
 
-// Also prepares what the route needs.
+// Names the pipe in the round's header, or returns false if the pipe cannot be had.
+bool UsePipe(Round& round, PipeCopier& pipe) {
+  const std::optional<std::string> token = pipe.Open();
+  if (token) round.header.set_ring(*token);
+  return token.has_value();
+}
+
+// Also prepares what the route needs. A result with no `out` can stay where it was staged, which
+// takes one copy to the pipe's two. So such a round uses the pipe only if there is no room to
+// stage.
 Round::Route ChooseRoute(Round& round, const Round::Worker& worker, Memory& memory) {
   if (!worker.shares_memory || worker.elastic) return Round::Route::kStream;
-  if (worker.pipe != nullptr && SuitsPipe(round, worker.policy, memory)) {
-    if (std::optional<std::string> token = worker.pipe->Open()) {
-      round.header.set_ring(*std::move(token));
-      return Round::Route::kPipe;
-    }
+  const bool suits_pipe = worker.pipe != nullptr && SuitsPipe(round, worker.policy, memory);
+  const auto has_out = [](const Item& item) { return static_cast<bool>(item.output); };
+  if (suits_pipe && std::ranges::all_of(round.items, has_out) && UsePipe(round, *worker.pipe)) {
+    return Round::Route::kPipe;
   }
   if (round.result_bytes >= wire::kSmallestChunked && PlaceInSharedMemory(round, memory)) {
     return Round::Route::kRegions;
   }
-  return Round::Route::kStream;
+  return suits_pipe && UsePipe(round, *worker.pipe) ? Round::Route::kPipe : Round::Route::kStream;
 }
 
 }  // namespace

@@ -34,16 +34,23 @@ int PipesThatCarried(const Tensor& result) {
   return count;
 }
 
+Future SubmitInPlace(Job& job, const Tensor& tensor) {
+  return job.SubmitAllReduce(tensor, {.out = {tensor}});
+}
+
 class Pipe : public ::testing::Test {
  protected:
   ServerProcess server_;
 };
 
-TEST_F(Pipe, CarriesABlockingAllReduceWithOrWithoutOut) {
+TEST_F(Pipe, CarriesABlockingAllReduceIntoOutOrInPlace) {
   Ranks ranks(server_.unix_socket(), 2);
   const Tensor sum = SumOfNoise(kPiped, 2);
-  ranks.Together(
-      [&](Job& job, int rank) { EXPECT_TRUE(SameBits(job.AllReduce(Noise(kPiped, rank)), sum)); });
+  ranks.Together([&](Job& job, int rank) {
+    const Tensor out = Ramp(kPiped);
+    job.AllReduce(Noise(kPiped, rank), {.out = {out}});
+    EXPECT_TRUE(SameBits(out, sum));
+  });
   EXPECT_EQ(PipesThatCarried(sum), 2);
 
   ranks.Together([](Job& job, int rank) {
@@ -55,12 +62,24 @@ TEST_F(Pipe, CarriesABlockingAllReduceWithOrWithoutOut) {
   EXPECT_EQ(server_.MappedRegions(), 2);
 }
 
+TEST_F(Pipe, CarriesARoundWithoutOutOnlyIfItIsTooLargeToStage) {
+  const ServerProcess server({"--memory-limit=64MiB"});
+  Ranks ranks(server.unix_socket(), 1);
+  for (const int64_t size : {kPiped, 4 * kPiped}) {
+    const Tensor result = ranks[0].AllReduce(Ramp(size, 3));
+    EXPECT_TRUE(IsRamp(result, size, 3));
+    EXPECT_EQ(PipesThatCarried(result), size == kPiped ? 0 : 1);
+  }
+}
+
 TEST_F(Pipe, CarriesNamedTensorsBesideARankThatUsesTcp) {
   Ranks ranks({server_.unix_socket(), server_.tcp()});
   ranks.Together([](Job& job, int rank) {
-    const Result result = job.AllReduce({{"w", Ramp(kPiped, rank)},
-                                         {"empty", Ramp(0)},
-                                         {"count", Tensor({}, std::vector<int64_t>{rank + 1})}});
+    const Tensor w = Ramp(kPiped, rank);
+    const Tensor empty = Ramp(0);
+    const Tensor count({}, std::vector<int64_t>{rank + 1});
+    const Result result =
+        job.AllReduce({{"w", w}, {"empty", empty}, {"count", count}}, {.out = {w, empty, count}});
     EXPECT_TRUE(IsRamp(result["w"], kPiped, 1, 2));
     EXPECT_EQ(result["empty"].size(), 0);
     EXPECT_THAT(Values(result["count"]), ElementsAre(3));
@@ -75,7 +94,7 @@ TEST_F(Pipe, CarriesRoundsInFlightAmongSmallerOnes) {
   std::vector<Future> futures;
   for (int rank = 0; rank < 2; ++rank) {
     for (size_t i = 0; i < sizes.size(); ++i) {
-      futures.push_back(ranks[rank].SubmitAllReduce(Ramp(sizes[i], i + rank)));
+      futures.push_back(SubmitInPlace(ranks[rank], Ramp(sizes[i], i + rank)));
     }
   }
   for (size_t i = 0; i < futures.size(); ++i) {
@@ -92,8 +111,12 @@ TEST_F(Pipe, IsNotUsedForSharedTensorsOrManySmallOnes) {
   EXPECT_EQ(server_.MappedRegions(), 1);
 
   std::vector<Tensors::Named> small;
-  for (int i = 100; i < 200; ++i) small.emplace_back(std::to_string(i), Ramp(16'000, i));
-  const Tensor last = ranks[0].AllReduce(small)["199"];
+  std::vector<Tensor> out;
+  for (int i = 100; i < 200; ++i) {
+    out.push_back(Ramp(16'000, i));
+    small.emplace_back(std::to_string(i), out.back());
+  }
+  const Tensor last = ranks[0].AllReduce(small, {.out = out})["199"];
   EXPECT_TRUE(IsRamp(last, 16'000, 199));
   EXPECT_EQ(PipesThatCarried(last), 0);
 }
@@ -105,11 +128,12 @@ TEST_F(Pipe, ARankLostMidwayFailsTheRoundsThatRemainAndLeavesTheirTensorsAlone) 
   std::vector<Future> futures;
   for (int i = 0; i < kRounds; ++i) {
     tensors.push_back(Ramp(kPiped, i));
-    futures.push_back(ranks[0].SubmitAllReduce(tensors[i], {.out = {tensors[i]}}));
+    futures.push_back(SubmitInPlace(ranks[0], tensors[i]));
   }
   // Rank 1 goes while its rounds are under way, and never starts the last.
-  const Tensor zeros = Ramp(kPiped, 0, 0);
-  for (int i = 0; i < kRounds - 1; ++i) ranks[1].SubmitAllReduce(zeros);
+  std::vector<Tensor> zeros(kRounds - 1);
+  for (Tensor& tensor : zeros) tensor = Ramp(kPiped, 0, 0);
+  for (const Tensor& tensor : zeros) SubmitInPlace(ranks[1], tensor);
   futures[0].Get();
   ranks.clients.pop_back();
 
@@ -128,8 +152,8 @@ TEST_F(Pipe, ARankLostMidwayFailsTheRoundsThatRemainAndLeavesTheirTensorsAlone) 
 
 TEST_F(Pipe, ARoundThatWaitsInThePipeCanBeCancelled) {
   Ranks ranks(server_.unix_socket(), 3);
-  const Future own = ranks[0].SubmitAllReduce(Ramp(kPiped));
-  const Future other = ranks[1].SubmitAllReduce(Ramp(kPiped));
+  const Future own = SubmitInPlace(ranks[0], Ramp(kPiped));
+  const Future other = SubmitInPlace(ranks[1], Ramp(kPiped));
   EXPECT_FALSE(own.WaitFor(milliseconds(20)));
   own.Cancel();
   EXPECT_FAILS(own.Get(), kCancelled, "cancelled");
@@ -138,7 +162,7 @@ TEST_F(Pipe, ARoundThatWaitsInThePipeCanBeCancelled) {
 
 TEST_F(Pipe, ALostServerFailsARoundThatWaitsInThePipe) {
   Ranks ranks(server_.unix_socket(), 2);
-  const Future waiting = ranks[0].SubmitAllReduce(Ramp(kPiped));
+  const Future waiting = SubmitInPlace(ranks[0], Ramp(kPiped));
   EXPECT_FALSE(waiting.WaitFor(milliseconds(20)));
   server_.Kill();
   EXPECT_FAILS(waiting.Get(), kUnavailable, "lost the connection");
@@ -148,7 +172,7 @@ TEST_F(Pipe, ARoundUsesTheSocketIfTheServerCannotTakeThePipe) {
   Ranks ranks(server_.unix_socket(), 1);
   const std::string path = server_.unix_socket().substr(std::strlen("unix:"));
   ASSERT_EQ(unlink((path + ".shm").c_str()), 0);
-  EXPECT_TRUE(IsRamp(ranks[0].AllReduce(Ramp(kPiped)), kPiped, 0));
+  EXPECT_TRUE(IsRamp(SubmitInPlace(ranks[0], Ramp(kPiped)).Get(), kPiped, 0));
   EXPECT_EQ(server_.MappedRegions(), 0);
 }
 
