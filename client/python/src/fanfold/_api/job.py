@@ -1,6 +1,7 @@
 """Job, a worker's public handle on a job, and the checks of its arguments."""
 
 import contextlib
+import functools
 import math
 import operator
 import os
@@ -244,6 +245,8 @@ class Job:
             raise invalid("key= is for an elastic job; strict rounds match by their order")
         if weight is not None:
             fields["weight"] = _number(weight, "weight")
+        if key is None and weight is None:
+            return _constant_fields(verb, **fields)
         return pb.Contribution(kind=f"KIND_{verb.upper()}", **fields)
 
     def _run(self, prepare: Callable[[], RoundRequest], wait: bool) -> Any:
@@ -252,6 +255,12 @@ class Job:
             return self._member.perform(prepare, wait)
         finally:
             self._show_warnings()
+
+
+@functools.lru_cache(maxsize=256)
+def _constant_fields(verb: str, **fields: Any) -> Any:
+    """A Contribution that many rounds share, and so must not change. Making one is slow."""
+    return pb.Contribution(kind=f"KIND_{verb.upper()}", **fields)
 
 
 def _returning_tensors(fields: Any, tensors: Tensors) -> RoundRequest:

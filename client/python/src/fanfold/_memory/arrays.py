@@ -35,6 +35,9 @@ DTYPES: dict[str, np.dtype[Any]] = {
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 DTYPE_NAMES |= {dtype.newbyteorder(): name for name, dtype in DTYPES.items() if dtype.kind in "fi"}
 
+# Up to this size a memoryview copies faster than NumPy, and holding the GIL does no harm.
+_SMALL_COPY_BYTES = 16 << 10
+
 
 def _unsupported(dtype: object) -> Exception:
     return invalid(f"dtype {dtype} is not supported; use one of {', '.join(DTYPES)}")
@@ -168,6 +171,9 @@ def wire_slabs(array: Array, limit: int = 8 << 20) -> Iterator[Array]:
 
 def fill(download: collections.deque[Array], chunk: bytes | memoryview) -> None:
     """Copies the chunk into the first of these byte arrays, and removes the bytes it has filled."""
+    if download and len(chunk) == download[0].size <= _SMALL_COPY_BYTES:
+        download.popleft().data[:] = chunk
+        return
     data = np.frombuffer(chunk, np.uint8)
     while data.size:
         if not download:

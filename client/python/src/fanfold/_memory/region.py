@@ -8,7 +8,7 @@ import weakref
 
 import numpy as np
 
-from fanfold._memory.arrays import Array
+from fanfold._memory.arrays import Array, is_dense
 from fanfold._memory.memfd import sealed_memfd
 
 
@@ -45,9 +45,9 @@ class Regions:
         return region
 
     def find(self, array: Array) -> tuple[Region, int] | None:
-        """The region that holds a contiguous array, and the array's offset in it."""
+        """The region that holds an array and its offset there, if it is dense and not empty."""
         entries = self._sorted
-        if not entries:
+        if not entries or not array.size or not is_dense(array):
             return None
         address = array.ctypes.data
         i = bisect.bisect(entries, address, key=lambda entry: entry[0])

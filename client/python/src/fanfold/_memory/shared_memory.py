@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 
 from fanfold._errors import Error
-from fanfold._memory.arrays import Array, is_dense
+from fanfold._memory.arrays import Array
 from fanfold._memory.memfd import use_huge_pages
 from fanfold._memory.pool import Pool
 from fanfold._memory.region import Region, Regions
@@ -52,7 +52,7 @@ class SharedMemory:
 
     def locate(self, array: Array) -> Any:
         """The SharedRange that an array already occupies, or None."""
-        found = self._regions.find(array) if array.size and is_dense(array) else None
+        found = self._regions.find(array)
         if found is None or found[1] % array.itemsize:
             return None
         try:

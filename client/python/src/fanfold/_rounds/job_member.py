@@ -22,8 +22,8 @@ from fanfold._rounds.elastic_state import ElasticState
 from fanfold._rounds.job_stream import JobStream
 from fanfold._rounds.member_state import MemberConfig, MemberState, RoundInfo
 from fanfold._rounds.pipe_copier import PipeCopier
-from fanfold._rounds.promise import Mailbox, Promise, new_future
-from fanfold._rounds.round import ElasticRound, Round, RoundRequest, StrictRound
+from fanfold._rounds.promise import Mailbox, new_future
+from fanfold._rounds.round import ElasticRound, Round, RoundRequest, StrictRound, StrictWorker
 from fanfold._rounds.server_shard import ServerShard, ShardTarget, encode_timeout
 from fanfold._rounds.strict_state import StrictState
 from fanfold._transport.service_thread import ServiceThread, check_may_wait, on_service_thread
@@ -49,10 +49,10 @@ class JobMember:
         self._join = join
         self._elastic = bool(join.min_workers)
         self._timeout = timeout
-        self._timeout_field = encode_timeout(timeout)
         self._pid = os.getpid()
         self._buffers = new_result_pool()
         self._copier: PipeCopier | None = None
+        self._strict_worker: StrictWorker | None = None  # Set once a strict job admits it.
 
         endpoints = dispatcher.endpoints[:1] if self._elastic else dispatcher.endpoints
         names = [endpoint.channels.target for endpoint in endpoints]
@@ -64,6 +64,7 @@ class JobMember:
         self._state: MemberState = (ElasticState if self._elastic else StrictState)(config, self)
         self._streams: dict[int, JobStream] = {}  # By server. A lost one stays until replaced.
         self._targets: list[ShardTarget] = []  # By server.
+        self._policy: Any = None  # The SendPolicy of the server that was joined last.
         self._round_ids = itertools.count(1)
         self._rounds: dict[int, Round] = {}  # Those that have not finished, by id.
         self._finished: list[tuple[Round, Error | None]] = []  # Their promises are still to keep.
@@ -99,13 +100,16 @@ class JobMember:
         `prepare` checks the caller's arguments. It is called here since its failure, like any
         other, must end a strict job.
         """
-        opened = None
+        opened: Round | None = None
         try:
             if wait:
                 check_may_wait("pass wait=False")
             request = prepare()
             promise = Mailbox() if wait else new_future()
-            opened = self._make_round(request, promise)
+            if self._strict_worker:
+                opened = StrictRound(request, promise, self._buffers, self._strict_worker)
+            else:
+                opened = ElasticRound(request, promise, self._buffers)
             self._feed(self._start_round, opened, request.fields, wait)
             if self._copier and opened.pipe_copy and opened.pipe_copy.on_callers_thread:
                 self._copier.run(opened.pipe_copy)
@@ -139,17 +143,11 @@ class JobMember:
             self._feed(self._state.on_leave)
             self._wait_until_ended(2 * _CLOSE_GRACE_SECONDS)
 
-    def _make_round(self, request: RoundRequest, promise: Promise) -> Round:
-        if self._elastic:
-            return ElasticRound(request, promise, self._buffers)
-        route = self._targets, self._copier, self._join, self._timeout_field
-        return StrictRound(request, promise, self._buffers, *route)
-
     def _start_round(self, opened: Round, fields: Any, caller_waits: bool) -> None:
         now = time.monotonic()
         opened.id, opened.deadline = next(self._round_ids), now + self._timeout
         self._rounds[opened.id] = opened
-        info = RoundInfo(fields.kind, bool(fields.average), opened.deadline)
+        info = RoundInfo(fields.kind, self._elastic and bool(fields.average), opened.deadline)
         self._state.on_round_started(opened.id, info, now)
         if self._copier and opened.pipe_copy and opened.id in self._rounds:
             self._copier.add(opened.pipe_copy, caller_waits)
@@ -204,9 +202,14 @@ class JobMember:
         self.warnings.append(text)
 
     def admit(self) -> None:
-        first = self._targets[0]
-        if first.shared and first.policy.pipe_slots and len(self._targets) == 1:
-            self._copier = PipeCopier(first.shared.path, first.policy, self._dispatcher.regions)
+        if not self._elastic:
+            shared = self._targets[0].shared
+            if shared and self._policy.pipe_slots and len(self._targets) == 1:
+                self._copier = PipeCopier(shared.path, self._policy, self._dispatcher.regions)
+            ranks, timeout_field = range(self._join.world_size), encode_timeout(self._timeout)
+            self._strict_worker = StrictWorker(
+                self.rank, ranks, timeout_field, self._targets, self._copier
+            )
         self._join_outcome.set_result(None)
 
     def close_streams(self, failure: str) -> None:
@@ -245,6 +248,7 @@ class JobMember:
     def _on_joined(self, stream: JobStream, response: Any) -> None:
         if not self._closing:
             self._targets = [*self._targets[: stream.server], stream.target]
+            self._policy = response.policy
             self._state.on_joined(stream.server, response)
 
     def _on_shard_done(self, server: int, shard: ServerShard, error: Error | None) -> None:

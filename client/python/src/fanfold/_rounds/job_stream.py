@@ -167,9 +167,10 @@ class JobStream:
         stub: Any = self._channel.stream_stream("/fanfold.v1.Rounds/Join")
         self._rpc = stub(self._write(), metadata=channels.metadata)
         first = pb.JobMessage.FromString(self._read_first_frame(timeout))
-        self.target = ShardTarget(first.joined.policy, shared)
+        policy = first.joined.policy
+        self.target = ShardTarget(shared, policy.max_inline_bytes, policy.max_lead_bytes)
         with self._upload_lock:
-            self._queue.set_policy(first.joined.policy)
+            self._queue.set_policy(policy)
         self._on_message(first, b"")
         self._listener.on_joined(self, first.joined)
 

@@ -89,6 +89,17 @@ class Round(abc.ABC):
         """Lets go of the memory of a round that has failed."""
 
 
+@dataclass(frozen=True, slots=True)
+class StrictWorker:
+    """What every round needs to know of a worker that a strict job has admitted."""
+
+    rank: int
+    ranks: range  # Those of the whole job.
+    timeout_field: bytes  # The timeout, as part of a serialized Contribution.
+    targets: Sequence[ShardTarget]  # By server.
+    copier: PipeCopier | None  # None unless the server offers the pipe.
+
+
 class StrictRound(Round):
     """It is sent once, so its shards are made at once, on the caller's thread and with no lock."""
 
@@ -97,24 +108,21 @@ class StrictRound(Round):
         request: RoundRequest,
         promise: Promise,
         buffers: Pool,
-        targets: Sequence[ShardTarget],
-        copier: PipeCopier | None,
-        join: Any,
-        timeout_field: bytes,
+        worker: StrictWorker,
     ) -> None:
-        """`join` is the worker's JoinRequest, and `timeout_field` its encoded timeout."""
         super().__init__(request, promise, buffers)
         fields, tensors = request.fields, request.tensors
-        self._contributors = range(join.world_size)
-        header = fields.SerializeToString() + timeout_field
+        targets, copier = worker.targets, worker.copier
+        self._contributors = worker.ranks
+        header = fields.SerializeToString() + worker.timeout_field
         shared = None
         for target in targets:
             if target.shared and not target.shared.closed:
                 shared = target.shared
                 break
         kind = fields.kind
-        sends = kind != _BROADCAST or fields.root == join.rank
-        leading = (join.world_size,) if kind == _ALL_GATHER else ()
+        sends = kind != _BROADCAST or fields.root == worker.rank
+        leading = (len(worker.ranks),) if kind == _ALL_GATHER else ()
 
         if not (copier and shared and kind == _ALL_REDUCE and _suits_pipe(tensors, copier, shared)):
             copier = None
@@ -122,7 +130,7 @@ class StrictRound(Round):
         # round takes the pipe only if there is no room to stage it.
         if copier and len(tensors.destinations) == len(tensors.arrays) and copier.open():
             shared = None
-        inline_bytes = targets[0].policy.max_inline_bytes
+        inline_bytes = targets[0].max_inline_bytes
         self._placement = place(tensors, sends, leading, shared, inline_bytes, buffers)
         if copier and not self._placement.is_shared and copier.open():
             self._shards = [self._piped_shard(header + copier.contribution_field)]
@@ -136,7 +144,7 @@ class StrictRound(Round):
             if shard is None:
                 shard = self._streamed_shard(header, target, server, len(targets), leading)
                 if kind == _ALL_REDUCE:
-                    shard.max_lead_bytes = target.policy.max_lead_bytes
+                    shard.max_lead_bytes = target.max_lead_bytes
             self._shards.append(shard)
 
     def shards(
@@ -170,7 +178,7 @@ class StrictRound(Round):
         """A shard of the stripes that belong to one of `count` servers."""
         sources, results = self._placement.sources, self._placement.results
         stripes = stripes_of(sources.values(), server, count)
-        tensors, upload = encode_streamed(sources, stripes, target.policy.max_inline_bytes)
+        tensors, upload = encode_streamed(sources, stripes, target.max_inline_bytes)
         stripes = stripes_of(results.values(), server, count, *leading)
         download = collections.deque([span for own in stripes for span in own])
         return ServerShard(header + tensors, upload, download)
@@ -210,7 +218,7 @@ class ElasticRound(Round):
         self, targets: Sequence[ShardTarget], timeout: float, weights_epoch: int
     ) -> list[ServerShard]:
         stripes = stripes_of(self._sources.values())
-        inline_bytes = targets[0].policy.max_inline_bytes
+        inline_bytes = targets[0].max_inline_bytes
         tensors, upload = encode_streamed(self._sources, stripes, inline_bytes)
         header = self._header + encode_timeout(timeout)
         if weights_epoch:
@@ -218,7 +226,7 @@ class ElasticRound(Round):
         return [ServerShard(header + tensors, upload, collections.deque(), self._buffers)]
 
     def on_shard_done(self, shard: ServerShard) -> Sequence[int] | None:
-        self._results, shard.arrays = shard.arrays, {}
+        self._results, shard.arrays = shard.arrays or {}, None
         self._step = shard.result.step
         return tuple(shard.result.contributors) if self._has_contributors else None
 

@@ -5,7 +5,7 @@ import functools
 import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -30,8 +30,10 @@ _CHUNKED = serialize(pb.Tensor, chunked=True)
 class ShardTarget:
     """What a round needs to know about one server in order to make its shard."""
 
-    policy: Any  # The server's SendPolicy.
-    shared: SharedMemory | None = None
+    shared: SharedMemory | None
+    # Copied from the server's SendPolicy, since reading a protobuf field is slow.
+    max_inline_bytes: int
+    max_lead_bytes: int
 
 
 @dataclass(slots=True)
@@ -51,7 +53,7 @@ class ServerShard:
     sent: bool = False  # Nothing more will be read from the caller's arrays.
     dropped: bool = False  # Nobody wants the result any more.
     result: Any = None  # The RoundResult.
-    arrays: dict[str, Array] = field(default_factory=dict)
+    arrays: dict[str, Array] | None = None
 
     def message(self) -> bytes:
         """A serialized WorkerMessage that holds the Contribution."""
@@ -83,6 +85,7 @@ class ServerShard:
             self.download.clear()
             return
         if self.buffers:
+            self.arrays = {}
             for tensor in result.tensors:
                 shape, dtype = tuple(tensor.shape), DTYPES[tensor.dtype]
                 array = self.arrays[tensor.name] = allocate(shape, dtype, self.buffers)
