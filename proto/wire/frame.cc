@@ -54,13 +54,13 @@ class SliceInput final : public google::protobuf::io::ZeroCopyInputStream {
   int64_t position_ = 0;
 };
 
+}  // namespace
+
 grpc::Slice Borrow(std::span<const std::byte> bytes, std::shared_ptr<const void> owner) {
   using Owner = std::shared_ptr<const void>;
   return {const_cast<std::byte*>(bytes.data()), bytes.size(),
           [](void* held) { delete static_cast<Owner*>(held); }, new Owner(std::move(owner))};
 }
-
-}  // namespace
 
 std::span<const std::byte> Chunk::Take(size_t most) {
   while (offset_ >= slices_[slice_].size()) offset_ -= slices_[slice_++].size();

@@ -40,6 +40,9 @@ class Chunk final : public base::ChunkSource {
 absl::Status ParseFrame(const grpc::ByteBuffer& frame, google::protobuf::MessageLite& message,
                         Chunk& chunk);
 
+// A slice of bytes that are not copied. gRPC holds `owner` for as long as it uses them.
+grpc::Slice Borrow(std::span<const std::byte> bytes, std::shared_ptr<const void> owner);
+
 // Serializes `message`, followed by `chunk` as its chunk field unless that is empty. The chunk is
 // not copied: gRPC holds `owner` until it has finished with the bytes, which can be after the write
 // has completed, and drops it on any thread.

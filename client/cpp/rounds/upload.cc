@@ -56,11 +56,8 @@ std::span<const std::byte> Upload::TakeBytes(size_t most) {
 }
 
 grpc::Slice Upload::TakeBorrowed(size_t most) {
-  using Owner = std::shared_ptr<const void>;
-  auto* owner = new Owner(pieces_[next_].owner);
-  const std::span<const std::byte> bytes = TakeBytes(most);
-  return {const_cast<std::byte*>(bytes.data()), bytes.size(),
-          [](void* held) { delete static_cast<Owner*>(held); }, owner};
+  std::shared_ptr<const void> owner = pieces_[next_].owner;
+  return wire::Borrow(TakeBytes(most), std::move(owner));
 }
 
 // Pieces that follow each other share one slice.
