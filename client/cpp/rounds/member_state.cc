@@ -5,9 +5,7 @@
 
 namespace fanfold::internal {
 
-void MemberState::Start() {
-  for (int server = 0; server < config_.join.servers_size(); ++server) driver_.Connect(server);
-}
+void MemberState::Start() { driver_.Connect(0); }
 
 void MemberState::OnRoundStarted(RoundId id, const RoundInfo& info, Clock::time_point now) {
   if (leaving_) {

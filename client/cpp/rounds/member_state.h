@@ -84,7 +84,7 @@ class MemberState {
   // When OnTimer is next due. Any event may change it, and an early OnTimer does no harm.
   Clock::time_point NextDeadline() const { return closing_ ? kNever : NextTimer(); }
 
-  // Dials every server.
+  // Dials the first server.
   void Start();
 
   virtual void OnJoined(int server, const v1::JoinResponse& response) = 0;

@@ -8,11 +8,13 @@
 namespace fanfold::internal {
 
 StrictState::StrictState(MemberConfig config, Driver& driver)
-    : MemberState(std::move(config), driver), servers_(config_.join.servers_size()) {}
+    : MemberState(std::move(config), driver) {}
 
+// The servers are joined in order, so that the first alone decides between two claims to a rank.
 void StrictState::OnJoined(int server, const v1::JoinResponse& /*response*/) {
-  servers_[server].joined = true;
-  if (std::ranges::all_of(servers_, &Server::joined)) driver_.Admit();
+  joined_servers_ = server + 1;
+  if (joined_servers_ == config_.join.servers_size()) return driver_.Admit();
+  driver_.Connect(joined_servers_);
 }
 
 void StrictState::OnOpened(RoundId id, Clock::time_point now) {
@@ -37,9 +39,9 @@ void StrictState::OnShardDone(RoundId id, const std::optional<Error>& error,
 // server is still sending those results to this rank. So only the rounds that were cut off fail.
 void StrictState::OnStreamLost(int server, const Error& error, const std::vector<RoundId>& cut_off,
                                Clock::time_point now) {
-  if (!servers_[server].joined && error.code() == Code::kUnavailable &&
+  if (server == joined_servers_ && error.code() == Code::kUnavailable &&
       now + kRetryPause < config_.retry_join_until) {
-    servers_[server].dial_at = now + kRetryPause;
+    dial_at_ = now + kRetryPause;
     return;
   }
   for (const RoundId id : cut_off) open_.at(id).doomed = true;
@@ -51,19 +53,13 @@ Clock::time_point StrictState::SilenceDeadline() const {
   return DeadlineAfter(kServerGrace, DeadlineAfter(config_.timeout, last_progress_));
 }
 
-Clock::time_point StrictState::NextTimer() const {
-  Clock::time_point next = SilenceDeadline();
-  for (const Server& server : servers_) next = std::min(next, server.dial_at);
-  return next;
-}
+Clock::time_point StrictState::NextTimer() const { return std::min(SilenceDeadline(), dial_at_); }
 
 void StrictState::RunTimer(Clock::time_point now) {
   if (SilenceDeadline() <= now) return OnAbort(SilentServerError());
-  for (int server = 0; server < std::ssize(servers_); ++server) {
-    if (servers_[server].dial_at > now) continue;
-    servers_[server].dial_at = kNever;
-    driver_.Connect(server);
-  }
+  if (dial_at_ > now) return;
+  dial_at_ = kNever;
+  driver_.Connect(joined_servers_);
 }
 
 }  // namespace fanfold::internal

@@ -23,12 +23,6 @@ class StrictState final : public MemberState {
   void OnBadCall(const Error& error) override { Fail(error); }
 
  private:
-  struct Server {
-    bool joined = false;
-    // When to dial again, after a join that found no server.
-    Clock::time_point dial_at = kNever;
-  };
-
   void OnOpened(RoundId id, Clock::time_point now) override;
   Clock::time_point NextTimer() const override;
   void RunTimer(Clock::time_point now) override;
@@ -37,7 +31,10 @@ class StrictState final : public MemberState {
   // When to conclude that a server has gone silent.
   Clock::time_point SilenceDeadline() const;
 
-  std::vector<Server> servers_;
+  // The servers are joined in order, so this is also the next one to dial.
+  int joined_servers_ = 0;
+  // When to dial again, after a join that found no server.
+  Clock::time_point dial_at_ = kNever;
   // When the oldest open round became the oldest. Rounds queue behind each other, so the timeout
   // counts from here.
   Clock::time_point last_progress_;

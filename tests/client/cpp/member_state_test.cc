@@ -78,6 +78,14 @@ class StrictStateTest : public ::testing::Test {
   StrictState state_{ConfigFor(2), driver_};
 };
 
+TEST(StrictJoin, ARankThatTheFirstServerRefusesIsClaimedOnNoOther) {
+  RecordingDriver driver;
+  StrictState state(ConfigFor(2), driver);
+  state.Start();
+  state.OnStreamLost(0, {Code::kInvalidArgument, "a duplicate rank"}, {}, kStart);
+  EXPECT_THAT(driver.Take(), ElementsAre("connect 0", "close 'a duplicate rank'"));
+}
+
 TEST_F(StrictStateTest, ALostStreamSparesTheRoundsThatItHadAnswered) {
   state_.OnShardDone(1, std::nullopt, kStart);
   state_.OnStreamLost(0, Unavailable(), {2}, kStart);
