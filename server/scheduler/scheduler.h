@@ -16,14 +16,14 @@
 
 namespace fanfold::server {
 
-// Thread-safe. Tasks are sorted by cost into lanes, and no lane waits for another. The cheapest
-// lane runs on the thread that dispatches, since waking another thread would take longer than the
-// work. Within a lane clients take turns, and a batch gathers tasks with the same plan from any
-// client. A task in the last lane may run for any time, so there every client may have one running
-// even when the lane is full.
+// Thread-safe. Tasks are sorted by cost into tiers, and no tier waits for another. The cheapest
+// tier runs on the thread that dispatches, since waking another thread would take longer than the
+// work. Within a tier clients take turns, and a batch gathers tasks with the same plan from any
+// client. A task in the last tier may run for any time, so there every client may have one running
+// even when the tier is full.
 class Scheduler {
  public:
-  static constexpr size_t kLanes = 4;
+  static constexpr size_t kTiers = 4;
 
   struct Limits {
     int max_batch_size = 64;
@@ -42,8 +42,8 @@ class Scheduler {
   class ClientQueue {
     friend class Scheduler;
     std::atomic<int> tickets_ = 0;
-    int running_in_last_lane_ = 0;
-    std::array<std::deque<std::shared_ptr<Task>>, kLanes> queues_;
+    int running_in_last_tier_ = 0;
+    std::array<std::deque<std::shared_ptr<Task>>, kTiers> queues_;
   };
 
   struct ReturnTicket {
@@ -97,7 +97,7 @@ class Scheduler {
   ~Scheduler();
 
   // Takes a ticket. If the queue is full, the client with the most tickets loses: either this call
-  // fails, or that client's newest task in its most costly lane ends with RESOURCE_EXHAUSTED.
+  // fails, or that client's newest task in its most costly tier ends with RESOURCE_EXHAUSTED.
   absl::StatusOr<QueueTicket> Admit(ClientQueue& client);
 
   // Queues the task, and dispatches at once unless a DispatchScope is open. So the task may run and
@@ -122,32 +122,32 @@ class Scheduler {
  private:
   using Tasks = std::vector<std::shared_ptr<Task>>;
 
-  struct Lane {
-    std::deque<ClientQueue*> turns;  // The clients with tasks in this lane, next turn first.
+  struct Tier {
+    std::deque<ClientQueue*> turns;  // The clients with tasks in this tier, next turn first.
     int running = 0;
   };
 
-  // Starts every batch that is due and has room in its lane.
+  // Starts every batch that is due and has room in its tier.
   void Dispatch();
 
   void Release(ClientQueue& client);
   absl::Status QueueFull() const;
-  std::shared_ptr<Task> Remove(ClientQueue& client, size_t lane, size_t index)
+  std::shared_ptr<Task> Remove(ClientQueue& client, size_t tier, size_t index)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  Tasks TakeBatch(size_t lane) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Launch(size_t lane, Tasks tasks);
-  void LeaveLane(size_t lane, Task& first);
+  Tasks TakeBatch(size_t tier) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Launch(size_t tier, Tasks tasks);
+  void LeaveTier(size_t tier, Task& first);
 
   kernels::Device& device_;
   Metrics& metrics_;
   const Limits limits_;
-  const int batches_per_lane_;
+  const int batches_per_tier_;
   std::atomic<int> depth_ = 0;
   std::atomic<int> open_scopes_ = 0;
   std::atomic<int> running_ = 0;  // Submitted batches that may still use the scheduler.
 
   absl::Mutex mutex_;
-  std::array<Lane, kLanes> lanes_ ABSL_GUARDED_BY(mutex_);
+  std::array<Tier, kTiers> tiers_ ABSL_GUARDED_BY(mutex_);
 
   std::atomic<bool> delaying_;
   Alarm alarm_;  // Wakes `timer_` when a delayed batch is due.

@@ -11,7 +11,7 @@
 namespace fanfold::fuzz {
 namespace {
 
-// Costs are scaled up by this, so that small programs reach every lane of the scheduler.
+// Costs are scaled up by this, so that small programs reach every tier of the scheduler.
 constexpr double kCostScale = 200;
 constexpr double kMostScaledCost = kCostScale * (1 << 21);
 
