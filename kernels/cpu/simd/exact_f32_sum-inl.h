@@ -83,13 +83,15 @@ HWY_INLINE void CombineGroups(const T* in, int64_t gap, float* out) {
 
 // As CombineGroups, for `count` results. Requires count >= kGroup.
 template <Primitive P, typename T>
-void CombineTiles(const T* in, int64_t count, int64_t gap, int64_t lookahead, float* out) {
+HWY_NOINLINE void CombineTiles(const T* in, int64_t count, int64_t gap, int64_t lookahead,
+                               float* out) {
   constexpr int64_t kLength = kCacheLine / sizeof(T);
   int64_t i = 0;
   for (; i + kLength + kGroup <= count || i + kLength == count; i += kLength) {
     for (int s = 0; s < 4; ++s) __builtin_prefetch(in + s * gap + i + lookahead);
     for (int64_t k = i; k < i + kLength; k += kGroup) CombineGroups<P>(in + k, gap, out + k);
   }
+#pragma GCC unroll 1
   for (; i < count; i += kGroup) {
     const int64_t k = std::min(i, count - kGroup);
     for (int s = 0; s < 4; ++s) __builtin_prefetch(in + s * gap + k + lookahead);
@@ -187,6 +189,7 @@ void ReduceThroughFloat32(const std::byte* tile, int64_t count, const ReductionL
     if (RunsWithoutRounding<P>(totals, combine)) {
       for (int64_t s = 0; s < interleave.ways; ++s) {
         double* sum = reinterpret_cast<double*>(sums) + s * interleave.sum_gap;
+#pragma GCC unroll 1
         for (int64_t k = 0; k < p.kept_count; ++k)
           sum[k] = EvaluateBinary<P>(sum[k], totals[s * p.kept_count + k]);
       }

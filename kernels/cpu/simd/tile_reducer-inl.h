@@ -19,6 +19,10 @@
 HWY_BEFORE_NAMESPACE();
 namespace fanfold::kernels::cpu::HWY_NAMESPACE {
 
+// Each loop is compiled 14 times for each target, so the size of its code sets the time of the
+// build. Loops over a remainder are therefore marked `unroll 1`, since the compiler would copy
+// their bodies for every possible count. The loops over whole cache lines must stay unrolled.
+//
 // P is kAdd, kMaximum or kMinimum.
 template <Primitive P, typename T>
 class TileReducer {
@@ -36,8 +40,9 @@ class TileReducer {
   static constexpr int64_t kLongRow = 128;
 
  public:
-  static void Reduce(const std::byte* tile, int64_t count, const ReductionLayout& layout,
-                     const Interleave& interleave, std::byte* accumulators) {
+  static HWY_NOINLINE void Reduce(const std::byte* tile, int64_t count,
+                                  const ReductionLayout& layout, const Interleave& interleave,
+                                  std::byte* accumulators) {
     const auto* in = reinterpret_cast<const T*>(tile);
     auto* sums = reinterpret_cast<Wide*>(accumulators);
     const auto [ways, gap, sum_gap, lookahead] = interleave;
@@ -49,13 +54,13 @@ class TileReducer {
     } else if (layout.rows && ways > 1) {
       reducer.InterleavedRows(in, pattern, interleave, sums);
     } else if (!layout.rows && layout.length == 0 && ways > 1 && sum_gap == 0) {
-      reducer.template Columns<kInterleaveWays>(in, count, gap, sums);
+      Columns<kInterleaveWays>(in, count, gap, lookahead, sums);
     } else {
       for (int s = 0; s < ways; ++s, in += gap, sums += sum_gap) {
         if (layout.rows) {
           reducer.LongRows(in, pattern, sums);
         } else if (layout.length == 0) {
-          reducer.template Columns<1>(in, count, 0, sums);
+          Columns<1>(in, count, 0, lookahead, sums);
         } else {
           ColumnRuns(in, pattern, lookahead, sums);
         }
@@ -159,19 +164,21 @@ class TileReducer {
 #pragma GCC unroll 4
       for (int j = 0; j < 4; ++j) {
         __builtin_prefetch(at[j] + i + lookahead_);
-        V line = identity_;
-        for (int64_t k = 0; k < kLineLength; k += 2 * kLanes) {
-          V x, y;
+        V x, y;
+        LoadTwoAs(d, at[j] + i, x, y);
+        V line = Accumulate(x, y);
+        for (int64_t k = 2 * kLanes; k < kLineLength; k += 2 * kLanes) {
           LoadTwoAs(d, at[j] + i + k, x, y);
-          line = k == 0 ? Accumulate(x, y) : Accumulate(line, Accumulate(x, y));
+          line = Accumulate(line, Accumulate(x, y));
         }
         rows[j] = Accumulate(rows[j], line);
       }
     }
+#pragma GCC unroll 1
     for (; i + kLanes <= end; i += kLanes) {
       for (int j = 0; j < 4; ++j) rows[j] = Accumulate(rows[j], LoadAs(d, at[j] + i));
     }
-    if (i == end) return;
+    if (kLanes == 1 || i == end) return;
     for (int j = 0; j < 4; ++j)
       rows[j] = Accumulate(rows[j], MaskFirst(end - i, LoadAs(d, at[j] + i)));
   }
@@ -185,6 +192,7 @@ class TileReducer {
       for (int64_t r = 0; r < p.reduced_count; ++r) {
         FourRows({row, row + quarter, row + 2 * quarter, row + 3 * quarter}, p.reduced[r], quarter,
                  rows);
+#pragma GCC unroll 1
         for (int64_t i = 4 * quarter; i < p.length; i += kLanes)
           rows[0] = Combine(rows[0], MaskFirst(p.length - i, LoadAs(D(), row + p.reduced[r] + i)));
       }
@@ -267,22 +275,25 @@ class TileReducer {
 
   // [length] into [length], for S tiles in turn at each position.
   template <int S>
-  HWY_INLINE void Columns(const T* in, int64_t length, int64_t gap, Wide* sums) const {
+  static HWY_NOINLINE void Columns(const T* in, int64_t length, int64_t gap, int64_t lookahead,
+                                   Wide* sums) {
     const D d;
+    const TileReducer reducer(lookahead);
     int64_t i = 0;
     for (; i + kLineLength <= length; i += kLineLength) {
       V line[kLineLength / kLanes];
       for (int64_t k = 0; k < kLineLength; k += kLanes)
         line[k / kLanes] = hn::LoadU(d, sums + i + k);
 #pragma GCC unroll 4
-      for (int s = 0; s < S; ++s) AccumulateLine(in + s * gap + i, line);
+      for (int s = 0; s < S; ++s) reducer.AccumulateLine(in + s * gap + i, line);
       for (int64_t k = 0; k < kLineLength; k += kLanes)
         hn::StoreU(line[k / kLanes], d, sums + i + k);
     }
+#pragma GCC unroll 1
     for (; i < length; i += kLanes) {
       V sum = LoadAs(d, in + i);
       for (int s = 1; s < S; ++s) sum = Combine(sum, LoadAs(d, in + s * gap + i));
-      CombineInto(sums + i, MaskFirst(length - i, sum));
+      CombineInto(sums + i, reducer.MaskFirst(length - i, sum));
     }
   }
 
@@ -304,9 +315,10 @@ class TileReducer {
         for (int64_t j = 0; j < kLineLength; j += kLanes)
           hn::StoreU(line[j / kLanes], d, out + i + j);
       }
+#pragma GCC unroll 1
       for (; i < p.length; i += kLanes) hn::StoreU(reducer.ColumnVector(run + i, p), d, out + i);
     }
-    TileReducer<P, Wide>(0).template Columns<1>(totals, out - totals, 0, sums);
+    TileReducer<P, Wide>::template Columns<1>(totals, out - totals, 0, 0, sums);
   }
 
   // One vector of columns, over all the reduced offsets.
