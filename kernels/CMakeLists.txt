@@ -24,7 +24,7 @@ fanfold_library(fanfold_cpu
   SOURCES cpu/cpu_device.cc cpu/sparse_phases.cc
           cpu/chain/chain_writer.cc cpu/chain/x86/assembler.cc
           cpu/matmul/gemm_dispatch.cc cpu/matmul/matmul_phases.cc
-          cpu/parallel/phase.cc
+          cpu/parallel/executor.cc cpu/parallel/phase.cc
           cpu/simd/tile_layout.cc
           cpu/tiling/box_runner.cc cpu/tiling/fused_phases.cc cpu/tiling/grid.cc cpu/tiling/lower.cc
           cpu/tiling/prefetch_plan.cc cpu/tiling/rewrite.cc cpu/tiling/tile_program.cc

@@ -1,0 +1,205 @@
+#include "kernels/cpu/parallel/executor.h"
+
+#include <algorithm>
+#include <thread>
+#include <utility>
+
+#include "absl/container/fixed_array.h"
+#include "absl/synchronization/mutex.h"
+
+namespace fanfold::kernels::cpu {
+namespace {
+
+// After about this much work on one batch, a thread moves on to any other batch that is waiting.
+constexpr double kTimeSliceCost = 2 * kInlineCost;
+
+// A share of the open pass's tasks. A thread works through one lane before it helps with others,
+// so that it reads memory in long runs, and meets the data that it left in its cache.
+struct alignas(64) TaskRange {
+  // Takes all of the lane's tasks before `end` at once, since there may be billions to skip.
+  // Returns how many. The caller holds one of the lane's tasks, which keeps the pass open.
+  int64_t TakeUpTo(int64_t limit) {
+    limit = std::min<int64_t>(limit, end);
+    int64_t first = next;
+    while (first < limit && !next.compare_exchange_weak(first, limit)) {
+    }
+    return std::max<int64_t>(limit - first, 0);
+  }
+
+  std::atomic<int64_t> next = 0, end = 0;
+};
+
+}  // namespace
+
+// A batch in progress. Its tasks are numbered through all phases, passes and launches. Whoever ends
+// a pass's last task opens the next pass, so no thread ever waits.
+struct Executor::BatchRun {
+  struct Progress {
+    static constexpr int64_t kNoFailure = INT64_MAX;
+
+    // The launch's tasks from this one on are skipped. Earlier ones still run, and the earliest
+    // failure is the one reported, so the status does not depend on the threads.
+    std::atomic<int64_t> failed_task = kNoFailure;
+  };
+
+  BatchRun(Batch given, int threads)
+      : batch(std::move(given)), progress(batch.launches.size()), ranges(threads) {}
+
+  const CpuExecutable& executable() const {
+    return static_cast<const CpuExecutable&>(*batch.executable);
+  }
+  const Phase& open_phase() const { return *executable().phases[phase]; }
+
+  void Fail(int64_t launch, int64_t task, absl::Status status) {
+    absl::MutexLock lock(&failure_mutex);
+    if (task >= progress[launch].failed_task) return;
+    progress[launch].failed_task = task;
+    batch.launches[launch]->status = std::move(status);
+  }
+
+  void CancelIfStopped(int64_t launch) {
+    const std::atomic<bool>* stop = batch.launches[launch]->stop;
+    if (stop != nullptr && *stop)
+      Fail(launch, 0, absl::CancelledError("the request was cancelled"));
+  }
+
+  // Between passes: moves on to the next. False if there is none, or if every launch has failed.
+  bool Advance() {
+    const CpuExecutable& code = executable();
+    if (pass >= 0 && pass + 1 == open_phase().passes) {
+      ++phase;
+      pass = -1;
+    }
+    ++pass;
+    if (phase == code.phases.size()) return false;
+    bool any_left = false;
+    for (int64_t launch = 0; launch < std::ssize(progress); ++launch) {
+      // The last chance to stop: no task of an update asks.
+      if (phase == code.first_update_phase && pass == 0) CancelIfStopped(launch);
+      std::atomic<int64_t>& failed_task = progress[launch].failed_task;
+      if (failed_task == Progress::kNoFailure) {
+        any_left = true;
+      } else {
+        failed_task = 0;
+      }
+    }
+    return any_left;
+  }
+
+  // False if the task is to be skipped, and so are its launch's later ones.
+  bool RunTask(int64_t launch, int64_t task) {
+    if (phase < executable().first_update_phase) CancelIfStopped(launch);
+    if (task >= progress[launch].failed_task) return false;
+    if (const auto fault = open_phase().Run(pass, task, *batch.launches[launch]))
+      Fail(launch, task, FaultStatus(executable().plan, *fault));
+    return true;
+  }
+
+  Batch batch;
+  std::vector<Progress> progress;  // By launch.
+  absl::Mutex failure_mutex;
+  size_t phase = 0;
+  int64_t pass = -1;
+  int64_t first = 0, end = 0;  // The open pass's tasks.
+  absl::FixedArray<TaskRange, 4> ranges;
+  std::atomic<int> queued_helpers = 0;  // Queued.
+  std::atomic<int64_t> ended = 0;
+};
+
+// The arena reserves no slot for a caller, so it has `threads` threads of its own.
+Executor::Executor(int threads, int process_thread_limit)
+    : threads_(threads),
+      limit_(std::in_place, tbb::global_control::max_allowed_parallelism, process_thread_limit),
+      arena_(threads, 0) {}
+
+// With one thread, RunInline queues no helper. oneTBB's limit is process-wide, so this sets none.
+Executor::Executor() : threads_(1), arena_(1, 0) {}
+
+Executor::~Executor() {
+  while (enqueued_ > 0) std::this_thread::yield();
+}
+
+void Executor::Submit(Batch batch) {
+  Enqueue([this, run = NewRun(std::move(batch))] { Start(run); });
+}
+
+void Executor::RunInline(Batch batch) { Start(NewRun(std::move(batch))); }
+
+template <typename Work>
+void Executor::Enqueue(Work work) {
+  ++enqueued_;
+  ++waiting_;
+  arena_.enqueue([this, work = std::make_shared<std::optional<Work>>(std::move(work))] {
+    --waiting_;
+    (**work)();
+    work->reset();
+    --enqueued_;
+  });
+}
+
+std::shared_ptr<Executor::BatchRun> Executor::NewRun(Batch batch) const {
+  const double cost = batch.executable->cost * static_cast<double>(batch.launches.size());
+  return std::make_shared<BatchRun>(std::move(batch), cost <= kInlineCost ? 1 : threads_);
+}
+
+void Executor::Start(const std::shared_ptr<BatchRun>& run) {
+  if (OpenNextPass(run, 0)) RunTasks(run, 0);
+}
+
+bool Executor::OpenNextPass(const std::shared_ptr<BatchRun>& run, size_t home) {
+  if (!run->Advance()) {
+    std::exchange(run->batch.done, nullptr)();
+    return false;
+  }
+  const Phase& phase = run->open_phase();
+  const auto launches = static_cast<int64_t>(run->batch.launches.size());
+  const int64_t tasks = phase.tasks * launches;
+  const int64_t first = run->first = std::exchange(run->end, run->end + tasks);
+  const int64_t ranges = phase.cost / phase.passes * launches <= kInlineCost
+                             ? 1
+                             : std::min<int64_t>(run->ranges.size(), tasks);
+  // No lane is empty, so the pass cannot end before the last is set.
+  for (int64_t i = 0; i < ranges; ++i) {
+    run->ranges[i].next = first + tasks * i / ranges;
+    run->ranges[i].end = first + tasks * (i + 1) / ranges;
+  }
+  for (int64_t i = run->queued_helpers + 1; i < ranges; ++i) AddHelper(run, (home + i) % ranges);
+  return true;
+}
+
+void Executor::AddHelper(const std::shared_ptr<BatchRun>& run, size_t home) {
+  ++run->queued_helpers;
+  Enqueue([this, run, home] {
+    --run->queued_helpers;
+    RunTasks(run, home);
+  });
+}
+
+void Executor::RunTasks(const std::shared_ptr<BatchRun>& run, size_t home) {
+  double spent = 0;
+  for (size_t exhausted = 0; exhausted < run->ranges.size();) {
+    TaskRange& range = run->ranges[(home + exhausted) % run->ranges.size()];
+    int64_t task = range.next;
+    if (task >= range.end) {
+      ++exhausted;
+      continue;
+    }
+    if (spent > kTimeSliceCost && waiting_ > run->queued_helpers) return AddHelper(run, home);
+    if (!range.next.compare_exchange_weak(task, task + 1)) continue;
+    const int64_t end = run->end;
+    const Phase& phase = run->open_phase();
+    const int64_t launch = (task - run->first) / phase.tasks;
+    const int64_t launch_first = run->first + launch * phase.tasks;
+    int64_t taken = 1;
+    if (run->RunTask(launch, task - launch_first)) {
+      spent += phase.cost / phase.passes / phase.tasks;
+    } else {
+      taken += range.TakeUpTo(launch_first + phase.tasks);
+    }
+    if ((run->ended += taken) != end) continue;
+    if (!OpenNextPass(run, home)) return;
+    exhausted = 0;
+  }
+}
+
+}  // namespace fanfold::kernels::cpu
