@@ -11,11 +11,11 @@ std::vector<BatchMemory::Range> BatchMemory::ListRanges() {
       for (size_t i = 0; i < launch.slots.size(); ++i) {
         if (executable_.roles[i] != role || launch.device_slots[i] != nullptr) continue;
         ranges.push_back({&slots_[run][i], executable_.slots[i].bytes(), launch.slots[i],
-                          role == Role::kGiven, role == Role::kResult, run});
+                          role == Role::kInput, role == Role::kResult, run});
       }
     }
   };
-  add_slots(Role::kGiven);
+  add_slots(Role::kInput);
   if (!executable_.lowered.faults.empty()) {
     const std::span<std::byte> words = std::as_writable_bytes(std::span(faults_));
     ranges.push_back({&faults_address_, std::ssize(words), words.data(), true, true});
@@ -38,12 +38,12 @@ absl::Status BatchMemory::Place(std::span<const Range> ranges, CardMemory& memor
   const Range* before = nullptr;
   for (const Range& range : ranges) {
     *range.address += AddressOf(allocation.get());
-    if (range.up)
+    if (range.upload)
       uploads_.push_back(
-          {range.host, *range.address, range.bytes, before && before->up, range.owner});
-    if (range.down)
+          {range.host, *range.address, range.bytes, before && before->upload, range.run});
+    if (range.download)
       downloads_.push_back(
-          {range.host, *range.address, range.bytes, before && before->down, range.owner});
+          {range.host, *range.address, range.bytes, before && before->download, range.run});
     before = &range;
   }
   allocations_.push_back(std::move(allocation));

@@ -20,7 +20,7 @@ namespace fanfold::kernels::cuda {
 // The runs follow each other on one stream, so they share the workspace and scratch.
 class BatchMemory {
  public:
-  static constexpr int kNoOwner = -1;
+  static constexpr int kNoRun = -1;
 
   // The executable and launches must outlive it.
   BatchMemory(const CudaExecutable& executable, std::span<Launch* const> launches, bool pack)
@@ -32,11 +32,11 @@ class BatchMemory {
   RunAddresses addresses(size_t run) const {
     return {slots_[run], scratch_, faults_address_ + sizeof(FaultRecord) * run};
   }
-  std::span<const Piece> uploads() const { return uploads_; }
+  std::span<const Transfer> uploads() const { return uploads_; }
 
   // Each is owned by its run. The fault records come first, so they are known before a result
   // lands.
-  std::span<const Piece> downloads() const { return downloads_; }
+  std::span<const Transfer> downloads() const { return downloads_; }
   const FaultRecord& fault(size_t run) const { return faults_[run]; }
 
  private:
@@ -44,8 +44,8 @@ class BatchMemory {
     uint64_t* address;
     int64_t bytes;
     std::byte* host = nullptr;
-    bool up = false, down = false;
-    int owner = kNoOwner;
+    bool upload = false, download = false;
+    int run = kNoRun;
   };
 
   std::vector<Range> ListRanges();
@@ -59,7 +59,7 @@ class BatchMemory {
   std::vector<std::vector<uint64_t>> slots_;  // By run.
   uint64_t workspace_ = 0, scratch_ = 0, faults_address_ = 0;
   std::vector<FaultRecord> faults_;
-  std::vector<Piece> uploads_, downloads_;
+  std::vector<Transfer> uploads_, downloads_;
 };
 
 }  // namespace fanfold::kernels::cuda

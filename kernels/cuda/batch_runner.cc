@@ -24,8 +24,8 @@ void FailLaunches(std::span<Launch* const> launches, const absl::Status& status)
 
 }  // namespace
 
-absl::Status BatchRunner::Open(bool urgent) {
-  FANFOLD_RETURN_IF_ERROR(stream_.Open(urgent));
+absl::Status BatchRunner::Open(bool high_priority) {
+  FANFOLD_RETURN_IF_ERROR(stream_.Open(high_priority));
   return blas_.Open(stream_.get());
 }
 
@@ -59,7 +59,7 @@ void BatchRunner::Run(const CudaExecutable& executable, std::vector<Launch*> lau
   }
   // A resident tensor may now be half updated, under its old version.
   if (started && !status.ok() && std::ranges::any_of(launches, OverwritesResident))
-    status = context_->Require(status);
+    status = context_->FailDeviceOnError(status);
   FailLaunches(launches, status);
 }
 
@@ -73,9 +73,9 @@ absl::Status BatchRunner::Queue(const CudaExecutable& executable, std::span<Laun
       FANFOLD_RETURN_IF_ERROR(QueueSteps(executable, batch.addresses(run)));
   }
   FANFOLD_RETURN_IF_ERROR(stream_.Mark(Stream::kComputed));
-  return stream_.Download(batch.downloads(), [&](const Piece& piece) {
-    return piece.owner == BatchMemory::kNoOwner ||
-           (launches[piece.owner]->status.ok() && batch.fault(piece.owner).code == 0);
+  return stream_.Download(batch.downloads(), [&](const Transfer& transfer) {
+    return transfer.run == BatchMemory::kNoRun ||
+           (launches[transfer.run]->status.ok() && batch.fault(transfer.run).code == 0);
   });
 }
 

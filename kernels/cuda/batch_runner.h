@@ -14,7 +14,7 @@ class BatchRunner {
   BatchRunner(const std::shared_ptr<Context>& context, CardMemory& memory, bool pack)
       : context_(context), memory_(memory), pack_(pack), stream_(context), blas_(context) {}
 
-  absl::Status Open(bool urgent);
+  absl::Status Open(bool high_priority);
 
   // Gives each launch its status, and returns with nothing in flight and its memory given back.
   void Run(const CudaExecutable& executable, std::vector<Launch*> launches);

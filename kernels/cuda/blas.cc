@@ -37,7 +37,7 @@ absl::Status QueueGemms(Function function, cublasHandle_t handle, const GemmPlan
 
 Blas::~Blas() {
   if (handle_ != nullptr && context_->Enter().ok())
-    context_->Require(FANFOLD_CUDA(cublasDestroy, handle_)).IgnoreError();
+    context_->FailDeviceOnError(FANFOLD_CUDA(cublasDestroy, handle_)).IgnoreError();
 }
 
 absl::Status Blas::Open(CUstream stream) {

@@ -7,7 +7,7 @@ namespace fanfold::kernels::cuda {
 
 absl::Status CardMemory::Open(int64_t limit_bytes) {
   absl::MutexLock lock(&mutex_);
-  FANFOLD_RETURN_IF_ERROR(copies_.Open(/*urgent=*/false));
+  FANFOLD_RETURN_IF_ERROR(copies_.Open(/*high_priority=*/false));
   FANFOLD_TRY_CUDA(cuStreamCreateWithPriority, allocations_.out(), CU_STREAM_NON_BLOCKING, 0);
   size_t free = 0, total = 0;
   FANFOLD_TRY_CUDA(cuMemGetInfo, &free, &total);
@@ -56,7 +56,9 @@ absl::StatusOr<Buffer> CardMemory::AllocateOn(CUstream stream, int64_t bytes) {
   const auto free = [self = shared_from_this(), charge](std::byte* device) {
     Context& context = *self->context_;
     if (context.Enter().ok())
-      context.Require(FANFOLD_CUDA(cuMemFreeAsync, AddressOf(device), self->allocations_.get()))
+      context
+          .FailDeviceOnError(
+              FANFOLD_CUDA(cuMemFreeAsync, AddressOf(device), self->allocations_.get()))
           .IgnoreError();
     self->used_ -= charge;
   };
@@ -67,24 +69,25 @@ absl::StatusOr<Buffer> CardMemory::Allocate(int64_t bytes) {
   FANFOLD_RETURN_IF_ERROR(context_->Enter());
   absl::StatusOr<Buffer> buffer = AllocateOn(allocations_.get(), bytes);
   // After this, any stream may use it.
-  FANFOLD_RETURN_IF_ERROR(context_->Require(FANFOLD_CUDA(cuStreamSynchronize, allocations_.get())));
+  FANFOLD_RETURN_IF_ERROR(
+      context_->FailDeviceOnError(FANFOLD_CUDA(cuStreamSynchronize, allocations_.get())));
   return buffer;
 }
 
 absl::Status CardMemory::Upload(std::span<const std::byte> host, std::byte* device) {
   FANFOLD_RETURN_IF_ERROR(context_->Enter());
-  const Piece piece{const_cast<std::byte*>(host.data()), AddressOf(device), std::ssize(host)};
+  const Transfer transfer{const_cast<std::byte*>(host.data()), AddressOf(device), std::ssize(host)};
   absl::MutexLock lock(&mutex_);
-  absl::Status status = copies_.Upload({&piece, 1});
+  absl::Status status = copies_.Upload({&transfer, 1});
   FANFOLD_RETURN_IF_ERROR(copies_.Finish());
   return status;
 }
 
 absl::Status CardMemory::Download(const std::byte* device, std::span<std::byte> host) {
   FANFOLD_RETURN_IF_ERROR(context_->Enter());
-  const Piece piece{host.data(), AddressOf(device), std::ssize(host)};
+  const Transfer transfer{host.data(), AddressOf(device), std::ssize(host)};
   absl::MutexLock lock(&mutex_);
-  absl::Status status = copies_.Download({&piece, 1}, [](const Piece&) { return true; });
+  absl::Status status = copies_.Download({&transfer, 1}, [](const Transfer&) { return true; });
   FANFOLD_RETURN_IF_ERROR(copies_.Finish());
   return status;
 }
@@ -93,8 +96,8 @@ DeviceMemory::Usage CardMemory::usage() const {
   cuuint64_t reserved = 0;
   if (context_->Enter().ok()) {
     context_
-        ->Require(FANFOLD_CUDA(cuMemPoolGetAttribute, pool_.get(),
-                               CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &reserved))
+        ->FailDeviceOnError(FANFOLD_CUDA(cuMemPoolGetAttribute, pool_.get(),
+                                         CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &reserved))
         .IgnoreError();
   }
   const int64_t used = used_;
@@ -104,9 +107,10 @@ DeviceMemory::Usage CardMemory::usage() const {
 }
 
 absl::Status CardMemory::CountTime(const Stream& stream) {
-  for (const Stream::Moment moment : {Stream::kUploaded, Stream::kComputed, Stream::kDownloaded}) {
-    FANFOLD_ASSIGN_OR_RETURN(const double seconds, stream.SecondsBefore(moment));
-    seconds_[moment - 1] += seconds;
+  for (const Stream::Timestamp timestamp :
+       {Stream::kUploaded, Stream::kComputed, Stream::kDownloaded}) {
+    FANFOLD_ASSIGN_OR_RETURN(const double seconds, stream.SecondsBefore(timestamp));
+    seconds_[timestamp - 1] += seconds;
   }
   return absl::OkStatus();
 }

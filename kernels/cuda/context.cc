@@ -53,15 +53,16 @@ absl::Status Context::Start() {
 }
 
 Context::~Context() {
-  if (context_ != nullptr) Require(FANFOLD_CUDA(cuDevicePrimaryCtxRelease, device_)).IgnoreError();
+  if (context_ != nullptr)
+    FailDeviceOnError(FANFOLD_CUDA(cuDevicePrimaryCtxRelease, device_)).IgnoreError();
 }
 
 absl::Status Context::Enter() {
   FANFOLD_RETURN_IF_ERROR(Health());
-  return Require(FANFOLD_CUDA(cuCtxSetCurrent, context_));
+  return FailDeviceOnError(FANFOLD_CUDA(cuCtxSetCurrent, context_));
 }
 
-absl::Status Context::Require(const absl::Status& status) {
+absl::Status Context::FailDeviceOnError(const absl::Status& status) {
   if (status.ok()) return status;
   std::function<void()> on_lost;
   {

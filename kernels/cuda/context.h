@@ -35,7 +35,7 @@ class Context {
 
   // For a call whose failure leaves the card's state unknown: a wait, or a release. A sticky error
   // fails every later call, so it always ends up here. Returns OK, or else Health().
-  absl::Status Require(const absl::Status& status);
+  absl::Status FailDeviceOnError(const absl::Status& status);
 
   absl::Status Health() const;
   void OnLost(std::function<void()> on_lost);
@@ -67,7 +67,7 @@ class Owned {
   Owned& operator=(const Owned&) = delete;
   ~Owned() {
     if (handle_ != T{} && context_->Enter().ok())
-      context_->Require(CallStatus(kRelease(handle_), "a release")).IgnoreError();
+      context_->FailDeviceOnError(CallStatus(kRelease(handle_), "a release")).IgnoreError();
   }
 
   T get() const { return handle_; }

@@ -34,10 +34,12 @@ class StreamPool {
   }
 
  private:
-  bool HasNews() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return stopping_ || !batches_.empty(); }
+  bool HasWorkOrStopping() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return stopping_ || !batches_.empty();
+  }
 
   std::optional<Batch> Take() {
-    absl::MutexLock lock(&mutex_, absl::Condition(this, &StreamPool::HasNews));
+    absl::MutexLock lock(&mutex_, absl::Condition(this, &StreamPool::HasWorkOrStopping));
     if (batches_.empty()) return std::nullopt;
     std::optional<Batch> batch = std::move(batches_.front());
     batches_.pop_front();
@@ -59,14 +61,14 @@ class CudaDevice final : public Device {
 
   absl::Status Open(const CudaOptions& options) {
     for (int i = 0; i < 3 * kOverlap; ++i) {
-      const bool urgent = i < kOverlap;
+      const bool high_priority = i < kOverlap;
       auto runner = std::make_unique<BatchRunner>(context_, *memory_, options.pack);
-      FANFOLD_RETURN_IF_ERROR(runner->Open(urgent));
-      (urgent ? short_ : long_).Add(std::move(runner));
+      FANFOLD_RETURN_IF_ERROR(runner->Open(high_priority));
+      (high_priority ? short_ : long_).Add(std::move(runner));
     }
     // After the streams, so that it sees what they leave free.
     FANFOLD_RETURN_IF_ERROR(memory_->Open(options.memory_limit));
-    FANFOLD_RETURN_IF_ERROR(LoadAKernel());
+    FANFOLD_RETURN_IF_ERROR(LoadTestKernel());
     context_->OnLost(options.on_lost);
     return Health();
   }
@@ -99,7 +101,7 @@ class CudaDevice final : public Device {
   static constexpr double kShortCost = 32 * kInlineCost;
 
   // An NVRTC that is incomplete, or does not suit the card or driver, is found before any request.
-  absl::Status LoadAKernel() {
+  absl::Status LoadTestKernel() {
     const Shape shape = {2};
     const Plan plan{{{Slot::Kind::kInput, DType::kFloat32, shape},
                      {Slot::Kind::kResult, DType::kFloat32, shape}},

@@ -28,10 +28,10 @@ std::vector<CudaExecutable::Role> RolesOf(const Plan& plan) {
   using Role = CudaExecutable::Role;
   std::vector<Role> roles(plan.slots.size(), Role::kWorkspace);
   for (size_t i = 0; i < roles.size(); ++i) {
-    if (plan.slots[i].kind == Slot::Kind::kInput) roles[i] = Role::kGiven;
+    if (plan.slots[i].kind == Slot::Kind::kInput) roles[i] = Role::kInput;
     if (plan.slots[i].kind == Slot::Kind::kResult) roles[i] = Role::kResult;
   }
-  for (const Argument& argument : plan.arguments) roles[argument.slot] = Role::kGiven;
+  for (const Argument& argument : plan.arguments) roles[argument.slot] = Role::kInput;
   return roles;
 }
 

@@ -12,7 +12,7 @@ namespace fanfold::kernels::cuda {
 
 struct CudaExecutable : Executable {
   // What the plan's slot holds, which decides how it reaches the card or leaves it.
-  enum class Role : uint8_t { kGiven, kResult, kWorkspace };
+  enum class Role : uint8_t { kInput, kResult, kWorkspace };
 
   // If a kernel did not compile, every run ends with this.
   absl::Status status;

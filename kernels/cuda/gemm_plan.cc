@@ -6,7 +6,7 @@ namespace fanfold::kernels::cuda {
 namespace {
 
 // Past this, one launch of the generated kernel beats the calls' overhead.
-constexpr int64_t kMostGemmCalls = 1024;
+constexpr int64_t kMaxGemmCalls = 1024;
 
 std::optional<GemmPlan::Matrix> DescribeMatrix(int slot, int64_t rows, int64_t columns,
                                                int64_t row_stride, int64_t column_stride) {
@@ -78,7 +78,7 @@ std::optional<GemmPlan> PlanGemm(const MatmulKernel& kernel) {
     gemm.b.call_strides.push_back(axes[i].b);
     gemm.c.call_strides.push_back(c_stride);
   }
-  if (ElementCount(gemm.calls) > kMostGemmCalls) return std::nullopt;
+  if (ElementCount(gemm.calls) > kMaxGemmCalls) return std::nullopt;
   return gemm;
 }
 

@@ -42,7 +42,7 @@ void WriteCubin(const fs::path& path, const std::string& key, const std::string&
   std::ofstream(path, std::ios::binary) << key << Digest(cubin) << cubin;
 }
 
-void RemoveOldestCubins(const fs::path& directory, size_t most) {
+void RemoveOldestCubins(const fs::path& directory, size_t max_files) {
   std::vector<std::pair<fs::file_time_type, fs::path>> files;
   std::error_code error;
   std::error_code ignored;
@@ -52,7 +52,7 @@ void RemoveOldestCubins(const fs::path& directory, size_t most) {
       files.emplace_back(entry->last_write_time(ignored), entry->path());
   }
   std::ranges::sort(files);
-  for (size_t i = 0; i + most < files.size(); ++i) fs::remove(files[i].second, ignored);
+  for (size_t i = 0; i + max_files < files.size(); ++i) fs::remove(files[i].second, ignored);
 }
 
 }  // namespace
@@ -66,10 +66,10 @@ absl::StatusOr<std::string> CubinCache::Get(const std::string& source) {
     const auto [entry, added] = cubins_.try_emplace(source, task.get_future());
     cubin = entry->second;
     first = added;
-    if (first) arrivals_.push_back(source);
-    if (arrivals_.size() > options_.most_in_memory) {
-      cubins_.erase(arrivals_.front());
-      arrivals_.pop_front();
+    if (first) insertion_order_.push_back(source);
+    if (insertion_order_.size() > options_.max_in_memory) {
+      cubins_.erase(insertion_order_.front());
+      insertion_order_.pop_front();
     }
   }
   if (first) task();
@@ -77,7 +77,7 @@ absl::StatusOr<std::string> CubinCache::Get(const std::string& source) {
     // The cause may pass, as a lack of memory does.
     const absl::MutexLock lock(&mutex_);
     cubins_.erase(source);
-    std::erase(arrivals_, source);
+    std::erase(insertion_order_, source);
   }
   return cubin.get();
 }
@@ -94,7 +94,7 @@ absl::StatusOr<std::string> CubinCache::ReadOrCompile(const std::string& source)
   FANFOLD_ASSIGN_OR_RETURN(Compilation compilation, CompileSource(source, options_.architecture));
   if (on_disk) {
     WriteCubin(path, key, compilation.cubin);
-    RemoveOldestCubins(options_.directory, options_.most_on_disk);
+    RemoveOldestCubins(options_.directory, options_.max_on_disk);
   }
   return std::move(compilation.cubin);
 }

@@ -26,8 +26,8 @@ class CubinCache {
     std::filesystem::path directory;  // Made if missing. Empty for memory alone.
 
     // Past these, the oldest go.
-    size_t most_in_memory = 1024;
-    size_t most_on_disk = 8192;
+    size_t max_in_memory = 1024;
+    size_t max_on_disk = 8192;
   };
 
   explicit CubinCache(Options options) : options_(std::move(options)) {}
@@ -46,7 +46,7 @@ class CubinCache {
   absl::Mutex mutex_;
   absl::flat_hash_map<std::string, std::shared_future<absl::StatusOr<std::string>>> cubins_
       ABSL_GUARDED_BY(mutex_);
-  std::deque<std::string> arrivals_ ABSL_GUARDED_BY(mutex_);
+  std::deque<std::string> insertion_order_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace fanfold::kernels::cuda

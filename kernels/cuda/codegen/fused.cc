@@ -18,7 +18,7 @@ bool WorthCrossing(const FusedKernel& kernel) {
   int64_t read_bytes = 0;
   for (const Access& input : kernel.inputs) {
     if (input.slot == Access::kNoSlot) continue;
-    const int64_t elements = Reach(kernel.extents, input.strides) + 1;
+    const int64_t elements = MaxOffset(kernel.extents, input.strides) + 1;
     read_bytes = std::max(read_bytes, elements * ElementBytes(input.dtype));
   }
   const int64_t warps = ElementCount(kernel.extents) / inner * CeilDiv(inner, kWarpThreads);
@@ -52,16 +52,17 @@ Pass NextPass(const FusedKernel& kernel, Outputs& left) {
   return pass;
 }
 
-// Sends `output` to scratch that is dense over `sequel`, and has `sequel` reduce that into the
-// output's own slot under `strides`.
-void Defer(FusedKernel::Output& output, Shape strides, FusedKernel& sequel, Lowering& lowering) {
+// Sends `output` to scratch that is dense over `next_stage`, and has `next_stage` reduce that into
+// the output's own slot under `strides`.
+void DeferToNextStage(FusedKernel::Output& output, Shape strides, FusedKernel& next_stage,
+                      Lowering& lowering) {
   const DType wide = WideDType(output.access.dtype);
-  const int64_t sums = std::min(ElementCount(sequel.extents), kTooManyBytes / 8);
+  const int64_t sums = std::min(ElementCount(next_stage.extents), kTooManyBytes / 8);
   const int slot = lowering.AddScratch(8 * sums);
-  const int value = static_cast<int>(sequel.code.size());
-  sequel.inputs.push_back({slot, wide, DenseStrides(sequel.extents)});
-  sequel.code.push_back({.op = Primitive::kLoad, .dtype = wide, .input = value});
-  sequel.outputs.push_back(
+  const int value = static_cast<int>(next_stage.code.size());
+  next_stage.inputs.push_back({slot, wide, DenseStrides(next_stage.extents)});
+  next_stage.code.push_back({.op = Primitive::kLoad, .dtype = wide, .input = value});
+  next_stage.outputs.push_back(
       {{output.access.slot, output.access.dtype, std::move(strides)}, value, output.store_op});
   output.access.slot = slot;
   output.access.dtype = wide;
@@ -78,12 +79,12 @@ void AppendPasses(const FusedKernel& kernel, const MeanCounts& counts, Lowering&
     for (FusedKernel::Output& output : pass.kernel.outputs) {
       if (!output.reduces()) continue;
       if (!pass.Accumulates(output)) {
-        Defer(output, output.access.strides, over_warps, lowering);
+        DeferToNextStage(output, output.access.strides, over_warps, lowering);
         output.access.strides = DenseStrides(over_warps.extents);
       } else if (layout.chunks > 1) {
-        const int64_t sums = Reach(kernel.extents, pass.sum_strides) + 1;
+        const int64_t sums = MaxOffset(kernel.extents, pass.sum_strides) + 1;
         over_chunks.extents = sums > 1 ? Shape{layout.chunks, sums} : Shape{layout.chunks};
-        Defer(output, sums > 1 ? Shape{0, 1} : Shape{0}, over_chunks, lowering);
+        DeferToNextStage(output, sums > 1 ? Shape{0, 1} : Shape{0}, over_chunks, lowering);
       }
     }
     PrintPass(pass, layout, counts, lowering);
@@ -99,7 +100,7 @@ void AppendLaunches(const FusedKernel& kernel, Lowering& lowering) {
   for (const FusedKernel::Output& output : kernel.outputs) {
     if (output.store_op != Primitive::kMean) continue;
     counts[output.access.slot] =
-        ElementCount(kernel.extents) / (Reach(kernel.extents, output.access.strides) + 1);
+        ElementCount(kernel.extents) / (MaxOffset(kernel.extents, output.access.strides) + 1);
   }
   AppendPasses(kernel, counts, lowering);
 }

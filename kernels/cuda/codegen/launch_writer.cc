@@ -21,7 +21,7 @@ std::string_view TypeName(DType dtype) {
   return kNames[static_cast<size_t>(dtype)];
 }
 
-int64_t Reach(const Shape& extents, const Shape& strides) {
+int64_t MaxOffset(const Shape& extents, const Shape& strides) {
   int64_t offset = 0;
   for (size_t axis = 0; axis < extents.size(); ++axis)
     offset += (extents[axis] - 1) * strides[axis];
@@ -31,7 +31,7 @@ int64_t Reach(const Shape& extents, const Shape& strides) {
 LaunchWriter::LaunchWriter(Lowering& lowering, std::string_view header, int64_t largest_index)
     : lowering_(lowering), first_fault_(lowering.lowered.faults.size()) {
   // An unsigned index below 2^31 has room to step past its end.
-  const bool narrow = largest_index <= lowering.options.largest_narrow_index;
+  const bool narrow = largest_index <= lowering.options.max_narrow_index;
   launch_.source = base::Cat("#include \"kernels/cuda/codegen/device/", header, "\"\n",
                              "namespace fanfold::kernels::cuda {\n", "struct Parameter {\n",
                              "  using Index = ", narrow ? "uint32_t" : "uint64_t", ";\n");
@@ -72,10 +72,10 @@ void LaunchWriter::Finish(std::string_view skeleton, int64_t tasks) {
   launch_.source += base::Cat(
       members_, "};\n", "static_assert(sizeof(Parameter) == ", 8 * launch_.words.size(),
       " && kBlockThreads == ", kBlockThreads, ");\n",
-      "extern \"C\" __global__ void __launch_bounds__(kBlockThreads, FANFOLD_FEWEST_BLOCKS)\n",
+      "extern \"C\" __global__ void __launch_bounds__(kBlockThreads, FANFOLD_MIN_BLOCKS)\n",
       kEntryPoint, "(const __grid_constant__ Parameter p) {\n",
       "  if (!p.faults.InAnEarlierLaunch()) ", skeleton, "(p);\n}\n}\n");
-  launch_.blocks = std::clamp<int64_t>(tasks, 1, lowering_.options.most_blocks);
+  launch_.blocks = std::clamp<int64_t>(tasks, 1, lowering_.options.max_blocks);
   lowering_.lowered.steps.emplace_back(std::move(launch_));
 }
 

@@ -30,7 +30,7 @@ inline constexpr uint32_t kFirstFaultCode = UINT32_MAX;
 std::string_view TypeName(DType dtype);
 
 // The farthest offset that `strides` reach.
-int64_t Reach(const Shape& extents, const Shape& strides);
+int64_t MaxOffset(const Shape& extents, const Shape& strides);
 
 class LaunchWriter {
  public:

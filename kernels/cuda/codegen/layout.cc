@@ -12,13 +12,13 @@ constexpr int64_t kWantedThreads = 1 << 19;
 
 // The packs that one thread adds in a row: few enough for a float64 sum to count as blocked
 // pairwise, and enough to pay for joining.
-constexpr int64_t kLongestRun = 64;
-constexpr int64_t kShortestSplitRun = 16;
-constexpr int64_t kShortestRun = 4;
+constexpr int64_t kMaxRun = 64;
+constexpr int64_t kMinSplitRun = 16;
+constexpr int64_t kMinRun = 4;
 
 // Limits on what a thread holds, and on its unrolled code, which keep it clear of spills.
-constexpr int64_t kMostLiveBytes = 256;
-constexpr int64_t kMostUnrolledWeight = 384;
+constexpr int64_t kMaxLiveBytes = 256;
+constexpr int64_t kMaxUnrolledWeight = 384;
 
 int64_t FloorToPowerOfTwo(int64_t n) { return std::bit_floor<uint64_t>(std::max<int64_t>(n, 1)); }
 
@@ -59,8 +59,8 @@ int CountLanes(const Pass& pass, int axis) {
     widest = std::max(widest, output.reduces() ? 2 : ElementBytes(output.access.dtype));
     lane_bytes += output.reduces() ? 8 : ElementBytes(output.access.dtype);
   }
-  const int64_t room = std::min(kMostLiveBytes / std::max<int64_t>(lane_bytes, 1),
-                                kMostUnrolledWeight / CodeWeight(pass.kernel));
+  const int64_t room = std::min(kMaxLiveBytes / std::max<int64_t>(lane_bytes, 1),
+                                kMaxUnrolledWeight / CodeWeight(pass.kernel));
   return static_cast<int>(FloorToPowerOfTwo(std::min(16 / widest, room)));
 }
 
@@ -68,7 +68,7 @@ void ChoosePacks(const Pass& pass, const LowerOptions& options, Layout& layout) 
   const Shape& extents = pass.kernel.extents;
   const int64_t inner = extents.back();
   layout.pack_axis = static_cast<int>(extents.size()) - 1;
-  if (ElementCount(extents) >= options.fewest_packed_elements) {
+  if (ElementCount(extents) >= options.min_packed_elements) {
     layout.lanes = CountLanes(pass, layout.pack_axis);
     if (extents.size() > 1 && inner % layout.lanes != 0) {
       layout.adjacent = layout.lanes > 2 && inner % (layout.lanes / 2) == 0;
@@ -95,9 +95,9 @@ void ChooseTiles(bool transposes, Layout& layout) {
   if (transposes) {
     depth = std::min(deepest, swept);
   } else {
-    depth = FloorToPowerOfTwo(std::min(swept / kShortestRun, kWarpThreads / layout.width));
-    while (depth < deepest && swept >= 2 * depth * kShortestRun &&
-           (layout.kept_packs < kWantedThreads / depth || swept > depth * kLongestRun)) {
+    depth = FloorToPowerOfTwo(std::min(swept / kMinRun, kWarpThreads / layout.width));
+    while (depth < deepest && swept >= 2 * depth * kMinRun &&
+           (layout.kept_packs < kWantedThreads / depth || swept > depth * kMaxRun)) {
       depth *= 2;
     }
     if (2 * depth > deepest) depth = deepest;
@@ -106,10 +106,10 @@ void ChooseTiles(bool transposes, Layout& layout) {
   layout.tiles = CeilDiv(layout.kept_packs, layout.groups * layout.width);
 
   const int64_t run = CeilDiv(swept, depth);
-  const int64_t worth_cutting = transposes ? run / kShortestRun : (run - 1) / kShortestSplitRun;
+  const int64_t worth_cutting = transposes ? run / kMinRun : (run - 1) / kMinSplitRun;
   const int64_t to_fill_card =
       std::min(kWantedThreads / kBlockThreads / layout.tiles, worth_cutting);
-  layout.chunk_packs = depth * CeilDiv(run, std::max(CeilDiv(run, kLongestRun), to_fill_card));
+  layout.chunk_packs = depth * CeilDiv(run, std::max(CeilDiv(run, kMaxRun), to_fill_card));
   layout.chunks = CeilDiv(swept, layout.chunk_packs);
 }
 
@@ -121,7 +121,7 @@ int ChooseUnroll(const FusedKernel& kernel, const Layout& layout) {
     const bool packed = layout.LaneGap(input.strides) == 1;
     bytes += lanes * std::max<int64_t>(ElementBytes(input.dtype), packed ? 1 : 4);
   }
-  const int64_t room = kMostUnrolledWeight / (layout.lanes * CodeWeight(kernel));
+  const int64_t room = kMaxUnrolledWeight / (layout.lanes * CodeWeight(kernel));
   return static_cast<int>(FloorToPowerOfTwo(std::min(64 / std::max<int64_t>(bytes, 16), room)));
 }
 
@@ -142,7 +142,7 @@ Layout ChooseLayout(const Pass& pass, const LowerOptions& options) {
   const FusedKernel& kernel = pass.kernel;
   const bool sums = !pass.sum_strides.empty();
   std::optional<int> transposed;
-  if (!sums && ElementCount(kernel.extents) >= options.fewest_packed_elements)
+  if (!sums && ElementCount(kernel.extents) >= options.min_packed_elements)
     transposed = TransposedAxis(kernel);
 
   Layout layout;

@@ -76,9 +76,9 @@ struct LowerOptions {
   std::function<bool(const MatmulKernel&)> leave_matmul;
 
   // Tests lower these, so that small tensors take the paths of large ones.
-  int64_t most_blocks = 1 << 22;
-  int64_t largest_narrow_index = INT32_MAX;
-  int64_t fewest_packed_elements = 1 << 13;
+  int64_t max_blocks = 1 << 22;
+  int64_t max_narrow_index = INT32_MAX;
+  int64_t min_packed_elements = 1 << 13;
 };
 
 // The meter goes on counting the result.

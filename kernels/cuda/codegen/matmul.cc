@@ -16,15 +16,15 @@ void AppendLaunches(const MatmulKernel& kernel, Lowering& lowering) {
   const int64_t row_tiles = CeilDiv(kernel.m, kSide);
   const int64_t column_tiles = CeilDiv(kernel.n, kSide);
   const int64_t tasks = batches * row_tiles * column_tiles;
-  const auto reach = [&](const Access& operand, int64_t rows, int64_t columns) {
+  const auto max_offset = [&](const Access& operand, int64_t rows, int64_t columns) {
     Shape extents = kernel.batch;
     extents.insert(extents.end(), {rows, columns});
-    return Reach(extents, operand.strides);
+    return MaxOffset(extents, operand.strides);
   };
   LaunchWriter writer(
       lowering, "matmul.h",
-      std::max({batches * kernel.m * kernel.n, kernel.k, reach(kernel.a, kernel.m, kernel.k),
-                reach(kernel.b, kernel.k, kernel.n)}));
+      std::max({batches * kernel.m * kernel.n, kernel.k, max_offset(kernel.a, kernel.m, kernel.k),
+                max_offset(kernel.b, kernel.k, kernel.n)}));
   const std::string_view type = TypeName(kernel.a.dtype);
   writer.Line("using Element = ", type, ";");
   writer.Line("static constexpr uint32_t kSide = ", kSide, ";");
@@ -49,7 +49,7 @@ void AppendLaunches(const MatmulKernel& kernel, Lowering& lowering) {
     writer.Axis(base::Cat("axis", i), kernel.batch[axis]);
     writer.Index(base::Cat("a_stride", i), kernel.a.strides[axis]);
     writer.Index(base::Cat("b_stride", i), kernel.b.strides[axis]);
-    writer.Line("  const Index i", i, " = axis", i, ".Take(batch);");
+    writer.Line("  const Index i", i, " = axis", i, ".PopCoordinate(batch);");
     writer.Line("  a_at += i", i, " * a_stride", i, ";");
     writer.Line("  b_at += i", i, " * b_stride", i, ";");
   }

@@ -24,9 +24,9 @@ absl::Status NvrtcStatus(nvrtcResult result) {
   return absl::InternalError(base::Cat("NVRTC failed with ", nvrtcGetErrorString(result)));
 }
 
-absl::StatusOr<std::string> ReadProduct(nvrtcProgram program,
-                                        nvrtcResult (*get_size)(nvrtcProgram, size_t*),
-                                        nvrtcResult (*get)(nvrtcProgram, char*)) {
+absl::StatusOr<std::string> ReadOutput(nvrtcProgram program,
+                                       nvrtcResult (*get_size)(nvrtcProgram, size_t*),
+                                       nvrtcResult (*get)(nvrtcProgram, char*)) {
   size_t size = 0;
   FANFOLD_RETURN_IF_ERROR(NvrtcStatus(get_size(program, &size)));
   std::string bytes(size, '\0');
@@ -34,8 +34,7 @@ absl::StatusOr<std::string> ReadProduct(nvrtcProgram program,
   return bytes;
 }
 
-absl::StatusOr<Compilation> RunNvrtc(const std::string& source, int architecture,
-                                     int fewest_blocks) {
+absl::StatusOr<Compilation> RunNvrtc(const std::string& source, int architecture, int min_blocks) {
   std::vector<const char*> texts;
   std::vector<const char*> names;
   for (const Header& header : Headers()) {
@@ -50,7 +49,7 @@ absl::StatusOr<Compilation> RunNvrtc(const std::string& source, int architecture
                                                                             nvrtcDestroyProgram);
 
   std::vector<std::string> options = NvrtcOptions(architecture);
-  options.push_back(base::Cat("-DFANFOLD_FEWEST_BLOCKS=", fewest_blocks));
+  options.push_back(base::Cat("-DFANFOLD_MIN_BLOCKS=", min_blocks));
   std::vector<const char*> arguments;
   arguments.reserve(options.size());
   for (const std::string& option : options) arguments.push_back(option.c_str());
@@ -59,13 +58,13 @@ absl::StatusOr<Compilation> RunNvrtc(const std::string& source, int architecture
 
   Compilation compilation;
   FANFOLD_ASSIGN_OR_RETURN(compilation.log,
-                           ReadProduct(program, nvrtcGetProgramLogSize, nvrtcGetProgramLog));
+                           ReadOutput(program, nvrtcGetProgramLogSize, nvrtcGetProgramLog));
   std::erase(compilation.log, '\0');
   if (!status.ok()) return absl::InternalError(base::Cat(status.message(), ":\n", compilation.log));
-  FANFOLD_ASSIGN_OR_RETURN(compilation.ptx, ReadProduct(program, nvrtcGetPTXSize, nvrtcGetPTX));
+  FANFOLD_ASSIGN_OR_RETURN(compilation.ptx, ReadOutput(program, nvrtcGetPTXSize, nvrtcGetPTX));
   std::erase(compilation.ptx, '\0');
   FANFOLD_ASSIGN_OR_RETURN(compilation.cubin,
-                           ReadProduct(program, nvrtcGetCUBINSize, nvrtcGetCUBIN));
+                           ReadOutput(program, nvrtcGetCUBINSize, nvrtcGetCUBIN));
   return compilation;
 }
 

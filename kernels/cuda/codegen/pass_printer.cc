@@ -26,11 +26,11 @@ std::string Enumerator(Primitive op) {
 }
 
 std::string AccumulatorType(const FusedKernel::Output& output, int lanes) {
-  Primitive step = Primitive::kAdd;
-  if (output.store_op == Primitive::kMax) step = Primitive::kMaximum;
-  if (output.store_op == Primitive::kMin) step = Primitive::kMinimum;
-  return Cat("Accumulator<", Enumerator(step), ", ", TypeName(WideDType(output.access.dtype)), ", ",
-             lanes, ">");
+  Primitive combine = Primitive::kAdd;
+  if (output.store_op == Primitive::kMax) combine = Primitive::kMaximum;
+  if (output.store_op == Primitive::kMin) combine = Primitive::kMinimum;
+  return Cat("Accumulator<", Enumerator(combine), ", ", TypeName(WideDType(output.access.dtype)),
+             ", ", lanes, ">");
 }
 
 std::string PackType(const Access& access) {
@@ -51,7 +51,7 @@ int64_t LargestIndex(const FusedKernel& kernel, const Layout& layout) {
   // An output is dense, and so lies within the points.
   int64_t largest = std::max(ElementCount(kernel.extents), ElementCount(layout.packs));
   for (const Access& input : kernel.inputs)
-    largest = std::max(largest, Reach(kernel.extents, input.strides));
+    largest = std::max(largest, MaxOffset(kernel.extents, input.strides));
   return largest;
 }
 
@@ -69,10 +69,10 @@ class PassPrinter {
     PrintFields();
     PrintTypes();
     PrintFetch();
-    PrintUse();
+    PrintCompute();
     if (layout_.is_map) return out_.Finish("Map", CeilDiv(layout_.kept_packs, kBlockThreads));
     PrintTiles();
-    PrintJoin();
+    PrintCombine();
     PrintWrite(counts);
     out_.Finish("Reduce", layout_.tiles * layout_.chunks);
   }
@@ -167,7 +167,7 @@ class PassPrinter {
   void PrintCoordinates(const std::vector<int>& axes, std::string_view flat) {
     for (size_t i = axes.size(); i-- > 0;) {
       out_.Line("  [[maybe_unused]] const Index i", axes[i], " = ",
-                i == 0 ? Cat(flat) : Cat("axis", axes[i], ".Take(", flat, ")"), ";");
+                i == 0 ? Cat(flat) : Cat("axis", axes[i], ".PopCoordinate(", flat, ")"), ";");
     }
   }
 
@@ -235,24 +235,24 @@ class PassPrinter {
     out_.Line("  }");
   }
 
-  void PrintUse() {
-    out_.Line("__forceinline__ void Use(const Point& point, Sums& sums) const {");
-    std::string folds, stores, crossings;
+  void PrintCompute() {
+    out_.Line("__forceinline__ void Compute(const Point& point, Sums& sums) const {");
+    std::string lane_updates, stores, crossings;
     for (size_t i = 0; i < kernel_.outputs.size(); ++i) {
       const FusedKernel::Output& output = kernel_.outputs[i];
       const Access& access = output.access;
       if (!output.reduces()) {
         out_.Line("  ", PackType(access), "::Lanes y", i, ";");
-        folds += Cat("\n        y", i, ".lane[j] = v", output.value, ";");
+        lane_updates += Cat("\n        y", i, ".lane[j] = v", output.value, ";");
         stores += Cat("\n      ", PackType(access), "::Store(y", i, ", out", i, " + ", At(access),
                       ", ", Gap(access), ", point.count);");
         continue;
       }
-      folds += Cat("\n        if (j < point.count) ", Crosses(output) ? "y" : "sums.y", i,
-                   ".Add(j, v", output.value, ");");
+      lane_updates += Cat("\n        if (j < point.count) ", Crosses(output) ? "y" : "sums.y", i,
+                          ".Add(j, v", output.value, ");");
       if (!Crosses(output)) continue;
       out_.Line("  ", AccumulatorType(output, 1), " y", i, ";");
-      crossings += Cat("\n    y", i, ".JoinInWarp(kWarpThreads);",
+      crossings += Cat("\n    y", i, ".CombineInWarp(kWarpThreads);",
                        "\n    if (threadIdx.x % kWarpThreads == 0) y", i, ".Store(out", i,
                        " + point.warp, 0, 1);");
     }
@@ -265,7 +265,7 @@ class PassPrinter {
     out_.Line("    for (int j = 0; j < kLanes; ++j) {");
     for (size_t i = 0; i < kernel_.code.size(); ++i)
       out_.Line("      const ", TypeName(kernel_.code[i].dtype), " v", i, " = ", Value(i), ";");
-    out_.Line(folds);
+    out_.Line(lane_updates);
     out_.Line("    }", stores);
     out_.Line("  }", crossings);
     out_.Line("}");
@@ -323,10 +323,11 @@ class PassPrinter {
     out_.Axis("width", layout_.width);
   }
 
-  void PrintJoin() {
-    out_.Line("__forceinline__ void Join(const Seat& seat, Sums& sums) const {");
+  void PrintCombine() {
+    out_.Line("__forceinline__ void Combine(const ThreadPosition& position, Sums& sums) const {");
     ForEachSum([&](size_t i, const FusedKernel::Output&) {
-      out_.Line("  sums.y", i, layout_.width == 1 ? ".JoinRow(seat);" : ".JoinColumn(seat);");
+      out_.Line("  sums.y", i,
+                layout_.width == 1 ? ".CombineRow(position);" : ".CombineColumn(position);");
     });
     out_.Line("}");
   }
@@ -336,7 +337,7 @@ class PassPrinter {
     const Shape& strides = pass_.sum_strides;
     if (!strides.empty()) {
       PrintCoordinates(layout_.kept_axes, "kept");
-      out_.Index("sum_count", Reach(kernel_.extents, strides) + 1);
+      out_.Index("sum_count", MaxOffset(kernel_.extents, strides) + 1);
       out_.Index("sum_gap", layout_.LaneGap(strides));
       out_.Line("  const Index at = chunk * sum_count",
                 OffsetTerms("sum", layout_.PackStrides(strides), layout_.kept_axes), ";");

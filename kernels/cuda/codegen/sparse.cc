@@ -62,8 +62,9 @@ void AppendLaunches(const ScatterKernel& kernel, Lowering& lowering) {
   const int64_t elements = kernel.rows * kernel.width;
   const Shape& strides = kernel.table.strides;
   const std::string element = base::Cat("const ", TypeName(kernel.dtype));
-  LaunchWriter add(lowering, "sparse.h",
-                   std::max({elements, kernel.count, Reach({kernel.rows, kernel.width}, strides)}));
+  LaunchWriter add(
+      lowering, "sparse.h",
+      std::max({elements, kernel.count, MaxOffset({kernel.rows, kernel.width}, strides)}));
   add.Line("using Element = ", TypeName(kernel.dtype), ";");
   add.Line("using Result = ", TypeName(kernel.out_dtype), ";");
   add.Index("elements", elements);

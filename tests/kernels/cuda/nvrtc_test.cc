@@ -20,7 +20,7 @@ using testing::Not;
 class Nvrtc : public testing::Test {
  protected:
   void Add(const std::string& name, const Request& request,
-           const cuda::LowerOptions& options = {.fewest_packed_elements = 0}) {
+           const cuda::LowerOptions& options = {.min_packed_elements = 0}) {
     for (const cuda::KernelLaunch& launch : LaunchesOf(request, options))
       names_.try_emplace(launch.source, name);
   }
@@ -101,7 +101,7 @@ TEST_F(Nvrtc, CompilesThePrimitivesInEveryDTypeWithoutSpills) {
 }
 
 TEST_F(Nvrtc, CompilesTheLargestKernelsWithoutSpills) {
-  const cuda::LowerOptions huge = {.largest_narrow_index = 0};
+  const cuda::LowerOptions huge = {.max_narrow_index = 0};
   for (DType dtype : {kF64, kBF16}) {
     Request inputs;
     Request sums;

@@ -12,14 +12,14 @@ namespace fanfold::kernels::test {
 namespace {
 
 RunOptions OnHost(RunOptions options = {}) {
-  options.device = std::make_shared<HostDevice>(cuda::LowerOptions{.fewest_packed_elements = 0});
+  options.device = std::make_shared<HostDevice>(cuda::LowerOptions{.min_packed_elements = 0});
   return options;
 }
 
 RunOptions OnHostAsIfHuge() {
   return {.before_guard_page = true,
           .device = std::make_shared<HostDevice>(cuda::LowerOptions{
-              .most_blocks = 3, .largest_narrow_index = 0, .fewest_packed_elements = 0})};
+              .max_blocks = 3, .max_narrow_index = 0, .min_packed_elements = 0})};
 }
 
 void ExpectOnHost(const Request& request, const Arrays& expected,

@@ -51,7 +51,7 @@ template <typename Index>
 struct Axis {
   // Removes this axis, the innermost left, from a flat index, and returns the coordinate along it.
   // A 32-bit index must be below 2^31.
-  Index Take(Index& flat) const {
+  Index PopCoordinate(Index& flat) const {
     const Index whole = flat;
     if constexpr (sizeof(Index) == 4) {
       flat = (__umulhi(whole, reciprocal) + whole) >> shift;
@@ -77,20 +77,20 @@ struct FaultRecord {
 struct Faults {
   bool InAnEarlierLaunch() const { return first_code != ~0U && record->code > first_code; }
 
-  // `place` counts this launch's checks.
+  // `check` counts this launch's checks.
   template <Primitive P, typename T>
-  T Checked(T a, T b, uint32_t place) const {
+  T Checked(T a, T b, uint32_t check) const {
     if (InDomain<P>(a, b)) return EvaluateBinary<P>(a, b);
-    Raise(place);
+    Raise(check);
     return 0;
   }
 
   // No atomic is wide enough for a position and an index together. So each quarter of the index
   // goes under the same rank, and every word keeps the quarter from the first place and position.
-  int64_t CheckedIndex(int64_t index, int64_t size, uint32_t place, uint64_t position) const {
+  int64_t CheckedIndex(int64_t index, int64_t size, uint32_t check, uint64_t position) const {
     if (InDomain<Primitive::kCheckIndex>(index, size)) return index;
-    Raise(place);
-    const uint64_t rank = ~(uint64_t{place} << 41 | position) << 16;
+    Raise(check);
+    const uint64_t rank = ~(uint64_t{check} << 41 | position) << 16;
 #pragma unroll 1
     for (int i = 0; i < 4; ++i) {
       const uint64_t word = rank | (static_cast<uint64_t>(index) >> 16 * i & 0xFFFF);
@@ -99,8 +99,8 @@ struct Faults {
     return 0;
   }
 
-  void Raise(uint32_t place) const {
-    if (record->code < first_code - place) atomicMax(&record->code, first_code - place);
+  void Raise(uint32_t check) const {
+    if (record->code < first_code - check) atomicMax(&record->code, first_code - check);
   }
 
   FaultRecord* record;

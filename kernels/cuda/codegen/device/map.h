@@ -16,7 +16,7 @@ __forceinline__ void Map(const P& p) {
     typename P::Sums none;
     p.Fetch(pack, 0, point);
     KeepLoadsBeforeStores();
-    p.Use(point, none);
+    p.Compute(point, none);
   }
 }
 

@@ -23,8 +23,8 @@ __forceinline__ void Matmul(const P& p) {
 
   for (Index task = blockIdx.x; task < p.tasks; task += gridDim.x) {
     Index batch = task;
-    const Index column = p.column_tiles.Take(batch) * kSide + x;
-    const Index row = p.row_tiles.Take(batch) * kSide + y;
+    const Index column = p.column_tiles.PopCoordinate(batch) * kSide + x;
+    const Index row = p.row_tiles.PopCoordinate(batch) * kSide + y;
     Index a_at = row * p.a_row, b_at = column * p.b_column;
     p.BatchOffsets(batch, a_at, b_at);
 

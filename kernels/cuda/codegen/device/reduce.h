@@ -20,9 +20,9 @@
 namespace fanfold::kernels::cuda {
 
 // A thread's place among the `depth` that share its sums.
-struct Seat {
+struct ThreadPosition {
   uint32_t width, depth;
-  uint32_t turn;  // Below depth, unless the thread is left over in its block.
+  uint32_t depth_index;  // Below depth, unless the thread is left over in its block.
 };
 
 // One buffer for all of a kernel's sums, whatever their types.
@@ -32,15 +32,16 @@ __forceinline__ uint64_t* SharedCells() {
   return cells;
 }
 
-// kStep is kAdd, kMaximum or kMinimum, and W is double or int64_t. Every thread of a block must
+// kCombine is kAdd, kMaximum or kMinimum, and W is double or int64_t. Every thread of a block must
 // call a Join, which leaves the result with the first turn.
-template <Primitive kStep, typename W, int kLanes>
+template <Primitive kCombine, typename W, int kLanes>
 class Accumulator {
  public:
   __forceinline__ Accumulator() {
     constexpr uint64_t kInfinity = 0x7FFUL << 52, kMinus = 1UL << 63;
-    constexpr uint64_t kBits =
-        kStep == Primitive::kAdd ? 0 : kInfinity | (kStep == Primitive::kMaximum ? kMinus : 0);
+    constexpr uint64_t kBits = kCombine == Primitive::kAdd
+                                   ? 0
+                                   : kInfinity | (kCombine == Primitive::kMaximum ? kMinus : 0);
 #pragma unroll
     for (W& sum : sums_) sum = Convert<W>(__builtin_bit_cast(double, kBits));
   }
@@ -49,11 +50,11 @@ class Accumulator {
   template <typename T>
   __forceinline__ void Add(int lane, T value) {
     W& sum = sums_[lane % kLanes];
-    sum = EvaluateBinary<kStep>(sum, Convert<W>(value));
+    sum = EvaluateBinary<kCombine>(sum, Convert<W>(value));
   }
 
   // Over aligned runs of `threads`, a power of two. Only the whole warp need call this.
-  __forceinline__ void JoinInWarp(uint32_t threads) {
+  __forceinline__ void CombineInWarp(uint32_t threads) {
     for (uint32_t distance = threads / 2; distance > 0; distance /= 2) {
 #pragma unroll
       for (int j = 0; j < kLanes; ++j) Add(j, __shfl_xor_sync(~0U, sums_[j], distance));
@@ -61,28 +62,30 @@ class Accumulator {
   }
 
   // Requires a width of 1, and a depth that is a power of two.
-  __forceinline__ void JoinRow(const Seat& seat) {
-    JoinInWarp(seat.depth < kWarpThreads ? seat.depth : kWarpThreads);
-    if (seat.depth <= kWarpThreads) return;
+  __forceinline__ void CombineRow(const ThreadPosition& position) {
+    CombineInWarp(position.depth < kWarpThreads ? position.depth : kWarpThreads);
+    if (position.depth <= kWarpThreads) return;
     constexpr int kWarps = kBlockThreads / kWarpThreads;
     uint64_t* const cells = SharedCells<kWarps * kLanes>() + threadIdx.x / kWarpThreads;
-    if (threadIdx.x % kWarpThreads == 0) Publish(cells, kWarps);
+    if (threadIdx.x % kWarpThreads == 0) StoreShared(cells, kWarps);
     __syncthreads();
-    if (seat.turn == 0) {
-      for (uint32_t warp = 1; warp < seat.depth / kWarpThreads; ++warp)
-        Absorb(cells + warp, kWarps);
+    if (position.depth_index == 0) {
+      for (uint32_t warp = 1; warp < position.depth / kWarpThreads; ++warp)
+        AddShared(cells + warp, kWarps);
     }
     __syncthreads();
   }
 
-  __forceinline__ void JoinColumn(const Seat& seat) {
-    if (seat.depth == 1) return;
+  __forceinline__ void CombineColumn(const ThreadPosition& position) {
+    if (position.depth == 1) return;
     uint64_t* const cells = SharedCells<kBlockThreads * kLanes>() + threadIdx.x;
-    for (uint32_t live = seat.depth; live > 1;) {
+    for (uint32_t live = position.depth; live > 1;) {
       const uint32_t half = (live + 1) / 2;
-      if (seat.turn >= half && seat.turn < live) Publish(cells, kBlockThreads);
+      if (position.depth_index >= half && position.depth_index < live)
+        StoreShared(cells, kBlockThreads);
       __syncthreads();
-      if (seat.turn + half < live) Absorb(cells + half * seat.width, kBlockThreads);
+      if (position.depth_index + half < live)
+        AddShared(cells + half * position.width, kBlockThreads);
       live = half;
     }
     __syncthreads();
@@ -102,12 +105,12 @@ class Accumulator {
   }
 
  private:
-  __forceinline__ void Publish(uint64_t* cells, int gap) const {
+  __forceinline__ void StoreShared(uint64_t* cells, int gap) const {
 #pragma unroll
     for (int j = 0; j < kLanes; ++j) cells[j * gap] = __builtin_bit_cast(uint64_t, sums_[j]);
   }
 
-  __forceinline__ void Absorb(const uint64_t* cells, int gap) {
+  __forceinline__ void AddShared(const uint64_t* cells, int gap) {
 #pragma unroll
     for (int j = 0; j < kLanes; ++j) Add(j, __builtin_bit_cast(W, cells[j * gap]));
   }
@@ -121,35 +124,37 @@ template <typename P>
 __forceinline__ void Reduce(const P& p) {
   using Index = typename P::Index;
   Index group = threadIdx.x;
-  const Index column = p.width.Take(group);
-  const Index turn = p.depth.Take(group);
-  const bool seated = group < p.groups;
-  const Seat seat{static_cast<uint32_t>(p.width.size), static_cast<uint32_t>(p.depth.size),
-                  seated ? static_cast<uint32_t>(turn) : kBlockThreads};
+  const Index column = p.width.PopCoordinate(group);
+  const Index depth_index = p.depth.PopCoordinate(group);
+  const bool in_group = group < p.groups;
+  const ThreadPosition position{static_cast<uint32_t>(p.width.size),
+                                static_cast<uint32_t>(p.depth.size),
+                                in_group ? static_cast<uint32_t>(depth_index) : kBlockThreads};
 
   for (Index task = blockIdx.x; task < p.tasks; task += gridDim.x) {
     Index chunk = task;
-    const Index kept = (p.tiles.Take(chunk) * p.groups + group) * seat.width + column;
-    const bool busy = seated && kept < p.kept_packs;
+    const Index kept = (p.tiles.PopCoordinate(chunk) * p.groups + group) * position.width + column;
+    const bool busy = in_group && kept < p.kept_packs;
     const Index start = chunk * p.chunk_packs;
     const Index end = p.swept_packs - start < p.chunk_packs ? p.swept_packs : start + p.chunk_packs;
 
     typename P::Sums sums;
 #pragma unroll 1
-    for (Index swept = start + turn; busy && swept < end; swept += P::kUnroll * seat.depth) {
+    for (Index swept = start + depth_index; busy && swept < end;
+         swept += P::kUnroll * position.depth) {
       typename P::Point points[P::kUnroll];
 #pragma unroll
       for (int u = 0; u < P::kUnroll; ++u) {
-        if (swept + u * seat.depth < end) p.Fetch(kept, swept + u * seat.depth, points[u]);
+        if (swept + u * position.depth < end) p.Fetch(kept, swept + u * position.depth, points[u]);
       }
       KeepLoadsBeforeStores();
 #pragma unroll
       for (int u = 0; u < P::kUnroll; ++u) {
-        if (swept + u * seat.depth < end) p.Use(points[u], sums);
+        if (swept + u * position.depth < end) p.Compute(points[u], sums);
       }
     }
-    p.Join(seat, sums);
-    if (busy && turn == 0) p.Write(kept, chunk, sums);
+    p.Combine(position, sums);
+    if (busy && depth_index == 0) p.Write(kept, chunk, sums);
   }
 }
 

@@ -15,7 +15,7 @@ __forceinline__ void Gather(const P& p) {
   using Piece = Pack<uint8_t, P::kBytes>;
   for (Index item = FirstItem(); item < p.pieces; item += GridThreads()) {
     Index position = item;
-    const Index column = p.row.Take(position);
+    const Index column = p.row.PopCoordinate(position);
     const uint8_t* from = p.table + (p.indices[position] * p.row.size + column) * P::kBytes;
     Piece piece;
     if (Piece::Aligned(from)) {
@@ -96,7 +96,7 @@ __forceinline__ void AddUpdates(const P& p) {
   using W = Wide<typename P::Element>;
   for (Index element = FirstItem(); element < p.elements; element += GridThreads()) {
     Index row = element;
-    const Index column = p.width.Take(row);
+    const Index column = p.width.PopCoordinate(row);
     W sum = Convert<W>(p.table[row * p.row_stride + column * p.column_stride]);
     const Index end = p.starts[row + 1];
 #pragma unroll 4
