@@ -71,7 +71,7 @@ Explanation::Kernel Outline(const MatmulKernel& kernel) {
 }
 
 // Such as "sum into ", for a slot that the kernel reduces into.
-std::string EndingOf(const Kernel& kernel, int slot) {
+std::string ReductionPrefix(const Kernel& kernel, int slot) {
   if (const auto* fused = std::get_if<FusedKernel>(&kernel.work)) {
     for (const FusedKernel::Output& output : fused->outputs) {
       if (output.access.slot == slot && output.reduces())
@@ -109,7 +109,7 @@ Explanation Explain(const Executable& executable, const Program& program,
     std::vector<std::string> reads;
     std::vector<std::string> writes;
     VisitSlots(kernel, [&](int slot, bool written) {
-      (written ? writes : reads).push_back(EndingOf(kernel, slot) + slots[slot]);
+      (written ? writes : reads).push_back(ReductionPrefix(kernel, slot) + slots[slot]);
       result.dot +=
           written ? Cat("  k", k, " -> s", slot, ";\n") : Cat("  s", slot, " -> k", k, ";\n");
     });

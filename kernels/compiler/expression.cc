@@ -10,32 +10,32 @@ namespace {
 constexpr int64_t kNoAxis = -1;
 
 // A term, and for each of its axes the kernel's axis that it runs along.
-struct Placed {
+struct MappedTerm {
   TermId term;
   Shape axes;
 };
 
 // Gives the axes of `shape` that are not of size 1 to `axes`, in order.
-Shape Distribute(const Shape& shape, const Shape& axes) {
-  Shape placed;
+Shape AssignAxes(const Shape& shape, const Shape& axes) {
+  Shape mapped;
   auto next = axes.begin();
   for (int64_t size : shape) {
     while (size != 1 && *next == kNoAxis) ++next;
-    placed.push_back(size == 1 ? kNoAxis : *next++);
+    mapped.push_back(size == 1 ? kNoAxis : *next++);
   }
-  return placed;
+  return mapped;
 }
 
-Placed PlaceDensely(const Graph& graph, TermId term) {
+MappedTerm MapDensely(const Graph& graph, TermId term) {
   Shape axes(graph[term].shape.size());
   for (size_t axis = 0; axis < axes.size(); ++axis) axes[axis] = axis;
-  return {term, Distribute(graph[term].shape, axes)};
+  return {term, AssignAxes(graph[term].shape, axes)};
 }
 
-Placed PlaceOperand(const Graph& graph, const Placed& user, TermId operand) {
+MappedTerm MapOperand(const Graph& graph, const MappedTerm& user, TermId operand) {
   const Term& term = graph[user.term];
   const Shape& shape = graph[operand].shape;
-  if (term.op == Primitive::kReshape) return {operand, Distribute(shape, user.axes)};
+  if (term.op == Primitive::kReshape) return {operand, AssignAxes(shape, user.axes)};
   Shape axes(user.axes.end() - shape.size(), user.axes.end());
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     if (term.op == Primitive::kTranspose) {
@@ -47,12 +47,12 @@ Placed PlaceOperand(const Graph& graph, const Placed& user, TermId operand) {
   return {operand, axes};
 }
 
-Access AccessOf(const Graph& graph, const Placed& placed, size_t rank) {
-  const Term& term = graph[placed.term];
+Access AccessOf(const Graph& graph, const MappedTerm& mapped, size_t rank) {
+  const Term& term = graph[mapped.term];
   const Shape dense = DenseStrides(term.shape);
-  Access access{StorageOf(graph, placed.term), term.dtype, Shape(rank)};
+  Access access{StorageOf(graph, mapped.term), term.dtype, Shape(rank)};
   for (size_t axis = 0; axis < dense.size(); ++axis) {
-    if (term.shape[axis] != 1) access.strides[placed.axes[axis]] = dense[axis];
+    if (term.shape[axis] != 1) access.strides[mapped.axes[axis]] = dense[axis];
   }
   return access;
 }
@@ -60,13 +60,13 @@ Access AccessOf(const Graph& graph, const Placed& placed, size_t rank) {
 // An opaque term's operand, with a stride for each of that operand's axes.
 Access StridedOperand(const Graph& graph, TermId operand) {
   const size_t rank = graph[operand].shape.size();
-  Placed placed{operand, Shape(rank)};
+  MappedTerm mapped{operand, Shape(rank)};
   for (size_t axis = 0; axis < rank; ++axis)
-    placed.axes[axis] = graph[operand].shape[axis] == 1 ? kNoAxis : axis;
-  while (IsView(graph[placed.term].op) && !RegroupsAxes(graph, placed.term)) {
-    placed = PlaceOperand(graph, placed, graph[placed.term].operands[0]);
+    mapped.axes[axis] = graph[operand].shape[axis] == 1 ? kNoAxis : axis;
+  while (IsView(graph[mapped.term].op) && !RegroupsAxes(graph, mapped.term)) {
+    mapped = MapOperand(graph, mapped, graph[mapped.term].operands[0]);
   }
-  return AccessOf(graph, placed, rank);
+  return AccessOf(graph, mapped, rank);
 }
 
 class ExpressionWriter {
@@ -78,9 +78,9 @@ class ExpressionWriter {
     const Term& root = graph_[root_];
     const bool reduces = IsReduction(root.op);
     kernel_.extents = IterationShape(graph_, root_);
-    const Placed placed = PlaceDensely(graph_, reduces ? root.operands[0] : root_);
-    const int value = Emit(placed);
-    Access access = AccessOf(graph_, {root_, placed.axes}, kernel_.extents.size());
+    const MappedTerm mapped = MapDensely(graph_, reduces ? root.operands[0] : root_);
+    const int value = Emit(mapped);
+    Access access = AccessOf(graph_, {root_, mapped.axes}, kernel_.extents.size());
     kernel_.outputs.push_back({std::move(access), value, reduces ? root.op : Primitive::kCast});
     origins_.push_back(root.origin);
     return {std::move(kernel_), std::move(origins_)};
@@ -88,25 +88,25 @@ class ExpressionWriter {
 
  private:
   // Its depth is bounded by ChooseStored.
-  int Emit(const Placed& placed) {
-    const Term& term = graph_[placed.term];
+  int Emit(const MappedTerm& mapped) {
+    const Term& term = graph_[mapped.term];
     Instruction instruction{term.op, term.dtype};
     const bool in_memory =
-        (stored_[placed.term] && placed.term != root_) || RegroupsAxes(graph_, placed.term);
+        (stored_[mapped.term] && mapped.term != root_) || RegroupsAxes(graph_, mapped.term);
     if (term.op == Primitive::kConstant && term.size() == 1) {
       instruction.bits = term.data[0];
     } else if (in_memory || term.op == Primitive::kIota) {
-      Access access = AccessOf(graph_, placed, kernel_.extents.size());
+      Access access = AccessOf(graph_, mapped, kernel_.extents.size());
       if (in_memory) instruction.op = Primitive::kLoad;
       if (!in_memory) access.slot = Access::kNoSlot;
       instruction.input = Intern(kernel_, access);
     } else if (IsView(term.op)) {
-      return Emit(PlaceOperand(graph_, placed, term.operands[0]));
+      return Emit(MapOperand(graph_, mapped, term.operands[0]));
     } else {
       for (TermId operand : term.operands)
-        instruction.operands.push_back(Emit(PlaceOperand(graph_, placed, operand)));
+        instruction.operands.push_back(Emit(MapOperand(graph_, mapped, operand)));
       instruction.origin = term.origin;
-      if (term.op == Primitive::kCheckIndex) instruction.bits = placed.term;
+      if (term.op == Primitive::kCheckIndex) instruction.bits = mapped.term;
       origins_.push_back(term.origin);
     }
     return Intern(kernel_, instruction);

@@ -10,8 +10,8 @@
 namespace fanfold::kernels {
 namespace {
 
-constexpr size_t kMostInstructions = 128;
-constexpr size_t kMostOutputs = 24;
+constexpr size_t kMaxInstructions = 128;
+constexpr size_t kMaxOutputs = 24;
 
 // An order in which terms that can share a kernel are neighbours: by how many reductions and opaque
 // kernels come before them, and then small before large, since a broadcast only grows.
@@ -62,7 +62,7 @@ std::optional<int> ForwardedValue(const FusedKernel& kernel, const Access& input
   return std::nullopt;
 }
 
-void Absorb(FusedKernel& kernel, const FusedKernel& part) {
+void MergeInto(FusedKernel& kernel, const FusedKernel& part) {
   std::vector<int> values;
   for (Instruction instruction : part.code) {
     std::optional<int> forwarded;
@@ -96,7 +96,8 @@ void MergeAxes(FusedKernel& kernel) {
 }
 
 // Drops the stores that only their own kernel had a use for.
-absl::Status Finish(std::vector<Kernel>& kernels, std::vector<bool> needed, CompileMeter& meter) {
+absl::Status FinishKernels(std::vector<Kernel>& kernels, std::vector<bool> needed,
+                           CompileMeter& meter) {
   for (Kernel& kernel : kernels) {
     FANFOLD_RETURN_IF_ERROR(meter.Work(StepsOf(kernel)));
     VisitSlots(kernel, [&](int slot, bool written) {
@@ -141,10 +142,10 @@ absl::StatusOr<std::vector<Kernel>> Fuse(const Graph& graph, std::span<const Ter
   std::vector<int> writer(graph.size(), -1);
   absl::flat_hash_map<Shape, int> latest;  // The last fused kernel over each shape.
 
-  const auto can_absorb = [&](int index, const FusedKernel& part) {
+  const auto can_merge = [&](int index, const FusedKernel& part) {
     const auto& kernel = std::get<FusedKernel>(kernels[index].work);
-    return kernel.code.size() + part.code.size() <= kMostInstructions &&
-           kernel.outputs.size() < kMostOutputs &&
+    return kernel.code.size() + part.code.size() <= kMaxInstructions &&
+           kernel.outputs.size() < kMaxOutputs &&
            std::ranges::all_of(part.inputs, [&](const Access& input) {
              return input.slot == Access::kNoSlot || writer[input.slot] < index ||
                     ForwardedValue(kernel, input);
@@ -155,19 +156,19 @@ absl::StatusOr<std::vector<Kernel>> Fuse(const Graph& graph, std::span<const Ter
     FANFOLD_RETURN_IF_ERROR(meter.Work(4 * StepsOf(kernel)));
     writer[term] = static_cast<int>(kernels.size());
     if (const auto* part = std::get_if<FusedKernel>(&kernel.work); part != nullptr && fuse) {
-      const auto [host, first] = latest.try_emplace(part->extents, writer[term]);
+      const auto [target, first] = latest.try_emplace(part->extents, writer[term]);
       if (first) {
         FANFOLD_RETURN_IF_ERROR(temporaries.Hold(kHashEntryBytes<decltype(latest)::value_type> +
                                                  HeapBytes(part->extents)));
-      } else if (can_absorb(host->second, *part)) {
-        Kernel& joined = kernels[writer[term] = host->second];
-        const int64_t before = HeapBytes(joined);
-        Absorb(std::get<FusedKernel>(joined.work), *part);
-        joined.origins.insert(joined.origins.end(), kernel.origins.begin(), kernel.origins.end());
-        FANFOLD_RETURN_IF_ERROR(meter.Hold(HeapBytes(joined) - before));
+      } else if (can_merge(target->second, *part)) {
+        Kernel& merged = kernels[writer[term] = target->second];
+        const int64_t before = HeapBytes(merged);
+        MergeInto(std::get<FusedKernel>(merged.work), *part);
+        merged.origins.insert(merged.origins.end(), kernel.origins.begin(), kernel.origins.end());
+        FANFOLD_RETURN_IF_ERROR(meter.Hold(HeapBytes(merged) - before));
         continue;
       }
-      host->second = writer[term];
+      target->second = writer[term];
     }
     FANFOLD_RETURN_IF_ERROR(meter.Hold(kVectorEntryBytes<Kernel> + HeapBytes(kernel)));
     kernels.push_back(std::move(kernel));
@@ -175,7 +176,7 @@ absl::StatusOr<std::vector<Kernel>> Fuse(const Graph& graph, std::span<const Ter
 
   std::vector<bool> needed(graph.size());
   for (TermId term : wanted) needed[term] = true;
-  FANFOLD_RETURN_IF_ERROR(Finish(kernels, std::move(needed), meter));
+  FANFOLD_RETURN_IF_ERROR(FinishKernels(kernels, std::move(needed), meter));
   return kernels;
 }
 

@@ -15,20 +15,20 @@ class PlanKey {
  public:
   PlanKey(const Program& program, std::span<const Input> inputs) {
     bytes_.reserve(256);
-    Put(program.nodes);
-    Put(program.outputs);
-    Put(inputs);
+    Append(program.nodes);
+    Append(program.outputs);
+    Append(inputs);
   }
 
   // Whether the plan assumed anything.
   bool AddAssumptions(const Plan& plan, std::span<const Input> inputs) {
     for (int input : plan.folded_inputs) {
       const Tensor& tensor = inputs[input].tensor;
-      Put(tensor.data ? std::string_view(reinterpret_cast<const char*>(tensor.data.get()),
-                                         tensor.byte_count())
-                      : "");
+      Append(tensor.data ? std::string_view(reinterpret_cast<const char*>(tensor.data.get()),
+                                            tensor.byte_count())
+                         : "");
     }
-    for (int input : plan.zero_tested_inputs) Put(IsPlainZero(inputs[input].tensor));
+    for (int input : plan.zero_tested_inputs) Append(IsPlainZero(inputs[input].tensor));
     return !plan.folded_inputs.empty() || !plan.zero_tested_inputs.empty();
   }
 
@@ -36,35 +36,36 @@ class PlanKey {
 
  private:
   template <typename T>
-  void Put(const T& item) {
+  void Append(const T& item) {
     if constexpr (std::is_scalar_v<T>) {
       bytes_.append(reinterpret_cast<const char*>(&item), sizeof(item));
     } else {
-      Put(static_cast<uint32_t>(item.size()));
+      Append(static_cast<uint32_t>(item.size()));
       if constexpr (std::is_convertible_v<T, std::string_view>) {
         bytes_.append(item);
       } else {
-        for (const auto& element : item) Put(element);
+        for (const auto& element : item) Append(element);
       }
     }
   }
-  void Put(const Node& node) {
-    Put(node.op);
-    Put(node.inputs);
-    Put(node.outputs);
-    Put(node.attributes);
+  void Append(const Node& node) {
+    Append(node.op);
+    Append(node.inputs);
+    Append(node.outputs);
+    Append(node.attributes);
   }
-  void Put(const Attribute& attribute) {
-    Put(attribute.name);
-    Put(static_cast<int8_t>(IsSetting(attribute) ? -1 : attribute.value.index()));
-    if (!IsSetting(attribute)) std::visit([&](const auto& value) { Put(value); }, attribute.value);
+  void Append(const Attribute& attribute) {
+    Append(attribute.name);
+    Append(static_cast<int8_t>(IsSetting(attribute) ? -1 : attribute.value.index()));
+    if (!IsSetting(attribute))
+      std::visit([&](const auto& value) { Append(value); }, attribute.value);
   }
-  void Put(const Input& input) {
-    Put(input.name);
-    Put(input.kind);
-    Put(input.tensor.dtype);
-    Put(input.tensor.shape);
-    Put(input.resident_name);
+  void Append(const Input& input) {
+    Append(input.name);
+    Append(input.kind);
+    Append(input.tensor.dtype);
+    Append(input.tensor.shape);
+    Append(input.resident_name);
   }
 
   std::string bytes_;

@@ -6,12 +6,12 @@ namespace fanfold::kernels {
 namespace {
 
 // The most operations in one stored term's expression.
-constexpr int kLargestExpression = 32;
+constexpr int kMaxExpressionSize = 32;
 
 // An expression up to this size is computed again by each user, which costs less than a trip to
 // memory.
-constexpr int kRecomputed = 4;
-constexpr int kRecomputedScalar = 16;
+constexpr int kMaxRecomputedSize = 4;
+constexpr int kMaxRecomputedScalarSize = 16;
 
 // A slow function is stored first if a broadcast would repeat it this many times.
 constexpr int64_t kSlowRepeats = 32;
@@ -99,12 +99,13 @@ absl::StatusOr<std::vector<bool>> ChooseStored(const Graph& graph, std::span<con
     }
     Expression& own = expressions[id] = {1, IsSlow(term.op)};
     for (TermId operand : term.operands) {
-      if (size > kLargestExpression && fused(operand).size > 1) stored[source(operand)] = true;
+      if (size > kMaxExpressionSize && fused(operand).size > 1) stored[source(operand)] = true;
       own.size += fused(operand).size;
       own.slow |= fused(operand).slow;
     }
     const bool costly =
-        fused(id).slow || fused(id).size > (term.size() == 1 ? kRecomputedScalar : kRecomputed);
+        fused(id).slow ||
+        fused(id).size > (term.size() == 1 ? kMaxRecomputedScalarSize : kMaxRecomputedSize);
     if ((uses[id] > 1 && costly) || (!fuse && IsElementwise(term.op))) stored[source(id)] = true;
   }
   return stored;

@@ -96,8 +96,8 @@ absl::Status SortNodes(const std::vector<int>& producers, Structure& structure,
   return absl::OkStatus();
 }
 
-absl::Status TraceUses(const Program& program, size_t input_count, Structure& structure,
-                       CompileMeter& meter) {
+absl::Status FindLiveNodesAndShapeInputs(const Program& program, size_t input_count,
+                                         Structure& structure, CompileMeter& meter) {
   std::vector<bool> used(structure.value_count);
   std::vector<bool> is_shape(structure.value_count);
   for (int output : structure.outputs) used[output] = true;
@@ -199,7 +199,7 @@ absl::StatusOr<Structure> CheckStructure(const Program& program, std::span<const
     structure.outputs.push_back(values[name]);
   }
   FANFOLD_RETURN_IF_ERROR(SortNodes(producers, structure, meter));
-  FANFOLD_RETURN_IF_ERROR(TraceUses(program, inputs.size(), structure, meter));
+  FANFOLD_RETURN_IF_ERROR(FindLiveNodesAndShapeInputs(program, inputs.size(), structure, meter));
   return structure;
 }
 

@@ -38,9 +38,9 @@ constexpr double kSmallestBFloat16 = 0x1p-133, kLargestBFloat16 = 0x1.FEp127;
 // and one that rounded to infinity would freeze it for good. Both stop at the ends of the range.
 Value KeepInRange(Value v, DType stored) {
   if (!IsHalf(stored)) return v;
-  const bool brain = stored == DType::kBFloat16;
-  const Value smallest = v.Like(brain ? kSmallestBFloat16 : kSmallestFloat16);
-  const Value largest = v.Like(brain ? kLargestBFloat16 : kLargestFloat16);
+  const bool is_bfloat16 = stored == DType::kBFloat16;
+  const Value smallest = v.Like(is_bfloat16 ? kSmallestBFloat16 : kSmallestFloat16);
+  const Value largest = v.Like(is_bfloat16 ? kLargestBFloat16 : kLargestFloat16);
   v = Where(0 < v, Apply("maximum", {v, smallest}), v);
   return Where(v < std::numeric_limits<double>::infinity(), Apply("minimum", {v, largest}), v);
 }
