@@ -9,7 +9,8 @@ absl::Status CompileMeter::Poll() {
 }
 
 absl::Status CompileMeter::Hold(const Plan& plan) {
-  // The plan exists already, so no poll may see only a part of it. The walk only adds up sizes.
+  // The plan already exists, so all of it is counted before the next poll. The walk is quick, since
+  // it only adds up sizes.
   int64_t bytes = BlockBytes(plan.live.capacity() / 8) + HeapBytes(plan.folded_inputs) +
                   HeapBytes(plan.zero_tested_inputs);
   const auto add = [&](const auto&... lists) {

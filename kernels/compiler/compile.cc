@@ -30,7 +30,7 @@ class Tracer {
   }
 
   absl::Status AddNode(const Node& node, const Structure::Step& step) {
-    // For the lists of operands, gradients and terms that a node makes on its way.
+    // This covers the lists of operands, gradients and terms that a node builds along the way.
     ScopedHeap temporaries(trace_.graph().meter());
     FANFOLD_RETURN_IF_ERROR(temporaries.Hold(step.operands.size() * 4 * sizeof(Value)));
     Values operands;
@@ -60,7 +60,7 @@ class Tracer {
     return trace_.status();
   }
 
-  // For a node that takes indices, the shapes that a bad one should be reported with.
+  // For a node that takes indices, returns the shapes to mention when an index is bad.
   std::string IndexContext(const Structure::Step& step) {
     if (step.op == nullptr ||
         (step.op->kind != "sparse" && step.op->operands[0].role != Operand::Role::kIndex))
@@ -79,7 +79,7 @@ class Tracer {
     return trace_.Uses(values_[step.operands[indices - operands.begin()]])[0].rank();
   }
 
-  // The term that holds a value in its own dtype; nothing for an absent gradient.
+  // Returns the term that holds a value in its own dtype, or nothing for an absent gradient.
   std::optional<TermId> OutputTerm(int index) {
     if (absent_[index]) return std::nullopt;
     const Value value = trace_.Typed(values_[index]);
@@ -104,8 +104,9 @@ class Tracer {
   std::vector<bool> absent_;
 };
 
-// The term whose memory is a result's. A client may write to that memory during the run, so it is
-// never a term that could also hold unchecked row numbers, or the bounds and strides of indices.
+// Returns the term whose memory holds a result. A client may write to that memory during the run,
+// so the term is never one that could also hold unchecked row numbers, or the bounds and strides of
+// indices.
 TermId ResultTerm(Graph& graph, TermId value) {
   const TermId stored = StorageOf(graph, value);
   const Term& term = graph[stored];
@@ -114,8 +115,8 @@ TermId ResultTerm(Graph& graph, TermId value) {
   return constant && term.dtype == DType::kInt64 ? graph.Unshared(stored) : stored;
 }
 
-// Writes the graph, and the plan's results with the numbers of terms where slots belong. The trace
-// is as large as the graph and no later pass reads it, so it ends here.
+// Writes the graph and the plan's results, whose slots are term numbers for now. The trace is as
+// large as the graph and no later pass reads it, so it is freed on return.
 absl::Status TraceProgram(const Program& program, std::span<const Input> inputs,
                           Structure& structure, Graph& graph, Plan& plan) {
   CompileMeter& meter = graph.meter();
@@ -152,7 +153,8 @@ absl::Status TraceProgram(const Program& program, std::span<const Input> inputs,
   return trace.status();
 }
 
-// Gives each kCheckIndex, whose bits are its term, an entry in the plan instead.
+// Adds an entry to Plan::index_checks for each kCheckIndex, and replaces the term number in its
+// `bits` with the entry's index.
 absl::Status DescribeIndexChecks(const Structure& structure, const Graph& graph, Plan& plan) {
   for (Kernel& kernel : plan.kernels) {
     FANFOLD_RETURN_IF_ERROR(graph.meter().Work());
@@ -206,7 +208,7 @@ absl::StatusOr<Plan> Compile(const Program& program, std::span<const Input> inpu
                              const CompileOptions& options) {
   CompileMeter meter(options.poll);
   absl::StatusOr<Plan> plan = RunPasses(program, inputs, options.optimize, meter);
-  // The poll's own status, without the names that passes add to a failure.
+  // If the poll ended the compile, return its status without the node names that passes add.
   FANFOLD_RETURN_IF_ERROR(meter.status());
   return plan;
 }

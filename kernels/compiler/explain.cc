@@ -28,11 +28,11 @@ std::string DotLabel(const std::string& text) {
       "\"");
 }
 
-// Such as "x float32[2,3]".
+// Returns a description of each slot, such as "x float32[2,3]".
 std::vector<std::string> DescribeSlots(const Plan& plan, const Program& program,
                                        std::span<const Input> inputs) {
   std::vector<std::string> names(plan.slots.size());
-  // Where an output's differs from its slot's.
+  // By slot: an output's shape, where that differs from the slot's.
   std::vector<const Shape*> shapes(plan.slots.size());
   for (const Argument& argument : plan.arguments) {
     std::string& name = names[argument.slot] = "constant";
@@ -70,7 +70,7 @@ Explanation::Kernel Outline(const MatmulKernel& kernel) {
   return {"matmul", shape};
 }
 
-// Such as "sum into ", for a slot that the kernel reduces into.
+// For a slot that the kernel reduces into, returns a prefix such as "sum into ".
 std::string ReductionPrefix(const Kernel& kernel, int slot) {
   if (const auto* fused = std::get_if<FusedKernel>(&kernel.work)) {
     for (const FusedKernel::Output& output : fused->outputs) {

@@ -15,7 +15,7 @@ struct MappedTerm {
   Shape axes;
 };
 
-// Gives the axes of `shape` that are not of size 1 to `axes`, in order.
+// Maps the axes of `shape` whose size is not 1 to the kernel axes in `axes`, in order.
 Shape AssignAxes(const Shape& shape, const Shape& axes) {
   Shape mapped;
   auto next = axes.begin();
@@ -57,7 +57,7 @@ Access AccessOf(const Graph& graph, const MappedTerm& mapped, size_t rank) {
   return access;
 }
 
-// An opaque term's operand, with a stride for each of that operand's axes.
+// Returns the access to an opaque term's operand, with a stride for each of the operand's axes.
 Access StridedOperand(const Graph& graph, TermId operand) {
   const size_t rank = graph[operand].shape.size();
   MappedTerm mapped{operand, Shape(rank)};
@@ -87,7 +87,8 @@ class ExpressionWriter {
   }
 
  private:
-  // Its depth is bounded by ChooseStored.
+  // Emits the code for a term and returns its value. ChooseStored bounds the depth of the
+  // recursion.
   int Emit(const MappedTerm& mapped) {
     const Term& term = graph_[mapped.term];
     Instruction instruction{term.op, term.dtype};

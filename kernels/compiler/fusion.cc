@@ -13,8 +13,9 @@ namespace {
 constexpr size_t kMaxInstructions = 128;
 constexpr size_t kMaxOutputs = 24;
 
-// An order in which terms that can share a kernel are neighbours: by how many reductions and opaque
-// kernels come before them, and then small before large, since a broadcast only grows.
+// Orders the stored terms so that those which can share a kernel are neighbours. They are sorted by
+// how many reductions and opaque kernels come before them, and then small before large, since a
+// broadcast only grows.
 absl::StatusOr<std::vector<TermId>> ScheduleTerms(const Graph& graph,
                                                   const std::vector<bool>& stored) {
   std::map<std::pair<int, int64_t>, std::vector<TermId>> groups;
@@ -46,13 +47,13 @@ absl::StatusOr<std::vector<TermId>> ScheduleTerms(const Graph& graph,
   return order;
 }
 
-// The meter's steps for a walk over a kernel's inputs and outputs.
+// The CompileMeter steps that a walk over a kernel's inputs and outputs takes.
 int64_t StepsOf(const Kernel& kernel) {
   const auto* fused = std::get_if<FusedKernel>(&kernel.work);
   return 1 + (fused != nullptr ? std::ssize(fused->code) * std::ssize(fused->extents) / 4 : 0);
 }
 
-// The value in `kernel` that holds, at each point, just what `input` would read there.
+// Returns the value in `kernel` that already holds, at each point, what `input` would read there.
 std::optional<int> ForwardedValue(const FusedKernel& kernel, const Access& input) {
   for (const FusedKernel::Output& output : kernel.outputs) {
     if (output.access.slot == input.slot && !output.reduces() &&
@@ -78,6 +79,7 @@ void MergeInto(FusedKernel& kernel, const FusedKernel& part) {
   kernel.outputs.back().value = values[part.outputs[0].value];
 }
 
+// Merges neighbouring axes that every access treats as one.
 void MergeAxes(FusedKernel& kernel) {
   std::vector<Shape*> all;
   all.reserve(kernel.inputs.size() + kernel.outputs.size());
@@ -95,7 +97,7 @@ void MergeAxes(FusedKernel& kernel) {
   }
 }
 
-// Drops the stores that only their own kernel had a use for.
+// Drops the stores that no other kernel or result needs, and merges each kernel's axes.
 absl::Status FinishKernels(std::vector<Kernel>& kernels, std::vector<bool> needed,
                            CompileMeter& meter) {
   for (Kernel& kernel : kernels) {
@@ -110,7 +112,7 @@ absl::Status FinishKernels(std::vector<Kernel>& kernels, std::vector<bool> neede
       std::erase_if(fused->outputs,
                     [&](const FusedKernel::Output& output) { return !needed[output.access.slot]; });
       MergeAxes(*fused);
-      // A cached plan would keep the spare room for as long as it lasts.
+      // A cached plan would otherwise keep the spare capacity for as long as it lives.
       fused->inputs.shrink_to_fit();
       fused->code.shrink_to_fit();
       fused->outputs.shrink_to_fit();
@@ -134,7 +136,7 @@ absl::StatusOr<std::vector<Kernel>> Fuse(const Graph& graph, std::span<const Ter
                                          bool fuse) {
   CompileMeter& meter = graph.meter();
   ScopedHeap temporaries(meter);
-  // For `order`, `writer` and the flags.
+  // This covers `order`, `writer` and the flags.
   FANFOLD_RETURN_IF_ERROR(temporaries.Hold(graph.size() * (1 + 2 * sizeof(int))));
   FANFOLD_ASSIGN_OR_RETURN(const std::vector<bool> stored, ChooseStored(graph, wanted, fuse));
   FANFOLD_ASSIGN_OR_RETURN(const std::vector<TermId> order, ScheduleTerms(graph, stored));

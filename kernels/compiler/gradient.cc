@@ -31,7 +31,7 @@ Value Differentiator::Seed(Value y, Value upstream) {
   return BroadcastTo(upstream, y.shape());
 }
 
-// One walk back from y, over the entries from `first` on.
+// One backward pass from y, over the trace's entries from `first` on.
 class Differentiator::Pass {
  public:
   Pass(Trace& trace, int first, Value y)
@@ -58,7 +58,8 @@ class Differentiator::Pass {
     return absl::OkStatus();
   }
 
-  // Latest first, so that a value has all its parts by its turn.
+  // Visits the latest values first, so that all parts of a value's gradient are known when it is
+  // reached.
   absl::Status Propagate(Value seed) {
     FANFOLD_RETURN_IF_ERROR(AddPart(last_, seed));
     while (!parts_.empty() && trace_.status().ok()) {
@@ -81,14 +82,14 @@ class Differentiator::Pass {
     return trace_.status();
   }
 
-  // For a use of one of the xs: its gradient, or Value() if y does not depend on it.
+  // Returns the gradient for a use of one of the xs, or Value() if y does not depend on it.
   Value TotalOf(Value use) const {
     const auto found = totals_.find(use.id());
     return found != totals_.end() ? found->second : Value();
   }
 
  private:
-  // As if each part had a node of its own, which is more than one in a longer list takes.
+  // Each part is counted as a whole tree node, which is more than it takes in a longer list.
   static constexpr int64_t kPartBytes = kTreeEntryBytes<std::pair<int, Values>>;
 
   bool Varies(Value value) const { return value.id() >= first_ && varies_[value.id() - first_]; }
@@ -103,7 +104,8 @@ class Differentiator::Pass {
   ScopedHeap heap_;
   const int first_, last_;
   std::vector<bool> varies_;
-  std::map<int, Values, std::greater<>> parts_;  // Of the values whose turn is yet to come.
+  // For each value that is yet to be visited, the parts of its gradient so far.
+  std::map<int, Values, std::greater<>> parts_;
   absl::flat_hash_map<int, Value> totals_;
 };
 
@@ -129,7 +131,7 @@ Values Differentiator::Gradients(Value y, Value upstream, const Values& xs) {
   if (!status.ok()) trace_.Fail(std::move(status));
 
   for (size_t i = 0; i < xs.size() && trace_.status().ok(); ++i) {
-    Values found;  // A plain number has one for each dtype that it was used as.
+    Values found;  // A plain number has one gradient for each dtype that it was used as.
     for (Value use : trace_.Uses(xs[i])) {
       if (const Value part = pass.TotalOf(use))
         found.push_back(found.empty() ? part : Cast(part, found[0].dtype()));

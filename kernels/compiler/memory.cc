@@ -10,7 +10,7 @@
 namespace fanfold::kernels {
 namespace {
 
-// The meter's steps for a walk over the slots of a kernel, which seldom has more than 50.
+// The CompileMeter steps that a walk over a kernel's slots takes. A kernel seldom has more than 50.
 constexpr int64_t kStepsPerKernel = 4;
 
 absl::Status NumberSlots(const Graph& graph, Plan& plan) {
@@ -51,7 +51,7 @@ absl::Status NumberSlots(const Graph& graph, Plan& plan) {
     FANFOLD_RETURN_IF_ERROR(meter.Work(kStepsPerKernel));
     VisitSlots(kernel, [&](int& slot, bool /*written*/) { slot = slot_of(slot); });
   }
-  // An argument that no kernel reads is checked all the same.
+  // An argument that no kernel reads still gets a slot, so that each run checks it.
   for (TermId id = 0; id < graph.size(); ++id) {
     FANFOLD_RETURN_IF_ERROR(meter.Work());
     if (graph[id].op == Primitive::kLoad && graph[id].data[0] < 0) slot_of(id);
@@ -59,7 +59,7 @@ absl::Status NumberSlots(const Graph& graph, Plan& plan) {
   return absl::OkStatus();
 }
 
-// Best fit among the blocks that earlier kernels have finished with.
+// Places each slot in the best-fitting block that earlier kernels have freed, or else at the end.
 absl::Status LayOutWorkspace(Plan& plan, const std::vector<int>& last_use, CompileMeter& meter) {
   std::multimap<int64_t, int64_t> free;  // Size to offset.
   ScopedHeap temporaries(meter);
@@ -116,7 +116,8 @@ bool ReadsBeforeWriting(const FusedKernel& kernel, int slot, const FusedKernel::
                       });
 }
 
-// The kernels from `tail` on are those that may update resident tensors in place.
+// Fills in Slot::may_overwrite. Only the kernels from `tail` on may update resident tensors in
+// place.
 absl::Status FindOverwrites(Plan& plan, const std::vector<int>& last_use, int tail,
                             CompileMeter& meter) {
   std::vector<bool> is_update(plan.slots.size());

@@ -20,7 +20,7 @@ class PlanKey {
     Append(inputs);
   }
 
-  // Whether the plan assumed anything.
+  // Appends the values that the plan assumed. Returns whether there were any.
   bool AddAssumptions(const Plan& plan, std::span<const Input> inputs) {
     for (int input : plan.folded_inputs) {
       const Tensor& tensor = inputs[input].tensor;
@@ -77,7 +77,7 @@ std::shared_ptr<const Executable> PlanCache::Find(const Program& program,
                                                   std::span<const Input> inputs) {
   PlanKey key(program, inputs);
   absl::MutexLock lock(&mutex_);
-  // Any plan under the short key tells which values complete it.
+  // The short key lacks assumed values. Any plan under it tells which values complete the key.
   std::shared_ptr<Cached> found = Touch(key.bytes());
   if (found && key.AddAssumptions(found->executable->plan, inputs)) found = Touch(key.bytes());
   return {found, found ? found->executable.get() : nullptr};
@@ -126,7 +126,7 @@ std::shared_ptr<PlanCache::Cached> PlanCache::Touch(std::string_view key) {
   return found->second->cached;
 }
 
-// Returns what the key leads to, which may have been inserted earlier.
+// Returns the key's executable, which is an earlier one if the key was already present.
 std::shared_ptr<PlanCache::Cached> PlanCache::Insert(const std::string& key,
                                                      const std::shared_ptr<Cached>& cached) {
   if (auto earlier = Touch(key)) return earlier;

@@ -22,13 +22,13 @@ bool IsSlow(Primitive op) {
          op == kFloorMod;
 }
 
-// What fusing a term into its user would bring along.
+// A summary of the code that a term would add to a user's kernel.
 struct Expression {
   int size = 0;
   bool slow = false;
 };
 
-// Better to store than the views on top of it, which may be far larger.
+// Returns the term under any views. That is the one to store, since the views may be far larger.
 TermId BeneathViews(const Graph& graph, const std::vector<bool>& stored, TermId term) {
   while (!stored[term] && IsView(graph[term].op)) term = graph[term].operands[0];
   return term;

@@ -62,7 +62,8 @@ absl::Status CheckSignature(const Node& node, Structure::Step& step) {
   return CheckAttributeNames(node, op.attributes);
 }
 
-// Depth first, on a stack of its own, since a program may be one long chain.
+// Sorts the nodes topologically. The depth-first search keeps its own stack, since a program may be
+// one long chain.
 absl::Status SortNodes(const std::vector<int>& producers, Structure& structure,
                        CompileMeter& meter) {
   enum class Visit : uint8_t { kNew, kOpen, kDone };

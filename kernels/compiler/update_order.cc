@@ -58,7 +58,7 @@ absl::StatusOr<int> MoveUpdatesLast(const Graph& graph, Plan& plan) {
   for (const Result& update : plan.updates)
     spare_points = AddBytes(spare_points, kPointsPerUpdated * ElementCount(update.shape));
 
-  // Last first: a kernel may move only if every kernel that reads its results does.
+  // Go backwards, since a kernel may move only if every kernel that reads its results moves too.
   std::vector<bool> moves(kernels.size());
   std::vector<bool> read_ahead_of_tail(graph.size());
   for (size_t k = kernels.size(); k-- > 0;) {

@@ -26,7 +26,7 @@ int64_t SizeClass(int64_t bytes) {
   return RoundUp(bytes, std::max<int64_t>(step, getpagesize()));
 }
 
-// Has AddressSanitizer report any use of `block` but of its first `usable` bytes.
+// Makes AddressSanitizer report any access to `block` beyond its first `usable` bytes.
 void LimitAccess([[maybe_unused]] std::span<std::byte> block, [[maybe_unused]] int64_t usable) {
 #ifdef ABSL_HAVE_ADDRESS_SANITIZER
   ASAN_UNPOISON_MEMORY_REGION(block.data(), usable);
@@ -34,7 +34,7 @@ void LimitAccess([[maybe_unused]] std::span<std::byte> block, [[maybe_unused]] i
 #endif
 }
 
-// Null if the kernel refuses.
+// Returns null if the operating system refuses.
 std::byte* MapPages(int64_t bytes) {
   const int64_t slack = bytes >= kHugePage ? kHugePage : 0;
   void* mapped =
@@ -88,7 +88,8 @@ absl::StatusOr<Buffer> BufferPool::AllocatePages(int64_t bytes) {
   std::byte* pages = nullptr;
   {
     absl::MutexLock lock(&mutex_);
-    // The last of equals was freed last, and is the likeliest to be in a cache.
+    // Among buffers of one size, the last was freed most recently, and is the likeliest to be
+    // cached.
     if (auto fit = idle_.lower_bound(size); fit != idle_.end() && fit->first <= size + size / 8) {
       fit = std::prev(idle_.upper_bound(fit->first));
       std::tie(size, pages) = *fit;

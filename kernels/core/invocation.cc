@@ -40,7 +40,7 @@ absl::Status StoreArgument(const Argument& argument, const Program& program,
                       out);
 }
 
-// Arguments lie at the start of the workspace.
+// Returns the bytes of the arguments, which lie at the start of the workspace.
 int64_t ArgumentBytes(const Plan& plan) {
   int64_t bytes = 0;
   for (const Argument& argument : plan.arguments) {
@@ -105,7 +105,7 @@ absl::Status Invocation::Bind(const Program& program, std::span<const Input> inp
 
 void Invocation::TakeInputsForCopies(std::span<const Input> inputs) {
   if (std::ranges::any_of(results_, [](const Buffer& placed) { return placed != nullptr; })) return;
-  // What becomes resident must be the server's own memory.
+  // An update never shares an input's memory, since a resident tensor must be in the server's own.
   absl::InlinedVector<bool, 16> is_update(plan().slots.size());
   for (const Result& update : plan().updates) is_update[update.slot] = true;
   for (const auto [from, to] : executable_->optional_copies) {

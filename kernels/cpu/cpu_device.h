@@ -1,4 +1,5 @@
-// The CPU: oneTBB threads that run SIMD kernels.
+// The CPU device. It lowers each kernel of a plan to phases, which run SIMD loops on oneTBB
+// threads.
 
 #ifndef FANFOLD_KERNELS_CPU_CPU_DEVICE_H_
 #define FANFOLD_KERNELS_CPU_CPU_DEVICE_H_
@@ -14,15 +15,15 @@ namespace fanfold::kernels {
 // own. So work in that arena never waits for a long kernel to give up its thread.
 constexpr int TbbThreadLimit(int threads) { return 2 * threads + 1; }
 
-// Destroying it waits for the batches in progress.
+// Destroying the device waits for the batches in progress.
 std::unique_ptr<Device> MakeCpuDevice(int threads);
 
-// For callers with threads of their own, who use only RunInline: it finishes any batch on the
-// calling thread.
+// A device for callers that have threads of their own and use only RunInline. It finishes every
+// batch on the calling thread.
 std::unique_ptr<Device> MakeInlineCpuDevice();
 
-// The tasks that the costliest phase of a CPU device's executable has, and so the most threads that
-// it can use.
+// The number of tasks in the costliest phase of an executable, which is the most threads that the
+// phase can use. The executable must come from a CPU device.
 int64_t CountCpuTasks(const Executable& executable);
 
 }  // namespace fanfold::kernels

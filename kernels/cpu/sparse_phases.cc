@@ -53,7 +53,7 @@ struct Bands {
             CeilDiv(kernel.rows, std::clamp<int64_t>(kernel.count * kernel.width >> 14, 1, 64)))),
         count(CeilDiv(kernel.rows, rows)) {}
 
-  // The scratch holds where each band's list starts, and then the lists of updates.
+  // The scratch holds the start of each band's list of updates, and then the lists themselves.
   static int64_t* Starts(const Launch& launch) {
     return reinterpret_cast<int64_t*>(launch.scratch);
   }
@@ -64,8 +64,8 @@ struct Bands {
   const int64_t columns, rows, count;
 };
 
-// One half of a counting sort of the updates by band, which keeps their order. Each pass takes the
-// next stretch of the updates.
+// One half of a stable counting sort of the updates by band. Each pass takes the next segment of
+// the updates.
 class BandPhase final : public Phase {
  public:
   enum class Half : uint8_t { kCount, kPlace };
@@ -101,8 +101,8 @@ class BandPhase final : public Phase {
   const Half half_;
 };
 
-// Each pass adds the next stretch of each band's list. A band with a longer list than one stretch
-// keeps its sums in the scratch from pass to pass.
+// Adds the updates to the table, one band in each task. Each pass adds the next segment of a band's
+// list. If the list is longer than one segment, the band's sums stay in the scratch between passes.
 template <typename T>
 class ScatterPhase final : public Phase {
  public:
@@ -128,7 +128,7 @@ class ScatterPhase final : public Phase {
     const int64_t first_column = task / bands_.count * bands_.columns;
     const int64_t rows = std::min(bands_.rows, kernel_.rows - first_row);
     const int64_t columns = std::min(bands_.columns, kernel_.width - first_column);
-    // No two long lists start in the same stretch of the updates.
+    // No two long lists start in the same segment, so that segment's number picks a set of sums.
     std::byte* workspace =
         list_end - list > segment_
             ? launch.scratch + SumsOffset(task / bands_.count * passes + list / segment_)
@@ -161,11 +161,12 @@ class ScatterPhase final : public Phase {
   }
 
  private:
-  // An update costs as much to find as this many of its elements cost to add.
+  // Finding an update costs as much as adding this many of its elements.
   static constexpr int64_t kUpdateElements = 64;
   static constexpr int64_t kElementCost = 4;
 
-  // Of the given set of kept sums, which lie after the lists.
+  // The offset in the scratch of a set of sums that is kept between passes. The sets follow the
+  // lists.
   int64_t SumsOffset(int64_t set) const {
     return RoundUp(bands_.ListBytes(kernel_.count), kCacheLine) + set * 8 * Bands::kAccumulators;
   }

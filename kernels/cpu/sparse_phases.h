@@ -1,4 +1,5 @@
-// Gathering rows, and adding to them in an order that no thread count changes.
+// The phases of gather and scatter. A scatter adds its updates in an order that does not depend on
+// the number of threads.
 
 #ifndef FANFOLD_KERNELS_CPU_SPARSE_PHASES_H_
 #define FANFOLD_KERNELS_CPU_SPARSE_PHASES_H_

@@ -11,7 +11,7 @@
 
 namespace fanfold::kernels::cuda {
 
-// Packed, it is one allocation:
+// With `pack`, a batch is one allocation:
 //
 //   inputs and arguments of every run | fault records | results of every run | workspace | scratch
 //   '-------------------- one upload ----------------'
@@ -22,11 +22,11 @@ class BatchMemory {
  public:
   static constexpr int kNoRun = -1;
 
-  // The executable and launches must outlive it.
+  // The executable and the launches must outlive this object.
   BatchMemory(const CudaExecutable& executable, std::span<Launch* const> launches, bool pack)
       : executable_(executable), launches_(launches), pack_(pack) {}
 
-  // Destroy it only once the stream has finished.
+  // After this call, destroy the object only once the stream has finished.
   absl::Status Allocate(CardMemory& memory, CUstream stream);
 
   RunAddresses addresses(size_t run) const {
@@ -34,8 +34,8 @@ class BatchMemory {
   }
   std::span<const Transfer> uploads() const { return uploads_; }
 
-  // Each is owned by its run. The fault records come first, so they are known before a result
-  // lands.
+  // Each download of a result names its run. The fault records come first, so a run's fault is
+  // known before its results arrive.
   std::span<const Transfer> downloads() const { return downloads_; }
   const FaultRecord& fault(size_t run) const { return faults_[run]; }
 

@@ -36,7 +36,7 @@ void BatchRunner::Run(const CudaExecutable& executable, std::vector<Launch*> lau
   if (!status.ok() || launches.empty()) return FailLaunches(launches, status);
 
   std::optional<BatchMemory> batch(std::in_place, executable, launches, pack_);
-  // Whatever can be refused for want of memory comes before anything is written.
+  // Everything that can fail for lack of memory happens before anything is written.
   for (const auto& runner : executable.runners) {
     if (const auto* module = std::get_if<std::shared_ptr<Module>>(&runner))
       status.Update((*module)->Function().status());
@@ -52,7 +52,7 @@ void BatchRunner::Run(const CudaExecutable& executable, std::vector<Launch*> lau
       launches[run]->status.Update(executable.lowered.StatusOf(executable.plan, batch->fault(run)));
   }
   if (!started && absl::IsResourceExhausted(status) && launches.size() > 1) {
-    // No request is refused for the company it keeps.
+    // Retry the requests one by one, so that none is refused only because it was batched.
     batch.reset();
     for (Launch* launch : launches) Run(executable, {launch});
     return;

@@ -8,7 +8,7 @@
 
 namespace fanfold::kernels::cuda {
 
-// For one thread at a time.
+// Only one thread may use a runner at a time.
 class BatchRunner {
  public:
   BatchRunner(const std::shared_ptr<Context>& context, CardMemory& memory, bool pack)
@@ -16,7 +16,8 @@ class BatchRunner {
 
   absl::Status Open(bool high_priority);
 
-  // Gives each launch its status, and returns with nothing in flight and its memory given back.
+  // Runs the launches and sets each one's status. On return, no work is in flight and the batch's
+  // memory is freed.
   void Run(const CudaExecutable& executable, std::vector<Launch*> launches);
 
  private:

@@ -13,7 +13,7 @@ namespace {
 
 constexpr size_t kBlasWorkspaceBytes = 32 << 20;
 
-// cuBLAS is column-major, where a row-major c = a b reads as c' = b' a'.
+// cuBLAS is column-major, so a row-major c = a b is computed as c^T = b^T a^T.
 template <typename T, typename Function>
 absl::Status QueueGemms(Function function, cublasHandle_t handle, const GemmPlan& gemm,
                         std::span<const uint64_t> slots) {
@@ -43,11 +43,11 @@ Blas::~Blas() {
 absl::Status Blas::Open(CUstream stream) {
   FANFOLD_TRY_CUDA(cuMemAlloc, workspace_.out(), kBlasWorkspaceBytes);
   FANFOLD_TRY_CUDA(cublasCreate, &handle_);
-  // In this order, since setting the stream forgets the workspace.
+  // The stream is set first, since setting it resets the workspace.
   FANFOLD_TRY_CUDA(cublasSetStream, handle_, stream);
   FANFOLD_TRY_CUDA(cublasSetWorkspace, handle_, reinterpret_cast<void*>(workspace_.get()),
                    kBlasWorkspaceBytes);
-  // The default mode, which never uses TF32, with this flag added.
+  // This adds one flag to the default mode, which never uses TF32.
   return FANFOLD_CUDA(cublasSetMathMode, handle_, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
 }
 

@@ -12,8 +12,8 @@
 
 namespace fanfold::kernels::cuda {
 
-// For one thread at a time. Its results repeat only if each stream has a handle and a workspace of
-// its own.
+// Only one thread may use it at a time. cuBLAS's results repeat only if each stream has its own
+// handle and workspace.
 class Blas {
  public:
   explicit Blas(const std::shared_ptr<Context>& context) : workspace_(context), context_(context) {}

@@ -68,7 +68,7 @@ absl::StatusOr<Buffer> CardMemory::AllocateOn(CUstream stream, int64_t bytes) {
 absl::StatusOr<Buffer> CardMemory::Allocate(int64_t bytes) {
   FANFOLD_RETURN_IF_ERROR(context_->Enter());
   absl::StatusOr<Buffer> buffer = AllocateOn(allocations_.get(), bytes);
-  // After this, any stream may use it.
+  // Once the allocation has completed, any stream may use the buffer.
   FANFOLD_RETURN_IF_ERROR(
       context_->FailDeviceOnError(FANFOLD_CUDA(cuStreamSynchronize, allocations_.get())));
   return buffer;

@@ -11,18 +11,20 @@
 
 namespace fanfold::kernels::cuda {
 
-// Thread-safe. Its buffers keep it alive.
+// Thread-safe. Each buffer that it returns keeps it alive.
 class CardMemory final : public DeviceMemory, public std::enable_shared_from_this<CardMemory> {
  public:
-  // Of every allocation. cuBLAS picks kernels by alignment, so its operands always get this one.
+  // The alignment of every allocation. cuBLAS picks its kernels by alignment, so its operands
+  // always get this one.
   static constexpr int64_t kAlignment = 256;
 
   explicit CardMemory(const std::shared_ptr<Context>& context) : context_(context) {}
 
-  // As CudaOptions::memory_limit.
+  // `limit_bytes` is CudaOptions::memory_limit.
   absl::Status Open(int64_t limit_bytes);
 
-  // Memory for work that is queued on `stream` from now on. Let go of it only once that has ended.
+  // Allocates memory for work that is queued on `stream` after this call. Release the buffer only
+  // once that work has ended.
   absl::StatusOr<Buffer> AllocateOn(CUstream stream, int64_t bytes);
 
   absl::StatusOr<Buffer> Allocate(int64_t bytes) override;
@@ -42,7 +44,7 @@ class CardMemory final : public DeviceMemory, public std::enable_shared_from_thi
   std::atomic<int64_t> used_ = 0;
   std::array<std::atomic<double>, 3> seconds_{};
 
-  // It holds no copy or kernel, so waiting for it is brief.
+  // The stream for allocations and frees. It runs no copy or kernel, so waiting for it is brief.
   Owned<CUstream, cuStreamDestroy> allocations_{context_};
 
   absl::Mutex mutex_;

@@ -20,21 +20,25 @@
 
 namespace fanfold::kernels::cuda {
 
-// RESOURCE_EXHAUSTED if memory ran out, and INTERNAL for any other error.
+// Converts a call's result to a status: RESOURCE_EXHAUSTED if memory ran out, and INTERNAL for any
+// other error.
 absl::Status CallStatus(CUresult result, const char* function);
 
-// Thread-safe. All that owns something on the card shares it, and so may outlive the device.
+// Thread-safe. Every object that owns something on the card shares the context, and so may outlive
+// the device.
 class Context {
  public:
-  // Also enters it.
+  // Opens the context, and enters it on the calling thread.
   static absl::StatusOr<std::shared_ptr<Context>> Open();
   ~Context();
 
-  // Call it before a thread uses the driver. Fails once the card is lost.
+  // Makes the context current. Call it before a thread uses the driver. It fails once the card is
+  // lost.
   absl::Status Enter();
 
-  // For a call whose failure leaves the card's state unknown: a wait, or a release. A sticky error
-  // fails every later call, so it always ends up here. Returns OK, or else Health().
+  // Marks the card as lost if `status` is an error, and then returns Health(). Use it for calls
+  // whose failure leaves the card's state unknown, such as waits and releases. A sticky error fails
+  // every later call, so it always reaches one of these.
   absl::Status FailDeviceOnError(const absl::Status& status);
 
   absl::Status Health() const;
@@ -58,7 +62,7 @@ class Context {
   std::function<void()> on_lost_ ABSL_GUARDED_BY(mutex_);
 };
 
-// Owns a handle, which `kRelease` gives back unless the card is lost.
+// Owns a handle of the driver, and releases it with `kRelease` unless the card is lost.
 template <typename T, auto kRelease>
 class Owned {
  public:

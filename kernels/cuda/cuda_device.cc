@@ -1,4 +1,4 @@
-// The module's entry point, and the streams that share out its batches.
+// The CUDA module's entry point, and the pools of streams that run its batches.
 
 #include "kernels/cuda/cuda_device.h"
 
@@ -10,7 +10,8 @@
 namespace fanfold::kernels::cuda {
 namespace {
 
-// Streams, each with a thread, that take batches from one queue. Destroying it finishes them.
+// Streams, each with a thread, that take batches from one queue. The destructor finishes the queued
+// batches.
 class StreamPool {
  public:
   ~StreamPool() {
@@ -66,7 +67,7 @@ class CudaDevice final : public Device {
       FANFOLD_RETURN_IF_ERROR(runner->Open(high_priority));
       (high_priority ? short_ : long_).Add(std::move(runner));
     }
-    // After the streams, so that it sees what they leave free.
+    // The memory opens after the streams, so that its default limit allows for what they take.
     FANFOLD_RETURN_IF_ERROR(memory_->Open(options.memory_limit));
     FANFOLD_RETURN_IF_ERROR(LoadTestKernel());
     context_->OnLost(options.on_lost);
@@ -93,14 +94,16 @@ class CudaDevice final : public Device {
   absl::Status Health() const override { return context_->Health(); }
 
  private:
-  // Batches of one size class in progress: one copying in, one computing and one copying out.
+  // The batches of one size class that can overlap: one uploading, one computing and one
+  // downloading.
   static constexpr int kOverlap = 3;
 
-  // Up to about a millisecond. Such batches have streams of their own, so long ones never hold
-  // them up.
+  // A batch up to this cost, about a millisecond, is short. Short batches have streams of their
+  // own, so long ones never hold them up.
   static constexpr double kShortCost = 32 * kInlineCost;
 
-  // An NVRTC that is incomplete, or does not suit the card or driver, is found before any request.
+  // Compiles and loads one kernel. An NVRTC that is incomplete, or does not suit the card or
+  // driver, then fails before any request.
   absl::Status LoadTestKernel() {
     const Shape shape = {2};
     const Plan plan{{{Slot::Kind::kInput, DType::kFloat32, shape},

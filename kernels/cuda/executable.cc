@@ -6,9 +6,9 @@
 namespace fanfold::kernels::cuda {
 namespace {
 
-// From data-sheet rates, in the scheduler's unit, where kInlineCost is about 30 us. Every operand
-// is taken to cross the bus. No cost is inline, since the caller could only wait; and queueing is
-// what lets requests gather into batches.
+// Estimates a run's cost from data-sheet rates, in the scheduler's unit, where kInlineCost is about
+// 30 us. Every operand is assumed to cross the bus. The cost is always above kInlineCost, since an
+// inline caller could only wait, and only queued requests gather into batches.
 double EstimateCost(const CudaExecutable& executable) {
   constexpr double kLaunchMicros = 4, kBusBytesPerMicro = 1e4, kCardBytesPerMicro = 1e6;
   constexpr double kProductsPerMicro = 1e7, kStepsPerMicro = 2e6;
@@ -62,7 +62,7 @@ absl::StatusOr<std::shared_ptr<const CudaExecutable>> MakeExecutable(Plan plan, 
                                                                      const CompilePoll& poll) {
   CompileMeter meter(poll);
   FANFOLD_RETURN_IF_ERROR(meter.Hold(plan));
-  // The working copy of the plan, and the copies of operands that it gains.
+  // These bytes cover the working copy of the plan, and the kernels that it gains to copy operands.
   const int64_t working_bytes = 2 * meter.bytes();
   FANFOLD_RETURN_IF_ERROR(meter.Hold(working_bytes));
   auto executable = std::make_shared<CudaExecutable>();

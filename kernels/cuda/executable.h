@@ -1,4 +1,4 @@
-// A plan as steps on the card.
+// A plan, as the kernel launches and cuBLAS calls that run it on the card.
 
 #ifndef FANFOLD_KERNELS_CUDA_EXECUTABLE_H_
 #define FANFOLD_KERNELS_CUDA_EXECUTABLE_H_
@@ -11,22 +11,26 @@
 namespace fanfold::kernels::cuda {
 
 struct CudaExecutable : Executable {
-  // What the plan's slot holds, which decides how it reaches the card or leaves it.
+  // What a slot holds, which decides whether it is uploaded or downloaded. Arguments count as
+  // inputs.
   enum class Role : uint8_t { kInput, kResult, kWorkspace };
 
-  // If a kernel did not compile, every run ends with this.
+  // If a kernel did not compile, every run fails with this status.
   absl::Status status;
 
-  // The plan's slots and workspace, and after them those of operands that are copied for cuBLAS.
+  // The plan's slots and workspace, followed by those of the operands that are copied for cuBLAS.
   std::vector<Slot> slots;
   std::vector<Role> roles;
   int64_t workspace_bytes = 0;
 
-  LoweredPlan lowered;                                                   // Without its sources.
-  std::vector<std::variant<std::shared_ptr<Module>, GemmPlan>> runners;  // By step.
+  LoweredPlan lowered;  // The launches' sources have been removed.
+
+  // One for each of `lowered.steps`.
+  std::vector<std::variant<std::shared_ptr<Module>, GemmPlan>> runners;
 };
 
-// Blocks while kernels compile. It polls between kernels, since NVRTC cannot be interrupted.
+// Blocks while the kernels compile. It polls only between kernels, since NVRTC cannot be
+// interrupted.
 absl::StatusOr<std::shared_ptr<const CudaExecutable>> MakeExecutable(Plan plan, Modules& modules,
                                                                      const CompilePoll& poll);
 

@@ -5,7 +5,7 @@
 namespace fanfold::kernels::cuda {
 namespace {
 
-// Past this, one launch of the generated kernel beats the calls' overhead.
+// Beyond this many calls, their overhead makes one launch of the generated kernel faster.
 constexpr int64_t kMaxGemmCalls = 1024;
 
 std::optional<GemmPlan::Matrix> DescribeMatrix(int slot, int64_t rows, int64_t columns,
@@ -52,7 +52,7 @@ std::optional<GemmPlan> PlanGemm(const MatmulKernel& kernel) {
       kernel.a.dtype, kernel.m, kernel.n, kernel.k, 1, {}, *a, *b, {kernel.c, false, kernel.n}};
   std::vector<BatchAxis> axes = MergeBatchAxes(kernel);
 
-  // [B,M,K] by one [K,N] is [B*M,K] by [K,N].
+  // [B,M,K] times one shared [K,N] is [B*M,K] times [K,N].
   if (!axes.empty() && axes.back().b == 0 &&
       (gemm.m == 1 || axes.back().a == gemm.m * kernel.a.strides.end()[-2])) {
     const int64_t rows = gemm.m * axes.back().size;
@@ -100,7 +100,8 @@ FusedKernel DenseCopy(const Shape& extents, const Access& from, int to) {
 }
 
 void MakeOperandsContiguous(Plan& plan) {
-  // The copies last only until their product, so all products' begin at the same place.
+  // A copy is needed only until its product ends, so every product's copies start at the same
+  // offset.
   const int64_t start = plan.workspace_bytes;
   std::vector<Kernel> kernels;
   for (Kernel& kernel : plan.kernels) {

@@ -14,27 +14,28 @@ namespace fanfold::kernels::cuda {
 struct GemmPlan {
   struct Matrix {
     int slot = 0;
-    bool transposed = false;  // Its columns are contiguous, not its rows.
-    int64_t leading = 0;      // From one of those to the next.
+    bool transposed = false;  // Whether its columns are contiguous, and not its rows.
+    int64_t leading = 0;      // From one contiguous row or column to the next.
     int64_t stride = 0;       // From one matrix of a call to the next.
-    Shape call_strides;       // Over `calls`.
+    Shape call_strides;       // One stride for each axis of `calls`.
   };
 
   DType dtype = DType::kFloat32;
   int64_t m = 0, n = 0, k = 0;
-  int64_t count = 1;  // The products in each call.
+  int64_t count = 1;  // The number of products in each call.
   Shape calls;        // The batch axes that one call cannot span.
   Matrix a, b, c;
 };
 
-// Nothing for integers, for operands with no contiguous axis, or for very many calls.
+// Returns nothing for integers, for an operand with no contiguous axis, or if the product would
+// take very many calls.
 std::optional<GemmPlan> PlanGemm(const MatmulKernel& kernel);
 
-// A kernel that copies `from`, seen over `extents`, to a dense slot.
+// Returns a kernel that copies `from`, read over `extents`, to the dense slot `to`.
 FusedKernel DenseCopy(const Shape& extents, const Access& from, int to);
 
-// Has each float operand with no contiguous axis, such as the broadcast gradient of a sum, copied
-// to a new slot at the end of the workspace first.
+// Inserts a copy before each float product for any operand that has no contiguous axis, such as the
+// broadcast gradient of a sum. The copies go to new slots at the end of the workspace.
 void MakeOperandsContiguous(Plan& plan);
 
 }  // namespace fanfold::kernels::cuda

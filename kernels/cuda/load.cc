@@ -6,7 +6,8 @@
 namespace fanfold::kernels {
 
 absl::StatusOr<std::unique_ptr<Device>> LoadCudaDevice(const CudaOptions& options) {
-  // Never closed: buffers and executables run its code when they are destroyed.
+  // The library is never closed, since buffers and executables run its code when they are
+  // destroyed.
   void* library = dlopen("libfanfold_cuda.so", RTLD_NOW | RTLD_LOCAL);
   const auto* module = static_cast<const CudaModule*>(
       library != nullptr ? dlsym(library, kCudaModuleSymbol) : nullptr);

@@ -7,7 +7,7 @@
 namespace fanfold::kernels::cuda {
 namespace {
 
-// Empty if the user has none.
+// Returns the directory for cached cubins, or an empty path if the user has no cache directory.
 std::filesystem::path CubinDirectory() {
   for (const auto& [variable, below] :
        {std::pair("XDG_CACHE_HOME", "fanfold/cuda"), std::pair("HOME", ".cache/fanfold/cuda")}) {
@@ -42,7 +42,8 @@ absl::StatusOr<std::shared_ptr<Module>> Modules::Get(const std::string& source) 
   }
   FANFOLD_ASSIGN_OR_RETURN(std::string cubin, cubins_.Get(source));
   auto module = std::make_shared<Module>(context_, std::move(cubin));
-  // So that no stream waits for the load. If it fails, the first run tries again and reports why.
+  // Load the module here, so that no stream waits for it. If that fails, the first run tries again
+  // and reports why.
   if (context_->Enter().ok()) module->Function().IgnoreError();
 
   absl::MutexLock lock(&mutex_);

@@ -9,7 +9,7 @@
 
 namespace fanfold::kernels::cuda {
 
-// Thread-safe.
+// One compiled kernel. Thread-safe.
 class Module {
  public:
   Module(const std::shared_ptr<Context>& context, std::string cubin)
@@ -17,7 +17,8 @@ class Module {
 
   int64_t cubin_bytes() const { return cubin_bytes_; }
 
-  // Loads it if that has not succeeded yet, as when the card was full. Requires the context.
+  // Returns the kernel, and first loads it if that has not yet succeeded, as when the card was
+  // full. The caller must have entered the context.
   absl::StatusOr<CUfunction> Function();
 
  private:
@@ -28,8 +29,8 @@ class Module {
   CUfunction function_ ABSL_GUARDED_BY(mutex_) = nullptr;
 };
 
-// Thread-safe. Unloading may wait for the card, so it happens here, on a thread that compiles, and
-// never where a plan is dropped.
+// Thread-safe. Unloading a module may wait for the card. So it happens in Get, on a thread that
+// compiles, and never where a plan is dropped.
 class Modules {
  public:
   explicit Modules(const std::shared_ptr<Context>& context);

@@ -7,7 +7,8 @@
 namespace fanfold::kernels::cuda {
 namespace {
 
-// One copy: a range of the card that fits a half of the staging, and the parts of pieces in it.
+// One copy: a range of the card's memory that fits in half of the staging memory, and the parts of
+// transfers that lie in it.
 struct Chunk {
   CUdeviceptr start() const { return parts.front().device; }
   size_t bytes() const { return parts.back().device + parts.back().bytes - start(); }

@@ -17,22 +17,22 @@ struct Transfer {
   CUdeviceptr device = 0;
   int64_t bytes = 0;
 
-  // It follows the piece before in one allocation, with only padding between, so one copy may
-  // carry both.
+  // Whether this transfer follows the previous one in the same allocation, with only padding
+  // between them. One copy may then carry both.
   bool follows_previous = false;
 
-  int run = 0;  // For the caller.
+  int run = 0;  // The run that the bytes belong to. Stream does not read it.
 };
 
-// For one thread at a time, which has entered the context. Staging has two halves, so the host
-// fills or empties one while the other is on the bus.
+// Only one thread may use a stream at a time, and it must have entered the context. The staging
+// memory has two halves, so that the host fills or empties one while the other is on the bus.
 class Stream {
  public:
-  static constexpr int64_t kStagingBytes = 2 << 20;  // Each half.
+  static constexpr int64_t kStagingBytes = 2 << 20;  // The size of each half.
 
   explicit Stream(const std::shared_ptr<Context>& context) : context_(context) {}
 
-  // The kernels of an urgent stream start ahead of other streams' waiting blocks.
+  // The kernels of a high-priority stream start ahead of other streams' waiting blocks.
   absl::Status Open(bool high_priority);
 
   CUstream get() const { return stream_.get(); }
@@ -40,15 +40,16 @@ class Stream {
   // Returns once the host's bytes have been read, which may be before they arrive.
   absl::Status Upload(std::span<const Transfer> transfers);
 
-  // Returns once the bytes are on the host. They land in order, and a piece that `wanted` refuses
-  // at its turn is left as it was.
+  // Returns once the bytes are on the host. They arrive in order. `wanted` is asked about each
+  // transfer as it arrives, and if it returns false, that host memory is left as it was.
   absl::Status Download(std::span<const Transfer> transfers,
                         absl::FunctionRef<bool(const Transfer&)> wanted);
 
-  // Waits for all that was queued. Call it after a failure too, since work may be in flight.
+  // Waits for all queued work. Call it after a failure too, since work may still be in flight.
   absl::Status Finish();
 
-  // Mark each in order, except kDownloaded, which Download marks. Read them after Finish.
+  // Mark each timestamp in order, except kDownloaded, which Download marks. After Finish,
+  // SecondsBefore gives the time from the previous timestamp to the one given.
   enum Timestamp : uint8_t { kStarted, kUploaded, kComputed, kDownloaded };
   absl::Status Mark(Timestamp timestamp);
   absl::StatusOr<double> SecondsBefore(Timestamp timestamp) const;

@@ -7,7 +7,7 @@
 namespace fanfold::kernels {
 namespace {
 
-// The element of `shape` that element `index` of `wider` broadcasts from, or reduces to.
+// Returns the element of `shape` that element `index` of `wider` broadcasts from, or reduces to.
 int64_t BroadcastIndex(int64_t index, const Shape& wider, const Shape& shape) {
   const Shape padded = PadToRank(shape, wider.size());
   Shape strides = DenseStrides(padded);
@@ -88,7 +88,7 @@ std::optional<Shape> FoldIntegers(const Graph& graph, const Term& term) {
     if (graph[operand].op != Primitive::kConstant || IsFloat(graph[operand].dtype))
       return std::nullopt;
   }
-  // A reduction reads each element of its operand, and anything else each of its own.
+  // A reduction visits each element of its operand, and any other term each of its own.
   const Term& widest = IsReduction(term.op) ? graph[term.operands[0]] : term;
   graph.meter().Work(widest.size() * (1 + std::ssize(widest.shape) / 16)).IgnoreError();
   Shape values;

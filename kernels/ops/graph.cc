@@ -27,7 +27,7 @@ TermId Graph::Add(Term term) {
   if (IsView(term.op) && CountViews(term.operands[0]) == kMaxStackedViews)
     term.operands[0] = Copy(term.operands[0]);
   if (simplify_) {
-    // Terms whose hashes collide just stay apart.
+    // If two different terms have the same hash, the second is simply not shared.
     const auto [twin, added] = by_hash_.try_emplace(absl::HashOf(Identity(term)), size());
     if (!added && Identity(terms_[twin->second]) == Identity(term)) return twin->second;
   }
@@ -92,8 +92,7 @@ std::optional<Shape> Graph::ConstantIntegers(TermId x) const {
 TermId Graph::Elementwise(Primitive op, DType dtype, const TermIds& operands) {
   Shape shape;
   for (TermId operand : operands) shape = *BroadcastShapes(shape, terms_[operand].shape);
-  // Broadcasting after the arithmetic leaves the least to compute, and to store if it must be
-  // stored.
+  // Broadcasts move after the arithmetic, which leaves the least to compute and to store.
   TermIds sources = operands;
   Shape source_shape;
   for (TermId& source : sources) {

@@ -42,7 +42,8 @@ bool IsPlainZero(const Tensor& tensor) {
 
 Trace::Trace(std::span<const Input> inputs, Graph& graph)
     : inputs_(inputs), graph_(graph), heap_(graph.meter()) {
-  entries_.push_back({graph_.Scalar(0, DType::kFloat32)});  // What Fail returns.
+  // Entry 0 is the value that Fail returns.
+  entries_.push_back({graph_.Scalar(0, DType::kFloat32)});
 }
 
 Value Trace::Fail(absl::Status status) {
@@ -74,7 +75,7 @@ Value Trace::AddInput(int index, bool fold) {
     const std::vector<int64_t> values = LoadNumbers<int64_t>(inputs_[index].tensor);
     term = graph_.Integers(Shape(values.begin(), values.end()), dtype, shape);
   } else if (!plain) {
-    // A bool from outside may be any byte.
+    // A bool from a client may be any byte, so it is loaded as uint8 and cast.
     const TermId stored = graph_.Input(index, dtype == DType::kBool ? DType::kUInt8 : dtype, shape);
     term = graph_.Cast(stored, ComputeDType(dtype));
   }
@@ -94,10 +95,10 @@ Value Trace::Typed(Value value, std::optional<DType> wanted) {
   for (Value use : Uses(value)) {
     if (use.dtype() == dtype) return use;
   }
-  // A number is a 16-bit tensor's operand as that dtype holds it.
+  // As the operand of a 16-bit tensor, a plain number is first rounded to that dtype.
   const Shape& shape = inputs_[entry.input].tensor.shape;
   TermId term = graph_.AddArgument({Argument::PlainInput{entry.input}, dtype}, shape);
-  // The argument stays, to check that the constant fits.
+  // A folded input keeps its argument, so that each run checks that the constant fits the dtype.
   if (entry.term != 0 && IsInteger(dtype)) term = graph_.Cast(entry.term, dtype);
   const Value typed = Wrap(graph_.Cast(term, ComputeDType(dtype)), dtype);
   status_.Update(heap_.Hold(kHashEntryBytes<decltype(uses_)::value_type>));
@@ -105,7 +106,7 @@ Value Trace::Typed(Value value, std::optional<DType> wanted) {
   return typed;
 }
 
-// Fills of zero are what sums can drop, so those alone are told apart from other plain numbers.
+// Sums can drop a fill of zero, so zero is the only plain number that a plan specializes on.
 Value Trace::TypedFill(Value value, DType dtype) {
   const Entry& entry = entries_[value.id()];
   if (!entry.plain) return value;

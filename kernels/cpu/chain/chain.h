@@ -1,6 +1,6 @@
-// A chain runs a stretch of float arithmetic over a tile as a hand-fused loop would. It takes a few
-// vectors at a time through all its links, and keeps the running value in those registers, so that
-// reading, computing and writing overlap.
+// A chain is a small program of float arithmetic that runs over a tile as a hand-fused loop would.
+// It takes a few vectors at a time through all its instructions, and keeps their intermediate
+// result, the running value, in registers. Reading, computing and writing then overlap.
 
 #ifndef FANFOLD_KERNELS_CPU_CHAIN_CHAIN_H_
 #define FANFOLD_KERNELS_CPU_CHAIN_CHAIN_H_
@@ -14,18 +14,22 @@
 
 namespace fanfold::kernels::cpu {
 
-// `a` is the running value, and `x` what lies at the link's place. A mask has all bits set or none.
+// One operation on the running value. Below, `a` is the running value, and `x` is the data at the
+// instruction's place. A mask has all its bits set, or none.
 struct ChainInstruction {
-  // The groups are told apart by their order.
+  // The order matters: code tells the groups of ops apart by comparing them.
   enum class Op : uint8_t {
-    // a = x, from the chain's own dtype or the one named.
+    // a = x, converted from the dtype that the op names, if it names one.
     kLoad,
     kLoadFloat32,
     kLoadFloat16,
     kLoadBFloat16,
     kLoadBool,
 
-    kAddToRow,  // One float64 gains all of a. The next link's x is a strip for two vectors of sums.
+    // x += the sum of a, where x is one float64. These come in pairs: the second one's place is a
+    // strip that holds two vectors of partial sums.
+    kAddToRow,
+
     kAddToColumns,  // x += a, in float64.
 
     // x = a, for the tile's elements and no further.
@@ -41,7 +45,7 @@ struct ChainInstruction {
     kTwice,
     kSquare,
 
-    // a = op(a, x), or op(x, a) with the kReversed that comes next.
+    // a = op(a, x). Each kReversed op follows its plain one, and computes op(x, a).
     kAdd,
     kMul,
     kSub,
@@ -61,25 +65,28 @@ struct ChainInstruction {
 
     kZeroUnless,  // a = a ? x : 0
     kZeroWhere,   // a = a ? 0 : x
-    kSelect,      // a = a ? x : the next link's x
-    kAddN,        // a = the sum, as Primitive::kAddN, of the x of this link and `extra` more.
+    kSelect,      // a = a ? x : the next instruction's x
+    kAddN,        // a = the Primitive::kAddN of this instruction's x and those of the next `extra`.
   };
 
   static constexpr uint16_t kNowhere = 0xFFFF;
 
+  // Where an operand lies: an index into the tile's table of pointers, and how to advance from
+  // there.
   struct Place {
     uint16_t index = kNowhere;
     uint8_t scale = 0;   // The bytes from one element to the next; 0 for a strip.
-    bool wraps = false;  // It starts again after each of the chain's periods.
+    bool wraps = false;  // Whether the place repeats after each of the chain's periods.
   };
 
   Op op = Op::kLoad;
   uint8_t extra = 0;  // For a store, 1 if it may stream.
   Place place;
 
-  // Choosing an op costs more than most ops, so the commonest two ride along with the others.
+  // Dispatching an op costs more than most ops do, so a plain load and a save to a strip can be
+  // attached to any other instruction.
   Place load_before;
-  Place save_after;  // A strip.
+  Place save_after;  // This place is always a strip.
 };
 
 struct Chain {
@@ -88,23 +95,30 @@ struct Chain {
     int64_t distance = 0;  // In bytes.
   };
 
-  // Runs the tile's elements from `begin` to `end`. With `stream`, the stores that may stream do,
-  // and each must then begin at a cache line. Loads read up to the end of a strip that starts at
-  // `begin` or whole strips after it, and kAddToColumns adds zeros there.
+  // Runs the chain on the tile's elements from `begin` to `end`. If `stream` is set, the stores
+  // that may stream do so, and each must then begin at a cache line. Counting strips from `begin`,
+  // loads read to the end of the last strip, and kAddToColumns adds zeros past `end`.
   using Function = void (*)(const Chain& chain, std::byte* const* places, int64_t begin,
                             int64_t end, bool stream);
 
   Function function = nullptr;
-  DType dtype = DType::kFloat32;  // Or float64.
+  DType dtype = DType::kFloat32;  // float32 or float64.
   std::vector<ChainInstruction> instructions;
-  bool exact = true;   // If not, it writes only registers, and so may do so in whole strips.
-  int64_t period = 0;  // Whole strips, if a place wraps. The chain must then begin at 0.
+
+  // Whether the chain must stop exactly at the tile's end. Otherwise it writes only to the
+  // workspace, and may run in whole strips.
+  bool exact = true;
+
+  // If any place wraps, the elements after which it does, which are a whole number of strips. The
+  // chain must then begin at 0.
+  int64_t period = 0;
+
   std::vector<Prefetched> prefetched;
-  std::shared_ptr<void> code;  // Set if the function was assembled for this chain.
+  std::shared_ptr<void> code;  // Owns the machine code, if `function` was assembled.
   int64_t code_bytes = 0;
 };
 
-// Calls `visit` with the first of each pair of kAddToRow links.
+// Calls `visit` with the first of each pair of kAddToRow instructions.
 template <typename Visit>
 void ForEachRowSum(const Chain& chain, Visit visit) {
   for (size_t i = 0; i < chain.instructions.size(); ++i) {

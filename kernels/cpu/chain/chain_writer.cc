@@ -10,7 +10,7 @@ namespace {
 
 using ChainOp = ChainInstruction::Op;
 
-// A primitive's link when the running value is its first operand, and when it is its second.
+// Returns a primitive's ops for when the running value is its first operand, and its second.
 std::optional<std::pair<ChainOp, ChainOp>> ChainOpsOf(Primitive primitive) {
   static constexpr std::pair<Primitive, std::pair<ChainOp, ChainOp>> kChainOps[] = {
       {Primitive::kNeg, {ChainOp::kNeg, {}}},
@@ -32,7 +32,8 @@ std::optional<std::pair<ChainOp, ChainOp>> ChainOpsOf(Primitive primitive) {
   return std::nullopt;
 }
 
-// The variant of kLoad or kStore, which are each followed by theirs in this order.
+// Returns the variant of kLoad or kStore for `dtype`. The variants follow the plain op in the order
+// of kOrder.
 ChainOp ConvertingOp(ChainOp plain, DType chain, DType dtype) {
   static constexpr DType kOrder[] = {DType::kFloat32, DType::kFloat16, DType::kBFloat16,
                                      DType::kBool};
@@ -89,14 +90,15 @@ class ChainWriter {
           static_cast<uint8_t>(moves ? ElementBytes(code_[value].dtype) : 0)}});
   }
 
-  // Before the running value is lost.
+  // Saves the running value to a strip if it has further uses. Call it before that value is
+  // replaced.
   void SaveIfNeeded() {
     if (running_ == kNone || in_memory_ || uses_left_[running_] == 0) return;
     strips_[running_] = new_strip_();
     instructions_.back().save_after.index = strips_[running_];
   }
 
-  // Makes `value` the running value, for the next link to use up.
+  // Makes `value` the running value, for the next instruction to consume.
   void MakeRunning(int value) {
     --uses_left_[value];
     SaveIfNeeded();
@@ -142,7 +144,8 @@ class ChainWriter {
     }
   }
 
-  // A narrowing cast happens as its value is stored, so that value never runs.
+  // Emits the stores and sums of a value that has just been computed. A narrowing cast happens in
+  // its store, so its result is never the running value.
   void Finish(int value) {
     const DType dtype = code_[value].dtype;
     const bool narrows = dtype != dtype_ && dtype != DType::kBool;
@@ -158,11 +161,11 @@ class ChainWriter {
   const DType dtype_;
   const std::span<const ChainedValue> values_;
   const std::function<int()>& new_strip_;
-  std::vector<int> uses_left_;  // By value, in the stretch.
-  std::vector<int> strips_;     // By value: where it was saved.
+  std::vector<int> uses_left_;  // By value: its remaining uses in the segment.
+  std::vector<int> strips_;     // By value: the strip that it was saved to.
   std::vector<ChainInstruction> instructions_;
   int running_ = kNone;
-  bool in_memory_ = false;  // The running value is in its place too.
+  bool in_memory_ = false;  // Whether the running value is also in its place.
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Turns a stretch of a kernel's code into a chain.
+// Turns a segment of a fused kernel's code into a chain.
 
 #ifndef FANFOLD_KERNELS_CPU_CHAIN_CHAIN_WRITER_H_
 #define FANFOLD_KERNELS_CPU_CHAIN_CHAIN_WRITER_H_
@@ -12,21 +12,25 @@
 
 namespace fanfold::kernels::cpu {
 
-// The dtype of the chains that can run an instruction, if any can.
+// Returns the dtype of the chains that can run an instruction, or nothing if no chain can.
 std::optional<DType> ChainDType(const FusedKernel& kernel, const Instruction& instruction);
 
-// The link that stores a value of `dtype` from a chain.
+// Returns the instruction that stores a chain's running value to `place`, as `dtype`.
 ChainInstruction StoreInstruction(DType chain, DType dtype, int place);
 
-// What a chain needs to know of a value, whose place has the same number.
+// What the writer needs to know about one value of the kernel. A value's place has the same number
+// as the value.
 struct ChainedValue {
-  bool varies = false;  // Within a tile. If not, its place is a strip.
-  int uses = 0;         // By instructions, and by outputs that are not among the endings.
-  std::vector<ChainInstruction> output_instructions;  // To run while it is the running value.
+  bool varies = false;  // Whether it varies within a tile. If not, its place is a strip.
+  int uses = 0;         // Uses by the kernel's code, and by outputs other than those below.
+
+  // The stores and sums to run while this is the running value.
+  std::vector<ChainInstruction> output_instructions;
 };
 
-// The instructions of `segment` run in order, and share a ChainDType. A value that has uses beyond
-// them is left in its place. `new_strip` gives a place for a strip of float64.
+// Writes a chain that computes the values of `segment` in order. They must share a ChainDType. A
+// value that is also used outside the segment is stored to its place. `new_strip` returns a new
+// place with room for a strip of float64.
 Chain WriteChain(const FusedKernel& kernel, std::span<const int> segment,
                  std::span<const ChainedValue> values, const std::function<int()>& new_strip);
 

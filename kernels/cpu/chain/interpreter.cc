@@ -17,15 +17,16 @@
 HWY_BEFORE_NAMESPACE();
 namespace fanfold::kernels::cpu::HWY_NAMESPACE {
 
-// Keeps the compiler from sharing loads and addresses among links' branches, which takes more
-// registers than there are.
+// Keeps the compiler from sharing loads and addresses among the ops' branches, which would take
+// more registers than there are.
 template <typename U>
 HWY_INLINE U* Opaque(U* pointer) {
   asm volatile("" : "+r"(pointer));
   return pointer;
 }
 
-// One pass through the links. A short one has only `count_` elements that matter.
+// Takes one group of kVectors vectors through a chain's instructions. In a short group, only the
+// first `count_` elements belong to the tile.
 template <typename T, bool kShort>
 class VectorGroup {
   using Op = ChainInstruction::Op;
@@ -62,7 +63,8 @@ class VectorGroup {
   }
 
  private:
-  // By halving, since processors predict these branches far better than a jump through a table.
+  // Dispatches by binary search, since processors predict these branches far better than a jump
+  // through a table.
   template <int kFirst, int kEnd>
   HWY_INLINE void Dispatch(const ChainInstruction*& instruction) {
     constexpr int kMiddle = (kFirst + kEnd) / 2;
@@ -75,7 +77,7 @@ class VectorGroup {
     }
   }
 
-  // Leaves `instruction` at the last one that it used.
+  // Leaves `instruction` at the last one that the op used.
   template <Op kOp>
   HWY_INLINE void Execute(const ChainInstruction*& instruction) {
     using enum Primitive;
@@ -200,7 +202,7 @@ class VectorGroup {
     for (int k = 0; k < kVectors; ++k) a_[k] = hn::Load(D(), rounded + k * kLanes);
   }
 
-  // Part `part` of vector `k` in float64, with zeros past the elements that matter.
+  // Returns part `part` of vector `k` as float64, with zeros past the end of a short group.
   HWY_INLINE Wide Widened(int k, int part) const {
     const V a = kShort ? hn::IfThenElseZero(FirstLanes(D(), count_ - k * kLanes), a_[k]) : a_[k];
     return WidePart(D(), a, part);
@@ -227,8 +229,7 @@ class VectorGroup {
   }
 
   std::byte* const* const places_;
-  const int64_t position_, period_position_,
-      count_;  // The phase is the position within the period.
+  const int64_t position_, period_position_, count_;
   const bool stream_;
   V a_[kVectors];
 };
@@ -239,7 +240,8 @@ double RowTotal(const double* sums) {
       hn::SumOfLanes(d, hn::Add(hn::Load(d, sums), hn::Load(d, sums + hn::Lanes(d)))));
 }
 
-// Out of line, since its calls would push the running value out of the registers in whole passes.
+// This is out of line, since its calls would force the running value out of registers in whole
+// groups too.
 template <typename T>
 HWY_NOINLINE void RunShortGroup(const Chain& chain, std::byte* const* places, int64_t position,
                                 int64_t period_position, int64_t end, bool stream) {

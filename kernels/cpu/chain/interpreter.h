@@ -1,4 +1,4 @@
-// The interpreter of chains.
+// The interpreter of chains, which runs wherever a chain is not assembled.
 
 #ifndef FANFOLD_KERNELS_CPU_CHAIN_INTERPRETER_H_
 #define FANFOLD_KERNELS_CPU_CHAIN_INTERPRETER_H_
@@ -7,7 +7,7 @@
 
 namespace fanfold::kernels::cpu {
 
-// The function that runs any chain of the dtype.
+// Returns a function that runs any chain of the dtype.
 Chain::Function ChooseInterpreter(DType dtype);
 
 }  // namespace fanfold::kernels::cpu

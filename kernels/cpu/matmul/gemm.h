@@ -8,7 +8,7 @@
 
 namespace fanfold::kernels::cpu {
 
-// The most rows, columns and depth in one call.
+// The limits of one call: kGemmBlock for m and n, and kGemmDepth for k.
 inline constexpr int64_t kGemmBlock = 512;
 inline constexpr int64_t kGemmDepth = 256;
 
@@ -16,7 +16,7 @@ inline constexpr int64_t kGemmDepth = 256;
 inline constexpr int64_t kGemmPanel = 144;
 inline constexpr int64_t kGemmWorkspace = (kGemmBlock + kGemmPanel) * kGemmDepth;
 
-// c += a b. One of each operand's strides is 1.
+// The arguments of c += a b. Each operand has a row stride and a column stride, of which one is 1.
 template <typename T>
 struct Gemm {
   int64_t m, n, k;
@@ -34,7 +34,7 @@ struct GemmFunctions {
   void (*f64)(const Gemm<double>&);
 };
 
-// The last two exist on x86-64 only. Call one only if the machine has its instructions.
+// The AVX builds exist on x86-64 only. Call one only if the machine has its instructions.
 GemmFunctions BaselineGemm();
 GemmFunctions Avx2Gemm();
 GemmFunctions Avx512Gemm();

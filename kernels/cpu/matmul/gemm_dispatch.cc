@@ -12,7 +12,7 @@ struct GemmBuild {
   const char* name;  // Null for the baseline.
 };
 
-// Highway picks the other loops by the same targets, so none of them is wider than this.
+// Highway picks the other loops from the same targets, so none of them is wider than this build.
 GemmBuild WidestGemmBuild() {
 #if HWY_ARCH_X86_64
   const int64_t targets = hwy::SupportedTargets();

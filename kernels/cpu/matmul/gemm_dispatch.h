@@ -1,4 +1,4 @@
-// The widest instructions that the CPU device uses on this machine.
+// Chooses the build of the matrix product that suits this machine.
 
 #ifndef FANFOLD_KERNELS_CPU_MATMUL_GEMM_DISPATCH_H_
 #define FANFOLD_KERNELS_CPU_MATMUL_GEMM_DISPATCH_H_
@@ -9,11 +9,10 @@
 
 namespace fanfold::kernels::cpu {
 
-// The build of the matrix product to run.
 GemmFunctions ChooseGemm();
 
-// Such as "AVX2" or "AVX-512". With AVX-512, matrix products and steps use it, while the loops that
-// have no such build use the InstructionSet of simd.h.
+// The name of the widest instruction set that the CPU device uses, such as "AVX2" or "AVX-512".
+// Only matrix products and steps have an AVX-512 build. The other loops use InstructionSet().
 std::string WidestInstructionSet();
 
 }  // namespace fanfold::kernels::cpu

@@ -16,7 +16,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace fanfold::kernels::cpu::HWY_NAMESPACE {
 
-// The dot products of S rows, `gap` apart from `row` on.
+// Computes the dot products of S rows, which start at `row` and lie `gap` rows apart.
 template <int S, typename T>
 HWY_INLINE void DotRows(const Gemv<T>& g, int64_t row, int64_t gap) {
   const Tag<T> d;
@@ -41,7 +41,7 @@ HWY_INLINE void DotRows(const Gemv<T>& g, int64_t row, int64_t gap) {
   }
 }
 
-// Adds multiples of S columns, `gap` apart from `column` on.
+// Adds to y the multiples of S columns, which start at `column` and lie `gap` columns apart.
 template <int S, typename T>
 HWY_INLINE void AddColumns(const Gemv<T> g, int64_t column, int64_t gap) {
   const Tag<T> d;

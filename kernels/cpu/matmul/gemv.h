@@ -1,4 +1,5 @@
-// A matrix times a vector. It reads the matrix once, so packing it as gemm.h does would be waste.
+// A matrix times a vector. The matrix is read only once, so packing it as gemm.h does would not
+// pay.
 
 #ifndef FANFOLD_KERNELS_CPU_MATMUL_GEMV_H_
 #define FANFOLD_KERNELS_CPU_MATMUL_GEMV_H_
@@ -7,7 +8,7 @@
 
 namespace fanfold::kernels::cpu {
 
-// y = a x, where a is [n, k] and one of its strides is 1.
+// The arguments of y = a x. The matrix `a` is [n, k], and one of its strides is 1.
 template <typename T>
 struct Gemv {
   int64_t n, k;

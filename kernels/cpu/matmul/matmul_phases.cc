@@ -34,7 +34,7 @@ void MakeUnitStride(const T*& data, int64_t& row, int64_t& column, int64_t rows,
   column = 1;
 }
 
-// [B,M,K] by one [K,N] is [B*M,K] by [K,N].
+// Rewrites [B,M,K] times one shared [K,N] as [B*M,K] times [K,N], where the strides allow.
 MatmulKernel MergeBatchIntoRows(MatmulKernel kernel) {
   Shape& a = kernel.a.strides;
   Shape& b = kernel.b.strides;
@@ -140,10 +140,11 @@ class MatmulPhase final : public Phase {
   void (*const multiply_)(const Gemm<T>&);
   int64_t rows_ = 0, columns_ = 0;  // Of a block.
   int64_t blocks_ = 0, blocks_per_task_ = 1;
-  int64_t depth_ = 0, pass_depth_ = 0;  // Along k: of one product, and of one pass.
+  // The lengths along k of one call to `multiply_`, and of one pass.
+  int64_t depth_ = 0, pass_depth_ = 0;
 };
 
-// Products whose result is one column, in blocks of its elements.
+// A product whose result is one column. Each task computes a block of that column.
 template <typename T>
 class GemvPhase final : public Phase {
  public:
@@ -151,7 +152,8 @@ class GemvPhase final : public Phase {
       : kernel_(std::move(kernel)), multiply_(multiply) {
     const int64_t matrices = ElementCount(kernel_.batch);
     cost = static_cast<double>(matrices) * kernel_.m * (kernel_.k + 16.0) * sizeof(T) / 4;
-    // Across rows, memory is read in runs as long as a block, which must not be short.
+    // If the columns are contiguous, a block's height is the length of each read, so it must be
+    // large.
     const int64_t cheap = std::max<int64_t>(16, kInlineCost / 2 / (kernel_.k + 16));
     const int64_t long_runs = std::clamp<int64_t>(CeilDiv(kernel_.m, 2), 256, 2048);
     const int64_t rows = kernel_.a.strides.back() == 1 ? cheap : long_runs;
@@ -187,8 +189,8 @@ class GemvPhase final : public Phase {
   int64_t pass_depth_ = 0;
 };
 
-// The same product with one column, if GemvPhase can run it. A row of results lies as a column
-// does.
+// Returns the product as a matrix times a column, if GemvPhase can run it. A result of one row has
+// the same layout in memory as one column, so such a product is transposed.
 std::optional<MatmulKernel> AsMatrixByVector(MatmulKernel kernel) {
   if (kernel.n != 1) {
     std::swap(kernel.m, kernel.n);

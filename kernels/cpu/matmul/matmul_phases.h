@@ -1,4 +1,5 @@
-// Matrix products, as blocks of the result whose sizes depend on shapes alone.
+// The phases of matrix products. A task computes blocks of the result, whose sizes depend on shapes
+// alone.
 
 #ifndef FANFOLD_KERNELS_CPU_MATMUL_MATMUL_PHASES_H_
 #define FANFOLD_KERNELS_CPU_MATMUL_MATMUL_PHASES_H_

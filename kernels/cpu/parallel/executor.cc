@@ -13,11 +13,12 @@ namespace {
 // After about this much work on one batch, a thread moves on to any other batch that is waiting.
 constexpr double kTimeSliceCost = 2 * kInlineCost;
 
-// A share of the open pass's tasks. A thread works through one lane before it helps with others,
-// so that it reads memory in long runs, and meets the data that it left in its cache.
+// One thread's share of the open pass's tasks. A thread finishes its own range before it helps with
+// others, so that it reads memory in long runs and finds the data that it left in its cache.
 struct alignas(64) TaskRange {
-  // Takes all of the lane's tasks before `end` at once, since there may be billions to skip.
-  // Returns how many. The caller holds one of the lane's tasks, which keeps the pass open.
+  // Takes all remaining tasks before `limit` at once, since there may be billions to skip, and
+  // returns how many it took. The caller must hold one of the range's tasks, which keeps the pass
+  // open.
   int64_t TakeUpTo(int64_t limit) {
     limit = std::min<int64_t>(limit, end);
     int64_t first = next;
@@ -31,8 +32,8 @@ struct alignas(64) TaskRange {
 
 }  // namespace
 
-// A batch in progress. Its tasks are numbered through all phases, passes and launches. Whoever ends
-// a pass's last task opens the next pass, so no thread ever waits.
+// A batch in progress. Its tasks are numbered consecutively through all phases, passes and
+// launches.
 struct Executor::BatchRun {
   struct Progress {
     static constexpr int64_t kNoFailure = INT64_MAX;
@@ -63,7 +64,8 @@ struct Executor::BatchRun {
       Fail(launch, 0, absl::CancelledError("the request was cancelled"));
   }
 
-  // Between passes: moves on to the next. False if there is none, or if every launch has failed.
+  // Moves on to the next pass, once the open one has ended. Returns false if there is none, or if
+  // every launch has failed.
   bool Advance() {
     const CpuExecutable& code = executable();
     if (pass >= 0 && pass + 1 == open_phase().passes) {
@@ -74,7 +76,7 @@ struct Executor::BatchRun {
     if (phase == code.phases.size()) return false;
     bool any_left = false;
     for (int64_t launch = 0; launch < std::ssize(progress); ++launch) {
-      // The last chance to stop: no task of an update asks.
+      // This is the last chance to stop, since the tasks of an update do not check.
       if (phase == code.first_update_phase && pass == 0) CancelIfStopped(launch);
       std::atomic<int64_t>& failed_task = progress[launch].failed_task;
       if (failed_task == Progress::kNoFailure) {
@@ -86,7 +88,8 @@ struct Executor::BatchRun {
     return any_left;
   }
 
-  // False if the task is to be skipped, and so are its launch's later ones.
+  // Returns false if the task was skipped, in which case the launch's later tasks must be skipped
+  // too.
   bool RunTask(int64_t launch, int64_t task) {
     if (phase < executable().first_update_phase) CancelIfStopped(launch);
     if (task >= progress[launch].failed_task) return false;
@@ -100,9 +103,9 @@ struct Executor::BatchRun {
   absl::Mutex failure_mutex;
   size_t phase = 0;
   int64_t pass = -1;
-  int64_t first = 0, end = 0;  // The open pass's tasks.
+  int64_t first = 0, end = 0;  // The numbers of the open pass's tasks.
   absl::FixedArray<TaskRange, 4> ranges;
-  std::atomic<int> queued_helpers = 0;  // Queued.
+  std::atomic<int> queued_helpers = 0;
   std::atomic<int64_t> ended = 0;
 };
 
@@ -158,7 +161,7 @@ bool Executor::OpenNextPass(const std::shared_ptr<BatchRun>& run, size_t home) {
   const int64_t ranges = phase.cost / phase.passes * launches <= kInlineCost
                              ? 1
                              : std::min<int64_t>(run->ranges.size(), tasks);
-  // No lane is empty, so the pass cannot end before the last is set.
+  // No range is empty, so the pass cannot end before the last range is set.
   for (int64_t i = 0; i < ranges; ++i) {
     run->ranges[i].next = first + tasks * i / ranges;
     run->ranges[i].end = first + tasks * (i + 1) / ranges;

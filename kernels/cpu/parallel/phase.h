@@ -13,15 +13,16 @@
 
 namespace fanfold::kernels::cpu {
 
-// The most that a task may cost, as Executable::cost: some tens of milliseconds. A run is stopped,
-// and gives its turn to others, only between tasks.
+// The most that one task may cost, in the unit of Executable::cost. It is some tens of
+// milliseconds, because only between tasks can a run be stopped or yield to other batches.
 inline constexpr int64_t kMaxTaskCost = int64_t{1} << 28;
 
-// Tasks that may run in any order, on any threads. Their number and their results depend on shapes
-// alone. A kernel is one phase or several, each starting when the one before has ended.
+// A set of tasks that may run in any order, on any threads. Their number and their results depend
+// on shapes alone. A kernel becomes one or more phases, and each starts when the one before has
+// ended.
 //
-// Where a task would cost more than kMaxTaskCost, the phase has several passes. All its tasks run
-// in each pass, and each goes on from where it stopped in the pass before.
+// If a task would cost more than kMaxTaskCost, the phase has several passes. Every task runs in
+// each pass, and continues from where it stopped in the pass before.
 class Phase {
  public:
   virtual ~Phase() = default;
@@ -29,19 +30,22 @@ class Phase {
 
   int64_t passes = 1;
   int64_t tasks = 1;
-  int64_t scratch_bytes = 0;  // Of Launch::scratch, which lasts from phase to phase of a kernel.
-  double cost = 0;            // As Executable::cost.
-  int64_t owned_bytes = 0;    // Its heap and generated code, beyond kPhaseBytes.
+
+  // The part of Launch::scratch that the phase uses. The contents last through a kernel's phases.
+  int64_t scratch_bytes = 0;
+
+  double cost = 0;          // The cost of all passes, in the unit of Executable::cost.
+  int64_t owned_bytes = 0;  // The phase's heap and generated code, beyond kPhaseBytes.
   std::optional<Executable::Copy> optional_copy;
 };
 
-// At least the size of any phase without its tile program.
+// An upper bound on the size of any Phase object, without its tile program.
 inline constexpr int64_t kPhaseBytes = 384;
 
 using Phases = std::vector<std::unique_ptr<const Phase>>;
 
-// Memory of the calling thread, aligned to a cache line and valid until its next call. Tasks ask
-// for no more than about a megabyte, whatever the tensors' sizes.
+// Returns memory that belongs to the calling thread, aligned to a cache line and valid until the
+// thread's next call. Tasks ask for at most about a megabyte, whatever the tensors' sizes.
 std::byte* ThreadWorkspace(int64_t bytes);
 
 }  // namespace fanfold::kernels::cpu

@@ -1,5 +1,5 @@
-// Vectors to and from memory of another dtype, compiled once for each target. Each gives what
-// Convert does, but for the payload of a NaN.
+// Loads and stores that convert between dtypes, compiled once for each target. Each gives the same
+// bits as Convert, except for the payload of a NaN.
 
 #if defined(FANFOLD_KERNELS_CPU_SIMD_CONVERT_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef FANFOLD_KERNELS_CPU_SIMD_CONVERT_INL_H_
@@ -22,17 +22,20 @@ namespace fanfold::kernels::cpu::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// Wider vectors gain nothing where memory is the limit, and waste more on short runs.
+// Vectors are at most 256 bits. Wider ones gain nothing where memory is the limit, and waste more
+// lanes on short runs.
 template <typename T>
 using Tag = hn::CappedTag<T, 32 / sizeof(T)>;
 
-// On other targets Highway's conversions are wrong for infinity and NaN.
+// Whether the target has F16C. Without it, Highway's float16 conversions are wrong for infinity and
+// NaN.
 inline constexpr bool kHasFloat16 = HWY_ARCH_X86 != 0 && HWY_TARGET <= HWY_AVX2;
 
-// Calls that the scalar target does not declare are unqualified below, and never reached there.
+// Highway does not declare some functions for the scalar target. Calls to those are written without
+// `hn::`, in branches that this flag discards.
 inline constexpr bool kHasVectors = HWY_TARGET != HWY_SCALAR;
 
-// The first `count` lanes, which may be negative or more than there are.
+// A mask of the first `count` lanes. `count` may be negative, or exceed the number of lanes.
 template <class D>
 HWY_INLINE hn::Mask<D> FirstLanes(D d, int64_t count) {
   return hn::FirstN(d, std::clamp<int64_t>(count, 0, hn::MaxLanes(d)));
@@ -49,7 +52,7 @@ HWY_INLINE void ConvertAll(const From* HWY_RESTRICT in, int64_t count, To* HWY_R
   }
 }
 
-// Lanes(d) elements, widened. A bool becomes a mask.
+// Loads Lanes(d) elements and widens them. A bool becomes a mask.
 template <class D, typename From>
 HWY_INLINE hn::Vec<D> LoadAs(D d, const From* at) {
   using T = hn::TFromD<D>;
@@ -96,7 +99,8 @@ HWY_INLINE void LoadTwoAs(D d, const From* at, hn::Vec<D>& first, hn::Vec<D>& se
   }
 }
 
-// The lower (0) or upper (1) half of a float32 vector as float64, or all of a float64 one.
+// Returns the lower (0) or upper (1) half of a float32 vector as float64. A float64 vector is
+// returned whole.
 template <class D>
 HWY_INLINE hn::Vec<Tag<double>> WidePart(D /*d*/, hn::Vec<D> v, [[maybe_unused]] int part) {
   if constexpr (sizeof(hn::TFromD<D>) == 8) {
@@ -116,7 +120,8 @@ HWY_INLINE void StoreVector(hn::Vec<D> v, D d, void* at) {
   kStream && sizeof(*out) * hn::MaxLanes(d) >= 16 ? hn::Stream(v, d, out) : hn::StoreU(v, d, out);
 }
 
-// Leaves BFloat16::From in the upper half of each lane. NaN is rare, and mended apart.
+// Rounds as BFloat16::From does, and leaves the result in the upper half of each lane. NaNs are
+// rare, so a separate branch corrects them.
 template <class D, size_t N>
 HWY_INLINE void RoundForBFloat16(D d, const hn::Vec<D> (&in)[N], hn::Vec<D> (&out)[N]) {
   const hn::RebindToUnsigned<D> du;
@@ -133,8 +138,8 @@ HWY_INLINE void RoundForBFloat16(D d, const hn::Vec<D> (&in)[N], hn::Vec<D> (&ou
     out[k] = hn::IfThenElse(hn::IsNaN(in[k]), hn::Or(in[k], quiet), out[k]);
 }
 
-// An even number of vectors, narrowed. A mask becomes a bool. Streaming needs `at` aligned to a
-// vector, and is only a hint.
+// Narrows and stores an even number of vectors. A mask becomes a bool. kStream is only a hint, and
+// requires that `at` be aligned to a vector.
 template <bool kStream, class D, size_t N, typename To>
 HWY_INLINE void StoreAs(D d, const hn::Vec<D> (&in)[N], To* at) {
   using T = hn::TFromD<D>;
@@ -167,7 +172,7 @@ HWY_INLINE void StoreAs(D d, const hn::Vec<D> (&in)[N], To* at) {
   }
 }
 
-// Only whole cache lines are streamed: a partial one would be read from memory after all.
+// Streams only whole cache lines, since the processor would read a partial one from memory anyway.
 HWY_INLINE void StreamLines(const std::byte* source, int64_t bytes, std::byte* destination,
                             Prefetch prefetch) {
   const Tag<uint32_t> d;

@@ -1,9 +1,9 @@
-// A shortcut for folds, compiled once for each target.
+// A shortcut for reductions, compiled once for each target.
 //
-// Widening to float64 is most of a fold's cost. Where four elements can first be joined exactly in
-// float32, only their result needs widening. That always holds for a maximum or minimum, and nearly
-// always for a sum of 16-bit floats. The processor's inexact flag tells when an addition did round,
-// and that tile is summed the long way, so no digit is ever lost to float32.
+// Widening to float64 is most of a reduction's cost. If four elements can first be combined exactly
+// in float32, only their result needs widening. That always holds for a maximum or minimum, and
+// nearly always for a sum of 16-bit floats. The processor's inexact flag tells when an addition did
+// round. That tile is then summed again in float64, so no digit is ever lost to float32.
 
 #if defined(FANFOLD_KERNELS_CPU_SIMD_EXACT_F32_SUM_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef FANFOLD_KERNELS_CPU_SIMD_EXACT_F32_SUM_INL_H_
@@ -27,10 +27,11 @@
 HWY_BEFORE_NAMESPACE();
 namespace fanfold::kernels::cpu::HWY_NAMESPACE {
 
+// A group is two vectors of float32.
 inline constexpr int64_t kGroup = 2 * hn::MaxLanes(Tag<float>());
 
-// Whether any arithmetic has rounded since the last call. On x86 the C library would also visit the
-// x87 unit, which is slow.
+// Returns whether any arithmetic has rounded since the last call. On x86 this avoids the C library,
+// which would also read the slow x87 unit.
 HWY_INLINE bool TestAndClearInexact() {
 #if HWY_ARCH_X86_64
   const unsigned status = _mm_getcsr();
@@ -46,7 +47,8 @@ HWY_INLINE bool TestAndClearInexact() {
 template <typename T>
 inline constexpr bool kEvenAndOdd = (kHasVectors && std::is_same_v<T, BFloat16>);
 
-// A group of elements as float32: its halves, or else its even and its odd elements.
+// Loads a group as two float32 vectors: its two halves or, if kEvenAndOdd, its even and its odd
+// elements.
 template <typename T>
 HWY_INLINE void LoadGroup(const T* in, hn::Vec<Tag<float>>& first, hn::Vec<Tag<float>>& second) {
   const Tag<float> d;
@@ -66,7 +68,7 @@ HWY_INLINE hn::Vec<Tag<float>> CombineFour(const hn::Vec<Tag<float>> (&x)[4]) {
   return Evaluate<P>(d, Evaluate<P>(d, x[0], x[1]), Evaluate<P>(d, x[2], x[3]));
 }
 
-// Each of a group of results joins four elements that lie `gap` apart.
+// Writes a group of results, each of which combines four elements that lie `gap` apart.
 template <Primitive P, typename T>
 HWY_INLINE void CombineGroups(const T* in, int64_t gap, float* out) {
   const Tag<float> d;
@@ -81,7 +83,7 @@ HWY_INLINE void CombineGroups(const T* in, int64_t gap, float* out) {
   }
 }
 
-// As CombineGroups, for `count` results. Requires count >= kGroup.
+// Does the work of CombineGroups for `count` results. Requires count >= kGroup.
 template <Primitive P, typename T>
 HWY_NOINLINE void CombineTiles(const T* in, int64_t count, int64_t gap, int64_t lookahead,
                                float* out) {
@@ -99,7 +101,7 @@ HWY_NOINLINE void CombineTiles(const T* in, int64_t count, int64_t gap, int64_t 
   }
 }
 
-// Joins all of a row, which has at least two groups.
+// Combines all elements of a row, which must be at least two groups long.
 template <Primitive P, typename T>
 HWY_INLINE double CombineRow(const T* row, int64_t length, int64_t lookahead) {
   const Tag<float> d;
@@ -132,7 +134,7 @@ HWY_INLINE double CombineRow(const T* row, int64_t length, int64_t lookahead) {
   }
   if (i + 2 * kGroup <= length) accumulate_groups(row + std::exchange(i, i + 2 * kGroup), sums[0]);
   if (i < length) {
-    // The row's last two groups, less what has been taken.
+    // Load the row's last two groups, and mask out the elements that are already counted.
     __builtin_prefetch(row + i + lookahead);
     hn::Vec<decltype(d)> x[4];
 #pragma GCC unroll 4
@@ -154,7 +156,7 @@ HWY_INLINE double CombineRow(const T* row, int64_t length, int64_t lookahead) {
   return lanes[0];
 }
 
-// Whether all the arithmetic by which `combine` fills `out` was exact.
+// Calls `combine`, which fills `out`, and returns whether all of its arithmetic was exact.
 template <Primitive P, typename Combine>
 HWY_INLINE bool RunsWithoutRounding(void* out, Combine combine) {
   constexpr bool kMayRound = P == Primitive::kAdd;
@@ -165,12 +167,13 @@ HWY_INLINE bool RunsWithoutRounding(void* out, Combine combine) {
   return !kMayRound || !TestAndClearInexact();
 }
 
-// A ReduceFunction, given the folds of T itself and of float32.
+// A ReduceFunction that tries the shortcut. kReduceFloat32 finishes the shortcut's work, and
+// kReduceDirectly is the fallback.
 template <Primitive P, typename T, ReduceFunction kReduceDirectly, ReduceFunction kReduceFloat32>
 void ReduceThroughFloat32(const std::byte* tile, int64_t count, const ReductionLayout& layout,
                           const Interleave& interleave, std::byte* sums) {
-  constexpr int64_t kMinRowLength = 256;  // Shorter ones are better taken four at once.
-  constexpr int64_t kMinElements = 256;   // Below it, two passes cost more than they save.
+  constexpr int64_t kMinRowLength = 256;  // Shorter rows are faster when read four at a time.
+  constexpr int64_t kMinElements = 256;   // For fewer, two passes cost more than they save.
   const auto* in = reinterpret_cast<const T*>(tile);
   if (const RunPattern p = PatternOf(layout, count); layout.rows && p.length >= kMinRowLength) {
     double totals[kInterleaveWays * (kMaxTileSize / kMinRowLength)];
@@ -196,7 +199,7 @@ void ReduceThroughFloat32(const std::byte* tile, int64_t count, const ReductionL
       return;
     }
   } else if (interleave.ways == 4 && interleave.sum_gap == 0 && 4 * count >= kMinElements) {
-    // The strands have the same accumulators.
+    // The four tiles share their accumulators, so they can be combined element by element.
     alignas(kCacheLine) float combined[kMaxTileSize + kReduceOverrun];
     const auto combine = [&] {
       CombineTiles<P>(in, count, interleave.tile_gap, interleave.lookahead, combined);

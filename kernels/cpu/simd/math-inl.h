@@ -1,4 +1,4 @@
-// Vector functions, compiled once for each target.
+// Vector math, compiled once for each target.
 
 #if defined(FANFOLD_KERNELS_CPU_SIMD_MATH_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef FANFOLD_KERNELS_CPU_SIMD_MATH_INL_H_
@@ -20,13 +20,14 @@ namespace fanfold::kernels::cpu::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// Highway converts to an integer on the way, which without SIMD is undefined for NaN.
+// Replaces NaN with 0. Highway's Exp and Tanh convert to an integer, which on the scalar target is
+// undefined for NaN.
 template <class V>
 HWY_INLINE V WithoutNaN(V x) {
   return hn::IfThenZeroElse(hn::IsNaN(x), x);
 }
 
-// Highway's is right only between underflow and overflow, and drops NaN.
+// Highway's Exp is right only between underflow and overflow, and loses NaN.
 template <class D>
 HWY_INLINE hn::Vec<D> FullRangeExp(D d, hn::Vec<D> x) {
   using T = hn::TFromD<D>;
@@ -36,7 +37,7 @@ HWY_INLINE hn::Vec<D> FullRangeExp(D d, hn::Vec<D> x) {
   return hn::IfThenElse(hn::IsNaN(x), x, result);
 }
 
-// Highway's is right only for finite, positive numbers.
+// Highway's Log is right only for finite, positive numbers.
 template <class D>
 HWY_INLINE hn::Vec<D> FullRangeLog(D d, hn::Vec<D> x) {
   using Limits = std::numeric_limits<hn::TFromD<D>>;
@@ -47,14 +48,15 @@ HWY_INLINE hn::Vec<D> FullRangeLog(D d, hn::Vec<D> x) {
   return hn::IfThenElse(hn::Gt(x, hn::Zero(d)), positive, not_positive);
 }
 
-// Highway's clamps with Min, which drops NaN on some targets.
+// Highway's Tanh clamps with Min, which loses NaN on some targets.
 template <class D>
 HWY_INLINE hn::Vec<D> FullRangeTanh(D d, hn::Vec<D> x) {
   return hn::IfThenElse(hn::IsNaN(x), x, hn::Tanh(d, WithoutNaN(x)));
 }
 
-// std::fmod on each lane. Below 2^22 or 2^51 the rounded quotient is right or one too large, and a
-// fused multiply-add then gives the remainder exactly. libm takes the rest.
+// Computes std::fmod on each lane. Below 2^22 in float32, or 2^51 in float64, the rounded quotient
+// is right or one too large, and a fused multiply-add then gives the remainder exactly. Other cases
+// go to libm.
 template <class D>
 HWY_INLINE hn::Vec<D> Remainder(D d, hn::Vec<D> a, hn::Vec<D> b) {
   using T = hn::TFromD<D>;
@@ -72,7 +74,7 @@ HWY_INLINE hn::Vec<D> Remainder(D d, hn::Vec<D> a, hn::Vec<D> b) {
   return hn::LoadU(d, x);
 }
 
-// EvaluateBinary on each lane. A comparison gives a mask.
+// Computes EvaluateBinary on each lane. A comparison gives a mask.
 template <Primitive P, class D>
 HWY_INLINE hn::Vec<D> Evaluate(D d, hn::Vec<D> a, hn::Vec<D> b) {
   using enum Primitive;
@@ -86,7 +88,7 @@ HWY_INLINE hn::Vec<D> Evaluate(D d, hn::Vec<D> a, hn::Vec<D> b) {
   if constexpr (P == kNotEqual) return hn::VecFromMask(d, hn::Not(hn::Eq(a, b)));
   if constexpr ((P == kMaximum || P == kMinimum) && HWY_ARCH_X86 != 0 && HWY_TARGET != HWY_SCALAR &&
                 HWY_TARGET != HWY_EMU128 && hwy::IsFloat<hn::TFromD<D>>()) {
-    // These instructions give b on a tie or a NaN.
+    // The x86 max and min instructions return b on a tie or a NaN.
     return hn::IfThenElse(hn::IsNaN(a), a, P == kMaximum ? hn::Max(a, b) : hn::Min(a, b));
   } else if constexpr (P == kMaximum || P == kMinimum) {
     auto first = P == kMaximum ? hn::Gt(a, b) : hn::Lt(a, b);
@@ -108,7 +110,7 @@ class FmaAdder {
   }
 
  private:
-  static inline const volatile double kOne = 1;  // Or the compiler would drop the product.
+  static inline const volatile double kOne = 1;  // Volatile, so that the product is kept.
   const hn::Vec<D> one_;
 };
 

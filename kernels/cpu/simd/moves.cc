@@ -38,7 +38,8 @@ void Shuffle(const std::byte* source, int64_t available, const GatherLayout& lay
   }
 }
 
-// Runs of at least kBytes, in pieces of that size of which the last overlaps the one before.
+// Copies runs of at least kBytes, in pieces of that size. A run's last piece overlaps the one
+// before.
 template <int64_t kBytes, typename T>
 HWY_INLINE void CopyRuns(const T* in, const int64_t* start, int64_t length, T* out, const T* end) {
   constexpr int64_t kPiece = kBytes / sizeof(T);

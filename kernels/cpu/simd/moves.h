@@ -1,4 +1,4 @@
-// The loops that carry elements between tensors and tiles.
+// The loops that move elements between tensors and tiles.
 
 #ifndef FANFOLD_KERNELS_CPU_SIMD_MOVES_H_
 #define FANFOLD_KERNELS_CPU_SIMD_MOVES_H_
@@ -12,14 +12,14 @@
 
 namespace fanfold::kernels::cpu {
 
-// Copies `count` elements into a tile, and may write up to a strip past them. It reads no more than
-// `available` bytes from `source` on.
+// Copies `count` elements into a tile, and may write up to a strip past them. It reads at most
+// `available` bytes from `source`.
 using GatherFunction = void (*)(const std::byte* source, int64_t available,
                                 const GatherLayout& layout, int64_t count, std::byte* tile);
 GatherFunction ChooseGather(int64_t element_bytes);
 
-// A memcpy that bypasses the caches. Call FinishStreaming before another thread reads the result.
-// `prefetch` advances for each cache line.
+// A streaming copy, which uses non-temporal stores to bypass the caches. Call FinishStreaming
+// before another thread reads the result. `prefetch` advances once for each cache line.
 using StreamFunction = void (*)(const std::byte* source, int64_t bytes, std::byte* destination,
                                 Prefetch prefetch);
 StreamFunction ChooseStream();

@@ -1,4 +1,5 @@
-// Chooses the loop for a reduction, and starts its accumulators.
+// The loops that reduce a tile into accumulators. Whatever the reduction, its accumulators are
+// called sums.
 
 #ifndef FANFOLD_KERNELS_CPU_SIMD_REDUCTIONS_H_
 #define FANFOLD_KERNELS_CPU_SIMD_REDUCTIONS_H_
@@ -13,36 +14,38 @@
 
 namespace fanfold::kernels::cpu {
 
-// Memory delivers far more when it is read in several distant places at once.
+// The number of tiles that a reduction reads together. Memory has far more bandwidth when it is
+// read in several distant places at once.
 inline constexpr int64_t kInterleaveWays = 4;
 
-// Tiles to fold together: `count` is 1 or kInterleaveWays, and the gaps between them are in
-// elements.
+// Distant tiles that are reduced in one call. All distances are in elements.
 struct Interleave {
-  int64_t ways = 1;
-  int64_t tile_gap = 0;
-  int64_t sum_gap = 0;
-  int64_t lookahead = 0;  // From each element to the one to prefetch.
+  int64_t ways = 1;       // The number of tiles: 1 or kInterleaveWays.
+  int64_t tile_gap = 0;   // From one tile to the next.
+  int64_t sum_gap = 0;    // From one tile's accumulators to the next tile's.
+  int64_t lookahead = 0;  // From an element to the one to prefetch.
 };
 
-// A fold may read this many elements past its tile, and rewrite as many accumulators unchanged.
+// A ReduceFunction may read this many elements past its tile, and may rewrite as many accumulators
+// past its own with their old values.
 inline constexpr int64_t kReduceOverrun = 4;
 
-// Folds `count` elements into WideDType accumulators.
+// Reduces `count` elements of each tile into accumulators of the tile's WideDType.
 using ReduceFunction = void (*)(const std::byte* tile, int64_t count, const ReductionLayout& layout,
                                 const Interleave& interleave, std::byte* sums);
 
-// `dtype` is float32, float64, int32 or int64; for sums and means also a 16-bit float.
+// `dtype` is float32, float64, int32 or int64. For sums and means it may also be a 16-bit float.
 ReduceFunction ChooseReduce(Primitive reduction, DType dtype);
 
-// Sums consecutive rows straight into the result, which has their dtype and the strands' sum_gap.
+// Sums consecutive rows straight into the result, which has the rows' dtype. The results of
+// interleaved tiles lie `sum_gap` apart.
 using ShortSumFunction = void (*)(const std::byte* tile, int64_t rows, int64_t length,
                                   const Interleave& interleave, std::byte* result);
 
-// Null unless the rows are a vector or two of float32 or float64.
+// Returns null unless the rows are float32 or float64, and at most two vectors long.
 ShortSumFunction ChooseShortSum(DType dtype, int64_t length);
 
-// What `combine`, which is kAdd, kMaximum or kMinimum, starts from.
+// The identity of `combine`, which is kAdd, kMaximum or kMinimum.
 template <typename Wide>
 Wide Identity(Primitive combine) {
   constexpr double kInfinity = std::numeric_limits<double>::infinity();

@@ -1,5 +1,6 @@
-// The inner loops, each over one tile. The Choose functions pick the build for the best instruction
-// set that the machine has. No loop's result depends on alignment.
+// What the inner loops have in common. Each loop works on one tile, and no loop's result depends on
+// alignment. The Choose functions of this folder return the build of a loop for the best
+// instruction set that the machine has.
 
 #ifndef FANFOLD_KERNELS_CPU_SIMD_SIMD_H_
 #define FANFOLD_KERNELS_CPU_SIMD_SIMD_H_
@@ -9,15 +10,17 @@
 
 namespace fanfold::kernels::cpu {
 
+// Highway's name for the target of the loops that are at most 256 bits wide, such as "AVX2".
 std::string InstructionSet();
 
-inline constexpr int64_t kCacheLine = 64;  // The bytes in a cache line.
+inline constexpr int64_t kCacheLine = 64;  // In bytes.
 
-// Elementwise loops work in whole strips, so they read and write up to the next multiple of this.
+// A strip is this many elements. Elementwise loops work in whole strips, so they read and write up
+// to the end of the last one.
 inline constexpr int64_t kStrip = 64;
 
-// Memory that a loop asks for as it goes, for a later tile. Requests spread evenly over a tile's
-// loops keep memory busy; in bursts they only stall.
+// A cursor through the memory that a loop prefetches for a later tile. Prefetches that are spread
+// evenly over a tile's loops keep memory busy, while bursts of them only stall.
 struct Prefetch {
   static constexpr int64_t kMaxBytes = 256;
 
@@ -28,8 +31,8 @@ struct Prefetch {
     address += bytes;
   }
 
-  uintptr_t address = 0;  // It need not be valid.
-  uintptr_t bytes = 0;    // For each strip.
+  uintptr_t address = 0;  // The address need not be valid.
+  uintptr_t bytes = 0;  // How far each call to Next advances. A loop calls it once for each strip.
 };
 
 }  // namespace fanfold::kernels::cpu

@@ -27,7 +27,7 @@ HWY_INLINE Cursor<T> OperandOf(const Step& step, std::byte* const* values, int i
   return {reinterpret_cast<const T*>(values[step.operands[i]]), step.advance[i]};
 }
 
-// The result may be an operand exactly, which ivdep allows.
+// The result may lie exactly on an operand, which `ivdep` allows.
 template <typename Result, typename Body, typename... T>
 HWY_INLINE bool Map(std::byte* result, int64_t count, Prefetch prefetch, Body body,
                     Cursor<T>... in) {
@@ -44,7 +44,7 @@ HWY_INLINE bool Map(std::byte* result, int64_t count, Prefetch prefetch, Body bo
 template <typename From, typename To>
 bool CastStep(const Step& step, std::byte* const* values, int64_t count, Prefetch prefetch) {
   if constexpr (kIsHalf<From> || kIsHalf<To>) {
-    // The vectorizer takes integers, but not structs that hold one.
+    // The vectorizer handles integers, but not structs that hold one.
     using In = std::conditional_t<kIsHalf<From>, uint16_t, From>;
     using Out = std::conditional_t<kIsHalf<To>, uint16_t, To>;
     const auto body = [](In x) -> Out {
@@ -95,8 +95,8 @@ bool BinaryStep(const Step& step, std::byte* const* values, int64_t count, Prefe
     return FloorStep<P>(a, b, count, prefetch, reinterpret_cast<T*>(values[step.result]));
   } else if constexpr (P == Primitive::kPow ||
                        (std::is_integral_v<T> && !FailureOf(P, DType::kInt64).empty())) {
-    // Exactly `count`, since the padding may hold anything. Each operand is read once, since a
-    // client may be writing to it.
+    // The loop stops at exactly `count`, since the padding may be outside the domain. It reads each
+    // operand once, since a client may be writing to it.
     auto* out = reinterpret_cast<T*>(values[step.result]);
     for (int64_t i = 0; i < count; ++i) {
       const T x = *static_cast<const volatile T*>(a.at + (a.advance != 0 ? i : 0));

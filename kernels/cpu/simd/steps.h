@@ -1,5 +1,5 @@
-// The loops for one primitive each, which run what a chain does not. Simple ones are scalar bodies
-// that the compiler vectorizes for each target.
+// Steps: loops that each apply one elementwise primitive to a tile. They run whatever a chain
+// cannot. The simple ones are scalar bodies, which the compiler vectorizes for each target.
 
 #ifndef FANFOLD_KERNELS_CPU_SIMD_STEPS_H_
 #define FANFOLD_KERNELS_CPU_SIMD_STEPS_H_
@@ -13,9 +13,9 @@
 
 namespace fanfold::kernels::cpu {
 
-// One elementwise primitive. Its operands and result are indices into a table of pointers.
+// One primitive applied to a tile. Its operands and result are indices into a table of pointers.
 struct Step {
-  // False if an operand is outside the primitive's domain.
+  // Returns false if an operand is outside the primitive's domain.
   using Function = bool (*)(const Step& step, std::byte* const* values, int64_t count,
                             Prefetch prefetch);
 
@@ -24,7 +24,8 @@ struct Step {
   uint16_t arity = 0;
   std::array<uint16_t, kMaxAddends> operands{};
 
-  // kStrip, or 0 for an operand that is the same all over the tile and is held as one strip.
+  // The elements by which each operand advances after a strip. It is kStrip, or 0 for an operand
+  // that is uniform over the tile and is held as a single strip.
   std::array<uint8_t, kMaxAddends> advance{};
 };
 

@@ -5,7 +5,7 @@
 namespace fanfold::kernels::cpu {
 namespace {
 
-// The offset of each point of the first `axes` axes, in row-major order.
+// Returns the offset of each point of the first `axes` axes, in row-major order.
 template <typename Offset>
 std::vector<Offset> OffsetsOf(const Shape& extents, std::span<const int64_t> strides, int axes) {
   std::vector<Offset> offsets = {0};

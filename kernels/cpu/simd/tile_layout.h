@@ -12,38 +12,44 @@
 
 namespace fanfold::kernels::cpu {
 
-// No tile has more elements, and no shuffled one spans more bytes.
+// The most elements in a tile, and the most bytes of input that a shuffled tile may span.
 inline constexpr int64_t kMaxTileSize = 4096;
 inline constexpr int64_t kMaxShuffledBytes = 8192;
 
-// Runs of `length` elements, `stride` apart within a run.
+// Where a tile's elements lie in an input: in runs of `length` elements, which are `stride` apart
+// within a run.
 struct GatherLayout {
-  // Picks the tile's next `bytes` from a window of the input, which serves several short runs.
+  // Picks the tile's next `bytes` from one window of the input, which may cover several short runs.
   struct Shuffle {
     static constexpr int64_t kWindow = 16;
 
     std::array<uint8_t, kWindow> picks;
-    uint16_t window;  // Its offset in bytes.
+    uint16_t window;  // The window's offset in the input, in bytes.
     uint16_t bytes;
   };
 
   int64_t length = 0;  // 0 if the whole tile is one run.
   int64_t stride = 0;
   std::vector<int64_t> starts;
-  std::vector<Shuffle> shuffles;  // If any, they cover the tile too, and faster.
-  int64_t span = 0;               // The bytes that the windows lie in.
+
+  // If there are any, they are a faster way to gather the same tile.
+  std::vector<Shuffle> shuffles;
+
+  int64_t span = 0;  // The bytes of input that the windows cover.
 };
 
-// Runs of `length` consecutive elements, one at each sum of a `kept` and a `reduced` offset. A
-// tile's accumulators are consecutive.
+// How a tile reduces into its accumulators, which are consecutive. The tile is made of runs of
+// `length` consecutive elements, and a run starts at each sum of a `kept` and a `reduced` offset.
 struct ReductionLayout {
-  bool rows = false;   // A run folds into one accumulator, and otherwise into `length` of them.
+  bool rows = false;   // Whether a run reduces into one accumulator, and not into `length` of them.
   int64_t length = 0;  // 0 if the whole tile is one run.
   std::vector<int32_t> kept, reduced;
-  bool keeps_first_axis = true;  // Then a short tile has fewer of `kept`, and else of `reduced`.
+
+  // If true, a short tile has fewer `kept` offsets, and otherwise fewer `reduced` ones.
+  bool keeps_first_axis = true;
 };
 
-// The runs of one tile, which may be short of a whole one.
+// The runs of one particular tile, which may be shorter than a whole one.
 struct RunPattern {
   int64_t length;
   const int32_t* kept;
@@ -69,7 +75,7 @@ GatherLayout GatherLayoutOf(const Shape& tile, std::span<const int64_t> strides,
                             int64_t element_bytes);
 ReductionLayout ReductionLayoutOf(const Shape& tile, std::span<const int64_t> strides);
 
-// A tile with an accumulator for each element.
+// The layout in which each element has an accumulator of its own.
 inline const ReductionLayout& ElementwiseLayout() {
   static const ReductionLayout kLayout;
   return kLayout;

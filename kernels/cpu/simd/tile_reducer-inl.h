@@ -1,4 +1,11 @@
-// The loops that fold a tile into accumulators, compiled once for each target.
+// The loops that reduce a tile into accumulators, compiled once for each target. There is one for
+// each pattern of axes:
+//
+//   ShortRows        [K, S] -> [K]        for a small S
+//   LongRows         [K, S] -> [K]        for a large S, in one tile
+//   InterleavedRows  [K, S] -> [K]        for a large S, in four tiles at once
+//   Columns          [S, K] -> [K]        where a tile is one row of K
+//   ColumnRuns       [A, S, B] -> [A, B]  where a tile holds several runs of B
 
 #if defined(FANFOLD_KERNELS_CPU_SIMD_TILE_REDUCER_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef FANFOLD_KERNELS_CPU_SIMD_TILE_REDUCER_INL_H_
@@ -23,7 +30,7 @@ namespace fanfold::kernels::cpu::HWY_NAMESPACE {
 // build. Loops over a remainder are therefore marked `unroll 1`, since the compiler would copy
 // their bodies for every possible count. The loops over whole cache lines must stay unrolled.
 //
-// P is kAdd, kMaximum or kMinimum.
+// P is kAdd, kMaximum or kMinimum, and T is the type of the tile's elements.
 template <Primitive P, typename T>
 class TileReducer {
   template <Primitive, typename>
@@ -36,10 +43,11 @@ class TileReducer {
   static constexpr int64_t kLineLength = kCacheLine / sizeof(T);
   static_assert(kLanes <= kReduceOverrun && kInterleaveWays == 4);
 
-  // From this length, a row is better read in quarters than with its neighbours.
+  // From this length on, it is faster to read a row in quarters than together with its neighbours.
   static constexpr int64_t kLongRow = 128;
 
  public:
+  // A ReduceFunction.
   static HWY_NOINLINE void Reduce(const std::byte* tile, int64_t count,
                                   const ReductionLayout& layout, const Interleave& interleave,
                                   std::byte* accumulators) {
@@ -117,7 +125,7 @@ class TileReducer {
 
   static HWY_INLINE V Combine(V a, V b) { return Evaluate<P>(D(), a, b); }
 
-  // Join, for where `x` has just been converted.
+  // The same as Combine, but faster where `x` has just been converted; see FmaAdder.
   HWY_INLINE V Accumulate(V sum, V x) const {
     if constexpr (P == Primitive::kAdd && sizeof(T) < 8 && !std::is_integral_v<T>) {
       return add_(sum, x);
@@ -126,6 +134,7 @@ class TileReducer {
     }
   }
 
+  // Keeps the first `count` lanes of `x`, and sets the rest to the identity.
   HWY_INLINE V MaskFirst(int64_t count, V x) const {
     return hn::IfThenElse(FirstLanes(D(), count), x, identity_);
   }
@@ -134,7 +143,7 @@ class TileReducer {
     hn::StoreU(Combine(hn::LoadU(D(), sums), x), D(), sums);
   }
 
-  // Lane i of the result joins the lanes of v[i].
+  // Lane i of the result combines all lanes of v[i].
   static HWY_INLINE V HorizontalTotals(const V* v) {
     const D d;
     if constexpr (kLanes == 1) {
@@ -154,7 +163,8 @@ class TileReducer {
     for (int j = 0; j < 4; j += kLanes) hn::StoreU(HorizontalTotals(rows + j), D(), totals + j);
   }
 
-  // Folds `length` elements from each of four places into the lanes of its vector.
+  // Accumulates `length` elements from each of four addresses into the lanes of that address's
+  // vector.
   HWY_INLINE void FourRows(const T* const (&at)[4], int64_t start, int64_t length,
                            V (&rows)[4]) const {
     const D d;
@@ -183,7 +193,7 @@ class TileReducer {
       rows[j] = Accumulate(rows[j], MaskFirst(end - i, LoadAs(d, at[j] + i)));
   }
 
-  // Each row as four quarters.
+  // Reads each row as four quarters at once.
   HWY_INLINE void LongRows(const T* in, const RunPattern& p, Wide* sums) const {
     const int64_t quarter = p.length / (4 * kLanes) * kLanes;
     for (int64_t k = 0; k < p.kept_count; ++k) {
@@ -204,11 +214,12 @@ class TileReducer {
     }
   }
 
-  // Each row with the same row of the other strands.
+  // Reads each row together with the same row of the other interleaved tiles.
   HWY_INLINE void InterleavedRows(const T* in, const RunPattern& p, const Interleave& interleave,
                                   Wide* sums) const {
     const int64_t gap = interleave.tile_gap;
-    // Runs go in the order of memory, but for float64, where a tile makes one addition to a sum.
+    // Runs are read in the order of memory. The exception is float64, where a tile may make only
+    // one addition to each sum.
     const int64_t together = sizeof(T) == 8 ? p.reduced_count : 1;
     for (int64_t first = 0; first < p.reduced_count; first += together) {
       for (int64_t k = 0; k < p.kept_count; ++k) {
@@ -226,7 +237,7 @@ class TileReducer {
     }
   }
 
-  // Four neighbouring rows at a time, so that one vector takes their totals.
+  // Reads four neighbouring rows at a time, so that their totals fill a vector.
   HWY_INLINE void ShortRows(const T* in, const RunPattern p, const Interleave interleave,
                             Wide* sums) const {
     int64_t k = 0;
@@ -262,7 +273,7 @@ class TileReducer {
     }
   }
 
-  // Folds a line's length of elements into as many lanes.
+  // Accumulates one cache line of elements, each into a lane of its own.
   HWY_INLINE void AccumulateLine(const T* at, V (&sums)[kLineLength / kLanes]) const {
     __builtin_prefetch(at + lookahead_);
     for (int64_t k = 0; k < kLineLength / kLanes; k += 2) {
@@ -273,7 +284,7 @@ class TileReducer {
     }
   }
 
-  // [length] into [length], for S tiles in turn at each position.
+  // Reduces S tiles of `length` elements, which lie `gap` apart, into `length` sums.
   template <int S>
   static HWY_NOINLINE void Columns(const T* in, int64_t length, int64_t gap, int64_t lookahead,
                                    Wide* sums) {
@@ -297,7 +308,8 @@ class TileReducer {
     }
   }
 
-  // Runs of columns. Each one's totals overshoot into those of the next, which come after them.
+  // Reduces runs of columns. The totals of one run spill over into those of the next, which
+  // overwrite them.
   static HWY_NOINLINE void ColumnRuns(const T* in, const RunPattern p, int64_t lookahead,
                                       Wide* sums) {
     const D d;
@@ -321,7 +333,7 @@ class TileReducer {
     TileReducer<P, Wide>::template Columns<1>(totals, out - totals, 0, 0, sums);
   }
 
-  // One vector of columns, over all the reduced offsets.
+  // Reduces one vector of columns over all the reduced offsets.
   HWY_INLINE V ColumnVector(const T* at, const RunPattern& p) const {
     const D d;
     const int32_t* offset = p.reduced + 1;

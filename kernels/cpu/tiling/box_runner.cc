@@ -70,7 +70,7 @@ class BoxRunner : TileRunner {
     });
   }
 
-  // Whether an earlier slice of this box has folded into the same accumulators.
+  // Whether an earlier slice of this box has added to the same accumulators.
   bool Resumes(const TileProgram::Reduction& reduction) const {
     const Shape& strides = program_.accesses[reduction.operand].strides;
     for (size_t axis = 0; axis < program_.grid.slice.size(); ++axis) {
@@ -79,11 +79,12 @@ class BoxRunner : TileRunner {
     return false;
   }
 
-  // The outermost axis that divides into strands with little left over, or -1.
+  // Returns the outermost axis that divides among the ways with little left over, or -1.
   int InterleaveAxis() const {
     const int64_t ways = program_.ways;
     for (int axis = 0; axis <= tiling_.cut && ways > 1; ++axis) {
-      // Strands share a row's stack, which for float64 must stay within the grid's longest chain.
+      // The ways share one set of tile sums. So they must reduce into the same results, and for
+      // float64 they must not exceed the grid's limit on consecutive additions.
       const auto breaks_tile_sums = [&](const TileProgram::Reduction& r) {
         return r.reduce_tile_sums != nullptr && axis != tiling_.cut &&
                (operands_[r.operand].strides[axis] != 0 || r.dtype == DType::kFloat64);
@@ -122,7 +123,8 @@ class BoxRunner : TileRunner {
     return Walk(extents, 0);
   }
 
-  // Leaves the operands where it found them.
+  // Runs the tiles within `extents`, from `axis` inward. It leaves the operands' offsets as it
+  // found them.
   bool Walk(const Shape& extents, int axis) {
     if (axis == tiling_.cut) return WalkRow(extents[axis]);
     for (int64_t i = 0; i < extents[axis]; ++i) {
@@ -157,7 +159,8 @@ class BoxRunner : TileRunner {
     return true;
   }
 
-  // Halving first leaves few of the short runs, which are slow.
+  // Reduces the tile sums into the box's accumulators. It halves them first, since that leaves few
+  // of the slow, short runs.
   void ReduceTileSums(const TileProgram::Reduction& r, int64_t steps) {
     std::byte* tile_sums = workspace_ + r.tile_sums_offset;
     while (steps > 1) {
@@ -176,8 +179,8 @@ class BoxRunner : TileRunner {
     });
   }
 
-  // Calls visit(accumulators, length, destination), where the destination is in the output or in
-  // this box's split of the partial sums.
+  // Calls visit(accumulators, length, destination) for each contiguous run of sums. The destination
+  // is in the output, or in this box's split of the partial sums.
   template <typename Visitor>
   void ForEachRunOfSums(const TileProgram::Reduction& reduction, Visitor visit) {
     const Access& output = program_.accesses[reduction.operand];
@@ -210,10 +213,11 @@ class BoxRunner : TileRunner {
   const Tiling tiling_;
   const Launch& launch_;
   Shape origin_, extents_;
-  bool past_edge_ = false;                    // A short box has fewer slices than there are passes.
-  absl::InlinedVector<Operand*, 12> moving_;  // Along a row.
+  bool past_edge_ = false;  // Whether this box is short, and has no slice for this pass.
+  // The operands whose offsets change along a row of tiles.
+  absl::InlinedVector<Operand*, 12> moving_;
   absl::InlinedVector<Shape, 2> sum_strides_;
-  int64_t calls_per_tile_ = 1;  // The calls to RunTile that cover the strands.
+  int64_t calls_per_tile_ = 1;  // The calls to RunTile that cover one tile of each way.
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Walks one box tile by tile, and keeps its sums.
+// Runs one task of a fused kernel: walks its box tile by tile, and keeps the box's sums.
 
 #ifndef FANFOLD_KERNELS_CPU_TILING_BOX_RUNNER_H_
 #define FANFOLD_KERNELS_CPU_TILING_BOX_RUNNER_H_
@@ -10,7 +10,7 @@
 
 namespace fanfold::kernels::cpu {
 
-// Runs one box of the grid, or its slice for this pass.
+// Runs box number `task` of the grid or, if boxes are sliced, its slice for `pass`.
 std::optional<Fault> RunBox(const TileProgram& program, int64_t pass, int64_t task,
                             const Launch& launch);
 

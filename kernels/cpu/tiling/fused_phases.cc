@@ -10,9 +10,11 @@
 namespace fanfold::kernels::cpu {
 namespace {
 
-constexpr double kCombineCost = 16;  // For a partial sum, which may come from another core's cache.
+// The cost of one partial sum, which may come from another core's cache.
+constexpr double kCombineCost = 16;
 
-// Many partial sums are first joined in groups of neighbours, by the thread that wrote them.
+// If there are many splits, they are first combined in groups of this many neighbours, by the
+// thread that wrote them.
 constexpr int64_t kCombineGroup = 16;
 
 class BoxPhase final : public Phase {
@@ -34,8 +36,9 @@ class BoxPhase final : public Phase {
   const TileProgram program_;
 };
 
-// Joins the splits of one reduction pairwise, a block of its elements at a time. It takes every
-// `stride`th split, in groups of `group`. With one group it is the last, and writes the result.
+// Combines the splits of one reduction pairwise, a block of elements in each task. It reads every
+// `stride`th split, in groups of `group`. The phase that has a single group is the last, and writes
+// the result.
 class CombinePhase final : public Phase {
  public:
   static constexpr int64_t kBlock = 512;
@@ -88,8 +91,8 @@ class CombinePhase final : public Phase {
 void AppendPhases(const FusedKernel& kernel, Phases& phases) {
   TileProgram program = LowerToTiles(kernel);
   if (!program.grid.economical && !program.reductions.empty()) {
-    // Reductions along one set of axes go first, alone. Stores go last, since one may replace an
-    // input.
+    // The reductions along one set of axes become a kernel of their own, which runs first. Stores
+    // go last, since one may overwrite an input.
     const Shape& strides = program.accesses[program.reductions[0].operand].strides;
     std::vector<FusedKernel::Output> first;
     std::vector<FusedKernel::Output> rest;
@@ -107,8 +110,8 @@ void AppendPhases(const FusedKernel& kernel, Phases& phases) {
     const bool many =
         reduction.splits > kCombineGroup &&
         kCombineCost * static_cast<double>(reduction.size * reduction.splits) > kInlineCost;
-    // The last join has one task for each block, and each partial sum that it reads is a cache
-    // miss.
+    // The last phase has only one task for each block, and each partial sum that it reads is a
+    // cache miss. So earlier phases are added until those tasks are short enough.
     const auto too_long = [&](int64_t stride) {
       return kCombineCost * std::clamp<int64_t>(reduction.size, 8, CombinePhase::kBlock) *
                  CeilDiv(reduction.splits, stride) >

@@ -1,4 +1,4 @@
-// A fused kernel's phases: its boxes, then the joining of any partial sums.
+// The phases of a fused kernel: one that runs its boxes, and then any that combine partial sums.
 
 #ifndef FANFOLD_KERNELS_CPU_TILING_FUSED_PHASES_H_
 #define FANFOLD_KERNELS_CPU_TILING_FUSED_PHASES_H_

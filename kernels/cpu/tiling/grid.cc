@@ -17,18 +17,20 @@ constexpr int64_t kWantedTasks = 64;
 constexpr int64_t kMinBoxSize = 1 << 14;
 constexpr int64_t kMaxBoxSize = 1 << 18;
 
-// Far below the most, since costs are rough and a slice adds little work of its own.
+// A slice aims far below kMaxTaskCost, since costs are rough and slicing adds little work.
 constexpr int64_t kSliceCost = kMaxTaskCost / 16;
 
-// A box's accumulators must fit in L2, and are best in L1.
+// A box's accumulators must fit in L2, and are fastest if they fit in L1.
 constexpr int64_t kMaxAccumulators = 1 << 15;
 constexpr int64_t kPreferredAccumulators = 1 << 12;
 
-// The most float64 additions in a row into one accumulator. Beyond it, sums are pairwise.
+// The most consecutive additions of float64 values into one accumulator. Longer sums are split, and
+// combined pairwise.
 constexpr int64_t kMaxAdditions = 128;
 
 constexpr int64_t kMinResultsPerTile = 8;  // See CompletesInTile.
 
+// The bytes of partial sums, as a share of the bytes of the kernel's tensors.
 constexpr double kMaxPartialShare = 0.045;
 
 // A transposed input is read in narrow boxes, so that each cache line serves several rows.
@@ -38,7 +40,7 @@ Tiling PlanTiling(const Shape& extents, int64_t tile_size) {
   Tiling tiling{static_cast<int>(extents.size()) - 1};
   for (; tiling.cut > 0 && tiling.inner * extents[tiling.cut] <= tile_size; --tiling.cut)
     tiling.inner *= extents[tiling.cut];
-  // Chunks of about equal length, in whole strips where that does not make a tile too large.
+  // Chunks have about equal lengths. They are whole strips, unless that makes a tile too large.
   const int64_t extent = extents[tiling.cut];
   const int64_t chunks = std::max<int64_t>(1, (extent * tiling.inner + tile_size / 2) / tile_size);
   tiling.chunk = CeilDiv(extent, chunks);
@@ -48,7 +50,8 @@ Tiling PlanTiling(const Shape& extents, int64_t tile_size) {
   return tiling;
 }
 
-// The product of `sizes` over the axes that an access moves along, or over the others.
+// Returns the product of `sizes` over the axes along which `access` moves or, if `moves` is false,
+// over the others.
 int64_t ProductWhere(bool moves, const Access& access, const Shape& sizes) {
   int64_t product = 1;
   for (size_t axis = 0; axis < sizes.size(); ++axis) {
@@ -57,7 +60,8 @@ int64_t ProductWhere(bool moves, const Access& access, const Shape& sizes) {
   return product;
 }
 
-// Halves the box along one axis at a time, always where that costs least.
+// Starts from one box that covers the kernel, and halves it along one axis at a time, always where
+// that costs least.
 class GridPlanner {
  public:
   GridPlanner(const FusedKernel& kernel, int64_t tile_size)
@@ -122,7 +126,7 @@ class GridPlanner {
            traffic_;
   }
 
-  // The consecutive elements of a full-size tensor that a box covers.
+  // The number of consecutive elements that a box covers in a tensor of the kernel's full shape.
   int64_t RunLength(const Grid& grid) const {
     int64_t length = 1;
     for (size_t axis = grid.box.size(); axis-- > 0;) {
@@ -132,7 +136,8 @@ class GridPlanner {
     return length;
   }
 
-  // The additions in a row into one accumulator, to which each tile or stack makes one.
+  // The number of consecutive additions into one accumulator. Each tile, or each set of tile sums,
+  // makes one.
   int64_t Additions(const Grid& grid, const Output& output) const {
     const int cut = grid.tiling.cut;
     Shape tiles = grid.box;
@@ -151,7 +156,7 @@ class GridPlanner {
     return grid;
   }
 
-  // Until the measure is at most `bound`, or no allowed halving lowers it.
+  // Halves the box until `measure` is at most `bound`, or until no allowed halving lowers it.
   template <typename Measure, typename Allowed>
   void Shrink(Measure measure, int64_t bound, Allowed allowed) {
     const auto cost = [&](const Grid& grid) {
@@ -245,8 +250,8 @@ bool CompletesInTile(const FusedKernel& kernel, const Tiling& tiling, const Outp
 bool UsesTileSums(const FusedKernel& kernel, const Tiling& tiling, const Output& output) {
   const ReductionLayout layout =
       ReductionLayoutOf(tiling.Extents(kernel.extents), tiling.Strides(output.access));
-  // A stack's own fold must be worth it. A chain adds to a stack as it computes, with no pass
-  // between.
+  // There must be enough tiles to pay for reducing the tile sums. Fewer will do for a chain, which
+  // adds to them as it computes.
   const int64_t min_tiles = layout.length < 8 ? 4 : (kernel.code.size() > 1 ? 8 : 32);
   return !layout.keeps_first_axis && layout.length != 0 &&
          kernel.extents[tiling.cut] >= min_tiles * tiling.chunk;

@@ -1,5 +1,5 @@
-// How a fused kernel's points are cut into boxes, one for each task, and boxes into tiles.
-// It depends on shapes alone, and so does the order of every sum.
+// Cuts a fused kernel's points into boxes, one for each task, and boxes into tiles. The grid
+// depends on shapes alone, and therefore so does the order of every sum.
 
 #ifndef FANFOLD_KERNELS_CPU_TILING_GRID_H_
 #define FANFOLD_KERNELS_CPU_TILING_GRID_H_
@@ -10,8 +10,8 @@
 
 namespace fanfold::kernels::cpu {
 
-// A tile is `chunk` steps along the axis `cut`, with all of each later axis: [N,3] has tiles of
-// [384,3], and [N,8192] has tiles of [2048].
+// A tile covers `chunk` indices of the axis `cut`, and the whole of each later axis. For example,
+// [N,3] has tiles of [384,3], and [N,8192] has tiles of [2048].
 struct Tiling {
   int64_t size() const { return chunk * inner; }
 
@@ -23,53 +23,55 @@ struct Tiling {
 
   int cut = 0;
   int64_t chunk = 1;
-  int64_t inner = 1;  // The elements in one step.
+  int64_t inner = 1;  // The product of the extents after `cut`.
 };
 
 struct Grid {
   int64_t tasks() const { return ElementCount(counts); }
 
-  // The slices of one box, which its task runs in a pass each.
+  // The number of slices in a box. The box's task runs one slice in each pass.
   int64_t passes() const;
 
-  // Whether a box is sliced along an axis that this reduction folds. Its sums then wait among the
-  // partial sums from pass to pass.
+  // Whether boxes are sliced along an axis that this output reduces. If so, a box's sums are kept
+  // among the partial sums between passes.
   bool Resumes(const FusedKernel::Output& output) const;
 
-  // How many boxes fold into each element of a reduction. If several, each leaves partial sums.
+  // The number of boxes that contribute to each element of a reduction. If there are several, each
+  // writes a set of partial sums, which is called a split.
   int64_t Splits(const FusedKernel::Output& output) const;
 
-  // The accumulators that one box needs.
+  // The number of accumulators that one box needs.
   int64_t Footprint(const FusedKernel::Output& output) const;
 
   Tiling tiling;
-  Shape box;     // Its extents; the last one along an axis may be shorter.
-  Shape counts;  // Boxes along each axis.
-  Shape slice;   // Its extents. Empty if a box is run whole.
+  Shape box;     // A box's extents. The last box along an axis may be shorter.
+  Shape counts;  // The number of boxes along each axis.
+  Shape slice;   // A slice's extents, or empty if each box runs whole.
 
-  // Whether partial sums stay a small share of the tensors, with enough tasks to go round. If not,
-  // reductions along different axes are better done in a pass each.
+  // Whether partial sums stay a small share of the tensors, with enough tasks for the threads. If
+  // not, reductions along different axes are better run as separate kernels.
   bool economical = true;
 };
 
 Grid PlanGrid(const FusedKernel& kernel, int64_t tile_size);
 
-// Boxes stay large where partial sums would outweigh the tensors, as in the sum of a broadcast.
-// This cuts those that cost too much for one task into slices.
+// Cuts boxes that cost too much for one task into slices. PlanGrid leaves boxes that large where
+// partial sums would outweigh the tensors, as in the sum of a broadcast.
 void SliceBoxes(double cost_per_element, Grid& grid);
 
-// The elements of an output.
+// The number of elements in an output.
 int64_t OutputSize(const FusedKernel& kernel, const FusedKernel::Output& output);
 
-// The bytes of all inputs and outputs.
+// The total bytes of the kernel's inputs and outputs.
 int64_t TrafficBytes(const FusedKernel& kernel);
 
-// Whether each tile completes many of a reduction's elements, as in [N,4] to [N,1]. They are then
-// written at once, and a box needs no accumulators.
+// Whether each tile completes many elements of a reduction, as in [N,4] to [N,1]. Those are then
+// written straight away, and a box needs no accumulators.
 bool CompletesInTile(const FusedKernel& kernel, const Tiling& tiling,
                      const FusedKernel::Output& output);
 
-// Whether a reduction's tiles are first folded on top of each other, and the result into the
+// Whether a reduction goes through tile sums, which are one accumulator for each element of a tile.
+// A row of tiles is first accumulated into them, and they are then reduced into the box's
 // accumulators. That turns narrow columns, as in [N,3] to [3], into wide ones.
 bool UsesTileSums(const FusedKernel& kernel, const Tiling& tiling,
                   const FusedKernel::Output& output);

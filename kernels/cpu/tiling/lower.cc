@@ -14,14 +14,15 @@
 namespace fanfold::kernels::cpu {
 namespace {
 
-// A kernel of fewer points spends its time elsewhere, and is not worth a page of code.
+// A kernel with fewer points spends its time elsewhere, so its chains are not worth a page of code.
 constexpr int64_t kMinAssembledPoints = 512;
 
-// Large enough to pay for the calls, and small enough that the registers in use fit in L1. Steps
-// each fill one; chains, on long rows, none.
+// Returns a tile size that is large enough to pay for the calls, and small enough that the
+// registers in use fit in L1. Each step fills a register, while a chain on long rows fills none.
 int64_t TileSize(const FusedKernel& kernel) {
   if (IsPureReduction(kernel)) {
-    // Rows keep nothing in L1, but a lane of float64 may take only so many additions in a row.
+    // Reducing rows keeps nothing in L1, so their tiles may be larger. Those of float64 may not,
+    // since a lane may take only so many consecutive additions.
     const bool rows = std::ranges::all_of(kernel.outputs, [](const FusedKernel::Output& output) {
       return !output.reduces() || output.access.strides.back() == 0;
     });
@@ -101,7 +102,7 @@ class TileLowering {
   }
 
  private:
-  // What a value differs by.
+  // How often a value changes: never, from tile to tile, or from element to element.
   enum class Variation : uint8_t { kNothing, kTile, kElement };
 
   const Tiling& tiling() const { return program_.grid.tiling; }
@@ -180,7 +181,7 @@ class TileLowering {
     return load.mode == Mode::kUniform ? Variation::kTile : Variation::kElement;
   }
 
-  // A copy of a uniform value that fills the tile.
+  // Adds a copy of a uniform value that fills the whole tile, and returns the copy.
   int Expand(int value) {
     kernel_.code.push_back({Primitive::kCast, kernel_.code[value].dtype, {value}});
     const int copy = static_cast<int>(kernel_.code.size()) - 1;
@@ -199,7 +200,8 @@ class TileLowering {
     computes.push_back({step, FaultOf(instruction)});
   }
 
-  // Values that vary keep their order, since an output may replace an input after its last use.
+  // Groups the code into chains and steps. Values that vary keep their order, since an output may
+  // overwrite an input after that input's last use.
   void AddComputes() {
     std::vector<int> segment;
     const auto end_chain = [&] {
@@ -234,7 +236,7 @@ class TileLowering {
                                !taken && !IsLeaf(kernel_.code[output.value].op)});
   }
 
-  // Whether the value's chain can do the fold, which it then does.
+  // Adds the reduction to its value's chain, if that chain can do it. Returns whether it did.
   bool ReduceInChain(TileProgram::Reduction& reduction) {
     const bool uses_tile_sums = reduction.reduce_tile_sums != nullptr;
     if ((reduction.op != Primitive::kSum && reduction.op != Primitive::kMean) ||
@@ -257,7 +259,7 @@ class TileLowering {
     return true;
   }
 
-  // A fold reads past its tile, which a register has room for and a tensor may not.
+  // A ReduceFunction reads past its tile. A register has room for that, but a tensor may not.
   void ProtectReducedValues() {
     for (const TileProgram::Reduction& reduction : program_.reductions) {
       for (TileProgram::Load& load : program_.loads) load.reduced |= load.value == reduction.value;
@@ -304,8 +306,8 @@ class TileLowering {
     program_.reductions.push_back(std::move(reduction));
   }
 
-  // Leaves and uniform values keep their registers from tile to tile. The rest pass theirs on after
-  // their last use, so that few lines of L1 are in play.
+  // Leaves and uniform values keep their registers from tile to tile. Other values' registers are
+  // reused after their last use, so that the workspace takes few lines of L1.
   void AssignRegisters() {
     const std::vector<Instruction>& code = kernel_.code;
     std::vector<size_t> last_use(code.size());

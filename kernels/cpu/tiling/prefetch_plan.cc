@@ -19,12 +19,12 @@ constexpr int64_t kStepLookahead = 1024;
 constexpr int64_t kLookahead = 2048;
 constexpr int64_t kMaxShortRunBytes = 8192;
 
-// With more inputs and little to compute, the processor's own prefetcher keeps memory busy, and
-// ours gets in its way.
+// With more inputs than this and little to compute, the processor's own prefetcher keeps memory
+// busy, and explicit prefetches get in its way.
 constexpr size_t kMaxPrefetchedInputs = 3;
 
-// The elements from a tile to the one to prefetch, which after a short run is in the box's next
-// run.
+// Returns the distance in elements from a tile to the data to prefetch. If the box's contiguous
+// runs are short, that data is in the next run.
 int64_t PrefetchDistance(const Grid& grid, const Access& access, int64_t lookahead) {
   const int64_t along = lookahead / ElementBytes(access.dtype);
   int axis = static_cast<int>(grid.box.size()) - 1;
@@ -37,7 +37,8 @@ int64_t PrefetchDistance(const Grid& grid, const Access& access, int64_t lookahe
   return along;
 }
 
-// Deals the tile's steps out to the operands, and each operand's tile out to its steps.
+// Assigns the tile's loops to the operands in turn. Each loop prefetches an equal part of its
+// operand's tile.
 void PrefetchInSteps(const std::vector<int>& operands, TileProgram& program) {
   struct Loop {
     TileProgram::Lookahead* lookahead;
@@ -65,7 +66,7 @@ void PrefetchInSteps(const std::vector<int>& operands, TileProgram& program) {
   }
 }
 
-// The first chain to touch an operand, which is at `place`, asks for it.
+// Makes the first chain that touches an operand prefetch it. The operand is at `place`.
 void PrefetchInChain(int operand, int place, TileProgram& program) {
   const Access& access = program.accesses[operand];
   for (TileProgram::Compute& compute : program.computes) {
@@ -79,8 +80,8 @@ void PrefetchInChain(int operand, int place, TileProgram& program) {
   }
 }
 
-// Columns in short runs are not read in order, so they ask for the whole next tile instead of
-// going in strands.
+// Short runs of columns are not read in the order of memory. They prefetch the whole next tile, and
+// are not interleaved.
 void PlanPureReduction(TileProgram& program) {
   const TileProgram::Reduction& first = program.reductions[0];
   const bool in_order =
@@ -114,8 +115,8 @@ void PlanPrefetch(int64_t bytes, TileProgram& program) {
     if (uncached.size() <= kMaxPrefetchedInputs && std::ranges::count(uncached, load.operand) > 0)
       PrefetchInChain(load.operand, load.value, program);
   }
-  // A lone input is read in two places, unless that would mean gathering a repeating tile again.
-  // Indices are read in order, so that the first bad one is the one reported.
+  // A single large input is read in two places at once, unless a repeating tile would then be
+  // gathered again. Indices are read in order, so that the first bad one is the one reported.
   if (uncached.size() == 1 && !gathers && program.points < 0) program.ways = 2;
   const bool few = uncached.size() <= std::max(kMaxPrefetchedInputs, program.computes.size());
   for (int operand : program.stored) {

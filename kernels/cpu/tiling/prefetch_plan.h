@@ -1,4 +1,4 @@
-// How a tile program keeps memory busy while it computes.
+// Plans how a tile program keeps memory busy while it computes.
 
 #ifndef FANFOLD_KERNELS_CPU_TILING_PREFETCH_PLAN_H_
 #define FANFOLD_KERNELS_CPU_TILING_PREFETCH_PLAN_H_
@@ -9,8 +9,8 @@
 
 namespace fanfold::kernels::cpu {
 
-// Chooses strands, lookaheads and streamed stores for a kernel whose
-// tensors total `bytes`.
+// Chooses the interleaving, the prefetches and whether stores stream, for a kernel whose tensors
+// total `bytes`.
 void PlanPrefetch(int64_t bytes, TileProgram& program);
 
 }  // namespace fanfold::kernels::cpu

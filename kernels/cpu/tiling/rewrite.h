@@ -1,4 +1,4 @@
-// Forms of a fused kernel that the CPU runs faster, with the same promises.
+// Rewrites of a fused kernel into forms that the CPU runs faster, with the same guarantees.
 
 #ifndef FANFOLD_KERNELS_CPU_TILING_REWRITE_H_
 #define FANFOLD_KERNELS_CPU_TILING_REWRITE_H_
@@ -10,15 +10,16 @@
 
 namespace fanfold::kernels::cpu {
 
-// A sum of 16-bit floats widens as it loads, and needs no cast before it.
+// Removes the cast before a sum of 16-bit floats, since the sum's loop widens them as it loads.
 void DropCastBeforeSum(FusedKernel& kernel);
 
-// A sum over a few long slices, as in [3,N] to [N], becomes an add_n of them, which needs no
-// accumulators. Returns the element of its slot at which each of the kernel's inputs starts.
+// Turns a sum over a few long slices, as in [3,N] to [N], into an add_n, which needs no
+// accumulators. Returns, for each of the kernel's inputs, the element of its slot at which it
+// starts.
 std::vector<int64_t> SumSlicesAsAddN(FusedKernel& kernel);
 
-// Where a kernel's only store copies an input, has it store the loaded value, and returns that
-// copy.
+// If the kernel's only store copies an input, makes it store the loaded value with no cast, and
+// returns that copy.
 std::optional<Executable::Copy> StoreLoadedValue(FusedKernel& kernel);
 
 // Whether the kernel does nothing but reduce one dense tensor, and perhaps copy it.

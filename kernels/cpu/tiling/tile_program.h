@@ -1,5 +1,5 @@
-// A fused kernel as the loops to run on each tile, with a place in the thread's workspace for each
-// value and accumulator.
+// A tile program is a fused kernel in the form that the CPU runs: the loops to run on each tile,
+// and where each value and accumulator lies in the thread's workspace.
 
 #ifndef FANFOLD_KERNELS_CPU_TILING_TILE_PROGRAM_H_
 #define FANFOLD_KERNELS_CPU_TILING_TILE_PROGRAM_H_
@@ -15,8 +15,10 @@
 
 namespace fanfold::kernels::cpu {
 
-// An "operand" indexes `accesses`, and a "value" the kernel's code. A "place" is a value's
-// register, or one of the further pointers that chains use.
+// An "operand" is an index into `accesses`, and a "value" is an index into the kernel's code. A
+// "register" is the part of the workspace that holds a value for one tile. A "place" is an index
+// into the table of pointers that loops read: the values come first, and then the extra pointers
+// that chains use.
 struct TileProgram {
   struct Load {
     enum class Mode : uint8_t {
@@ -29,27 +31,28 @@ struct TileProgram {
     Mode mode = Mode::kInPlace;
     int operand = 0, value = 0;
     int64_t element_bytes = 0;
-    int64_t start = 0;  // In the slot, in elements.
+    int64_t start = 0;  // The first element that the kernel reads in the slot.
     int64_t end = 0;    // One past the last element that the kernel reads there.
+    // Whether a ReduceFunction reads this value, and so reads past the tile.
     bool reduced = false;
     GatherLayout layout;
     GatherFunction gather = nullptr;
-    int64_t needed_count = kMaxTileSize;  // The elements of a tile that its readers need.
+    int64_t needed_count = kMaxTileSize;  // How many elements of a tile need to be gathered.
   };
 
   struct Constant {
     int value = 0;
-    int64_t element = 0;  // In its dtype, in the first bytes.
+    int64_t element = 0;  // The constant in its own dtype, in the first bytes.
     GatherFunction fill = nullptr;
   };
 
-  // A loop's Prefetch, from the place of an operand's current tile.
+  // Describes a loop's Prefetch, relative to the address of an operand's current tile.
   struct Lookahead {
     int operand = 0;
-    int64_t distance = 0, bytes = 0;  // No bytes, no prefetch.
+    int64_t distance = 0, bytes = 0;  // If `bytes` is 0, nothing is prefetched.
   };
 
-  // A step, or a chain if it has a function.
+  // One loop: the chain if that has a function, and otherwise the step.
   struct Compute {
     Step step;
     Fault fault;
@@ -57,41 +60,42 @@ struct TileProgram {
     Chain chain;
   };
 
-  // A place that follows an output, or its accumulators, from tile to tile.
+  // A place that points at the current tile of an output, or of its accumulators.
   struct OutputPointer {
     int operand = 0, place = 0;
   };
 
-  // Of a value that no chain computes.
+  // The store of a value that no chain computes.
   struct Store {
     int operand = 0, value = 0;
     int64_t element_bytes = 0;
-    bool direct = false;  // The value's step may write whole strips straight to the tensor.
+    bool direct = false;  // Whether the value's step may write whole strips straight to the tensor.
     Lookahead lookahead;
   };
 
   struct Reduction {
     int operand = 0, value = 0;
     Primitive op = Primitive::kSum;
-    DType dtype = DType::kFloat32;  // The result's.
+    DType dtype = DType::kFloat32;  // The dtype of the result.
     double divisor = 1;
     ReductionLayout layout;
-    ReduceFunction reduce = nullptr;  // Null if a chain does it.
+    ReduceFunction reduce = nullptr;  // Null if a chain does the reduction.
     RoundFunction round = nullptr;
     int64_t sums_offset = 0;
 
-    // See CompletesInTile. Set, it is the points that each element of the result has.
+    // If CompletesInTile, the number of points behind each element of the result. Otherwise 0.
     int64_t points_in_tile = 0;
-    ShortSumFunction short_sum = nullptr;  // If set, it does for both `reduce` and `round`.
+    ShortSumFunction short_sum = nullptr;  // If set, it replaces both `reduce` and `round`.
 
-    // See UsesTileSums. Set, it is `reduce` that stacks tiles, and this that folds the stack.
+    // Set if UsesTileSums. `reduce` then adds each tile to the tile sums, and this function reduces
+    // those.
     ReduceFunction reduce_tile_sums = nullptr;
     int64_t tile_sums_offset = 0;
-    int64_t tile_sums_extent = 0;  // Its length along the tile's first axis.
-    int tile_sums_place = -1;      // If a chain adds to it.
+    int64_t tile_sums_extent = 0;  // Their extent along the tile's first axis.
+    int tile_sums_place = -1;      // Set if a chain adds to them.
 
-    // If `partial`, each split has `size` partial sums in the scratch, `pitch` apart, and `round`
-    // only copies.
+    // If `partial`, each split writes `size` partial sums to the scratch, and splits lie `pitch`
+    // apart. `round` then only copies.
     bool partial = false;
     int64_t size = 0, pitch = 0, splits = 1;
     int64_t scratch_offset = 0;
@@ -99,41 +103,44 @@ struct TileProgram {
 
   Shape extents;
   Grid grid;
-  std::vector<Access> accesses;           // Inputs, then outputs, then any `points`.
+  std::vector<Access> accesses;  // Inputs, then outputs, then the operand `points` if there is one.
   std::vector<int64_t> register_offsets;  // By place: an offset in the workspace.
   std::vector<Constant> constants;
   std::vector<Load> scalars;  // Tensors of one element, loaded once.
   std::vector<Load> loads;
-  std::vector<Compute> invariants;  // The same for every tile, and so run once.
-  std::vector<Compute> uniforms;    // The same all over a tile, and so run on one strip.
+  std::vector<Compute> invariants;  // These give the same result for every tile, and so run once.
+  std::vector<Compute> uniforms;    // These are uniform over a tile, and so run on one strip.
   std::vector<Compute> computes;
   std::vector<OutputPointer> output_pointers;
   std::vector<Store> stores;
   std::vector<Reduction> reductions;
-  std::vector<int> stored;                        // The operands that are not reductions.
+  std::vector<int> stored;  // The outputs that are not reductions, as operands.
   std::optional<Executable::Copy> optional_copy;  // If set, it is the only store.
 
-  // If the kernel checks indices: an operand with no memory, whose offset counts its points.
+  // If the kernel checks indices, this is an operand with no memory, whose offset is the position
+  // of the current tile among the kernel's points.
   int points = -1;
 
-  // Set, stores bypass the caches, and chains align their passes to this many elements.
+  // If `stream` is set, stores bypass the caches, and chains start their whole groups at a multiple
+  // of `line_length` elements.
   StreamFunction stream = nullptr;
   int64_t line_length = 1;
 
-  // The kernel only folds one tensor where it lies, and perhaps copies it, so its folds can take
-  // all strands at once.
+  // Whether the kernel only reduces one dense tensor, and perhaps copies it. Its tiles are then
+  // read where they lie, and all interleaved ones in a single call.
   bool reduces_in_place = false;
 
-  // Tiles are taken from `ways` places in turn, or all at once by folds in place.
+  // The number of distant parts of a box whose tiles are interleaved. They take turns, unless
+  // `reduces_in_place`.
   int64_t ways = 1;
-  int64_t reduce_lookahead = 0;  // As in Strands.
+  int64_t reduce_lookahead = 0;  // See Interleave::lookahead.
 
   int64_t workspace_bytes = 0;
   int64_t scratch_bytes = 0;
   double cost_per_element = 0;
 };
 
-// Gives back the spare room of its lists, which a cached executable would keep for long.
+// Frees the spare capacity of the program's vectors, since a cached executable lives long.
 void ShrinkToFit(TileProgram& program);
 
 // The heap and generated code that a program owns.

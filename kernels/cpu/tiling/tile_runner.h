@@ -1,4 +1,4 @@
-// Runs a tile program on one tile: its loads, loops, stores and folds.
+// Runs a tile program on one tile: its loads, loops, stores and reductions.
 
 #ifndef FANFOLD_KERNELS_CPU_TILING_TILE_RUNNER_H_
 #define FANFOLD_KERNELS_CPU_TILING_TILE_RUNNER_H_
@@ -11,7 +11,7 @@
 
 namespace fanfold::kernels::cpu {
 
-// The class that derives from it moves the operands from tile to tile.
+// The base of BoxRunner, which moves the operands from tile to tile.
 class TileRunner {
  protected:
   // A tensor, or a reduction's accumulators.
@@ -19,11 +19,11 @@ class TileRunner {
     std::byte* base = nullptr;
     const int64_t* strides = nullptr;
     int64_t element_bytes = 0;
-    int64_t offset = 0;  // Of the current tile, in elements.
-    int64_t step = 0;    // To the next tile of the row.
-    int64_t gap = 0;     // To the same tile of the next strand.
+    int64_t offset = 0;  // The offset of the current tile, in elements.
+    int64_t step = 0;    // The distance to the next tile of the row.
+    int64_t gap = 0;     // The distance to the same tile of the next way.
 
-    // What an input's register holds, so that a repeating tile is gathered once.
+    // The tile that an input's register holds, so that a repeating tile is gathered only once.
     int64_t held_offset = -1, held_count = 0;
   };
 
@@ -53,7 +53,7 @@ class TileRunner {
               });
   }
 
-  // Call it before any tile. It and RunTile return false after a fault.
+  // Call this before the first tile. Like RunTile, it returns false after a fault.
   bool ComputeInvariants() {
     static const GatherLayout kRepeated{0, 0, {0}};
     for (const TileProgram::Constant& constant : program_.constants) {
@@ -103,7 +103,7 @@ class TileRunner {
     return true;
   }
 
-  // `tile` belongs to the strand given.
+  // Writes `tile` to the output's current tile in the given way.
   void Store(const TileProgram::Store& store, const std::byte* tile, int64_t count, int64_t way) {
     std::byte* destination =
         At(store.operand) + way * operands_[store.operand].gap * store.element_bytes;
@@ -114,18 +114,20 @@ class TileRunner {
     }
   }
 
-  // From the offset and not the address, since it changes the order of a chain's sums.
+  // Sets `head_` and `tail_`. They come from the offset and not the address, because they change
+  // the order of a chain's sums.
   void CutAtLines(int64_t count) {
     head_ = std::min(count, -operands_[program_.stored[0]].offset & (program_.line_length - 1));
     tail_ = (count - head_) & (program_.line_length - 1);
     if (head_ + tail_ == 0) return;
-    // A line that two tiles share is stored through the cache, and would hold up the stores after
-    // it.
+    // A line that two tiles share is stored through the cache. Unless it is prefetched, it holds up
+    // the stores after it.
     for (int output : stored_)
       __builtin_prefetch(At(output) + 2 * count * operands_[output].element_bytes);
   }
 
-  // All strands at once, but at the tensor's end, where there is nothing to read past a tile.
+  // Reduces the tiles of all ways in one call. At the tensor's end, where nothing may be read past
+  // a tile, it reduces them one by one, and the last from a copy.
   void ReduceInPlace(int64_t count) {
     const TileProgram::Load& load = program_.loads[0];
     const Operand& input = operands_[load.operand];
@@ -144,7 +146,7 @@ class TileRunner {
     }
   }
 
-  // `tile` belongs to the strand `first`.
+  // Reduces `tile`, which belongs to the way `first`, and any tiles that are interleaved with it.
   void Reduce(const TileProgram::Reduction& r, const std::byte* tile, int64_t count,
               Interleave interleave, int64_t first) {
     if (r.reduce_tile_sums != nullptr)
@@ -170,7 +172,7 @@ class TileRunner {
       r.round(sums + s * interleave.sum_gap * 8, results, r.divisor, destination + s * gap_bytes);
   }
 
-  // Then another task may be writing what lies past a tile.
+  // Whether an output replaces this input. If so, another task may be writing just past a tile.
   bool Overwritten(const Operand& input) const {
     return std::ranges::any_of(stored_,
                                [&](int output) { return operands_[output].base == input.base; });
@@ -180,7 +182,7 @@ class TileRunner {
     using Mode = TileProgram::Load::Mode;
     Operand& input = operands_[load.operand];
     if (load.mode == Mode::kInPlace) {
-      // Loops read past a tile, and at the tensor's end that is not all there.
+      // Loops read past a tile, so the tile is copied where that would leave the tensor.
       const int64_t reach =
           head_ + tail_ != 0 || load.reduced ? count + kStrip : RoundUp(count, kStrip);
       const bool inside =
@@ -235,7 +237,8 @@ class TileRunner {
     return true;
   }
 
-  // A check stops at the bad index, and leaves its operands there as they were.
+  // Records a step's fault. A failed index check leaves its operands unchanged from the bad index
+  // on, so this can search for that index.
   [[gnu::noinline]] void RecordFault(const TileProgram::Compute& compute, int64_t count) {
     fault_ = compute.fault;
     if (fault_.index_check < 0) return;
@@ -255,15 +258,18 @@ class TileRunner {
   std::byte* const workspace_;
   absl::InlinedVector<Operand, 12> operand_storage_;
   absl::InlinedVector<std::byte*, 32> value_storage_;
-  // Indexing these takes no branch.
+  // Unlike an InlinedVector, a span is indexed without a branch.
   const std::span<Operand> operands_{operand_storage_};
   const std::span<std::byte*> values_{value_storage_};
-  // The program's, or none if its optional copy is left out.
+  // The program's stores, or none if its optional copy is left out.
   std::span<const TileProgram::Store> stores_ = program_.stores;
   std::span<const int> stored_ = program_.stored;
   int64_t ways_ = 1;
   bool stream_ = false;
-  int64_t head_ = 0, tail_ = 0;  // With a stream: the tile's elements outside its whole lines.
+
+  // If stores stream, the tile's elements before and after its whole cache lines.
+  int64_t head_ = 0, tail_ = 0;
+
   Fault fault_{};
 };
 

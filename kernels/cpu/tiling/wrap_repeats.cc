@@ -33,7 +33,7 @@ void Wrap(int index, int64_t period, TileProgram& program) {
 void WrapRepeats(TileProgram& program) {
   const Tiling& tiling = program.grid.tiling;
   const int64_t period = std::lcm(tiling.inner, kStrip);
-  // With a stream, a chain may begin anywhere in the period.
+  // A chain whose stores stream may begin anywhere in a period, so it cannot wrap.
   if (2 * period > tiling.size() || program.stream != nullptr) return;
   for (TileProgram::Load& load : program.loads) {
     if (load.mode == TileProgram::Load::Mode::kGathered &&
@@ -44,7 +44,7 @@ void WrapRepeats(TileProgram& program) {
     }
   }
   for (TileProgram::Reduction& r : program.reductions) {
-    // A sum of float64 may take only so many additions in a row.
+    // A float64 sum may take only so many consecutive additions; see kMaxAdditions in grid.cc.
     if (r.tile_sums_place < 0 || r.dtype == DType::kFloat64) continue;
     r.tile_sums_extent = period / tiling.inner;
     Wrap(r.tile_sums_place, period, program);

@@ -1,5 +1,5 @@
-// Along a tile's first axis, a broadcast input repeats, and so do the accumulators of a stack.
-// Chains can go round one period of each, which is less to gather, to clear and to keep in L1.
+// A broadcast input repeats along a tile's first axis, and tile sums can be made to. A chain can
+// then loop over a single period of each, which leaves less to gather, to clear and to keep in L1.
 
 #ifndef FANFOLD_KERNELS_CPU_TILING_WRAP_REPEATS_H_
 #define FANFOLD_KERNELS_CPU_TILING_WRAP_REPEATS_H_
@@ -8,7 +8,7 @@
 
 namespace fanfold::kernels::cpu {
 
-// Shortens what repeats within a tile to one period. Call it after PlanPrefetch.
+// Shortens whatever repeats within a tile to one period. Call it after PlanPrefetch.
 void WrapRepeats(TileProgram& program);
 
 }  // namespace fanfold::kernels::cpu

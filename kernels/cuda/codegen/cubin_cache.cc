@@ -23,7 +23,8 @@ std::string Digest(std::string_view bytes) {
   return absl::StrCat(absl::Hex(hash, absl::kZeroPad16));
 }
 
-// A file holds its whole key, so that names may collide; then a digest of its cubin, and the cubin.
+// A file holds its whole key, then a digest of its cubin, and then the cubin. The key makes a
+// collision of file names harmless.
 std::optional<std::string> ReadCubin(const fs::path& path, const std::string& key) {
   std::ostringstream stream;
   stream << std::ifstream(path, std::ios::binary).rdbuf();
@@ -35,7 +36,7 @@ std::optional<std::string> ReadCubin(const fs::path& path, const std::string& ke
   return cubin;
 }
 
-// A reader that meets a half-written file sees it as damaged, so writers need not take turns.
+// Writers need no lock, since a reader treats a half-written file as damaged.
 void WriteCubin(const fs::path& path, const std::string& key, const std::string& cubin) {
   std::error_code ignored;
   fs::create_directories(path.parent_path(), ignored);
@@ -74,7 +75,7 @@ absl::StatusOr<std::string> CubinCache::Get(const std::string& source) {
   }
   if (first) task();
   if (first && !cubin.get().ok()) {
-    // The cause may pass, as a lack of memory does.
+    // Failures are not cached, since the cause may be temporary, such as a lack of memory.
     const absl::MutexLock lock(&mutex_);
     cubins_.erase(source);
     std::erase(insertion_order_, source);

@@ -22,17 +22,18 @@ namespace fanfold::kernels::cuda {
 class CubinCache {
  public:
   struct Options {
-    int architecture = 0;             // As for CompileSource.
-    std::filesystem::path directory;  // Made if missing. Empty for memory alone.
+    int architecture = 0;             // See CompileSource.
+    std::filesystem::path directory;  // Created if missing. If empty, nothing is kept on disk.
 
-    // Past these, the oldest go.
+    // Beyond these counts, the oldest cubins are dropped.
     size_t max_in_memory = 1024;
     size_t max_on_disk = 8192;
   };
 
   explicit CubinCache(Options options) : options_(std::move(options)) {}
 
-  // Blocks while the source compiles. Callers that want the same one share a compilation.
+  // Blocks while the source compiles. Concurrent callers with the same source share one
+  // compilation.
   absl::StatusOr<std::string> Get(const std::string& source);
 
   // How often NVRTC has run.

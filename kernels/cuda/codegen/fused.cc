@@ -1,5 +1,5 @@
-// Cuts a fused kernel into passes. Where a pass leaves partial sums, in 64 bits, adding those up is
-// just another fused kernel.
+// Cuts a fused kernel into passes, each of which is one launch. If a pass leaves 64-bit partial
+// sums, a further fused kernel adds them up.
 
 #include <algorithm>
 
@@ -12,7 +12,7 @@ namespace {
 
 using Outputs = std::vector<FusedKernel::Output>;
 
-// Whether leaving a sum for each warp costs clearly less than reading the inputs again.
+// Whether writing a partial sum for each warp costs clearly less than reading the inputs again.
 bool WorthCrossing(const FusedKernel& kernel) {
   const int64_t inner = kernel.extents.back();
   int64_t read_bytes = 0;
@@ -25,8 +25,8 @@ bool WorthCrossing(const FusedKernel& kernel) {
   return inner >= 4 * kWarpThreads && warps <= read_bytes / 32;
 }
 
-// Takes the next pass's outputs out of `left`. Stores wait for the last pass, since one may replace
-// an input.
+// Takes the next pass's outputs out of `left`. Stores wait for the last pass, since one may
+// overwrite an input.
 Pass NextPass(const FusedKernel& kernel, Outputs& left) {
   const auto keeps_inner = [](const FusedKernel::Output& output) {
     return output.reduces() && output.access.strides.back() != 0;
@@ -52,8 +52,8 @@ Pass NextPass(const FusedKernel& kernel, Outputs& left) {
   return pass;
 }
 
-// Sends `output` to scratch that is dense over `next_stage`, and has `next_stage` reduce that into
-// the output's own slot under `strides`.
+// Redirects `output` to scratch memory that is dense over the extents of `next_stage`. That kernel
+// then reduces the scratch into the output's own slot, under `strides`.
 void DeferToNextStage(FusedKernel::Output& output, Shape strides, FusedKernel& next_stage,
                       Lowering& lowering) {
   const DType wide = WideDType(output.access.dtype);

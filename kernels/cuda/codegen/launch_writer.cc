@@ -30,7 +30,7 @@ int64_t MaxOffset(const Shape& extents, const Shape& strides) {
 
 LaunchWriter::LaunchWriter(Lowering& lowering, std::string_view header, int64_t largest_index)
     : lowering_(lowering), first_fault_(lowering.lowered.faults.size()) {
-  // An unsigned index below 2^31 has room to step past its end.
+  // An unsigned index below 2^31 can step past its end without overflowing.
   const bool narrow = largest_index <= lowering.options.max_narrow_index;
   launch_.source = base::Cat("#include \"kernels/cuda/codegen/device/", header, "\"\n",
                              "namespace fanfold::kernels::cuda {\n", "struct Parameter {\n",
@@ -45,7 +45,8 @@ void LaunchWriter::Field(std::string_view type, std::string_view name,
   launch_.words.insert(launch_.words.end(), words.begin(), words.end());
 }
 
-// Granlund and Montgomery's division by multiplying, which only a 32-bit Index uses.
+// Computes the constants for Granlund and Montgomery's division by multiplication. Only a 32-bit
+// Index uses them.
 void LaunchWriter::Axis(std::string_view name, int64_t size) {
   int64_t divider = 0;
   if (size <= INT32_MAX) {

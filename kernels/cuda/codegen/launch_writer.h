@@ -1,4 +1,5 @@
-// Builds a launch: a struct in its source, and the matching words of its parameter, side by side.
+// Builds one launch. It writes the parameter's struct in the source, and the matching words of the
+// parameter, side by side.
 
 #ifndef FANFOLD_KERNELS_CUDA_CODEGEN_LAUNCH_WRITER_H_
 #define FANFOLD_KERNELS_CUDA_CODEGEN_LAUNCH_WRITER_H_
@@ -12,9 +13,9 @@
 
 namespace fanfold::kernels::cuda {
 
-// A plan on its way to launches.
+// The state of one plan while it is lowered to launches.
 struct Lowering {
-  // A slot numbered after the plan's own. It lasts until the next of the plan's kernels.
+  // Returns a scratch slot, numbered after the plan's own. It lasts until the plan's next kernel.
   int AddScratch(int64_t bytes);
 
   const Plan& plan;
@@ -26,16 +27,16 @@ struct Lowering {
 // The code of a plan's first fault; see Faults in device/common.h.
 inline constexpr uint32_t kFirstFaultCode = UINT32_MAX;
 
-// As a kernel spells it.
+// The name of a dtype's type in CUDA source.
 std::string_view TypeName(DType dtype);
 
-// The farthest offset that `strides` reach.
+// The largest offset that `strides` reach over `extents`.
 int64_t MaxOffset(const Shape& extents, const Shape& strides);
 
 class LaunchWriter {
  public:
-  // `header` is a file in device/. The kernel's Index has 32 bits if `largest_index` allows: no
-  // count, offset or flat index in it may be larger.
+  // `header` names a file in device/. No count, offset or flat index in the kernel may exceed
+  // `largest_index`. If that fits, the kernel's Index type has 32 bits.
   LaunchWriter(Lowering& lowering, std::string_view header, int64_t largest_index);
 
   // Each of these adds a field, which takes its value from the parameter.
@@ -50,10 +51,12 @@ class LaunchWriter {
     members_ += base::Cat("  ", pieces..., "\n");
   }
 
-  // The `place` for Faults::Checked and CheckedIndex.
+  // Registers the fault that an instruction can raise. Returns the `check` argument for
+  // Faults::Checked or Faults::CheckedIndex.
   int AddFault(const Instruction& instruction);
 
-  // Appends the launch to the plan, with a block for each task as far as the grid allows.
+  // Appends the launch to the lowered plan. It has one block for each task, up to the limit on
+  // blocks.
   void Finish(std::string_view skeleton, int64_t tasks);
 
  private:

@@ -7,22 +7,23 @@
 namespace fanfold::kernels::cuda {
 namespace {
 
-// About twice what the largest cards hold at once. It is fixed so that no result depends on a card.
+// About twice the threads that the largest cards hold at once. The number is fixed, so that no
+// result depends on the card.
 constexpr int64_t kWantedThreads = 1 << 19;
 
-// The packs that one thread adds in a row: few enough for a float64 sum to count as blocked
-// pairwise, and enough to pay for joining.
+// Bounds on the packs that one thread adds consecutively. They are few enough for a float64 sum to
+// count as blocked pairwise, and enough to pay for combining the threads' sums.
 constexpr int64_t kMaxRun = 64;
 constexpr int64_t kMinSplitRun = 16;
 constexpr int64_t kMinRun = 4;
 
-// Limits on what a thread holds, and on its unrolled code, which keep it clear of spills.
+// Limits on a thread's live data and on its unrolled code, which keep registers from spilling.
 constexpr int64_t kMaxLiveBytes = 256;
 constexpr int64_t kMaxUnrolledWeight = 384;
 
 int64_t FloorToPowerOfTwo(int64_t n) { return std::bit_floor<uint64_t>(std::max<int64_t>(n, 1)); }
 
-// The size of a point's code, in simple instructions.
+// Estimates the size of one point's code, in simple instructions.
 int64_t CodeWeight(const FusedKernel& kernel) {
   int64_t weight = 0;
   for (const Instruction& instruction : kernel.code) {
@@ -34,7 +35,7 @@ int64_t CodeWeight(const FusedKernel& kernel) {
   return weight;
 }
 
-// The axis along which an input is contiguous, if the stores run across it.
+// Returns the axis along which an input is contiguous, if the stores are contiguous along another.
 std::optional<int> TransposedAxis(const FusedKernel& kernel) {
   for (const Access& input : kernel.inputs) {
     const auto unit = std::ranges::find(input.strides, 1);
@@ -44,7 +45,8 @@ std::optional<int> TransposedAxis(const FusedKernel& kernel) {
   return std::nullopt;
 }
 
-// Enough to fill 16 bytes of the widest tensor that runs along `axis`, if the thread has room.
+// Returns enough lanes to fill 16 bytes of the widest tensor that varies along `axis`, or fewer if
+// a thread has no room for them.
 int CountLanes(const Pass& pass, int axis) {
   int64_t widest = 1;
   int64_t lane_bytes = 0;
@@ -83,7 +85,8 @@ void ChoosePacks(const Pass& pass, const LowerOptions& options, Layout& layout) 
   layout.packs[layout.pack_axis] = RoundUp(layout.axis_packs, pass.crossed ? kWarpThreads : 1);
 }
 
-// Threads first go across the kept packs, then down the sweep, and only then into more chunks.
+// Threads are spread first across the kept packs, then along the sweep, and only then into more
+// chunks.
 void ChooseTiles(bool transposes, Layout& layout) {
   const int inner = static_cast<int>(layout.packs.size()) - 1;
   const bool keeps_inner = !layout.kept_axes.empty() && layout.kept_axes.back() == inner;

@@ -1,5 +1,5 @@
-// How the points of a fused kernel are dealt to threads; see device/reduce.h. It follows from the
-// kernel alone, never from a card or an address, and so does the order of every sum.
+// How the points of a fused kernel are assigned to threads; see device/reduce.h. The layout depends
+// on the kernel alone, never on a card or an address, and therefore so does the order of every sum.
 
 #ifndef FANFOLD_KERNELS_CUDA_CODEGEN_LAYOUT_H_
 #define FANFOLD_KERNELS_CUDA_CODEGEN_LAYOUT_H_
@@ -13,15 +13,17 @@ namespace fanfold::kernels::cuda {
 
 inline constexpr int64_t kWarpThreads = 32;
 
-// What one launch does of a fused kernel. `kernel` has only the code and inputs that it needs.
+// The part of a fused kernel that one launch computes. `kernel` has only the code and inputs that
+// this part needs.
 struct Pass {
   FusedKernel kernel;
 
   // The strides of the reductions that threads accumulate. Empty if there are none.
   Shape sum_strides;
 
-  // Whether there are other reductions, which cross those: they reduce the innermost axis, where
-  // those keep it. Each warp leaves them one sum for each step of its sweep.
+  // Whether the pass also has crossing reductions, which reduce the innermost axis while the
+  // accumulated ones keep it. For those, each warp writes one partial sum at each step of its
+  // sweep.
   bool crossed = false;
 
   bool Accumulates(const FusedKernel::Output& output) const {
@@ -34,10 +36,12 @@ struct Layout {
   int64_t LaneGap(const Shape& strides) const;
   Shape PackStrides(Shape strides) const;
 
+  // Whether the pack axis is kept, so that each lane has a sum of its own.
   bool KeepsLanes() const;
 
-  // A pack is `lanes` points along one axis. They are neighbours where that allows wide accesses,
-  // and otherwise are spread evenly over the axis, so that neighbouring threads stay together.
+  // A pack is `lanes` points along one axis. The points are adjacent if that allows wide accesses.
+  // Otherwise they are spread evenly over the axis, so that neighbouring threads read neighbouring
+  // elements.
   int lanes = 1;
   int pack_axis = 0;
   bool adjacent = true;
@@ -48,7 +52,7 @@ struct Layout {
   std::vector<int> kept_axes, swept_axes;
   int64_t kept_packs = 1, swept_packs = 1;
 
-  // The rest is unused by a plain map.
+  // A map is a pass with no sums and no transpose. It uses none of the fields after this one.
   bool is_map = false;
   int64_t groups = 1, depth = 1, width = 1;
   int64_t tiles = 1, chunks = 1, chunk_packs = 1;

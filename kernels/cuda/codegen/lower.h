@@ -1,4 +1,4 @@
-// From a plan to launches of CUDA source. Nothing here depends on a card, or needs the toolkit.
+// Lowers a plan to launches of CUDA source. Nothing here depends on a card, or needs the toolkit.
 
 #ifndef FANFOLD_KERNELS_CUDA_CODEGEN_LOWER_H_
 #define FANFOLD_KERNELS_CUDA_CODEGEN_LOWER_H_
@@ -28,15 +28,15 @@ inline constexpr int kBlockThreads = 256;
 struct FaultRecord {
   uint32_t code = 0;
 
-  // From the top, each word has 7 bits for the check and 41 for the position, both inverted, and 16
-  // bits of the index. No card holds 2^41 indices.
+  // From the top bit down, each word has 7 bits for the check and 41 for the position, both
+  // inverted, and then 16 bits of the index. No card has room for 2^41 indices.
   std::array<uint64_t, 4> bad_index{};
 };
 
 // The device addresses of one run.
 struct RunAddresses {
   std::span<const uint64_t> slots;  // Each aligned to its element; 16 bytes is faster.
-  uint64_t scratch = 0;             // Aligned to 16 bytes. It may hold anything.
+  uint64_t scratch = 0;             // Aligned to 16 bytes, and uninitialized.
   uint64_t fault = 0;               // A FaultRecord. Unused if nothing can fail.
 };
 
@@ -49,10 +49,10 @@ struct KernelLaunch {
     int base = 0;  // A slot, or one of the above.
   };
 
-  // The bytes of the kernel's parameter.
+  // Returns the kernel's parameter for one run.
   std::vector<uint64_t> Parameter(const RunAddresses& addresses) const;
 
-  // It holds no size, stride or constant, so many launches share one.
+  // The source holds no size, stride or constant, so many launches share one compilation.
   std::string source;
   uint32_t blocks = 0;
   std::vector<uint64_t> words;
@@ -60,19 +60,19 @@ struct KernelLaunch {
 };
 
 struct LoweredPlan {
-  // How a run of `plan` ended, given its record after the last step.
+  // Returns the status of a run of `plan`, given its fault record after the last step.
   absl::Status StatusOf(const Plan& plan, const FaultRecord& record) const;
 
-  // To be run in order. After a fault, later launches write nothing, so a run that fails leaves
-  // the inputs in Slot::may_overwrite as they were.
+  // The steps run in order. After a fault, later launches write nothing, so a failed run leaves the
+  // inputs in Slot::may_overwrite as they were.
   std::vector<std::variant<KernelLaunch, MatmulKernel>> steps;
   int64_t scratch_bytes = 0;
   std::vector<Fault> faults;  // Empty if nothing can fail.
 };
 
 struct LowerOptions {
-  // The products that stay a MatmulKernel, for a library. The rest, of any dtype and strides, get a
-  // plain tiled kernel.
+  // Returns true for the products that stay a MatmulKernel, for a library to run. The others get a
+  // plain tiled kernel, which takes any dtype and strides.
   std::function<bool(const MatmulKernel&)> leave_matmul;
 
   // Tests lower these, so that small tensors take the paths of large ones.
@@ -81,7 +81,7 @@ struct LowerOptions {
   int64_t min_packed_elements = 1 << 13;
 };
 
-// The meter goes on counting the result.
+// The result's heap stays counted in `meter`.
 absl::StatusOr<LoweredPlan> Lower(const Plan& plan, const LowerOptions& options,
                                   CompileMeter& meter);
 

@@ -70,8 +70,9 @@ absl::StatusOr<Compilation> RunNvrtc(const std::string& source, int architecture
 
 }  // namespace
 
-// Left to itself, the assembler fits more blocks on a multiprocessor, which suits most kernels, but
-// it spills in a few large ones. Told that one block will do, it keeps everything in registers.
+// By default the assembler fits several blocks on a multiprocessor. That suits most kernels, but
+// makes a few large ones spill. Those are compiled again for one block, which keeps everything in
+// registers.
 absl::StatusOr<Compilation> CompileSource(const std::string& source, int architecture) {
   FANFOLD_ASSIGN_OR_RETURN(Compilation compilation, RunNvrtc(source, architecture, 0));
   if (absl::StrContains(compilation.log, " 0 bytes spill stores")) return compilation;

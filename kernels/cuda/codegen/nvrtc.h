@@ -18,7 +18,8 @@ struct Compilation {
 // `architecture` is 10 * major + minor, such as 90. Thread-safe. An error holds the compiler's log.
 absl::StatusOr<Compilation> CompileSource(const std::string& source, int architecture);
 
-// All that a cubin depends on besides its source: NVRTC's version, the options and the headers.
+// Returns everything besides the source that a cubin depends on: NVRTC's version, the options and
+// the headers.
 absl::StatusOr<std::string> CompilerIdentity(int architecture);
 
 }  // namespace fanfold::kernels::cuda

@@ -14,7 +14,7 @@ namespace {
 
 using base::Cat;
 
-// Such as Primitive::kFloorDiv.
+// Returns a primitive's name in source, such as "Primitive::kFloorDiv".
 std::string Enumerator(Primitive op) {
   std::string name = "Primitive::k";
   char previous = '_';
@@ -48,7 +48,7 @@ int64_t ConstantWord(const Instruction& constant) {
 }
 
 int64_t LargestIndex(const FusedKernel& kernel, const Layout& layout) {
-  // An output is dense, and so lies within the points.
+  // An output is dense, so its offsets are below the number of points.
   int64_t largest = std::max(ElementCount(kernel.extents), ElementCount(layout.packs));
   for (const Access& input : kernel.inputs)
     largest = std::max(largest, MaxOffset(kernel.extents, input.strides));
@@ -171,7 +171,7 @@ class PassPrinter {
     }
   }
 
-  // The terms of an offset over these axes, with fields for its strides.
+  // Returns the terms of an offset over `axes`, and adds a field for each stride.
   std::string OffsetTerms(std::string_view name, const Shape& strides,
                           const std::vector<int>& axes) {
     std::string terms;

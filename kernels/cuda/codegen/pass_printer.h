@@ -10,11 +10,11 @@
 
 namespace fanfold::kernels::cuda {
 
-// By the slot of a mean, how many elements it is over.
+// For the slot of each mean, the number of elements that it averages.
 using MeanCounts = std::map<int, int64_t>;
 
-// An output that the pass accumulates is written once for each chunk, one copy after another. A
-// crossing one is written under its strides, which here count warps along the innermost axis.
+// An accumulated output is written once for each chunk, one copy after another. A crossing output
+// is written under its strides, which here count warps along the innermost axis.
 void PrintPass(const Pass& pass, const Layout& layout, const MeanCounts& counts,
                Lowering& lowering);
 

@@ -7,7 +7,8 @@ namespace {
 
 Value DivNoNan(OpCall& c) {
   const Value zero = IsZero(c[1]);
-  // Dividing by 1 there keeps an integer from failing, and a gradient from being NaN.
+  // Where the divisor is 0, dividing by 1 keeps an integer from failing, and a gradient from being
+  // NaN.
   return ZeroWhere(zero, c[0] / Where(zero, c[1].Like(1), c[1]));
 }
 

@@ -7,7 +7,7 @@ namespace {
 
 template <Primitive P>
 Value Swapped(OpCall& c) {
-  c.BroadcastShape();  // So that an error gives the shapes in the user's order.
+  c.BroadcastShape();  // Checked first, so that an error gives the shapes in the user's order.
   return c.Elementwise(P, {c[1], c[0]});
 }
 

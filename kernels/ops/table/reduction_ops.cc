@@ -1,4 +1,4 @@
-// Ops that fold axes, or several tensors, into one.
+// Ops that reduce axes, or add several tensors.
 
 #include <cmath>
 #include <numeric>

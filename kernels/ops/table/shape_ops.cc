@@ -110,7 +110,7 @@ Value TransposeBack(const OpCall& c, Value g, Value /*y*/, int /*i*/) {
   return Apply("transpose", {g}, {{"perm", inverse}});
 }
 
-// A broadcast along a new axis in front of each old one.
+// Tiles by broadcasting along a new axis in front of each old one.
 Value Tile(OpCall& c) {
   const auto multiples = c.Require<Shape>("multiples");
   if (multiples.size() != c[0].shape().size() ||

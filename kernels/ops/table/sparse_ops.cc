@@ -7,12 +7,13 @@
 namespace fanfold::kernels {
 namespace {
 
-// x seen as a table of rows, and the row that each index tuple names.
+// The operand x as a table of rows, and the row that each index tuple names.
 struct RowChoice {
   Shape table;     // {rows, width}
   Shape selected;  // The shape of what the indices select from x.
   int64_t count = 0;
-  TermId rows = 0;  // Checked, and so a private copy of what the client sent.
+  // The checked row numbers. They are a private copy, which the client cannot change.
+  TermId rows = 0;
 };
 
 // The last axis of c[1] holds coordinates along the first axes of c[0].

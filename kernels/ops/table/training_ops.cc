@@ -1,4 +1,4 @@
-// What a classifier needs beyond elementwise ops and reductions.
+// The ops that a classifier needs beyond elementwise ops and reductions.
 
 #include <numeric>
 
@@ -22,7 +22,7 @@ Shape WithMatrix(Shape batch, int64_t rows, int64_t columns) {
   return batch;
 }
 
-// Operand i as it enters the product.
+// Returns operand i of a product, transposed if its attribute says so.
 Value Factor(const OpCall& c, int i) {
   return c.Get(i == 0 ? "transpose_a" : "transpose_b", false) ? SwapLastAxes(c[i]) : c[i];
 }
@@ -57,8 +57,8 @@ Value Matmul(OpCall& c) {
   return c.Wrap(graph.Cast(graph.Matmul(operand(a, m, k), operand(b, k, n)), ComputeDType(dtype)));
 }
 
-// The product x^T y, summed to `shape`. Where all batch axes are summed they join the inner axis,
-// so that no product is stored for each batch entry.
+// Returns the product x^T y, summed to `shape`. If all batch axes are summed, they are merged into
+// the inner axis, so that no product is stored for each batch entry.
 Value SummedProduct(Value x, Value y, const Shape& shape) {
   if (ElementCount(BatchAxes(shape)) == 1 && BatchAxes(x.shape()) == BatchAxes(y.shape())) {
     const int64_t rows = ElementCount(std::span(x.shape()).first(x.rank() - 1));
@@ -99,7 +99,8 @@ Shape SoftmaxAxis(const OpCall& c) { return {c.Axis(c.Get<int64_t>("axis", -1), 
 
 Value LessMaximum(const OpCall& c) { return c[0] - ReduceOver("max", c[0], SoftmaxAxis(c)); }
 
-// The sum of exp(shifted), less the 1 of one maximum, beside which the rest could round away.
+// Returns the sum of exp(shifted), minus the 1 that one maximum contributes. Next to that 1, the
+// other terms could round away.
 Value SumBesideMaximum(Value shifted, const Shape& axis) {
   const Value is_maximum = IsZero(shifted);
   return ReduceOver("sum", ZeroWhere(is_maximum, Apply("exp", {shifted})), axis) +
@@ -117,8 +118,9 @@ Value LogSoftmax(OpCall& c) {
   return shifted - LogOnePlus(SumBesideMaximum(shifted, SoftmaxAxis(c)));
 }
 
-// g - p sum(g), where p is the softmax. Where p is near 1 that would cancel, so there it is
-// (1 - p) sum(g), less the other elements' g. At most one p in a row is above exp(-0.5).
+// The gradient is g - p sum(g), where p is the softmax. That would cancel where p is near 1, so
+// there it is computed as (1 - p) sum(g), minus the other elements' g. At most one p in a row is
+// above exp(-0.5).
 Value LogSoftmaxDerivative(const OpCall& c, Value g, Value y, int /*i*/) {
   const Shape axis = SoftmaxAxis(c);
   const Value total = ReduceOver("sum", g, axis);

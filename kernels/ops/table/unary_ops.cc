@@ -6,7 +6,7 @@
 namespace fanfold::kernels {
 namespace {
 
-// Like saturates, so for uint8 a lower bound of -1 is 0.
+// Value::Like saturates, so for uint8 a lower bound of -1 becomes 0.
 template <int kLow, int kHigh>
 Value Clamp(OpCall& c) {
   return Apply("clip", {c[0], c[0].Like(kLow), c[0].Like(kHigh)});
@@ -17,7 +17,8 @@ Value ClampDerivative(const OpCall& c, Value g, Value /*y*/, int /*i*/) {
   return ZeroUnless((kLow < c[0]) & (c[0] < kHigh), g);
 }
 
-// Far from 0, the results of sigmoid and tanh round to 1 and no longer tell their slopes.
+// Computes the slope from x. Far from 0, the results of sigmoid and tanh round to 1, so the slope
+// cannot be recovered from them.
 Value SigmoidSlope(Value x) {
   const Value tail = Apply("exp", {-Apply("abs", {x})});
   return tail / Apply("square", {tail + 1});
@@ -27,7 +28,8 @@ Value TanhDerivative(const OpCall& c, Value g, Value y, int /*i*/) {
   return g * DifferentiatedAs(4 * SigmoidSlope(c[0] + c[0]), 1 - Apply("square", {y}));
 }
 
-// Near 0 the result rounds to 0.5, and the second derivative is proportional to what is lost.
+// Near 0 the result rounds to 0.5, while the second derivative is proportional to y - 0.5. So that
+// difference is computed from x.
 Value SigmoidDerivative(const OpCall& c, Value g, Value y, int /*i*/) {
   const Value centred = DifferentiatedAs(0.5 * Apply("tanh", {0.5 * c[0]}), y + -0.5);
   return g * DifferentiatedAs(SigmoidSlope(c[0]), 0.25 - Apply("square", {centred}));

@@ -34,8 +34,9 @@ Value State(const OpCall& c, int operand) { return c.Wrap(c[operand].term()); }
 constexpr double kSmallestFloat16 = 0x1p-24, kLargestFloat16 = 65504;
 constexpr double kSmallestBFloat16 = 0x1p-133, kLargestBFloat16 = 0x1.FEp127;
 
-// Adam divides by the root of v, so a 16-bit v that rounded to 0 would throw its weight far away,
-// and one that rounded to infinity would freeze it for good. Both stop at the ends of the range.
+// Clamps a positive v to the finite, nonzero range of a 16-bit dtype. Adam divides by the root of
+// v, so a v that rounded to 0 would throw its weight far away, and one that rounded to infinity
+// would freeze the weight for good.
 Value KeepInRange(Value v, DType stored) {
   if (!IsHalf(stored)) return v;
   const bool is_bfloat16 = stored == DType::kBFloat16;
@@ -45,10 +46,10 @@ Value KeepInRange(Value v, DType stored) {
   return Where(v < std::numeric_limits<double>::infinity(), Apply("minimum", {v, largest}), v);
 }
 
-// The squares of ordinary gradients reach the ends of float16, where the stored v is only a bound.
-// There m tells more. At the bottom, gradients of one sign that left this m left at
-// most m^2 `ratio` in v, and exactly that if only the first was not 0. At the top, a v of m^2 keeps
-// the weight's change near the learning rate.
+// Estimates v from m where a float16 v was clamped. The squares of ordinary gradients reach both
+// ends of float16's range, and there the stored v is only a bound. At the low end, gradients of one
+// sign that produced this m added at most `ratio` m^2 to v, and exactly that if only the first was
+// nonzero. At the high end, a v of m^2 keeps the weight's change near the learning rate.
 Value RecoverFloat16Moment(Value v, Value m, Value ratio) {
   const Value square = m * m;
   const Value bound = square * ratio;

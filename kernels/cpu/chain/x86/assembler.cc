@@ -21,10 +21,11 @@
 namespace fanfold::kernels::cpu {
 namespace {
 
-// Writes a Chain::Function that takes a group of two vectors at a time through the links.
+// Writes a Chain::Function that takes a group of two vectors at a time through the instructions.
 //
-// ymm6-13 hold strips, and ymm14 is 1.0. rsi is the places, rdx the position, r9 that within the
-// period and rcx the end; rax and r8 are temporaries, and the other general registers hold places.
+// ymm6-13 hold strips, and ymm14 holds 1.0. rsi points to the table of places. rdx is the position
+// in the tile, r9 the position within the period, and rcx the end. rax and r8 are temporaries. The
+// other general registers hold pointers to places.
 class Assembler : Avx2Writer {
   using Place = ChainInstruction::Place;
 
@@ -100,7 +101,8 @@ class Assembler : Avx2Writer {
     return pointers_.size();
   }
 
-  // It may use rax, and is then good until the next call.
+  // Returns the address of a place's current group. The address may use rax, so it is valid only
+  // until the next call.
   RegExp At(Place place) {
     const auto held = pointers_.find(place.index);
     if (held == pointers_.end()) mov(rax, ptr[rsi + 8 * place.index]);
@@ -119,7 +121,7 @@ class Assembler : Avx2Writer {
     for (int k = 0; k < 2; ++k) use(k, ptr[at + 32 * k]);
   }
 
-  // The strip stays in memory if no registers are free.
+  // Assigns two vector registers to a strip. The strip stays in memory if none are free.
   void HoldStrip(Place strip) {
     for (int first = 6; first < 14; first += 2) {
       if (std::ranges::none_of(strips_, [&](const auto& held) { return held.second == first; })) {
@@ -151,7 +153,7 @@ class Assembler : Avx2Writer {
     jmp(exit);
   }
 
-  // In a short group, rcx is the number of elements that matter.
+  // In a short group, rcx is the number of elements that belong to the tile.
   void WriteGroup(Group group) {
     group_ = group;
     const std::map<uint16_t, int> rows = strips_;
@@ -177,7 +179,7 @@ class Assembler : Avx2Writer {
     strips_ = rows;
   }
 
-  // Returns the last link that it used.
+  // Returns the last chain instruction that it consumed.
   const ChainInstruction* WriteInstruction(const ChainInstruction* instruction) {
     const Op op = instruction->op;
     if (op <= Op::kLoadBool) {
@@ -244,7 +246,7 @@ class Assembler : Avx2Writer {
     widened_ = 1;
   }
 
-  // As in Adder, a product with 1 keeps the sums off the units that convert.
+  // As in FmaAdder, multiplying by 1 keeps the additions off the units that convert.
   void AddToSums(const ChainInstruction* instruction) {
     if (widened_ == 0) WidenRunning();
     const auto add = [&](const Operand& sum, int i) {
@@ -281,7 +283,7 @@ class Assembler : Avx2Writer {
   }
 
   void Store(const ChainInstruction& instruction) {
-    // A short group goes by way of the 128 bytes that a function may use below the stack.
+    // A short group is staged in the red zone, the 128 bytes below the stack pointer.
     const RegExp staging = rsp - 64;
     const std::vector<Xmm> vectors = Narrow(instruction.op);
     RegExp at = group_ == Group::kShort ? staging : At(instruction.place);
@@ -304,15 +306,17 @@ class Assembler : Avx2Writer {
   }
 
   const Chain& chain_;
-  const int length_;                                         // Of a group.
+  const int length_;                                         // The elements in a group.
   std::map<uint16_t, const ChainInstruction*> last_reader_;  // By place.
   std::map<uint16_t, Reg64> pointers_;                       // By place.
   std::map<uint16_t, int> strips_;  // By place: the first of its two registers.
   Group group_ = Group::kWhole;
-  int widened_ = 0;  // Unless 0, the temporaries times this are the running value in float64.
+  // If this is 1 or -1, the temporaries times it are the running value in float64.
+  int widened_ = 0;
 };
 
-// A float64 chain seldom meets 16-bit floats or stores a bool, and leaves that to the interpreter.
+// A float64 chain seldom meets 16-bit floats or stores a bool, so such chains are left to the
+// interpreter.
 bool HasInstructionsFor(const Chain& chain) {
   return chain.dtype == DType::kFloat32 ||
          std::ranges::none_of(chain.instructions, [](const ChainInstruction& instruction) {
@@ -328,7 +332,7 @@ bool CanAssemble() { return InstructionSet().starts_with("AVX"); }
 
 void Assemble(Chain& chain) {
   if (!CanAssemble() || !HasInstructionsFor(chain)) return;
-  constexpr size_t kMaxInstructionBytes = 1024;  // In all three kinds of group.
+  constexpr size_t kMaxInstructionBytes = 1024;  // For all three kinds of group together.
   std::vector<uint8_t> code(kMaxInstructionBytes * (chain.instructions.size() + 1));
   const size_t size = Assembler(chain, code).Write();
 

@@ -1,5 +1,5 @@
-// Turns a chain into machine code, in which no link is chosen at run time and values that the
-// interpreter would save stay in registers.
+// Turns a chain into AVX2 machine code. Unlike the interpreter, the code dispatches no op at run
+// time, and keeps saved values in registers.
 
 #ifndef FANFOLD_KERNELS_CPU_CHAIN_X86_ASSEMBLER_H_
 #define FANFOLD_KERNELS_CPU_CHAIN_X86_ASSEMBLER_H_
@@ -8,11 +8,11 @@
 
 namespace fanfold::kernels::cpu {
 
-// Whether this build has an assembler for this processor. It needs AVX2.
+// Whether this build and this processor can run assembled chains. They need AVX2.
 bool CanAssemble();
 
-// Replaces the chain's interpreter with code that gives the same bits, but for the payload of a
-// NaN. It leaves the chain alone unless CanAssemble, or where the system allows no executable
+// Replaces the chain's interpreter with code that gives the same bits, except for the payload of a
+// NaN. The chain is unchanged if CanAssemble is false, or if the system allows no executable
 // memory.
 void Assemble(Chain& chain);
 

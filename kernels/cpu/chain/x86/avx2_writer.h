@@ -1,4 +1,5 @@
-// The AVX2 instructions for each link's arithmetic and conversions, on a group of two vectors.
+// Emits the AVX2 code for each chain instruction's arithmetic and conversions, on a group of two
+// vectors.
 
 #ifndef FANFOLD_KERNELS_CPU_CHAIN_X86_AVX2_WRITER_H_
 #define FANFOLD_KERNELS_CPU_CHAIN_X86_AVX2_WRITER_H_
@@ -27,8 +28,9 @@ constexpr std::array<T, N> Repeated(T value) {
   return lanes;
 }
 
+// The constants that assembled code reads from memory.
 struct alignas(64) Literals {
-  // A window over these two keeps the first so many bytes of a group.
+  // A window that slides over these two arrays is a mask of a group's first bytes.
   std::array<uint8_t, 64> ones = Repeated<uint8_t, 64>(0xFF), zeros{};
 
   std::array<uint32_t, 8> sign32 = Repeated(0x8000'0000U), magnitude32 = Repeated(~0x8000'0000U);
@@ -44,7 +46,8 @@ struct alignas(64) Literals {
 };
 inline constexpr Literals kLiterals;
 
-// ymm0-1 are the running value, 2-5 are temporaries and 15 is a spare. rdi must point at kLiterals.
+// ymm0-1 hold the running value, ymm2-5 are temporaries, and ymm15 is a spare. rdi must point at
+// kLiterals.
 class Avx2Writer : protected Xbyak::CodeGenerator {
  protected:
   using Op = ChainInstruction::Op;
@@ -71,7 +74,7 @@ class Avx2Writer : protected Xbyak::CodeGenerator {
     to.isMEM() ? vmovups(to.getAddress(), from) : vmovaps(Ymm(to.getIdx()), from);
   }
 
-  // Any load but kLoad.
+  // Emits any load except kLoad.
   void LoadConverted(Op op, const RegExp& at) {
     for (int k = 0; k < 2; ++k) {
       const Ymm a = Running(k);
@@ -128,19 +131,19 @@ class Avx2Writer : protected Xbyak::CodeGenerator {
       default: single_ ? vminps(ymm3, first, second) : vminpd(ymm3, first, second); break;
         // clang-format on
     }
-    // Those two give the second operand for any NaN.
+    // vmax and vmin return the second operand if either is NaN, so a NaN in the first is put back.
     Compare(ymm4, first, first, kNaN);
     vblendvps(a, ymm3, first, ymm4);
   }
 
-  // Half `part` of a float32 vector, as float64.
+  // Converts half `part` of a float32 vector to float64.
   void Widen(const Ymm& wide, const Operand& x, int part) {
     if (x.isMEM()) return vcvtps2pd(wide, ptr[x.getAddress().getRegExp() + 16 * part]);
     if (part == 1) vextractf128(Lower(wide), Ymm(x.getIdx()), 1);
     vcvtps2pd(wide, Xmm(part == 1 ? wide.getIdx() : x.getIdx()));
   }
 
-  // As RoundForBFloat16, and then packed into ymm2.
+  // Rounds the running value as RoundForBFloat16 does, and packs the result into ymm2.
   void NarrowToBFloat16() {
     for (int k = 0; k < 2; ++k) {
       const Ymm t = Temporary(k);
@@ -164,7 +167,7 @@ class Avx2Writer : protected Xbyak::CodeGenerator {
     vpermq(ymm2, ymm2, 0xD8);
   }
 
-  // The vectors that hold the group as the store wants it.
+  // Converts the running value to the dtype of a store, and returns the registers that hold it.
   std::vector<Xmm> Narrow(Op op) {
     if (op == Op::kStore) return {ymm0, ymm1};
     if (op == Op::kStoreBFloat16) {
@@ -200,7 +203,7 @@ class Avx2Writer : protected Xbyak::CodeGenerator {
     vpextrb(to, xmm15, 0);
   }
 
-  const bool single_;  // float32, and not float64.
+  const bool single_;  // Whether the chain is float32, and not float64.
 };
 
 }  // namespace fanfold::kernels::cpu

@@ -1,7 +1,8 @@
 // What every skeleton needs: indices, faults and conversions.
 //
-// This folder is CUDA C++ in which every function is a device function. A skeleton takes the struct
-// that LaunchWriter prints, and its comment lists the members that it reads.
+// This folder is CUDA C++, in which every function is a device function. A skeleton is the fixed
+// part of a kernel. It takes the struct that LaunchWriter prints, and its comment lists the members
+// that it reads.
 
 #ifndef FANFOLD_KERNELS_CUDA_CODEGEN_DEVICE_COMMON_H_
 #define FANFOLD_KERNELS_CUDA_CODEGEN_DEVICE_COMMON_H_
@@ -11,7 +12,7 @@
 
 namespace fanfold::kernels {
 
-// The card's own instructions, which round as the portable bodies do in one step.
+// These use the card's conversion instructions, which round exactly as the portable code does.
 #ifdef __CUDA_ARCH__
 template <>
 inline float Convert<float>(Float16 value) {
@@ -49,8 +50,8 @@ inline uint32_t GridThreads() { return gridDim.x * kBlockThreads; }
 
 template <typename Index>
 struct Axis {
-  // Removes this axis, the innermost left, from a flat index, and returns the coordinate along it.
-  // A 32-bit index must be below 2^31.
+  // Removes this axis, the innermost that remains, from a flat index, and returns the coordinate
+  // along it. A 32-bit index must be below 2^31.
   Index PopCoordinate(Index& flat) const {
     const Index whole = flat;
     if constexpr (sizeof(Index) == 4) {
@@ -66,18 +67,18 @@ struct Axis {
   uint32_t shift;
 };
 
-// As in lower.h.
+// This must match FaultRecord in lower.h.
 struct FaultRecord {
   uint32_t code;
   unsigned long long bad_index[4];
 };
 
-// The places where a plan can fail have codes that count down from 2^32 - 1, and a run's record
-// keeps the highest that was raised. So the report does not depend on which thread came first.
+// Each check in a plan has a code, counting down from 2^32 - 1, and a run's record keeps the
+// highest code that was raised. So the reported fault does not depend on which thread came first.
 struct Faults {
   bool InAnEarlierLaunch() const { return first_code != ~0U && record->code > first_code; }
 
-  // `check` counts this launch's checks.
+  // `check` is the check's number within this launch.
   template <Primitive P, typename T>
   T Checked(T a, T b, uint32_t check) const {
     if (InDomain<P>(a, b)) return EvaluateBinary<P>(a, b);
@@ -85,8 +86,9 @@ struct Faults {
     return 0;
   }
 
-  // No atomic is wide enough for a position and an index together. So each quarter of the index
-  // goes under the same rank, and every word keeps the quarter from the first place and position.
+  // No atomic is wide enough for a position and an index together. So the index is cut into
+  // quarters, and each goes in a word with the same rank above it. Every word then keeps the
+  // quarter from the first check and position.
   int64_t CheckedIndex(int64_t index, int64_t size, uint32_t check, uint64_t position) const {
     if (InDomain<Primitive::kCheckIndex>(index, size)) return index;
     Raise(check);

@@ -7,8 +7,8 @@
 
 namespace fanfold::kernels::cuda {
 
-// p.Fetch(kept, swept, point) reads all inputs of one pack, before p.Use(point, sums) writes any of
-// its outputs. No other thread touches that pack, so a result may take an input's memory.
+// p.Fetch(kept, swept, point) reads all inputs of one pack before p.Compute(point, sums) writes any
+// of its outputs. No other thread touches that pack, so a result may overwrite an input.
 template <typename P>
 __forceinline__ void Map(const P& p) {
   for (typename P::Index pack = FirstItem(); pack < p.kept_packs; pack += GridThreads()) {

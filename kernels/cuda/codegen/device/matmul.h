@@ -1,4 +1,4 @@
-// The skeleton of the matrix products that no library takes: integers, and any strides.
+// The skeleton of the matrix products that cuBLAS does not run. It takes integers, and any strides.
 
 #ifndef FANFOLD_KERNELS_CUDA_CODEGEN_DEVICE_MATMUL_H_
 #define FANFOLD_KERNELS_CUDA_CODEGEN_DEVICE_MATMUL_H_

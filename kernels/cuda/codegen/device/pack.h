@@ -1,5 +1,5 @@
-// The elements that one thread handles at once. Which they are depends on the shape alone;
-// alignment decides only whether they move in one access or in several.
+// A pack is the elements that one thread handles at once. The shape alone decides which they are.
+// Alignment decides only whether they move in one access or in several.
 
 #ifndef FANFOLD_KERNELS_CUDA_CODEGEN_DEVICE_PACK_H_
 #define FANFOLD_KERNELS_CUDA_CODEGEN_DEVICE_PACK_H_
@@ -25,7 +25,8 @@ __forceinline__ Index LaneOffset(int lane, int count, Index gap) {
   return lane < count ? lane * gap : 0;
 }
 
-// An input and a result of different types may share memory, which a compiler need not expect.
+// An input and a result of different types may share memory, although the compiler assumes that
+// they do not.
 __forceinline__ void KeepLoadsBeforeStores() { asm volatile("" ::: "memory"); }
 
 template <typename T, int kLanes>

@@ -1,7 +1,8 @@
-// The skeleton of a fused kernel that reduces, and the ways in which threads join their sums.
+// The skeleton of a fused kernel that reduces, and the ways in which threads combine their sums.
 //
-// The axes that stay are flattened into `kept`, and the others into `swept`. A block is laid out as
-// [groups, depth, width], where `depth` threads share one kept pack and take turns along `swept`:
+// The axes that stay are flattened into `kept`, and the reduced ones into `swept`. A block is laid
+// out as [groups, depth, width], where `depth` threads share one kept pack and interleave along
+// `swept`:
 //
 //   rows            [K, S] -> [K]        width 1; depth from a warp to the block
 //   short rows      [K, 4] -> [K]        width 1; depth 1, or a part of a warp
@@ -19,10 +20,10 @@
 
 namespace fanfold::kernels::cuda {
 
-// A thread's place among the `depth` that share its sums.
+// A thread's position among the `depth` threads that share its sums.
 struct ThreadPosition {
   uint32_t width, depth;
-  uint32_t depth_index;  // Below depth, unless the thread is left over in its block.
+  uint32_t depth_index;  // Below `depth`, unless the thread is in no group.
 };
 
 // One buffer for all of a kernel's sums, whatever their types.
@@ -33,7 +34,7 @@ __forceinline__ uint64_t* SharedCells() {
 }
 
 // kCombine is kAdd, kMaximum or kMinimum, and W is double or int64_t. Every thread of a block must
-// call a Join, which leaves the result with the first turn.
+// call CombineRow or CombineColumn, which leave the result in the thread whose depth_index is 0.
 template <Primitive kCombine, typename W, int kLanes>
 class Accumulator {
  public:
@@ -46,14 +47,15 @@ class Accumulator {
     for (W& sum : sums_) sum = Convert<W>(__builtin_bit_cast(double, kBits));
   }
 
-  // With one lane here, all lanes of a pack fold into it.
+  // If kLanes is 1, all lanes of a pack are added to the one sum.
   template <typename T>
   __forceinline__ void Add(int lane, T value) {
     W& sum = sums_[lane % kLanes];
     sum = EvaluateBinary<kCombine>(sum, Convert<W>(value));
   }
 
-  // Over aligned runs of `threads`, a power of two. Only the whole warp need call this.
+  // Combines the sums of each aligned run of `threads` threads, a power of two. The whole warp must
+  // call this, but not the whole block.
   __forceinline__ void CombineInWarp(uint32_t threads) {
     for (uint32_t distance = threads / 2; distance > 0; distance /= 2) {
 #pragma unroll
@@ -118,8 +120,9 @@ class Accumulator {
   W sums_[kLanes];
 };
 
-// Fetch and Use are as for Map, with kUnroll packs in flight. p.Join(seat, sums) joins every sum,
-// and p.Write(kept, chunk, sums) stores them. A task is one of `tiles` over one chunk.
+// Fetch and Compute are as for Map, with kUnroll packs in flight. p.Combine(position, sums)
+// combines every sum across threads, and p.Write(kept, chunk, sums) stores them. A task is one of
+// the `tiles` over one chunk.
 template <typename P>
 __forceinline__ void Reduce(const P& p) {
   using Index = typename P::Index;

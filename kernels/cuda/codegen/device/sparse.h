@@ -8,7 +8,8 @@
 
 namespace fanfold::kernels::cuda {
 
-// Moves `pieces` of kBytes from `table` to `out`. `row` is an axis of pieces.
+// Copies `pieces` pieces of kBytes each from `table` to `out`. `row` is the axis of the pieces in
+// one row.
 template <typename P>
 __forceinline__ void Gather(const P& p) {
   using Index = typename P::Index;
@@ -31,7 +32,7 @@ struct alignas(16) Update {
   int64_t row, position;
 };
 
-// How many of a sorted list come before `update`.
+// Returns how many entries of a sorted list come before `update`.
 template <typename Index>
 Index CountBefore(const Update* list, Index size, Update update) {
   Index low = 0;
@@ -67,7 +68,7 @@ __forceinline__ void SortRuns(const P& p) {
   }
 }
 
-// Joins the `sorted` runs of `length`, a power of two, in pairs into `merged`.
+// Merges pairs of `sorted` runs of `length`, a power of two, into `merged`.
 template <typename P>
 __forceinline__ void MergeRuns(const P& p) {
   using Index = typename P::Index;
@@ -82,7 +83,7 @@ __forceinline__ void MergeRuns(const P& p) {
   }
 }
 
-// Sets `starts` to where each of the `rows`, and the end, begins in `sorted`.
+// Sets `starts` to where each of the `rows` begins in `sorted`, followed by the end of the list.
 template <typename P>
 __forceinline__ void FindStarts(const P& p) {
   for (typename P::Index row = FirstItem(); row <= p.rows; row += GridThreads())

@@ -1,5 +1,5 @@
-// NVRTC has no standard library. This stands in for every header of it that kernels/core includes
-// in its scalar bodies, so that a kernel runs those very bodies.
+// NVRTC has no standard library. This header stands in for each standard header that the shared
+// scalar code includes, such as common/arithmetic.h, so that kernels run the same code as the CPU.
 
 #ifndef FANFOLD_KERNELS_CUDA_CODEGEN_DEVICE_STANDARD_H_
 #define FANFOLD_KERNELS_CUDA_CODEGEN_DEVICE_STANDARD_H_
