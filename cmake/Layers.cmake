@@ -45,6 +45,21 @@ function(fanfold_check_layers)
   endforeach()
   list(REMOVE_DUPLICATES folders)
 
+  # A folder of headers alone belongs to the targets of the nearest folder above it that has sources.
+  # Sorting in reverse visits that folder before those further up.
+  list(SORT folders ORDER DESCENDING)
+  foreach(folder IN LISTS folders)
+    file(GLOB_RECURSE headers RELATIVE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/${folder}/*.h)
+    foreach(header IN LISTS headers)
+      cmake_path(GET header PARENT_PATH below)
+      file(GLOB sources ${PROJECT_SOURCE_DIR}/${below}/*.cc)
+      if(NOT sources AND NOT below IN_LIST folders)
+        set(owners_${below} ${owners_${folder}})
+        list(APPEND folders ${below})
+      endif()
+    endforeach()
+  endforeach()
+
   foreach(folder IN LISTS folders)
     list(REMOVE_DUPLICATES owners_${folder})
     set(linked ${owners_${folder}})
