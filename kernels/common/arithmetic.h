@@ -1,5 +1,5 @@
-// What each arithmetic primitive does to one element. Constant folding and the CPU's loops share
-// these bodies.
+// What each arithmetic primitive does to one element. Constant folding, the CPU's loops and CUDA's
+// kernels share this code.
 
 #ifndef FANFOLD_KERNELS_COMMON_ARITHMETIC_H_
 #define FANFOLD_KERNELS_COMMON_ARITHMETIC_H_
@@ -12,7 +12,7 @@
 
 namespace fanfold::kernels {
 
-// Integers compute as unsigned, so that they wrap.
+// Converts an integer to unsigned, so that arithmetic on it wraps. A float is unchanged.
 template <typename T>
 constexpr auto AsUnsigned(T value) {
   if constexpr (std::is_integral_v<T>) {
@@ -53,7 +53,7 @@ inline T TruncatedRemainder(T a, T b) {
   if constexpr (std::is_floating_point_v<T>) {
     return std::fmod(a, b);
   } else {
-    return std::cmp_equal(+b, -1) ? 0 : a % b;  // The lowest integer over -1 would trap.
+    return std::cmp_equal(+b, -1) ? 0 : a % b;  // Dividing the lowest integer by -1 would trap.
   }
 }
 
@@ -71,7 +71,7 @@ inline T Divide(T a, T b) {
   return a / b;
 }
 
-// These two take the TruncatedRemainder.
+// In FloorDivide and FloorModulo, `remainder` is the TruncatedRemainder.
 template <typename T>
 inline T FloorDivide(T a, T b, T remainder) {
   const T lower = FloorIsLower(remainder, b) ? 1 : 0;

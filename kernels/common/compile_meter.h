@@ -12,7 +12,7 @@
 
 namespace fanfold::kernels {
 
-// For one thread. Once the poll has refused, every call returns the poll's status. So code that
+// Not thread-safe. Once the poll has returned an error, every call returns that error. So code that
 // cannot return a status may ignore one, provided that it soon reaches code that can.
 class CompileMeter {
  public:
@@ -30,8 +30,8 @@ class CompileMeter {
     return steps_ >= kStepsPerPoll ? Poll() : status_;
   }
 
-  // Counts heap, or takes it back if `bytes` is negative. Hold a large block before allocating it.
-  // Filling memory is work too, so the bytes never grow far between polls.
+  // Counts heap bytes, or releases them if `bytes` is negative. Call it before allocating a large
+  // block. Filling memory also counts as work, so the total never grows far between polls.
   absl::Status Hold(int64_t bytes) {
     bytes_ += bytes;
     return Work(1 + std::max<int64_t>(bytes, 0) / kBytesPerStep);
@@ -48,7 +48,8 @@ class CompileMeter {
   static constexpr int64_t kStepsPerPoll = 512;
   static constexpr int64_t kBytesPerStep = 256;
 
-  // What no pass counts: its small objects, and the one term or kernel that it is working on.
+  // An allowance for what no pass counts: its small objects, and the one term or kernel in
+  // progress.
   static constexpr int64_t kUncountedBytes = 32 << 10;
 
   const CompilePoll& poll_;
@@ -56,7 +57,7 @@ class CompileMeter {
   absl::Status status_;
 };
 
-// Heap that a meter counts until this is destroyed.
+// Counts heap in a meter until the end of a scope.
 class ScopedHeap {
  public:
   explicit ScopedHeap(CompileMeter& meter) : meter_(meter) {}

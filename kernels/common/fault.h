@@ -19,9 +19,9 @@ struct Fault {
     int64_t position = 0;  // Among the kernel's points, in row-major order.
   };
 
-  std::string_view what;  // FailureOf some primitive.
+  std::string_view what;  // The primitive's FailureOf.
   int origin = 0;         // The program's node.
-  int index_check = -1;   // For kCheckIndex: in Plan::index_checks.
+  int index_check = -1;   // For kCheckIndex, an index into Plan::index_checks.
 
   // Set by the run. It may be missing if a client changed the indices while they were read.
   std::optional<BadIndex> bad_index;

@@ -12,13 +12,13 @@
 
 namespace fanfold::kernels {
 
-// One allocation, with the allocator's header and padding.
+// The bytes of one allocation, with the allocator's header and padding.
 constexpr int64_t BlockBytes(size_t size) {
   return size == 0 ? 0 : static_cast<int64_t>(size) + 24;
 }
 
-// One more element of a container. A vector that doubles holds its old and new blocks at once, and
-// so does a hash table, which is also partly empty.
+// The bytes that one more element adds to a container. A vector that doubles holds its old and new
+// blocks at once. So does a hash table, which is also partly empty.
 template <typename T>
 inline constexpr int64_t kVectorEntryBytes = 3 * sizeof(T);
 template <typename T>
@@ -28,7 +28,7 @@ inline constexpr int64_t kDequeEntryBytes = sizeof(T) + sizeof(T) / 8;
 template <typename T>
 inline constexpr int64_t kTreeEntryBytes = BlockBytes(32 + sizeof(T));
 
-// A container's own block, without what its elements own.
+// The bytes of a container's own block, without what its elements own.
 template <typename T>
 int64_t HeapBytes(const std::vector<T>& items) {
   return BlockBytes(items.capacity() * sizeof(T));
@@ -41,7 +41,7 @@ inline int64_t HeapBytes(const std::string& text) {
   return text.capacity() > std::string().capacity() ? BlockBytes(text.capacity() + 1) : 0;
 }
 
-// All that each of these owns.
+// These count everything that the object owns.
 inline int64_t HeapBytes(const Access& access) { return HeapBytes(access.strides); }
 inline int64_t HeapBytes(const Result& result) { return HeapBytes(result.shape); }
 inline int64_t HeapBytes(const Slot& slot) {

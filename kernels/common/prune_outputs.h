@@ -1,4 +1,4 @@
-// For a device that runs a fused kernel in several passes.
+// Cuts a fused kernel down to some of its outputs, for a device that runs it in several parts.
 
 #ifndef FANFOLD_KERNELS_COMMON_PRUNE_OUTPUTS_H_
 #define FANFOLD_KERNELS_COMMON_PRUNE_OUTPUTS_H_
@@ -9,7 +9,7 @@
 
 namespace fanfold::kernels {
 
-// The kernel with only these outputs, and only the code and inputs that they need.
+// Returns the kernel with only these outputs, and only the code and inputs that they need.
 FusedKernel PruneOutputs(const FusedKernel& kernel, std::vector<FusedKernel::Output> outputs);
 
 }  // namespace fanfold::kernels

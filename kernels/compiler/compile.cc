@@ -29,54 +29,54 @@ class Tracer {
     return trace_.status();
   }
 
-  absl::Status AddNode(const Node& node, const Structure::Step& step) {
+  absl::Status AddNode(const Node& node, const Structure::CheckedNode& checked) {
     // This covers the lists of operands, gradients and terms that a node builds along the way.
     ScopedHeap temporaries(trace_.graph().meter());
-    FANFOLD_RETURN_IF_ERROR(temporaries.Hold(step.operands.size() * 4 * sizeof(Value)));
+    FANFOLD_RETURN_IF_ERROR(temporaries.Hold(checked.operands.size() * 4 * sizeof(Value)));
     Values operands;
-    operands.reserve(step.operands.size());
-    for (int value : step.operands)
+    operands.reserve(checked.operands.size());
+    for (int value : checked.operands)
       operands.push_back(value == Structure::kOmitted ? Value() : values_[value]);
-    if (step.op == nullptr) {
-      AddGradients(operands, step.first_result);
+    if (checked.op == nullptr) {
+      AddGradients(operands, checked.first_result);
       return trace_.status();
     }
     std::vector<Attribute> attributes;
     for (const Attribute& given : node.attributes) {
       FANFOLD_ASSIGN_OR_RETURN(attributes.emplace_back(), NormalizeAttribute(given));
     }
-    if (!step.operand_attribute.empty()) {
+    if (!checked.operand_attribute.empty()) {
       const Value list = trace_.Typed(operands.back(), DType::kInt64);
       const std::optional<Shape> integers = trace_.graph().ConstantIntegers(list.term());
       if (!integers || !IsInteger(list.dtype()) || list.rank() > 1) {
-        return base::Invalid("its last operand stands for ", step.operand_attribute,
+        return base::Invalid("its last operand stands for ", checked.operand_attribute,
                              ", so it must be a list of integers that is known at compile time");
       }
-      attributes.push_back({std::string(step.operand_attribute), *integers});
+      attributes.push_back({std::string(checked.operand_attribute), *integers});
       operands.pop_back();
     }
-    std::ranges::copy(trace_.Apply(*step.op, std::move(operands), std::move(attributes)),
-                      values_.begin() + step.first_result);
+    std::ranges::copy(trace_.Apply(*checked.op, std::move(operands), std::move(attributes)),
+                      values_.begin() + checked.first_result);
     return trace_.status();
   }
 
   // For a node that takes indices, returns the shapes to mention when an index is bad.
-  std::string IndexContext(const Structure::Step& step) {
-    if (step.op == nullptr ||
-        (step.op->kind != "sparse" && step.op->operands[0].role != Operand::Role::kIndex))
+  std::string IndexContext(const Structure::CheckedNode& checked) {
+    if (checked.op == nullptr ||
+        (checked.op->kind != "sparse" && checked.op->operands[0].role != Operand::Role::kIndex))
       return "";
     std::string context = " from";
-    for (int operand : step.operands)
+    for (int operand : checked.operands)
       context += " " + FormatShape(trace_.Uses(values_[operand])[0].shape());
-    return base::Cat(context, " to ", FormatShape(values_[step.first_result].shape()));
+    return base::Cat(context, " to ", FormatShape(values_[checked.first_result].shape()));
   }
 
-  std::optional<int> IndexRank(const Structure::Step& step) const {
-    if (step.op == nullptr) return std::nullopt;
-    const auto& operands = step.op->operands;
+  std::optional<int> IndexRank(const Structure::CheckedNode& checked) const {
+    if (checked.op == nullptr) return std::nullopt;
+    const auto& operands = checked.op->operands;
     const auto indices = std::ranges::find(operands, Operand::Role::kIndex, &Operand::role);
     if (indices == operands.end()) return std::nullopt;
-    return trace_.Uses(values_[step.operands[indices - operands.begin()]])[0].rank();
+    return trace_.Uses(values_[checked.operands[indices - operands.begin()]])[0].rank();
   }
 
   // Returns the term that holds a value in its own dtype, or nothing for an absent gradient.
@@ -129,10 +129,10 @@ absl::Status TraceProgram(const Program& program, std::span<const Input> inputs,
     graph.set_origin(node);
     std::string& label = structure.labels[node];
     FANFOLD_RETURN_IF_ERROR(
-        base::Annotate(tracer.AddNode(program.nodes[node], structure.steps[node]), label));
-    structure.steps[node].index_rank = tracer.IndexRank(structure.steps[node]);
+        base::Annotate(tracer.AddNode(program.nodes[node], structure.nodes[node]), label));
+    structure.nodes[node].index_rank = tracer.IndexRank(structure.nodes[node]);
     const int64_t before = HeapBytes(label);
-    label += tracer.IndexContext(structure.steps[node]);
+    label += tracer.IndexContext(structure.nodes[node]);
     FANFOLD_RETURN_IF_ERROR(meter.Hold(HeapBytes(label) - before));
   }
   graph.set_origin(-1);
@@ -165,7 +165,7 @@ absl::Status DescribeIndexChecks(const Structure& structure, const Graph& graph,
       const Term& term = graph[static_cast<TermId>(instruction.bits)];
       // The term lacks leading axes that are only broadcast, and has the last axis of 1 that
       // segment_sum adds to its ids.
-      const size_t rank = structure.steps[term.origin].index_rank.value_or(term.shape.size());
+      const size_t rank = structure.nodes[term.origin].index_rank.value_or(term.shape.size());
       IndexCheck check{PadToRank(term.shape, std::max(rank, term.shape.size())),
                        graph[term.operands[1]].data};
       check.shape.resize(rank);

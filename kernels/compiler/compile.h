@@ -13,8 +13,8 @@
 namespace fanfold::kernels {
 
 struct CompileOptions {
-  // Off, no term is shared and each has a kernel of its own. That changes no result, except where
-  // it changes the order of a sum.
+  // If false, no term is shared, and each has a kernel of its own. That changes no result, except
+  // where it changes the order of a sum.
   bool optimize = true;
 
   CompilePoll poll;

@@ -1,4 +1,4 @@
-// A plan, for people.
+// Describes a plan for people to read.
 
 #ifndef FANFOLD_KERNELS_COMPILER_EXPLAIN_H_
 #define FANFOLD_KERNELS_COMPILER_EXPLAIN_H_

@@ -1,4 +1,5 @@
-// The kernel that computes one stored term from others. Slots are numbered as the terms they hold.
+// Builds the kernel that computes one stored term from others. At this stage, a slot's number is
+// that of the term it holds.
 
 #ifndef FANFOLD_KERNELS_COMPILER_EXPRESSION_H_
 #define FANFOLD_KERNELS_COMPILER_EXPRESSION_H_
@@ -13,10 +14,12 @@ namespace fanfold::kernels {
 // The axes that the kernel of `term` iterates over.
 Shape IterationShape(const Graph& graph, TermId term);
 
-// A fused kernel's axes are left unmerged, and the bits of a kCheckIndex are its term.
+// Returns the kernel for `term`. A fused kernel's axes are not yet merged, and the `bits` of a
+// kCheckIndex hold its term.
 Kernel KernelOf(const Graph& graph, const std::vector<bool>& stored, TermId term);
 
-// The index in the kernel of an equal input or instruction, added if there is none.
+// Returns the index of an equal input or instruction in the kernel, and first adds it if there is
+// none.
 int Intern(FusedKernel& kernel, const Access& input);
 int Intern(FusedKernel& kernel, const Instruction& instruction);
 

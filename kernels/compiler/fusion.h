@@ -12,8 +12,9 @@
 
 namespace fanfold::kernels {
 
-// The kernels, in order, that store `wanted`, which holds no reshape and no input. Slots are
-// numbered as the terms they hold. The graph's meter goes on counting them.
+// Returns the kernels, in order, that store the terms in `wanted`, none of which may be a reshape
+// or an input. A slot's number is that of the term it holds. The kernels' heap stays counted in the
+// graph's meter.
 absl::StatusOr<std::vector<Kernel>> Fuse(const Graph& graph, std::span<const TermId> wanted,
                                          bool fuse);
 

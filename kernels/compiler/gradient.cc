@@ -32,9 +32,9 @@ Value Differentiator::Seed(Value y, Value upstream) {
 }
 
 // One backward pass from y, over the trace's entries from `first` on.
-class Differentiator::Pass {
+class Differentiator::BackwardPass {
  public:
-  Pass(Trace& trace, int first, Value y)
+  BackwardPass(Trace& trace, int first, Value y)
       : trace_(trace), meter_(trace.graph().meter()), heap_(meter_), first_(first), last_(y.id()) {}
 
   // Finds the values that depend on `xs`.
@@ -125,7 +125,7 @@ Values Differentiator::Gradients(Value y, Value upstream, const Values& xs) {
         "the program has too many gradient nodes for its size; ask one for several gradients"));
     return gradients;
   }
-  Pass pass(trace_, first, y);
+  BackwardPass pass(trace_, first, y);
   absl::Status status = pass.Mark(xs);
   if (status.ok()) status = pass.Propagate(seed);
   if (!status.ok()) trace_.Fail(std::move(status));

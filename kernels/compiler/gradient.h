@@ -13,17 +13,18 @@ class Differentiator {
  public:
   explicit Differentiator(Trace& trace) : trace_(trace) {}
 
-  // The vector-Jacobian product of `y` for each of `xs`, or Value() where there is none. An unset
-  // `upstream` is ones. The ops applied join the trace, so the results can be differentiated too.
+  // Returns the vector-Jacobian product of `y` for each of `xs`, or Value() where there is none. An
+  // unset `upstream` stands for ones. The ops applied are added to the trace, so the results can be
+  // differentiated too.
   Values Gradients(Value y, Value upstream, const Values& xs);
 
  private:
-  class Pass;
+  class BackwardPass;
 
   Value Seed(Value y, Value upstream);
 
   Trace& trace_;
-  int64_t visited_ = 0;  // By all calls, each of which may read the whole trace.
+  int64_t visited_ = 0;  // The entries visited by all calls. Each call may read the whole trace.
 };
 
 }  // namespace fanfold::kernels

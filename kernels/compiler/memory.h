@@ -8,9 +8,9 @@
 
 namespace fanfold::kernels {
 
-// Takes a plan whose kernels and results name terms where slots belong. Makes its slots and
-// arguments, and lets intermediates whose lives do not overlap share workspace. Updates go
-// last, and only there may they take the memory of inputs.
+// Takes a plan whose kernels and results hold term numbers in place of slots. Creates its slots and
+// arguments, and lets intermediates share workspace if their lifetimes do not overlap. It also
+// moves updates last, and only there may they overwrite inputs.
 absl::Status AssignMemory(const Graph& graph, Plan& plan);
 
 }  // namespace fanfold::kernels

@@ -1,4 +1,5 @@
-// Executables of the programs seen lately, so that a program sent again is not compiled again.
+// Keeps the executables of recent programs, so that a program that is sent again is not compiled
+// again.
 
 #ifndef FANFOLD_KERNELS_COMPILER_PLAN_CACHE_H_
 #define FANFOLD_KERNELS_COMPILER_PLAN_CACHE_H_
@@ -18,32 +19,33 @@
 
 namespace fanfold::kernels {
 
-// Keyed by the program, its inputs' dtypes and shapes, and the values that Plan says it assumed.
-// Thread-safe. The least recently used go when the estimated size passes the capacity. The newest
-// stays whatever its size.
+// Thread-safe. The key is the program, its inputs' dtypes and shapes, and the values that the Plan
+// says it assumed. When the estimated size passes the capacity, the least recently used entries are
+// dropped. The newest one stays whatever its size.
 //
-// Executables outside the capacity count against `pool` for as long as they live: one that is
-// larger than the capacity, and those that were dropped while a request still held them.
+// An executable that the capacity does not cover counts against `pool` for as long as it lives.
+// That applies to one that is larger than the capacity, and to any that was dropped while a request
+// still held it.
 class PlanCache {
  public:
   PlanCache(const Device& device, BufferPool& pool, int64_t capacity_bytes = 48 << 20)
       : device_(device), pool_(pool), capacity_(capacity_bytes) {}
 
-  // Null on a miss.
+  // Returns null on a miss.
   std::shared_ptr<const Executable> Find(const Program& program, std::span<const Input> inputs);
 
-  // Compiles, which can take seconds, and keeps the result. Threads that add one program at once
-  // get the same executable, so that their requests can share a batch. RESOURCE_EXHAUSTED if the
-  // pool lacks the room that this takes.
+  // Compiles the program, which can take seconds, and caches the result. Threads that add the same
+  // program at once get the same executable, so that their requests can share a batch. Fails with
+  // RESOURCE_EXHAUSTED if the pool has no room for it.
   absl::StatusOr<std::shared_ptr<const Executable>> Add(const Program& program,
                                                         std::span<const Input> inputs,
                                                         const CompilePoll& poll = {});
 
  private:
-  // What Find and Add return shares ownership of this.
+  // The pointers that Find and Add return share ownership of this.
   struct Cached {
     std::shared_ptr<const Executable> executable;
-    int keys = 0;  // Entries that lead to it.
+    int keys = 0;  // The number of entries that point to it.
     std::optional<BufferPool::Reservation> memory;
   };
 

@@ -1,4 +1,5 @@
-// Which terms get memory. The rest are computed in registers, inside the kernels that use them.
+// Chooses which terms are stored in memory. The rest are computed in registers, inside the kernels
+// that use them.
 
 #ifndef FANFOLD_KERNELS_COMPILER_STORAGE_H_
 #define FANFOLD_KERNELS_COMPILER_STORAGE_H_
@@ -11,7 +12,7 @@
 
 namespace fanfold::kernels {
 
-// The term whose memory a dense `term` lies in: itself, without its reshapes.
+// Returns the term whose memory holds a dense `term`: the term itself, under any reshape.
 TermId StorageOf(const Graph& graph, TermId term);
 
 // Whether a reshape does more than add and remove axes of size 1, and so cannot be fused through.
@@ -28,8 +29,8 @@ inline bool IsInputOrConstant(const Term& term) {
   return term.op == Primitive::kLoad || (term.op == Primitive::kConstant && !IsFloat(term.dtype));
 }
 
-// By term: whether it is stored. Each stored term is a bounded expression of earlier ones. Terms
-// that `wanted` does not depend on are not stored.
+// Returns, for each term, whether it is stored. Each stored term is an expression of bounded size
+// over earlier ones. Terms that `wanted` does not depend on are not stored.
 absl::StatusOr<std::vector<bool>> ChooseStored(const Graph& graph, std::span<const TermId> wanted,
                                                bool fuse);
 

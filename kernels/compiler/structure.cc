@@ -35,17 +35,17 @@ absl::Status CheckAttributeNames(const Node& node, std::span<const std::string_v
   return absl::OkStatus();
 }
 
-absl::Status CheckSignature(const Node& node, Structure::Step& step) {
+absl::Status CheckSignature(const Node& node, Structure::CheckedNode& checked) {
   if (absl::EqualsIgnoreCase(node.op, "grad")) {
     if (node.inputs.size() < 3 || node.outputs.size() != node.inputs.size() - 2) {
       return Invalid("takes the inputs (y, upstream, x...), and names one output for each x");
     }
     return CheckAttributeNames(node, {});
   }
-  step.op = FindOp(node.op);
-  if (step.op == nullptr)
+  checked.op = FindOp(node.op);
+  if (checked.op == nullptr)
     return Invalid("unknown op ", Quote(node.op), "; `fanfold info` lists the ops");
-  const Op& op = *step.op;
+  const Op& op = *checked.op;
   if (node.outputs.size() != op.results) {
     return Invalid("has ", op.results, " result(s), but names ", node.outputs.size());
   }
@@ -56,7 +56,7 @@ absl::Status CheckSignature(const Node& node, Structure::Step& step) {
             name,
             " is given both as an attribute and as an operand; a list is one value, such as 3,2");
       }
-      step.operand_attribute = name;
+      checked.operand_attribute = name;
     }
   }
   return CheckAttributeNames(node, op.attributes);
@@ -67,7 +67,7 @@ absl::Status CheckSignature(const Node& node, Structure::Step& step) {
 absl::Status SortNodes(const std::vector<int>& producers, Structure& structure,
                        CompileMeter& meter) {
   enum class Visit : uint8_t { kNew, kOpen, kDone };
-  std::vector<Visit> visits(structure.steps.size(), Visit::kNew);
+  std::vector<Visit> visits(structure.nodes.size(), Visit::kNew);
   std::vector<std::pair<int, size_t>> stack;  // A node, and its next operand.
   const auto enter = [&](int node) {
     if (visits[node] != Visit::kNew) return;
@@ -78,7 +78,7 @@ absl::Status SortNodes(const std::vector<int>& producers, Structure& structure,
     for (enter(start); !stack.empty();) {
       FANFOLD_RETURN_IF_ERROR(meter.Work());
       const int node = stack.back().first;
-      const auto& operands = structure.steps[node].operands;
+      const auto& operands = structure.nodes[node].operands;
       if (stack.back().second == operands.size()) {
         visits[node] = Visit::kDone;
         structure.order.push_back(node);
@@ -102,25 +102,25 @@ absl::Status FindLiveNodesAndShapeInputs(const Program& program, size_t input_co
   std::vector<bool> used(structure.value_count);
   std::vector<bool> is_shape(structure.value_count);
   for (int output : structure.outputs) used[output] = true;
-  structure.live.resize(structure.steps.size());
+  structure.live.resize(structure.nodes.size());
   for (auto node = structure.order.rbegin(); node != structure.order.rend(); ++node) {
-    const Structure::Step& step = structure.steps[*node];
-    FANFOLD_RETURN_IF_ERROR(meter.Work(1 + std::ssize(step.operands) / 16));
+    const Structure::CheckedNode& checked = structure.nodes[*node];
+    FANFOLD_RETURN_IF_ERROR(meter.Work(1 + std::ssize(checked.operands) / 16));
     const auto any_result = [&](const std::vector<bool>& flags) {
-      const auto first = flags.begin() + step.first_result;
+      const auto first = flags.begin() + checked.first_result;
       return std::count(first, first + program.nodes[*node].outputs.size(), true) > 0;
     };
-    const bool live = any_result(used) || (step.op != nullptr && step.op->kind == "update");
-    const bool from_shapes = step.op != nullptr && !step.op->operands.empty() &&
-                             (step.op->operands[0].role == Operand::Role::kShape ||
-                              (any_result(is_shape) && step.op->name != "shape"));
+    const bool live = any_result(used) || (checked.op != nullptr && checked.op->kind == "update");
+    const bool from_shapes = checked.op != nullptr && !checked.op->operands.empty() &&
+                             (checked.op->operands[0].role == Operand::Role::kShape ||
+                              (any_result(is_shape) && checked.op->name != "shape"));
     structure.live[*node] = live;
-    for (int value : step.operands) {
+    for (int value : checked.operands) {
       if (value == Structure::kOmitted) continue;
       if (live) used[value] = true;
       if (from_shapes) is_shape[value] = true;
     }
-    if (!step.operand_attribute.empty()) is_shape[step.operands.back()] = true;
+    if (!checked.operand_attribute.empty()) is_shape[checked.operands.back()] = true;
   }
   for (int input = 0; input < input_count; ++input) {
     if (is_shape[input]) structure.shape_inputs.push_back(input);
@@ -151,7 +151,7 @@ absl::StatusOr<Structure> CheckStructure(const Program& program, std::span<const
       temporaries.Hold(value_count * kHashEntryBytes<decltype(values)::value_type> +
                        nodes * kVectorEntryBytes<std::pair<int, size_t>>));
   FANFOLD_RETURN_IF_ERROR(meter.Hold(nodes *
-                                     (sizeof(Structure::Step) + sizeof(std::string) +
+                                     (sizeof(Structure::CheckedNode) + sizeof(std::string) +
                                       kVectorEntryBytes<int>)+std::ssize(program.outputs) *
                                      kVectorEntryBytes<int>));
   values.reserve(value_count);
@@ -168,11 +168,11 @@ absl::StatusOr<Structure> CheckStructure(const Program& program, std::span<const
   for (const Input& input : inputs)
     FANFOLD_RETURN_IF_ERROR(base::Annotate(define(input.name, -1), "inputs"));
 
-  structure.steps.resize(program.nodes.size());
+  structure.nodes.resize(program.nodes.size());
   for (int i = 0; i < program.nodes.size(); ++i) {
     structure.labels.push_back(LabelOf(program.nodes[i], i));
-    structure.steps[i].first_result = static_cast<int>(producers.size());
-    absl::Status status = CheckSignature(program.nodes[i], structure.steps[i]);
+    structure.nodes[i].first_result = static_cast<int>(producers.size());
+    absl::Status status = CheckSignature(program.nodes[i], structure.nodes[i]);
     status.Update(meter.Hold(HeapBytes(structure.labels[i])));
     for (const std::string& name : program.nodes[i].outputs) {
       if (status.ok()) status = define(name, i);
@@ -186,12 +186,12 @@ absl::StatusOr<Structure> CheckStructure(const Program& program, std::span<const
                    " is missing: it is neither a given input nor a node's output");
   };
   for (int i = 0; i < program.nodes.size(); ++i) {
-    Structure::Step& step = structure.steps[i];
+    Structure::CheckedNode& checked = structure.nodes[i];
     for (const std::string& name : program.nodes[i].inputs) {
       FANFOLD_RETURN_IF_ERROR(meter.Hold(kVectorEntryBytes<int>));
-      const bool omitted = name.empty() && step.op == nullptr && step.operands.size() == 1;
+      const bool omitted = name.empty() && checked.op == nullptr && checked.operands.size() == 1;
       if (!omitted && !values.contains(name)) return undefined(structure.labels[i], name);
-      step.operands.push_back(omitted ? Structure::kOmitted : values[name]);
+      checked.operands.push_back(omitted ? Structure::kOmitted : values[name]);
     }
   }
   for (const std::string& name : program.outputs) {

@@ -9,10 +9,10 @@
 
 namespace fanfold::kernels {
 
-// Takes a plan whose kernels and results name terms where slots belong. Moves the kernels that
-// could update a tensor in place to its end, along with a little work that depends on them, and
-// returns where that tail begins. No kernel in the tail can fail, and its work is in proportion to
-// the updated tensors. An update that more work depends on stays ahead of the tail.
+// Takes a plan whose kernels and results hold term numbers in place of slots. Moves the kernels
+// that could update a tensor in place to the end, along with a little work that depends on them,
+// and returns where that tail begins. No kernel in the tail can fail, and its work is in proportion
+// to the updated tensors. An update that more work depends on stays ahead of the tail.
 absl::StatusOr<int> MoveUpdatesLast(const Graph& graph, Plan& plan);
 
 }  // namespace fanfold::kernels

@@ -15,12 +15,13 @@
 namespace fanfold::kernels {
 
 // Thread-safe, and must outlive what it hands out. Large buffers are kept for reuse, since fresh
-// pages cost several times a copy; they count against the limit, and give way when room is needed.
+// pages cost several times as much as a copy. Those idle buffers count against the limit, and are
+// freed when room is needed.
 class BufferPool {
  public:
   static constexpr int64_t kAlignment = 64;
 
-  // Bytes of the budget, for memory that the pool did not allocate.
+  // Holds bytes of the budget for memory that the pool did not allocate.
   class Reservation {
    public:
     Reservation() = default;
@@ -37,8 +38,8 @@ class BufferPool {
   explicit BufferPool(int64_t limit_bytes) : limit_(limit_bytes) {}
   ~BufferPool();
 
-  // The bytes are whatever their last user left: overwrite all of them before any is sent.
-  // RESOURCE_EXHAUSTED past the limit, at once.
+  // The memory holds whatever its last user left, so overwrite all of it before any is sent. Past
+  // the limit, these fail with RESOURCE_EXHAUSTED and do not wait.
   absl::StatusOr<Buffer> Allocate(int64_t bytes);
   absl::StatusOr<Tensor> AllocateTensor(DType dtype, Shape shape);
   absl::StatusOr<Reservation> Reserve(int64_t bytes);
@@ -58,10 +59,10 @@ class BufferPool {
   void TrimHeap();
 
   const int64_t limit_;
-  std::atomic<int64_t> held_ = 0;  // In use or idle.
+  std::atomic<int64_t> held_ = 0;  // The bytes in use or idle.
   std::atomic<int64_t> idle_bytes_ = 0;
   std::atomic<int64_t> reserved_ = 0;
-  std::atomic<int64_t> most_reserved_ = 0;  // Since the heap was last trimmed.
+  std::atomic<int64_t> most_reserved_ = 0;  // The peak of reserved_ since the last TrimHeap.
   absl::Mutex mutex_;
   std::multimap<int64_t, std::byte*> idle_ ABSL_GUARDED_BY(mutex_);
 };

@@ -1,4 +1,4 @@
-// Where plans run.
+// The interface of a device, which prepares plans and runs them.
 
 #ifndef FANFOLD_KERNELS_CORE_DEVICE_H_
 #define FANFOLD_KERNELS_CORE_DEVICE_H_
@@ -24,7 +24,7 @@ using CompilePoll = std::function<absl::Status(int64_t bytes)>;
 
 // A plan made ready for one device. Immutable, so any number of runs may share it.
 struct Executable {
-  // Slots, of which the second only receives the bytes of the first.
+  // Two slots, of which `to` only receives a copy of `from`.
   struct Copy {
     int from, to;
   };
@@ -34,13 +34,13 @@ struct Executable {
   Plan plan;
   int64_t scratch_bytes = 0;
 
-  // An upper estimate of the host memory that it holds, with its plan and its generated code.
+  // An upper estimate of the executable's host memory, including its plan and its generated code.
   int64_t bytes = 0;
 
-  // Whether it runs in the device's own memory. The host's workspace then holds only arguments.
+  // Whether runs use the device's own memory. The host's workspace then holds only arguments.
   bool in_device_memory = false;
 
-  // Copies that are left out, with no write, where a launch gives both slots the same memory.
+  // Copies that a run skips, writing nothing, if its launch gives both slots the same memory.
   std::vector<Copy> optional_copies;
 
   // A rough count of element operations, for scheduling.
@@ -52,12 +52,13 @@ struct Launch {
   absl::InlinedVector<std::byte*, 6> slots;
   std::byte* scratch = nullptr;
 
-  // By slot, if the executable is in_device_memory: the inputs and results that lie there already,
-  // and null for the rest. Such a result is also copied to `slots`, unless that is null.
+  // Used if the executable is in_device_memory. By slot: the address of an input or result that is
+  // already on the device, or null. Such a result is also copied to its entry in `slots`, unless
+  // that is null.
   std::vector<std::byte*> device_slots;
 
-  // If set, it is polled while the run lasts, and true ends the run as CANCELLED. It is not
-  // polled from Plan::first_update_kernel on, so a cancelled run has changed no resident tensor.
+  // If set, the run polls this flag, and ends as CANCELLED once it is true. Polling stops at
+  // Plan::first_update_kernel, so a cancelled run has changed no resident tensor.
   const std::atomic<bool>* stop = nullptr;
 
   absl::Status status;
@@ -68,11 +69,11 @@ struct Batch {
   std::shared_ptr<const Executable> executable;
   std::vector<Launch*> launches;
 
-  // Called once, on any thread, when all have ended. It must not block.
+  // Called once, on any thread, when all the launches have ended. It must not block.
   std::function<void()> done;
 };
 
-// Thread-safe. It must outlive the batches that it was given.
+// Thread-safe. A device must outlive the batches that it was given.
 class Device {
  public:
   struct Description {
@@ -85,25 +86,26 @@ class Device {
 
   virtual Description Describe() const = 0;
 
-  // Fails only with a status from `poll`, whose bytes include the plan's.
+  // Fails only with a status from `poll`. The bytes that `poll` is given include the plan's.
   virtual absl::StatusOr<std::shared_ptr<const Executable>> Prepare(
       Plan plan, const CompilePoll& poll = {}) const = 0;
 
   // Returns at once. Batches in progress share the device evenly, whatever their sizes.
   virtual void Submit(Batch batch) = 0;
 
-  // As Submit, but the calling thread works too, for as long as there is work left to start. A
-  // batch that costs less than waking a thread is finished, `done` included, before this returns.
+  // Like Submit, but the calling thread also runs tasks for as long as any are left to start. If
+  // the batch costs less than waking a thread, it is finished and `done` is called before this
+  // returns.
   virtual void RunInline(Batch batch) = 0;
 
   // Null if kernels work on host memory.
   virtual DeviceMemory* memory() { return nullptr; }
 
-  // Once it is not OK, the device and its memory are lost until the process ends.
+  // Once this is not OK, the device and its memory are lost until the process ends.
   virtual absl::Status Health() const { return absl::OkStatus(); }
 };
 
-// The cost up to which RunInline wakes no thread: some tens of microseconds.
+// The cost up to which RunInline wakes no other thread. It is some tens of microseconds.
 inline constexpr double kInlineCost = 1 << 18;
 
 }  // namespace fanfold::kernels

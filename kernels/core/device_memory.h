@@ -13,7 +13,7 @@ namespace fanfold::kernels {
 // Thread-safe.
 class DeviceMemory {
  public:
-  // The deleter of every Buffer that Allocate gives, by which OnDevice knows them.
+  // The deleter of every Buffer from Allocate. OnDevice recognizes such a buffer by this type.
   struct Release {
     void operator()(std::byte* bytes) const { free(bytes); }
     std::function<void(std::byte*)> free;
@@ -22,13 +22,14 @@ class DeviceMemory {
   struct Usage {
     int64_t used_bytes = 0, idle_bytes = 0, limit_bytes = 0;
 
-    // What batches have spent, by the device's clock. Batches that overlap each count in full.
+    // The time that batches have spent, by the device's clock. Overlapping batches each count in
+    // full.
     double upload_seconds = 0, compute_seconds = 0, download_seconds = 0;
   };
 
   virtual ~DeviceMemory() = default;
 
-  // Requires more than 0 bytes. RESOURCE_EXHAUSTED past the limit, at once.
+  // Requires more than 0 bytes. Past the limit, it fails with RESOURCE_EXHAUSTED and does not wait.
   virtual absl::StatusOr<Buffer> Allocate(int64_t bytes) = 0;
 
   // These return once the bytes have arrived.

@@ -19,17 +19,19 @@ class Invocation {
  public:
   explicit Invocation(std::shared_ptr<const Executable> executable);
 
-  // Has a result's slot written to the caller's memory. That may overlap an input only exactly, and
-  // only one in the slot's may_overwrite. It may be OnDevice unless the slot is an argument's.
+  // Makes the run write a result's slot to the caller's memory. That memory may overlap an input
+  // only exactly, and only an input in the slot's may_overwrite. It may be OnDevice, unless the
+  // slot is an argument's.
   void Place(int slot, Buffer memory) { results_[slot] = std::move(memory); }
   bool placed(int slot) const { return results_[slot] != nullptr; }
 
-  // Lets an output that equals an input be that input's memory, where no result is placed. The
-  // caller must then write to no input while it uses the outputs.
+  // Lets an output that equals an input share that input's memory, provided that no result is
+  // placed. The caller must then not write to any input while it uses the outputs.
   void ShareInputs() { shares_inputs_ = true; }
 
-  // Takes all other memory that the run needs, and checks and converts its arguments. The program
-  // and inputs must be ones that compile to this executable; the inputs must outlive the run.
+  // Allocates all other memory that the run needs, and checks and converts its arguments. The
+  // program and inputs must be ones that compile to this executable. The inputs must outlive the
+  // run.
   absl::Status Bind(const Program& program, std::span<const Input> inputs, BufferPool& pool);
 
   Launch& launch() { return launch_; }
@@ -49,13 +51,16 @@ class Invocation {
 
   std::shared_ptr<const Executable> executable_;
   absl::InlinedVector<Buffer, 4> results_;  // By slot.
-  std::vector<Buffer> copies_;  // By slot, or empty: outputs that were placed on the device.
+
+  // By slot, or empty: the host's copies of outputs that were placed on the device.
+  std::vector<Buffer> copies_;
+
   Buffer workspace_;
   Launch launch_;
   bool shares_inputs_ = false;
 };
 
-// The inputs and results of one run; and those with its workspace and scratch.
+// The bytes of one run's inputs and results. PeakBytes adds its workspace and scratch.
 int64_t InputAndResultBytes(const Plan& plan);
 int64_t PeakBytes(const Executable& executable);
 

@@ -1,4 +1,4 @@
-// Numbers as people write them, and their place in a tensor of some dtype.
+// Conversions between plain numbers and the elements of a tensor.
 
 #ifndef FANFOLD_KERNELS_CORE_NUMBERS_H_
 #define FANFOLD_KERNELS_CORE_NUMBERS_H_
@@ -18,7 +18,7 @@ absl::Status StoreNumbers(std::span<const double> numbers, DType dtype, std::byt
 absl::Status StoreNumbers(std::span<const int64_t> numbers, DType dtype, std::byte* out);
 absl::Status StoreNumbers(std::span<const bool> numbers, DType dtype, std::byte* out);
 
-// A tensor's elements as double or int64_t.
+// Returns a tensor's elements as T, which is double or int64_t.
 template <typename T>
 std::vector<T> LoadNumbers(const Tensor& tensor);
 

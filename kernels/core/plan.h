@@ -17,10 +17,10 @@
 
 namespace fanfold::kernels {
 
-// How a kernel sees a slot: a stride in elements for each of its axes. 0 broadcasts an input, and
-// reduces into an output.
+// How a kernel addresses a slot: a stride in elements for each of the kernel's axes. A stride of 0
+// broadcasts an input, or reduces into an output.
 struct Access {
-  static constexpr int kNoSlot = -1;  // For kIota.
+  static constexpr int kNoSlot = -1;  // The slot of kIota's access, which reads no memory.
 
   int slot = 0;
   DType dtype = DType::kFloat32;
@@ -32,9 +32,15 @@ struct Instruction {
   Primitive op = Primitive::kLoad;  // A leaf, or elementwise.
   DType dtype = DType::kFloat32;
   absl::InlinedVector<int, 4> operands;  // Earlier instructions.
-  int input = 0;                         // kLoad, and kIota, whose value is the access's offset.
-  int64_t bits = 0;  // kConstant: an int64, or a double's bits. kCheckIndex: in Plan::index_checks.
-  int origin = 0;    // The program's node, for messages.
+
+  // For kLoad, the index of its input. For kIota, that of the access whose offset is its value.
+  int input = 0;
+
+  // For kConstant, an int64 or the bits of a double. For kCheckIndex, an index into
+  // Plan::index_checks.
+  int64_t bits = 0;
+
+  int origin = 0;  // The program's node, for messages.
 };
 
 // An expression evaluated at every point of `extents`, with each input read once.
@@ -47,7 +53,9 @@ struct FusedKernel {
     Primitive store_op = Primitive::kCast;  // A reduction, or kCast for a plain store.
   };
 
-  Shape extents;  // Never empty or 0. Neighbours that every access treats as one axis are merged.
+  // Never empty, and no extent is 0. Neighbouring axes that every access treats as one are merged.
+  Shape extents;
+
   std::vector<Access> inputs;
   std::vector<Instruction> code;
   std::vector<Output> outputs;
@@ -114,7 +122,7 @@ struct Argument {
     int input;
   };
   struct Setting {
-    int attribute;  // Of the node `origin`.
+    int attribute;  // An index into the attributes of the node `origin`.
     double lowest, highest;
     std::string requirement;  // Completes "NAME must be ".
   };
@@ -135,24 +143,24 @@ struct Slot {
   Shape shape;
   int64_t position = 0;  // An input's index, or an offset in the workspace.
 
-  // For a result: inputs whose memory it may take exactly. Nothing reads them afterwards, and
-  // nothing can fail once it has been written to.
+  // For a result: the inputs whose memory it may exactly replace. Nothing reads those inputs
+  // afterwards, and nothing can fail once the result has been written to.
   absl::InlinedVector<int, 4> may_overwrite;
 };
 
 struct Result {
   static constexpr int kAbsent = -1;
 
-  int slot = kAbsent;  // Several results may share one.
+  int slot = kAbsent;  // Several results may share a slot.
   Shape shape;
   int updated_input = -1;
 };
 
-// What a message needs to know about a kCheckIndex. The points of the kernel that holds the check
-// are the elements of `shape`, in order.
+// What an error message needs to know about a kCheckIndex. The points of the kernel that holds the
+// check are the elements of `shape`, in order.
 struct IndexCheck {
-  Shape shape;  // Of the indices, with 1 along each axis where they are only broadcast.
-  Shape sizes;  // The bounds, which consecutive indices take in turn.
+  Shape shape;  // The indices' shape, with 1 along each axis where they are only broadcast.
+  Shape sizes;  // The bounds, which apply to consecutive indices in turn.
 };
 
 struct Plan {
@@ -174,8 +182,8 @@ struct Plan {
 
   std::vector<IndexCheck> index_checks;
 
-  // No earlier kernel may update a resident tensor in place. From this one on, nothing can fail,
-  // and the work is in proportion to the updated tensors.
+  // The first kernel that may update a resident tensor in place. From this one on, nothing can
+  // fail, and the work is in proportion to the updated tensors.
   int first_update_kernel = std::numeric_limits<int>::max();
 };
 

@@ -55,7 +55,7 @@ enum class Primitive : uint8_t {
   kMax,
   kMin,
 
-  // Kernels of their own.
+  // Opaque primitives, which are never fused: each is a kernel of its own.
   kMatmul,
   kGather,
   kScatterAdd,
@@ -74,7 +74,8 @@ constexpr bool IsView(Primitive p) {
 constexpr bool IsReduction(Primitive p) { return p >= Primitive::kSum && p <= Primitive::kMin; }
 constexpr bool IsOpaque(Primitive p) { return p >= Primitive::kMatmul; }
 
-// What a primitive reports when its operands are outside its domain; empty if it has no such case.
+// Returns the error message for operands outside a primitive's domain, or nothing if it cannot
+// fail.
 constexpr std::string_view FailureOf(Primitive p, DType dtype) {
   if (IsFloat(dtype)) return {};
   switch (p) {

@@ -14,10 +14,11 @@ namespace fanfold::kernels {
 
 inline constexpr int kMaxNodes = 65536;
 
-// Integer tensors up to this size are constants to the compiler where a shape depends on them.
+// If a shape depends on an integer tensor of up to this many elements, the compiler folds that
+// tensor into a constant.
 inline constexpr int64_t kMaxFoldedElements = 256;
 
-// Whether compiling may read the tensor's elements. It needs no data to say so.
+// Whether the compiler may read the tensor's elements. The answer does not depend on `data`.
 inline bool CanFold(const Tensor& tensor) {
   return IsInteger(tensor.dtype) && tensor.size() <= kMaxFoldedElements;
 }
@@ -43,8 +44,11 @@ struct Program {
 struct Input {
   enum class Kind : uint8_t {
     kTensor,
-    kPlain,     // Held as float64, int64 or bool; it takes its dtype from where it is used.
-    kResident,  // May be updated.
+
+    // A number with no dtype yet, held as float64, int64 or bool. Each use gives it a dtype.
+    kPlain,
+
+    kResident,  // A resident tensor, which the program may update.
   };
 
   std::string name;

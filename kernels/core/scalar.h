@@ -51,8 +51,8 @@ constexpr auto VisitDType(DType dtype, Visitor visit) {
   return visit(uint8_t{});
 }
 
-// Floats round to nearest even, integers wrap, and a float becomes an integer by truncating and
-// saturating, with NaN giving 0.
+// Converts one element. Floats round to nearest even, and integers wrap. A float becomes an integer
+// by truncating and saturating, and NaN becomes 0.
 template <typename To, typename From>
 inline To Convert(From value) {
   if constexpr (std::is_same_v<To, From>) {

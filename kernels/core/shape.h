@@ -27,7 +27,7 @@ inline int64_t ElementCount(std::span<const int64_t> shape) {
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t RoundUp(int64_t a, int64_t multiple) { return CeilDiv(a, multiple) * multiple; }
 
-// Row-major, in elements.
+// Returns the row-major strides of `shape`, in elements.
 Shape DenseStrides(const Shape& shape);
 
 // `shape` with 1s in front, up to `rank`.
@@ -36,12 +36,12 @@ Shape PadToRank(const Shape& shape, size_t rank);
 // `shape` without its 1s.
 Shape Squeeze(const Shape& shape);
 
-// NumPy's rule. The error gives both shapes.
+// Broadcasts two shapes by NumPy's rule. An error gives both shapes.
 absl::StatusOr<Shape> BroadcastShapes(const Shape& a, const Shape& b);
 
 bool BroadcastsTo(const Shape& from, const Shape& to);
 
-// Where the row-major element `index` of `extents` lies under `strides`.
+// Returns the offset under `strides` of the element whose row-major index in `extents` is `index`.
 int64_t OffsetOf(int64_t index, std::span<const int64_t> extents, std::span<const int64_t> strides);
 
 }  // namespace fanfold::kernels

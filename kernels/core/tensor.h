@@ -12,8 +12,8 @@
 
 namespace fanfold::kernels {
 
-// Bytes, and a share in whatever keeps them alive: the pool, a client's region, or a device.
-// Only a resident tensor's can be OnDevice, where the host cannot read them.
+// A pointer to bytes that shares ownership of their source: the pool, a client's region, or a
+// device. Only a resident tensor's buffer can be OnDevice, where the host cannot read it.
 using Buffer = std::shared_ptr<std::byte>;
 
 struct Tensor {

@@ -1,4 +1,4 @@
-// Shape arithmetic at compile time.
+// Constant folding of integers, which lets shapes be computed at compile time.
 
 #ifndef FANFOLD_KERNELS_OPS_CONSTANT_FOLD_H_
 #define FANFOLD_KERNELS_OPS_CONSTANT_FOLD_H_
@@ -9,8 +9,8 @@
 
 namespace fanfold::kernels {
 
-// The elements of a small integer term whose operands are all integer constants. Nothing for any
-// other term, or for one that would fail, which is left to fail when it runs.
+// Returns the elements of a small integer term whose operands are all integer constants. Returns
+// nothing for any other term, or for one that would fail, which is left to fail when it runs.
 std::optional<Shape> FoldIntegers(const Graph& graph, const Term& term);
 
 }  // namespace fanfold::kernels

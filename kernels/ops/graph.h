@@ -27,22 +27,22 @@ struct Term {
   Shape shape;
   TermIds operands;
 
-  // kLoad: {input}, or {-1 - argument}. kConstant: its integers, or the bits of one double.
-  // kTranspose: the permutation.
+  // For kLoad, {input} or {-1 - argument}. For kConstant, its integers or the bits of one double.
+  // For kTranspose, the permutation.
   Shape data;
 
   int origin = -1;  // The first of the program's nodes that needed it.
 };
 
-// Callers check shapes and dtypes; the graph assumes them. Integer constants are always folded,
-// since shapes depend on them, and so are empty tensors, which no kernel then meets.
+// Callers must check shapes and dtypes, since the graph does not. Integer constants are always
+// folded, because shapes depend on them. So are empty tensors, so that no kernel ever sees one.
 class Graph {
  public:
   // A longer chain of views is broken by a Copy, so that looking through views takes constant time.
   static constexpr int kMaxStackedViews = 8;
 
-  // With `simplify`, equal terms are shared and zeros are dropped from sums.
-  // After the meter has refused, terms keep their dtypes and shapes but may have any values.
+  // With `simplify`, equal terms are shared and zeros are dropped from sums. Once the meter has
+  // returned an error, terms keep their dtypes and shapes but may have any values.
   Graph(bool simplify, CompileMeter& meter) : simplify_(simplify), meter_(meter) {}
 
   CompileMeter& meter() const { return meter_; }
@@ -66,10 +66,10 @@ class Graph {
   TermId Cast(TermId x, DType dtype);
   TermId AddN(std::span<const TermId> addends);
 
-  // A cast that is never simplified away: a term with memory of its own.
+  // Returns a cast that is never simplified away, so that the term has memory of its own.
   TermId Copy(TermId x);
 
-  // An equal term that nothing else uses.
+  // Returns a term equal to `x` that nothing else uses.
   TermId Unshared(TermId x);
 
   // Rounds a float32 intermediate to 16 bits. A sum is rounded straight from its accumulator.
@@ -82,12 +82,13 @@ class Graph {
   // `shape` has x's rank, and 1 on each reduced axis.
   TermId Reduce(Primitive op, TermId x, const Shape& shape);
 
-  // Operands as in MatmulKernel, with equal batch axes; GatherKernel; and ScatterKernel.
+  // The operands are those of MatmulKernel, GatherKernel and ScatterKernel. The two operands of
+  // Matmul must have equal batch axes.
   TermId Matmul(TermId a, TermId b);
   TermId Gather(TermId table, TermId indices);
   TermId ScatterAdd(TermId table, TermId indices, TermId updates);
 
-  // The elements of an integer constant.
+  // Returns the elements of `x`, if it is an integer constant.
   std::optional<Shape> ConstantIntegers(TermId x) const;
 
  private:

@@ -8,15 +8,15 @@ namespace fanfold::kernels {
 std::span<const Op> AllOps() {
   static const std::vector<Op> kOps = [] {
     std::vector<Op> ops;
-    for (auto [kind, row] : {std::pair{"shape", &ShapeOps},
-                             {"binary", &BinaryOps},
-                             {"mask", &MaskOps},
-                             {"unary", &UnaryOps},
-                             {"reduction", &ReductionOps},
-                             {"training", &TrainingOps},
-                             {"sparse", &SparseOps},
-                             {"update", &UpdateOps}}) {
-      for (Op& op : row()) {
+    for (auto [kind, group] : {std::pair{"shape", &ShapeOps},
+                               {"binary", &BinaryOps},
+                               {"mask", &MaskOps},
+                               {"unary", &UnaryOps},
+                               {"reduction", &ReductionOps},
+                               {"training", &TrainingOps},
+                               {"sparse", &SparseOps},
+                               {"update", &UpdateOps}}) {
+      for (Op& op : group()) {
         op.kind = kind;
         ops.push_back(std::move(op));
       }

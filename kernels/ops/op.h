@@ -1,4 +1,4 @@
-// What an entry of the op table is made of.
+// The op table, and the form of its entries. The entries themselves are in table/.
 
 #ifndef FANFOLD_KERNELS_OPS_OP_H_
 #define FANFOLD_KERNELS_OPS_OP_H_
@@ -16,7 +16,7 @@ class OpCall;
 struct Operand {
   enum class Role : uint8_t {
     kData,       // All of an op's data operands share one dtype, which plain numbers take.
-    kState,      // As kData, or float32 beside 16-bit data.
+    kState,      // Like kData, but it may be float32 beside 16-bit data.
     kCondition,  // Bool.
     kIndex,      // Any integer dtype.
     kShape,      // Integers that are known at compile time.
@@ -27,7 +27,7 @@ struct Operand {
   // NOLINTNEXTLINE(google-explicit-constructor): the table lists most operands by name alone.
   Operand(const char* name, Role role = Role::kData) : name(name), role(role) {}
 
-  // A last operand is optional if this ends in "?", and repeats if in "...".
+  // The last operand is optional if its name ends in "?", and may repeat if it ends in "...".
   std::string_view name;
   Role role;
 };
@@ -44,23 +44,23 @@ struct Op {
   // Checks what is particular to the op, and writes its result in primitives or in other ops.
   Value (*formula)(OpCall& call) = nullptr;
 
-  // The gradient for operand `i`, given the result `y` and its gradient `g`, written in ops so that
-  // it can be differentiated again. It may have any shape that the operand broadcasts to, and is
-  // summed down to the operand's. An op without one is differentiated through its formula, where
-  // primitives have no gradient.
+  // Returns the gradient for operand `i`, given the result `y` and its gradient `g`. It is written
+  // in ops, so that it can be differentiated again. The gradient may have any shape that the
+  // operand broadcasts to, and is then summed down to the operand's. An op without a derivative is
+  // differentiated through its formula, in which bare primitives have no gradient.
   Value (*derivative)(const OpCall& call, Value g, Value y, int i) = nullptr;
 
   int results = 1;
-  std::string_view kind;  // Its row of the table.
+  std::string_view kind;  // The group of the table that it is in, such as "sparse".
 };
 
 // Every op, in the order of the manual.
 std::span<const Op> AllOps();
 
-// In any letter case; null if there is none.
+// Finds an op by name, in any letter case. Returns null if there is none.
 const Op* FindOp(std::string_view name);
 
-// The rows, each in the file of its name.
+// The groups of the table. Each is in the file of its name, in table/.
 std::vector<Op> ShapeOps();
 std::vector<Op> BinaryOps();
 std::vector<Op> MaskOps();

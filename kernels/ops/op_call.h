@@ -12,9 +12,9 @@
 
 namespace fanfold::kernels {
 
-// The operands' count and dtypes and the attributes' types have been checked. A check that fails
-// here fails the trace and returns something harmless, so a formula need only stop before it would
-// rely on the result.
+// The number of operands, their dtypes and the attributes' types have already been checked. If one
+// of the checks here fails, it fails the trace and returns a harmless value. So a formula need only
+// test failed() before it relies on such a value.
 class OpCall {
  public:
   OpCall(const Op& op, Values operands, std::vector<Attribute> attributes)
@@ -44,16 +44,16 @@ class OpCall {
     return Get(name, T());
   }
 
-  // An optimizer setting as a float64 scalar. Its value is checked at each run.
+  // Returns an optimizer setting as a float64 scalar. Its value is checked at each run.
   Value Setting(std::string_view name, double fallback, Argument::Setting allowed) const;
 
-  // A `dtype` attribute.
+  // Returns the `dtype` attribute.
   DType GetDType(std::optional<DType> fallback) const;
 
-  // A required attribute that is the size of an axis.
+  // Returns a required attribute that is the size of an axis.
   int64_t RequireSize(std::string_view name) const;
 
-  // `axis` counted from the front.
+  // Returns `axis` counted from the front. A negative one counts from the back.
   int Axis(int64_t axis, int rank) const;
 
   // Whether the shape is within the limits.
@@ -62,14 +62,14 @@ class OpCall {
   // The shape that all operands broadcast to.
   Shape BroadcastShape() const;
 
-  // A primitive on the operands, or on others, broadcast together.
+  // Applies a primitive to the call's operands, or to the ones given, broadcast together.
   Value Elementwise(Primitive primitive) const { return Elementwise(primitive, operands_); }
   Value Elementwise(Primitive primitive, const Values& operands) const;
 
-  // A term as a value with no gradient; by default of the first operand's dtype.
+  // Returns a term as a value with no gradient. Its dtype defaults to the first operand's.
   Value Wrap(TermId term, std::optional<DType> dtype = std::nullopt) const;
 
-  // An int64 list.
+  // Returns a constant list of int64.
   Value List(const Shape& values) const;
 
   template <typename... Pieces>
@@ -79,10 +79,10 @@ class OpCall {
   Value FailWith(absl::Status status) const;
   bool failed() const;
 
-  // The heap that its operands and attributes take.
+  // The heap that the call's operands and attributes take.
   int64_t OwnedBytes() const;
 
-  Value second_result;  // Set by the formula of an op with two.
+  Value second_result;  // The formula of an op with two results sets this.
 
  private:
   const Op* op_;

@@ -14,17 +14,23 @@
 
 namespace fanfold::kernels {
 
-// The first failure sticks: from then on nothing is applied, and every result is a scalar of no
-// meaning. So formulas chain ops without checking each.
+// After the first failure nothing more is applied, and every result is a meaningless scalar. So
+// formulas can chain ops without checking each one.
 class Trace {
  public:
   struct Entry {
     TermId term = 0;
     DType dtype = DType::kFloat32;
-    bool plain = false;            // An input with no dtype yet; its term is 0 unless it is folded.
-    int input = -1;                // The request's input that this is.
-    const OpCall* call = nullptr;  // If it is set, its op's derivative leads on from here.
-    Value same_as;                 // Otherwise the gradient passes unchanged to this, if it is set.
+
+    // Whether it is an input with no dtype yet. Its term is then 0, unless it is folded.
+    bool plain = false;
+
+    int input = -1;  // The index of the request's input that it is, if any.
+
+    // If set, the gradient flows back through this call's derivative.
+    const OpCall* call = nullptr;
+
+    Value same_as;  // Otherwise the gradient passes unchanged to this value, if set.
   };
 
   struct Update {
@@ -35,7 +41,8 @@ class Trace {
   // Bounds the time and memory of compiling, which nested gradients would grow exponentially.
   static constexpr int kMaxEntries = 1 << 21;
 
-  // Writes to `graph`, which must outlive it. A refusal of the graph's meter is a failure.
+  // Writes to `graph`, which must outlive the trace. An error from the graph's meter fails the
+  // trace.
   Trace(std::span<const Input> inputs, Graph& graph);
 
   Graph& graph() { return graph_; }
@@ -50,17 +57,19 @@ class Trace {
   Value AddInput(int index, bool fold);
   Value Wrap(TermId term, DType dtype);
 
-  // A new value equal to `value`, whose gradient passes unchanged to `same_as`.
+  // Returns a new value equal to `value`, whose gradient passes unchanged to `same_as`.
   Value Alias(Value value, Value same_as);
   Value Alias(Value value) { return Alias(value, value); }
 
-  // Checks the operands' count and dtypes, gives plain ones theirs, and runs the formula.
+  // Checks the number of operands and their dtypes, gives plain ones a dtype, and runs the formula.
   Values Apply(const Op& op, Values operands, std::vector<Attribute> attributes);
 
-  // A plain input as `dtype`, or by default as its kind of number suggests. Others are unchanged.
+  // Gives a plain input the dtype `dtype`, or by default the one that its kind of number suggests.
+  // Other values are returned unchanged.
   Value Typed(Value value, std::optional<DType> dtype = std::nullopt);
 
-  // The typed values that have been made of a plain input so far; any other value itself.
+  // For a plain input, returns the typed values made from it so far. Any other value is its own
+  // only use.
   Values Uses(Value value) const;
 
   // Makes `value` the new content of `target`, a resident input. Returns it as it will be stored.
@@ -79,7 +88,7 @@ class Trace {
   std::deque<Entry> entries_;
   std::deque<OpCall> calls_;
   absl::Status status_;
-  absl::flat_hash_map<int, Values> uses_;  // Of each plain input.
+  absl::flat_hash_map<int, Values> uses_;  // By plain input: its typed values.
   absl::flat_hash_set<std::string> updated_names_;
   std::vector<Update> updates_;
   std::vector<int> zero_tested_;

@@ -25,7 +25,7 @@ class Value {
   Trace& trace() const { return *trace_; }
   int id() const { return id_; }
 
-  // As the user sees it. The term of a 16-bit value is float32.
+  // dtype() is the dtype that the user sees. The term of a 16-bit value is float32.
   DType dtype() const;
   TermId term() const;
   const Shape& shape() const;
@@ -65,12 +65,12 @@ inline Value Equal(Value a, Value b) { return Apply("equal", {a, b}); }
 inline Value IsZero(Value a) { return Equal(a, a.Like(0)); }
 inline Value Where(Value condition, Value x, Value y) { return Apply("where", {condition, x, y}); }
 
-// `x` where the condition holds and 0 elsewhere, and the reverse.
+// ZeroUnless gives `x` where the condition holds, and 0 elsewhere. ZeroWhere does the reverse.
 inline Value ZeroUnless(Value condition, Value x) { return Where(condition, x, x.Like(0)); }
 inline Value ZeroWhere(Value condition, Value x) { return Where(condition, x.Like(0), x); }
 
-// The elements of `accurate`, differentiated as `simple` is. The two are one function, but `simple`
-// may lose to rounding what `accurate` keeps, while its own derivative is shorter.
+// Returns the elements of `accurate`, with the derivative of `simple`. The two must be the same
+// function. `accurate` loses less to rounding, and `simple` has the shorter derivative.
 Value DifferentiatedAs(Value accurate, Value simple);
 
 inline Value Cast(Value x, DType dtype) {
