@@ -13,9 +13,11 @@ namespace {
 // After about this much work on one batch, a thread moves on to any other batch that is waiting.
 constexpr double kTimeSliceCost = 2 * kInlineCost;
 
+}  // namespace
+
 // One thread's share of the open pass's tasks. A thread finishes its own range before it helps with
 // others, so that it reads memory in long runs and finds the data that it left in its cache.
-struct alignas(64) TaskRange {
+struct alignas(64) Executor::TaskRange {
   // Takes all remaining tasks before `limit` at once, since there may be billions to skip, and
   // returns how many it took. The caller must hold one of the range's tasks, which keeps the pass
   // open.
@@ -29,8 +31,6 @@ struct alignas(64) TaskRange {
 
   std::atomic<int64_t> next = 0, end = 0;
 };
-
-}  // namespace
 
 // A batch in progress. Its tasks are numbered consecutively through all phases, passes and
 // launches.

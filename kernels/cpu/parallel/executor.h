@@ -42,6 +42,7 @@ class Executor {
   void RunInline(Batch batch);
 
  private:
+  struct TaskRange;
   struct BatchRun;
 
   template <typename Work>
