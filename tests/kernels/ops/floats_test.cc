@@ -226,7 +226,7 @@ TEST(SpecialValues, RemaindersAreExactBesideEveryMultiple) {
   }
 }
 
-// Row i has its NaN in column i, so that every lane, strand and tail holds one.
+// Row i has its NaN in column i, so that every lane, interleaved tile and tail holds one.
 TEST(SpecialValues, ANanAnywhereReachesAReduction) {
   for (DType dtype : kFloatDTypes) {
     for (int64_t size : {3, 37, 300}) {
