@@ -5,6 +5,7 @@
 #include <random>
 #include <thread>
 
+#include "base/refusal.h"
 #include "tests/kernels/support/request.h"
 
 namespace fanfold::kernels::test {
@@ -48,7 +49,7 @@ TEST(BufferPool, IdleBuffersGiveWay) {
 TEST(BufferPool, RefusesPastItsLimitAndSaysHowToRaiseIt) {
   BufferPool pool(16 * kMiB);
   BufferPool::Reservation held = OrThrow(pool.Reserve(12 * kMiB));
-  const absl::Status refusal = absl::ResourceExhaustedError(
+  const absl::Status refusal = base::OutOfMemory(
       "needs 8 MiB of memory, with 12 MiB in use and a limit of 16 MiB; --memory-limit raises it");
   EXPECT_EQ(pool.Allocate(8 * kMiB).status(), refusal);
   EXPECT_EQ(pool.Reserve(8 * kMiB).status(), refusal);
