@@ -17,7 +17,7 @@
 namespace fanfold::kernels {
 namespace {
 
-constexpr int64_t kSmallestPooled = 64 << 10;
+constexpr int64_t kMinPooledBytes = 64 << 10;
 constexpr int64_t kHugePage = 2 << 20;
 
 // Rounds up by at most 1/64, to whole pages of any size in use, so that near sizes share buffers.
@@ -69,7 +69,7 @@ BufferPool::~BufferPool() {
 }
 
 absl::StatusOr<Buffer> BufferPool::Allocate(int64_t bytes) {
-  if (bytes >= kSmallestPooled) return AllocatePages(bytes);
+  if (bytes >= kMinPooledBytes) return AllocatePages(bytes);
   // glibc's aligned_alloc bypasses its per-thread cache, so this aligns by hand.
   const int64_t padded = bytes + kAlignment;
   FANFOLD_RETURN_IF_ERROR(Charge(padded));
@@ -159,9 +159,9 @@ absl::Status BufferPool::Refusal(int64_t bytes) const {
 // Most reservations stand for memory from malloc, which stays resident when it is freed. So before
 // their room in the budget is used again, malloc gives that memory back to the system.
 void BufferPool::TrimHeap() {
-  constexpr int64_t kMostUntrimmed = 32 << 20;
+  constexpr int64_t kMaxUntrimmedBytes = 32 << 20;
   const int64_t reserved = reserved_;
-  if (most_reserved_ - reserved < kMostUntrimmed) return;
+  if (most_reserved_ - reserved < kMaxUntrimmedBytes) return;
   most_reserved_ = reserved;
   malloc_trim(0);
 }
