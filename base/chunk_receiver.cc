@@ -7,7 +7,7 @@
 
 namespace fanfold::base {
 
-void ChunkSource::Read(std::span<std::byte> out, size_t total) {
+void ReceivedChunk::Read(std::span<std::byte> out, size_t total) {
   while (!out.empty()) {
     const std::span<const std::byte> piece = Take(out.size());
     CopyPiece(piece, out.data(), total);
@@ -21,7 +21,7 @@ void ChunkReceiver::Expect(std::span<std::byte> destination) {
   missing_ += destination.size();
 }
 
-absl::Status ChunkReceiver::Receive(ChunkSource& chunk) {
+absl::Status ChunkReceiver::Receive(ReceivedChunk& chunk) {
   if (chunk.size() > missing_) {
     return Invalid("the chunks hold ", chunk.size() - missing_,
                    " bytes more than the shapes declare");

@@ -12,9 +12,9 @@
 namespace fanfold::base {
 
 // The unread bytes of a received chunk, which need not be contiguous.
-class ChunkSource {
+class ReceivedChunk {
  public:
-  virtual ~ChunkSource() = default;
+  virtual ~ReceivedChunk() = default;
 
   virtual size_t size() const = 0;
 
@@ -34,7 +34,7 @@ class ChunkReceiver {
   size_t missing_bytes() const { return missing_; }
 
   // Copies the chunk to the destinations. Fails, copying nothing, if it has too many bytes.
-  absl::Status Receive(ChunkSource& chunk);
+  absl::Status Receive(ReceivedChunk& chunk);
 
  private:
   std::vector<std::span<std::byte>> unfilled_;

@@ -21,7 +21,7 @@ namespace fanfold::wire {
 inline constexpr int kChunkField = 15;
 
 // A received chunk, still in gRPC's buffers.
-class Chunk final : public base::ChunkSource {
+class Chunk final : public base::ReceivedChunk {
  public:
   size_t size() const override { return size_; }
 

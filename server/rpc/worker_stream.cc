@@ -70,7 +70,7 @@ absl::Status WorkerStream::OpenTag(const v1::Contribution& contribution) {
   return absl::OkStatus();
 }
 
-void WorkerStream::ReceiveChunk(uint64_t tag, base::ChunkSource& chunk) {
+void WorkerStream::ReceiveChunk(uint64_t tag, base::ReceivedChunk& chunk) {
   const absl::Status status = chunks_->Receive(tag, chunk);
   status.ok() ? member_->job->Resume() : member_->job->FailUpload(member_->id, tag, status);
 }

@@ -50,7 +50,7 @@ class WorkerStream {
  private:
   absl::Status Join(const JoinParams& params);
   absl::Status OpenTag(const v1::Contribution& contribution);
-  void ReceiveChunk(uint64_t tag, base::ChunkSource& chunk);
+  void ReceiveChunk(uint64_t tag, base::ReceivedChunk& chunk);
 
   RoundsServices& services_;
   const std::shared_ptr<SendQueue> queue_;

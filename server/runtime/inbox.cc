@@ -53,7 +53,7 @@ void Inbox::StartReady() {
   for (const auto& request : ready) request->Start();
 }
 
-void Inbox::Receive(uint64_t tag, base::ChunkSource& chunk) {
+void Inbox::Receive(uint64_t tag, base::ReceivedChunk& chunk) {
   const auto found = std::ranges::find_if(
       unstarted_, [&](const auto& request) { return request->origin().tag == tag; });
   if (found == unstarted_.end()) return;

@@ -28,7 +28,7 @@ class Inbox {
   absl::Status Reject(Request::Origin origin, absl::Status why);
 
   // These two ignore an unknown tag, since its request may just have finished.
-  void Receive(uint64_t tag, base::ChunkSource& chunk);
+  void Receive(uint64_t tag, base::ReceivedChunk& chunk);
   void Cancel(uint64_t tag);
 
   // Fails the requests that still lack chunks. For when the client will send no more.

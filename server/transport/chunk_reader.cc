@@ -29,7 +29,7 @@ class CreditReader final : public ChunkReader {
     return source;
   }
 
-  absl::Status Receive(uint64_t tag, base::ChunkSource& chunk) override {
+  absl::Status Receive(uint64_t tag, base::ReceivedChunk& chunk) override {
     const auto bytes = static_cast<int64_t>(chunk.size());
     const std::shared_ptr<ChunkedSource> source =
         !uploads_.empty() && uploads_.front().tag == tag ? uploads_.front().source.lock() : nullptr;
@@ -68,7 +68,7 @@ class AcceptReader final : public ChunkReader {
     return source;
   }
 
-  absl::Status Receive(uint64_t tag, base::ChunkSource& chunk) override {
+  absl::Status Receive(uint64_t tag, base::ReceivedChunk& chunk) override {
     const auto found = uploads_.find(tag);
     const std::shared_ptr<ChunkedSource> source =
         found != uploads_.end() ? found->second.lock() : nullptr;

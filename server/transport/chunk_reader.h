@@ -23,7 +23,7 @@ class ChunkReader {
                                               std::vector<base::TensorStripes> tensors) = 0;
 
   // The caller passes a failure to Job::FailUpload, and otherwise calls Job::Resume.
-  virtual absl::Status Receive(uint64_t tag, base::ChunkSource& chunk) = 0;
+  virtual absl::Status Receive(uint64_t tag, base::ReceivedChunk& chunk) = 0;
 };
 
 // For a strict job: uploads come in order, within a credit that starts as `window_bytes` and comes

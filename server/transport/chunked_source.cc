@@ -32,7 +32,7 @@ void ChunkedSource::Open(const Receiver& receiver) {
   if (total_bytes_ > 0) flow_.on_open();
 }
 
-absl::Status ChunkedSource::Receive(base::ChunkSource& chunk) {
+absl::Status ChunkedSource::Receive(base::ReceivedChunk& chunk) {
   const auto size = static_cast<int64_t>(chunk.size());
   while (chunk.size() > 0) {
     if (unfilled_.size == 0) {

@@ -31,7 +31,7 @@ class ChunkedSource final : public SliceSource {
   //
   // It does not call on_progress. The reader resumes the job once it has let go of the source, so
   // that a round which then closes can free the tensors at once.
-  absl::Status Receive(base::ChunkSource& chunk);
+  absl::Status Receive(base::ReceivedChunk& chunk);
 
   void Open(const Receiver& receiver) override;
   int64_t ArrivedBytes(const Slice& next) const override;

@@ -50,7 +50,7 @@ std::vector<float> FloatsOf(const OutputTensor& output) {
   return {elements.begin(), elements.end()};
 }
 
-class MemoryChunk final : public base::ChunkSource {
+class MemoryChunk final : public base::ReceivedChunk {
  public:
   explicit MemoryChunk(std::span<const std::byte> bytes) : bytes_(bytes) {}
   size_t size() const override { return bytes_.size(); }
