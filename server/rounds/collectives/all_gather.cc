@@ -10,14 +10,15 @@ class AllGatherCollective final : public Collective {
  public:
   RoundKind kind() const override { return {3, "all_gather"}; }
 
-  kernels::Shape ResultShape(const kernels::Shape& input, int /*rank*/,
+  kernels::Shape ResultShape(const Contribution& contribution, size_t item, int /*rank*/,
                              int world_size) const override {
-    kernels::Shape stacked = input;
+    kernels::Shape stacked = contribution.items[item].tensor.shape;
     stacked.insert(stacked.begin(), world_size);
     return stacked;
   }
 
-  int64_t ResultBytes(int64_t input_bytes, int /*rank*/, int world_size) const override {
+  int64_t ResultBytes(const Contribution& /*contribution*/, int64_t input_bytes, int /*rank*/,
+                      int world_size) const override {
     return input_bytes * world_size;
   }
 

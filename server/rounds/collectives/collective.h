@@ -42,14 +42,15 @@ class Collective {
   // Whether the rank's tensors have elements, and not only names, dtypes and shapes.
   virtual bool HasInput(const Contribution& /*contribution*/, int /*rank*/) const { return true; }
 
-  // The shape of the rank's result, for a tensor that it contributed with the shape `input`.
-  virtual kernels::Shape ResultShape(const kernels::Shape& input, int /*rank*/,
+  // The shape of the rank's result for one of the tensors that it contributed.
+  virtual kernels::Shape ResultShape(const Contribution& contribution, size_t item, int /*rank*/,
                                      int /*world_size*/) const {
-    return input;
+    return contribution.items[item].tensor.shape;
   }
 
   // How many bytes of result the rank gets for that many bytes of each rank's input.
-  virtual int64_t ResultBytes(int64_t input_bytes, int /*rank*/, int /*world_size*/) const {
+  virtual int64_t ResultBytes(const Contribution& /*contribution*/, int64_t input_bytes,
+                              int /*rank*/, int /*world_size*/) const {
     return input_bytes;
   }
 

@@ -57,7 +57,7 @@ StrictRound::Batch StrictRound::TakeBatch(int64_t max_bytes) {
     int64_t length = next.length;
     for (int rank = 0; rank < world_size(); ++rank) {
       length = std::min(length, ReadyBytes(rank, next));
-      const int64_t promised = collective_.ResultBytes(taken, rank, world_size());
+      const int64_t promised = collective_.ResultBytes(of(rank), taken, rank, world_size());
       if (length == 0 || promised >= of(rank).sink->room_bytes()) return batch;
     }
     batch.emplace_back(cursor_.Take(length), contributions_, context_);
@@ -77,16 +77,18 @@ void StrictRound::OpenSinks() {
   std::vector<NamedTensor> results;
   for (int rank = 0; rank < world_size(); ++rank) {
     results.clear();
-    for (const auto& [name, input] : of(rank).items) {
+    for (size_t i = 0; i < of(rank).items.size(); ++i) {
+      const auto& [name, input] = of(rank).items[i];
       results.push_back(
-          {name, {input.dtype, collective_.ResultShape(input.shape, rank, world_size())}});
+          {name, {input.dtype, collective_.ResultShape(of(rank), i, rank, world_size())}});
     }
     const auto shape_of = [](const NamedTensor& item) -> auto& { return item.tensor.shape; };
     if (output == nullptr || !std::ranges::equal(results, output->items, {}, shape_of, shape_of)) {
       output = std::make_shared<RoundOutput>(RoundOutput{results, std::vector<int>(world_size())});
       std::iota(output->contributors.begin(), output->contributors.end(), 0);
     }
-    of(rank).sink->Open(output, collective_.ResultBytes(input_bytes_, rank, world_size()));
+    of(rank).sink->Open(output,
+                        collective_.ResultBytes(of(rank), input_bytes_, rank, world_size()));
   }
 }
 

@@ -156,7 +156,7 @@ absl::StatusOr<kernels::Buffer> FindDestination(const v1::Tensor& given, kernels
 
 // `collective` is null for the kinds that only elastic jobs have.
 absl::StatusOr<std::shared_ptr<SliceSink>> MakeSink(const v1::Contribution& given,
-                                                    std::span<const NamedTensor> items,
+                                                    const Contribution& decoded,
                                                     const Collective* collective,
                                                     const ContributionSender& sender) {
   const JobConfig& config = sender.config;
@@ -166,12 +166,12 @@ absl::StatusOr<std::shared_ptr<SliceSink>> MakeSink(const v1::Contribution& give
   }
   std::vector<kernels::Buffer> results;
   for (int i = 0; i < given.destinations_size(); ++i) {
-    kernels::Tensor result = items[i].tensor;
+    kernels::Tensor result = decoded.items[i].tensor;
     if (collective != nullptr)
-      result.shape = collective->ResultShape(result.shape, sender.rank, config.world_size);
+      result.shape = collective->ResultShape(decoded, i, sender.rank, config.world_size);
     absl::StatusOr<kernels::Buffer> memory =
         FindDestination(given.destinations(i), std::move(result), sender);
-    FANFOLD_RETURN_IF_ERROR(NameTensor(memory.status(), "destination", items[i].name));
+    FANFOLD_RETURN_IF_ERROR(NameTensor(memory.status(), "destination", decoded.items[i].name));
     results.push_back(*std::move(memory));
   }
   return std::make_shared<RegionSink>(std::move(results), sender.queue, given.tag(),
@@ -200,7 +200,7 @@ absl::Status AttachTransports(const v1::Contribution& given, const Collective* c
   if (!given.ring().empty()) return AttachPipe(given, sender, out);
   const bool has_input = collective == nullptr || collective->HasInput(out, sender.rank);
   FANFOLD_ASSIGN_OR_RETURN(out.source, MakeSource(given, out.items, has_input, sender));
-  FANFOLD_ASSIGN_OR_RETURN(out.sink, MakeSink(given, out.items, collective, sender));
+  FANFOLD_ASSIGN_OR_RETURN(out.sink, MakeSink(given, out, collective, sender));
   if (sender.config.elastic() &&
       (out.sink->in_place() || std::ranges::any_of(given.tensors(), &v1::Tensor::has_shared)))
     return base::Invalid("elastic rounds do not use shared memory");

@@ -65,30 +65,40 @@ TEST_F(CollectivesTest, AllGatherIsByRankInPlaceAndByStripeInAQueue) {
   EXPECT_EQ(sinks[1]->announced_bytes, 3 * kSize * 4);
 }
 
-// Each of ranks 0 and 1 gets the next rank's tensor, and rank 2 gets nothing.
-class Shift final : public Collective {
+// The root alone gets a result, which is the last rank's tensor.
+class LastToRoot final : public Collective {
  public:
-  RoundKind kind() const override { return {99, "shift"}; }
-  kernels::Shape ResultShape(const kernels::Shape& input, int rank,
-                             int /*world_size*/) const override {
-    return rank < 2 ? input : kernels::Shape{0};
+  RoundKind kind() const override { return {99, "last_to_root"}; }
+  absl::Status Validate(const Arguments& arguments, int /*world_size*/,
+                        Contribution& contribution) const override {
+    contribution.root = arguments.root;
+    return absl::OkStatus();
   }
-  int64_t ResultBytes(int64_t input_bytes, int rank, int /*world_size*/) const override {
-    return rank < 2 ? input_bytes : 0;
+  kernels::Shape ResultShape(const Contribution& contribution, size_t item, int rank,
+                             int /*world_size*/) const override {
+    return rank == contribution.root ? contribution.items[item].tensor.shape : kernels::Shape{0};
+  }
+  int64_t ResultBytes(const Contribution& contribution, int64_t input_bytes, int rank,
+                      int /*world_size*/) const override {
+    return rank == contribution.root ? input_bytes : 0;
   }
   absl::Status Route(SliceRouter& router) const override {
-    FANFOLD_RETURN_IF_ERROR(router.Forward(1, 0, router.slice().offset));
-    return router.Forward(2, 1, router.slice().offset);
+    return router.Forward(router.world_size() - 1, router.contribution(0).root,
+                          router.slice().offset);
   }
 };
 
 TEST_F(CollectivesTest, ResultsMayDifferByRank) {
-  const auto sinks = Run(Shift(), kSize);
-  EXPECT_EQ(sinks[0]->values, Pattern(kSize, 1));
-  EXPECT_EQ(sinks[1]->values, Pattern(kSize, 2));
-  EXPECT_THAT(sinks[2]->values, testing::IsEmpty());
-  EXPECT_THAT(sinks[1]->output->items.at(0).tensor.shape, testing::ElementsAre(kSize));
-  EXPECT_THAT(sinks[2]->output->items.at(0).tensor.shape, testing::ElementsAre(0));
+  for (const int root : {0, 1}) {
+    const auto sinks = Run(LastToRoot(), root == 0 ? kSize : 0, {.root = root});
+    for (int rank = 0; rank < 3; ++rank) {
+      const Floats expected = rank == root ? Pattern(kSize, 2) : Floats();
+      EXPECT_EQ(sinks[rank]->values, expected);
+      EXPECT_EQ(sinks[rank]->announced_bytes, 4 * expected.size());
+      EXPECT_THAT(sinks[rank]->output->items.at(0).tensor.shape,
+                  testing::ElementsAre(expected.size()));
+    }
+  }
 }
 
 TEST(Collectives, RefuseBadArguments) {
