@@ -4,6 +4,7 @@
 #include <oneapi/tbb/parallel_for.h>
 #include <oneapi/tbb/task_arena.h>
 
+#include <atomic>
 #include <thread>
 #include <vector>
 
@@ -17,13 +18,11 @@ namespace {
 
 class TbbExecutor final : public Executor {
  public:
-  // Each blocking thread can keep one job's step going, and the spare ones can wait for the store.
   explicit TbbExecutor(int threads)
-      : limit_(tbb::global_control::max_allowed_parallelism, kernels::TbbThreadLimit(threads)),
-        arena_(threads, /*reserved_for_masters=*/0),
-        blocking_(threads + kSpareBlockingThreads) {}
+: threads_(threads), limit_(tbb::global_control::max_allowed_parallelism, kernels::TbbThreadLimit(threads)),
+arena_(threads + kSpareThreads, /*reserved_for_masters=*/0), blocking_(threads + kSpareThreads) {}
 
-  void Finish() override {
+void Finish() override {
     const auto idle = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return unfinished_ == 0; };
     const absl::MutexLock lock(&mutex_, absl::Condition(&idle));
   }
@@ -34,15 +33,23 @@ class TbbExecutor final : public Executor {
   absl::Status ParallelFor(size_t count, absl::FunctionRef<absl::Status(size_t)> work) override {
     if (count == 1) return work(0);
     std::vector<absl::Status> statuses(count);
-    arena_.execute(
-        [&] { tbb::parallel_for(size_t{0}, count, [&](size_t i) { statuses[i] = work(i); }); });
-    absl::Status first;
+    // Only `threads_` tasks share the indices, which leaves the spare threads to other jobs.
+std::atomic<size_t> next = 0;
+const auto take_indices = [&](size_t /*task*/) {
+for (size_t i = next++; i < count; i = next++) statuses[i] = work(i);
+};
+// Without isolation, a thread that waits for the loop could start another job's work.
+arena_.execute([&] {
+tbb::this_task_arena::isolate([&] { tbb::parallel_for(size_t{0}, std::min(count, threads_), take_indices); });
+});
+absl::Status first;
     for (const absl::Status& status : statuses) first.Update(status);
     return first;
   }
 
  private:
-  static constexpr int kSpareBlockingThreads = 2;
+  // With these, one job's long step or wait for the store does not hold up the other jobs.
+static constexpr int kSpareThreads = 2;
 
   // Wraps work so that Finish waits until it has run and has let go of what it holds.
   std::function<void()> Track(std::function<void()> work) {
@@ -58,8 +65,9 @@ class TbbExecutor final : public Executor {
     unfinished_ += change;
   }
 
-  absl::Mutex mutex_;
-  int64_t unfinished_ ABSL_GUARDED_BY(mutex_) = 0;
+  const size_t threads_;
+absl::Mutex mutex_;
+int64_t unfinished_ ABSL_GUARDED_BY(mutex_) = 0;
   const tbb::global_control limit_;
   tbb::task_arena arena_;
   ThreadPool blocking_;

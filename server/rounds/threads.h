@@ -9,7 +9,7 @@
 
 namespace fanfold::server {
 
-// Arithmetic runs in a oneTBB arena of that many threads. Work that blocks has a ThreadPool, since
+// Arithmetic runs in a oneTBB arena, and each ParallelFor on up to `threads` threads. Work that blocks has a ThreadPool, since
 // a blocked oneTBB thread would be lost to every job.
 std::unique_ptr<Executor> MakeTbbExecutor(int threads);
 

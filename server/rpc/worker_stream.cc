@@ -96,10 +96,11 @@ grpc::ByteBuffer WorkerStream::NextFrame() {
   const absl::MutexLock lock(&mutex_);
   size_t bytes = 0;
   while (bytes < kFullJobMessage) {
-    const std::optional<SendQueue::Result> result = queue_->TakeResult();
+    std::optional<SendQueue::Result> result = queue_->TakeResult();
     if (!result) break;
     v1::RoundResult& out = *next_.add_results();
-    WriteResult(*result, open_.extract(result->tag).mapped(), out);
+    const auto destinations = open_.extract(result->tag);
+WriteResult(*std::move(result), destinations.mapped(), out);
     bytes += out.ByteSizeLong();
   }
   SendQueue::Chunk chunk;

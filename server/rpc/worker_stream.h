@@ -63,7 +63,7 @@ class WorkerStream {
   absl::Mutex mutex_;
   v1::JobMessage next_ ABSL_GUARDED_BY(mutex_);  // Reused, so that a frame allocates little.
 
-  // What goes with `joined`.
+  // The first JobMessage carries these two.
   SendPolicy policy_ ABSL_GUARDED_BY(mutex_);
   int64_t first_credit_ ABSL_GUARDED_BY(mutex_) = 0;
 

@@ -23,7 +23,7 @@ struct Regions::Mapping {
 };
 
 absl::StatusOr<std::string> Regions::Attach(int fd) {
-  // Each is a mapping, and the kernel allows a process about 65,000.
+  // Each region is a mapping, and the kernel allows a process about 65,000.
   constexpr int64_t kMostRegions = 16384;
   if (count() >= kMostRegions)
     return absl::ResourceExhaustedError(

@@ -6,12 +6,12 @@ namespace fanfold::server {
 namespace {
 
 // A worker's connections to several servers share its link unevenly, and each server goes at the
-// pace of its slowest rank. What one upload gains on the others comes back as a tail of downloads,
-// so each upload is held this close to its result.
+// pace of its slowest rank. An upload that runs ahead only takes bandwidth from the others, and all
+// their results then have to be downloaded at the end. So each upload stays this close to its result.
 constexpr int kMaxChunksAhead = 4;
 
-// A pipe keeps a stripe in the processor's cache from the worker's copy to the reduction. Smaller
-// rounds stay in the cache without one, and with more ranks not even their pipes do.
+// A pipe keeps a stripe in the processor's cache from the worker's copy to the reduction. A smaller
+// round fits in the cache without a pipe. With more ranks, the pipes themselves no longer fit.
 constexpr int kPipeSlots = 2;
 constexpr int64_t kMinPipeBytes = 4 << 20;
 constexpr int kMaxPipeRanks = 8;

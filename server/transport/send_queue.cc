@@ -5,11 +5,15 @@
 namespace fanfold::server {
 namespace {
 
-int64_t InlineBytes(const SendQueue::Result& result) {
-  int64_t bytes = 0;
-  for (const SendQueue::Result::Piece& piece : result.pieces) bytes += piece.bytes.size;
-  return bytes;
+// What an item counts for in unread_bytes. A result of many tiny tensors takes far more memory than
+// its elements do.
+int64_t QueuedBytes(const SendQueue::Result& result) {
+size_t bytes = 0;
+for (const std::string& tensor : result.inline_bytes) bytes += sizeof(std::string) + tensor.size();
+return static_cast<int64_t>(bytes);
 }
+
+constexpr int64_t kChunkOverheadBytes = sizeof(SendQueue::Result);
 
 }  // namespace
 
@@ -50,13 +54,13 @@ void SendQueue::Accept(uint64_t tag) {
 }
 
 void SendQueue::Push(Result result) {
-  unread_bytes_ += InlineBytes(result);
+  unread_bytes_ += QueuedBytes(result);
   const absl::MutexLock lock(&mutex_);
   items_.emplace_back(std::move(result));
 }
 
 void SendQueue::Push(Chunk chunk) {
-  unread_bytes_ += chunk.bytes.size;
+  unread_bytes_ += kChunkOverheadBytes + chunk.bytes.size;
   const absl::MutexLock lock(&mutex_);
   items_.emplace_back(std::move(chunk));
 }
@@ -71,7 +75,7 @@ std::optional<SendQueue::Result> SendQueue::TakeResult() {
   if (items_.empty() || !std::holds_alternative<Result>(items_.front())) return std::nullopt;
   Result result = std::get<Result>(std::move(items_.front()));
   items_.pop_front();
-  CountTaken(InlineBytes(result));
+  CountTaken(QueuedBytes(result));
   return result;
 }
 
@@ -112,7 +116,8 @@ SendQueue::Chunk SendQueue::JoinSmallChunks() {
     }
     chunk.bytes.data = {joined, joined->data()};
   }
-  items_.erase(items_.begin(), end);
+  CountTaken(kChunkOverheadBytes * (end - items_.begin()));
+items_.erase(items_.begin(), end);
   return chunk;
 }
 

@@ -22,20 +22,15 @@ class SendQueue final : public WorkerChannel {
   // A RoundResult.
   struct Result {
     enum class Delivery : uint8_t {
-      kInline,   // The bytes are in `pieces`.
+      kInline,   // The bytes are in `inline_bytes`.
       kChunked,  // The bytes follow in chunks.
       kInPlace,  // The bytes are in the worker's memory.
-    };
-
-    struct Piece {
-      size_t item;
-      Bytes bytes;
     };
 
     uint64_t tag = 0;
     std::shared_ptr<const RoundOutput> output;  // Null if the contribution was refused.
     Delivery delivery = Delivery::kInline;
-    std::vector<Piece> pieces;
+    std::vector<std::string> inline_bytes;  // By tensor.
     absl::Status refusal;
   };
 

@@ -16,7 +16,8 @@ class StreamSink final : public SliceSink {
   void Open(std::shared_ptr<const RoundOutput> output, int64_t bytes) override {
     using Result = SendQueue::Result;
     if (bytes <= kMaxInlineBytes) {
-      inline_result_ = Result{tag_, std::move(output), Result::Delivery::kInline};
+      std::vector<std::string> tensors(output->items.size());
+inline_result_ = Result{tag_, std::move(output), Result::Delivery::kInline, std::move(tensors)};
     } else {
       queue_->Push(Result{tag_, std::move(output), Result::Delivery::kChunked});
     }
@@ -25,7 +26,7 @@ class StreamSink final : public SliceSink {
   void Commit(size_t item, const Bytes& piece) override {
     if (piece.size == 0) return;
     if (inline_result_) {
-      inline_result_->pieces.push_back({item, piece});
+      inline_result_->inline_bytes[item].append(reinterpret_cast<const char*>(piece.data.get()), piece.size);
     } else {
       queue_->Push(SendQueue::Chunk{tag_, piece});
     }

@@ -60,7 +60,7 @@ class Executor {
   // Queues a call to RunTasks for another thread.
   void AddHelper(const std::shared_ptr<BatchRun>& run, size_t home);
 
-  // Runs tasks until none is left to start, or until another batch is owed this thread.
+  // Runs tasks until none is left to start, or until it is time to let a waiting batch run.
   void RunTasks(const std::shared_ptr<BatchRun>& run, size_t home);
 
   const int threads_;

@@ -68,7 +68,7 @@ class Formula {
   }
 
   std::string Chain(const char* op, std::span<const std::string> values) {
-    // A lone bool meets itself, which makes it 0 or 1.
+    // A single value is combined with itself, which turns any byte of a bool into 0 or 1.
     std::string result =
         Node(op, std::array{values[0], values[std::min<size_t>(1, values.size() - 1)]});
     for (size_t i = 2; i < values.size(); ++i) result = Node(op, std::array{result, values[i]});

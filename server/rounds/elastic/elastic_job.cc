@@ -162,22 +162,28 @@ class ElasticJob final : public ElasticRoster {
     call->sink = std::move(given->sink);
     call->contribution = *std::move(given);
     const uint64_t weights_epoch = call->contribution.weights_epoch;
-    weights_epoch != 0 && weights_epoch != epoch_ ? CheckWeightsSurvived(call) : Route(call);
+    weights_epoch != 0 && weights_epoch != epoch_ ? CheckWeightsSurvived(call) : Serve(call);
   }
 
   // A job that has started afresh may be at another step than the one that the deltas are for. The
-  // worker then gets the job's weights.
-  void CheckWeightsSurvived(const CallPtr& call) {
-    RunBlocking([this] { return weights_.Latest(); },
-                [this, call](absl::StatusOr<RoundOutput> latest) {
-                  if (!Unanswered(call)) return;
-                  if (latest.ok() && latest->step == call->round.second) return Route(call);
-                  Answer(call, ToResult(std::move(latest)));
-                });
-  }
+// worker then gets the job's weights, unless an earlier attempt at this call has counted already.
+void CheckWeightsSurvived(const CallPtr& call) {
+RunBlocking([this, key = call->round.second] { return weights_.LatestUnlessAt(key); },
+[this, call](absl::StatusOr<std::optional<RoundOutput>> latest) {
+if (!Unanswered(call)) return;
+if (!latest.ok()) return Answer(call, latest.status());
+if (!*latest || HasCounted(*call)) return Serve(call);
+Answer(call, ToResult(**std::move(latest)));
+});
+}
 
-  // Takes a new call to its round, or to the job's weights.
-  void Route(const CallPtr& call) {
+bool HasCounted(const PendingCall& call) const {
+const ResultCache::Entry* cached = results_.Find(call.round);
+return cached != nullptr && cached->round.counts(Holder(call.id.first));
+}
+
+// Takes a new call to its round, or to the job's weights.
+  void Serve(const CallPtr& call) {
     const RoundKind kind = call->round.first;
     if (const absl::Status finite = AdoptWholeTensors(call->contribution); !finite.ok())
       return RefuseTensors(call, finite);
@@ -211,7 +217,7 @@ class ElasticJob final : public ElasticRoster {
     const ElasticRound& round = kept != nullptr ? kept->round : open->second;
     const int rank = call->id.first;
     if (const absl::Status agrees = round.CheckAgrees(rank, call->contribution); !agrees.ok()) {
-      // Otherwise one mistaken worker, long gone, would block the key for good.
+      // A wrong first contribution must not block the key once its worker has stopped waiting.
       if (kept == nullptr && Abandoned(call->round)) {
         Cancel(call->round);
         return false;

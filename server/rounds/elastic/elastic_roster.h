@@ -1,4 +1,4 @@
-// The workers of an elastic job: which rank each gets, and how each has fared in its last rounds.
+// The workers of an elastic job: which rank each gets, and whether its last rounds counted it.
 
 #ifndef FANFOLD_SERVER_ROUNDS_ELASTIC_ELASTIC_ROSTER_H_
 #define FANFOLD_SERVER_ROUNDS_ELASTIC_ELASTIC_ROSTER_H_
@@ -12,7 +12,7 @@
 
 namespace fanfold::server {
 
-// The part of an elastic job that knows no calls and holds no rounds. Everything needs the lock.
+// The base class of ElasticJob, which adds the calls and the rounds. Every method needs the lock.
 class ElasticRoster : public Job {
  protected:
   ElasticRoster(JobContext& context, const JoinParams& first)

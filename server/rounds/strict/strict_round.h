@@ -37,12 +37,13 @@ class StrictRound {
   void Deliver(const Batch& batch);
   bool all_taken() const { return cursor_.done(); }
 
-  // These two require full(). Whether the next slice waits for the rank to send or to read; and
-  // whether the rank's bytes of it will never come.
-  bool WaitsFor(int rank) const;
-  bool IsCutOff(int rank) const;
+  // Whether the next slice waits for the rank to send or to read. Requires has(rank).
+bool WaitsFor(int rank) const;
 
-  RoundKind kind() const { return collective_.kind(); }
+// Whether the rank's bytes of the next slice will never come. Requires has(rank).
+bool IsCutOff(int rank) const;
+
+RoundKind kind() const { return collective_.kind(); }
   Clock::time_point opened() const { return opened_; }
 
  private:
@@ -50,7 +51,9 @@ class StrictRound {
 
   // How much of `next` the rank has sent, in the collective's whole steps unless it is all.
   int64_t ReadyBytes(int rank, const Slice& next) const;
-  void OpenSinks();
+  kernels::Shape ResultShape(int rank, size_t item) const;
+std::shared_ptr<const RoundOutput> MakeOutput(int rank) const;
+void OpenSinks();
 
   const Collective& collective_;
   JobContext& context_;

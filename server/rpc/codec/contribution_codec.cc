@@ -113,28 +113,28 @@ absl::StatusOr<std::shared_ptr<SliceSource>> MakeSource(const v1::Contribution& 
                                                         std::span<const NamedTensor> items,
                                                         bool has_input,
                                                         const ContributionSender& sender) {
-  enum Way : uint8_t { kInline, kRegion, kChunked, kWayCount };
-  std::vector<Way> ways(items.size(), kInline);
+  enum SourceKind : uint8_t { kInline, kRegion, kChunked, kSourceKindCount };
+  std::vector<SourceKind> kinds(items.size(), kInline);
   std::vector<kernels::Buffer> inline_tensors(items.size()), region_tensors(items.size());
   std::vector<base::TensorStripes> chunked = sender.config.StripesOf(items);
   for (int i = 0; i < given.tensors_size(); ++i) {
     const v1::Tensor& tensor = given.tensors(i);
     if (tensor.chunked()) {
-      ways[i] = kChunked;
+      kinds[i] = kChunked;
       continue;
     }
     const int64_t own_bytes = std::exchange(chunked[i], NoStripes()).bytes();
     if (!has_input) continue;
-    if (tensor.has_shared()) ways[i] = kRegion;
+    if (tensor.has_shared()) kinds[i] = kRegion;
     absl::StatusOr<kernels::Buffer> elements =
-        ways[i] == kRegion ? ReadElements(tensor, items[i].tensor, sender)
+        kinds[i] == kRegion ? ReadElements(tensor, items[i].tensor, sender)
                            : ReadInline(tensor, items[i].tensor, own_bytes, sender);
     FANFOLD_RETURN_IF_ERROR(NameTensor(elements.status(), "tensor", tensor.name()));
-    (ways[i] == kRegion ? region_tensors : inline_tensors)[i] = *std::move(elements);
+    (kinds[i] == kRegion ? region_tensors : inline_tensors)[i] = *std::move(elements);
   }
 
-  const auto used = [&](Way way) { return std::ranges::find(ways, way) != ways.end(); };
-  std::array<std::shared_ptr<SliceSource>, kWayCount> sources;
+  const auto used = [&](SourceKind kind) { return std::ranges::find(kinds, kind) != kinds.end(); };
+  std::array<std::shared_ptr<SliceSource>, kSourceKindCount> sources;
   sources[kInline] = std::make_shared<InlineSource>(std::move(inline_tensors));
   if (used(kRegion)) {
     sources[kRegion] = std::make_shared<RegionSource>(std::move(region_tensors), sender.metrics);
@@ -142,8 +142,8 @@ absl::StatusOr<std::shared_ptr<SliceSource>> MakeSource(const v1::Contribution& 
   if (used(kChunked)) sources[kChunked] = sender.chunks.Expect(given.tag(), std::move(chunked));
   if (!used(kRegion) && !used(kChunked)) return sources[kInline];
   std::vector<std::shared_ptr<SliceSource>> by_item;
-  by_item.reserve(ways.size());
-  for (const Way way : ways) by_item.push_back(sources[way]);
+  by_item.reserve(kinds.size());
+  for (const SourceKind kind : kinds) by_item.push_back(sources[kind]);
   return CombineSources(std::move(by_item));
 }
 

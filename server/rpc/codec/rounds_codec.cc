@@ -44,7 +44,7 @@ void WriteJoined(const SendQueue::Notices::Joined& joined, const SendPolicy& pol
   written.set_min_pipe_bytes_per_tensor(policy.min_pipe_bytes_per_tensor);
 }
 
-void WriteResult(const SendQueue::Result& result, std::span<const v1::SharedRange> destinations,
+void WriteResult(SendQueue::Result result, std::span<const v1::SharedRange> destinations,
                  v1::RoundResult& out) {
   using Delivery = SendQueue::Result::Delivery;
   out.set_tag(result.tag);
@@ -60,17 +60,12 @@ void WriteResult(const SendQueue::Result& result, std::span<const v1::SharedRang
     v1::Tensor& tensor = *out.add_tensors();
     tensor.set_name(output.items[i].name);
     WriteLayout(output.items[i].tensor, tensor);
-    if (result.delivery == Delivery::kInline) tensor.set_raw("");
+    if (result.delivery == Delivery::kInline) tensor.set_raw(std::move(result.inline_bytes[i]));
     if (result.delivery == Delivery::kChunked) tensor.set_chunked(true);
     // A result that went back through a pipe has no destinations.
     if (!destinations.empty()) *tensor.mutable_shared() = destinations[i];
   }
-  for (const auto& [item, bytes] : result.pieces) {
-    out.mutable_tensors(static_cast<int>(item))
-        ->mutable_raw()
-        ->append(reinterpret_cast<const char*>(bytes.data.get()), bytes.size);
   }
-}
 
 void WriteJobReport(const JobReport& report, v1::ListJobsResponse::Job& out) {
   out.set_name(report.job.name);

@@ -24,7 +24,7 @@ void WriteJoined(const SendQueue::Notices::Joined& joined, const SendPolicy& pol
                  v1::JoinResponse& out);
 
 // `destinations` are the ranges that the contribution named for its results, if it named any.
-void WriteResult(const SendQueue::Result& result, std::span<const v1::SharedRange> destinations,
+void WriteResult(SendQueue::Result result, std::span<const v1::SharedRange> destinations,
                  v1::RoundResult& out);
 
 void WriteJobReport(const JobReport& report, v1::ListJobsResponse::Job& out);

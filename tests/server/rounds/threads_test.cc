@@ -25,6 +25,19 @@ TEST(TbbExecutor, ParallelForRunsEachIndexOnceFromBothKindsOfThread) {
   EXPECT_THAT(runs, testing::Each(testing::Each(1)));
 }
 
+TEST(TbbExecutor, ALongLoopHoldsUpNoOtherJob) {
+const std::unique_ptr<Executor> executor = MakeTbbExecutor(1);
+absl::Notification other_job_ran;
+executor->PostBlocking([&] {
+const absl::Status status = executor->ParallelFor(8, [&](size_t index) {
+if (index == 0) executor->Post([&] { other_job_ran.Notify(); });
+return other_job_ran.WaitForNotificationWithTimeout(absl::Seconds(30)) ? absl::OkStatus() : absl::DeadlineExceededError("");
+});
+EXPECT_TRUE(status.ok());
+});
+executor->Finish();
+}
+
 TEST(TbbExecutor, WorkThatBlocksHoldsUpNoArithmetic) {
   const std::unique_ptr<Executor> executor = MakeTbbExecutor(1);
   absl::Notification computed;
