@@ -46,7 +46,7 @@ fanfold_library(fanfold_rounds
           rounds/collectives/barrier.cc rounds/collectives/broadcast.cc
           rounds/collectives/collective.cc rounds/collectives/slice_router.cc
           rounds/strict/strict_job.cc rounds/strict/strict_round.cc
-          rounds/elastic/elastic_job.cc rounds/elastic/elastic_roster.cc
+          rounds/elastic/elastic_job.cc rounds/elastic/elastic_members.cc
           rounds/elastic/elastic_round.cc rounds/elastic/finite.cc rounds/elastic/update.cc
           rounds/elastic/upload.cc rounds/elastic/weights.cc
   PUBLIC fanfold_compiler fanfold_services

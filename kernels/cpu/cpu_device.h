@@ -11,8 +11,8 @@
 namespace fanfold::kernels {
 
 // oneTBB's limit on threads is process-wide, and the lowest one that is set applies. A CPU device
-// sets this one, which counts the calling thread and leaves room for a second arena of `threads` + 2.
-// So work in that arena never waits for a long kernel to give up its thread.
+// sets this one, which counts the calling thread and leaves room for a second arena of `threads`
+// + 2. So work in that arena never waits for a long kernel to give up its thread.
 constexpr int TbbThreadLimit(int threads) { return 2 * threads + 3; }
 
 // Destroying the device waits for the batches in progress.

@@ -19,10 +19,12 @@ namespace {
 class TbbExecutor final : public Executor {
  public:
   explicit TbbExecutor(int threads)
-: threads_(threads), limit_(tbb::global_control::max_allowed_parallelism, kernels::TbbThreadLimit(threads)),
-arena_(threads + kSpareThreads, /*reserved_for_masters=*/0), blocking_(threads + kSpareThreads) {}
+      : threads_(threads),
+        limit_(tbb::global_control::max_allowed_parallelism, kernels::TbbThreadLimit(threads)),
+        arena_(threads + kSpareThreads, /*reserved_for_masters=*/0),
+        blocking_(threads + kSpareThreads) {}
 
-void Finish() override {
+  void Finish() override {
     const auto idle = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return unfinished_ == 0; };
     const absl::MutexLock lock(&mutex_, absl::Condition(&idle));
   }
@@ -34,22 +36,23 @@ void Finish() override {
     if (count == 1) return work(0);
     std::vector<absl::Status> statuses(count);
     // Only `threads_` tasks share the indices, which leaves the spare threads to other jobs.
-std::atomic<size_t> next = 0;
-const auto take_indices = [&](size_t /*task*/) {
-for (size_t i = next++; i < count; i = next++) statuses[i] = work(i);
-};
-// Without isolation, a thread that waits for the loop could start another job's work.
-arena_.execute([&] {
-tbb::this_task_arena::isolate([&] { tbb::parallel_for(size_t{0}, std::min(count, threads_), take_indices); });
-});
-absl::Status first;
+    std::atomic<size_t> next = 0;
+    const auto take_indices = [&](size_t /*task*/) {
+      for (size_t i = next++; i < count; i = next++) statuses[i] = work(i);
+    };
+    // Without isolation, a thread that waits for the loop could start another job's work.
+    arena_.execute([&] {
+      tbb::this_task_arena::isolate(
+          [&] { tbb::parallel_for(size_t{0}, std::min(count, threads_), take_indices); });
+    });
+    absl::Status first;
     for (const absl::Status& status : statuses) first.Update(status);
     return first;
   }
 
  private:
   // With these, one job's long step or wait for the store does not hold up the other jobs.
-static constexpr int kSpareThreads = 2;
+  static constexpr int kSpareThreads = 2;
 
   // Wraps work so that Finish waits until it has run and has let go of what it holds.
   std::function<void()> Track(std::function<void()> work) {
@@ -66,8 +69,8 @@ static constexpr int kSpareThreads = 2;
   }
 
   const size_t threads_;
-absl::Mutex mutex_;
-int64_t unfinished_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Mutex mutex_;
+  int64_t unfinished_ ABSL_GUARDED_BY(mutex_) = 0;
   const tbb::global_control limit_;
   tbb::task_arena arena_;
   ThreadPool blocking_;

@@ -9,8 +9,8 @@
 
 namespace fanfold::server {
 
-// Arithmetic runs in a oneTBB arena, and each ParallelFor on up to `threads` threads. Work that blocks has a ThreadPool, since
-// a blocked oneTBB thread would be lost to every job.
+// Arithmetic runs in a oneTBB arena, and each ParallelFor on up to `threads` threads. Work that
+// blocks has a ThreadPool, since a blocked oneTBB thread would be lost to every job.
 std::unique_ptr<Executor> MakeTbbExecutor(int threads);
 
 // Reads the system's steady clock, and calls back on a thread of its own.

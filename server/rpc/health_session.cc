@@ -11,8 +11,8 @@ namespace {
 // Check answers once. Watch answers again when the server starts to drain, and then ends.
 class HealthSession final : public Session {
  public:
-  HealthSession(const SessionContext& shared, bool watches)
-      : Session(shared, !watches), watches_(watches) {}
+  HealthSession(const SessionContext& session_context, bool watches)
+      : Session(session_context, !watches), watches_(watches) {}
 
  private:
   using Response = grpc::health::v1::HealthCheckResponse;
@@ -34,7 +34,7 @@ class HealthSession final : public Session {
 
   Response::ServingStatus CurrentStatus() const {
     if (!*known_service_) return Response::SERVICE_UNKNOWN;
-    return shared_.draining ? Response::NOT_SERVING : Response::SERVING;
+    return session_context_.draining ? Response::NOT_SERVING : Response::SERVING;
   }
 
   size_t unsent() const override { return known_service_ && sent_ != CurrentStatus() ? 1 : 0; }
@@ -47,7 +47,7 @@ class HealthSession final : public Session {
 
   std::optional<absl::Status> Ending(bool half_closed) const override {
     if (half_closed && !known_service_) return base::Invalid("the call ended before its request");
-    if (!watches_ || !shared_.draining || unsent() > 0) return std::nullopt;
+    if (!watches_ || !session_context_.draining || unsent() > 0) return std::nullopt;
     return absl::UnavailableError("the server is stopping");
   }
 
@@ -58,16 +58,16 @@ class HealthSession final : public Session {
   Response::ServingStatus sent_ = Response::UNKNOWN;
 };
 
-Route HealthRoute(const char* method, bool watches) {
-  return {method, [watches](const SessionContext& shared) {
-            return std::make_shared<HealthSession>(shared, watches);
+Handler HealthHandler(const char* method, bool watches) {
+  return {method, [watches](const SessionContext& session_context) {
+            return std::make_shared<HealthSession>(session_context, watches);
           }};
 }
 
 }  // namespace
 
-std::vector<Route> HealthRoutes() {
-  return {HealthRoute("Check", /*watches=*/false), HealthRoute("Watch", /*watches=*/true)};
+std::vector<Handler> HealthHandlers() {
+  return {HealthHandler("Check", /*watches=*/false), HealthHandler("Watch", /*watches=*/true)};
 }
 
 }  // namespace fanfold::server

@@ -23,20 +23,20 @@ using AwaitRpc = std::function<std::shared_ptr<Session>(grpc::ServerCompletionQu
 template <typename Generated>
 class RawService final : public Generated::Service {
  public:
-  // Call it before the service is registered. It appends an entry to `methods` for each route,
+  // Call it before the service is registered. It appends an entry to `methods` for each handler,
   // which must name a method of the service.
-  void AddRoutes(const std::vector<Route>& routes, const SessionContext& shared,
-                 std::vector<AwaitRpc>& methods) {
+  void AddHandlers(const std::vector<Handler>& handlers, const SessionContext& session_context,
+                   std::vector<AwaitRpc>& methods) {
     const auto* service = google::protobuf::DescriptorPool::generated_pool()->FindServiceByName(
         Generated::service_full_name());
-    for (const Route& route : routes) {
-      const int index = service->FindMethodByName(route.method)->index();
+    for (const Handler& handler : handlers) {
+      const int index = service->FindMethodByName(handler.method)->index();
       // The first call makes the method a stream, and drops its synchronous handler.
       this->MarkMethodStreamed(index, nullptr);
       this->MarkMethodRaw(index);
       methods.emplace_back(
-          [this, index, shared, make = route.make](grpc::ServerCompletionQueue& queue) {
-            std::shared_ptr<Session> session = make(shared);
+          [this, index, session_context, make = handler.make](grpc::ServerCompletionQueue& queue) {
+            std::shared_ptr<Session> session = make(session_context);
             this->RequestAsyncBidiStreaming(index, &session->context(), &session->stream(), &queue,
                                             &queue, &session->arrived());
             return session;

@@ -10,8 +10,8 @@ namespace {
 
 class WorkerSession final : public Session {
  public:
-  WorkerSession(const SessionContext& shared, RoundsServices& services)
-      : Session(shared, false), services_(services) {}
+  WorkerSession(const SessionContext& session_context, RoundsServices& services)
+      : Session(session_context, false), services_(services) {}
 
  private:
   absl::StatusOr<int> Take(const grpc::ByteBuffer& frame, Clock::time_point now) override {
@@ -50,8 +50,9 @@ class WorkerSession final : public Session {
   std::optional<absl::Status> Ending(bool half_closed) const override {
     if (worker_ != nullptr) return worker_->ending();
     if (half_closed) return base::Invalid("the stream ended before its join");
-    return shared_.draining ? std::optional(absl::UnavailableError("the server is stopping"))
-                            : std::nullopt;
+    return session_context_.draining
+               ? std::optional(absl::UnavailableError("the server is stopping"))
+               : std::nullopt;
   }
 
   size_t unsent() const override { return worker_ != nullptr && worker_->has_frame() ? 1 : 0; }
@@ -68,8 +69,8 @@ class JobsSession final : public Session {
  public:
   using Answer = absl::Status (*)(const Query&, Jobs&, Response&);
 
-  JobsSession(const SessionContext& shared, Jobs& jobs, Answer answer)
-      : Session(shared, true), jobs_(jobs), answer_(answer) {}
+  JobsSession(const SessionContext& session_context, Jobs& jobs, Answer answer)
+      : Session(session_context, true), jobs_(jobs), answer_(answer) {}
 
  private:
   absl::StatusOr<int> Take(const grpc::ByteBuffer& frame, Clock::time_point /*now*/) override {
@@ -116,22 +117,22 @@ absl::Status AbortJob(const v1::AbortJobRequest& query, Jobs& jobs,
 }
 
 template <typename Query, typename Response>
-Route JobsRoute(const char* method, Jobs& jobs,
-                absl::Status (*answer)(const Query&, Jobs&, Response&)) {
-  return {method, [&jobs, answer](const SessionContext& shared) {
-            return std::make_shared<JobsSession<Query, Response>>(shared, jobs, answer);
+Handler JobsHandler(const char* method, Jobs& jobs,
+                    absl::Status (*answer)(const Query&, Jobs&, Response&)) {
+  return {method, [&jobs, answer](const SessionContext& session_context) {
+            return std::make_shared<JobsSession<Query, Response>>(session_context, jobs, answer);
           }};
 }
 
 }  // namespace
 
-std::vector<Route> RoundsRoutes(RoundsServices& services) {
+std::vector<Handler> RoundsHandlers(RoundsServices& services) {
   return {{"Join",
-           [&services](const SessionContext& shared) {
-             return std::make_shared<WorkerSession>(shared, services);
+           [&services](const SessionContext& session_context) {
+             return std::make_shared<WorkerSession>(session_context, services);
            }},
-          JobsRoute("ListJobs", services.jobs, ListJobs),
-          JobsRoute("AbortJob", services.jobs, AbortJob)};
+          JobsHandler("ListJobs", services.jobs, ListJobs),
+          JobsHandler("AbortJob", services.jobs, AbortJob)};
 }
 
 }  // namespace fanfold::server

@@ -88,7 +88,7 @@ class GrpcServer final : public RpcServer {
         regions_(parts.regions),
         rounds_{parts.jobs, parts.pool, parts.regions, parts.metrics},
         tokens_(settings.tokens),
-        shared_{parts.metrics, tokens_ ? &*tokens_ : nullptr, runtime_.draining()} {}
+        session_context_{parts.metrics, tokens_ ? &*tokens_ : nullptr, runtime_.draining()} {}
 
   absl::Status Listen(const Settings& settings) {
     for (const std::string& address : settings.addresses) {
@@ -117,9 +117,9 @@ class GrpcServer final : public RpcServer {
             .Resize(std::max(runtime_.info().memory_limit_bytes / 4, kSmallestQuota))
             .SetMaxThreads(kMostReflectionThreads));
     builder.SetMaxReceiveMessageSize(wire::kMaxMessageBytes);
-    runtime_service_.AddRoutes(RuntimeRoutes(runtime_), shared_, methods_);
-    rounds_service_.AddRoutes(RoundsRoutes(rounds_), shared_, methods_);
-    health_service_.AddRoutes(HealthRoutes(), shared_, methods_);
+    runtime_service_.AddHandlers(RuntimeHandlers(runtime_), session_context_, methods_);
+    rounds_service_.AddHandlers(RoundsHandlers(rounds_), session_context_, methods_);
+    health_service_.AddHandlers(HealthHandlers(), session_context_, methods_);
     builder.RegisterService(&runtime_service_)
         .RegisterService(&rounds_service_)
         .RegisterService(&health_service_);
@@ -174,7 +174,7 @@ class GrpcServer final : public RpcServer {
   Regions& regions_;
   RoundsServices rounds_;
   const std::optional<Tokens> tokens_;
-  const SessionContext shared_;
+  const SessionContext session_context_;
   RawService<v1::Runtime> runtime_service_;
   RawService<v1::Rounds> rounds_service_;
   RawService<grpc::health::v1::Health> health_service_;

@@ -42,14 +42,14 @@ class Connections {
 class RuntimeSession final : public Session, public Caller {
  public:
   // `method` is the method of a unary call, and empty for Stream.
-  RuntimeSession(const SessionContext& shared, Runtime& runtime, std::optional<Method> method,
-                 std::shared_ptr<Connections> connections)
-      : Session(shared, method.has_value()),
+  RuntimeSession(const SessionContext& session_context, Runtime& runtime,
+                 std::optional<Method> method, std::shared_ptr<Connections> connections)
+      : Session(session_context, method.has_value()),
         method_(method),
         connections_(std::move(connections)),
         upload_window_(UploadWindow(runtime.info().memory_limit_bytes)),
-        inbox_(runtime, shared.metrics),
-        outbox_(shared.metrics) {
+        inbox_(runtime, session_context.metrics),
+        outbox_(session_context.metrics) {
     is_stream = !method;
     if (is_stream) usage = std::make_shared<ClientUsage>();
   }
@@ -117,7 +117,8 @@ class RuntimeSession final : public Session, public Caller {
   }
 
   std::optional<absl::Status> Ending(bool half_closed) const override {
-    if (!(half_closed || (is_stream && shared_.draining)) || working()) return std::nullopt;
+    if (!(half_closed || (is_stream && session_context_.draining)) || working())
+      return std::nullopt;
     return half_closed ? absl::OkStatus() : absl::UnavailableError("the server is stopping");
   }
 
@@ -142,19 +143,19 @@ class RuntimeSession final : public Session, public Caller {
 
 }  // namespace
 
-std::vector<Route> RuntimeRoutes(Runtime& runtime) {
+std::vector<Handler> RuntimeHandlers(Runtime& runtime) {
   const auto connections = std::make_shared<Connections>();
-  std::vector<Route> routes;
+  std::vector<Handler> handlers;
   for (size_t i = 0; i <= kMethodNames.size(); ++i) {
     const auto method =
         i < kMethodNames.size() ? std::optional(static_cast<Method>(i)) : std::nullopt;
-    routes.push_back({method ? std::string(kMethodNames[i]) : "Stream",
-                      [&runtime, method, connections](const SessionContext& shared) {
-                        return std::make_shared<RuntimeSession>(shared, runtime, method,
-                                                                connections);
-                      }});
+    handlers.push_back({method ? std::string(kMethodNames[i]) : "Stream",
+                        [&runtime, method, connections](const SessionContext& session_context) {
+                          return std::make_shared<RuntimeSession>(session_context, runtime, method,
+                                                                  connections);
+                        }});
   }
-  return routes;
+  return handlers;
 }
 
 }  // namespace fanfold::server

@@ -17,18 +17,19 @@ grpc::Status ToGrpc(const absl::Status& status) {
 
 }  // namespace
 
-Session::Session(const SessionContext& shared, bool unary) : shared_(shared), unary_(unary) {
+Session::Session(const SessionContext& session_context, bool unary)
+    : session_context_(session_context), unary_(unary) {
   context_.AsyncNotifyWhenDone(&closed_);
 }
 
 absl::Status Session::Authenticate() const {
-  if (shared_.tokens == nullptr || !needs_token()) return absl::OkStatus();
+  if (session_context_.tokens == nullptr || !needs_token()) return absl::OkStatus();
   const auto& metadata = context_.client_metadata();
   const auto found = metadata.find("authorization");
-  absl::Status status = shared_.tokens->Check(
+  absl::Status status = session_context_.tokens->Check(
       found == metadata.end() ? std::string_view()
                               : std::string_view(found->second.data(), found->second.size()));
-  if (!status.ok()) shared_.metrics.CountRefusal(Refusal::kToken);
+  if (!status.ok()) session_context_.metrics.CountRefusal(Refusal::kToken);
   return status;
 }
 
@@ -64,7 +65,7 @@ int Session::TakeMessage(bool ok) {
     OnHalfClosed();
     if (unary_) calls = base::Invalid("the call ended before its request");
   } else if (wanted) {
-    shared_.metrics.CountBytes(Traffic::kWireIn, frame_.Length());
+    session_context_.metrics.CountBytes(Traffic::kWireIn, frame_.Length());
     calls = Take(frame_, last_read_);
   }
   frame_.Clear();
@@ -131,7 +132,7 @@ void Session::Write() {
   const absl::StatusOr<grpc::ByteBuffer> frame = NextFrame();
   failure_.Update(frame.status());
   if (!frame.ok()) return;
-  shared_.metrics.CountBytes(Traffic::kWireOut, frame->Length());
+  session_context_.metrics.CountBytes(Traffic::kWireOut, frame->Length());
   writing_ = true;
   write_started_ = Clock::now();
   finished_ = unary_;

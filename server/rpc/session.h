@@ -39,7 +39,7 @@ class Session : public std::enable_shared_from_this<Session> {
 
   using Stream = grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>;
 
-  Session(const SessionContext& shared, bool unary);
+  Session(const SessionContext& session_context, bool unary);
   virtual ~Session() = default;
 
   // gRPC fills these in when the RPC arrives.
@@ -96,7 +96,7 @@ class Session : public std::enable_shared_from_this<Session> {
   // Starts whichever of a write, a read and the finish is due. Any thread may call it.
   void Advance() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  const SessionContext shared_;
+  const SessionContext session_context_;
   grpc::ServerContext context_;
   Clock::time_point next_deadline_ = Clock::time_point::max();
   mutable absl::Mutex mutex_;
@@ -126,7 +126,7 @@ class Session : public std::enable_shared_from_this<Session> {
 };
 
 // A method of a service, and the factory of its sessions.
-struct Route {
+struct Handler {
   std::string method;
   std::function<std::shared_ptr<Session>(const SessionContext&)> make;
 };
@@ -135,9 +135,9 @@ class Runtime;
 struct RoundsServices;
 
 // These are defined in runtime_session.cc, rounds_session.cc and health_session.cc.
-std::vector<Route> RuntimeRoutes(Runtime& runtime);
-std::vector<Route> RoundsRoutes(RoundsServices& services);
-std::vector<Route> HealthRoutes();
+std::vector<Handler> RuntimeHandlers(Runtime& runtime);
+std::vector<Handler> RoundsHandlers(RoundsServices& services);
+std::vector<Handler> HealthHandlers();
 
 }  // namespace fanfold::server
 

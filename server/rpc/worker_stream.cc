@@ -100,7 +100,7 @@ grpc::ByteBuffer WorkerStream::NextFrame() {
     if (!result) break;
     v1::RoundResult& out = *next_.add_results();
     const auto destinations = open_.extract(result->tag);
-WriteResult(*std::move(result), destinations.mapped(), out);
+    WriteResult(*std::move(result), destinations.mapped(), out);
     bytes += out.ByteSizeLong();
   }
   SendQueue::Chunk chunk;

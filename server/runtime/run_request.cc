@@ -158,8 +158,8 @@ class RunRequest final : public Request, public CompileQueue::Task, public Sched
   void OnCompiled(absl::Status status) override {
     if (!status.ok() || explains()) return Finish(std::move(status));
     // Without a scope of its own, the request would wait for whichever poller has one open.
-const Scheduler::DispatchScope dispatch(context_.scheduler);
-Schedule(std::move(compiled_));
+    const Scheduler::DispatchScope dispatch(context_.scheduler);
+    Schedule(std::move(compiled_));
   }
 
   absl::Status TakeMemory(std::shared_ptr<const kernels::Executable> executable) {

@@ -53,8 +53,8 @@ class PutRequest final : public StoreRequest {
       FANFOLD_RETURN_IF_ERROR(Hold(tensor_.byte_count()));
     FANFOLD_RETURN_IF_ERROR(
         ReceiveTensor(given, tensor_, upload_if_stream(), context_.pool, store_.regions));
-    shared_ = given.source == TensorArg::Source::kShared;
-    if (shared_ || store_.resident_memory.BelongsOnDevice(tensor_)) {
+    from_region_ = given.source == TensorArg::Source::kShared;
+    if (from_region_ || store_.resident_memory.BelongsOnDevice(tensor_)) {
       source_ = tensor_.data;
       FANFOLD_ASSIGN_OR_RETURN(tensor_.data, store_.resident_memory.Allocate(tensor_));
     }
@@ -66,7 +66,7 @@ class PutRequest final : public StoreRequest {
     if (stores_) claim_->replacement = tensor_;
     if (!stores_ || !source_) return Finish(absl::OkStatus());
     FinishAfterCopy([this] {
-      if (shared_) context_.metrics.CountBytes(Traffic::kSharedIn, tensor_.byte_count());
+      if (from_region_) context_.metrics.CountBytes(Traffic::kSharedIn, tensor_.byte_count());
       return store_.resident_memory.Copy(source_, tensor_.data, tensor_.byte_count());
     });
   }
@@ -76,7 +76,7 @@ class PutRequest final : public StoreRequest {
   Store::Claim* claim_ = nullptr;
   kernels::Tensor tensor_;
   kernels::Buffer source_;  // Where the elements arrive, if they must be copied to `tensor_`.
-  bool shared_ = false, if_absent_ = false, stores_ = false;
+  bool from_region_ = false, if_absent_ = false, stores_ = false;
 };
 
 class GetRequest final : public StoreRequest {

@@ -18,7 +18,8 @@ class ChunkReader {
  public:
   virtual ~ChunkReader() = default;
 
-  // The source of a contribution's chunked tensors. `tensors` has NoStripes() for those that are not chunked.
+  // The source of a contribution's chunked tensors. `tensors` has NoStripes() for those that are
+  // not chunked.
   virtual std::shared_ptr<SliceSource> Expect(uint64_t tag,
                                               std::vector<base::TensorStripes> tensors) = 0;
 

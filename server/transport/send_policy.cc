@@ -7,7 +7,8 @@ namespace {
 
 // A worker's connections to several servers share its link unevenly, and each server goes at the
 // pace of its slowest rank. An upload that runs ahead only takes bandwidth from the others, and all
-// their results then have to be downloaded at the end. So each upload stays this close to its result.
+// their results then have to be downloaded at the end. So each upload stays this close to its
+// result.
 constexpr int kMaxChunksAhead = 4;
 
 // A pipe keeps a stripe in the processor's cache from the worker's copy to the reduction. A smaller

@@ -8,9 +8,10 @@ namespace {
 // What an item counts for in unread_bytes. A result of many tiny tensors takes far more memory than
 // its elements do.
 int64_t QueuedBytes(const SendQueue::Result& result) {
-size_t bytes = 0;
-for (const std::string& tensor : result.inline_bytes) bytes += sizeof(std::string) + tensor.size();
-return static_cast<int64_t>(bytes);
+  size_t bytes = 0;
+  for (const std::string& tensor : result.inline_bytes)
+    bytes += sizeof(std::string) + tensor.size();
+  return static_cast<int64_t>(bytes);
 }
 
 constexpr int64_t kChunkOverheadBytes = sizeof(SendQueue::Result);
@@ -117,7 +118,7 @@ SendQueue::Chunk SendQueue::JoinSmallChunks() {
     chunk.bytes.data = {joined, joined->data()};
   }
   CountTaken(kChunkOverheadBytes * (end - items_.begin()));
-items_.erase(items_.begin(), end);
+  items_.erase(items_.begin(), end);
   return chunk;
 }
 

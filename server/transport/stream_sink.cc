@@ -17,7 +17,8 @@ class StreamSink final : public SliceSink {
     using Result = SendQueue::Result;
     if (bytes <= kMaxInlineBytes) {
       std::vector<std::string> tensors(output->items.size());
-inline_result_ = Result{tag_, std::move(output), Result::Delivery::kInline, std::move(tensors)};
+      inline_result_ =
+          Result{tag_, std::move(output), Result::Delivery::kInline, std::move(tensors)};
     } else {
       queue_->Push(Result{tag_, std::move(output), Result::Delivery::kChunked});
     }
@@ -26,7 +27,8 @@ inline_result_ = Result{tag_, std::move(output), Result::Delivery::kInline, std:
   void Commit(size_t item, const Bytes& piece) override {
     if (piece.size == 0) return;
     if (inline_result_) {
-      inline_result_->inline_bytes[item].append(reinterpret_cast<const char*>(piece.data.get()), piece.size);
+      inline_result_->inline_bytes[item].append(reinterpret_cast<const char*>(piece.data.get()),
+                                                piece.size);
     } else {
       queue_->Push(SendQueue::Chunk{tag_, piece});
     }

@@ -7,7 +7,7 @@
 #include <set>
 
 #include "base/status.h"
-#include "server/rounds/elastic/elastic_roster.h"
+#include "server/rounds/elastic/elastic_members.h"
 #include "server/rounds/elastic/result_cache.h"
 #include "server/rounds/elastic/upload.h"
 
@@ -18,9 +18,9 @@ namespace {
 // worker back after a restart would close rounds without the rest.
 constexpr std::chrono::seconds kRejoinWindow{2};
 
-class ElasticJob final : public ElasticRoster {
+class ElasticJob final : public ElasticMembers {
  public:
-  ElasticJob(JobContext& context, const JoinParams& first) : ElasticRoster(context, first) {
+  ElasticJob(JobContext& context, const JoinParams& first) : ElasticMembers(context, first) {
     if (first.rejoin) rejoin_window_end_ = now() + kRejoinWindow;
   }
 
@@ -61,7 +61,7 @@ class ElasticJob final : public ElasticRoster {
   // entered.
   void OnAdmitted(int rank) override {
     for (auto& [id, round] : rounds_) {
-      for (std::optional<int> freed = rank; freed;) freed = round.Follow(Holder(*freed));
+      for (std::optional<int> freed = rank; freed;) freed = round.MoveToCurrentRank(Holder(*freed));
     }
     for (const CallPtr& call : CallsWhere([](const PendingCall& call) { return call.displaced; }))
       Enter(call);
@@ -121,7 +121,7 @@ class ElasticJob final : public ElasticRoster {
     if (result.ok()) return SendResult(rank, *call->sink, *result);
     const absl::Status& why = result.status();
     if (absl::IsOutOfRange(why) && Connected() > config_.min_workers)
-      NoteAttendance(rank, call->round, false);
+      RecordWhetherCounted(rank, call->round, false);
     if (absl::IsResourceExhausted(why)) metrics().CountRefusal(Refusal::kMemory);
     Channel(rank).Refuse(
         tag, Failure(why.code(), base::Cat("rank ", rank, ": ", std::string(why.message()))));
@@ -139,7 +139,7 @@ class ElasticJob final : public ElasticRoster {
   }
 
   void RefuseTensors(const CallPtr& call, const absl::Status& why) {
-    NoteRefusal(call->id.first, call->round, why);
+    RecordRefusal(call->id.first, call->round, why);
     Answer(call, why);
   }
 
@@ -166,23 +166,23 @@ class ElasticJob final : public ElasticRoster {
   }
 
   // A job that has started afresh may be at another step than the one that the deltas are for. The
-// worker then gets the job's weights, unless an earlier attempt at this call has counted already.
-void CheckWeightsSurvived(const CallPtr& call) {
-RunBlocking([this, key = call->round.second] { return weights_.LatestUnlessAt(key); },
-[this, call](absl::StatusOr<std::optional<RoundOutput>> latest) {
-if (!Unanswered(call)) return;
-if (!latest.ok()) return Answer(call, latest.status());
-if (!*latest || HasCounted(*call)) return Serve(call);
-Answer(call, ToResult(**std::move(latest)));
-});
-}
+  // worker then gets the job's weights, unless an earlier attempt at this call has counted already.
+  void CheckWeightsSurvived(const CallPtr& call) {
+    RunBlocking([this, key = call->round.second] { return weights_.LatestUnlessAt(key); },
+                [this, call](absl::StatusOr<std::optional<RoundOutput>> latest) {
+                  if (!Unanswered(call)) return;
+                  if (!latest.ok()) return Answer(call, latest.status());
+                  if (!*latest || HasCounted(*call)) return Serve(call);
+                  Answer(call, ToResult(**std::move(latest)));
+                });
+  }
 
-bool HasCounted(const PendingCall& call) const {
-const ResultCache::Entry* cached = results_.Find(call.round);
-return cached != nullptr && cached->round.counts(Holder(call.id.first));
-}
+  bool HasCounted(const PendingCall& call) const {
+    const ResultCache::Entry* cached = results_.Find(call.round);
+    return cached != nullptr && cached->round.counts(Holder(call.id.first));
+  }
 
-// Takes a new call to its round, or to the job's weights.
+  // Takes a new call to its round, or to the job's weights.
   void Serve(const CallPtr& call) {
     const RoundKind kind = call->round.first;
     if (const absl::Status finite = AdoptWholeTensors(call->contribution); !finite.ok())
@@ -225,11 +225,11 @@ return cached != nullptr && cached->round.counts(Holder(call.id.first));
       if (kept == nullptr) open->second.last_refusal = std::string(agrees.message());
       Answer(call, base::Annotate(agrees, base::Cat("key ", call->round.second)));
     } else if (kept != nullptr) {
-      NoteAttendance(rank, call->round, round.counts(Holder(rank)));
+      RecordWhetherCounted(rank, call->round, round.counts(Holder(rank)));
       Answer(call, kept->output != nullptr ? Result(kept->output) : NoLongerKept(call->round));
     } else {
       call->in_round = true;
-      NoteRetry(rank, call->round);
+      RecordRetry(rank, call->round);
       Enter(call);
     }
     return true;
@@ -252,7 +252,8 @@ return cached != nullptr && cached->round.counts(Holder(call.id.first));
   // the call's worker.
   // After a restart, a worker that was behind can open a round before its key is known to be old.
   bool LeftBehind(const PendingCall& call) const {
-    if (!call.in_round || !results_.PassedBy(call.round, Holder(call.id.first))) return false;
+    if (!call.in_round || !results_.AdvancedWithout(call.round, Holder(call.id.first)))
+      return false;
     const ElasticRound& round = rounds_.at(call.round);
     const auto uploads = [&](const CallPtr& other) { return !round.has(other->id.first); };
     return !round.closed && round.count() + std::ranges::count_if(CallsIn(call.round), uploads) <
@@ -317,7 +318,7 @@ return cached != nullptr && cached->round.counts(Holder(call.id.first));
     if (const absl::Status taken = call->upload->TakeArrived(call->contribution); !taken.ok()) {
       RefuseTensors(call, taken);
     } else if (call->upload->done()) {
-      OnWhole(call);
+      OnUploaded(call);
     }
   }
 
@@ -327,7 +328,7 @@ return cached != nullptr && cached->round.counts(Holder(call.id.first));
       RefuseTensors(found->second, why);
   }
 
-  void OnWhole(const CallPtr& call) {
+  void OnUploaded(const CallPtr& call) {
     Contribution whole = std::exchange(call->contribution, {});
     whole.source = nullptr;
     Discard(*call);
@@ -397,9 +398,9 @@ return cached != nullptr && cached->round.counts(Holder(call.id.first));
 
   void CloseIfDue(RoundId id, ElasticRound& round, Clock::time_point now) {
     if (round.closed || round.count() < config_.min_workers) return;
-    if (!round.quorate) round.quorate = now;
+    if (!round.quorum_time) round.quorum_time = now;
     const size_t stragglers = Missing(id, true).size();
-    Clock::time_point due = *round.quorate + config_.straggler_wait;
+    Clock::time_point due = *round.quorum_time + config_.straggler_wait;
     if (stragglers == 0) due = std::min(due, rejoin_window_end_);
     if (round.count() < config_.world_size && now < due) return context_.timer.WakeBy(due);
     metrics().CountStragglerWait(now - round.opened, stragglers);
@@ -416,7 +417,7 @@ return cached != nullptr && cached->round.counts(Holder(call.id.first));
     ElasticRound round = std::move(rounds_.extract(id).mapped());
     for (const CallPtr& call : CallsIn(id)) {
       const int rank = call->id.first;
-      if (result.ok()) NoteAttendance(rank, id, round.counts(Holder(rank)));
+      if (result.ok()) RecordWhetherCounted(rank, id, round.counts(Holder(rank)));
       Answer(call, result);
     }
     if (!result.ok()) return metrics().CountAbortedRounds(1);
@@ -438,7 +439,7 @@ return cached != nullptr && cached->round.counts(Holder(call.id.first));
         const ElasticRound& round = rounds_.at(call->round);
         absl::StrAppend(&message, " at key ", call->round.second, " with ", round.count(),
                         " in and min_workers ", config_.min_workers, ", waiting for ",
-                        NameRanks(Missing(call->round, round.quorate.has_value())));
+                        NameRanks(Missing(call->round, round.quorum_time.has_value())));
         for (const std::string& refusal : {round.last_refusal, DescribeRefusal(call->round)})
           absl::StrAppend(&message, refusal.empty() ? "" : "; ", refusal);
       }

@@ -67,7 +67,7 @@ void ElasticRound::Add(Contributor from, Contribution&& whole) {
   if (from.worker_id != 0) ranks_[from.worker_id] = from.rank;
 }
 
-std::optional<int> ElasticRound::Follow(Contributor worker) {
+std::optional<int> ElasticRound::MoveToCurrentRank(Contributor worker) {
   const std::optional<int> former = RankOf(worker);
   if (closed || !former || has(worker.rank)) return std::nullopt;
   whole_.emplace(worker.rank, std::move(whole_.extract(*former).mapped()));

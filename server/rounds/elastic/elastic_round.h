@@ -43,7 +43,7 @@ class ElasticRound {
 
   // Moves a worker's contribution to the rank that it holds now, if the round is open and has none
   // under that rank. Returns the rank that this frees.
-  std::optional<int> Follow(Contributor worker);
+  std::optional<int> MoveToCurrentRank(Contributor worker);
 
   // The contributions that the round holds. After Close it holds none.
   bool has(int rank) const { return whole_.contains(rank); }
@@ -57,7 +57,7 @@ class ElasticRound {
   std::function<absl::StatusOr<RoundOutput>()> Close(JobContext& context, const Weights& weights);
 
   Clock::time_point opened;
-  std::optional<Clock::time_point> quorate;  // When min_workers contributions had arrived.
+  std::optional<Clock::time_point> quorum_time;  // When min_workers contributions had arrived.
   // Why the round last refused a contribution, for the error of a worker that times out.
   std::string last_refusal;
   bool closed = false;

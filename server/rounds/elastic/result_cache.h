@@ -34,7 +34,7 @@ class ResultCache {
   }
 
   // Whether the round is too old, and none of the later rounds that made it so counted the worker.
-  bool PassedBy(RoundId id, Contributor worker) const {
+  bool AdvancedWithout(RoundId id, Contributor worker) const {
     return TooOld(id) && std::ranges::none_of(of(id.first), [&](const auto& entry) {
              return entry.second.round.counts(worker);
            });

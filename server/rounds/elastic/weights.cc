@@ -253,12 +253,12 @@ absl::StatusOr<RoundOutput> Weights::Latest() const {
 }
 
 absl::StatusOr<std::optional<RoundOutput>> Weights::LatestUnlessAt(uint64_t step) const {
-const Access access(*this, false);
-RoundOutput output;
-FANFOLD_ASSIGN_OR_RETURN(output.step, access.Step());
-if (output.step == step) return std::nullopt;
-FANFOLD_RETURN_IF_ERROR(access.AddWeightsTo(output));
-return output;
+  const Access access(*this, false);
+  RoundOutput output;
+  FANFOLD_ASSIGN_OR_RETURN(output.step, access.Step());
+  if (output.step == step) return std::nullopt;
+  FANFOLD_RETURN_IF_ERROR(access.AddWeightsTo(output));
+  return output;
 }
 
 absl::StatusOr<RoundOutput> Weights::Compare(const Contribution& initial) const {

@@ -31,8 +31,8 @@ class Weights {
   // The step and the weights. FAILED_PRECONDITION if there are none.
   absl::StatusOr<RoundOutput> Latest() const;
 
-// As Latest, but returns nothing, and reads no weight, if the job is at that step.
-absl::StatusOr<std::optional<RoundOutput>> LatestUnlessAt(uint64_t step) const;
+  // As Latest, but returns nothing, and reads no weight, if the job is at that step.
+  absl::StatusOr<std::optional<RoundOutput>> LatestUnlessAt(uint64_t step) const;
 
   // The step, with a warning if `initial` has other names, dtypes or shapes than the weights.
   // FAILED_PRECONDITION if there are none.

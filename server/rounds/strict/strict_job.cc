@@ -28,8 +28,8 @@ class StrictJob final : public Job {
   using Code = absl::StatusCode;
 
   struct RankState {
-    uint64_t next_round = 0;   // The position of the round that its next contribution joins.
-    bool turned_away = false;  // It asked a draining server for a new round.
+    uint64_t next_round = 0;        // The position of the round that its next contribution joins.
+    bool refused_by_drain = false;  // It asked a draining server for a new round.
   };
 
   absl::Status CheckSupported(const Contribution& contribution) const override {
@@ -49,8 +49,8 @@ class StrictJob final : public Job {
     RankState& state = ranks_[rank];
     const uint64_t position = state.next_round;
     const bool opens = position == completed_rounds_ + rounds_.size();
-    state.turned_away |= opens && context_.draining;
-    if (state.turned_away) return;
+    state.refused_by_drain |= opens && context_.draining;
+    if (state.refused_by_drain) return;
     if (!contribution.ok()) return Blame(rank, contribution.status());
     if (opens) {
       rounds_.push_back(std::make_shared<StrictRound>(*FindCollective(contribution->kind.number),
@@ -76,8 +76,8 @@ class StrictJob final : public Job {
   }
 
   void OnUploadFailed(int rank, uint64_t /*tag*/, const absl::Status& why) override {
-    // A worker cannot know that it has been turned away, and goes on sending.
-    if (ranks_[rank].turned_away && !IsUploading(rank)) return;
+    // A worker cannot know that the drain has refused its round, and goes on sending.
+    if (ranks_[rank].refused_by_drain && !IsUploading(rank)) return;
     absl::IsResourceExhausted(why) ? Stop(OutOfMemory(why)) : Blame(rank, why);
   }
 

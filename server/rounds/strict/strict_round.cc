@@ -73,31 +73,32 @@ absl::Status StrictRound::Route(SliceRouter& router) const {
 }
 
 kernels::Shape StrictRound::ResultShape(int rank, size_t item) const {
-return collective_.ResultShape(of(rank), item, rank, world_size());
+  return collective_.ResultShape(of(rank), item, rank, world_size());
 }
 
 std::shared_ptr<const RoundOutput> StrictRound::MakeOutput(int rank) const {
-auto output = std::make_shared<RoundOutput>();
-for (size_t i = 0; i < of(rank).items.size(); ++i) {
-const auto& [name, input] = of(rank).items[i];
-output->items.push_back({name, {input.dtype, ResultShape(rank, i)}});
-}
-output->contributors.resize(world_size());
-std::iota(output->contributors.begin(), output->contributors.end(), 0);
-return output;
+  auto output = std::make_shared<RoundOutput>();
+  for (size_t i = 0; i < of(rank).items.size(); ++i) {
+    const auto& [name, input] = of(rank).items[i];
+    output->items.push_back({name, {input.dtype, ResultShape(rank, i)}});
+  }
+  output->contributors.resize(world_size());
+  std::iota(output->contributors.begin(), output->contributors.end(), 0);
+  return output;
 }
 
 // A rank uses the previous rank's output unless a shape differs.
 void StrictRound::OpenSinks() {
-std::shared_ptr<const RoundOutput> output = MakeOutput(0);
-for (int rank = 0; rank < world_size(); ++rank) {
-for (size_t i = 0; rank > 0 && i < output->items.size(); ++i) {
-if (ResultShape(rank, i) == output->items[i].tensor.shape) continue;
-output = MakeOutput(rank);
-break;
-}
-of(rank).sink->Open(output, collective_.ResultBytes(of(rank), input_bytes_, rank, world_size()));
-}
+  std::shared_ptr<const RoundOutput> output = MakeOutput(0);
+  for (int rank = 0; rank < world_size(); ++rank) {
+    for (size_t i = 0; rank > 0 && i < output->items.size(); ++i) {
+      if (ResultShape(rank, i) == output->items[i].tensor.shape) continue;
+      output = MakeOutput(rank);
+      break;
+    }
+    of(rank).sink->Open(output,
+                        collective_.ResultBytes(of(rank), input_bytes_, rank, world_size()));
+  }
 }
 
 void StrictRound::Deliver(const Batch& batch) {

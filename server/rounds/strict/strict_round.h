@@ -38,12 +38,12 @@ class StrictRound {
   bool all_taken() const { return cursor_.done(); }
 
   // Whether the next slice waits for the rank to send or to read. Requires has(rank).
-bool WaitsFor(int rank) const;
+  bool WaitsFor(int rank) const;
 
-// Whether the rank's bytes of the next slice will never come. Requires has(rank).
-bool IsCutOff(int rank) const;
+  // Whether the rank's bytes of the next slice will never come. Requires has(rank).
+  bool IsCutOff(int rank) const;
 
-RoundKind kind() const { return collective_.kind(); }
+  RoundKind kind() const { return collective_.kind(); }
   Clock::time_point opened() const { return opened_; }
 
  private:
@@ -52,8 +52,8 @@ RoundKind kind() const { return collective_.kind(); }
   // How much of `next` the rank has sent, in the collective's whole steps unless it is all.
   int64_t ReadyBytes(int rank, const Slice& next) const;
   kernels::Shape ResultShape(int rank, size_t item) const;
-std::shared_ptr<const RoundOutput> MakeOutput(int rank) const;
-void OpenSinks();
+  std::shared_ptr<const RoundOutput> MakeOutput(int rank) const;
+  void OpenSinks();
 
   const Collective& collective_;
   JobContext& context_;

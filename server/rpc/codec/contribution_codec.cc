@@ -128,7 +128,7 @@ absl::StatusOr<std::shared_ptr<SliceSource>> MakeSource(const v1::Contribution& 
     if (tensor.has_shared()) kinds[i] = kRegion;
     absl::StatusOr<kernels::Buffer> elements =
         kinds[i] == kRegion ? ReadElements(tensor, items[i].tensor, sender)
-                           : ReadInline(tensor, items[i].tensor, own_bytes, sender);
+                            : ReadInline(tensor, items[i].tensor, own_bytes, sender);
     FANFOLD_RETURN_IF_ERROR(NameTensor(elements.status(), "tensor", tensor.name()));
     (kinds[i] == kRegion ? region_tensors : inline_tensors)[i] = *std::move(elements);
   }

@@ -65,7 +65,7 @@ void WriteResult(SendQueue::Result result, std::span<const v1::SharedRange> dest
     // A result that went back through a pipe has no destinations.
     if (!destinations.empty()) *tensor.mutable_shared() = destinations[i];
   }
-  }
+}
 
 void WriteJobReport(const JobReport& report, v1::ListJobsResponse::Job& out) {
   out.set_name(report.job.name);

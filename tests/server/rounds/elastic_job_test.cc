@@ -150,13 +150,13 @@ TEST_F(ElasticJobTest, DeltasFromAnotherEpochCountOnlyAtTheJobsOwnStep) {
 }
 
 TEST_F(ElasticJobTest, ARepeatedStepFromAnotherEpochLearnsThatItCounted) {
-const uint64_t other_epoch = a_.channel->epoch ^ 1;
-Send(a_, {kInit, {10}});
-Send(a_, Step({1}, other_epoch));
-Send(b_, Step({3}));
-const FakeCall repeated = Send(a_, Step({1}, other_epoch));
-EXPECT_THAT(repeated.sink->values, ElementsAre(8));
-EXPECT_THAT(repeated.sink->output->contributors, ElementsAre(0, 1));
+  const uint64_t other_epoch = a_.channel->epoch ^ 1;
+  Send(a_, {kInit, {10}});
+  Send(a_, Step({1}, other_epoch));
+  Send(b_, Step({3}));
+  const FakeCall repeated = Send(a_, Step({1}, other_epoch));
+  EXPECT_THAT(repeated.sink->values, ElementsAre(8));
+  EXPECT_THAT(repeated.sink->output->contributors, ElementsAre(0, 1));
 }
 
 TEST_F(ElasticJobTest, AJobThatARejoinStartsWaitsForAbsentRanks) {

@@ -26,16 +26,18 @@ TEST(TbbExecutor, ParallelForRunsEachIndexOnceFromBothKindsOfThread) {
 }
 
 TEST(TbbExecutor, ALongLoopHoldsUpNoOtherJob) {
-const std::unique_ptr<Executor> executor = MakeTbbExecutor(1);
-absl::Notification other_job_ran;
-executor->PostBlocking([&] {
-const absl::Status status = executor->ParallelFor(8, [&](size_t index) {
-if (index == 0) executor->Post([&] { other_job_ran.Notify(); });
-return other_job_ran.WaitForNotificationWithTimeout(absl::Seconds(30)) ? absl::OkStatus() : absl::DeadlineExceededError("");
-});
-EXPECT_TRUE(status.ok());
-});
-executor->Finish();
+  const std::unique_ptr<Executor> executor = MakeTbbExecutor(1);
+  absl::Notification other_job_ran;
+  executor->PostBlocking([&] {
+    const absl::Status status = executor->ParallelFor(8, [&](size_t index) {
+      if (index == 0) executor->Post([&] { other_job_ran.Notify(); });
+      return other_job_ran.WaitForNotificationWithTimeout(absl::Seconds(30))
+                 ? absl::OkStatus()
+                 : absl::DeadlineExceededError("");
+    });
+    EXPECT_TRUE(status.ok());
+  });
+  executor->Finish();
 }
 
 TEST(TbbExecutor, WorkThatBlocksHoldsUpNoArithmetic) {

@@ -1,4 +1,4 @@
-#include "server/rounds/elastic/elastic_roster.h"
+#include "server/rounds/elastic/elastic_members.h"
 
 #include <algorithm>
 
@@ -7,7 +7,7 @@
 
 namespace fanfold::server {
 
-absl::StatusOr<int> ElasticRoster::ChooseRank(const JoinParams& params) {
+absl::StatusOr<int> ElasticMembers::ChooseRank(const JoinParams& params) {
   const auto fenced = [&](std::string_view why, int rank) {
     return Failure(absl::StatusCode::kFailedPrecondition, base::Cat(why, " rank ", rank));
   };
@@ -31,14 +31,14 @@ absl::StatusOr<int> ElasticRoster::ChooseRank(const JoinParams& params) {
 }
 
 // No two ranks have the same worker.
-std::optional<int> ElasticRoster::LastRankOf(uint64_t worker_id) const {
+std::optional<int> ElasticMembers::LastRankOf(uint64_t worker_id) const {
   const auto found = std::ranges::find(members_, worker_id, &Member::worker_id);
   if (worker_id == 0 || found == members_.end()) return std::nullopt;
   return static_cast<int>(found - members_.begin());
 }
 
 // Prefers a rank with no contribution in an open round, since a round counts each rank once.
-absl::StatusOr<int> ElasticRoster::FreeRank() const {
+absl::StatusOr<int> ElasticMembers::FreeRank() const {
   std::optional<int> lowest;
   for (int rank = 0; rank < config_.world_size; ++rank) {
     if (members_[rank].channel != nullptr) continue;
@@ -50,26 +50,26 @@ absl::StatusOr<int> ElasticRoster::FreeRank() const {
                  base::Cat("all ", config_.world_size, " ranks of its world_size are taken"));
 }
 
-void ElasticRoster::OnLost(int rank, const std::string& how) {
+void ElasticMembers::OnLost(int rank, const std::string& how) {
   const absl::Status why =
       Failure(absl::StatusCode::kAborted, base::Cat(NameWorker(rank), " ", how));
   Log(why);
   Drop(rank, why);
 }
 
-int ElasticRoster::Connected() const {
+int ElasticMembers::Connected() const {
   return config_.world_size -
          static_cast<int>(std::ranges::count(members_, nullptr, &Member::channel));
 }
 
-void ElasticRoster::Warn(int rank, std::string_view text) {
+void ElasticMembers::Warn(int rank, std::string_view text) {
   const absl::Status warning =
       Failure(absl::StatusCode::kUnknown, base::Cat(NameWorker(rank), " ", text));
   Log(warning);
   Channel(rank).Warn(std::string(warning.message()));
 }
 
-void ElasticRoster::NoteAttendance(int rank, RoundId round, bool counted) {
+void ElasticMembers::RecordWhetherCounted(int rank, RoundId round, bool counted) {
   constexpr int kMissesToWarn = 3;
   Record& record = records_[rank];
   if (record.warned || std::exchange(record.last_result, round) == round) return;
@@ -82,21 +82,21 @@ void ElasticRoster::NoteAttendance(int rank, RoundId round, bool counted) {
                        "; raise it, on every worker, above the time by which this one lags"));
 }
 
-void ElasticRoster::NoteRefusal(int rank, RoundId round, const absl::Status& why) {
+void ElasticMembers::RecordRefusal(int rank, RoundId round, const absl::Status& why) {
   records_[rank].refused = round;
   records_[rank].refusal = base::Cat(NameWorker(rank), " was refused: ", why.message());
   Log(Failure(why.code(), records_[rank].refusal));
 }
 
-void ElasticRoster::NoteRetry(int rank, RoundId round) {
+void ElasticMembers::RecordRetry(int rank, RoundId round) {
   if (records_[rank].refused == round) records_[rank].refused.reset();
 }
 
-bool ElasticRoster::IsAwaited(int rank, RoundId round) const {
+bool ElasticMembers::IsAwaited(int rank, RoundId round) const {
   return members_[rank].channel != nullptr && records_[rank].refused != round;
 }
 
-std::string ElasticRoster::DescribeRefusal(RoundId round) const {
+std::string ElasticMembers::DescribeRefusal(RoundId round) const {
   const auto found = std::ranges::find(records_, std::optional(round), &Record::refused);
   return found != records_.end() ? found->refusal : "";
 }

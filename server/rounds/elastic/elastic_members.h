@@ -1,7 +1,7 @@
 // The workers of an elastic job: which rank each gets, and whether its last rounds counted it.
 
-#ifndef FANFOLD_SERVER_ROUNDS_ELASTIC_ELASTIC_ROSTER_H_
-#define FANFOLD_SERVER_ROUNDS_ELASTIC_ELASTIC_ROSTER_H_
+#ifndef FANFOLD_SERVER_ROUNDS_ELASTIC_ELASTIC_MEMBERS_H_
+#define FANFOLD_SERVER_ROUNDS_ELASTIC_ELASTIC_MEMBERS_H_
 
 #include <optional>
 #include <string>
@@ -13,9 +13,9 @@
 namespace fanfold::server {
 
 // The base class of ElasticJob, which adds the calls and the rounds. Every method needs the lock.
-class ElasticRoster : public Job {
+class ElasticMembers : public Job {
  protected:
-  ElasticRoster(JobContext& context, const JoinParams& first)
+  ElasticMembers(JobContext& context, const JoinParams& first)
       : Job(context, first), records_(config_.world_size) {}
 
   // Ends the rank's calls and its stream. Its contributions that arrived whole still count.
@@ -30,11 +30,11 @@ class ElasticRoster : public Job {
   void Warn(int rank, std::string_view text);
 
   // Called for each result that a worker gets. A worker that is often left out is warned, once.
-  void NoteAttendance(int rank, RoundId round, bool counted);
+  void RecordWhetherCounted(int rank, RoundId round, bool counted);
 
   // A round does not wait for a worker whose tensors it has refused, until the worker sends again.
-  void NoteRefusal(int rank, RoundId round, const absl::Status& why);
-  void NoteRetry(int rank, RoundId round);
+  void RecordRefusal(int rank, RoundId round, const absl::Status& why);
+  void RecordRetry(int rank, RoundId round);
   bool IsAwaited(int rank, RoundId round) const;
 
   // Names a worker that the round has refused, and why. Empty if there is none.
@@ -58,4 +58,4 @@ class ElasticRoster : public Job {
 
 }  // namespace fanfold::server
 
-#endif  // FANFOLD_SERVER_ROUNDS_ELASTIC_ELASTIC_ROSTER_H_
+#endif  // FANFOLD_SERVER_ROUNDS_ELASTIC_ELASTIC_MEMBERS_H_
