@@ -20,8 +20,7 @@ class Alarm {
   }
 
   // Returns at the earliest time that was set, and at least every second. So setting a distant
-  // time,
-  // as each contribution to a round does, wakes no thread.
+  // time, as each contribution to a round does, wakes no thread.
   void Wait() {
     absl::MutexLock lock(&mutex_);
     while (Clock::now() < due_)

@@ -87,8 +87,7 @@ class ElasticJob final : public ElasticMembers {
   }
 
   // Runs `work` on the executor without the lock, after the job's earlier blocking work. Then
-  // passes
-  // its result to `then`, with the lock held, unless the job is over.
+  // passes its result to `then`, with the lock held, unless the job is over.
   template <typename Work, typename Then>
   void RunBlocking(Work work, Then then) {
     blocking_work_.emplace_back([this, work = std::move(work), then = std::move(then)]() mutable {
@@ -248,9 +247,8 @@ class ElasticJob final : public ElasticMembers {
   bool Abandoned(RoundId id) const { return !rounds_.at(id).closed && CallsIn(id).empty(); }
 
   // Whether the call's round lacks a quorum, even with its uploads, while the job has gone on
-  // without
-  // the call's worker.
-  // After a restart, a worker that was behind can open a round before its key is known to be old.
+  // without the call's worker. After a restart, a worker that was behind can open a round before
+  // its key is known to be old.
   bool LeftBehind(const PendingCall& call) const {
     if (!call.in_round || !results_.AdvancedWithout(call.round, Holder(call.id.first)))
       return false;

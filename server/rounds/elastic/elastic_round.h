@@ -51,9 +51,8 @@ class ElasticRound {
   int64_t held_bytes() const { return result_.byte_count() + first_.byte_count() * count(); }
 
   // Returns a function that reduces the contributions, and takes the step if this is one. It may
-  // wait
-  // for the store. The contributions and the result's memory move into it, so after Close the round
-  // serves only CheckAgrees and counts.
+  // wait for the store. The contributions and the result's memory move into it, so after Close the
+  // round serves only CheckAgrees and counts.
   std::function<absl::StatusOr<RoundOutput>()> Close(JobContext& context, const Weights& weights);
 
   Clock::time_point opened;
