@@ -132,15 +132,15 @@ void JobMember::Quit() {
 
 std::shared_ptr<Call> JobMember::Start(RoundRequest request) {
   if (dispatcher_->closed()) throw ClosedError();
-  const Round::Worker worker{.rank = rank_,
-                             .world_size = options_.world_size,
-                             .elastic = elastic(),
-                             .shares_memory = shares_memory_,
-                             .policy = policy_,
-                             .pipe = pipe_ ? &*pipe_ : nullptr};
+  const Round::Context context{.rank = rank_,
+                               .world_size = options_.world_size,
+                               .elastic = elastic(),
+                               .shares_memory = shares_memory_,
+                               .pipe_policy = pipe_policy_,
+                               .pipe = pipe_ ? &*pipe_ : nullptr};
   std::shared_ptr<Round> round;
   try {
-    round = std::make_shared<Round>(std::move(request), worker, dispatcher_->memory());
+    round = std::make_shared<Round>(std::move(request), context, dispatcher_->memory());
   } catch (const Error& error) {
     PostEvent([error](MemberState& state) { state.OnBadCall(error); });
     throw;
@@ -168,8 +168,9 @@ void JobMember::Open(const std::shared_ptr<Round>& round) {
   Feed([&](MemberState& state) { state.OnRoundStarted(id, info, Clock::now()); });
 }
 
-// The timer only ever moves earlier, so most rounds leave it alone. It stays set until the end, if
-// only for kNever: it keeps the member alive, and a loop that stops runs it, which ends the member.
+// The timer only ever moves earlier, so most rounds leave it alone. Until the member ends, a timer
+// task is always scheduled, even with no deadline. That task keeps the member alive, and it ends
+// the member when the client closes, since a loop that stops runs all of its tasks.
 void JobMember::UpdateTimer() {
   const Clock::time_point deadline = state_->NextDeadline();
   if (timer_ && *timer_ <= deadline) return;
@@ -203,7 +204,7 @@ void JobMember::OnJoined(int server, const v1::JoinResponse& response) {
 void JobMember::MakePipe(const v1::SendPolicy& policy) {
   const Endpoint& endpoint = dispatcher_->endpoints()[0];
   if (policy.pipe_slots() <= 0 || streams_.size() > 1 || !endpoint.shares_memory()) return;
-  policy_ = policy;
+  pipe_policy_ = policy;
   // The copier's thread must not own the member, whose destructor waits for that thread.
   const auto on_copied = [&loop = loop(), weak = weak_from_this()](RoundId id, bool ok) {
     loop.Post([weak, id, ok] {
@@ -309,7 +310,7 @@ void JobMember::CloseStreams(const std::string& failure) {
   });
 }
 
-void JobMember::End(const std::optional<Error>& failure) {
+void JobMember::ReportEnded(const std::optional<Error>& failure) {
   failure_ = failure;
   if (pipe_) pipe_->Close();
   CancelTimer();

@@ -80,7 +80,7 @@ class JobMember final : public MemberState::Driver,
   void Warn(const std::string& warning) override;
   void Admit() override;
   void CloseStreams(const std::string& failure) override;
-  void End(const std::optional<Error>& failure) override;
+  void ReportEnded(const std::optional<Error>& failure) override;
 
   void Raise(EventLoop::Signal& signal);
   bool elastic() const { return options_.min_workers != 0; }
@@ -91,7 +91,7 @@ class JobMember final : public MemberState::Driver,
   const bool shares_memory_;
 
   // Constant once the worker is admitted.
-  v1::SendPolicy policy_;
+  v1::SendPolicy pipe_policy_;
   std::optional<PipeCopier> pipe_;
 
   // The poller writes these, and any thread reads them.

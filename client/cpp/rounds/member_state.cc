@@ -34,7 +34,7 @@ void MemberState::OnAbort(const Error& error) {
 // freed the job's name, so their callers may join again at once.
 void MemberState::OnStreamsClosed() {
   for (const auto& [id, round] : std::exchange(open_, {})) driver_.Finish(id, failure_);
-  driver_.End(failure_);
+  driver_.ReportEnded(failure_);
 }
 
 void MemberState::Finish(RoundId id, std::optional<Error> error) {

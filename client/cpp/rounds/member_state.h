@@ -74,7 +74,7 @@ class MemberState {
     virtual void CloseStreams(const std::string& failure) = 0;
 
     // The last action. `failure` is empty if the worker left in good order.
-    virtual void End(const std::optional<Error>& failure) = 0;
+    virtual void ReportEnded(const std::optional<Error>& failure) = 0;
   };
 
   virtual ~MemberState() = default;

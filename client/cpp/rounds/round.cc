@@ -37,7 +37,7 @@ std::vector<Item> SortedItems(RoundRequest& request) {
 Shape ResultShape(const Round& round, const Item& item) {
   Shape shape = item.input.shape();
   if (round.header.kind() == v1::Contribution::KIND_ALL_GATHER) {
-    shape.insert(shape.begin(), round.copies);
+    shape.insert(shape.begin(), round.result_rows);
   }
   return shape;
 }
@@ -48,7 +48,7 @@ void SeparateInputs(Round& round, const std::vector<Tensor>& out, bool elastic, 
   const Outputs outputs(out);
   for (Item& item : round.items) {
     const bool in_place = item.input.bytes().data() == item.output.bytes().data();
-    if ((in_place && round.copies == 1 && !elastic) || !outputs.Overlap(item.input)) continue;
+    if ((in_place && round.result_rows == 1 && !elastic) || !outputs.Overlap(item.input)) continue;
     item.input = memory.Copy(item.input);
   }
 }
@@ -70,8 +70,8 @@ bool PlaceInSharedMemory(Round& round, Memory& memory) {
     const size_t size = item.input.bytes().size();
     item.shared_input = {memory.RegionOf(item.input), item.input.bytes()};
     item.shared_output = {memory.RegionOf(item.output), item.output.bytes()};
-    if (!item.shared_input.region && round.copies > 1) stage(item.shared_input, size);
-    if (!item.shared_output.region) stage(item.shared_output, size * round.copies);
+    if (!item.shared_input.region && round.result_rows > 1) stage(item.shared_input, size);
+    if (!item.shared_output.region) stage(item.shared_output, size * round.result_rows);
   }
   const auto region = wanted.empty() ? nullptr : memory.regions().Take(std::max<size_t>(total, 1));
   if (!wanted.empty() && region == nullptr) return false;
@@ -110,44 +110,44 @@ bool UsePipe(Round& round, PipeCopier& pipe) {
 // Also prepares what the route needs. A result with no `out` can stay where it was staged, which
 // takes one copy to the pipe's two. So such a round uses the pipe only if there is no room to
 // stage.
-Round::Route ChooseRoute(Round& round, const Round::Worker& worker, Memory& memory) {
-  if (!worker.shares_memory || worker.elastic) return Round::Route::kStream;
-  const bool suits_pipe = worker.pipe != nullptr && SuitsPipe(round, worker.policy, memory);
+Round::Route ChooseRoute(Round& round, const Round::Context& context, Memory& memory) {
+  if (!context.shares_memory || context.elastic) return Round::Route::kStream;
+  const bool suits_pipe = context.pipe != nullptr && SuitsPipe(round, context.pipe_policy, memory);
   const auto has_out = [](const Item& item) { return static_cast<bool>(item.output); };
-  if (suits_pipe && std::ranges::all_of(round.items, has_out) && UsePipe(round, *worker.pipe)) {
+  if (suits_pipe && std::ranges::all_of(round.items, has_out) && UsePipe(round, *context.pipe)) {
     return Round::Route::kPipe;
   }
   if (round.result_bytes >= wire::kSmallestChunked && PlaceInSharedMemory(round, memory)) {
     return Round::Route::kRegions;
   }
-  return suits_pipe && UsePipe(round, *worker.pipe) ? Round::Route::kPipe : Round::Route::kStream;
+  return suits_pipe && UsePipe(round, *context.pipe) ? Round::Route::kPipe : Round::Route::kStream;
 }
 
 }  // namespace
 
-Round::Round(RoundRequest request, const Worker& worker, Memory& memory)
+Round::Round(RoundRequest request, const Context& context, Memory& memory)
     : header(std::move(request.header)) {
   const v1::Contribution::Kind kind = header.kind();
   RequireUtf8(header.op(), "the op");
   for (const auto& setting : header.optimizer_settings())
     RequireUtf8(setting.text(), "the setting");
   for (const std::string& name : header.average()) RequireUtf8(name, "the name in average");
-  if (kind == v1::Contribution::KIND_ALL_REDUCE && request.has_key != worker.elastic) {
-    FailInvalid(worker.elastic ? "an all-reduce in an elastic job needs a key"
-                               : "a key is for elastic jobs; strict rounds match by call order");
+  if (kind == v1::Contribution::KIND_ALL_REDUCE && request.has_key != context.elastic) {
+    FailInvalid(context.elastic ? "an all-reduce in an elastic job needs a key"
+                                : "a key is for elastic jobs; strict rounds match by call order");
   }
   Outputs::Validate(request.out, request.tensors.size());
   items = SortedItems(request);
   if (kind == v1::Contribution::KIND_INIT || kind == v1::Contribution::KIND_STEP) return;
-  has_elements = kind != v1::Contribution::KIND_BROADCAST || header.root() == worker.rank;
-  copies = kind == v1::Contribution::KIND_ALL_GATHER ? worker.world_size : 1;
+  has_elements = kind != v1::Contribution::KIND_BROADCAST || header.root() == context.rank;
+  result_rows = kind == v1::Contribution::KIND_ALL_GATHER ? context.world_size : 1;
 
   for (const Item& item : items) {
-    result_bytes += item.input.bytes().size() * copies;
+    result_bytes += item.input.bytes().size() * result_rows;
     if (item.output) RequireFit(item.output, item.input.dtype(), ResultShape(*this, item));
   }
-  if (has_elements) SeparateInputs(*this, request.out, worker.elastic, memory);
-  route = ChooseRoute(*this, worker, memory);
+  if (has_elements) SeparateInputs(*this, request.out, context.elastic, memory);
+  route = ChooseRoute(*this, context, memory);
 
   Result& result = call->result;
   result.outputs.resize(items.size());

@@ -29,13 +29,13 @@ struct RoundRequest {
 // The caller's thread makes a round, and from then on only the event loop's poller touches it.
 struct Round {
   // What a round needs to know of its worker.
-  struct Worker {
+  struct Context {
     int rank;
     int world_size;
     bool elastic;
     // Whether any of the job's servers can map the client's regions.
     bool shares_memory;
-    const v1::SendPolicy& policy;
+    const v1::SendPolicy& pipe_policy;
     // Null if the job has no pipe.
     PipeCopier* pipe;
   };
@@ -66,7 +66,7 @@ struct Round {
 
   // Checks the request, chooses a route, finds memory for the results, and stages the inputs.
   // Throws Error.
-  Round(RoundRequest request, const Worker& worker, Memory& memory);
+  Round(RoundRequest request, const Context& context, Memory& memory);
 
   // What a round with Route::kPipe copies through the pipe.
   std::vector<ShmPipe::Transfer> PipeTransfers() const;
@@ -76,8 +76,8 @@ struct Round {
   std::vector<Item> items;
   // False for the ranks of a broadcast other than its root, which send only shapes.
   bool has_elements = true;
-  // How many times larger an output is than its input: the world size for an all-gather.
-  int copies = 1;
+  // How many rows of its input's size a result has: the world size for an all-gather.
+  int result_rows = 1;
   size_t result_bytes = 0;
   Route route = Route::kStream;
 

@@ -132,13 +132,14 @@ void ServerShard::ReceiveTensor(const v1::Tensor& tensor, size_t index) {
   const std::span<std::byte> output = item.output.bytes();
   const bool shared = route_ == Round::Route::kRegions;
   if (shared && item.shared_output.bytes.data() == output.data()) return;
-  if (!shared && !tensor.chunked() && tensor.raw().size() != stripes.bytes() * round_->copies) {
+  if (!shared && !tensor.chunked() &&
+      tensor.raw().size() != stripes.bytes() * round_->result_rows) {
     FailMalformed("bytes that do not fit a shape");
   }
   const char* raw = tensor.raw().data();
   for (int64_t s = 0; s < stripes.count(); ++s) {
-    for (int copy = 0; copy < round_->copies; ++copy) {
-      const size_t offset = copy * item.input.bytes().size() + stripes.offset(s);
+    for (int row = 0; row < round_->result_rows; ++row) {
+      const size_t offset = row * item.input.bytes().size() + stripes.offset(s);
       const std::span<std::byte> place = output.subspan(offset, stripes.length(s));
       if (shared) {
         base::CopyPiece(item.shared_output.bytes.subspan(offset, place.size()), place.data(),

@@ -46,7 +46,9 @@ class RecordingDriver : public MemberState::Driver {
   void Warn(const std::string& /*warning*/) override { Record("warn"); }
   void Admit() override { Record("admit"); }
   void CloseStreams(const std::string& failure) override { Record("close '", failure, "'"); }
-  void End(const std::optional<Error>& failure) override { Record("end ", Describe(failure)); }
+  void ReportEnded(const std::optional<Error>& failure) override {
+    Record("end ", Describe(failure));
+  }
 
   std::vector<std::string> actions_;
 };

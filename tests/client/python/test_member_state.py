@@ -116,7 +116,7 @@ def test_a_refusal_by_a_later_server_is_told_to_the_first(driver):
     state.on_joined(0, joined())
     state.on_stream_lost(1, REFUSED, [], 0)
     state.on_streams_closed()
-    assert driver.take()[2:] == [("close_streams", "refused"), ("end", str(REFUSED))]
+    assert driver.take()[2:] == [("close_streams", "refused"), ("report_ended", str(REFUSED))]
 
 
 def test_a_strict_round_needs_every_server(strict, driver):
@@ -134,7 +134,7 @@ def test_a_lost_stream_spares_the_rounds_that_it_had_answered(strict, driver):
     strict.on_shard_done(1, 1, None, 0)
     assert driver.take() == [("finish", 1, None), ("close_streams", "rank 0 left")]
     strict.on_streams_closed()
-    assert driver.take() == [("finish", 2, str(ABORTED)), ("end", str(ABORTED))]
+    assert driver.take() == [("finish", 2, str(ABORTED)), ("report_ended", str(ABORTED))]
 
 
 def test_a_doomed_round_keeps_the_first_failure_even_if_it_is_answered(strict, driver):
@@ -167,7 +167,7 @@ def test_a_callers_failure_ends_a_strict_job(strict, driver, event):
         ("close_streams", "KeyboardInterrupt"),
         ("finish", 1, error),
         ("finish", 2, error),
-        ("end", error),
+        ("report_ended", error),
     ]
 
 
@@ -183,7 +183,7 @@ def test_leaving_refuses_new_rounds_and_waits_for_the_open_ones(strict, driver):
         ("finish", 1, None),
         ("finish", 2, None),
         ("close_streams", ""),
-        ("end", None),
+        ("report_ended", None),
     ]
 
 

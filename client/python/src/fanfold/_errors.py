@@ -36,7 +36,7 @@ def from_rpc(error: grpc.RpcError, target: str) -> Error:
 
 
 def as_lost(error: Error) -> Error:
-    """The error that ended a stream, as UNAVAILABLE if it means that the link was lost."""
+    """The error that ended a stream, as UNAVAILABLE if it means a lost connection."""
     return Error(grpc.StatusCode.UNAVAILABLE, error.message) if error.code.name in _LOST else error
 
 

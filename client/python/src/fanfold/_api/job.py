@@ -87,7 +87,7 @@ class Job:
         self._member = member
         self._elastic = bool(request.min_workers)
         self._weight_kinds: dict[str, Kind] = {}
-        weakref.finalize(self, member.retire).atexit = False
+        weakref.finalize(self, member.request_leave).atexit = False
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -96,7 +96,7 @@ class Job:
         if cause is None:
             self.leave()
         else:
-            self._member.abort(describe_cause(cause))
+            self._member.abort_and_leave(describe_cause(cause))
 
     def __reduce__(self) -> Any:
         raise TypeError("a fanfold.Job cannot be pickled or copied; join in each process")
@@ -222,7 +222,7 @@ class Job:
 
     def leave(self) -> None:
         """Waits for the open rounds, and leaves. It does not fail, and may be repeated."""
-        self._member.leave()
+        self._member.drain_and_leave()
         self._show_warnings(stacklevel=3)
 
     def _show_warnings(self, stacklevel: int = 4) -> None:

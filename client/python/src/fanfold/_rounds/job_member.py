@@ -23,7 +23,7 @@ from fanfold._rounds.job_stream import JobStream
 from fanfold._rounds.member_state import MemberConfig, MemberState, RoundInfo
 from fanfold._rounds.pipe_copier import PipeCopier
 from fanfold._rounds.promise import Mailbox, new_future
-from fanfold._rounds.round import ElasticRound, Round, RoundRequest, StrictRound, StrictWorker
+from fanfold._rounds.round import ElasticRound, Round, RoundRequest, StrictRound, StrictRoundContext
 from fanfold._rounds.server_shard import ServerShard, ShardTarget, encode_timeout
 from fanfold._rounds.strict_state import StrictState
 from fanfold._transport.service_thread import ServiceThread, check_may_wait, on_service_thread
@@ -46,13 +46,13 @@ class JobMember:
         self.warnings: collections.deque[str] = collections.deque()  # Not yet shown to the caller.
         self._client = client  # Keeps the client connected, since rounds use its shared memory.
         self._dispatcher = dispatcher
-        self._join = join
+        self._world_size: int = join.world_size
         self._elastic = bool(join.min_workers)
         self._timeout = timeout
         self._pid = os.getpid()
         self._buffers = new_result_pool()
         self._copier: PipeCopier | None = None
-        self._strict_worker: StrictWorker | None = None  # Set once a strict job admits it.
+        self._strict_context: StrictRoundContext | None = None  # Set on admission to a strict job.
 
         endpoints = dispatcher.endpoints[:1] if self._elastic else dispatcher.endpoints
         names = [endpoint.channels.target for endpoint in endpoints]
@@ -67,9 +67,10 @@ class JobMember:
         self._policy: Any = None  # The SendPolicy of the server that was joined last.
         self._round_ids = itertools.count(1)
         self._rounds: dict[int, Round] = {}  # Those that have not finished, by id.
-        self._finished: list[tuple[Round, Error | None]] = []  # Their promises are still to keep.
+        # The rounds that the current event has finished. `_feed` completes them after unlocking.
+        self._finished: list[tuple[Round, Error | None]] = []
         self._closing = False
-        self._retired = False
+        self._leave_requested = False
         self._timer_due = math.inf  # When the timer's thread will next wake by itself.
         self._timer_wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._join_outcome = Mailbox()
@@ -81,7 +82,7 @@ class JobMember:
             self._feed(self._state.start)
             self._join_outcome.result()
         except BaseException as cause:
-            self.abort(describe_cause(cause))
+            self.abort_and_leave(describe_cause(cause))
             raise
 
     @property
@@ -106,8 +107,8 @@ class JobMember:
                 check_may_wait("pass wait=False")
             request = prepare()
             promise = Mailbox() if wait else new_future()
-            if self._strict_worker:
-                opened = StrictRound(request, promise, self._buffers, self._strict_worker)
+            if self._strict_context:
+                opened = StrictRound(request, promise, self._buffers, self._strict_context)
             else:
                 opened = ElasticRound(request, promise, self._buffers)
             self._feed(self._start_round, opened, request.fields, wait)
@@ -118,27 +119,27 @@ class JobMember:
             self._on_call_failed(opened, cause)
             raise
 
-    def retire(self) -> None:
-        """Leaves once the open rounds have ended. It takes no lock, so is safe in a finalizer."""
-        self._retired = True
+    def request_leave(self) -> None:
+        """As `drain_and_leave`, but it neither waits nor takes a lock, as a finalizer requires."""
+        self._leave_requested = True
         self._timer_wakeups.put(None)
 
-    def leave(self) -> None:
+    def drain_and_leave(self) -> None:
         """Waits for the open rounds to end, and leaves."""
         if os.getpid() == self._pid:
             self._feed(self._state.on_leave)
             self._wait_until_ended(None)
 
-    def abort(self, cause: str) -> None:
-        """Leaves at once, and fails the open rounds."""
+    def abort_and_leave(self, cause: str) -> None:
+        """Fails the open rounds, and leaves. The other ranks of a strict job get `cause`."""
         if os.getpid() == self._pid:
             self._feed(self._state.on_abort, Error(grpc.StatusCode.CANCELLED, cause))
             self._wait_until_ended(2 * _CLOSE_GRACE_SECONDS)
 
-    def close(self, cause: str) -> None:
-        """As `abort`, except that with no round open the other ranks see an orderly leave."""
+    def leave_now(self, cause: str) -> None:
+        """Leaves in good order if no round is open, and otherwise as `abort_and_leave`."""
         if self._rounds:
-            self.abort(cause)
+            self.abort_and_leave(cause)
         elif os.getpid() == self._pid:
             self._feed(self._state.on_leave)
             self._wait_until_ended(2 * _CLOSE_GRACE_SECONDS)
@@ -206,8 +207,8 @@ class JobMember:
             shared = self._targets[0].shared
             if shared and self._policy.pipe_slots and len(self._targets) == 1:
                 self._copier = PipeCopier(shared.path, self._policy, self._dispatcher.regions)
-            ranks, timeout_field = range(self._join.world_size), encode_timeout(self._timeout)
-            self._strict_worker = StrictWorker(
+            ranks, timeout_field = range(self._world_size), encode_timeout(self._timeout)
+            self._strict_context = StrictRoundContext(
                 self.rank, ranks, timeout_field, self._targets, self._copier
             )
         self._join_outcome.set_result(None)
@@ -218,7 +219,7 @@ class JobMember:
             stream.close(failure)
         self._timer_wakeups.put(None)
 
-    def end(self, error: Error | None) -> None:
+    def report_ended(self, error: Error | None) -> None:
         # Nobody reads this unless the worker is still waiting to be admitted.
         error = error or Error(grpc.StatusCode.CANCELLED, "the client was closed")
         self._join_outcome.set_exception(Error(error.code, error.message))
@@ -285,7 +286,7 @@ class JobMember:
 
     def _on_timer(self) -> None:
         now = time.monotonic()
-        if self._retired:
+        if self._leave_requested:
             self._state.on_leave()
         self._state.on_timer(now)
         self._timer_due = min(now + TRIM_INTERVAL_SECONDS, self._state.next_deadline())
@@ -299,7 +300,8 @@ class JobMember:
                 stream.wait(max(0, deadline - time.monotonic()))
             stream.cancel()
             stream.wait(_CLOSE_GRACE_SECONDS / 10)
-        # A pipe that closed first would lose the rank, and the others would not hear the cause.
+        # The pipe closes last. A server that sees it close reports this rank as lost, and the other
+        # ranks would get that error in place of the failure that the stream carries.
         if self._copier:
             self._copier.close()
 
@@ -316,11 +318,11 @@ _members: set[JobMember] = set()
 def close_members_of(dispatcher: Dispatcher) -> None:
     for member in list(_members):
         if member._dispatcher is dispatcher:
-            member.close("the client was closed")
+            member.leave_now("the client was closed")
 
 
 @atexit.register
 def _close_members() -> None:
     # A thread that is still inside gRPC while the interpreter shuts down can abort the process.
     for member in list(_members):
-        member.close("the process is exiting")
+        member.leave_now("the process is exiting")

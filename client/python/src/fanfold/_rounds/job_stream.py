@@ -32,9 +32,10 @@ class StreamListener(Protocol):
 
 
 class JobStream:
-    """It has a connection of its own, so a round never queues behind the client's other calls.
+    """Carries a worker's shards to one server, and their results back.
 
-    Its reader thread dials and then reads, and gRPC's thread writes. No method blocks but `wait`.
+    The stream has its own connection, so a round never queues behind the client's other calls. Its
+    reader thread dials and then reads, and gRPC's thread writes. No method blocks but `wait`.
     """
 
     target: ShardTarget  # Set once the worker has joined.
@@ -141,7 +142,7 @@ class JobStream:
 
     def _run(self, timeout: float) -> None:
         try:
-            self._join(timeout)
+            self._dial_and_join(timeout)
         except Error as failure:
             error = as_lost(Error(failure.code, failure.message))
         except Exception as failure:
@@ -152,7 +153,7 @@ class JobStream:
         self._listener.on_stream_ended(self, error)
         self._channel.close()
 
-    def _join(self, timeout: float) -> None:
+    def _dial_and_join(self, timeout: float) -> None:
         channels = self._endpoint.channels
         # A strict job borrows the shared memory of the client's own stream to this server.
         local = self._strict and channels.region_socket_path

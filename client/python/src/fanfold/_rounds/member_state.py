@@ -58,7 +58,7 @@ class Driver(Protocol):
     def close_streams(self, failure: str) -> None:
         """Tells the servers any `failure`, and leaves. The answer is `on_streams_closed`."""
 
-    def end(self, error: Error | None) -> None:
+    def report_ended(self, error: Error | None) -> None:
         """The last action. If `admit` never came, `join` fails with the error."""
 
 
@@ -144,7 +144,7 @@ class MemberState(abc.ABC):
             round_id, _ = self._open.popitem(last=False)
             self._driver.finish(round_id, self._failure)
         self._doomed.clear()
-        self._driver.end(self._failure)
+        self._driver.report_ended(self._failure)
 
     @abc.abstractmethod
     def _on_opened(self, round_id: int, now: float) -> None:

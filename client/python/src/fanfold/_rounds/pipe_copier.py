@@ -33,10 +33,11 @@ class PipeCopy:
 
 
 class PipeCopier:
-    """It is thread-safe. Its thread runs no callbacks, so user code cannot hold up the copies.
+    """A job's ShmPipe, and the thread that copies rounds through it. Any thread may use the copier.
 
     Only the oldest unfinished copy runs. A caller who waits for its round runs the copy itself if
-    it is the oldest, which saves waking a thread. All others run on the copier's thread.
+    it is the oldest, which saves waking a thread. All others run on the copier's thread, which runs
+    no user callbacks, so user code cannot hold up the copies.
     """
 
     def __init__(self, path: str, policy: Any, regions: Regions) -> None:

@@ -90,7 +90,7 @@ class Round(abc.ABC):
 
 
 @dataclass(frozen=True, slots=True)
-class StrictWorker:
+class StrictRoundContext:
     """What every round needs to know of a worker that a strict job has admitted."""
 
     rank: int
@@ -101,28 +101,28 @@ class StrictWorker:
 
 
 class StrictRound(Round):
-    """It is sent once, so its shards are made at once, on the caller's thread and with no lock."""
+    """A round that is sent only once, so the caller's thread makes its shards, with no lock."""
 
     def __init__(
         self,
         request: RoundRequest,
         promise: Promise,
         buffers: Pool,
-        worker: StrictWorker,
+        context: StrictRoundContext,
     ) -> None:
         super().__init__(request, promise, buffers)
         fields, tensors = request.fields, request.tensors
-        targets, copier = worker.targets, worker.copier
-        self._contributors = worker.ranks
-        header = fields.SerializeToString() + worker.timeout_field
+        targets, copier = context.targets, context.copier
+        self._contributors = context.ranks
+        header = fields.SerializeToString() + context.timeout_field
         shared = None
         for target in targets:
             if target.shared and not target.shared.closed:
                 shared = target.shared
                 break
         kind = fields.kind
-        sends = kind != _BROADCAST or fields.root == worker.rank
-        leading = (len(worker.ranks),) if kind == _ALL_GATHER else ()
+        sends = kind != _BROADCAST or fields.root == context.rank
+        leading = (len(context.ranks),) if kind == _ALL_GATHER else ()
 
         if not (copier and shared and kind == _ALL_REDUCE and _suits_pipe(tensors, copier, shared)):
             copier = None
@@ -202,7 +202,7 @@ def _suits_pipe(tensors: Tensors, copier: PipeCopier, shared: SharedMemory) -> b
 
 
 class ElasticRound(Round):
-    """It is sent again on each new stream.
+    """A round that is sent again on each new stream.
 
     So its results go to new arrays, and only at the end to any `out`, which may be its input.
     """
