@@ -208,32 +208,44 @@ void JobMember::MakePipe(const v1::SendPolicy& policy) {
   // The copier's thread must not own the member, whose destructor waits for that thread.
   const auto on_copied = [&loop = loop(), weak = weak_from_this()](RoundId id, bool ok) {
     loop.Post([weak, id, ok] {
-      if (const auto self = weak.lock()) self->OnPipeHalfDone(id, ok);
+      if (const auto self = weak.lock()) self->OnCopiesDone(id, ok);
     });
   };
   pipe_.emplace(endpoint.region_socket_path(), dispatcher_->options().connect_timeout,
                 policy.pipe_slots(), on_copied);
 }
 
-// A broken pipe is reported only if the round otherwise succeeds. If the server has gone, or the
-// job has failed, the stream gives the better reason.
-void JobMember::OnPipeHalfDone(RoundId id, bool ok) {
+void JobMember::OnCopiesDone(RoundId id, bool ok) {
   if (closing_) return;
   Round& round = *rounds_.at(id);
-  round.pipe_broke |= !ok;
-  if (!std::exchange(round.pipe_half_done, true)) return;
-  std::optional<Error> error;
-  if (round.pipe_broke) {
-    error.emplace(Code::kUnavailable, "the shared memory was lost during the round");
-  }
-  Feed([&](MemberState& state) { state.OnShardDone(id, error, Clock::now()); });
+  round.copies_done = true;
+  round.pipe_broke = !ok;
+  ReleaseHeldShards();
 }
 
 void JobMember::OnShardDone(RoundId id, const std::optional<Error>& error) {
-  if (!error && rounds_.at(id)->route == Round::Route::kPipe) return OnPipeHalfDone(id, true);
-  Feed([&](MemberState& state) { state.OnShardDone(id, error, Clock::now()); });
+  held_shards_.push_back({id, error});
+  ReleaseHeldShards();
 }
 
+// A broken pipe is reported only if the round otherwise succeeds. If the server has gone, or the
+// job has failed, the stream gives the better reason.
+void JobMember::ReleaseHeldShards() {
+  while (!closing_ && !held_shards_.empty()) {
+    DoneShard shard = held_shards_.front();
+    const Round& round = *rounds_.at(shard.id);
+    if (!shard.error && round.route == Round::Route::kPipe) {
+      if (!round.copies_done) return;
+      if (round.pipe_broke) {
+        shard.error.emplace(Code::kUnavailable, "the shared memory was lost during the round");
+      }
+    }
+    held_shards_.pop_front();
+    Feed([&](MemberState& state) { state.OnShardDone(shard.id, shard.error, Clock::now()); });
+  }
+}
+
+// The stream has answered the held shards, so they are not in `cut_off`, and may still succeed.
 void JobMember::OnStreamLost(int server, const Error& error, const std::vector<RoundId>& cut_off) {
   streams_[server] = nullptr;
   Feed([&](MemberState& state) {

@@ -5,6 +5,7 @@
 #define FANFOLD_CLIENT_CPP_ROUNDS_JOB_MEMBER_H_
 
 #include <atomic>
+#include <deque>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -43,6 +44,12 @@ class JobMember final : public MemberState::Driver,
   void Quit();
 
  private:
+  // A shard whose result has arrived.
+  struct DoneShard {
+    RoundId id;
+    std::optional<Error> error;
+  };
+
   JobMember(std::shared_ptr<Dispatcher> dispatcher, const std::string& name, JobOptions options);
 
   // Makes a round on the caller's thread, and has the poller open it.
@@ -63,8 +70,11 @@ class JobMember final : public MemberState::Driver,
   // Gives the job a pipe, if the server's policy has one and its memory can be shared.
   void MakePipe(const v1::SendPolicy& policy);
 
-  // A piped round has got its RoundResult, or its copies have ended.
-  void OnPipeHalfDone(RoundId id, bool ok);
+  // The copier has finished with a round. `ok` is false if the pipe broke.
+  void OnCopiesDone(RoundId id, bool ok);
+
+  // Reports the held shards to the state, up to the first whose copies are still under way.
+  void ReleaseHeldShards();
 
   // JobStream::Listener.
   void OnJoined(int server, const v1::JoinResponse& response) override;
@@ -112,6 +122,9 @@ class JobMember final : public MemberState::Driver,
   std::vector<std::shared_ptr<JobStream>> streams_;
   std::unordered_map<RoundId, std::shared_ptr<Round>> rounds_;
   RoundId next_round_ = 1;
+  // A piped round's result can arrive before its last copies are done. Its shard waits here for
+  // them, and later shards wait behind it, so that rounds end in call order.
+  std::deque<DoneShard> held_shards_;
   // When the timer fires, if it is set.
   std::optional<Clock::time_point> timer_;
   bool closing_ = false;

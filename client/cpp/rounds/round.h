@@ -85,8 +85,8 @@ struct Round {
   // When the server should give up on the round.
   Clock::time_point deadline = kNever;
 
-  // A round with Route::kPipe is done once both its RoundResult and its copies are.
-  bool pipe_half_done = false;
+  // For Route::kPipe: whether the copier has finished with the round, and whether it failed.
+  bool copies_done = false;
   bool pipe_broke = false;
 };
 

@@ -1,5 +1,10 @@
 // All-reduces of ordinary memory through the shared-memory pipe.
 
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
 #include <fstream>
 #include <sstream>
 
@@ -37,6 +42,42 @@ int PipesThatCarried(const Tensor& result) {
 Future SubmitInPlace(Job& job, const Tensor& tensor) {
   return job.SubmitAllReduce(tensor, {.out = {tensor}});
 }
+
+// A float32 tensor of kPiped elements. A thread that writes its last page stalls until Release.
+class StallingOutput {
+ public:
+  StallingOutput() : tensor_(Tensor::Wrap(DType::kFloat32, {kPiped}, memory_, nullptr)) {
+    released_ = false;
+    struct sigaction action = {};
+    action.sa_handler = [](int /*signal*/) {
+      while (!released_) usleep(1000);
+    };
+    sigaction(SIGSEGV, &action, &previous_action_);
+    const size_t page = getpagesize();
+    mprotect(static_cast<std::byte*>(memory_) + (kBytes - 1) / page * page, page, PROT_NONE);
+  }
+
+  ~StallingOutput() {
+    sigaction(SIGSEGV, &previous_action_, nullptr);
+    munmap(memory_, kBytes);
+  }
+
+  const Tensor& tensor() const { return tensor_; }
+
+  void Release() {
+    mprotect(memory_, kBytes, PROT_READ | PROT_WRITE);
+    released_ = true;
+  }
+
+ private:
+  static constexpr size_t kBytes = kPiped * sizeof(float);
+  static inline std::atomic<bool> released_ = false;
+
+  void* const memory_ =
+      mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  const Tensor tensor_;
+  struct sigaction previous_action_ = {};
+};
 
 class Pipe : public ::testing::Test {
  protected:
@@ -102,6 +143,53 @@ TEST_F(Pipe, CarriesRoundsInFlightAmongSmallerOnes) {
     EXPECT_TRUE(IsRamp(futures[i].Get(), sizes[round], 2 * round + 1, 2)) << i;
   }
   EXPECT_EQ(PipesThatCarried(futures.back().Get()), 2);
+}
+
+// Rank 0 has the results of three rounds, while the copy of the first one's last stripe is stalled.
+class PipeWithAStalledCopy : public Pipe {
+ protected:
+  PipeWithAStalledCopy() {
+    futures_ = {ranks_[0].SubmitAllReduce(Ramp(kPiped), {.out = {out_.tensor()}}),
+                ranks_[0].SubmitAllReduce(Ramp(4)), ranks_[0].SubmitBarrier()};
+    for (size_t i = 0; i < futures_.size(); ++i) {
+      futures_[i].OnDone([this, i](const Future&) { order_.push_back(i); });
+    }
+    ranks_[1].AllReduce(Ramp(kPiped, 1));
+    ranks_[1].AllReduce(Ramp(4, 1));
+    ranks_[1].Barrier();
+    EXPECT_FALSE(futures_.back().WaitFor(milliseconds(200)));
+  }
+
+  void ExpectTheRoundsToSucceedInOrder() {
+    out_.Release();
+    futures_.back().Get();
+    EXPECT_TRUE(IsRamp(out_.tensor(), kPiped, 1, 2));
+    EXPECT_TRUE(IsRamp(futures_[1].Get(), 4, 1, 2));
+    EXPECT_EQ(futures_[0].error(), nullptr);
+    ranks_[0].Leave();
+    EXPECT_THAT(order_, ElementsAre(0, 1, 2));
+  }
+
+  StallingOutput out_;
+  std::vector<size_t> order_;
+  Ranks ranks_{server_.unix_socket(), 2};
+  std::vector<Future> futures_;
+};
+
+TEST_F(PipeWithAStalledCopy, LaterRoundsWaitForIt) { ExpectTheRoundsToSucceedInOrder(); }
+
+TEST_F(PipeWithAStalledCopy, ARankThatLeavesFailsOnlyTheRoundsThatItMissed) {
+  const Future missed = SubmitInPlace(ranks_[0], Ramp(kPiped));
+  ranks_[1].Leave();
+  EXPECT_FALSE(missed.WaitFor(milliseconds(200)));
+  ExpectTheRoundsToSucceedInOrder();
+  EXPECT_FAILS(missed.Get(), kAborted, "rank 1");
+}
+
+TEST_F(PipeWithAStalledCopy, ALostServerSparesTheRoundsThatItHadAnswered) {
+  server_.Kill();
+  EXPECT_FALSE(futures_.back().WaitFor(milliseconds(200)));
+  ExpectTheRoundsToSucceedInOrder();
 }
 
 TEST_F(Pipe, IsNotUsedForSharedTensorsOrManySmallOnes) {
