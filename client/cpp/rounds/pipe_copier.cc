@@ -14,21 +14,32 @@ PipeCopier::PipeCopier(std::string socket_path, std::chrono::milliseconds timeou
       on_copied_(std::move(on_copied)) {}
 
 std::optional<std::string> PipeCopier::Open() {
+  const std::lock_guard open_lock(open_mutex_);
+  if (!std::exchange(tried_to_open_, true)) Attach();
   const std::lock_guard lock(mutex_);
-  if (stopped_) return std::nullopt;
-  if (!std::exchange(tried_to_open_, true)) {
-    try {
-      region_.emplace(Region::Kind::kShared, slots_ * base::kStripeBytes);
-      pipe_.emplace(RegionSocket(socket_path_, timeout_), region_->memfd(), region_->bytes());
-      region_->UseHugePages();
-      thread_ = std::thread(&PipeCopier::Run, this);
-    } catch (const Error&) {
-      // The pipe only saves time, so the rounds take another route.
-      region_.reset();
-    }
-  }
-  if (!thread_.joinable()) return std::nullopt;
+  if (stopped_ || pipe_ == nullptr) return std::nullopt;
   return pipe_->token();
+}
+
+void PipeCopier::Attach() {
+  if (const std::lock_guard lock(mutex_); stopped_) return;
+  std::unique_ptr<Region> region;
+  std::unique_ptr<ShmPipe> pipe;
+  try {
+    region = std::make_unique<Region>(Region::Kind::kShared, slots_ * base::kStripeBytes);
+    pipe = std::make_unique<ShmPipe>(RegionSocket(socket_path_, timeout_), region->memfd(),
+                                     region->bytes());
+    region->UseHugePages();
+  } catch (const Error&) {
+    // The pipe only saves time, so the rounds take another route.
+    return;
+  }
+  const std::lock_guard lock(mutex_);
+  if (stopped_) return;
+  // The thread starts by taking the lock, so it finds the pipe in place.
+  thread_ = std::thread(&PipeCopier::Run, this);
+  region_ = std::move(region);
+  pipe_ = std::move(pipe);
 }
 
 void PipeCopier::Add(RoundId id, std::vector<ShmPipe::Transfer> transfers) {

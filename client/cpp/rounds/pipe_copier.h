@@ -7,6 +7,7 @@
 #include <condition_variable>
 #include <deque>
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -51,6 +52,9 @@ class PipeCopier {
     std::vector<ShmPipe::Transfer> transfers;
   };
 
+  // Gives the server the pipe, and starts the thread. It waits for the server without mutex_, which
+  // the poller needs for Stop.
+  void Attach();
   void Run();
 
   const std::string socket_path_;
@@ -58,14 +62,18 @@ class PipeCopier {
   const int slots_;
   const OnCopied on_copied_;
 
+  // Held throughout Open, so that every caller waits for the first one's attempt.
+  std::mutex open_mutex_;
+  bool tried_to_open_ = false;
+
   std::mutex mutex_;
   std::condition_variable changed_;
-  bool tried_to_open_ = false;
   bool stopped_ = false;
   std::deque<QueuedRound> queue_;
-  // The thread uses these without the lock, since they are set before it starts.
-  std::optional<Region> region_;
-  std::optional<ShmPipe> pipe_;
+  // Attach sets these once, under the lock, unless the copier has stopped. They are then used
+  // without the lock.
+  std::unique_ptr<Region> region_;
+  std::unique_ptr<ShmPipe> pipe_;
   std::thread thread_;
 };
 

@@ -264,5 +264,21 @@ TEST_F(Pipe, ARoundUsesTheSocketIfTheServerCannotTakeThePipe) {
   EXPECT_EQ(server_.MappedRegions(), 0);
 }
 
+TEST_F(Pipe, AServerThatIsSlowToTakeThePipeHoldsUpNoOtherCall) {
+  Client client(server_.unix_socket(), {.connect_timeout = seconds(30)});
+  Job job = client.Join("j", {.rank = 0, .world_size = 2});
+  const Future barrier = job.SubmitBarrier();
+  server_.Pause();
+  auto attaching = std::async(std::launch::async, [&] { return SubmitInPlace(job, Ramp(kPiped)); });
+  EXPECT_EQ(attaching.wait_for(milliseconds(200)), std::future_status::timeout);
+
+  const auto start = std::chrono::steady_clock::now();
+  barrier.Cancel();
+  EXPECT_FAILS(client.Run("neg", {1}, {}, {.timeout = milliseconds(50)}), kDeadlineExceeded, "");
+  EXPECT_LT(std::chrono::steady_clock::now() - start, seconds(15));
+  server_.Resume();
+  EXPECT_FAILS(attaching.get().Get(), kCancelled, "cancelled");
+}
+
 }  // namespace
 }  // namespace fanfold::test
