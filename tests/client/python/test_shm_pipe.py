@@ -5,6 +5,7 @@ only have come through the pipe.
 """
 
 import gc
+import signal
 import threading
 
 import numpy as np
@@ -13,6 +14,8 @@ import torch
 
 import fanfold
 import fanfold.torch
+from fanfold._memory.region import Regions
+from fanfold._transport.shm_pipe import ShmPipe
 from harness.checks import Code, assert_same, refused
 from harness.raw_rounds import Worker, chunked, wait_for_arrivals
 from harness.rounds import KIB, MIB, noise, reduced, together
@@ -126,6 +129,61 @@ def test_a_rank_lost_midway_fails_every_open_round_and_frees_its_tensors(tight, 
     job.leave()
     assert (first == -1).all() and (second == 1).all()
     wait_until(lambda: tight.mapped_regions() == 0)
+
+
+def test_a_signal_handlers_exception_reaches_the_caller_and_fails_the_job(tight, join):
+    job, other = join([tight.unix] * 2)
+    first, second, queued = np.ones(COUNT, "f4"), np.ones(COUNT, "f4"), []
+
+    def time_out(*_):
+        raise TimeoutError("too slow")
+
+    def queue_a_round_and_interrupt():
+        wait_for_arrivals(tight.unix, job.name, [0])
+        queued.append(job.all_reduce(second, out=second, wait=False))
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    previous = signal.signal(signal.SIGUSR1, time_out)
+    interrupter = threading.Thread(target=queue_a_round_and_interrupt)
+    interrupter.start()
+    try:
+        with pytest.raises(TimeoutError, match="too slow"):
+            job.all_reduce(first, out=first)
+    finally:
+        interrupter.join()
+        signal.signal(signal.SIGUSR1, previous)
+    with refused(Code.ABORTED, "rank 0", "too slow"):
+        queued[0].result(PATIENCE)
+    with refused(Code.ABORTED, "rank 0", "too slow"):
+        other.all_reduce(np.ones(COUNT, "f4"))
+    assert (second == 1).all()
+
+
+def test_a_pipe_that_was_interrupted_carries_nothing_more(tight):
+    def interrupted():
+        yield np.ones(8, "u1"), np.empty(8, "u1")
+        raise KeyboardInterrupt
+
+    region = Regions().create(2 * MIB)
+    pipe = ShmPipe(tight.unix.removeprefix("unix:") + ".shm", region.fd, region)
+    assert pipe.carry([])
+    with pytest.raises(KeyboardInterrupt):
+        pipe.carry(interrupted())
+    assert not pipe.carry([])
+    pipe.close()
+
+
+def test_an_exception_on_the_copiers_thread_fails_the_job(tight, join, monkeypatch):
+    def fail(*_):
+        raise OSError("no buffer space")
+
+    monkeypatch.setattr(ShmPipe, "_collect", fail)
+    job, other = join([tight.unix] * 2)
+    x = np.ones(COUNT, "f4")
+    with refused(Code.INTERNAL, "no buffer space"):
+        job.all_reduce(x, out=x, wait=False).result(PATIENCE)
+    with refused(Code.ABORTED, "rank 0", "no buffer space"):
+        other.barrier()
 
 
 def test_a_server_that_dies_fails_the_rounds(tight, connect, job_name):

@@ -163,6 +163,10 @@ class JobMember:
         if self._closing:
             self._wait_until_ended(2 * _CLOSE_GRACE_SECONDS)
 
+    def _on_thread_failed(self, failure: Exception) -> None:
+        error = Error(grpc.StatusCode.INTERNAL, f"the job's thread failed: {failure!r}")
+        self._feed(self._state.on_abort, error)
+
     def _wait_until_ended(self, timeout: float | None) -> None:
         if not on_service_thread():
             self._ended.wait(timeout)
@@ -206,7 +210,10 @@ class JobMember:
         if not self._elastic:
             shared = self._targets[0].shared
             if shared and self._policy.pipe_slots and len(self._targets) == 1:
-                self._copier = PipeCopier(shared.path, self._policy, self._dispatcher.regions)
+                regions = self._dispatcher.regions
+                self._copier = PipeCopier(
+                    shared.path, self._policy, regions, self._on_thread_failed
+                )
             ranks, timeout_field = range(self._world_size), encode_timeout(self._timeout)
             self._strict_context = StrictRoundContext(
                 self.rank, ranks, timeout_field, self._targets, self._copier
@@ -276,8 +283,7 @@ class JobMember:
                 with contextlib.suppress(queue.Empty):
                     self._timer_wakeups.get(timeout=max(0, self._timer_due - time.monotonic()))
         except Exception as failure:
-            error = Error(grpc.StatusCode.INTERNAL, f"the job's thread failed: {failure!r}")
-            self._feed(self._state.on_abort, error)
+            self._on_thread_failed(failure)
         self._await_streams()
         self._feed(self._state.on_streams_closed)
         self._buffers.close()

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import queue
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,14 +40,20 @@ class PipeCopier:
     no user callbacks, so user code cannot hold up the copies.
     """
 
-    def __init__(self, path: str, policy: Any, regions: Regions) -> None:
-        """`path` is the server's region socket, and `policy` is its SendPolicy."""
+    def __init__(
+        self, path: str, policy: Any, regions: Regions, on_failure: Callable[[Exception], None]
+    ) -> None:
+        """`path` is the server's region socket, and `policy` is its SendPolicy.
+
+        `on_failure` gets any exception that ends the copier's thread, and must fail the job.
+        """
         self.contribution_field = b""  # Names the pipe in a serialized Contribution.
         self._path = path
         self._slots: int = policy.pipe_slots
         self._min_bytes: int = policy.min_pipe_bytes
         self._min_bytes_per_tensor: int = policy.min_pipe_bytes_per_tensor
         self._regions = regions
+        self._on_failure = on_failure
         self._pipe: ShmPipe | None = None
         self._open_lock = threading.Lock()
         self._may_open = True
@@ -82,7 +88,10 @@ class PipeCopier:
                 self._for_thread.put(copy)
 
     def run(self, copy: PipeCopy) -> None:
-        """Carries out the oldest copy, and passes the next one to the copier's thread."""
+        """Carries out the oldest copy, and passes the next one to the copier's thread.
+
+        If this raises, no other copy runs, and the caller must fail the job.
+        """
         with self._copying:
             if self._stopped or self._pipe is None:
                 return
@@ -119,5 +128,8 @@ class PipeCopier:
         self._pipe = pipe
 
     def _serve(self) -> None:
-        while copy := self._for_thread.get():
-            self.run(copy)
+        try:
+            while copy := self._for_thread.get():
+                self.run(copy)
+        except Exception as failure:
+            self._on_failure(failure)

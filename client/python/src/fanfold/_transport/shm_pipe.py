@@ -38,9 +38,18 @@ class ShmPipe:
             raise
         # The slot that the next stripe goes to is always the first.
         self._slots = collections.deque(np.frombuffer(memory, np.uint8).reshape(-1, STRIPE_BYTES))
+        self._broken = False
 
     def carry(self, transfers: Iterable[Transfer]) -> bool:
-        """Sends each source and fills its destination. False if the pipe stops or breaks first."""
+        """Sends each source and fills its destination.
+
+        Returns False if the pipe stops or its connection breaks first. Any other exception, such as
+        a signal handler's, is raised. Either leaves the slots out of step with the server's, so
+        every later call returns False.
+        """
+        if self._broken:
+            return False
+        self._broken = True  # Until the last result is in place.
         in_flight: collections.deque[tuple[_Bytes, _Bytes]] = collections.deque()
         try:
             for source, destination in transfers:
@@ -55,8 +64,9 @@ class ShmPipe:
                     in_flight.append((slot, destination[stripe]))
             for slot, destination in in_flight:
                 self._collect(slot, destination)
-        except OSError:
+        except ConnectionError:
             return False
+        self._broken = False
         return True
 
     def stop(self) -> None:
