@@ -7,6 +7,7 @@
 `fanfold.torch`, which is imported separately, serves PyTorch's autograd and torch.distributed.
 """
 
+from fanfold._api import pickles as _pickles
 from fanfold._api.binding import Outputs
 from fanfold._api.client import Client, connect
 from fanfold._api.job import Job
@@ -35,3 +36,5 @@ __all__ = [
     "Value",
     "connect",
 ]
+
+_pickles.register_module_names()

@@ -53,6 +53,13 @@ class Program(Ops):
         self._outputs: dict[str, int] = {}
         self._graph: Graph | None = None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle of release 0.1.0 may hold a cached graph, with other fields than Graph has.
+        vars(self).update(state, _graph=None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_graph": None}
+
     def input(self, name: str) -> Value:
         """The value that each run gives as `inputs[name]`."""
         if not check_text(name, "an input's name"):

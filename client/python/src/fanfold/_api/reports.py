@@ -14,6 +14,8 @@ class Plan:
 
     @dataclass(frozen=True)
     class Kernel:
+        __module__ = "fanfold"
+
         kind: str
         shape: tuple[int, ...]
         nodes: tuple[str, ...]
@@ -38,6 +40,8 @@ class ServerInfo:
 
     @dataclass(frozen=True)
     class Op:
+        __module__ = "fanfold"
+
         operands: tuple[str, ...]
         attributes: tuple[str, ...]
         results: int
@@ -45,6 +49,8 @@ class ServerInfo:
 
     @dataclass(frozen=True)
     class Limits:
+        __module__ = "fanfold"
+
         max_message_bytes: int
         memory_limit_bytes: int
         max_rank: int
@@ -81,6 +87,8 @@ class JobInfo:
 
     @dataclass(frozen=True)
     class Worker:
+        __module__ = "fanfold"
+
         rank: int
         host: str
         pid: int
@@ -88,6 +96,8 @@ class JobInfo:
 
     @dataclass(frozen=True)
     class OpenRound:
+        __module__ = "fanfold"
+
         key: int  # In a strict job, the round's position, from 0.
         kind: str
         age_seconds: float
