@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import fanfold
+from fanfold._rounds import job_stream
+from fanfold._rounds.server_shard import ShardTarget
 from harness.checks import assert_same, in_shared_memory, invalid
 from harness.rounds import KIB, MIB, assert_equal, noise, reduced, together
 from harness.server import PATIENCE, Server
@@ -213,3 +215,14 @@ def test_a_bad_argument_is_named_and_spares_an_elastic_job(client, value, option
         with invalid(*words):
             job.all_reduce(value, **{"key": 0, "wait": False} | options)
         assert_same(job.all_reduce(X, key=0), X)
+
+
+def test_only_large_rounds_are_staged_if_the_server_sends_no_policy(
+    start_server, join, monkeypatch
+):
+    monkeypatch.setattr(job_stream, "ShardTarget", lambda shared, *_: ShardTarget(shared, 0, 0))
+    server = start_server()
+    (job,) = join([server.unix])
+    for size, regions in [(4, 0), ((64 << 10) - 1, 0), (64 << 10, 1)]:
+        assert_same(job.all_reduce(np.ones(size, "u1"), "max"), np.ones(size, "u1"))
+        assert server.mapped_regions() == regions

@@ -7,7 +7,7 @@ import numpy as np
 
 from fanfold._memory.arrays import Array, wire_dtype
 from fanfold._memory.pool import Pool, allocate, is_worth_lending
-from fanfold._memory.shared_memory import SharedMemory, align
+from fanfold._memory.shared_memory import SMALLEST_STAGED, SharedMemory, align
 from fanfold._rounds.tensors import Tensors, safe_from_results, to_dense
 
 
@@ -45,17 +45,16 @@ def place(
     sends: bool,
     leading: tuple[int, ...],
     shared: SharedMemory | None,
-    max_inline_bytes: int,
     buffers: Pool,
 ) -> Placement:
     """Finds memory for the results, each of its tensor's shape behind the `leading` axes.
 
-    A round with more than `max_inline_bytes` of results goes to `shared` memory, if there is room.
+    Results of SMALLEST_STAGED bytes or more in all go to `shared` memory, if there is room.
     """
     sources = safe_from_results(tensors) if sends else {}
     if shared:
         size = math.prod(leading) * sum(array.nbytes for array in tensors.arrays.values())
-        if size > max_inline_bytes and (staged := _stage(tensors, sources, leading, shared)):
+        if size >= SMALLEST_STAGED and (staged := _stage(tensors, sources, leading, shared)):
             return staged
     results = {
         name: tensors.destinations[name]

@@ -130,8 +130,7 @@ class StrictRound(Round):
         # round takes the pipe only if there is no room to stage it.
         if copier and len(tensors.destinations) == len(tensors.arrays) and copier.open():
             shared = None
-        inline_bytes = targets[0].max_inline_bytes
-        self._placement = place(tensors, sends, leading, shared, inline_bytes, buffers)
+        self._placement = place(tensors, sends, leading, shared, buffers)
         if copier and not self._placement.is_shared and copier.open():
             self._shards = [self._piped_shard(header + copier.contribution_field)]
             return
