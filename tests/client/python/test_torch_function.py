@@ -82,3 +82,11 @@ def test_mistakes_are_named(client, layer):
     p.output(y=p.assign_add(p.resident("w"), p.input("x")))
     with invalid("update"):
         fanfold.torch.function(client, p)
+
+
+def test_the_server_names_an_op_that_it_lacks(client):
+    p = fanfold.Program()
+    p.output(y=p._op("newer_op", p.input("x")))
+    f = fanfold.torch.function(client, p)
+    with pytest.raises(fanfold.Error, match="newer_op"):
+        f(torch.ones(1))

@@ -18,14 +18,11 @@ class OpTable:
 
     def __init__(self) -> None:
         self._traits: dict[str, OpTraits] = {}
-        self._safe_to_retry: set[str] = set()
 
     def learn(self, info: Any) -> None:
         """Adds the ops of an InfoResponse."""
         for op in info.ops:
             self._traits[op.name] = OpTraits(max(1, op.results), op.kind == "update")
-            if op.kind != "update":
-                self._safe_to_retry.add(op.name)
 
     def traits(self, op: str) -> OpTraits:
         """Like the server, this ignores the case of the op's name."""
@@ -33,4 +30,4 @@ class OpTable:
 
     def may_update(self, ops: Iterable[str]) -> bool:
         """Whether one of these lower-case ops is an update, or is unknown and so might be."""
-        return not self._safe_to_retry.issuperset(ops)
+        return any(op not in self._traits or self._traits[op].is_update for op in ops)

@@ -23,7 +23,7 @@ def function(client: Client, program: Program) -> Callable[..., Any]:
     and which can itself be differentiated. So the program may have no updates, and the backward
     pass fails with FAILED_PRECONDITION if a resident tensor that it reads has changed meanwhile.
     """
-    if client._binder.ops.may_update(program._to_graph().ops):
+    if any(client._binder.ops.traits(op).is_update for op in program._to_graph().ops):
         raise invalid("a function's program is run again for its gradient, so it may not update")
     if not program._outputs:
         raise invalid("the program has no outputs")
