@@ -30,7 +30,8 @@ struct Graph {
   std::vector<std::string> output_names;
 };
 
-// How many results this op has.
+// How many results this op has. It cannot come from a server's Info, since a Program is built with
+// no client, and the command line checks its arguments before it connects.
 size_t ResultCount(const std::string& op);
 
 }  // namespace fanfold::internal

@@ -203,7 +203,7 @@ void JobMember::OnJoined(int server, const v1::JoinResponse& response) {
 
 void JobMember::MakePipe(const v1::SendPolicy& policy) {
   const Endpoint& endpoint = dispatcher_->endpoints()[0];
-  if (policy.pipe_slots() <= 0 || streams_.size() > 1 || !endpoint.shares_memory()) return;
+  if (policy.pipe_slots() <= 0 || !endpoint.shares_memory()) return;
   pipe_policy_ = policy;
   // The copier's thread must not own the member, whose destructor waits for that thread.
   const auto on_copied = [&loop = loop(), weak = weak_from_this()](RoundId id, bool ok) {

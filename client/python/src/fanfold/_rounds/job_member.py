@@ -209,7 +209,7 @@ class JobMember:
     def admit(self) -> None:
         if not self._elastic:
             shared = self._targets[0].shared
-            if shared and self._policy.pipe_slots and len(self._targets) == 1:
+            if shared and self._policy.pipe_slots:
                 regions = self._dispatcher.regions
                 self._copier = PipeCopier(
                     shared.path, self._policy, regions, self._on_thread_failed
@@ -231,13 +231,10 @@ class JobMember:
         error = error or Error(grpc.StatusCode.CANCELLED, "the client was closed")
         self._join_outcome.set_exception(Error(error.code, error.message))
 
-    # The streams' StreamListener. Each of these runs on a stream's reader thread.
+    # The streams' StreamListener, with `warn` above. Each runs on a stream's reader thread.
 
     def on_joined(self, stream: JobStream, response: Any) -> None:
         self._feed(self._on_joined, stream, response)
-
-    def on_warning(self, text: str) -> None:
-        self.warnings.append(text)
 
     def on_shard_done(self, stream: JobStream, shard: ServerShard) -> None:
         result = shard.result

@@ -21,7 +21,7 @@ class StreamListener(Protocol):
     def on_joined(self, stream: "JobStream", response: Any) -> None:
         """The server has admitted the worker, with this JoinResponse."""
 
-    def on_warning(self, text: str) -> None:
+    def warn(self, text: str) -> None:
         """The server has a warning for the user."""
 
     def on_shard_done(self, stream: "JobStream", shard: ServerShard) -> None:
@@ -89,7 +89,7 @@ class JobStream:
         """The tags of the shards that are not done."""
         return list(self._shards)
 
-    def close(self, failure: str = "") -> None:
+    def close(self, failure: str) -> None:
         """Drops every shard, tells the server any `failure`, and half-closes the stream."""
         with self._download_lock:
             for shard in list(self._shards.values()):
@@ -202,7 +202,7 @@ class JobStream:
 
     def _on_message(self, message: Any, chunk: bytes | memoryview) -> None:
         for warning in message.warnings:
-            self._listener.on_warning(warning)
+            self._listener.warn(warning)
         if message.credit_bytes or message.accepted:
             with self._upload_lock:
                 self._queue.on_credit(message.credit_bytes)
