@@ -142,7 +142,7 @@ void ElasticState::RunTimer(Clock::time_point now) {
   while (OldestExpiry() <= now) {
     const RoundId oldest = open_.begin()->first;
     if (dial_error_) {
-      Finish(oldest, dial_error_);
+      FailRound(oldest, *dial_error_);
     } else {
       OnCancel(oldest, SilentServerError());
     }

@@ -27,6 +27,9 @@ class RecordingDriver : public MemberState::Driver {
   // The actions since the last call.
   std::vector<std::string> Take() { return std::exchange(actions_, {}); }
 
+  // The message of the last round that failed.
+  const std::string& last_error() const { return last_error_; }
+
  private:
   static std::string Describe(const std::optional<Error>& error) {
     return error ? std::string(CodeName(error->code())) : "ok";
@@ -42,6 +45,7 @@ class RecordingDriver : public MemberState::Driver {
   void Withdraw(RoundId id) override { Record("withdraw ", id); }
   void Finish(RoundId id, std::optional<Error> error) override {
     Record("finish ", id, " ", Describe(error));
+    if (error) last_error_ = error->what();
   }
   void Warn(const std::string& /*warning*/) override { Record("warn"); }
   void Admit() override { Record("admit"); }
@@ -51,6 +55,7 @@ class RecordingDriver : public MemberState::Driver {
   }
 
   std::vector<std::string> actions_;
+  std::string last_error_;
 };
 
 MemberConfig ConfigFor(int servers) {
@@ -203,6 +208,14 @@ TEST_F(ElasticStateTest, ARoundThatADrainingServerRefusesGoesToItsSuccessor) {
   LoseStream(kStart);
   Join(/*epoch=*/8);
   EXPECT_THAT(driver_.Take(), ElementsAre("send 1 epoch 0", "connect 0", "send 1 epoch 0"));
+}
+
+TEST_F(ElasticStateTest, ARoundThatExpiresWithNoServerSaysWhyItWasCutOff) {
+  state_.OnRoundStarted(1, AllReduceAt(kStart), kStart);
+  state_.OnStreamLost(0, {Code::kUnavailable, "reset"}, {1}, kStart);
+  LoseStream(kStart);
+  state_.OnTimer(kStart + kTimeout);
+  EXPECT_EQ(driver_.last_error(), "gone; the call had been cut off: reset");
 }
 
 }  // namespace

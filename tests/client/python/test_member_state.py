@@ -158,6 +158,11 @@ def test_a_strict_timeout_runs_from_the_last_progress_and_names_the_silent(stric
     assert strict.next_deadline() == math.inf
 
 
+def test_a_later_round_that_ends_does_not_restart_the_oldests_timeout(strict):
+    answer(strict, 2, now=5)
+    assert strict.next_deadline() == TIMEOUT + GRACE
+
+
 @pytest.mark.parametrize("event", [("on_cancel", 2), ("on_bad_call",)])
 def test_a_callers_failure_ends_a_strict_job(strict, driver, event):
     getattr(strict, event[0])(*event[1:], INTERRUPTED)
@@ -268,6 +273,17 @@ def test_dialling_backs_off_until_the_timeout_and_resumes_with_the_next_call(ela
     start_round(elastic, 2, now=100)
     dials, _ = refuse_every_dial(elastic, driver, 100)
     assert dials[0] == 100 and dials[1] <= 100.02
+
+
+def test_a_round_loses_its_grace_only_while_the_last_dial_has_failed(elastic):
+    start_round(elastic, 1)
+    elastic.on_stream_lost(0, LOST, [1], TIMEOUT - 1)
+    assert elastic.next_deadline() == TIMEOUT + GRACE
+    elastic.on_stream_lost(0, REFUSED, [], TIMEOUT - 1)
+    elastic.on_timer(elastic.next_deadline())
+    assert elastic.next_deadline() == TIMEOUT
+    elastic.on_joined(0, joined())
+    assert elastic.next_deadline() == TIMEOUT + GRACE
 
 
 def test_a_fenced_worker_fails_for_good(elastic, driver):

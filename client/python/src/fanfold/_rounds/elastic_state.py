@@ -40,6 +40,7 @@ class ElasticState(MemberState):
         self._missing_features: frozenset[str] = frozenset()
         self._weights_epoch = 0  # The epoch in which the caller last got the job's weights.
         self._loss: Error | None = None  # Why there is no stream, while there is none.
+        self._dial_failed = False  # A dial has failed since the last one that succeeded.
         self._lost_at = 0.0  # When the last stream that had joined was lost.
         self._cut_off_by: dict[int, str] = {}  # By round, why its last stream was lost.
         self._dialling = False
@@ -60,7 +61,7 @@ class ElasticState(MemberState):
         rank_was_taken = response.epoch == self.epoch and response.rank != self.rank
         self.rank, self.epoch = response.rank, response.epoch
         self._missing_features = _FEATURES.difference(response.features)
-        self._loss, self._dialling = None, False
+        self._loss, self._dialling, self._dial_failed = None, False, False
         if not self._admitted:
             self._weights_epoch = self.epoch
             if missing := ", ".join(sorted(self._missing_features)):
@@ -96,6 +97,7 @@ class ElasticState(MemberState):
             self._backoff.reset()
             self._dial()
         else:
+            self._dial_failed = True
             self._next_dial = now + self._backoff.next()
 
     def on_cancel(self, round_id: int, error: Error) -> None:
@@ -150,11 +152,11 @@ class ElasticState(MemberState):
         super()._finish(round_id, error)
 
     def _next_expiry(self) -> float:
-        """When the oldest open round times out. With no stream, no verdict is worth waiting for."""
+        """When the oldest open round times out. A server that cannot be reached gets no grace."""
         if not self._open:
             return math.inf
         oldest = next(iter(self._open.values()))
-        return oldest.deadline + (0 if self._loss else SERVER_GRACE_SECONDS)
+        return oldest.deadline + (0 if self._dial_failed else SERVER_GRACE_SECONDS)
 
     def _timeout_error(self) -> Error:
         timeout = f"timeout={self._config.timeout} s"

@@ -41,7 +41,8 @@ class StrictState(MemberState):
             awaited.remove(server)
             if not awaited:
                 del self._awaited[round_id]
-                self._oldest_since = now
+                if round_id == next(iter(self._open)):
+                    self._oldest_since = now
                 self._finish(round_id, None)
 
     def on_stream_lost(self, server: int, error: Error, cut_off: Sequence[int], now: float) -> None:
