@@ -147,3 +147,16 @@ def test_an_array_that_is_changed_after_a_timeout_is_never_summed(server, connec
         resumed.set()
         wait_until(lambda: job.all_reduce(1, key=1, wait=False).exception() is None)
     assert_same(connect(server.tcp).join(job_name, rank=0, **settings).all_reduce(x, key=0), x)
+
+
+def test_names_and_shapes_past_the_message_limit_are_refused(server, client, join):
+    tensors = {"x" * (16 * MIB): np.ones(1)}
+    strict, other = join([server.tcp] * 2)
+    with refused(Code.RESOURCE_EXHAUSTED, "names and shapes", "16 MiB"):
+        strict.all_reduce(tensors)
+    with refused(Code.ABORTED, "rank 0", "names and shapes"):
+        other.barrier()
+    with client.join("elastic", world_size=1, min_workers=1) as elastic:
+        with refused(Code.RESOURCE_EXHAUSTED, "names and shapes", "16 MiB"):
+            elastic.all_reduce(tensors, key=0)
+        assert elastic.all_reduce(3, key=0) == 3

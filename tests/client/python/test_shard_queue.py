@@ -82,3 +82,11 @@ def test_an_elastic_upload_runs_from_its_acceptance_to_its_result():
     second.on_result(pb.RoundResult(tag=2))
     queue.on_result(second)
     assert drain(queue) == [([], 1, b"ab"), ([], 1, b"cd")]
+
+
+def test_a_contribution_larger_than_a_chunk_travels_alone():
+    queue = new_queue()
+    queue.on_credit(100)
+    add(queue, 1)
+    add(queue, 2, b"abc").fields = pb.Contribution(op="x" * (2 << 20)).SerializeToString()
+    assert drain(queue) == [([1], 0, b""), ([2], 0, b""), ([], 2, b"abc")]

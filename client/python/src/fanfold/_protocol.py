@@ -10,6 +10,9 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, message_factory
 
+# The largest gRPC message that a server accepts.
+MAX_MESSAGE_BYTES = 16 << 20
+
 # The most that one chunk may hold, on either kind of stream.
 MAX_CHUNK_BYTES = 1 << 20
 

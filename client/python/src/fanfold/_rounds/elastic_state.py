@@ -138,8 +138,11 @@ class ElasticState(MemberState):
         if info.has_average and "average" in self._missing_features:
             message = self._lacks("the feature average")
             self._finish(round_id, Error(grpc.StatusCode.UNIMPLEMENTED, message))
-        else:
+            return
+        try:
             self._driver.send(round_id, self._weights_epoch if info.kind == _STEP else 0)
+        except Error as error:
+            self._finish(round_id, error.with_traceback(None))
 
     def _give_up(self, round_id: int, error: Error) -> None:
         self._driver.withdraw(round_id)

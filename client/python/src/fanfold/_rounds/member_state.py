@@ -41,7 +41,10 @@ class Driver(Protocol):
         """Dials a server with `join_request()`. The answer is `on_joined` or `on_stream_lost`."""
 
     def send(self, round_id: int, weights_epoch: int) -> None:
-        """Sends a shard of the round to every server. Only a step has a `weights_epoch`."""
+        """Sends a shard of the round to every server. Only a step has a `weights_epoch`.
+
+        Raises Error if an elastic round is too large to send. A strict one has been checked before.
+        """
 
     def withdraw(self, round_id: int) -> None:
         """Stops using an elastic round's tensors, and cuts the stream if that is the only way."""

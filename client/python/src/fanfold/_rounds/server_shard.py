@@ -8,13 +8,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import grpc
 import numpy as np
 
 from fanfold import _protocol
+from fanfold._errors import Error
 from fanfold._memory.arrays import DTYPE_NAMES, DTYPES, Array, byte_view, fill
 from fanfold._memory.pool import Pool, allocate
 from fanfold._memory.shared_memory import SharedMemory
-from fanfold._protocol import STRIPE_BYTES, field_key, pb, serialize, varint
+from fanfold._protocol import MAX_MESSAGE_BYTES, STRIPE_BYTES, field_key, pb, serialize, varint
 
 _CONTRIBUTIONS = field_key(pb.WorkerMessage, "contributions")
 _TAG = field_key(pb.Contribution, "tag")
@@ -24,6 +26,9 @@ _DESTINATIONS = field_key(pb.Contribution, "destinations")
 _RAW = field_key(pb.Tensor, "raw")
 _SHARED = field_key(pb.Tensor, "shared")
 _CHUNKED = serialize(pb.Tensor, chunked=True)
+
+# The most that `ServerShard.message` adds to a shard's fields.
+_FRAMING_BYTES = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +59,14 @@ class ServerShard:
     dropped: bool = False  # Nobody wants the result any more.
     result: Any = None  # The RoundResult.
     arrays: dict[str, Array] | None = None
+
+    def __post_init__(self) -> None:
+        if len(self.fields) + _FRAMING_BYTES > MAX_MESSAGE_BYTES:
+            raise Error(
+                grpc.StatusCode.RESOURCE_EXHAUSTED,
+                f"the names and shapes of the tensors take {len(self.fields)} bytes, and a message"
+                f" holds at most {MAX_MESSAGE_BYTES >> 20} MiB",
+            )
 
     def message(self) -> bytes:
         """A serialized WorkerMessage that holds the Contribution."""

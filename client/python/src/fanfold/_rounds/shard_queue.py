@@ -70,7 +70,9 @@ class ShardQueue:
         """A serialized WorkerMessage, or nothing: waiting contributions, and then one chunk."""
         parts: list[bytes | memoryview] = []
         size = 0
-        while self._unsent and size < MAX_CHUNK_BYTES and self._can_send_contribution():
+        while self._unsent and self._can_send_contribution():
+            if parts and size + len(self._unsent[0].fields) > MAX_CHUNK_BYTES:
+                break
             shard = self._unsent.popleft()
             self._open += 1
             parts.append(message := shard.message())
@@ -79,7 +81,8 @@ class ShardQueue:
                 shard.sent = True
             elif not self._elastic:
                 self._uploads[shard.tag] = shard
-        if self._uploads and self._can_send_chunk():
+        # A contribution past a chunk's size may be close to the message limit, so it travels alone.
+        if self._uploads and size <= MAX_CHUNK_BYTES and self._can_send_chunk():
             self._write_chunk(parts)
         return b"".join(parts)
 
