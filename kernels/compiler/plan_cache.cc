@@ -1,6 +1,7 @@
 #include "kernels/compiler/plan_cache.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "base/status.h"
 #include "kernels/compiler/compile.h"
@@ -14,7 +15,6 @@ namespace {
 class PlanKey {
  public:
   PlanKey(const Program& program, std::span<const Input> inputs) {
-    bytes_.reserve(256);
     Append(program.nodes);
     Append(program.outputs);
     Append(inputs);
@@ -32,17 +32,27 @@ class PlanKey {
     return !plan.folded_inputs.empty() || !plan.zero_tested_inputs.empty();
   }
 
-  const std::string& bytes() const { return bytes_; }
+  std::string_view bytes() const { return {buffer_.data(), size_}; }
 
  private:
+  // Every request writes a key, in dozens of small pieces. Unlike std::string's append, this is
+  // inlined.
+  [[gnu::always_inline]] void AppendBytes(const void* bytes, size_t count) {
+    if (size_ + count > buffer_.size()) Grow(size_ + count);
+    std::memcpy(buffer_.data() + size_, bytes, count);
+    size_ += count;
+  }
+
+  [[gnu::noinline]] void Grow(size_t size) { buffer_.resize(2 * size); }
+
   template <typename T>
   void Append(const T& item) {
     if constexpr (std::is_scalar_v<T>) {
-      bytes_.append(reinterpret_cast<const char*>(&item), sizeof(item));
+      AppendBytes(&item, sizeof(item));
     } else {
       Append(static_cast<uint32_t>(item.size()));
       if constexpr (std::is_convertible_v<T, std::string_view>) {
-        bytes_.append(item);
+        AppendBytes(item.data(), item.size());
       } else {
         for (const auto& element : item) Append(element);
       }
@@ -68,7 +78,11 @@ class PlanKey {
     Append(input.resident_name);
   }
 
-  std::string bytes_;
+  static constexpr size_t kInlineBytes = 256;
+
+  absl::InlinedVector<char, kInlineBytes> buffer_ =
+      absl::InlinedVector<char, kInlineBytes>(kInlineBytes);
+  size_t size_ = 0;
 };
 
 }  // namespace
@@ -127,10 +141,10 @@ std::shared_ptr<PlanCache::Cached> PlanCache::Touch(std::string_view key) {
 }
 
 // Returns the key's executable, which is an earlier one if the key was already present.
-std::shared_ptr<PlanCache::Cached> PlanCache::Insert(const std::string& key,
+std::shared_ptr<PlanCache::Cached> PlanCache::Insert(std::string_view key,
                                                      const std::shared_ptr<Cached>& cached) {
   if (auto earlier = Touch(key)) return earlier;
-  entries_.push_front({key, cached});
+  entries_.push_front({std::string(key), cached});
   by_key_.emplace(entries_.front().key, entries_.begin());
   bytes_ += entries_.front().bytes();
   ++cached->keys;

@@ -58,7 +58,7 @@ class PlanCache {
   using Entries = std::list<Entry>;
 
   std::shared_ptr<Cached> Touch(std::string_view key) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  std::shared_ptr<Cached> Insert(const std::string& key, const std::shared_ptr<Cached>& cached)
+  std::shared_ptr<Cached> Insert(std::string_view key, const std::shared_ptr<Cached>& cached)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Erase(Entries::iterator entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status FitCapacity(size_t kept) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -53,7 +53,7 @@ struct VersionGuard {
   std::string_view name;
   uint64_t version = 0;
 };
-using VersionGuards = absl::InlinedVector<VersionGuard, 4>;
+using VersionGuards = std::vector<VersionGuard>;
 
 // For Run and Explain.
 struct RunArgs {
@@ -66,8 +66,8 @@ struct RunArgs {
   std::string_view name_space;
   kernels::Program program;
   size_t program_message_bytes = 0;  // Its size on the wire, which stands for its strings' memory.
-  absl::InlinedVector<TensorArg, 8> inputs;
-  absl::InlinedVector<TensorArg, 4> destinations;
+  absl::InlinedVector<TensorArg, 3> inputs;  // Every request clears this space, so it is small.
+  std::vector<TensorArg> destinations;
   std::optional<RegionRange> output_space;
   VersionGuards guards;
   Encoding encoding = Encoding::kRaw;

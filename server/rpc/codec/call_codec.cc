@@ -23,9 +23,11 @@ RunArgs::Encoding DecodeEncoding(v1::Encoding given) {
 // These limits are checked on the message, since decoding takes memory for each node and tensor.
 absl::Status CheckCounts(const v1::RunRequest& request) {
   const v1::Program& program = request.program();
-  if (program.nodes_size() > kernels::kMaxNodes)
-    return kernels::TooManyNodes(DecodeNode(program.nodes(kernels::kMaxNodes)),
-                                 program.nodes_size());
+  if (program.nodes_size() > kernels::kMaxNodes) {
+    kernels::Node first_excess;
+    DecodeNode(program.nodes(kernels::kMaxNodes), first_excess);
+    return kernels::TooManyNodes(first_excess, program.nodes_size());
+  }
   if (std::max(request.inputs_size(), program.outputs_size()) <= 2 * kernels::kMaxNodes)
     return absl::OkStatus();
   return absl::ResourceExhaustedError(base::Cat(
@@ -35,7 +37,7 @@ absl::Status CheckCounts(const v1::RunRequest& request) {
 absl::Status DecodeRun(const v1::RunRequest& request, RunArgs& args) {
   FANFOLD_RETURN_IF_ERROR(CheckCounts(request));
   args.name_space = request.name_space();
-  args.program = DecodeProgram(request.program());
+  DecodeProgram(request.program(), args.program);
   args.program_message_bytes = request.program().ByteSizeLong();
   args.inputs.reserve(request.inputs_size());
   for (const v1::Tensor& input : request.inputs()) args.inputs.push_back(DecodeTensor(input));

@@ -17,20 +17,21 @@ kernels::Attribute DecodeAttribute(const v1::Attribute& given) {
   }
 }
 
-kernels::Node DecodeNode(const v1::Node& given) {
-  kernels::Node node{given.op(),
-                     {given.inputs().begin(), given.inputs().end()},
-                     {given.outputs().begin(), given.outputs().end()}};
+void DecodeNode(const v1::Node& given, kernels::Node& node) {
+  node.op = given.op();
+  node.inputs.reserve(given.inputs_size());
+  node.outputs.reserve(given.outputs_size());
+  for (const std::string& input : given.inputs()) node.inputs.push_back(input);
+  for (const std::string& output : given.outputs()) node.outputs.push_back(output);
   for (const v1::Attribute& attribute : given.attributes())
     node.attributes.push_back(DecodeAttribute(attribute));
-  return node;
 }
 
-kernels::Program DecodeProgram(const v1::Program& given) {
-  kernels::Program program{{}, {given.outputs().begin(), given.outputs().end()}};
+void DecodeProgram(const v1::Program& given, kernels::Program& program) {
+  program.outputs.reserve(given.outputs_size());
+  for (const std::string& output : given.outputs()) program.outputs.push_back(output);
   program.nodes.reserve(given.nodes_size());
-  for (const v1::Node& node : given.nodes()) program.nodes.push_back(DecodeNode(node));
-  return program;
+  for (const v1::Node& node : given.nodes()) DecodeNode(node, program.nodes.emplace_back());
 }
 
 }  // namespace fanfold::server

@@ -10,8 +10,10 @@ namespace fanfold::server {
 
 // These copy what they are given, and check nothing: the compiler does.
 kernels::Attribute DecodeAttribute(const v1::Attribute& given);
-kernels::Node DecodeNode(const v1::Node& given);
-kernels::Program DecodeProgram(const v1::Program& given);
+
+// These fill an empty struct in place, since moving its inlined strings shows in small requests.
+void DecodeNode(const v1::Node& given, kernels::Node& node);
+void DecodeProgram(const v1::Program& given, kernels::Program& program);
 
 }  // namespace fanfold::server
 
