@@ -39,6 +39,16 @@ class SliceSink {
   virtual void Close() = 0;
 };
 
+// Gives a sink that queues a result whose tensors all have their data.
+inline void SendWhole(const std::shared_ptr<const RoundOutput>& output, SliceSink& sink) {
+  sink.Open(output, output->byte_count());
+  for (size_t i = 0; i < output->items.size(); ++i) {
+    const kernels::Tensor& tensor = output->items[i].tensor;
+    sink.Commit(i, {tensor.data, tensor.byte_count()});
+  }
+  sink.Close();
+}
+
 }  // namespace fanfold::server
 
 #endif  // FANFOLD_SERVER_ROUNDS_CORE_SLICE_SINK_H_

@@ -4,7 +4,6 @@
 #include "server/rounds/elastic/elastic_job.h"
 
 #include <deque>
-#include <set>
 
 #include "base/status.h"
 #include "server/rounds/elastic/elastic_members.h"
@@ -42,18 +41,7 @@ class ElasticJob final : public ElasticMembers {
   using CallPtr = std::shared_ptr<PendingCall>;
 
   absl::Status CheckSupported(const Contribution& contribution) const override {
-    const RoundKind kind = contribution.kind;
-    if (kind != kAllReduce && kind != kInit && kind != kLatest && kind != kStep)
-      return base::Invalid(kind.name, " needs a strict job; join without min_workers");
-    if (kind == kLatest && !contribution.items.empty())
-      return base::Invalid("latest takes no tensors");
-    if (kind == kInit && contribution.items.empty()) return base::Invalid("init needs a tensor");
-    std::set<std::string_view> names;
-    for (const NamedTensor& item : contribution.items) {
-      if (!names.insert(item.name).second)
-        return base::Invalid("two tensors are named ", base::Quote(item.name));
-    }
-    return absl::OkStatus();
+    return CheckElasticContribution(contribution);
   }
 
   // Moves the worker's open contributions to its new rank. That frees its old rank in each round,
@@ -128,12 +116,7 @@ class ElasticJob final : public ElasticMembers {
 
   void SendResult(int rank, SliceSink& sink, const std::shared_ptr<const RoundOutput>& output) {
     if (!output->warning.empty()) Warn(rank, output->warning);
-    sink.Open(output, output->byte_count());
-    for (size_t i = 0; i < output->items.size(); ++i) {
-      const kernels::Tensor& tensor = output->items[i].tensor;
-      sink.Commit(i, {tensor.data, tensor.byte_count()});
-    }
-    sink.Close();
+    SendWhole(output, sink);
     FlushLater(rank);
   }
 

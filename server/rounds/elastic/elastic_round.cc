@@ -1,5 +1,7 @@
 #include "server/rounds/elastic/elastic_round.h"
 
+#include <set>
+
 #include "base/status.h"
 #include "base/units.h"
 #include "server/rounds/elastic/finite.h"
@@ -29,6 +31,21 @@ absl::Status ReduceInto(const Contribution& result, const std::map<int, Contribu
 }
 
 }  // namespace
+
+absl::Status CheckElasticContribution(const Contribution& contribution) {
+  const RoundKind kind = contribution.kind;
+  if (kind != kAllReduce && kind != kInit && kind != kLatest && kind != kStep)
+    return base::Invalid(kind.name, " needs a strict job; join without min_workers");
+  if (kind == kLatest && !contribution.items.empty())
+    return base::Invalid("latest takes no tensors");
+  if (kind == kInit && contribution.items.empty()) return base::Invalid("init needs a tensor");
+  std::set<std::string_view> names;
+  for (const NamedTensor& item : contribution.items) {
+    if (!names.insert(item.name).second)
+      return base::Invalid("two tensors are named ", base::Quote(item.name));
+  }
+  return absl::OkStatus();
+}
 
 // A step frees the contributions before it makes the new weights and state.
 int64_t ElasticRound::PeakBytes(const Contribution& first, const Weights::ResultPlan& plan,

@@ -18,6 +18,9 @@ struct Contributor {
   uint64_t worker_id = 0;
 };
 
+// Refuses the kinds that only strict jobs serve, and tensors that do not suit their kind.
+absl::Status CheckElasticContribution(const Contribution& contribution);
+
 // A round holds at most one contribution of each worker, and at most one under each rank. Not
 // thread-safe.
 class ElasticRound {
