@@ -5,15 +5,6 @@
 #include "base/status.h"
 
 namespace fanfold::server {
-namespace {
-
-int64_t TotalBytes(const std::vector<base::TensorStripes>& tensors) {
-  int64_t bytes = 0;
-  for (const base::TensorStripes& stripes : tensors) bytes += stripes.bytes();
-  return bytes;
-}
-
-}  // namespace
 
 ChunkedSource::ChunkedSource(std::vector<base::TensorStripes> tensors, FlowControl flow)
     : total_bytes_(TotalBytes(tensors)), flow_(std::move(flow)), unstarted_(std::move(tensors)) {}

@@ -3,17 +3,18 @@
 #ifndef FANFOLD_SERVER_TRANSPORT_SEND_POLICY_H_
 #define FANFOLD_SERVER_TRANSPORT_SEND_POLICY_H_
 
+#include "base/message_sizes.h"
 #include "server/rounds/core/job_config.h"
 
 namespace fanfold::server {
 
 // The protocol's limits.
-inline constexpr int64_t kMaxChunkBytes = 1 << 20;
+inline constexpr int64_t kMaxChunkBytes = base::kChunkBytes;
 inline constexpr int kMaxOpenContributions = 1024;
 
 // Up to this many bytes travel inside their contribution or result, since a copy of them costs less
 // than another message.
-inline constexpr int64_t kMaxInlineBytes = 64 << 10;
+inline constexpr int64_t kMaxInlineBytes = base::kSmallestChunked;
 
 inline constexpr int64_t kMinWindowBytes = 2 << 20;
 

@@ -77,6 +77,13 @@ class SliceCursor {
   int64_t taken_ = 0;  // Bytes of the current stripe.
 };
 
+// One server's bytes of all the tensors.
+inline int64_t TotalBytes(const std::vector<base::TensorStripes>& tensors) {
+  int64_t bytes = 0;
+  for (const base::TensorStripes& stripes : tensors) bytes += stripes.bytes();
+  return bytes;
+}
+
 // Stands for a tensor that a SliceCursor should pass over.
 inline base::TensorStripes NoStripes() { return {0, 0, 1}; }
 

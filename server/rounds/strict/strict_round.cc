@@ -14,7 +14,7 @@ StrictRound::StrictRound(const Collective& collective, const Contribution& first
       opened_(context.timer.now()),
       contributions_(config.world_size) {
   std::vector<base::TensorStripes> tensors = config.StripesOf(first.items);
-  for (const base::TensorStripes& stripes : tensors) input_bytes_ += stripes.bytes();
+  input_bytes_ = TotalBytes(tensors);
   cursor_ = SliceCursor(std::move(tensors));
 }
 
