@@ -3,7 +3,7 @@ file(MAKE_DIRECTORY ${generated_dir})
 
 # Only the messages are compiled. Both ends move raw byte buffers, so that chunks need no copy, and
 # so clients have no use for generated stubs.
-foreach(name tensor program runtime rounds)
+foreach(name compression lanes tensor program runtime rounds)
   list(APPEND protos ${CMAKE_CURRENT_SOURCE_DIR}/fanfold/v1/${name}.proto)
   list(APPEND generated ${generated_dir}/fanfold/v1/${name}.pb.cc
                         ${generated_dir}/fanfold/v1/${name}.pb.h)
