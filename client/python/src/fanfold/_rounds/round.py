@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fanfold._errors import Error
-from fanfold._memory.arrays import Array, byte_view
-from fanfold._memory.pool import Pool
+from fanfold._memory.arrays import DTYPES, Array, byte_view
+from fanfold._memory.pool import Pool, allocate
 from fanfold._memory.shared_memory import SharedMemory
 from fanfold._protocol import pb, serialize
 from fanfold._rounds.pipe_copier import PipeCopier, PipeCopy
@@ -222,10 +222,16 @@ class ElasticRound(Round):
         header = self._header + encode_timeout(timeout)
         if weights_epoch:
             header += serialize(pb.Contribution, weights_epoch=weights_epoch)
-        return [ServerShard(header + tensors, upload, collections.deque(), self._buffers)]
+        return [ServerShard(header + tensors, upload, collections.deque(), self._make_download)]
+
+    def _make_download(self, result: Any) -> list[Array]:
+        self._results = {
+            tensor.name: allocate(tuple(tensor.shape), DTYPES[tensor.dtype], self._buffers)
+            for tensor in result.tensors
+        }
+        return [byte_view(array) for array in self._results.values()]
 
     def on_shard_done(self, shard: ServerShard) -> Sequence[int] | None:
-        self._results, shard.arrays = shard.arrays or {}, None
         self._step = shard.result.step
         return tuple(shard.result.contributors) if self._has_contributors else None
 

@@ -4,7 +4,7 @@ import collections
 import functools
 import math
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +13,7 @@ import numpy as np
 
 from fanfold import _protocol
 from fanfold._errors import Error
-from fanfold._memory.arrays import DTYPE_NAMES, DTYPES, Array, byte_view, fill
-from fanfold._memory.pool import Pool, allocate
+from fanfold._memory.arrays import DTYPE_NAMES, Array, byte_view, fill
 from fanfold._memory.shared_memory import SharedMemory
 from fanfold._protocol import MAX_MESSAGE_BYTES, STRIPE_BYTES, field_key, pb, serialize, varint
 
@@ -43,22 +42,32 @@ class ShardTarget:
 
 @dataclass(slots=True)
 class ServerShard:
+    """Its hooks run on the stream's threads, but never once `withdraw` or `close` has returned.
+
+    `encode_through` may run at the same time as the other two.
+    """
+
     fields: bytes  # A serialized Contribution, without its tag.
     upload: collections.deque[Array]  # The bytes that have yet to be sent in chunks.
     # The memory that the result has yet to fill, in order.
     download: collections.deque[Array]
-    # If set, the result's shapes are not known in advance, and `arrays` come from this pool.
-    buffers: Pool | None = None
+    # For a result whose shapes are not known in advance: takes a successful RoundResult, and
+    # returns the byte arrays for `download`.
+    make_download: Callable[[Any], Iterable[Array]] | None = None
     # Unless 0, how far the upload may run ahead of the download.
     max_lead_bytes: int = 0
+    # Gets a rising n before any of the upload's first n bytes is read.
+    encode_through: Callable[[int], None] | None = None
+    # Gets a rising n once the download's first n bytes are in place, and before the shard is done.
+    decode_through: Callable[[int], None] | None = None
 
     tag: int = 0
     uploaded_bytes: int = 0
     downloaded_bytes: int = 0
+    filled_bytes: int = 0
     sent: bool = False  # Nothing more will be read from the caller's arrays.
     dropped: bool = False  # Nobody wants the result any more.
     result: Any = None  # The RoundResult.
-    arrays: dict[str, Array] | None = None
 
     def __post_init__(self) -> None:
         if len(self.fields) + _FRAMING_BYTES > MAX_MESSAGE_BYTES:
@@ -89,6 +98,8 @@ class ServerShard:
             pieces.append(piece)
             room -= len(piece)
             self.uploaded_bytes += len(piece)
+        if self.encode_through and pieces:
+            self.encode_through(self.uploaded_bytes)
         return pieces
 
     def on_result(self, result: Any) -> None:
@@ -97,21 +108,22 @@ class ServerShard:
         if result.code or self.dropped:
             self.download.clear()
             return
-        if self.buffers:
-            self.arrays = {}
-            for tensor in result.tensors:
-                shape, dtype = tuple(tensor.shape), DTYPES[tensor.dtype]
-                array = self.arrays[tensor.name] = allocate(shape, dtype, self.buffers)
-                if array.size:
-                    self.download.append(byte_view(array))
+        if self.make_download:
+            self.download.extend(span for span in self.make_download(result) if span.size)
         for tensor in result.tensors:
-            fill(self.download, tensor.raw)
+            self._fill(tensor.raw)
 
     def on_chunk(self, chunk: bytes | memoryview) -> None:
         if self.dropped:
             self.download.clear()
         else:
-            fill(self.download, chunk)
+            self._fill(chunk)
+
+    def _fill(self, data: bytes | memoryview) -> None:
+        fill(self.download, data)
+        self.filled_bytes += len(data)
+        if self.decode_through and data:
+            self.decode_through(self.filled_bytes)
 
     def drop(self) -> None:
         """Discards the result, so that no more of it is written anywhere."""
