@@ -1,5 +1,6 @@
 """Real server processes on loopback."""
 
+import collections
 import contextlib
 import json
 import os
@@ -130,6 +131,16 @@ class Server:
         samples = re.findall(rf"^{name}(\{{.*\}})? (\S+)$", self.scrape(), re.MULTILINE)
         wanted = [f'{key}="{value}"' for key, value in labels.items()]
         return sum(float(value) for found, value in samples if all(w in found for w in wanted))
+
+    def moved_bytes(self):
+        """What has gone either way by "wire", which is gRPC, by "lane" and by "shared" memory."""
+        moved, sample = (
+            collections.Counter(),
+            r'^fanfold_moved_bytes_total.*path="([a-z]+).* (\S+)$',
+        )
+        for path, value in re.findall(sample, self.scrape(), re.MULTILINE):
+            moved[path] += int(float(value))
+        return moved
 
     def memory_bytes(self, field="VmRSS"):
         """A size from /proc/PID/status; VmHWM is the peak of VmRSS."""

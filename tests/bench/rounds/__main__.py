@@ -3,7 +3,15 @@
 from bench.checks import run_suite
 from bench.rounds import limited_links, one_host
 
-CHECKS = {"large": one_host.LARGE, "small": one_host.SMALL, "links": limited_links.SCALING}
+CHECKS = {
+    "unix": one_host.UNIX,
+    "tcp": one_host.TCP,
+    "tls": one_host.TLS,
+    "small": one_host.SMALL,
+    "links": limited_links.SCALING,
+    "compression": limited_links.COMPRESSION,
+    "far": limited_links.FAR,
+}
 
 if __name__ == "__main__":
     run_suite("rounds", __doc__, CHECKS, seconds=1.5)

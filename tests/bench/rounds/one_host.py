@@ -1,52 +1,146 @@
-"""The server and the workers on one host, where they share the cores."""
+"""The server and the workers on one host, where they share the cores.
 
-from bench.checks import Check, serving
+A "Python" row calls torch.distributed.all_reduce, as Gloo's does, unless it names Job.all_reduce.
+"""
+
+import tempfile
+from pathlib import Path
+
+from bench.checks import Check, carried_by, serving, take_turns
 from bench.report import Target
-from bench.rounds.workers import Workers
+from bench.rounds.workers import Workers, median_round
+from harness.certificates import Authority
+
+LARGE_BYTES, SMALL_BYTES = 25 << 20, 4 << 10
 
 
-def _large(options):
-    workers = Workers(25 << 20, options.seconds)
-    with serving() as server:
-        seconds = {
-            "C++, unix:": workers.cpp(server.unix),
-            "Python, unix:": workers.python(server.unix),
-            "Gloo": workers.gloo(),
-            "C++, shared buffers": workers.cpp(server.unix, "--shared-buffers"),
-            "Python, shared buffers": workers.python(server.unix, "--shared-buffers"),
-            "C++, TCP": workers.cpp(server.tcp),
-            "Python, TCP": workers.python(server.tcp),
+def _target(server, path):
+    return server.unix if path == "shared" else server.tcp
+
+
+def _cpp(workers, server, path, *flags):
+    def measure(seconds):
+        times = [f"--duration={seconds:f}s", f"--warmup={seconds / 5:f}s"]
+        with carried_by(path, server):
+            return workers.cpp(_target(server, path), *times, *flags)
+
+    return measure
+
+
+def _python(workers, server, path, through="fanfold", settings=None, **plan):
+    def measure(seconds):
+        environment = {"FANFOLD_TARGET": _target(server, path)} | (settings or {})
+        with carried_by(path, server):
+            ranks = workers.python(through, seconds=seconds, environment=environment, **plan)
+        return median_round(ranks)
+
+    return measure
+
+
+def _gloo(workers):
+    return lambda seconds: median_round(workers.python("gloo", seconds=seconds))
+
+
+def _in_milliseconds(title, contenders, options):
+    seconds = take_turns(contenders, options.seconds)
+    return {f"{title}, {name}: ms": 1e3 * value for name, value in seconds.items()}
+
+
+def _unix(options):
+    with serving() as server, Workers(LARGE_BYTES) as workers:
+        contenders = {
+            "Gloo": _gloo(workers),
+            "C++": _cpp(workers, server, "shared"),
+            "Python": _python(workers, server, "shared"),
+            "C++, shared buffers": _cpp(workers, server, "shared", "--shared-buffers"),
+            "Job.all_reduce, shared buffers": _python(
+                workers, server, "shared", "job", shared_buffers=True
+            ),
         }
-    return {f"25 MiB, {name.removesuffix(':')}: ms": 1e3 * value for name, value in seconds.items()}
+        return _in_milliseconds("25 MiB over unix:", contenders, options)
 
 
-LARGE = Check(
-    _large,
-    lambda cpp, python, gloo, cpp_shared, python_shared, cpp_tcp, python_tcp: [
-        Target("25 MiB, C++, unix: speed over Gloo's", gloo / cpp, ">=", 2),
-        Target("25 MiB, Python, unix: speed over Gloo's", gloo / python, ">=", 2),
-        Target("25 MiB, C++, shared buffers: speed over Gloo's", gloo / cpp_shared, ">=", 2),
-        Target("25 MiB, Python, shared buffers: speed over Gloo's", gloo / python_shared, ">=", 2),
-        Target("25 MiB, C++, TCP: speed over Gloo's", gloo / cpp_tcp, ">=", 0.5),
-        Target("25 MiB, Python, TCP: speed over Gloo's", gloo / python_tcp, ">=", 0.25),
+UNIX = Check(
+    _unix,
+    lambda gloo, cpp, python, cpp_shared, python_shared: [
+        Target("25 MiB, C++, unix: speed over Gloo's", gloo / cpp, ">=", 3),
+        Target("25 MiB, Python, unix: speed over Gloo's", gloo / python, ">=", 3),
+        Target("25 MiB, C++, shared buffers: speed over Gloo's", gloo / cpp_shared, ">=", 3),
+        Target("25 MiB, Python, shared buffers: speed over Gloo's", gloo / python_shared, ">=", 3),
+    ],
+)
+
+
+def _tcp(options):
+    with serving() as server, serving("--lanes=off") as laneless, Workers(LARGE_BYTES) as workers:
+        contenders = {
+            "Gloo": _gloo(workers),
+            "C++": _cpp(workers, server, "lane"),
+            "Python": _python(workers, server, "lane"),
+            "C++, --lanes off": _cpp(workers, laneless, "wire"),
+            "Python, --lanes off": _python(workers, laneless, "wire"),
+        }
+        return _in_milliseconds("25 MiB over TCP", contenders, options)
+
+
+TCP = Check(
+    _tcp,
+    lambda gloo, cpp, python, _cpp_chunks, _python_chunks: [
+        Target("25 MiB, C++, TCP: speed over Gloo's", gloo / cpp, ">=", 1.2),
+        Target("25 MiB, Python, TCP: speed over Gloo's", gloo / python, ">=", 1),
+    ],
+)
+
+
+def _tls(options):
+    with tempfile.TemporaryDirectory(prefix="fanfold-bench-") as folder:
+        authority = Authority(Path(folder), "ca")
+        cert, key = authority.issue("server")
+        with (
+            serving(f"--tls-cert={cert}", f"--tls-key={key}") as server,
+            Workers(LARGE_BYTES) as workers,
+        ):
+            trust = {"FANFOLD_TLS_CA": str(authority.cert)}
+            contenders = {
+                "Gloo in the clear": _gloo(workers),
+                "C++": _cpp(workers, server, "lane", f"--tls-ca={authority.cert}"),
+                "Python": _python(workers, server, "lane", settings=trust),
+            }
+            return _in_milliseconds("25 MiB under TLS", contenders, options)
+
+
+TLS = Check(
+    _tls,
+    lambda gloo, cpp, python: [
+        Target("25 MiB, C++, TLS: speed over Gloo's", gloo / cpp, ">=", 0.35),
+        Target("25 MiB, Python, TLS: speed over Gloo's", gloo / python, ">=", 0.35),
     ],
 )
 
 
 def _small(options):
-    workers = Workers(4 << 10, options.seconds)
-    with serving() as server:
-        return {
-            "4 KiB, C++, TCP: us": 1e6 * workers.cpp(server.tcp),
-            "4 KiB, Python, TCP: us": 1e6 * workers.python(server.tcp),
-            "4 KiB, Gloo: us": 1e6 * workers.gloo(),
+    """So small a tensor travels on the stream, and lanes that lie idle should cost it nothing."""
+    with serving() as server, serving("--lanes=off") as laneless, Workers(SMALL_BYTES) as workers:
+        contenders = {
+            "Gloo": _gloo(workers),
+            "C++": _cpp(workers, server, "wire"),
+            "C++, --lanes off": _cpp(workers, laneless, "wire"),
+            "Python": _python(workers, server, "wire"),
+            "Python, --lanes off": _python(workers, laneless, "wire"),
+            "Job.all_reduce": _python(workers, server, "wire", "job"),
         }
+        return _in_milliseconds("4 KiB over TCP", contenders, options)
 
 
 SMALL = Check(
     _small,
-    lambda cpp, python, gloo: [
+    lambda gloo, cpp, cpp_laneless, python, python_laneless, _job: [
         Target("4 KiB, C++, TCP: speed over Gloo's", gloo / cpp, ">=", 2),
         Target("4 KiB, Python, TCP: speed over Gloo's", gloo / python, ">=", 2),
+        # The tenth is room for noise.
+        Target("4 KiB, C++: time over that with --lanes off", cpp / cpp_laneless, "<=", 1.1),
+        Target(
+            "4 KiB, Python: time over that with --lanes off", python / python_laneless, "<=", 1.1
+        ),
     ],
 )

@@ -1,43 +1,66 @@
-"""Four worker processes. Each contender gives the median seconds of a round on its slowest rank."""
+"""Four worker processes, of the C++ client, the Python client or Gloo."""
 
 import concurrent.futures
-import dataclasses
+import contextlib
+import json
+import statistics
+import subprocess
 import sys
 import tempfile
 import uuid
 
 from bench import processes
-from harness.server import BIN_DIR
+from harness.server import BIN_DIR, environment
 
 WORLD = 4
-_PYTHON = [sys.executable, "-P", "-m", "bench.rounds.rank"]
 
 
-@dataclasses.dataclass
-class Workers:
-    size: int
-    seconds: float
+def median_round(ranks):
+    """From the seconds of each rank's rounds: the median round on the slowest rank."""
+    return max(map(statistics.median, ranks))
 
-    # For each rank, what puts a command on its host; and the interface by which hosts talk.
-    prefixes: tuple = ((),) * WORLD
-    interface: str = "lo"
+
+class Workers(contextlib.ExitStack):
+    """Ranks that sum a float32 tensor of `size` bytes.
+
+    `prefixes` has for each rank what puts a command on its host, and hosts talk by `interface`.
+    The Python processes last from one contender to the next, since PyTorch takes long to import.
+    """
+
+    def __init__(self, size, prefixes=((),) * WORLD, interface="lo"):
+        super().__init__()
+        self._size, self._prefixes = size, prefixes
+        self._pool = self.enter_context(concurrent.futures.ThreadPoolExecutor(WORLD))
+        # One thread for each worker is what torchrun sets.
+        self._settings = environment(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME=interface)
+        self._ranks = []
 
     def cpp(self, target, *flags):
-        command = [BIN_DIR / "fanfold-load", "--workload=allreduce", "--json"]
-        return self._run(*command, f"--target={target}", f"--job={uuid.uuid4().hex}", *flags)
+        """The median round on the slowest rank. fanfold-load fails on a wrong sum."""
+        command = [BIN_DIR / "fanfold-load", "--workload=allreduce", "--json", *flags]
+        command += [f"--target={target}", f"--job={uuid.uuid4().hex}"]
+        command += [f"--size={self._size}B", f"--world-size={WORLD}"]
+        commands = [[*prefix, *command, f"--rank={r}"] for r, prefix in enumerate(self._prefixes)]
+        return max(row["p50_us"] for row in self._pool.map(processes.run, commands)) / 1e6
 
-    def python(self, target, *flags):
-        return self._run(*_PYTHON, f"--target={target}", f"--job={uuid.uuid4().hex}", *flags)
-
-    def gloo(self):
-        # One thread for each worker is what torchrun sets.
-        settings = ["env", "OMP_NUM_THREADS=1", f"GLOO_SOCKET_IFNAME={self.interface}"]
+    def python(self, through, **plan):
+        """The seconds of each rank's rounds. The arguments are fields of bench.rounds.rank.Plan."""
+        self._ranks = self._ranks or [self._start(prefix) for prefix in self._prefixes]
+        plan |= {"through": through, "world_size": WORLD, "elements": self._size // 4}
         with tempfile.TemporaryDirectory(prefix="fanfold-bench-") as folder:
-            return self._run(*settings, *_PYTHON, f"--job={folder}/rendezvous")
+            for rank, process in enumerate(self._ranks):
+                line = json.dumps(plan | {"folder": folder, "rank": rank})
+                print(line, file=process.stdin, flush=True)
+            answers = [self._pool.submit(process.stdout.readline) for process in self._ranks]
+            if not all(answer.result() for answer in concurrent.futures.as_completed(answers)):
+                sys.exit(f"A Python worker failed on {plan}")
+        return [json.loads(answer.result()) for answer in answers]
 
-    def _run(self, *command):
-        command += (f"--size={self.size}B", f"--world-size={WORLD}")
-        command += (f"--duration={self.seconds:f}s", f"--warmup={self.seconds / 5:f}s")
-        commands = [[*prefix, *command, f"--rank={r}"] for r, prefix in enumerate(self.prefixes)]
-        with concurrent.futures.ThreadPoolExecutor(WORLD) as pool:
-            return max(row["p50_us"] for row in pool.map(processes.run, commands)) / 1e6
+    def _start(self, prefix):
+        command = [*prefix, sys.executable, "-P", "-m", "bench.rounds.rank"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        process = self.enter_context(
+            subprocess.Popen(command, env=self._settings, text=True, **pipes)
+        )
+        self.callback(process.kill)
+        return process

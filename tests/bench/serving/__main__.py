@@ -8,6 +8,7 @@ CHECKS = {
     "latency": from_cpp.LATENCY,
     "transfer": from_cpp.TRANSFER,
     "python": from_python.LARGE,
+    "lanes": from_python.LANES,
     "overload": from_cpp.OVERLOAD,
     "bits": from_python.BITS,
 }

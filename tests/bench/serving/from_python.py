@@ -4,7 +4,7 @@ import numpy as np
 
 import fanfold
 from bench import processes, workloads
-from bench.checks import Check, serving
+from bench.checks import Check, carried_by, serving, take_turns
 from bench.report import Target
 from bench.timing import median_seconds
 from bench.workloads import node, tensor
@@ -12,23 +12,24 @@ from bench.workloads import node, tensor
 SHAPES = [[8192, 1024], [1024]]
 
 
+def _timed(client, seconds, x, b, **options):
+    assert np.array_equal(client.run("add", x, b, **options), x + b)
+    return median_seconds(lambda: client.run("add", x, b, **options), seconds)
+
+
 def time_client(tcp, unix, seconds):
     """Runs in a process of its own, with the allocator settings that PyTorch RPC gets."""
     import torch
-
-    def timed(client, x, b, **options):
-        assert np.array_equal(client.run("add", x, b, **options), x + b)
-        return median_seconds(lambda: client.run("add", x, b, **options), seconds)
 
     x, b = (torch.rand(shape) for shape in SHAPES)
     with fanfold.connect(tcp) as remote, fanfold.connect(unix) as local:
         shared, out = (local.shared_empty(x.shape, np.float32) for _ in range(2))
         shared[:] = x.numpy()
         return [
-            timed(remote, x, b),
-            timed(local, x, b),
-            timed(local, shared, b.numpy(), out=out),
-            timed(local, np.ones((8, 8), np.float32), np.ones(8, np.float32)),
+            _timed(remote, seconds, x, b),
+            _timed(local, seconds, x, b),
+            _timed(local, seconds, shared, b.numpy(), out=out),
+            _timed(local, seconds, np.ones((8, 8), np.float32), np.ones(8, np.float32)),
         ]
 
 
@@ -74,6 +75,35 @@ LARGE = Check(
             "large, shared: time over kernel + round trip", shared / (kernel + small), "<=", 1.2
         ),
     ],
+)
+
+
+def time_large(target, seconds):
+    """Runs in a process of its own, as `time_client` does."""
+    x, b = (np.random.default_rng(0).random(shape, np.float32) for shape in SHAPES)
+    with fanfold.connect(target) as client:
+        return _timed(client, seconds, x, b)
+
+
+def _lanes(options):
+    def contender(server, path):
+        def measure(seconds):
+            with carried_by(path, server):
+                return 1e3 * call(f"{__name__}:time_large", target=server.tcp, seconds=seconds)
+
+        return measure
+
+    with serving() as server, serving("--lanes=off") as laneless, processes.worker() as call:
+        contenders = {
+            "large from Python, on lanes: ms": contender(server, "lane"),
+            "large from Python, --lanes off: ms": contender(laneless, "wire"),
+        }
+        return take_turns(contenders, options.seconds)
+
+
+LANES = Check(
+    _lanes,
+    lambda on, off: [Target("large, TCP: time over that with --lanes off", on / off, "<=", 0.5)],
 )
 
 
