@@ -10,8 +10,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "base/compression/format.h"
+#include "base/compression/tile_loops.h"
 #include "fanfold/dtype.h"
 
 namespace fanfold::base {
@@ -23,15 +25,20 @@ struct Feedback {
 };
 
 void Encode(Compression format, DType dtype, const std::byte* values, int64_t count,
-            std::byte* encoded, Feedback feedback = {});
+            std::byte* encoded, Feedback feedback = {},
+            const TileLoops& loops = FastestTileLoops());
 
 // Writes the encoded values, rounded to `dtype`. Any bytes are safe to decode.
 void Decode(Compression format, const std::byte* encoded, int64_t count, DType dtype,
-            std::byte* values);
+            std::byte* values, const TileLoops& loops = FastestTileLoops());
 
 // Writes `weights` plus a step's encoded differences to `sums`, which may be `weights` itself.
 void AddDifferences(Compression format, const std::byte* encoded, int64_t count, DType dtype,
-                    const std::byte* weights, std::byte* sums);
+                    const std::byte* weights, std::byte* sums,
+                    const TileLoops& loops = FastestTileLoops());
+
+// The index of the first element whose value is a NaN or an infinity in float32.
+std::optional<int64_t> FindNotFinite(Compression format, const std::byte* encoded, int64_t count);
 
 }  // namespace fanfold::base
 
