@@ -11,6 +11,8 @@ target_include_directories(fanfold_base PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 
+add_subdirectory(lanes)
+
 # The client library needs neither it nor its dependencies.
 if(FANFOLD_BUILD_TOOLS OR FANFOLD_BUILD_SERVER)
   add_subdirectory(safetensors)

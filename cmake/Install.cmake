@@ -20,7 +20,8 @@ if(TARGET fanfold_cuda)
 endif()
 
 # The client is a static library, so the ones that it links go with it.
-install(TARGETS fanfold_client fanfold_wire fanfold_proto fanfold_base EXPORT fanfold)
+install(TARGETS fanfold_client fanfold_wire fanfold_proto fanfold_lanes fanfold_base
+        EXPORT fanfold)
 install(DIRECTORY base/include/ client/cpp/include/ TYPE INCLUDE)
 install(DIRECTORY proto/fanfold DESTINATION ${CMAKE_INSTALL_DATADIR}/fanfold/proto)
 install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DATADIR}/doc/fanfold RENAME copyright)

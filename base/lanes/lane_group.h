@@ -67,9 +67,11 @@ class LaneGroup {
   virtual void CancelSend(uint64_t tag) = 0;
   virtual void CancelReceive(uint64_t tag) = 0;
 
-  // Whether each outgoing transfer has been cancelled, or written and, at a server, given a
-  // receipt.
-  virtual bool all_sent() const = 0;
+  // An outgoing transfer is open until it is cancelled, or written and, at a server, has a receipt.
+  virtual int64_t open_sends() const = 0;
+
+  // The bytes that have been appended, and neither written nor cancelled.
+  virtual int64_t unwritten_bytes() const = 0;
 
   // The shortest round trip that TCP has seen on any lane, or 0 with no lane.
   virtual std::chrono::microseconds round_trip() const = 0;
