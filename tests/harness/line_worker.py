@@ -1,19 +1,27 @@
-"""An elastic worker that a test drives through stdin and stdout: python -m harness.line_worker.
+"""A worker that a test drives through stdin and stdout: python -m harness.line_worker.
 
 tests/client/cpp/line_worker.cc is its twin for the C++ client. Each line is a JSON object, and each
 command gets one reply.
 
     call        the other keys of the command       of the reply
-    join        target, job, options
+    connect     target, tls_ca
+    join        target, tls_ca, job, options
     leave
     init        tensors
     latest                                          tensors, step
     all_reduce  tensors, key                        tensors
     step        tensors, key, sgd, weight, average  tensors, step
+    run         op, tensors                         tensors
+    put         tensors
+    get         name                                tensors
 
 Every reply has the call's `warnings`, the job's `rank` and `contributors` if there is a job, and
-`code` and `message` if the call failed. `tensors` maps names to vectors whose elements are all
-alike: a `dtype`, the bytes of one `element`, and a `size` or, in a reply, whether it is `uniform`.
+`code` and `message` if the call failed. A strict job's options have no `min_workers`, and its
+rounds no `key`. `run` applies the op to each tensor in turn.
+
+`tensors` maps names to vectors that repeat a pattern. Each has a `dtype`, the pattern's bytes as
+`element`, and the number of repeats as `size`. In a reply the pattern is the first `period` values,
+as the command gives that or else 1, and `uniform` says whether the rest of the vector repeats it.
 """
 
 import json
@@ -32,10 +40,10 @@ def _read(tensors):
     }
 
 
-def _write(tensors, step=0):
+def _write(tensors, period, step=0):
     def describe(array):
-        element = array[:1].tobytes()
-        uniform = array.tobytes() == element * array.size
+        element = array[:period].tobytes()
+        uniform = array[period:].tobytes() == array[:-period].tobytes()
         return {"dtype": array.dtype.name, "element": list(element), "uniform": uniform}
 
     return {"tensors": {name: describe(array) for name, array in tensors.items()}, "step": step}
@@ -43,8 +51,10 @@ def _write(tensors, step=0):
 
 class _Worker:
     client = job = None
+    period = 1
 
     def answer(self, command):
+        self.period = command.pop("period", 1)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
             try:
@@ -55,9 +65,12 @@ class _Worker:
             reply |= {"rank": self.job.rank, "contributors": self.job.contributors}
         return reply | {"warnings": [str(warning.message) for warning in caught]}
 
-    def join(self, target, job, options):
+    def connect(self, target, tls_ca=None):
         self.leave()
-        self.client = fanfold.connect(target)
+        self.client = fanfold.connect(target, tls_ca=tls_ca)
+
+    def join(self, job, options, **connection):
+        self.connect(**connection)
         self.job = self.client.join(job, **options)
 
     def leave(self):
@@ -70,14 +83,24 @@ class _Worker:
 
     def latest(self):
         step, weights = self.job.latest()
-        return _write(weights, step)
+        return _write(weights, self.period, step)
 
-    def all_reduce(self, tensors, key):
-        return _write(self.job.all_reduce(_read(tensors), key=key))
+    def all_reduce(self, tensors, **options):
+        return _write(self.job.all_reduce(_read(tensors), **options), self.period)
 
     def step(self, tensors, sgd, **options):
         step, weights = self.job.step(_read(tensors), update=fanfold.SGD(**sgd), **options)
-        return _write(weights, step)
+        return _write(weights, self.period, step)
+
+    def run(self, op, tensors):
+        return _write({n: self.client.run(op, x) for n, x in _read(tensors).items()}, self.period)
+
+    def put(self, tensors):
+        for name, array in _read(tensors).items():
+            self.client.put(name, array)
+
+    def get(self, name):
+        return _write({name: self.client.get(name)}, self.period)
 
 
 if __name__ == "__main__":

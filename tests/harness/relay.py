@@ -1,9 +1,16 @@
 """A TCP relay on loopback, as a link that a test can break."""
 
+import collections
 import contextlib
 import math
 import socket
 import threading
+
+# A lane begins with these bytes, under TLS too.
+LANE_PREFACE = b"FANFOLD-LANE/1\r\n"
+
+# Towards the server, and towards the client.
+UP, DOWN = "up", "down"
 
 
 def _shut(*sockets):
@@ -12,35 +19,28 @@ def _shut(*sockets):
             each.shutdown(socket.SHUT_RDWR)
 
 
-class Relay:
-    """Clients dial `target`. `upstream` is the server's, and may be changed, or None."""
+class Connections:
+    """Some of a relay's connections, and the faults that befall them together."""
 
-    def __init__(self, upstream):
-        self.upstream = upstream
+    def __init__(self):
         self.resets = 0
-        self._budget = math.inf
-        self._fault = None
-        self._forwarding = threading.Event()
-        self._forwarding.set()
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self._sockets = [self._listener]
-        self.target = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        threading.Thread(target=self._accept, daemon=True).start()
+        self.opened = 0
+        self.carried = collections.Counter()  # Bytes, by direction.
+        self._sockets = []
+        self._lock = threading.Lock()
+        self._faults = {UP: (math.inf, None), DOWN: (math.inf, None)}
+        self._forwarding = {UP: threading.Event(), DOWN: threading.Event()}
+        self.resume()
 
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        _shut(*self._sockets)
-        self._forwarding.set()
-
-    def silence(self):
-        """Passes on nothing more, not even a close."""
-        self._forwarding.clear()
+    def silence(self, *directions):
+        """Passes on nothing more, not even a close. By default that is in both directions."""
+        for direction in directions or (UP, DOWN):
+            self._forwarding[direction].clear()
 
     def resume(self):
         """Ends a silence."""
-        self._forwarding.set()
+        for forwarding in self._forwarding.values():
+            forwarding.set()
 
     def cut(self):
         """Closes the open connections. New ones are silent until `resume`."""
@@ -49,12 +49,63 @@ class Relay:
 
     def reset(self):
         """Closes the open connections. New ones work."""
-        self.resets += 1
-        _shut(*self._sockets[1:])
+        with self._lock:
+            self.resets += 1
+            sockets, self._sockets = self._sockets, []
+        _shut(*sockets)
 
-    def after(self, uploaded_bytes, fault):
-        """Calls `fault` in place of forwarding what would pass this many more bytes upstream."""
-        self._fault, self._budget = fault, uploaded_bytes
+    def reset_one(self):
+        """Closes only the newest connection."""
+        _shut(*self._sockets[-2:])
+
+    def after(self, size, fault, direction=UP):
+        """Calls `fault` in place of forwarding what would pass this many more bytes."""
+        with self._lock:
+            self._faults[direction] = self.carried[direction] + size, fault
+
+    def add(self, near, far):
+        with self._lock:
+            self.opened += 1
+            self._sockets += [near, far]
+
+    def admit(self, size, direction):
+        """Returns once this many bytes may pass."""
+        with self._lock:
+            self.carried[direction] += size
+            limit, fault = self._faults[direction]
+            if due := self.carried[direction] > limit:
+                self._faults[direction] = math.inf, None
+        if due:
+            fault()
+        self._forwarding[direction].wait()
+
+
+class Relay(Connections):
+    """Clients dial `target`. `upstream` is the server's, and may be changed, or None.
+
+    The relay's own faults befall every connection, and those of `lanes` spare gRPC's.
+    """
+
+    def __init__(self, upstream):
+        super().__init__()
+        self.upstream = upstream
+        self.lanes = Connections()
+        self._lane_upstream = lambda: self.upstream
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.target = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        _shut(self._listener, *self._sockets)
+        self.resume()
+        self.lanes.resume()
+
+    def divert_lanes(self, upstream):
+        """New lanes go to another server, as a balancer may send them. None closes them at once."""
+        self._lane_upstream = lambda: upstream
 
     def _accept(self):
         with self._listener, contextlib.suppress(OSError):
@@ -64,27 +115,26 @@ class Relay:
 
     def _serve(self, near):
         with near, socket.socket() as far, contextlib.suppress(OSError):
-            if upstream := self.upstream:
+            first = near.recv(len(LANE_PREFACE), socket.MSG_PEEK | socket.MSG_WAITALL)
+            is_lane = first == LANE_PREFACE
+            if upstream := self._lane_upstream() if is_lane else self.upstream:
                 far.connect(("127.0.0.1", int(upstream.rpartition(":")[2])))
-                self._sockets += [near, far]
-                down = threading.Thread(target=self._copy, args=(far, near, False), daemon=True)
+                groups = [self, self.lanes] if is_lane else [self]
+                for group in groups:
+                    group.add(near, far)
+                down = threading.Thread(target=_copy, args=(far, near, DOWN, groups), daemon=True)
                 down.start()
-                self._copy(near, far, True)
+                _copy(near, far, UP, groups)
                 down.join()
 
-    def _copy(self, source, sink, upward):
-        with contextlib.suppress(OSError):
-            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            while data := source.recv(1 << 18):
-                if upward:
-                    self._spend(len(data))
-                self._forwarding.wait()
-                sink.sendall(data)
-        self._forwarding.wait()
-        _shut(source, sink)
 
-    def _spend(self, size):
-        self._budget -= size
-        if self._budget < 0:
-            self._budget = math.inf
-            self._fault()
+def _copy(source, sink, direction, groups):
+    with contextlib.suppress(OSError):
+        sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        while data := source.recv(1 << 18):
+            for group in groups:
+                group.admit(len(data), direction)
+            sink.sendall(data)
+    for group in groups:
+        group.admit(0, direction)
+    _shut(source, sink)

@@ -1,4 +1,4 @@
-"""Elastic workers of either client, as processes that a test gives one call at a time."""
+"""Workers of either client, as processes that a test gives one call at a time."""
 
 import contextlib
 import json
@@ -20,7 +20,7 @@ COMMANDS = {
 
 
 def filled(value, size=1, dtype="float64"):
-    """A vector of `size` equal elements, as a worker is told of it."""
+    """A vector that repeats a number or an array `size` times, as a worker is told of it."""
     element = np.array(value).astype(dtype)
     return {"dtype": element.dtype.name, "size": size, "element": list(element.tobytes())}
 
@@ -48,7 +48,7 @@ class Worker:
         print(json.dumps({"call": call, **arguments}), file=self.process.stdin, flush=True)
 
     def result(self):
-        """The one value of each tensor, by name. A failure of the call is raised here."""
+        """Each tensor's one value, or its `period` values, by name. A failure is raised here."""
         assert select.select([self.process.stdout], [], [], PATIENCE)[0], "the worker is silent"
         reply = json.loads(self.process.stdout.readline())
         self.busy = False
@@ -58,14 +58,16 @@ class Worker:
             raise fanfold.Error(grpc.StatusCode[reply["code"]], reply["message"])
         tensors = reply.get("tensors", {})
         assert all(tensor["uniform"] for tensor in tensors.values())
-        return {n: np.frombuffer(bytes(t["element"]), t["dtype"])[0] for n, t in tensors.items()}
+        values = {n: np.frombuffer(bytes(t["element"]), t["dtype"]) for n, t in tensors.items()}
+        return {n: pattern[0] if pattern.size == 1 else pattern for n, pattern in values.items()}
 
     def call(self, call, **arguments):
         self.begin(call, **arguments)
         return self.result()
 
-    def join(self, target, job, **options):
-        self.call("join", target=target, job=job, options={"timeout": PATIENCE} | options)
+    def join(self, target, job, tls_ca=None, **options):
+        trust = {"tls_ca": str(tls_ca)} if tls_ca else {}
+        self.call("join", target=target, job=job, options={"timeout": PATIENCE} | options, **trust)
         return self
 
     def close(self):

@@ -4,8 +4,7 @@ import functools
 
 import numpy as np
 
-# For each format: the values in a block, and the largest code.
-BLOCKS = {"int8": (256, 127), "int4": (64, 7)}
+from harness.compression import BLOCKS
 
 
 @functools.lru_cache(1)
@@ -23,7 +22,7 @@ def spread(shape, rank, world_size, compress):
     The test allows the error that compression.proto allows: 1.5 steps of each rank's block, and
     half a step of the sum's.
     """
-    block, largest_code = BLOCKS[compress]
+    block, largest_code, _ = BLOCKS[compress]
     random, size = np.random.default_rng(0), np.prod(shape)
     noise = random.laplace(size=size).astype("f4")
     magnitudes = np.repeat(random.lognormal(-5, 2, size // 4096 + 1).astype("f4"), 4096)[:size]

@@ -9,14 +9,12 @@ import sys
 from bench.checks import Check, carried_by
 from bench.report import Target
 from bench.rounds.workers import WORLD, Workers, median_round
+from harness.compression import encoded_size
 from harness.network import INTERFACE, Network, NotPermitted
 
 MEGABITS, SIZE, ROUNDS = 500, 32 << 20, 5
 SERVERS = (1, 2, 4)
 FAR_SIZE, ROUND_TRIP_MS = 256 << 20, 100
-
-# Encoded bytes for each byte of float32: a block's codes and its scale.
-SHRINKAGE = {None: 1, "int8": (256 + 4) / 1024, "int4": (32 + 4) / 256}
 
 
 def _crossing_ms(size):
@@ -34,8 +32,8 @@ def _network():
 
 
 def _on_lanes(servers, size, rounds, compress=None):
-    expected_bytes = 2 * WORLD * rounds * size * SHRINKAGE[compress]
-    return carried_by("lane", *servers, expected_bytes=expected_bytes)
+    tensor_bytes = encoded_size(compress, size // 4) if compress else size
+    return carried_by("lane", *servers, expected_bytes=2 * WORLD * rounds * tensor_bytes)
 
 
 def _target(servers):
