@@ -2,7 +2,8 @@
 
     torchrun --standalone --nproc-per-node 4 client/examples/ddp.py
 
-Only the import of fanfold.torch and the back end's name are Fanfold's.
+Only the import of fanfold.torch and the back end's name are Fanfold's, and the hook that
+--compress adds.
 """
 
 import argparse
@@ -14,7 +15,7 @@ import torch.distributed as dist
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
-import fanfold.torch  # noqa: F401
+import fanfold.torch
 
 BATCH = 256  # Over all ranks.
 
@@ -24,6 +25,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=fashion_mnist.DEBIAN_DIRECTORY)
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--backend", default="fanfold", help="gloo, to compare")
+    parser.add_argument("--compress", choices=["int8", "int4", "bfloat16", "float16"])
     args = parser.parse_args()
 
     images, labels = fashion_mnist.load(args.data, "train")
@@ -31,6 +33,9 @@ def main() -> None:
     rank, world_size = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)
     model = DistributedDataParallel(fashion_mnist.Classifier())
+    if args.compress:
+        state = fanfold.torch.HookState(compress=args.compress)
+        model.register_comm_hook(state, fanfold.torch.all_reduce_hook)
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
 
     for epoch in range(1, args.epochs + 1):

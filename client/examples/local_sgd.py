@@ -58,7 +58,9 @@ def work(args: argparse.Namespace, rank: int, doomed: bool) -> None:
                 inner.step()
             deltas = {name: weights[name] - now for name, now in model.state_dict().items()}
             try:
-                step, weights = job.step(deltas, key=step, update=OUTER, average=buffers)
+                step, weights = job.step(
+                    deltas, key=step, update=OUTER, average=buffers, compress=args.compress
+                )
             except fanfold.Error as error:
                 if error.code.name != "OUT_OF_RANGE":
                     raise
@@ -74,6 +76,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, default=fashion_mnist.DEBIAN_DIRECTORY)
     parser.add_argument("--steps", type=int, default=24, help="outer steps")
+    parser.add_argument("--compress", choices=["int8", "int4", "bfloat16", "float16"])
     args = parser.parse_args()
     if args.steps < 4:
         parser.error("--steps must be at least 4")

@@ -8,7 +8,7 @@ from harness.server import ROOT
 PACKAGE = ROOT / "client/python/src/fanfold"
 
 # A folder may import from those before it. The root's own modules come first.
-LAYERS = ["", "_transport", "_memory", "_calls", "_rounds", "_api", "torch"]
+LAYERS = ["", "_transport", "_memory", "_calls", "_rounds/compression", "_rounds", "_api", "torch"]
 
 
 def module_name(path):
@@ -37,7 +37,7 @@ def imports_of(module):
 def layer_of(module):
     if module == "fanfold":  # It exports the API.
         return LAYERS.index("_api")
-    return LAYERS.index("".join(MODULES[module].relative_to(PACKAGE).parts[:-1]))
+    return LAYERS.index("/".join(MODULES[module].relative_to(PACKAGE).parts[:-1]))
 
 
 def test_folders_depend_one_way():

@@ -18,6 +18,8 @@ from fanfold._calls.dispatcher import Dispatcher
 from fanfold._errors import check_text, invalid
 from fanfold._memory.arrays import Kind
 from fanfold._protocol import pb
+from fanfold._rounds.compression.codec import CODECS, Codec
+from fanfold._rounds.compression.encoder import Encoding
 from fanfold._rounds.job_member import JobMember, describe_cause
 from fanfold._rounds.round import RoundRequest
 from fanfold._rounds.tensors import Tensors, deliver, to_tensors
@@ -134,17 +136,30 @@ class Job:
         weight: float | None = None,
         key: int | None = None,
         out: Any = None,
+        compress: str | None = None,
+        feedback: bool | str = True,
         wait: bool = True,
     ) -> Any:
         """The "sum", "mean", "min" or "max" over the ranks.
 
         A sum is that of weight times tensor, and a mean is that over the sum of the weights. In an
         elastic job, `key` names the round.
+
+        `compress` is "int8", "int4", "bfloat16" or "float16": the form in which floats travel, both
+        ways. What this rank's encoding loses is added to its next call that has the same `feedback`
+        key, names, dtypes and shapes. True is the default key, and False feeds nothing back.
         """
 
         def prepare() -> RoundRequest:
-            fields = self._fields("all_reduce", key, weight, op=check_text(op, "op"))
-            return _returning_tensors(fields, to_tensors(tensors, out))
+            codec, feedback_key = to_codec(compress), _feedback_key(feedback)
+            fields = self._fields("all_reduce", key, weight, codec, op=check_text(op, "op"))
+            request = _returning_tensors(fields, to_tensors(tensors, out))
+            if codec:
+                remainders, arrays = self._member.remainders, request.tensors.arrays
+                request.encoding = _encoding(codec, request)
+                if feedback_key is not None and _leaves_remainder(request):
+                    request.encoding.remainder = remainders.of_all_reduce(feedback_key, arrays)
+            return request
 
         return self._run(prepare, wait)
 
@@ -199,6 +214,7 @@ class Job:
         update: SGD | Adam,
         weight: float | None = None,
         average: Collection[str] | None = None,
+        compress: str | None = None,
         wait: bool = True,
     ) -> Any:
         """Applies `update` to the mean of the ranks' deltas, once. Returns (key + 1, weights).
@@ -208,15 +224,24 @@ class Job:
 
         The weights named in `average` have the mean subtracted from them, with no optimizer, as
         BatchNorm's statistics need. Deltas that are not finite are refused, unless `weight` is 0.
+
+        `compress` is as for `all_reduce`, with error feedback by each delta's name. The job then
+        keeps a copy of the weights, so that the server can send only how they have changed.
         """
 
         def prepare() -> RoundRequest:
-            fields, tensors = self._fields("step", key, weight), to_tensors(deltas)
+            codec = to_codec(compress)
+            fields, tensors = self._fields("step", key, weight, codec), to_tensors(deltas)
             fields.MergeFromString(encode_update(update))
             fields.average.extend(_averaged_names(average))
             left_out = {n: k for n, k in self._weight_kinds.items() if n not in tensors.kinds}
             tensors.kinds = self._weight_kinds = tensors.kinds | left_out
-            return _returning_weights(fields, tensors)
+            request = _returning_weights(fields, tensors)
+            if codec:
+                request.encoding = _encoding(codec, request)
+                if _leaves_remainder(request):
+                    request.encoding.remainder = self._member.remainders.of_steps
+            return request
 
         return self._run(prepare, wait)
 
@@ -225,13 +250,24 @@ class Job:
         self._member.drain_and_leave()
         self._show_warnings(stacklevel=3)
 
+    def _forget_remainders(self) -> None:
+        """Makes the error feedback of later calls start afresh."""
+        self._member.remainders.clear()
+
     def _show_warnings(self, stacklevel: int = 4) -> None:
         """Warns on the caller's thread, so that its filters apply and its line is named."""
         while self._member.warnings:
             with contextlib.suppress(IndexError):  # Another thread took the last.
                 warnings.warn(self._member.warnings.popleft(), stacklevel=stacklevel)
 
-    def _fields(self, verb: str, key: Any = None, weight: Any = None, **fields: Any) -> Any:
+    def _fields(
+        self,
+        verb: str,
+        key: Any = None,
+        weight: Any = None,
+        codec: Codec | None = None,
+        **fields: Any,
+    ) -> Any:
         """The Contribution for a verb, without tensors. It refuses what this kind of job lacks."""
         if self._elastic and verb in ("broadcast", "all_gather", "barrier"):
             raise invalid(f"{verb} needs every rank, so it is not for an elastic job")
@@ -245,6 +281,8 @@ class Job:
             raise invalid("key= is for an elastic job; strict rounds match by their order")
         if weight is not None:
             fields["weight"] = _number(weight, "weight")
+        if codec:
+            fields["compression"] = codec.number
         if key is None and weight is None:
             return _constant_fields(verb, **fields)
         return pb.Contribution(kind=f"KIND_{verb.upper()}", **fields)
@@ -273,6 +311,41 @@ def _returning_weights(fields: Any, tensors: Tensors) -> RoundRequest:
 
 def _returning_nothing(fields: Any, tensors: Tensors) -> RoundRequest:
     return RoundRequest(fields, tensors, lambda arrays, step: None)
+
+
+def to_codec(compress: object) -> Codec | None:
+    """The codec that a `compress` argument names."""
+    if compress is None:
+        return None
+    if not (isinstance(compress, str) and compress in CODECS):
+        names = ", ".join(f'"{name}"' for name in CODECS)
+        raise invalid(f"compress= takes {names} or None, not {compress!r:.80}")
+    return CODECS[compress]
+
+
+def _feedback_key(feedback: object) -> str | None:
+    if isinstance(feedback, bool):
+        return "" if feedback else None
+    if not isinstance(feedback, str):
+        raise invalid(f"feedback= takes True, False or a string, not {feedback!r:.80}")
+    return feedback
+
+
+def _encoding(codec: Codec, request: RoundRequest) -> Encoding:
+    """The request's encoding, without error feedback."""
+    averaged = set(request.fields.average)
+    sizes = {
+        name: codec.encoded_bytes(array.size)
+        for name, array in request.tensors.arrays.items()
+        if codec.applies_to(array) and name not in averaged
+    }
+    return Encoding(codec, sizes)
+
+
+def _leaves_remainder(request: RoundRequest) -> bool:
+    """Whether the request has encoded tensors that the server will read."""
+    unread = request.fields.HasField("weight") and request.fields.weight == 0
+    return bool(request.encoding and request.encoding.sizes) and not unread
 
 
 def _averaged_names(average: Any) -> list[str]:

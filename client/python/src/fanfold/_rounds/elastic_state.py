@@ -1,6 +1,9 @@
 """Membership of an elastic job: calls fail alone, and a worker that loses its server joins again.
 
 Rounds match by key and the server counts each worker once, so any open call can be sent again.
+
+Whether a round keeps its remainder is known only when it ends. A round is therefore held back while
+an earlier one has its remainder, so that what it is fed does not depend on timing.
 """
 
 import math
@@ -11,7 +14,13 @@ import grpc
 
 from fanfold._errors import Error
 from fanfold._protocol import pb
-from fanfold._rounds.member_state import SERVER_GRACE_SECONDS, Driver, MemberConfig, MemberState
+from fanfold._rounds.member_state import (
+    SERVER_GRACE_SECONDS,
+    Driver,
+    MemberConfig,
+    MemberState,
+    RoundInfo,
+)
 from fanfold._transport.backoff import Backoff
 
 _ALL_REDUCE = pb.Contribution.KIND_ALL_REDUCE
@@ -38,6 +47,9 @@ class ElasticState(MemberState):
     def __init__(self, config: MemberConfig, driver: Driver) -> None:
         super().__init__(config, driver)
         self._missing_features: frozenset[str] = frozenset()
+        self._has_compression = False
+        self._remainder_holders: dict[object, int] = {}  # By remainder, the round that has it.
+        self._held_back: list[int] = []  # Oldest first. Some may have finished since.
         self._weights_epoch = 0  # The epoch in which the caller last got the job's weights.
         self._loss: Error | None = None  # Why there is no stream, while there is none.
         self._dial_failed = False  # A dial has failed since the last one that succeeded.
@@ -61,6 +73,8 @@ class ElasticState(MemberState):
         rank_was_taken = response.epoch == self.epoch and response.rank != self.rank
         self.rank, self.epoch = response.rank, response.epoch
         self._missing_features = _FEATURES.difference(response.features)
+        self._has_compression = "compression" in response.features
+        self._held_back.clear()
         self._loss, self._dialling, self._dial_failed = None, False, False
         if not self._admitted:
             self._weights_epoch = self.epoch
@@ -84,6 +98,7 @@ class ElasticState(MemberState):
         if error is None and info.kind in (_LATEST, _STEP):
             self._weights_epoch = self.epoch
         self._finish(round_id, error)
+        self._send_held_back()
 
     def on_stream_lost(self, server: int, error: Error, cut_off: Sequence[int], now: float) -> None:
         if error.code is not _UNAVAILABLE or not self._admitted:
@@ -103,6 +118,7 @@ class ElasticState(MemberState):
     def on_cancel(self, round_id: int, error: Error) -> None:
         if round_id in self._open:
             self._give_up(round_id, error)
+            self._send_held_back()
 
     def on_bad_call(self, error: Error) -> None:
         """Nobody depends on this worker's call, so the job goes on."""
@@ -110,6 +126,7 @@ class ElasticState(MemberState):
     def on_timer(self, now: float) -> None:
         while now >= self._next_expiry():
             self._give_up(next(iter(self._open)), self._timeout_error())
+        self._send_held_back()
         if now >= self._next_dial and not self._closing:
             self._next_dial = math.inf
             # An idle worker stops dialling after the timeout, until its next call.
@@ -135,14 +152,31 @@ class ElasticState(MemberState):
 
     def _send(self, round_id: int) -> None:
         info = self._open[round_id]
-        if info.has_average and "average" in self._missing_features:
-            message = self._lacks("the feature average")
+        if feature := self._feature_missing_for(info):
+            message = self._lacks(f"the feature {feature}")
             self._finish(round_id, Error(grpc.StatusCode.UNIMPLEMENTED, message))
+            return
+        holders = self._remainder_holders
+        if info.remainder is not None and holders.setdefault(info.remainder, round_id) != round_id:
+            self._held_back.append(round_id)
             return
         try:
             self._driver.send(round_id, self._weights_epoch if info.kind == _STEP else 0)
         except Error as error:
             self._finish(round_id, error.with_traceback(None))
+
+    def _send_held_back(self) -> None:
+        """Sends the rounds whose remainders have come free. Without a stream, `on_joined` will."""
+        if self._held_back and self._loss is None:
+            held_back, self._held_back = self._held_back, []
+            for round_id in held_back:
+                if round_id in self._open:
+                    self._send(round_id)
+
+    def _feature_missing_for(self, info: RoundInfo) -> str | None:
+        if info.has_average and "average" in self._missing_features:
+            return "average"
+        return "compression" if info.compressed and not self._has_compression else None
 
     def _give_up(self, round_id: int, error: Error) -> None:
         self._driver.withdraw(round_id)
@@ -152,6 +186,8 @@ class ElasticState(MemberState):
         # A proxy that cuts every attempt would otherwise show only as a timeout.
         if (loss := self._cut_off_by.pop(round_id, None)) and error:
             error = Error(error.code, f"{error.message}; the call had been cut off: {loss}")
+        if self._remainder_holders.get(remainder := self._open[round_id].remainder) == round_id:
+            del self._remainder_holders[remainder]
         super()._finish(round_id, error)
 
     def _next_expiry(self) -> float:
@@ -168,7 +204,3 @@ class ElasticState(MemberState):
             return Error(_UNAVAILABLE, message)
         message = f"{self._config.targets[0]} gave no result in {timeout}"
         return Error(grpc.StatusCode.DEADLINE_EXCEEDED, message)
-
-    def _lacks(self, features: str) -> str:
-        target = self._config.targets[0]
-        return f"the server at {target} is older than this client, and lacks {features}"

@@ -18,12 +18,21 @@ from fanfold._calls.dispatcher import Dispatcher
 from fanfold._errors import Error, from_wire
 from fanfold._memory.pool import TRIM_INTERVAL_SECONDS, new_result_pool
 from fanfold._protocol import pb
+from fanfold._rounds.compression.remainders import Remainders
 from fanfold._rounds.elastic_state import ElasticState
 from fanfold._rounds.job_stream import JobStream
 from fanfold._rounds.member_state import MemberConfig, MemberState, RoundInfo
 from fanfold._rounds.pipe_copier import PipeCopier
 from fanfold._rounds.promise import Mailbox, new_future
-from fanfold._rounds.round import ElasticRound, Round, RoundRequest, StrictRound, StrictRoundContext
+from fanfold._rounds.round import (
+    CompressedStrictRound,
+    ElasticRound,
+    ElasticRoundContext,
+    Round,
+    RoundRequest,
+    StrictRound,
+    StrictRoundContext,
+)
 from fanfold._rounds.server_shard import ServerShard, ShardTarget, encode_timeout
 from fanfold._rounds.strict_state import StrictState
 from fanfold._transport.service_thread import ServiceThread, check_may_wait, on_service_thread
@@ -44,6 +53,7 @@ class JobMember:
         """Returns once every server has admitted the worker, or raises."""
         self.contributors: Sequence[int] = ()
         self.warnings: collections.deque[str] = collections.deque()  # Not yet shown to the caller.
+        self.remainders = Remainders()
         self._client = client  # Keeps the client connected, since rounds use its shared memory.
         self._dispatcher = dispatcher
         self._world_size: int = join.world_size
@@ -53,6 +63,7 @@ class JobMember:
         self._buffers = new_result_pool()
         self._copier: PipeCopier | None = None
         self._strict_context: StrictRoundContext | None = None  # Set on admission to a strict job.
+        self._elastic_context = ElasticRoundContext()
 
         endpoints = dispatcher.endpoints[:1] if self._elastic else dispatcher.endpoints
         names = [endpoint.channels.target for endpoint in endpoints]
@@ -108,10 +119,11 @@ class JobMember:
             request = prepare()
             promise = Mailbox() if wait else new_future()
             if self._strict_context:
-                opened = StrictRound(request, promise, self._buffers, self._strict_context)
+                kind = CompressedStrictRound if request.encoding else StrictRound
+                opened = kind(request, promise, self._buffers, self._strict_context)
             else:
-                opened = ElasticRound(request, promise, self._buffers)
-            self._feed(self._start_round, opened, request.fields, wait)
+                opened = ElasticRound(request, promise, self._buffers, self._elastic_context)
+            self._feed(self._start_round, opened, request, wait)
             if self._copier and opened.pipe_copy and opened.pipe_copy.on_callers_thread:
                 self._copier.run(opened.pipe_copy)
             return promise.result() if wait else promise
@@ -144,11 +156,13 @@ class JobMember:
             self._feed(self._state.on_leave)
             self._wait_until_ended(2 * _CLOSE_GRACE_SECONDS)
 
-    def _start_round(self, opened: Round, fields: Any, caller_waits: bool) -> None:
-        now = time.monotonic()
+    def _start_round(self, opened: Round, request: RoundRequest, caller_waits: bool) -> None:
+        now, fields = time.monotonic(), request.fields
         opened.id, opened.deadline = next(self._round_ids), now + self._timeout
         self._rounds[opened.id] = opened
         info = RoundInfo(fields.kind, self._elastic and bool(fields.average), opened.deadline)
+        if request.encoding:
+            info.compressed, info.remainder = True, request.encoding.remainder
         self._state.on_round_started(opened.id, info, now)
         if self._copier and opened.pipe_copy and opened.id in self._rounds:
             self._copier.add(opened.pipe_copy, caller_waits)
@@ -284,6 +298,8 @@ class JobMember:
         self._await_streams()
         self._feed(self._state.on_streams_closed)
         self._buffers.close()
+        self.remainders.clear()
+        self._elastic_context.held = None
         _members.discard(self)
         self._ended.set()
 

@@ -32,6 +32,8 @@ class RoundInfo:
     kind: int  # A Contribution.Kind.
     has_average: bool
     deadline: float
+    compressed: bool = False
+    remainder: object = None  # Stands for the round's remainder, if it has error feedback.
 
 
 class Driver(Protocol):
@@ -156,6 +158,10 @@ class MemberState(abc.ABC):
     def _admit(self) -> None:
         self._admitted = True
         self._driver.admit()
+
+    def _lacks(self, features: str, server: int = 0) -> str:
+        target = self._config.targets[server]
+        return f"the server at {target} is older than this client, and lacks {features}"
 
     def _finish(self, round_id: int, error: Error | None) -> None:
         del self._open[round_id]

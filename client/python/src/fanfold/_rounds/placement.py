@@ -8,7 +8,7 @@ import numpy as np
 from fanfold._memory.arrays import Array, wire_dtype
 from fanfold._memory.pool import Pool, allocate, is_worth_lending
 from fanfold._memory.shared_memory import SMALLEST_STAGED, SharedMemory, align
-from fanfold._rounds.tensors import Tensors, safe_from_results, to_dense
+from fanfold._rounds.tensors import Tensors, to_dense
 
 
 @dataclass(slots=True)
@@ -42,16 +42,16 @@ class Placement:
 
 def place(
     tensors: Tensors,
-    sends: bool,
+    sources: dict[str, Array],
     leading: tuple[int, ...],
     shared: SharedMemory | None,
     buffers: Pool,
 ) -> Placement:
     """Finds memory for the results, each of its tensor's shape behind the `leading` axes.
 
-    Results of SMALLEST_STAGED bytes or more in all go to `shared` memory, if there is room.
+    `sources` are the tensors whose elements are sent, from `safe_from_results`. Results of
+    SMALLEST_STAGED bytes or more in all go to `shared` memory, if there is room.
     """
-    sources = safe_from_results(tensors) if sends else {}
     if shared:
         size = math.prod(leading) * sum(array.nbytes for array in tensors.arrays.values())
         if size >= SMALLEST_STAGED and (staged := _stage(tensors, sources, leading, shared)):

@@ -166,11 +166,17 @@ def encode_shapes(arrays: Mapping[str, Array]) -> bytes:
 
 
 def encode_shared(
-    sources: Mapping[str, Array], results: Mapping[str, Array], shared: SharedMemory
+    sources: Mapping[str, Array],
+    results: Mapping[str, Array],
+    shared: SharedMemory,
+    originals: Mapping[str, Array] | None = None,
 ) -> bytes | None:
-    """Tensors and destinations in shared memory, or None unless the server can reach them all."""
-    tensors = _encode_ranges(_TENSORS, sources, shared) if sources else b""
-    destinations = _encode_ranges(_DESTINATIONS, results, shared)
+    """Tensors and destinations in shared memory, or None unless the server can reach them all.
+
+    Where the arrays hold encoded bytes, `originals` gives the dtypes and shapes.
+    """
+    tensors = _encode_ranges(_TENSORS, sources, originals or sources, shared) if sources else b""
+    destinations = _encode_ranges(_DESTINATIONS, results, originals or results, shared)
     return None if tensors is None or destinations is None else tensors + destinations
 
 
@@ -189,13 +195,15 @@ def encode_streamed(
     return b"".join(tensors), upload
 
 
-def _encode_ranges(key: bytes, arrays: Mapping[str, Array], shared: SharedMemory) -> bytes | None:
+def _encode_ranges(
+    key: bytes, arrays: Mapping[str, Array], originals: Mapping[str, Array], shared: SharedMemory
+) -> bytes | None:
     ranges = [shared.locate(array) for array in arrays.values()]
     any_range = next((found for found in ranges if found is not None), None)
     if any_range is None:
         return None
     tensors = []
-    for (name, array), found in zip(arrays.items(), ranges, strict=True):
+    for (name, array), found in zip(originals.items(), ranges, strict=True):
         if found is None and array.size:
             return None
         # An empty array lies in no region, so it is given an empty range of another array's.

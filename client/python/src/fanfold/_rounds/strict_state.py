@@ -18,6 +18,7 @@ class StrictState(MemberState):
         # When the oldest open round became the oldest. Its timeout runs from then, so that a long
         # queue of rounds does not expire while the server works through it.
         self._oldest_since = 0.0
+        self._without_compression: int | None = None  # A server that lacks the feature.
 
     def next_deadline(self) -> float:
         if not self._open or self._closing:
@@ -27,6 +28,8 @@ class StrictState(MemberState):
     def on_joined(self, server: int, response: Any) -> None:
         if server == 0:
             self.epoch = response.epoch
+        if "compression" not in response.features:
+            self._without_compression = server
         # Servers are joined in order, so the first alone decides between two claims to a rank.
         if server + 1 in self._servers:
             self._driver.connect(server + 1)
@@ -73,6 +76,10 @@ class StrictState(MemberState):
         self._fail(error, error.message, self._open)
 
     def _on_opened(self, round_id: int, now: float) -> None:
+        if self._without_compression is not None and self._open[round_id].compressed:
+            message = self._lacks("the feature compression", self._without_compression)
+            self.on_abort(Error(grpc.StatusCode.UNIMPLEMENTED, message))
+            return
         if len(self._open) == 1:
             self._oldest_since = now
         self._awaited[round_id] = set(self._servers)

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import GradBucket
 
 from fanfold._api.client import Client
+from fanfold._api.job import to_codec
 from fanfold._errors import invalid
 from fanfold.torch._futures import to_torch_future
 from fanfold.torch._rendezvous import connect_from_environment, fresh_name
@@ -18,6 +19,8 @@ class HookState:
     Every rank of `process_group` (by default, of the world) must make one at the same point, since
     they agree on a fresh job name through that group. The default `client` connects as the back
     end does. Gradients travel as `dtype`, such as torch.bfloat16; by default, as their own.
+
+    `compress` is as for `Job.all_reduce`, with error feedback for each bucket.
     """
 
     __module__ = "fanfold.torch"
@@ -28,10 +31,12 @@ class HookState:
         *,
         process_group: Any = None,
         dtype: torch.dtype | None = None,
+        compress: str | None = None,
         timeout: float | None = 300,
     ) -> None:
         if dtype not in (None, torch.bfloat16, torch.float16, torch.float32, torch.float64):
             raise invalid(f"dtype= takes a float dtype such as torch.bfloat16, not {dtype!r}")
+        to_codec(compress)
         client = client or connect_from_environment()
         group: Any = process_group or dist.group.WORLD
         names = [fresh_name()]
@@ -44,6 +49,28 @@ class HookState:
         )
         self._dtype = dtype
         self._host_buffers: dict[int, torch.Tensor] = {}  # By bucket.
+        self._compress = compress
+        self._parameter_ids: dict[int, list[int]] = {}  # By bucket, as of its remainder.
+        self._overflowed = False  # A mean of the last step was not finite.
+
+    def _drop_stale_remainders(self, bucket: GradBucket) -> None:
+        """Starts the error feedback afresh where it would add errors that belong elsewhere.
+
+        That is so once DDP has arranged its buckets anew. It is also so after a step that was not
+        finite: that step was skipped, and its finite blocks may have left huge remainders.
+        """
+        index, ids = bucket.index(), list(map(id, bucket.parameters()))
+        # When a step's first bucket is ready, all the means of the step before have been checked.
+        if (index == 0 and self._overflowed) or self._parameter_ids.get(index, ids) != ids:
+            self.job._forget_remainders()
+            self._parameter_ids.clear()
+        if index == 0:
+            self._overflowed = False
+        self._parameter_ids[index] = ids
+
+    def _check_finite(self, mean: torch.Tensor) -> None:
+        if mean.numel() and not torch.stack(mean.aminmax()).isfinite().all():
+            self._overflowed = True
 
     def _to_host(self, index: int, gradients: torch.Tensor) -> torch.Tensor:
         """The CPU tensor that is sent for a bucket, and is then overwritten with the mean."""
@@ -65,12 +92,18 @@ def all_reduce_hook(state: HookState, bucket: GradBucket) -> torch.futures.Futur
     It averages each bucket on the server, in float64, while the backward pass goes on. A bucket on
     an accelerator is copied through the host.
     """
-    gradients = bucket.buffer()
-    host = state._to_host(bucket.index(), gradients)
-    ended = state.job.all_reduce(host, "mean", out=host, wait=False)
+    gradients, index, compress = bucket.buffer(), bucket.index(), state._compress
+    host = state._to_host(index, gradients)
+    if compress:
+        state._drop_stale_remainders(bucket)
+    ended = state.job.all_reduce(
+        host, "mean", out=host, compress=compress, feedback=f"bucket {index}", wait=False
+    )
 
     def mean() -> torch.Tensor:
         ended.result()
+        if compress:
+            state._check_finite(host)
         return gradients if host is gradients else gradients.copy_(host)
 
     future: torch.futures.Future[torch.Tensor] = to_torch_future(
