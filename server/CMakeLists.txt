@@ -48,9 +48,9 @@ fanfold_library(fanfold_rounds
           rounds/strict/strict_job.cc rounds/strict/strict_round.cc
           rounds/elastic/elastic_job.cc rounds/elastic/elastic_members.cc
           rounds/elastic/elastic_round.cc rounds/elastic/finite.cc rounds/elastic/update.cc
-          rounds/elastic/upload.cc rounds/elastic/weights.cc
+          rounds/elastic/upload.cc rounds/elastic/weights.cc rounds/elastic/weights_access.cc
   PUBLIC fanfold_compiler fanfold_services
-  PRIVATE fanfold_cpu spdlog::spdlog TBB::tbb)
+  PRIVATE fanfold_cpu absl::hash spdlog::spdlog TBB::tbb)
 set_target_properties(fanfold_rounds PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 
 fanfold_library(fanfold_transport

@@ -18,13 +18,18 @@ class AllReduceCollective final : public Collective {
 
   absl::Status Route(SliceRouter& router) const override {
     const ReduceOp op = router.contribution(0).op;
-    const DType dtype = router.tensor(0).dtype;
+    const NamedTensor& item = router.contribution(0).items[router.slice().item];
+    const DType dtype = item.tensor.dtype;
     const auto reduce = [&](int64_t start, const Bytes& out) {
       std::vector<Arithmetic::Term> terms;
       terms.reserve(router.world_size());
       for (int rank = 0; rank < router.world_size(); ++rank) {
         terms.push_back(
             {router.input(rank).Subrange(start, out.size).data, router.contribution(rank).weight});
+      }
+      if (item.encoding != nullptr) {
+        const int64_t count = item.ElementsIn(router.slice().offset + start, out.size);
+        return Arithmetic::ReduceEncoded(op, item.encoding->format, count, terms, out.data);
       }
       return router.arithmetic().Reduce(op, dtype, out.size / ElementBytes(dtype), std::move(terms),
                                         out.data);

@@ -12,6 +12,10 @@ namespace {
 // the write finds the input's lines still in the core's cache.
 constexpr int64_t kBlockBytes = 64 << 10;
 
+// Neither a slice nor a block may cut a page of a compressed tensor.
+static_assert(kBlockBytes % base::kPageBytes == 0 &&
+              base::kStripeStepBytes % base::kPageBytes == 0);
+
 }  // namespace
 
 SliceRouter::SliceRouter(const Slice& slice, std::span<const Contribution> contributions,

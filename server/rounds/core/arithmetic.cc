@@ -5,6 +5,7 @@
 #include <cstring>
 #include <deque>
 
+#include "base/compression/reduce.h"
 #include "base/status.h"
 #include "kernels/core/invocation.h"
 #include "kernels/core/primitive.h"
@@ -18,6 +19,8 @@ using kernels::Buffer;
 using Terms = std::vector<Arithmetic::Term>;
 
 constexpr int64_t kPlanCacheBytes = 16 << 20;
+
+absl::Status NoMean() { return base::Invalid("every rank's weight is 0, so there is no mean"); }
 
 // Writes the program of one reduction.
 class Formula {
@@ -150,8 +153,7 @@ absl::Status Arithmetic::Reduce(ReduceOp op, DType dtype, int64_t count, std::ve
   // A worker with no samples may well hold NaN.
   std::erase_if(terms, [](const Term& term) { return term.weight == 0; });
   if (terms.empty()) {
-    if (op == ReduceOp::kMean)
-      return base::Invalid("every rank's weight is 0, so there is no mean");
+    if (op == ReduceOp::kMean) return NoMean();
     std::memset(out.get(), 0, count * ElementBytes(out_dtype.value_or(dtype)));
     return absl::OkStatus();
   }
@@ -164,6 +166,29 @@ absl::Status Arithmetic::Reduce(ReduceOp op, DType dtype, int64_t count, std::ve
   }
   const Formula formula(op, dtype, out_dtype.value_or(dtype), count, terms);
   return Run(formula.program, formula.inputs, {&out, 1});
+}
+
+absl::Status Arithmetic::ReduceEncoded(ReduceOp op, base::Compression format, int64_t count,
+                                       std::span<const Term> terms, const Buffer& out,
+                                       std::optional<DType> out_dtype) {
+  std::vector<base::EncodedTerm> encoded;
+  encoded.reserve(terms.size());
+  double total = 0;
+  for (const Term& term : terms) {
+    if (term.weight != 0) encoded.push_back({term.elements.get(), term.weight});
+    total += term.weight;
+  }
+  if (op == ReduceOp::kMin || op == ReduceOp::kMax) {
+    base::ExtremeOfEncoded(format, encoded, op == ReduceOp::kMax, count, out.get());
+    return absl::OkStatus();
+  }
+  const bool mean = op == ReduceOp::kMean;
+  if (mean && encoded.empty()) return NoMean();
+  // Formula::Sum only scales a lone term, which keeps a -0. Its add_n starts from +0.
+  const bool only_scaled = encoded.size() == 1 && (mean || total != 1);
+  base::SumEncoded(format, {encoded, only_scaled ? -0.0 : 0.0, mean ? total : 1}, count, out_dtype,
+                   out.get());
+  return absl::OkStatus();
 }
 
 absl::Status Arithmetic::Update(kernels::Node update, DType dtype, int64_t count,

@@ -33,6 +33,12 @@ class Arithmetic {
   absl::Status Reduce(ReduceOp op, DType dtype, int64_t count, std::vector<Term> terms,
                       const kernels::Buffer& out, std::optional<DType> out_dtype = std::nullopt);
 
+  // As Reduce, for terms that are whole pages in `format`. The result has the bits that Reduce
+  // gives for their float32 values, and is encoded too, unless a sum or mean has an `out_dtype`.
+  static absl::Status ReduceEncoded(ReduceOp op, base::Compression format, int64_t count,
+                                    std::span<const Term> terms, const kernels::Buffer& out,
+                                    std::optional<DType> out_dtype = std::nullopt);
+
   // Applies the update op to the weights and the gradient. `state` holds the weights, then the
   // op's other operands in order; apply_adam's step is one int64.
   absl::Status Update(kernels::Node update, DType dtype, int64_t count,

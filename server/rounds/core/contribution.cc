@@ -24,7 +24,7 @@ absl::Status CheckWeight(const Contribution& contribution) {
   if (contribution.op == ReduceOp::kMean || (weight == std::trunc(weight) && weight < 0x1p63))
     return absl::OkStatus();
   for (const NamedTensor& item : contribution.items) {
-    if (!IsFloat(item.tensor.dtype))
+    if (!IsFloat(item.layout().dtype))
       return base::Invalid("a sum of ", item.Describe(), " needs a whole weight, not ", weight);
   }
   return absl::OkStatus();
@@ -61,6 +61,16 @@ int64_t Contribution::byte_count() const {
   return bytes;
 }
 
+absl::Status Contribution::Compress(base::Compression format) {
+  if (kind != kAllReduce && kind != kStep)
+    return base::Invalid(kind.name, " cannot be compressed; only all_reduce and step can");
+  compression = format;
+  for (NamedTensor& item : items) {
+    if (!std::ranges::binary_search(average, item.name)) item.Compress(format);
+  }
+  return absl::OkStatus();
+}
+
 Contribution Contribution::Outline() const {
   Contribution outline = *this;
   for (NamedTensor& item : outline.items) item.tensor.data = nullptr;
@@ -86,10 +96,12 @@ absl::Status CheckAgree(int rank, const Contribution& ours, int other_rank,
   if (ours.kind != theirs.kind) return differ([](C c) { return c.kind.name; });
   if (ours.op != theirs.op) return differ([](C c) { return base::Cat("op ", OpName(c.op)); });
   if (ours.root != theirs.root) return differ([](C c) { return base::Cat("root ", c.root); });
+  if (ours.compression != theirs.compression)
+    return differ([](C c) { return base::Cat("compression ", CompressionName(c.compression)); });
   const auto [differing, other] =
       std::ranges::mismatch(ours.items, theirs.items, [](const auto& a, const auto& b) {
-        return a.name == b.name && a.tensor.dtype == b.tensor.dtype &&
-               a.tensor.shape == b.tensor.shape;
+        return a.name == b.name && a.layout().dtype == b.layout().dtype &&
+               a.layout().shape == b.layout().shape;
       });
   if (differing != ours.items.end() || other != theirs.items.end())
     return differ([i = differing - ours.items.begin()](C c) { return DescribeItem(c, i); });

@@ -37,6 +37,10 @@ struct Contribution {
   // The size of the whole tensors, on all servers. It saturates.
   int64_t byte_count() const;
 
+  // Sets `compression`, and makes the items that it applies to encoded ones. Only an all-reduce or
+  // a step may have one.
+  absl::Status Compress(base::Compression format);
+
   // A copy that CheckAgree can compare, with no tensor data, source or sink.
   Contribution Outline() const;
 
@@ -46,6 +50,7 @@ struct Contribution {
   ReduceOp op = ReduceOp::kSum;
   double weight = 1;
   int root = 0;
+  base::Compression compression = base::Compression::kNone;
 
   // The tensors have no data, until an elastic job has received them from the source.
   std::vector<NamedTensor> items;
@@ -54,7 +59,7 @@ struct Contribution {
 
   kernels::Node optimizer;           // Its attributes are sorted by name.
   std::vector<std::string> average;  // Sorted, with each name once.
-  uint64_t weights_epoch = 0;
+  uint64_t weights_epoch = 0, held_version = 0;
   Clock::time_point deadline = Clock::time_point::max();
 
   // Counts the names and shapes against the memory limit.

@@ -34,6 +34,7 @@ class ElasticJob final : public ElasticMembers {
     Contribution contribution;  // Emptied once it has arrived whole, or is not wanted.
     std::shared_ptr<SliceSink> sink;
     Clock::time_point deadline;
+    uint64_t held_version = 0;
     bool in_round = false;
     bool displaced = false;        // Its round holds another worker's contribution under its rank.
     std::optional<Upload> upload;  // Set while its bytes are arriving.
@@ -120,6 +121,12 @@ class ElasticJob final : public ElasticMembers {
     FlushLater(rank);
   }
 
+  void AnswerFrom(const CallPtr& call, const ElasticRound& round, const Result& result) {
+    if (!result.ok()) return Answer(call, result);
+    const auto [rank, tag] = call->id;
+    Answer(call, round.OutputFor(Holder(rank), tag, call->held_version, *result));
+  }
+
   void RefuseTensors(const CallPtr& call, const absl::Status& why) {
     RecordRefusal(call->id.first, call->round, why);
     Answer(call, why);
@@ -141,6 +148,7 @@ class ElasticJob final : public ElasticMembers {
                     "its unread results take a quarter of the memory; --memory-limit raises it"));
     call->round = {given->kind, given->key};
     call->deadline = given->deadline;
+    call->held_version = given->held_version;
     call->sink = std::move(given->sink);
     call->contribution = *std::move(given);
     const uint64_t weights_epoch = call->contribution.weights_epoch;
@@ -208,7 +216,8 @@ class ElasticJob final : public ElasticMembers {
       Answer(call, base::Annotate(agrees, base::Cat("key ", call->round.second)));
     } else if (kept != nullptr) {
       RecordWhetherCounted(rank, call->round, round.counts(Holder(rank)));
-      Answer(call, kept->output != nullptr ? Result(kept->output) : NoLongerKept(call->round));
+      AnswerFrom(call, round,
+                 kept->output != nullptr ? Result(kept->output) : NoLongerKept(call->round));
     } else {
       call->in_round = true;
       RecordRetry(rank, call->round);
@@ -259,6 +268,8 @@ class ElasticJob final : public ElasticMembers {
     }
     for (std::shared_ptr<const RoundOutput>* output : results_.Evictable()) {
       spare += (*output)->byte_count();
+      for (const NamedTensor& item : (*output)->differences)
+        spare += item.encoding != nullptr ? item.tensor.byte_count() : 0;
       evictions.emplace_back([output] { output->reset(); });
     }
     if (!pool.CheckRoom(bytes - spare).ok()) return;
@@ -399,7 +410,7 @@ class ElasticJob final : public ElasticMembers {
     for (const CallPtr& call : CallsIn(id)) {
       const int rank = call->id.first;
       if (result.ok()) RecordWhetherCounted(rank, id, round.counts(Holder(rank)));
-      Answer(call, result);
+      AnswerFrom(call, round, result);
     }
     if (!result.ok()) return metrics().CountAbortedRounds(1);
     metrics().CountCompletedRound(now() - round.opened);
@@ -445,7 +456,7 @@ class ElasticJob final : public ElasticMembers {
   std::map<RoundId, ElasticRound> rounds_;  // Open, or closed and being reduced.
   ResultCache results_;
   Clock::time_point rejoin_window_end_;
-  const Weights weights_{context_, key_, &over_};
+  const Weights weights_{context_, key_, epoch_, &over_};
   std::deque<std::function<void()>> blocking_work_;  // Only the first has been posted.
 };
 

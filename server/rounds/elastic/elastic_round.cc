@@ -13,20 +13,29 @@ namespace {
 
 absl::Status ReduceInto(const Contribution& result, const std::map<int, Contribution>& given,
                         JobContext& context) {
+  const std::vector<NamedTensor>& first = given.begin()->second.items;
   std::vector<ItemRun> runs;
-  for (size_t i = 0; i < result.items.size(); ++i)
-    AppendRuns(i, result.items[i].tensor.size(), runs);
+  for (size_t i = 0; i < first.size(); ++i) AppendRuns(i, first[i], runs);
   return context.executor.ParallelFor(runs.size(), [&](size_t i) {
+    const ItemRun& run = runs[i];
     const auto run_of = [&](const Contribution& contribution) {
-      return FlatView(contribution.items[runs[i].item].tensor, runs[i].first, runs[i].count);
+      const NamedTensor& item = contribution.items[run.item];
+      return item.encoding != nullptr ? item.EncodedFrom(run.first)
+                                      : FlatView(item.tensor, run.first, run.count).data;
     };
     std::vector<Arithmetic::Term> terms;
     terms.reserve(given.size());
     for (const auto& [rank, contribution] : given)
-      terms.push_back({run_of(contribution).data, contribution.weight});
-    const kernels::Tensor out = run_of(result);
-    return context.arithmetic.Reduce(result.op, run_of(given.begin()->second).dtype, runs[i].count,
-                                     std::move(terms), out.data, out.dtype);
+      terms.push_back({run_of(contribution), contribution.weight});
+    const NamedTensor &in = first[run.item], &out = result.items[run.item];
+    if (in.encoding == nullptr) {
+      return context.arithmetic.Reduce(result.op, in.tensor.dtype, run.count, std::move(terms),
+                                       run_of(result), out.tensor.dtype);
+    }
+    // The mean of a step is not encoded.
+    return Arithmetic::ReduceEncoded(
+        result.op, in.encoding->format, run.count, terms, run_of(result),
+        out.encoding == nullptr ? std::optional(out.tensor.dtype) : std::nullopt);
   });
 }
 
@@ -95,7 +104,10 @@ std::optional<int> ElasticRound::MoveToCurrentRank(Contributor worker) {
 std::function<absl::StatusOr<RoundOutput>()> ElasticRound::Close(JobContext& context,
                                                                  const Weights& weights) {
   closed = true;
-  for (const auto& [rank, contribution] : whole_) contributors.push_back(rank);
+  for (const auto& [rank, contribution] : whole_) {
+    contributors.push_back(rank);
+    tags_[rank] = contribution.tag;
+  }
   return [&context, weights, ranks = contributors, given = std::exchange(whole_, {}),
           result = std::exchange(result_, {})]() mutable -> absl::StatusOr<RoundOutput> {
     const Contribution reduced = std::move(result);
@@ -110,6 +122,19 @@ std::function<absl::StatusOr<RoundOutput>()> ElasticRound::Close(JobContext& con
     output.contributors = std::move(ranks);
     return output;
   };
+}
+
+std::shared_ptr<const RoundOutput> ElasticRound::OutputFor(
+    Contributor worker, uint64_t tag, uint64_t held_version,
+    std::shared_ptr<const RoundOutput> output) const {
+  if (first_.compression == base::Compression::kNone) return output;
+  const auto own = std::make_shared<RoundOutput>(*output);
+  std::vector<NamedTensor> differences = std::exchange(own->differences, {});
+  if (held_version != 0 && held_version == output->start_version)
+    own->items = std::move(differences);
+  const std::optional<int> rank = RankOf(worker);
+  own->counted = rank && tags_.at(*rank) == tag;
+  return own;
 }
 
 }  // namespace fanfold::server

@@ -55,8 +55,14 @@ class ElasticRound {
 
   // Returns a function that reduces the contributions, and takes the step if this is one. It may
   // wait for the store. The contributions and the result's memory move into it, so after Close the
-  // round serves only CheckAgrees and counts.
+  // round serves only CheckAgrees, counts and OutputFor.
   std::function<absl::StatusOr<RoundOutput>()> Close(JobContext& context, const Weights& weights);
+
+  // One call's form of the closed round's output. In a compressed round it says whether that very
+  // contribution counted, and has a step's differences if the worker holds the weights for them.
+  std::shared_ptr<const RoundOutput> OutputFor(Contributor worker, uint64_t tag,
+                                               uint64_t held_version,
+                                               std::shared_ptr<const RoundOutput> output) const;
 
   Clock::time_point opened;
   std::optional<Clock::time_point> quorum_time;  // When min_workers contributions had arrived.
@@ -74,6 +80,7 @@ class ElasticRound {
   Contribution result_;
   std::map<int, Contribution> whole_;  // By rank.
   std::map<uint64_t, int> ranks_;      // The rank of each contribution, by its nonzero worker id.
+  std::map<int, uint64_t> tags_;       // The tag of each contribution, by rank. Set by Close.
 };
 
 }  // namespace fanfold::server

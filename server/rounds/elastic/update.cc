@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "base/compression/codec.h"
 #include "base/status.h"
 #include "kernels/core/scalar.h"
 #include "server/rounds/elastic/finite.h"
@@ -27,12 +28,11 @@ class RunUpdater {
         wide_(kernels::ComputeDType(update.weight.before.dtype)) {}
 
   absl::Status Apply(const kernels::Node& optimizer, const kernels::Buffer& adam_step) const {
-    const bool half = wide_ != update_.weight.before.dtype;
+    const bool leaves_master = update_.master.after.data != nullptr;
     const bool adam = !update_.averaged && IsAdam(optimizer);
     FANFOLD_ASSIGN_OR_RETURN(const kernels::Tensor mean, Widen(update_.mean));
-    FANFOLD_ASSIGN_OR_RETURN(const kernels::Tensor start,
-                             half ? Master(mean) : Widen(update_.weight.before));
-    const kernels::Tensor end = Part(half ? update_.master.after : update_.weight.after);
+    FANFOLD_ASSIGN_OR_RETURN(const kernels::Tensor start, Master(mean));
+    const kernels::Tensor end = Part(leaves_master ? update_.master.after : update_.weight.after);
     std::vector<Arithmetic::Change> operands = {{start.data, end.data}};
     for (const WeightUpdate::Change& state : update_.state) {
       const bool was_float16 =
@@ -45,7 +45,9 @@ class RunUpdater {
     FANFOLD_RETURN_IF_ERROR(
         context_.arithmetic.Update(update_.averaged ? kernels::Node{"assign_sub"} : optimizer,
                                    wide_, run_.count, mean.data, operands));
-    if (half) {
+    if (update_.difference.encoding != nullptr) {
+      FANFOLD_RETURN_IF_ERROR(MoveByDifference(end));
+    } else if (leaves_master) {
       const kernels::Tensor weight = Part(update_.weight.after);
       FANFOLD_RETURN_IF_ERROR(Evaluate({CastNode("x", "y", weight.dtype)}, {{"x", end}}, weight));
     }
@@ -77,7 +79,26 @@ class RunUpdater {
     return Temporary({CastNode("x", "y", wide_)}, {{"x", Part(whole)}});
   }
 
-  // The float32 values that the step of a 16-bit weight starts from.
+  // Encodes the distance from the weight to the new master, and adds it as a worker will.
+  absl::Status MoveByDifference(const kernels::Tensor& master) const {
+    const kernels::Tensor weight = Part(update_.weight.before);
+    // An infinite weight equals its master, and subtracting would give a NaN.
+    FANFOLD_ASSIGN_OR_RETURN(
+        const kernels::Tensor exact,
+        Temporary({CastNode("weight", "wide", wide_),
+                   {"equal", {"master", "wide"}, {"same"}},
+                   {"sub", {"master", "wide"}, {"distance"}},
+                   {"where", {"same", "zero", "distance"}, {"y"}}},
+                  {{"weight", weight}, {"master", master}, {"zero", {wide_, {}, zeros_}}}));
+    const base::Compression format = update_.difference.encoding->format;
+    std::byte* const encoded = update_.difference.EncodedFrom(run_.first).get();
+    base::Encode(format, wide_, exact.data.get(), run_.count, encoded);
+    base::AddDifferences(format, encoded, run_.count, weight.dtype, weight.data.get(),
+                         Part(update_.weight.after).data.get());
+    return absl::OkStatus();
+  }
+
+  // The values that the step starts from.
   absl::StatusOr<kernels::Tensor> Master(const kernels::Tensor& mean) const {
     const kernels::Tensor& weight = update_.weight.before;
     if (update_.master.before.data == nullptr) return Widen(weight);
@@ -85,9 +106,13 @@ class RunUpdater {
                                           {"master", Part(update_.master.before)}};
     std::vector<kernels::Node> nodes = {
         CastNode("weight", "wide", wide_),
-        CastNode("master", "rounded", weight.dtype),
-        {"equal", {"rounded", "weight"}, {"current"}},
+        {"equal", {"sent", "weight"}, {"current"}},
         {"where", {"current", "master", "wide"}, {update_.averaged ? "exact" : "y"}}};
+    if (update_.sent.data != nullptr) {
+      inputs.push_back({"sent", Part(update_.sent)});
+    } else {
+      nodes.insert(nodes.begin(), CastNode("master", "sent", weight.dtype));
+    }
     if (!update_.averaged) return Temporary(std::move(nodes), inputs);
     // The workers' average is the rounded weight less the mean delta. The master's remainder, which
     // is its distance from the rounded weight, is dropped where it is larger than that average,
@@ -126,22 +151,29 @@ class RunUpdater {
                       {"largest", scalar(largest)}});
   }
 
-  // The state comes first, since a NaN that was put there spoils the weight too.
+  // The state comes first, since a NaN that was put there spoils the weight too. The master is
+  // next, since one of its elements spoils a whole block of a difference.
   absl::Status CheckFinite() const {
     for (const WeightUpdate::Change& state : update_.state)
       FANFOLD_RETURN_IF_ERROR(CheckFinite(state, false));
-    return CheckFinite(update_.weight, true);
+    const WeightUpdate::Change& weight = update_.weight;
+    if (update_.difference.encoding != nullptr) {
+      FANFOLD_RETURN_IF_ERROR(
+          CheckFinite({weight.resident_name, weight.before, update_.master.after}, true));
+    }
+    return CheckFinite(weight, true);
   }
 
-  absl::Status CheckFinite(const WeightUpdate::Change& change, bool may_stay_infinite) const {
+  // Only a weight may stay infinite.
+  absl::Status CheckFinite(const WeightUpdate::Change& change, bool is_weight) const {
     if (AllFinite(Part(change.after))) return absl::OkStatus();
     for (int64_t i = run_.first; i < run_.first + run_.count; ++i) {
       const double before = change.before.data != nullptr ? ElementAt(change.before, i) : 0;
       const double after = ElementAt(change.after, i);
-      if (std::isfinite(after) || (may_stay_infinite && after == before)) continue;
-      const std::string element =
-          base::Cat("element ", i, " of the resident ",
-                    NamedTensor{change.resident_name, change.after}.Describe());
+      if (std::isfinite(after) || (is_weight && after == before)) continue;
+      const kernels::Tensor& stored = is_weight ? change.before : change.after;
+      const std::string element = base::Cat("element ", i, " of the resident ",
+                                            NamedTensor{change.resident_name, stored}.Describe());
       if (std::isfinite(before))
         return base::Invalid("the step was not taken, since ", element, " would not be finite");
       return absl::FailedPreconditionError(base::Cat("the step was not taken, since ", element,
@@ -165,7 +197,7 @@ absl::Status ComputeUpdates(std::span<const WeightUpdate> updates, const kernels
   int64_t zero_count = 1;
   for (size_t i = 0; i < updates.size(); ++i) {
     const size_t first_run = runs.size();
-    AppendRuns(i, updates[i].mean.size(), runs);
+    AppendRuns(i, updates[i].difference, runs);
     const bool fresh = std::ranges::any_of(
         updates[i].state, [](const auto& state) { return state.before.data == nullptr; });
     if (fresh && first_run < runs.size()) zero_count = std::max(zero_count, runs[first_run].count);
@@ -179,10 +211,11 @@ absl::Status ComputeUpdates(std::span<const WeightUpdate> updates, const kernels
   });
 }
 
-void AppendRuns(size_t item, int64_t size, std::vector<ItemRun>& runs) {
-  constexpr int64_t kRunElements = 1 << 18;
-  for (int64_t first = 0; first < size; first += kRunElements)
-    runs.push_back({item, first, std::min(kRunElements, size - first)});
+void AppendRuns(size_t item, const NamedTensor& tensor, std::vector<ItemRun>& runs) {
+  int64_t length = 1 << 18;
+  if (tensor.encoding != nullptr) length -= length % PageElements(tensor.encoding->format);
+  for (int64_t first = 0, size = tensor.layout().size(); first < size; first += length)
+    runs.push_back({item, first, std::min(length, size - first)});
 }
 
 }  // namespace fanfold::server

@@ -27,19 +27,27 @@ struct WeightUpdate {
 
   Change weight;
 
-  // The float32 master copy, which only a 16-bit weight has. An element of `before` is used only if
-  // it rounds to the weight's, so whatever else has written the weight since the last step
-  // prevails.
+  // The master copy, in the dtype that the weight computes in. A step leaves one if it cannot give
+  // the weight its exact result, because the weight has 16 bits or the step is compressed.
+  //
+  // An element of `before` is used only if the weight's is still what the last step left, so
+  // whatever else has written the weight since then prevails. What the last step left is in `sent`
+  // if that has data, and is otherwise the master, rounded.
   Change master;
+  kernels::Tensor sent;
+
+  // It has the weight's layout. If it is encoded, the weight moves by its values, and not all the
+  // way to the master. Otherwise it has no data.
+  NamedTensor difference;
 
   // The optimizer's state, in the order of its operands. `after` has the dtype that the weight
   // computes in, and `before` may be any float.
   std::vector<Change> state;
 };
 
-// Fills every `after`. `adam_step` counts the earlier steps of apply_adam, and has no data if there
-// were none. Fails, naming the tensor, if any result is not finite, except where a weight was
-// infinite already and stays so, as the entries of an attention mask do.
+// Fills every `after` and encoded difference. `adam_step` counts the earlier steps of apply_adam,
+// and has no data if there were none. Fails, naming the tensor, if any result is not finite, except
+// where a weight was infinite already and stays so, as the entries of an attention mask do.
 absl::Status ComputeUpdates(std::span<const WeightUpdate> updates, const kernels::Node& optimizer,
                             const kernels::Tensor& adam_step, JobContext& context);
 
@@ -50,7 +58,9 @@ struct ItemRun {
   size_t item;
   int64_t first, count;
 };
-void AppendRuns(size_t item, int64_t size, std::vector<ItemRun>& runs);
+
+// Cuts a tensor into runs, which are whole pages if it is encoded.
+void AppendRuns(size_t item, const NamedTensor& tensor, std::vector<ItemRun>& runs);
 
 }  // namespace fanfold::server
 

@@ -3,20 +3,49 @@
 #include <cmath>
 #include <cstring>
 
+#include "base/compression/codec.h"
 #include "base/status.h"
 #include "server/rounds/elastic/finite.h"
 
 namespace fanfold::server {
 namespace {
 
-// Checks `count` elements of one of the contribution's tensors, from the element `first` on.
-absl::Status CheckDelta(const Contribution& contribution, const NamedTensor& delta, int64_t first,
-                        int64_t count) {
+// The bytes of a tensor that can be checked by themselves: a page, or an element.
+int64_t UnitBytes(const NamedTensor& item) {
+  return item.encoding != nullptr ? base::kPageBytes : ElementBytes(item.tensor.dtype);
+}
+
+// Each of these says what is not finite among some whole units of a tensor's bytes, if anything.
+std::optional<std::string> FindBadElement(const kernels::Tensor& tensor, int64_t offset,
+                                          int64_t length) {
+  int64_t first = offset / ElementBytes(tensor.dtype);
+  if (AllFinite(FlatView(tensor, first, length / ElementBytes(tensor.dtype)))) return std::nullopt;
+  while (std::isfinite(ElementAt(tensor, first))) ++first;
+  return base::Cat("element ", first, " is ",
+                   std::isnan(ElementAt(tensor, first)) ? "NaN" : "infinite");
+}
+
+std::optional<std::string> FindBadEncoded(const NamedTensor& item, int64_t offset, int64_t length) {
+  const base::Compression format = item.encoding->format;
+  const std::optional<int64_t> found =
+      base::FindNotFinite(format, item.tensor.data.get() + offset, item.ElementsIn(offset, length));
+  if (!found) return std::nullopt;
+  const int64_t element = base::PaddedElements(format, offset) + *found;
+  const std::string how = base::Cat(" NaN or infinite as ", CompressionName(format));
+  if (!IsQuantized(format)) return base::Cat("element ", element, " is", how);
+  const int64_t first = element - element % BlockElements(format);
+  const int64_t end = std::min(first + BlockElements(format), item.layout().size());
+  return base::Cat("one of the elements from ", first, " to ", end - 1, " is", how);
+}
+
+absl::Status CheckDelta(const Contribution& contribution, const NamedTensor& delta, int64_t offset,
+                        int64_t length) {
   if (contribution.kind != kStep || contribution.weight == 0) return absl::OkStatus();
-  if (AllFinite(FlatView(delta.tensor, first, count))) return absl::OkStatus();
-  while (std::isfinite(ElementAt(delta.tensor, first))) ++first;
-  return base::Invalid("its delta ", delta.Describe(), " is not finite: element ", first, " is ",
-                       std::isnan(ElementAt(delta.tensor, first)) ? "NaN" : "infinite",
+  const std::optional<std::string> bad = delta.encoding != nullptr
+                                             ? FindBadEncoded(delta, offset, length)
+                                             : FindBadElement(delta.tensor, offset, length);
+  if (!bad) return absl::OkStatus();
+  return base::Invalid("its delta ", delta.Describe(), " is not finite: ", *bad,
                        ". Nothing that this call gave is counted");
 }
 
@@ -27,7 +56,7 @@ absl::Status AdoptWholeTensors(Contribution& contribution) {
     NamedTensor& item = contribution.items[i];
     item.tensor.data = contribution.source->WholeTensor(i);
     if (item.tensor.data != nullptr)
-      FANFOLD_RETURN_IF_ERROR(CheckDelta(contribution, item, 0, item.tensor.size()));
+      FANFOLD_RETURN_IF_ERROR(CheckDelta(contribution, item, 0, item.tensor.byte_count()));
   }
   return absl::OkStatus();
 }
@@ -35,7 +64,7 @@ absl::Status AdoptWholeTensors(Contribution& contribution) {
 absl::StatusOr<Upload> Upload::Start(Contribution& contribution, kernels::BufferPool& pool,
                                      std::function<void()> on_progress) {
   std::vector<base::TensorStripes> wanted;
-  for (const auto& [name, tensor] : contribution.items) {
+  for (const auto& [name, tensor, encoding] : contribution.items) {
     wanted.push_back(tensor.data == nullptr ? base::TensorStripes(tensor.byte_count(), 0, 1)
                                             : NoStripes());
   }
@@ -54,16 +83,16 @@ absl::Status Upload::TakeArrived(const Contribution& contribution) {
   while (!done()) {
     const Slice next = cursor_.Peek();
     const NamedTensor& item = contribution.items[next.item];
-    const int64_t element_bytes = ElementBytes(item.tensor.dtype);
-    const int64_t count = source.ArrivedBytes(next) / element_bytes;
-    if (count == 0) break;
-    const Slice slice = cursor_.Take(count * element_bytes);
+    int64_t length = source.ArrivedBytes(next);
+    if (length < next.length) length -= length % UnitBytes(item);
+    if (length == 0) break;
+    const Slice slice = cursor_.Take(length);
     const Bytes bytes = source.Take(slice);
     // A source need not use the destinations that it is offered.
     std::byte* place = item.tensor.data.get() + slice.offset;
     if (bytes.data.get() != place) std::memcpy(place, bytes.data.get(), slice.length);
     source.Release(slice);
-    FANFOLD_RETURN_IF_ERROR(CheckDelta(contribution, item, slice.offset / element_bytes, count));
+    FANFOLD_RETURN_IF_ERROR(CheckDelta(contribution, item, slice.offset, slice.length));
   }
   return absl::OkStatus();
 }

@@ -8,38 +8,10 @@
 #include "base/status.h"
 #include "kernels/core/scalar.h"
 #include "server/rounds/elastic/finite.h"
-#include "server/rounds/elastic/update.h"
+#include "server/rounds/elastic/weights_access.h"
 
 namespace fanfold::server {
 namespace {
-
-// These names are in users' checkpoints.
-constexpr std::string_view kStepName = "step";
-constexpr std::string_view kWeightsPrefix = "weights/";
-constexpr std::string_view kOptimizerPrefix = "optimizer/";
-constexpr std::string_view kAdamStepName = "optimizer/adam_step";
-constexpr std::string_view kMasterPrefix = "optimizer/master/";
-constexpr std::string_view kVelocityPrefix = "optimizer/velocity/";
-constexpr std::string_view kAdamMeanPrefix = "optimizer/adam_m/";
-constexpr std::string_view kAdamSquarePrefix = "optimizer/adam_v/";
-
-// The name prefixes of the state that the optimizer keeps for each weight, in its operands' order.
-std::vector<std::string_view> StatePrefixes(const kernels::Node& optimizer) {
-  if (IsAdam(optimizer)) return {kAdamMeanPrefix, kAdamSquarePrefix};
-  const bool momentum = std::ranges::any_of(optimizer.attributes, [](const auto& attribute) {
-    return attribute.name == "momentum" && attribute.value != kernels::Attribute::Value(0.0);
-  });
-  if (momentum) return {kVelocityPrefix};
-  return {};
-}
-
-bool IsAveraged(const Contribution& step, const NamedTensor& delta) {
-  return !IsFloat(delta.tensor.dtype) || std::ranges::binary_search(step.average, delta.name);
-}
-
-std::vector<std::string_view> StatePrefixes(const Contribution& step, const NamedTensor& delta) {
-  return IsAveraged(step, delta) ? std::vector<std::string_view>() : StatePrefixes(step.optimizer);
-}
 
 // A float delta may be narrower than the dtype that its weight computes in, but not wider.
 bool DeltaFits(const kernels::Tensor& delta, const kernels::Tensor& weight) {
@@ -65,6 +37,17 @@ absl::StatusOr<kernels::Tensor> Count(kernels::BufferPool& pool, int64_t value) 
   return count;
 }
 
+// Puts the encoded differences in the place of their weights, which are sorted by name.
+std::vector<NamedTensor> WithDifferences(std::vector<NamedTensor> weights,
+                                         std::span<const WeightUpdate> updates) {
+  for (const WeightUpdate& update : updates) {
+    const NamedTensor& difference = update.difference;
+    if (difference.encoding != nullptr)
+      *std::ranges::lower_bound(weights, difference.name, {}, &NamedTensor::name) = difference;
+  }
+  return weights;
+}
+
 // The op checks its own settings, so one element is put through it.
 absl::Status CheckOptimizer(const kernels::Node& optimizer, JobContext& context) {
   if (!IsAdam(optimizer) && optimizer.op != "apply_sgd")
@@ -82,162 +65,10 @@ absl::Status CheckOptimizer(const kernels::Node& optimizer, JobContext& context)
 
 }  // namespace
 
-// A claim on all of the job's tensors. Names are relative to the job.
-class Weights::Access {
- public:
-  // `added` are names that may not exist yet.
-  Access(const Weights& weights, bool writes, std::span<const std::string> added = {})
-      : context_(weights.context_), prefix_(weights.prefix_) {
-    for (const std::string& name : added) transaction_.Add(KeyOf(name)).writes = true;
-    context_.store.ClaimAndWait(transaction_, prefix_, writes);
-  }
-  Access(const Access&) = delete;
-  ~Access() {
-    if (!committed_) context_.store.Abort(transaction_);
-  }
-
-  absl::Status Commit() {
-    committed_ = true;
-    return context_.store.Commit(transaction_);
-  }
-
-  // Returns null if the name has no tensor. The tensor's bytes may be on the device.
-  const kernels::Tensor* Find(std::string_view name) const {
-    const auto found = transaction_.claims.find(KeyOf(name));
-    const bool exists = found != transaction_.claims.end() && found->second.resident.version != 0;
-    return exists ? &found->second.resident.tensor : nullptr;
-  }
-
-  // Returns the tensor in host memory, or one with no data if the name has none.
-  absl::StatusOr<kernels::Tensor> Read(std::string_view name, const kernels::Tensor& like) const {
-    const kernels::Tensor* found = Find(name);
-    if (found == nullptr) return kernels::Tensor{like.dtype, like.shape};
-    if (found->dtype != like.dtype || found->shape != like.shape) {
-      return absl::FailedPreconditionError(
-          base::Cat("the resident ", NamedTensor{KeyOf(name).name, *found}.Describe(),
-                    " should be ", NamedTensor{"", like}.Describe()));
-    }
-    if (!kernels::OnDevice(found->data)) return *found;
-    FANFOLD_ASSIGN_OR_RETURN(kernels::Tensor copy,
-                             context_.pool.AllocateTensor(like.dtype, like.shape));
-    FANFOLD_RETURN_IF_ERROR(
-        context_.resident_memory.Copy(found->data, copy.data, copy.byte_count()));
-    return copy;
-  }
-
-  absl::StatusOr<uint64_t> Step() const {
-    if (Find(kStepName) == nullptr)
-      return absl::FailedPreconditionError(
-          "it has no weights; init sets them, and only --state-dir keeps them over a restart");
-    FANFOLD_ASSIGN_OR_RETURN(const kernels::Tensor step, Read(kStepName, {DType::kInt64}));
-    return step.elements<uint64_t>()[0];
-  }
-
-  // The names are sorted.
-  std::vector<std::string> WeightNames() const {
-    const std::string start = KeyOf(kWeightsPrefix).name;
-    std::vector<std::string> names;
-    for (const auto& [key, claim] : transaction_.claims) {
-      if (claim.resident.version != 0 && key.name.starts_with(start))
-        names.push_back(key.name.substr(start.size()));
-    }
-    return names;
-  }
-
-  // The tensors' bytes may be on the device.
-  std::map<std::string, NamedTensor> WeightsByName() const {
-    std::map<std::string, NamedTensor> weights;
-    for (const std::string& name : WeightNames())
-      weights[name] = {name, *Find(base::Cat(kWeightsPrefix, name))};
-    return weights;
-  }
-
-  // Reads a tensor with the dtype and shape of `before`, if that is given, and replaces it with
-  // unwritten memory for those of `after`.
-  absl::StatusOr<WeightUpdate::Change> Renew(const std::string& name,
-                                             const std::optional<kernels::Tensor>& before,
-                                             const kernels::Tensor& after) {
-    WeightUpdate::Change change{KeyOf(name).name};
-    if (before) {
-      FANFOLD_ASSIGN_OR_RETURN(change.before, Read(name, *before));
-    }
-    FANFOLD_ASSIGN_OR_RETURN(change.after, context_.pool.AllocateTensor(after.dtype, after.shape));
-    Replace(name, change.after);
-    return change;
-  }
-
-  // Renews the weight that the mean is for, with its master copy and its state.
-  absl::StatusOr<WeightUpdate> RenewWeight(const Contribution& step, const NamedTensor& mean) {
-    WeightUpdate update{mean.tensor, IsAveraged(step, mean)};
-    const std::string weight_name = base::Cat(kWeightsPrefix, mean.name);
-    const kernels::Tensor& weight = *Find(weight_name);
-    const kernels::Tensor wide{kernels::ComputeDType(weight.dtype), weight.shape};
-    FANFOLD_ASSIGN_OR_RETURN(update.weight, Renew(weight_name, weight, weight));
-    if (wide.dtype != weight.dtype) {
-      // A master of another shape belongs to a weight that has since been replaced.
-      const std::string name = base::Cat(kMasterPrefix, mean.name);
-      const kernels::Tensor* found = Find(name);
-      const bool fits =
-          found != nullptr && found->dtype == wide.dtype && found->shape == wide.shape;
-      FANFOLD_ASSIGN_OR_RETURN(update.master,
-                               Renew(name, fits ? std::optional(wide) : std::nullopt, wide));
-    }
-    for (std::string_view prefix : StatePrefixes(step, mean)) {
-      // Checkpoints may hold 16-bit state.
-      const std::string name = base::Cat(prefix, mean.name);
-      const kernels::Tensor* found = Find(name);
-      const DType stored = found != nullptr && IsFloat(found->dtype) ? found->dtype : wide.dtype;
-      FANFOLD_ASSIGN_OR_RETURN(update.state.emplace_back(),
-                               Renew(name, kernels::Tensor{stored, wide.shape}, wide));
-    }
-    return update;
-  }
-
-  // Adds the weights as they are after the replacements made so far.
-  absl::Status AddWeightsTo(RoundOutput& output) const {
-    for (const std::string& name : WeightNames()) {
-      const std::string stored = base::Cat(kWeightsPrefix, name);
-      const auto& replacement = transaction_.claims.at(KeyOf(stored)).replacement;
-      FANFOLD_ASSIGN_OR_RETURN(const kernels::Tensor weight,
-                               replacement ? *replacement : Read(stored, *Find(stored)));
-      output.items.push_back({name, weight});
-    }
-    return absl::OkStatus();
-  }
-
-  void Replace(std::string_view name, kernels::Tensor tensor) {
-    Store::Claim& claim = transaction_.claims.at(KeyOf(name));
-    claim.replacement = std::move(tensor);
-    claim.erase = false;
-  }
-
-  // Returns whether the job had any tensor. Users' other tensors under the job's name stay.
-  bool EraseAll() {
-    bool any = false;
-    for (auto& [key, claim] : transaction_.claims) {
-      const std::string_view name = std::string_view(key.name).substr(prefix_.name.size());
-      const bool ours = name == kStepName || name.starts_with(kWeightsPrefix) ||
-                        name.starts_with(kOptimizerPrefix);
-      claim.erase = ours && claim.resident.version != 0;
-      any |= claim.erase;
-    }
-    return any;
-  }
-
- private:
-  Key KeyOf(std::string_view name) const {
-    return {prefix_.name_space, base::Cat(prefix_.name, name)};
-  }
-
-  JobContext& context_;
-  const Key& prefix_;
-  Store::Transaction transaction_;
-  bool committed_ = false;
-};
-
-Weights::Weights(JobContext& context, const Key& job, const std::atomic<bool>* over)
+Weights::Weights(JobContext& context, const Key& job, uint64_t epoch, const std::atomic<bool>* over)
     : context_(context),
       prefix_{job.name_space, absl::StrReplaceAll(job.name, {{"%", "%25"}, {"/", "%2F"}}) + "/"},
+      epoch_(epoch),
       over_(over) {}
 
 absl::Status Weights::CheckWanted() const {
@@ -245,16 +76,16 @@ absl::Status Weights::CheckWanted() const {
 }
 
 absl::StatusOr<RoundOutput> Weights::Latest() const {
-  const Access access(*this, false);
-  RoundOutput output;
+  const WeightsAccess access(context_, prefix_, false);
+  RoundOutput output{.weights_version = access.WeightsVersion(epoch_)};
   FANFOLD_ASSIGN_OR_RETURN(output.step, access.Step());
   FANFOLD_RETURN_IF_ERROR(access.AddWeightsTo(output));
   return output;
 }
 
 absl::StatusOr<std::optional<RoundOutput>> Weights::LatestUnlessAt(uint64_t step) const {
-  const Access access(*this, false);
-  RoundOutput output;
+  const WeightsAccess access(context_, prefix_, false);
+  RoundOutput output{.weights_version = access.WeightsVersion(epoch_)};
   FANFOLD_ASSIGN_OR_RETURN(output.step, access.Step());
   if (output.step == step) return std::nullopt;
   FANFOLD_RETURN_IF_ERROR(access.AddWeightsTo(output));
@@ -263,7 +94,7 @@ absl::StatusOr<std::optional<RoundOutput>> Weights::LatestUnlessAt(uint64_t step
 
 absl::StatusOr<RoundOutput> Weights::Compare(const Contribution& initial) const {
   constexpr size_t kMostNamed = 8;
-  const Access access(*this, false);
+  const WeightsAccess access(context_, prefix_, false);
   RoundOutput output;
   FANFOLD_ASSIGN_OR_RETURN(output.step, access.Step());
   std::map<std::string, NamedTensor> unmatched = access.WeightsByName();
@@ -300,7 +131,7 @@ absl::StatusOr<bool> Weights::Init(const Contribution& initial) const {
     }
     names.push_back(base::Cat(kWeightsPrefix, item.name));
   }
-  Access access(*this, true, names);
+  WeightsAccess access(context_, prefix_, true, names);
   FANFOLD_RETURN_IF_ERROR(CheckWanted());
   if (access.Find(kStepName) != nullptr) return false;
   for (const NamedTensor& item : initial.items) FANFOLD_RETURN_IF_ERROR(CheckNoNan(item));
@@ -314,7 +145,7 @@ absl::StatusOr<bool> Weights::Init(const Contribution& initial) const {
   return true;
 }
 
-absl::Status Weights::Check(const Access& access, const Contribution& mean) const {
+absl::Status Weights::Check(const WeightsAccess& access, const Contribution& mean) const {
   FANFOLD_ASSIGN_OR_RETURN(const uint64_t step, access.Step());
   if (mean.key != step) {
     const std::string message = base::Cat("the key is ", mean.key, ", but the weights are at step ",
@@ -347,28 +178,29 @@ absl::Status Weights::Check(const Access& access, const Contribution& mean) cons
 }
 
 absl::StatusOr<Weights::ResultPlan> Weights::CheckStep(const Contribution& deltas) const {
-  const Access access(*this, false);
-  FANFOLD_RETURN_IF_ERROR(Check(access, deltas));
+  const WeightsAccess access(context_, prefix_, false);
   ResultPlan plan{deltas.Outline()};
+  for (NamedTensor& mean : plan.reduced.items) mean = {mean.name, mean.layout()};
+  FANFOLD_RETURN_IF_ERROR(Check(access, plan.reduced));
   for (NamedTensor& mean : plan.reduced.items) {
     const kernels::Tensor& weight = *access.Find(base::Cat(kWeightsPrefix, mean.name));
     mean.tensor.dtype = kernels::ComputeDType(weight.dtype);
-    const int64_t wide_tensors =
-        std::ssize(StatePrefixes(deltas, mean)) + (kernels::IsHalf(weight.dtype) ? 1 : 0);
-    plan.step_bytes += weight.byte_count() + wide_tensors * mean.tensor.byte_count();
+    plan.step_bytes += access.RenewedBytes(deltas, mean);
   }
   return plan;
 }
 
 absl::StatusOr<RoundOutput> Weights::Step(const Contribution& mean) const {
   kernels::BufferPool& pool = context_.pool;
+  const bool compressed = mean.compression != base::Compression::kNone;
   std::vector<std::string> names = {std::string(kAdamStepName)};
   for (const NamedTensor& item : mean.items) {
-    if (item.tensor.dtype == DType::kFloat32) names.push_back(base::Cat(kMasterPrefix, item.name));
+    names.push_back(base::Cat(kMasterPrefix, item.name));
+    if (compressed) names.push_back(base::Cat(kSentPrefix, item.name));
     for (std::string_view prefix : StatePrefixes(mean, item))
       names.push_back(base::Cat(prefix, item.name));
   }
-  Access access(*this, true, names);
+  WeightsAccess access(context_, prefix_, true, names);
   FANFOLD_RETURN_IF_ERROR(Check(access, mean));
 
   std::vector<WeightUpdate> updates;
@@ -388,13 +220,18 @@ absl::StatusOr<RoundOutput> Weights::Step(const Contribution& mean) const {
     access.Replace(kAdamStepName, std::move(step));
   }
   FANFOLD_RETURN_IF_ERROR(access.AddWeightsTo(output));
+  if (compressed) {
+    output.differences = WithDifferences(output.items, updates);
+    output.start_version = access.WeightsVersion(epoch_);
+  }
   FANFOLD_RETURN_IF_ERROR(CheckWanted());
   FANFOLD_RETURN_IF_ERROR(access.Commit());
+  output.weights_version = access.WeightsVersion(epoch_);
   return output;
 }
 
 bool Weights::Remove() const {
-  Access access(*this, true);
+  WeightsAccess access(context_, prefix_, true);
   if (!access.EraseAll() || !access.Commit().ok()) return false;
   Persist();
   return true;

@@ -12,21 +12,24 @@
 
 namespace fanfold::server {
 
+class WeightsAccess;
+
 // Each call is one transaction, and waits for the store. The job has weights if JOB/step exists.
 // Tensors are replaced and never changed in place, so a result or a checkpoint can share them.
-// A step computes in float32 or wider, so 16-bit weights have a float32 master copy.
+// A step computes in float32 or wider, on a master copy if the weight cannot take its exact result.
 class Weights {
  public:
   // What a round needs to know of its result before it has any contribution.
   struct ResultPlan {
     // An outline of the reduced tensors. For a step they have the dtypes that it computes in.
     Contribution reduced;
-    int64_t step_bytes = 0;  // The size of the new weights and optimizer state.
+    int64_t step_bytes = 0;  // The size of the new weights, state and differences.
   };
 
-  // Once `*over` is set, Init and Step fail, so that an ended job cannot touch the next one's
-  // weights.
-  Weights(JobContext& context, const Key& job, const std::atomic<bool>* over = nullptr);
+  // No weights_version of one `epoch` names the weights of another. Once `*over` is set, Init and
+  // Step fail, so that an ended job cannot touch the next one's weights.
+  Weights(JobContext& context, const Key& job, uint64_t epoch = 0,
+          const std::atomic<bool>* over = nullptr);
 
   // The step and the weights. FAILED_PRECONDITION if there are none.
   absl::StatusOr<RoundOutput> Latest() const;
@@ -52,17 +55,16 @@ class Weights {
   bool Remove() const;
 
  private:
-  class Access;
-
   // Writes a checkpoint after Init and Remove, so that a crash neither leaves the workers no step
   // to go on from, nor brings an old run back.
   void Persist() const;
 
   absl::Status CheckWanted() const;
-  absl::Status Check(const Access& access, const Contribution& mean) const;
+  absl::Status Check(const WeightsAccess& access, const Contribution& mean) const;
 
   JobContext& context_;
   const Key prefix_;
+  const uint64_t epoch_;
   const std::atomic<bool>* over_;
 };
 

@@ -79,8 +79,8 @@ kernels::Shape StrictRound::ResultShape(int rank, size_t item) const {
 std::shared_ptr<const RoundOutput> StrictRound::MakeOutput(int rank) const {
   auto output = std::make_shared<RoundOutput>();
   for (size_t i = 0; i < of(rank).items.size(); ++i) {
-    const auto& [name, input] = of(rank).items[i];
-    output->items.push_back({name, {input.dtype, ResultShape(rank, i)}});
+    const auto& [name, input, encoding] = of(rank).items[i];
+    output->items.push_back({name, {input.dtype, ResultShape(rank, i)}, encoding});
   }
   output->contributors.resize(world_size());
   std::iota(output->contributors.begin(), output->contributors.end(), 0);

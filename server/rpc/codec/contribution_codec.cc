@@ -49,6 +49,7 @@ absl::Status CheckLimits(const v1::Contribution& given) {
 void DecodeStep(const v1::Contribution& given, Contribution& step) {
   step.op = ReduceOp::kMean;
   step.weights_epoch = given.weights_epoch();
+  step.held_version = given.held_version();
   step.optimizer.op = absl::AsciiStrToLower(given.optimizer());
   for (const v1::Attribute& setting : given.optimizer_settings()) {
     kernels::Attribute& attribute =
@@ -69,6 +70,8 @@ size_t HeaderBytes(const v1::Contribution& given, const Contribution& decoded) {
   for (const v1::Attribute& setting : given.optimizer_settings())
     bytes += sizeof(kernels::Attribute) + setting.ByteSizeLong();
   for (const std::string& name : decoded.average) bytes += 2 * (sizeof(std::string) + name.size());
+  if (given.compression() != v1::COMPRESSION_NONE)
+    bytes += 2 * sizeof(NamedTensor::Encoding) * given.tensors_size();
   for (const v1::Tensor& tensor : given.tensors())
     bytes += 2 * (kBytesPerTensor + tensor.name().size() + sizeof(int64_t) * tensor.shape_size());
   return bytes;
@@ -81,12 +84,34 @@ absl::Status NameTensor(const absl::Status& status, std::string_view what,
   return base::Annotate(status, base::Cat(what, name.empty() ? "" : " " + base::Quote(name)));
 }
 
+// As above, and says why the size that the message expects is not that of the item's shape.
+absl::Status NameTensor(const absl::Status& status, std::string_view what,
+                        const NamedTensor& item) {
+  if (status.ok() || item.encoding == nullptr) return NameTensor(status, what, item.name);
+  return base::Annotate(status, base::Cat(what, " ", item.Describe(), ", compressed as ",
+                                          CompressionName(item.encoding->format)));
+}
+
 absl::Status DescribeItem(const v1::Tensor& given, NamedTensor& item) {
   item.name = given.name();
   if (item.name.size() > kMaxNameBytes)
     return base::Invalid("a name is limited to ", kMaxNameBytes, " bytes");
   if (given.has_resident()) return base::Invalid("a resident tensor cannot join a round");
   FANFOLD_ASSIGN_OR_RETURN(item.tensor, DescribeTensor(DecodeTensor(given)));
+  return absl::OkStatus();
+}
+
+absl::Status DecodeCompression(const v1::Contribution& given, Contribution& out) {
+  if (given.compression() == v1::COMPRESSION_NONE) return absl::OkStatus();
+  if (!v1::Compression_IsValid(given.compression()))
+    return base::Invalid("compression ", given.compression(), " is none that this server knows");
+  if (!given.ring().empty())
+    return base::Invalid("a contribution with a ring cannot be compressed");
+  FANFOLD_RETURN_IF_ERROR(out.Compress(static_cast<base::Compression>(given.compression())));
+  for (int i = 0; i < given.tensors_size(); ++i) {
+    if (out.items[i].encoding != nullptr && DecodeTensor(given.tensors(i)).listed_count() > 0)
+      return base::Invalid(out.items[i].Describe(), " is compressed, so it cannot be a typed list");
+  }
   return absl::OkStatus();
 }
 
@@ -129,7 +154,7 @@ absl::StatusOr<std::shared_ptr<SliceSource>> MakeSource(const v1::Contribution& 
     absl::StatusOr<kernels::Buffer> elements =
         kinds[i] == kRegion ? ReadElements(tensor, items[i].tensor, sender)
                             : ReadInline(tensor, items[i].tensor, own_bytes, sender);
-    FANFOLD_RETURN_IF_ERROR(NameTensor(elements.status(), "tensor", tensor.name()));
+    FANFOLD_RETURN_IF_ERROR(NameTensor(elements.status(), "tensor", items[i]));
     (kinds[i] == kRegion ? region_tensors : inline_tensors)[i] = *std::move(elements);
   }
 
@@ -171,7 +196,7 @@ absl::StatusOr<std::shared_ptr<SliceSink>> MakeSink(const v1::Contribution& give
       result.shape = collective->ResultShape(decoded, i, sender.rank, config.world_size);
     absl::StatusOr<kernels::Buffer> memory =
         FindDestination(given.destinations(i), std::move(result), sender);
-    FANFOLD_RETURN_IF_ERROR(NameTensor(memory.status(), "destination", decoded.items[i].name));
+    FANFOLD_RETURN_IF_ERROR(NameTensor(memory.status(), "destination", decoded.items[i]));
     results.push_back(*std::move(memory));
   }
   return std::make_shared<RegionSink>(std::move(results), sender.queue, given.tag(),
@@ -231,6 +256,7 @@ absl::StatusOr<Contribution> DecodeContribution(const v1::Contribution& given,
     FANFOLD_RETURN_IF_ERROR(
         NameTensor(DescribeItem(tensor, out.items.emplace_back()), "tensor", tensor.name()));
   }
+  FANFOLD_RETURN_IF_ERROR(DecodeCompression(given, out));
   const int world_size = sender.config.world_size;
   if (collective != nullptr)
     FANFOLD_RETURN_IF_ERROR(collective->Validate({given.op(), given.root()}, world_size, out));

@@ -56,10 +56,14 @@ void WriteResult(SendQueue::Result result, std::span<const v1::SharedRange> dest
   const RoundOutput& output = *result.output;
   out.mutable_contributors()->Add(output.contributors.begin(), output.contributors.end());
   out.set_step(output.step);
+  out.set_weights_version(output.weights_version);
+  out.set_counted(output.counted);
   for (size_t i = 0; i < output.items.size(); ++i) {
     v1::Tensor& tensor = *out.add_tensors();
     tensor.set_name(output.items[i].name);
-    WriteLayout(output.items[i].tensor, tensor);
+    WriteLayout(output.items[i].layout(), tensor);
+    if (const auto& encoding = output.items[i].encoding)
+      tensor.set_compression(static_cast<v1::Compression>(encoding->format));
     if (result.delivery == Delivery::kInline) tensor.set_raw(std::move(result.inline_bytes[i]));
     if (result.delivery == Delivery::kChunked) tensor.set_chunked(true);
     // A result that went back through a pipe has no destinations.

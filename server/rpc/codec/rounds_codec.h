@@ -16,7 +16,7 @@ namespace fanfold::server {
 // JoinResponse.features.
 inline constexpr std::array kRoundsFeatures = {"exactly_once",   "finite_steps",  "average",
                                                "master_weights", "narrow_deltas", "job_warnings",
-                                               "any_rank",       "weights_epoch"};
+                                               "any_rank",       "weights_epoch", "compression"};
 
 JoinParams DecodeJoinParams(const v1::JoinRequest& request);
 
