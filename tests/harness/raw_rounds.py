@@ -2,13 +2,14 @@
 
 import collections
 import contextlib
+import itertools
 import math
 
 import grpc
 import numpy as np
 
 from fanfold._protocol import pb
-from harness import raw
+from harness import compression, raw
 from harness.checks import Code
 from harness.server import wait_until
 
@@ -40,6 +41,18 @@ def wait_for_workers(target, name, ranks):
 
 def chunked(shape, dtype="float32", name=""):
     return pb.Tensor(name=name, dtype=dtype, shape=shape, chunked=True)
+
+
+def format_of(tensor):
+    """How a result's tensor is compressed, such as "int8", or None."""
+    return compression.FORMATS[tensor.compression - 1] if tensor.compression else None
+
+
+def byte_count(tensor):
+    count = math.prod(tensor.shape)
+    if how := format_of(tensor):
+        return compression.encoded_size(how, count)
+    return count * np.dtype(tensor.dtype).itemsize
 
 
 class Worker(raw.Stream):
@@ -84,13 +97,31 @@ class Worker(raw.Stream):
             self.send(chunk_tag=tag, chunk=chunk)
             start += size
 
+    def give(self, tag, arrays, how=None, sizes=None, encoded=None, **fields):
+        """Contributes a dict of arrays, compressed `how`: raw, or else in chunks of these sizes.
+
+        `encoded` has the bytes to send in the place of some arrays' own.
+        """
+        payloads = {
+            name: compression.encode(how, x)
+            if how and compression.applies(how, x) and name not in fields.get("average", ())
+            else x.tobytes()
+            for name, x in arrays.items()
+        } | (encoded or {})
+        tensors = [
+            raw.tensor(name, x, **({"chunked": True} if sizes else {"raw": payloads[name]}))
+            for name, x in arrays.items()
+        ]
+        self.contribute(tag, *tensors, compression=how and f"COMPRESSION_{how.upper()}", **fields)
+        if sizes:
+            self.upload(tag, b"".join(payloads.values()), itertools.cycle(sizes))
+
     def result(self, tag, code=Code.OK):
         """The RoundResult, with any chunks put into its tensors' `raw`."""
         result = self.read_until(lambda: tag in self._results)._results.pop(tag)
         assert result.code == code.value[0], result.message
         for tensor in (tensor for tensor in result.tensors if tensor.chunked):
-            size = math.prod(tensor.shape) * np.dtype(tensor.dtype).itemsize
-            tensor.raw = self.download(tag, size)
+            tensor.raw = self.download(tag, byte_count(tensor))
         return result
 
     def download(self, tag, size):
