@@ -324,8 +324,11 @@ class Client:
         return Checkpoint(response.tensors, response.bytes)
 
     def info(self, *, timeout: float | None = None) -> ServerInfo:
-        """Describes the first server."""
-        return to_server_info(self._wait(Request("info", b"", resident=True), timeout).response)
+        """Describes the first server, and the path that large tensors take to it."""
+        deadline = to_deadline(timeout)
+        response = self._wait(Request("info", b"", resident=True), timeout).response
+        stream = self._dispatcher.stream(first=True, deadline=deadline)
+        return to_server_info(response, stream.path(deadline))
 
     def join(
         self,

@@ -34,7 +34,10 @@ class Plan:
 
 @dataclass(frozen=True)
 class ServerInfo:
-    """A server's build, device, ops (by name) and limits."""
+    """A server's build, device, ops (by name) and limits.
+
+    `path` is how large tensors travel to it from this client: "shared_memory", "lanes" or "chunks".
+    """
 
     __module__ = "fanfold"
 
@@ -67,6 +70,7 @@ class ServerInfo:
     dtypes: tuple[str, ...]
     features: tuple[str, ...]
     limits: Limits
+    path: str = "chunks"
 
 
 @dataclass(frozen=True)
@@ -126,10 +130,10 @@ def to_plan(response: Any) -> Plan:
     return plan
 
 
-def to_server_info(response: Any) -> ServerInfo:
+def to_server_info(response: Any, path: str) -> ServerInfo:
     ops = {op.name: _copy(ServerInfo.Op, op) for op in response.ops}
     limits = _copy(ServerInfo.Limits, response.limits)
-    info: ServerInfo = _copy(ServerInfo, response, ops=ops, limits=limits)
+    info: ServerInfo = _copy(ServerInfo, response, ops=ops, limits=limits, path=path)
     return info
 
 

@@ -1,14 +1,16 @@
 """What a stream has yet to write: calls packed into messages, and large tensors cut into chunks."""
 
 import collections
+import functools
 import math
 import typing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from fanfold._calls.call import Method
 from fanfold._calls.call_attempt import CallAttempt
 from fanfold._memory.arrays import Array, wire_slabs
 from fanfold._protocol import MAX_CHUNK_BYTES, field_key, pb, serialize, varint
+from fanfold._transport.stream_lanes import StreamLanes
 
 # The server reserves memory when it sees a call, so large ones are sent only a few at a time.
 _MAX_UPLOADS = 2
@@ -19,6 +21,7 @@ _CHUNK_TAG = field_key(pb.StreamRequest, "chunk_tag")
 _CHUNK = field_key(pb.StreamRequest, "chunk")
 _PACED = serialize(pb.StreamRequest, paced=True)
 _TAG = field_key(pb.Call, "tag")
+_LANE_TAG = field_key(pb.Call, "lane_tag")
 _TIMEOUT = field_key(pb.Call, "timeout_micros")
 _METHODS = {name: field_key(pb.Call, name) for name in typing.get_args(Method)}
 
@@ -27,10 +30,14 @@ class CallQueue:
     """Decides what goes in each StreamRequest. It does no I/O, and is not thread-safe.
 
     A message takes the waiting calls and then one chunk, so a small call waits for a chunk and not
-    for a whole tensor.
+    for a whole tensor. Large uploads go to the `lanes`, if any are open. Those call `on_sent` as
+    each one ends, which should lead to `remove`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, lanes: StreamLanes, on_sent: Callable[[CallAttempt], None]) -> None:
+        self._lanes = lanes
+        self._on_sent = on_sent
+        self._lane_uploads: set[int] = set()  # The tags of the calls that are uploading on lanes.
         self._ready: collections.deque[CallAttempt] = collections.deque()
         self._held: dict[int, CallAttempt] = {}  # Large calls that wait for their turn to upload.
         self._uploads: dict[int, tuple[CallAttempt, Iterator[list[memoryview]]]] = {}
@@ -50,6 +57,7 @@ class CallQueue:
         """Drops whatever is left to write of the attempt."""
         if attempt.sent:
             self._uploads.pop(attempt.tag, None)
+            self._lane_uploads.discard(attempt.tag)
         elif self._held.pop(attempt.tag, None) is None:
             self._ready = collections.deque(other for other in self._ready if other is not attempt)
 
@@ -91,7 +99,7 @@ class CallQueue:
         return b"".join(parts)
 
     def _can_start_upload(self) -> bool:
-        return bool(self._held) and len(self._uploads) < _MAX_UPLOADS
+        return bool(self._held) and len(self._uploads) + len(self._lane_uploads) < _MAX_UPLOADS
 
     def _can_send_chunk(self) -> bool:
         return bool(self._uploads) and (self._chunk_bytes < self._chunk_limit or not self._paced)
@@ -103,11 +111,27 @@ class CallQueue:
         head = _TAG + varint(attempt.tag)
         if call.deadline < math.inf:
             head += _TIMEOUT + varint(max(1, int((call.deadline - now) * 1e6)))
+        if attempt.payload.chunked:
+            head += self._start_upload(attempt)
         head += _METHODS[call.request.method] + varint(len(body))
         parts += (_CALLS, varint(len(head) + len(body)), head, body)
-        if attempt.payload.chunked:
-            self._uploads[attempt.tag] = attempt, _chunks(attempt.payload.chunked)
         return len(head) + len(body)
+
+    def _start_upload(self, attempt: CallAttempt) -> bytes:
+        """Returns the field of the Call that announces a transfer on lanes, or nothing."""
+        arrays, lanes = attempt.payload.chunked, self._lanes
+        size = sum(array.nbytes for array in arrays)
+        with attempt.call.lock:
+            if attempt.call.ended:  # Its cancellation comes next, and its memory is the caller's.
+                return b""
+            if not lanes.should_carry(size):
+                self._uploads[attempt.tag] = attempt, _chunks(arrays, MAX_CHUNK_BYTES)
+                return b""
+            take = _chunks(arrays, lanes.frame_bytes).__next__
+            on_sent = functools.partial(self._on_sent, attempt)
+            attempt.lane_upload = lanes.group.send(size, take, on_sent)
+        self._lane_uploads.add(attempt.tag)
+        return _LANE_TAG + varint(attempt.lane_upload.tag)
 
     def _write_chunk(self, parts: list[bytes | memoryview]) -> None:
         """Uploads take turns, so a short one does not wait for the end of a long one."""
@@ -120,9 +144,9 @@ class CallQueue:
             self._uploads[tag] = attempt, chunks
 
 
-def _chunks(arrays: list[Array]) -> Iterator[list[memoryview]]:
-    """The arrays' joined bytes, as lists of pieces. Each list but the last fills a whole chunk."""
-    pieces, room = [], MAX_CHUNK_BYTES
+def _chunks(arrays: list[Array], size: int) -> Iterator[list[memoryview]]:
+    """The arrays' joined bytes, as lists of pieces. Each list but the last has `size` bytes."""
+    pieces, room = [], size
     for array in arrays:
         for slab in wire_slabs(array):
             rest = slab.data
@@ -132,6 +156,6 @@ def _chunks(arrays: list[Array]) -> Iterator[list[memoryview]]:
                 room -= len(piece)
                 if not room:
                     yield pieces
-                    pieces, room = [], MAX_CHUNK_BYTES
+                    pieces, room = [], size
     if pieces:
         yield pieces

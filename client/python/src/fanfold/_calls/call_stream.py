@@ -10,7 +10,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import grpc
 
@@ -18,13 +18,15 @@ from fanfold._calls.call import Call
 from fanfold._calls.call_attempt import CallAttempt
 from fanfold._calls.call_queue import CallQueue
 from fanfold._calls.encode import encode
+from fanfold._calls.lane_wait import LaneWait
 from fanfold._errors import Error, from_rpc, from_wire, stream_ending
 from fanfold._memory.pool import TRIM_INTERVAL_SECONDS, new_result_pool
 from fanfold._memory.region import Regions
 from fanfold._memory.shared_memory import SharedMemory
-from fanfold._protocol import parse_frame, pb
+from fanfold._protocol import parse_frame, pb, serialize
 from fanfold._transport.channel_factory import ChannelFactory
 from fanfold._transport.service_thread import ServiceThread, on_service_thread
+from fanfold._transport.stream_lanes import FIRST_LANES_SECONDS, StreamLanes
 
 # The room that a message leaves for what surrounds a call's body.
 _FRAMING_BYTES = 64 << 10
@@ -41,7 +43,8 @@ class CallStream:
     """Carries all of a client's calls to one server. Once it has ended, a new one takes its place.
 
     Three threads serve it: gRPC's writer, which alone uses the CallQueue; a reader, which completes
-    the calls; and a timer, which expires them.
+    the calls; and a timer, which expires them. Lanes have threads of their own, one of which
+    completes the calls whose results they bring.
     """
 
     def __init__(
@@ -78,11 +81,16 @@ class CallStream:
             with contextlib.suppress(OSError):
                 self.shared = SharedMemory(path, regions, self.info.limits.memory_limit_bytes)
 
-        self._queue = CallQueue()
         # Unlike a lock, a SimpleQueue is safe in a finalizer. None asks the writer to half-close.
         self._commands: queue.SimpleQueue[_Command | None] = queue.SimpleQueue()
+        wake_writer = functools.partial(self._commands.put, (lambda _: None, None))
+        self._lanes = StreamLanes(self.target, wake_writer, lambda: self._rpc.cancel())
+        self._queue = CallQueue(self._lanes, self._free_upload)
+        lanes = self._lanes.ask(channels.lane_address(), self.info)
+        self._lanes_due = time.monotonic() + FIRST_LANES_SECONDS
+        self._lane_wait = LaneWait(self._lanes_due) if lanes else None
         stub: Any = self._channel.stream_stream("/fanfold.v1.Runtime/Stream")
-        self._rpc = stub(self._write(), metadata=self._metadata)
+        self._rpc: Any = stub(self._write(lanes), metadata=self._metadata)
         self._reader = ServiceThread(target=self._read, name="fanfold-reader", daemon=True)
         _open_streams.add(self)
         self._reader.start()
@@ -105,13 +113,20 @@ class CallStream:
             with call.lock:
                 if call.ended:
                     return True
-                call.withdraw = functools.partial(self._commands.put, (self._cancel, attempt.tag))
+                call.withdraw = functools.partial(self._withdraw, attempt.tag)
                 self._attempts[attempt.tag] = attempt
-                self._commands.put((self._queue.add, attempt))
+                self._commands.put((self._add, attempt))
             if call.give_up_at < self._next_deadline:
                 self._next_deadline = call.give_up_at
                 self._timer_wakeups.put(None)
         return True
+
+    def path(self, deadline: float) -> Literal["shared_memory", "lanes", "chunks"]:
+        """How large tensors travel. On a new stream, it waits for the first lanes."""
+        if self.shared and not self.shared.closed:
+            return "shared_memory"
+        self._lanes.settled.wait(max(0, min(deadline, self._lanes_due) - time.monotonic()))
+        return "lanes" if self._lanes.has_lanes else "chunks"
 
     def ask(self, method: str, request: bytes, deadline: float) -> bytes:
         """Makes a unary call on the same connection, for a method that the stream lacks."""
@@ -142,29 +157,67 @@ class CallStream:
         if not on_service_thread():
             self._reader.join(_CLOSE_GRACE_SECONDS)
 
+    def _withdraw(self, tag: int) -> None:
+        self._commands.put((self._cancel, tag))
+        if attempt := self._attempts.get(tag):
+            attempt.cancel_transfers()
+
+    def _free_upload(self, attempt: CallAttempt) -> None:
+        """Lets another call upload, and a closing stream see whether it may half-close."""
+        self._commands.put((self._queue.remove, attempt))
+
     # The writer's thread
 
-    def _write(self) -> Iterator[bytes]:
+    def _write(self, lanes: Any) -> Iterator[bytes]:
         """Each message holds what was queued while the last one was being written."""
+        if lanes:
+            yield serialize(pb.StreamRequest, lanes=lanes)
         closing = False
-        while (has_message := self._queue.has_message()) or not closing:
+        while (has_message := self._queue.has_message()) or not closing or self._needs_lanes():
             closing |= self._run_commands(block=not has_message)
+            if self._lane_wait:
+                self._end_wait_if_due(self._lane_wait)
+            if opened := self._lanes.take_opened():
+                yield serialize(pb.StreamRequest, lanes=opened)
             if message := self._queue.next_message(time.monotonic()):
                 yield message
                 del message
+
+    def _needs_lanes(self) -> bool:
+        """Whether a half-close could overtake an upload, which the server would then refuse."""
+        if self._lane_wait and self._lane_wait.attempts:
+            return True
+        return any(a.lane_upload and not a.replied for a in list(self._attempts.values()))
 
     def _run_commands(self, block: bool) -> bool:
         """Returns whether one of the commands was to half-close."""
         closing = False
         while block or not self._commands.empty():
             block = False
-            if command := self._commands.get():
+            wait = self._lane_wait
+            timeout = max(0, wait.until - time.monotonic()) if wait else None
+            try:
+                command = self._commands.get(timeout=timeout)
+            except queue.Empty:
+                break
+            if command:
                 function, argument = command
                 function(argument)
             else:
                 self._queue.stop_pacing()
                 closing = True
         return closing
+
+    def _add(self, attempt: CallAttempt) -> None:
+        if not (self._lane_wait and self._lane_wait.hold(attempt, time.monotonic())):
+            self._queue.add(attempt)
+
+    def _end_wait_if_due(self, wait: LaneWait) -> None:
+        if self._lanes.settled.is_set() or time.monotonic() >= wait.until:
+            self._lane_wait = None
+            for attempt in wait.attempts:
+                if attempt.tag in self._attempts:  # Otherwise it has been cancelled.
+                    self._queue.add(attempt)
 
     def _cancel(self, tag: int) -> None:
         if attempt := self._attempts.get(tag):
@@ -183,46 +236,65 @@ class CallStream:
                 self._on_frame(frame)
         except Exception as failure:
             error = stream_ending(failure, self.target)
-        self._end(error)
+        self.usable = False
+        self._end(self._lanes.close(error))
 
     def _on_frame(self, frame: bytes) -> None:
         message, chunk = parse_frame(pb.StreamResponse, frame)
+        if message.HasField("lanes"):
+            self._lanes.on_offer(message.lanes)
         for reply in message.replies:
-            if reply.code:
-                self._on_refusal(reply)
-            else:
-                self._receive(reply.tag, reply, b"")
+            attempt = self._attempts.get(reply.tag)
+            if attempt and not reply.code:
+                self._on_reply(attempt, reply)
+            elif attempt:
+                self._on_refusal(attempt, from_wire(reply.code, reply.message))
+            elif reply.lane_tag:
+                self._lanes.group.discard(reply.lane_tag)
+            if attempt and attempt.lane_upload:
+                self._free_upload(attempt)
         if message.chunk_limit:
             self._commands.put((self._queue.set_chunk_limit, message.chunk_limit))
-        if chunk:
-            self._receive(message.chunk_tag, None, chunk)
+        if chunk and (attempt := self._attempts.get(message.chunk_tag)):
+            self._on_chunk(attempt, chunk)
 
-    def _on_refusal(self, reply: Any) -> None:
-        attempt = self._attempts.pop(reply.tag, None)
-        if attempt is None:
-            return
-        call, error = attempt.abandon(), from_wire(reply.code, reply.message)
+    def _on_refusal(self, attempt: CallAttempt, error: Error) -> None:
+        call = self._abandon(attempt)
         if error.code is grpc.StatusCode.UNAVAILABLE:
             self.retire()
             self._on_unavailable(call, error)
         else:
             call.fail(error)
 
-    def _receive(self, tag: int, reply: Any, chunk: bytes | memoryview) -> None:
-        """Takes a successful reply or, if `reply` is None, one of the chunks that follow it."""
-        attempt = self._attempts.get(tag)
-        if attempt is None:
-            return
+    def _on_reply(self, attempt: CallAttempt, reply: Any) -> None:
         try:
-            if reply is None:
-                over = attempt.on_chunk(chunk)
-            else:
-                over = attempt.on_reply(reply, self._buffers, self.shared)
+            over = attempt.on_reply(reply, self._buffers, self.shared)
         except Exception as error:
-            self._attempts.pop(tag).abandon().fail(error)
-            return
-        if over:
-            self._attempts.pop(tag).finish()
+            self._abandon(attempt).fail(error)
+            over = True
+        if lane_tag := reply.lane_tag:
+            on_done = functools.partial(self._finish, attempt.tag)
+            if attempt.receive_on_lanes(self._lanes.group, lane_tag, on_done):
+                return
+            self._lanes.group.discard(lane_tag)
+        if over or lane_tag:
+            self._finish(attempt.tag)
+
+    def _on_chunk(self, attempt: CallAttempt, chunk: bytes | memoryview) -> None:
+        try:
+            if attempt.on_chunk(chunk):
+                self._finish(attempt.tag)
+        except Exception as error:
+            self._abandon(attempt).fail(error)
+
+    def _finish(self, tag: int) -> None:
+        """Runs on the lanes' thread too."""
+        if attempt := self._attempts.pop(tag, None):
+            attempt.finish()
+
+    def _abandon(self, attempt: CallAttempt) -> Call:
+        self._attempts.pop(attempt.tag, None)
+        return attempt.abandon()
 
     def _end(self, error: Error) -> None:
         with self._lock:

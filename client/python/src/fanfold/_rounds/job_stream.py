@@ -1,6 +1,9 @@
 """One Rounds.Join call: a worker's stream to one server, from dialling until it ends."""
 
+import collections
+import functools
 import queue
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any, Protocol
@@ -13,10 +16,11 @@ from fanfold._protocol import parse_frame, pb, serialize
 from fanfold._rounds.server_shard import ServerShard, ShardTarget
 from fanfold._rounds.shard_queue import ShardQueue
 from fanfold._transport.service_thread import ServiceThread
+from fanfold._transport.stream_lanes import FIRST_LANES_SECONDS, StreamLanes
 
 
 class StreamListener(Protocol):
-    """Gets a stream's events, on the stream's reader thread and with none of its locks held."""
+    """Gets a stream's events, on its ServiceThreads and with none of its locks held."""
 
     def on_joined(self, stream: "JobStream", response: Any) -> None:
         """The server has admitted the worker, with this JoinResponse."""
@@ -25,7 +29,10 @@ class StreamListener(Protocol):
         """The server has a warning for the user."""
 
     def on_shard_done(self, stream: "JobStream", shard: ServerShard) -> None:
-        """The shard has its RoundResult, and all the bytes of that are in place."""
+        """The shard has its RoundResult, and all the bytes of that are in place.
+
+        These calls come one at a time, and no shard overtakes a result that is on lanes.
+        """
 
     def on_stream_ended(self, stream: "JobStream", error: Error) -> None:
         """The last event. It also reports a failure to join."""
@@ -35,7 +42,8 @@ class JobStream:
     """Carries a worker's shards to one server, and their results back.
 
     The stream has its own connection, so a round never queues behind the client's other calls. Its
-    reader thread dials and then reads, and gRPC's thread writes. No method blocks but `wait`.
+    reader thread dials and then reads, and gRPC's thread writes. Lanes have threads of their own.
+    No method waits for the network but `wait`.
     """
 
     target: ShardTarget  # Set once the worker has joined.
@@ -47,7 +55,7 @@ class JobStream:
         self.server: int = join.server_index
         self._endpoint = endpoint
         self._listener = listener
-        self._first_message = serialize(pb.WorkerMessage, join=join)
+        self._join = join
         self._strict = not join.min_workers
         self._channel = endpoint.channels.dial()
         self._rpc: Any = None
@@ -55,11 +63,18 @@ class JobStream:
         self._download_lock = threading.Lock()  # Held while writing to a shard's memory.
         self._shards: dict[int, ServerShard] = {}  # By tag, until done.
 
-        # Held around the queue, and so while reading a shard's memory.
-        self._upload_lock = threading.Lock()
-        self._queue = ShardQueue(elastic=not self._strict)
-        self._last_message: bytes | None = None  # Set by `close`.
+        # The shards whose results are on lanes, and the done ones that came behind them, in order.
+        self._in_line: collections.deque[ServerShard] = collections.deque()
+        self._arrived: set[int] = set()  # The tags of those that are done.
+        self._line_lock = threading.Lock()
+
         self._writer_wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        wake_writer = functools.partial(self._writer_wakeups.put, None)
+        self._lanes = StreamLanes(endpoint.channels.target, wake_writer, self.cancel)
+        # Held around the queue, and so while reading a shard's memory for a chunk.
+        self._upload_lock = threading.Lock()
+        self._queue = ShardQueue(not self._strict, self._lanes, wake_writer)
+        self._last_message: bytes | None = None  # Set by `close`.
 
         self._reader = ServiceThread(
             target=self._run, args=(timeout,), name="fanfold-rounds", daemon=True
@@ -83,6 +98,7 @@ class JobStream:
                 return
             # The protocol cannot take back half an upload, but a server drops it with its stream.
             self._queue.clear()
+            shard.cancel_upload()
             self.cancel()
 
     def unanswered(self) -> list[int]:
@@ -92,10 +108,14 @@ class JobStream:
     def close(self, failure: str) -> None:
         """Drops every shard, tells the server any `failure`, and half-closes the stream."""
         with self._download_lock:
-            for shard in list(self._shards.values()):
+            shards = list(self._shards.values())
+            for shard in shards:
                 shard.drop()
             self._shards.clear()
         self._stop_writing(serialize(pb.WorkerMessage, failure=failure))
+        for shard in shards:
+            shard.cancel_upload()
+        self._lanes.settled.set()
 
     def is_dialling(self) -> bool:
         """Whether the stream has yet to send its JoinRequest."""
@@ -107,6 +127,7 @@ class JobStream:
             self._channel.close()
         else:
             self._rpc.cancel()
+            self._lanes.settled.set()
 
     def wait(self, timeout: float) -> None:
         """Waits for the stream to end."""
@@ -114,16 +135,19 @@ class JobStream:
 
     # gRPC's thread
 
-    def _write(self) -> Iterator[bytes]:
+    def _write(self, first_message: bytes) -> Iterator[bytes]:
         """Each message holds what was queued while the last one was being written."""
-        yield self._first_message
+        yield first_message
         while True:
             while not self._writer_wakeups.empty():
                 self._writer_wakeups.get()
             with self._upload_lock:
                 if self._last_message is not None:
                     break
+                opened = self._lanes.take_opened()
                 message = self._queue.next_message() if self._queue.has_message() else b""
+            if opened:
+                message += serialize(pb.WorkerMessage, lanes=opened)
             if message:
                 yield message
             else:
@@ -150,6 +174,11 @@ class JobStream:
         else:
             error = self._read()
         self._stop_writing(b"")
+        error = self._lanes.close(error)
+        # A result that is whole has succeeded, even behind one that was cut off.
+        while self._in_line:
+            if (shard := self._in_line.popleft()).tag in self._arrived:
+                self._report_done(shard)
         self._listener.on_stream_ended(self, error)
         self._channel.close()
 
@@ -159,20 +188,26 @@ class JobStream:
         local = self._strict and channels.region_socket_path
         shared = self._endpoint.open_stream().shared if local else None
         try:
-            if "rounds" not in channels.ask_info(self._channel, timeout).features:
+            info = channels.ask_info(self._channel, timeout)
+            if "rounds" not in info.features:
                 message = f"{channels.target} does not serve rounds"
                 raise Error(grpc.StatusCode.UNIMPLEMENTED, message)
         except Error as error:
             timed_out = error.code is grpc.StatusCode.DEADLINE_EXCEEDED
             raise (channels.no_answer(timeout) if timed_out else error) from None
         stub: Any = self._channel.stream_stream("/fanfold.v1.Rounds/Join")
-        self._rpc = stub(self._write(), metadata=channels.metadata)
+        lanes = self._lanes.ask(channels.lane_address(), info)
+        request = serialize(pb.WorkerMessage, join=self._join, lanes=lanes)
+        self._rpc = stub(self._write(request), metadata=channels.metadata)
         first = pb.JobMessage.FromString(self._read_first_frame(timeout))
         policy = first.joined.policy
-        self.target = ShardTarget(shared, policy.max_inline_bytes, policy.max_lead_bytes)
+        max_lead_bytes = policy.max_lead_bytes or sys.maxsize
+        self.target = ShardTarget(shared, policy.max_inline_bytes, max_lead_bytes)
         with self._upload_lock:
             self._queue.set_policy(policy)
         self._on_message(first, b"")
+        if first.HasField("lanes") and self._last_message is None:
+            self._lanes.settled.wait(min(timeout, FIRST_LANES_SECONDS))
         self._listener.on_joined(self, first.joined)
 
     def _read_first_frame(self, timeout: float) -> bytes:
@@ -201,6 +236,8 @@ class JobStream:
         return stream_ending(None, self._endpoint.channels.target)
 
     def _on_message(self, message: Any, chunk: bytes | memoryview) -> None:
+        if message.HasField("lanes"):
+            self._lanes.on_offer(message.lanes)
         for warning in message.warnings:
             self._listener.warn(warning)
         if message.credit_bytes or message.accepted:
@@ -217,28 +254,83 @@ class JobStream:
 
     def _on_result(self, result: Any) -> None:
         with self._download_lock:
-            if (shard := self._shards.get(result.tag)) is None:
-                return
-            shard.on_result(result)
-        if not shard.sent:
+            if shard := self._shards.get(result.tag):
+                shard.on_result(result)
+        if shard and not shard.sent:
             with self._upload_lock:
                 self._queue.on_result(shard)
-        if not shard.download:
+        if result.lane_tag:
+            if shard and self._receive_on_lanes(result.lane_tag, shard):
+                return
+            self._lanes.group.discard(result.lane_tag)
+        if shard and not shard.download:
             self._on_shard_done(shard)
+
+    def _receive_on_lanes(self, lane_tag: int, shard: ServerShard) -> bool:
+        """Returns false if the shard wants no bytes."""
+        with self._download_lock:
+            spans, shard.download = shard.download, collections.deque()
+            if shard.dropped or not spans:
+                return False
+            on_arrived = functools.partial(self._on_frames_arrived, shard)
+            on_done = functools.partial(self._on_download_done, shard.tag)
+            with self._line_lock:
+                self._in_line.append(shard)
+            shard.lane_download = self._lanes.group.receive(lane_tag, spans, on_arrived, on_done)
+        return True
 
     def _on_chunk(self, tag: int, chunk: bytes | memoryview) -> None:
         if (shard := self._shards.get(tag)) is None:
             return
-        # The writer is woken first, so that it uploads while the chunk is being copied.
+        # The upload is woken first, so that it goes on while the chunk is being copied.
         shard.downloaded_bytes += len(chunk)
-        if shard.max_lead_bytes and not shard.sent:
-            self._writer_wakeups.put(None)
+        self._resume_upload(shard)
         with self._download_lock:
             shard.on_chunk(chunk)
-        if not shard.download:
+        if not (shard.download or shard.lane_download):
             self._on_shard_done(shard)
 
     def _on_shard_done(self, shard: ServerShard) -> None:
+        if self._in_line:
+            with self._line_lock:
+                if self._in_line:
+                    if shard.tag not in self._arrived:  # A dropped one is done at every chunk.
+                        self._arrived.add(shard.tag)
+                        self._in_line.append(shard)
+                    return
+        self._report_done(shard)
+
+    # The lanes' threads
+
+    def _on_frames_arrived(self, shard: ServerShard, size: int) -> None:
+        shard.downloaded_bytes = size
+        if not shard.lane_upload:
+            self._resume_upload(shard)
+        if shard.decode_through:
+            shard.decode_through(size)
+
+    def _on_download_done(self, tag: int) -> None:
+        """A shard leaves the line only after its report, so that the reader's cannot overtake."""
+        self._arrived.add(tag)
+        while self._in_line[0].tag in self._arrived:
+            self._report_done(self._in_line[0])
+            with self._line_lock:
+                self._arrived.remove(self._in_line.popleft().tag)
+                if not self._in_line:
+                    return
+
+    # The reader's thread, or the lanes'
+
+    def _resume_upload(self, shard: ServerShard) -> None:
+        """Follows the arrival of some of the shard's result, which shortens its lead."""
+        if shard.sent or not shard.max_lead_bytes:
+            return
+        if shard.lane_upload:
+            self._lanes.wake()
+        elif shard.max_lead_bytes < sys.maxsize:
+            self._writer_wakeups.put(None)
+
+    def _report_done(self, shard: ServerShard) -> None:
         self._shards.pop(shard.tag, None)
         with self._upload_lock:
             self._queue.on_shard_done()

@@ -16,9 +16,11 @@ from fanfold._errors import Error
 from fanfold._memory.arrays import DTYPE_NAMES, Array, byte_view, fill
 from fanfold._memory.shared_memory import SharedMemory
 from fanfold._protocol import MAX_MESSAGE_BYTES, STRIPE_BYTES, field_key, pb, serialize, varint
+from fanfold._transport.transfers import Download, Upload
 
 _CONTRIBUTIONS = field_key(pb.WorkerMessage, "contributions")
 _TAG = field_key(pb.Contribution, "tag")
+_LANE_TAG = field_key(pb.Contribution, "lane_tag")
 _TIMEOUT = field_key(pb.Contribution, "timeout_micros")
 _TENSORS = field_key(pb.Contribution, "tensors")
 _DESTINATIONS = field_key(pb.Contribution, "destinations")
@@ -27,7 +29,7 @@ _SHARED = field_key(pb.Tensor, "shared")
 _CHUNKED = serialize(pb.Tensor, chunked=True)
 
 # The most that `ServerShard.message` adds to a shard's fields.
-_FRAMING_BYTES = 16
+_FRAMING_BYTES = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +39,7 @@ class ShardTarget:
     shared: SharedMemory | None
     # Copied from the server's SendPolicy, since reading a protobuf field is slow.
     max_inline_bytes: int
-    max_lead_bytes: int
+    max_lead_bytes: int  # Never 0, so that it also marks the shards that a lane's window holds.
 
 
 @dataclass(slots=True)
@@ -48,7 +50,7 @@ class ServerShard:
     """
 
     fields: bytes  # A serialized Contribution, without its tag.
-    upload: collections.deque[Array]  # The bytes that have yet to be sent in chunks.
+    upload: collections.deque[Array]  # The bytes that have yet to be sent.
     # The memory that the result has yet to fill, in order.
     download: collections.deque[Array]
     # For a result whose shapes are not known in advance: takes a successful RoundResult, and
@@ -67,7 +69,10 @@ class ServerShard:
     filled_bytes: int = 0
     sent: bool = False  # Nothing more will be read from the caller's arrays.
     dropped: bool = False  # Nobody wants the result any more.
+    accepted: bool = False  # Elastic: the server has room for the upload.
     result: Any = None  # The RoundResult.
+    lane_upload: Upload | None = None
+    lane_download: Download | None = None
 
     def __post_init__(self) -> None:
         if len(self.fields) + _FRAMING_BYTES > MAX_MESSAGE_BYTES:
@@ -79,7 +84,10 @@ class ServerShard:
 
     def message(self) -> bytes:
         """A serialized WorkerMessage that holds the Contribution."""
-        return _protocol.field(_CONTRIBUTIONS, _TAG + varint(self.tag) + self.fields)
+        tags = _TAG + varint(self.tag)
+        if self.lane_upload:
+            tags += _LANE_TAG + varint(self.lane_upload.tag)
+        return _protocol.field(_CONTRIBUTIONS, tags + self.fields)
 
     def upload_room(self) -> int:
         """How many more bytes may be uploaded before the lead is too long."""
@@ -110,8 +118,9 @@ class ServerShard:
             return
         if self.make_download:
             self.download.extend(span for span in self.make_download(result) if span.size)
-        for tensor in result.tensors:
-            self._fill(tensor.raw)
+        if not result.lane_tag:
+            for tensor in result.tensors:
+                self._fill(tensor.raw)
 
     def on_chunk(self, chunk: bytes | memoryview) -> None:
         if self.dropped:
@@ -128,6 +137,13 @@ class ServerShard:
     def drop(self) -> None:
         """Discards the result, so that no more of it is written anywhere."""
         self.dropped = True
+        if self.lane_download:
+            self.lane_download.cancel()
+
+    def cancel_upload(self) -> None:
+        """Ends any upload on lanes, so that they read no more of it."""
+        if self.lane_upload:
+            self.lane_upload.cancel()
 
 
 def stripes_of(

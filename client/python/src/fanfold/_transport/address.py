@@ -37,6 +37,8 @@ class Address:
     path: str = ""
     # Whether the scheme asks for TLS.
     tls: bool = False
+    # The TCP port, or 0 if there is none or only gRPC can find it.
+    port: int = 0
 
 
 def parse_targets(target: str | Sequence[str] | None) -> list[str]:
@@ -59,8 +61,10 @@ def parse_address(target: str) -> Address:
         return _socket_address(rest)
     local = word in _LOCAL
     if word in _RESOLVERS and rest and (local or not rest.isdigit()):
-        host, _ = _split_port(rest.rpartition("/")[2].partition(",")[0])
-        return Address(f"{word}:{rest}", f"{word}:{rest}", "" if local else _unbracketed(host))
+        host, port = _split_port(rest.rpartition("/")[2].partition(",")[0])
+        is_direct = word in ("dns", "ipv4", "ipv6") and re.fullmatch("[0-9]{0,5}", port)
+        name, number = f"{word}:{rest}", int(port or 443) if is_direct else 0
+        return Address(name, name, "" if local else _unbracketed(host), port=number)
     if not rest.startswith("//"):
         return _network_address(target, "", target)
     if word not in _SCHEMES:
@@ -115,4 +119,4 @@ def _network_address(target: str, scheme: str, rest: str) -> Address:
     # Without a scheme, a host called "unix" would parse as a socket.
     prefix = "grpcs://" if tls else "grpc://" if host.lower() in ("unix", *_LOCAL) else ""
     # With the resolver named, gRPC cannot take a host such as "dns" for one.
-    return Address(f"{prefix}{host}:{port}", f"dns:///{host}:{port}", bare, tls=tls)
+    return Address(f"{prefix}{host}:{port}", f"dns:///{host}:{port}", bare, tls=tls, port=int(port))

@@ -1,6 +1,7 @@
 """gRPC channels to one target, and messages that explain a failure to connect."""
 
 import os
+import select
 import sys
 from typing import Any
 
@@ -12,6 +13,7 @@ from fanfold._protocol import pb
 from fanfold._transport.address import parse_address
 from fanfold._transport.credentials import Credentials
 from fanfold._transport.fork import claim_grpc, closed_in_children
+from fanfold._transport.lane_socket import LaneAddress, plain_ip
 from fanfold._transport.proxy import proxy_for
 
 _OPTIONS = [
@@ -47,12 +49,22 @@ class ChannelFactory:
         self.metadata = credentials.metadata  # To send with every gRPC call.
         self._address = parse_address(target)
         self._credentials = credentials
+        self._reached: frozenset[str] = frozenset()  # The IP addresses of the newest channel.
 
     @property
     def region_socket_path(self) -> str | None:
         """Where the server takes shared memory, if this host and target can share any."""
         path = self._address.path
         return f"{path}.shm" if path and sys.platform == "linux" else None
+
+    def lane_address(self) -> LaneAddress | None:
+        """Where lanes find the server that `ask_info` last reached, or None if they cannot."""
+        address, credentials = self._address, self._credentials
+        if not address.port or proxy_for(address.host).url or not hasattr(select, "poll"):
+            return None
+        tls = credentials.lane_context if credentials.tls or address.tls else None
+        name = credentials.server_name or address.host
+        return LaneAddress(address.host, address.port, self._reached, tls, name)
 
     def dial(self) -> grpc.Channel:
         """A channel with a connection of its own, which is made at the channel's first call."""
@@ -78,8 +90,9 @@ class ChannelFactory:
         """
         stub: Any = channel.unary_unary("/fanfold.v1.Runtime/Info")
         try:
-            with closed_in_children(self._is_server):
+            with closed_in_children(self._is_server) as peers:
                 info = stub(b"", timeout=timeout, metadata=self.metadata)
+            self._reached = frozenset(plain_ip(p[0]) for p in peers if isinstance(p, tuple))
             return pb.InfoResponse.FromString(info)
         except grpc.RpcError as failure:
             error = from_rpc(failure, self.target)

@@ -4,6 +4,8 @@ import codecs
 import os
 import re
 import ssl
+import threading
+from importlib import resources
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -37,6 +39,10 @@ class Credentials:
         )
         self.tls: grpc.ChannelCredentials | None = None
         self.tls_options: list[Any] = []
+        self.server_name = server_name
+        self._context: ssl.SSLContext | None = None
+        self._context_lock = threading.Lock()
+        self._has_roots = ca is not None
         if (cert is None) != (key is None):
             raise invalid("tls_cert and tls_key go together; give both or neither")
         if server_name is not None:
@@ -44,9 +50,19 @@ class Credentials:
                 raise invalid("tls_server_name is empty")
             self.tls_options.append(("grpc.ssl_target_name_override", server_name))
         if ca is not None or cert is not None or server_name is not None:
-            roots = None if ca is None else _read_roots(ca)
-            identity = () if cert is None or key is None else _read_identity(cert, key)
+            context = self._context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            roots = None if ca is None else _read_roots(ca, context)
+            identity = () if cert is None or key is None else _read_identity(cert, key, context)
             self.tls = grpc.ssl_channel_credentials(roots, *identity)
+
+    def lane_context(self) -> ssl.SSLContext:
+        """The same TLS settings, for lanes. The first call may load the default authorities."""
+        with self._context_lock:
+            self._context = self._context or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            if not self._has_roots:
+                _load_default_roots(self._context)
+                self._has_roots = True
+            return self._context
 
 
 def credentials_from_environment() -> Credentials:
@@ -80,27 +96,37 @@ def _read(setting: str, path: File) -> bytes:
 
 
 # gRPC reports unusable files only in its log, and then fails each call with no cause. So they are
-# first given to the standard library.
+# first given to the standard library, in the context that lanes use.
 
 
-def _read_roots(path: File) -> bytes:
+def _read_roots(path: File, context: ssl.SSLContext) -> bytes:
     roots = _read("tls_ca", path)
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
+        context.load_verify_locations(path)
     except ssl.SSLError:
         raise invalid(f"tls_ca: {path} holds no certificate in PEM form") from None
     return roots
 
 
-def _read_identity(cert: File, key: File) -> tuple[bytes, bytes]:
+def _read_identity(cert: File, key: File, context: ssl.SSLContext) -> tuple[bytes, bytes]:
     def refuse_password() -> NoReturn:
         raise invalid(f"tls_key: {key} is encrypted; give a key that needs no password")
 
     identity = _read("tls_key", key), _read("tls_cert", cert)
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(cert, key, refuse_password)
+        context.load_cert_chain(cert, key, refuse_password)
     except ssl.SSLError:
         raise invalid(
             f"tls_cert {cert} and tls_key {key} are not a certificate and its key, in PEM form"
         ) from None
     return identity
+
+
+def _load_default_roots(context: ssl.SSLContext) -> None:
+    """Trusts the authorities that gRPC does: those of the first of its files that exists."""
+    bundled = resources.files("grpc").joinpath("_cython/_credentials/roots.pem")
+    for path in (os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", ""), str(bundled)):
+        if os.path.isfile(path):
+            context.load_verify_locations(path)
+            return
+    context.load_default_certs()

@@ -38,18 +38,25 @@ def claim_grpc() -> None:
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 
-@contextlib.contextmanager
-def closed_in_children(is_server: Callable[[Any], bool]) -> Iterator[None]:
-    """Makes forked children close each socket that this block opens, if its peer `is_server`.
+def close_in_children(fd: int) -> None:
+    """A child that kept a socket open would hide its parent's death from the server."""
+    _sockets[fd] = os.fstat(fd).st_ino
 
-    A child that kept one open would hide its parent's death from the server.
+
+@contextlib.contextmanager
+def closed_in_children(is_server: Callable[[Any], bool]) -> Iterator[list[Any]]:
+    """As `close_in_children` for each socket that this block opens, if its peer `is_server`.
+
+    After the block, the list holds those peers.
     """
     earlier = set(_open_sockets())
-    yield
+    peers: list[Any] = []
+    yield peers
     for fd, inode in set(_open_sockets()) - earlier:
         with contextlib.suppress(OSError), socket.socket(fileno=os.dup(fd)) as copy:
-            if is_server(copy.getpeername()):
+            if is_server(peer := copy.getpeername()):
                 _sockets[fd] = inode
+                peers.append(peer)
 
 
 def _open_sockets() -> Iterator[tuple[int, int]]:
