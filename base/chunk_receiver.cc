@@ -16,9 +16,15 @@ void ReceivedChunk::Read(std::span<std::byte> out, size_t total) {
 }
 
 void ChunkReceiver::Expect(std::span<std::byte> destination) {
-  unfilled_.push_back(destination);
+  if (!destination.empty()) destinations_.push_back({total_, destination});
   total_ += destination.size();
   missing_ += destination.size();
+}
+
+std::span<std::byte> ChunkReceiver::Place(size_t offset) const {
+  const auto after = std::ranges::upper_bound(destinations_, offset, {}, &Destination::offset);
+  const Destination& destination = *std::prev(after);
+  return destination.memory.subspan(offset - destination.offset);
 }
 
 absl::Status ChunkReceiver::Receive(ReceivedChunk& chunk) {
@@ -26,13 +32,11 @@ absl::Status ChunkReceiver::Receive(ReceivedChunk& chunk) {
     return Invalid("the chunks hold ", chunk.size() - missing_,
                    " bytes more than the shapes declare");
   }
-  missing_ -= chunk.size();
   while (chunk.size() > 0) {
-    std::span<std::byte>& destination = unfilled_[next_];
-    const size_t count = std::min(destination.size(), chunk.size());
-    chunk.Read(destination.first(count), total_);
-    destination = destination.subspan(count);
-    if (destination.empty()) ++next_;
+    const std::span<std::byte> place = Place(total_ - missing_);
+    const size_t count = std::min(place.size(), chunk.size());
+    chunk.Read(place.first(count), total_);
+    missing_ -= count;
   }
   return absl::OkStatus();
 }

@@ -36,9 +36,18 @@ class ChunkReceiver {
   // Copies the chunk to the destinations. Fails, copying nothing, if it has too many bytes.
   absl::Status Receive(ReceivedChunk& chunk);
 
+  // For bytes that come in another way. Place gives the memory from `offset` in the joined
+  // destinations to the end of that one, and any number of threads may call it at once.
+  std::span<std::byte> Place(size_t offset) const;
+  void MarkFilled() { missing_ = 0; }
+
  private:
-  std::vector<std::span<std::byte>> unfilled_;
-  size_t next_ = 0;
+  struct Destination {
+    size_t offset;
+    std::span<std::byte> memory;
+  };
+
+  std::vector<Destination> destinations_;
   size_t total_ = 0;
   size_t missing_ = 0;
 };

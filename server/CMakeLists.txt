@@ -54,17 +54,21 @@ fanfold_library(fanfold_rounds
 set_target_properties(fanfold_rounds PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 
 fanfold_library(fanfold_transport
-  SOURCES transport/chunk_reader.cc transport/chunked_source.cc transport/mixed_source.cc
+  SOURCES transport/chunk_reader.cc transport/lane_transport.cc transport/mixed_source.cc
           transport/pipe_transport.cc transport/send_policy.cc transport/send_queue.cc
-          transport/stream_sink.cc
-  PUBLIC fanfold_regions fanfold_rounds)
+          transport/stream_sink.cc transport/streamed_source.cc
+          transport/lanes/lane_server.cc transport/lanes/link_plan.cc
+          transport/lanes/stream_lanes.cc
+  PUBLIC fanfold_lanes fanfold_regions fanfold_rounds)
+set_target_properties(fanfold_transport PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 
 fanfold_library(fanfold_rpc
-  SOURCES rpc/codec/call_codec.cc rpc/codec/contribution_codec.cc rpc/codec/program_codec.cc
-          rpc/codec/reply_codec.cc rpc/codec/rounds_codec.cc rpc/codec/tensor_codec.cc
-          rpc/address.cc rpc/health_session.cc rpc/listener.cc rpc/outbox.cc rpc/poller.cc
-          rpc/region_listener.cc rpc/rounds_session.cc rpc/rpc_server.cc rpc/runtime_session.cc
-          rpc/session.cc rpc/worker_stream.cc
+  SOURCES rpc/codec/call_codec.cc rpc/codec/contribution_codec.cc rpc/codec/lanes_codec.cc
+          rpc/codec/program_codec.cc rpc/codec/reply_codec.cc rpc/codec/rounds_codec.cc
+          rpc/codec/tensor_codec.cc
+          rpc/address.cc rpc/call_lanes.cc rpc/health_session.cc rpc/listener.cc rpc/outbox.cc
+          rpc/poller.cc rpc/region_listener.cc rpc/rounds_session.cc rpc/rpc_server.cc
+          rpc/runtime_session.cc rpc/session.cc rpc/worker_stream.cc
   PUBLIC fanfold_runtime fanfold_transport
   PRIVATE fanfold_stubs fanfold_wire gRPC::grpc++_reflection spdlog::spdlog)
 set_target_properties(fanfold_rpc PROPERTIES UNITY_BUILD_BATCH_SIZE 0)

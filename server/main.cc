@@ -142,12 +142,13 @@ Runtime::Settings RuntimeSettings(const Options& options) {
   const auto is_unix = [](const std::string& address) { return UnixPathOf(address).has_value(); };
   return {
       .limits = {options.max_batch_size, absl::ToChronoNanoseconds(delay), options.max_queue_size},
-      .shares_memory = std::ranges::any_of(options.listen, is_unix)};
+      .shares_memory = std::ranges::any_of(options.listen, is_unix),
+      .has_lanes = options.lanes && !std::ranges::all_of(options.listen, is_unix)};
 }
 
 absl::Status Serve(const Options& options, const sigset_t& signals) {
-  RpcServer::Settings settings{options.listen, std::nullopt, options.socket_mode,
-                               options.keepalive};
+  RpcServer::Settings settings{options.listen, std::nullopt, options.socket_mode, options.keepalive,
+                               options.threads};
   if (!options.tls_cert.empty()) {
     FANFOLD_ASSIGN_OR_RETURN(settings.tls,
                              LoadTls(options.tls_cert, options.tls_key, options.tls_client_ca));

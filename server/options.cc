@@ -217,6 +217,13 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
               return sane ? absl::OkStatus()
                           : base::Invalid(base::Quote(text), " is not from 300ms to 24h");
             });
+  flags.Add("lanes", "on|off", "on",
+            "Whether large tensors travel on plain connections beside gRPC", [&](Text text) {
+              options.lanes = absl::EqualsIgnoreCase(text, "on");
+              return options.lanes || absl::EqualsIgnoreCase(text, "off")
+                         ? absl::OkStatus()
+                         : base::Invalid(base::Quote(text), " is not on or off");
+            });
   flags.Add("log-format", "text|json", "text", "How the log on stderr is written", [&](Text text) {
     options.json_log = absl::EqualsIgnoreCase(text, "json");
     return options.json_log || absl::EqualsIgnoreCase(text, "text")

@@ -27,6 +27,7 @@ struct Options {
   absl::Duration checkpoint_interval = absl::InfiniteDuration();
   absl::Duration drain_timeout;
   absl::Duration keepalive;
+  bool lanes = true;
   std::string tls_cert, tls_key, tls_client_ca, token_file;  // Paths, or empty.
   int socket_mode = 0;
   bool json_log = false;

@@ -60,11 +60,16 @@ struct Incoming::Transfer {
   int64_t reported_bytes ABSL_GUARDED_BY(reporting) = 0;
 };
 
+absl::Status Incoming::CheckTag(uint64_t tag) const {
+  const absl::MutexLock lock(&mutex_);
+  if (tag > last_tag_) return absl::OkStatus();
+  return base::Invalid("lane_tag ", tag, " is not above the last one, ", last_tag_);
+}
+
 absl::Status Incoming::Open(uint64_t tag, int64_t bytes, Receiver receiver) {
+  FANFOLD_RETURN_IF_ERROR(CheckTag(tag));
   {
     const absl::MutexLock lock(&mutex_);
-    if (tag <= last_tag_)
-      return base::Invalid("lane_tag ", tag, " is not above the last one, ", last_tag_);
     last_tag_ = tag;
     if (bytes > 0 && !closed_) {
       open_[tag].reset(new Transfer{tag, bytes, std::move(receiver)});

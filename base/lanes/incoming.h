@@ -12,12 +12,13 @@
 
 namespace fanfold::lanes {
 
-// Thread-safe. LaneGroup gives the meanings of Open, Cancel and Close.
+// Thread-safe. LaneGroup gives the meanings of what it shares with this class.
 class Incoming {
  public:
   // `on_ended` gets the tag of each transfer that is whole or cancelled.
   explicit Incoming(std::function<void(uint64_t tag)> on_ended) : on_ended_(std::move(on_ended)) {}
 
+  absl::Status CheckTag(uint64_t tag) const;
   absl::Status Open(uint64_t tag, int64_t bytes, Receiver receiver);
   void Cancel(uint64_t tag);
   void Close();

@@ -36,6 +36,8 @@ class SocketLaneGroup final : public LaneGroup {
     return state_->incoming.Open(tag, bytes, std::move(receiver));
   }
 
+  absl::Status CheckTag(uint64_t tag) const override { return state_->incoming.CheckTag(tag); }
+
   // It wakes one writer for each frame, and those of the calling thread first: they need no system
   // call to wake, and find the bytes in their core's cache.
   void Flush() override {

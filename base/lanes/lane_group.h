@@ -59,6 +59,9 @@ class LaneGroup {
   // receipt itself.
   virtual absl::Status Receive(uint64_t tag, int64_t bytes, Receiver receiver) = 0;
 
+  // Fails as Receive would.
+  virtual absl::Status CheckTag(uint64_t tag) const = 0;
+
   // Wakes the lanes that have something new to write, or that wait to read.
   virtual void Flush() = 0;
 

@@ -19,6 +19,11 @@ using base::kSmallestChunked;
 
 class ChunkSender {
  public:
+  struct Unsent {
+    std::span<const std::byte> bytes;
+    std::shared_ptr<const void> owner;
+  };
+
   // `owner` keeps the bytes alive, as in MakeFrame.
   void Add(std::span<const std::byte> bytes, std::shared_ptr<const void> owner);
 
@@ -28,11 +33,12 @@ class ChunkSender {
   size_t next_size() const { return std::min(tensors_[next_].bytes.size(), kChunkBytes); }
   grpc::ByteBuffer NextFrame(const google::protobuf::MessageLite& message);
 
+  size_t unsent_bytes() const;
+
+  // Gives up what is left, for another transport to send.
+  std::vector<Unsent> TakeUnsent();
+
  private:
-  struct Unsent {
-    std::span<const std::byte> bytes;
-    std::shared_ptr<const void> owner;
-  };
   std::vector<Unsent> tensors_;
   size_t next_ = 0;
 };

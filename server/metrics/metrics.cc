@@ -2,6 +2,7 @@
 
 #include <prometheus/counter.h>
 #include <prometheus/exposer.h>
+#include <prometheus/gauge.h>
 #include <prometheus/histogram.h>
 #include <prometheus/metric_family.h>
 #include <prometheus/registry.h>
@@ -148,8 +149,13 @@ struct Metrics::State {
              "reason", {"memory", "queue", "size", "draining", "token"});
   const std::vector<Counter*> bytes =
       Series(CounterFamily("fanfold_moved_bytes_total",
-                           "Messages on the wire, and tensors in shared memory."),
-             "path", {"wire_in", "wire_out", "shared_in", "shared_out"});
+                           "Messages on the wire, and tensors in shared memory or on lanes."),
+             "path", {"wire_in", "wire_out", "shared_in", "shared_out", "lane_in", "lane_out"});
+  prometheus::Gauge& lanes = prometheus::BuildGauge()
+                                 .Name("fanfold_lanes")
+                                 .Help("Open lanes of all streams.")
+                                 .Register(*registry)
+                                 .Add({});
   const std::vector<Counter*> lookups = Series(
       CounterFamily("fanfold_plan_cache_lookups_total", "Programs looked up; a miss is compiled."),
       "result", {"miss", "hit"});
@@ -216,6 +222,7 @@ void Metrics::CountStage(Stage stage, Clock::duration time) {
 void Metrics::CountBytes(Traffic traffic, int64_t bytes) {
   state_->bytes[static_cast<size_t>(traffic)]->Increment(static_cast<double>(bytes));
 }
+void Metrics::CountOpenLanes(int change) { state_->lanes.Increment(change); }
 void Metrics::CountPlanLookup(bool hit) { state_->lookups[hit ? 1 : 0]->Increment(); }
 void Metrics::CountCheckpoint(bool succeeded) {
   state_->checkpoints[succeeded ? 1 : 0]->Increment();

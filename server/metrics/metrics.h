@@ -25,7 +25,7 @@ inline constexpr std::array<std::string_view, 8> kMethodNames = {
     "Run", "Explain", "Put", "Get", "Delete", "List", "Checkpoint", "Info"};
 
 enum class Stage : uint8_t { kReceive, kCompile, kKernel, kSend, kCheckpoint };
-enum class Traffic : uint8_t { kWireIn, kWireOut, kSharedIn, kSharedOut };
+enum class Traffic : uint8_t { kWireIn, kWireOut, kSharedIn, kSharedOut, kLaneIn, kLaneOut };
 
 // Thread-safe.
 class Metrics {
@@ -55,6 +55,7 @@ class Metrics {
   void CountBatch(size_t size);
   void CountStage(Stage stage, Clock::duration time);
   void CountBytes(Traffic traffic, int64_t bytes);
+  void CountOpenLanes(int change);
   void CountPlanLookup(bool hit);
   void CountCheckpoint(bool succeeded);
   void CountCompletedRound(Clock::duration time);

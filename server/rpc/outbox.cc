@@ -1,5 +1,7 @@
 #include "server/rpc/outbox.h"
 
+#include "server/rpc/call_lanes.h"
+#include "server/rpc/codec/lanes_codec.h"
 #include "server/rpc/codec/reply_codec.h"
 
 namespace fanfold::server {
@@ -9,6 +11,11 @@ namespace {
 constexpr size_t kFullMessage = 256 << 10;
 
 }  // namespace
+
+size_t Outbox::size() const {
+  const size_t replies = finished_.size() + downloads_.size();
+  return replies > 0 ? replies : chunk_limit_ > 0 || (lanes_ != nullptr && lanes_->has_offer());
+}
 
 void Outbox::Clear() {
   finished_.clear();
@@ -21,6 +28,9 @@ void Outbox::WriteNextReply(v1::Reply& reply) {
   WriteReply(*download.request, reply, download.chunks);
   if (download.chunks.done()) {
     download.request->EndHold();
+  } else if (lanes_ != nullptr && lanes_->ShouldCarry(download.chunks.unsent_bytes())) {
+    reply.set_lane_tag(
+        SendOnLanes(*lanes_, std::move(download.request), std::move(download.chunks), metrics_));
   } else {
     download.start = Clock::now();
     downloads_.push_back(std::move(download));
@@ -30,6 +40,8 @@ void Outbox::WriteNextReply(v1::Reply& reply) {
 grpc::ByteBuffer Outbox::NextStreamFrame() {
   const auto message = arena_.New<v1::StreamResponse>();
   message->set_chunk_limit(std::exchange(chunk_limit_, 0));
+  if (const auto offer = lanes_ != nullptr ? lanes_->TakeOffer() : std::nullopt)
+    WriteOffer(*offer, *message->mutable_lanes());
   size_t bytes = 0;
   while (!finished_.empty() && bytes < kFullMessage) {
     const std::shared_ptr<ReplyMemory> memory = finished_.front()->reply_memory();

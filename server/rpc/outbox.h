@@ -10,6 +10,7 @@
 #include "proto/wire/chunks.h"
 #include "server/rpc/codec/message_arena.h"
 #include "server/runtime/request.h"
+#include "server/transport/lanes/stream_lanes.h"
 
 namespace fanfold::server {
 
@@ -19,9 +20,12 @@ class Outbox {
  public:
   explicit Outbox(Metrics& metrics) : metrics_(metrics) {}
 
+  // Large results then go on the lanes, and the frames carry their offers.
+  void AttachLanes(StreamLanes* lanes) { lanes_ = lanes; }
+
   void Add(std::shared_ptr<Request> finished) { finished_.push_back(std::move(finished)); }
   void SetChunkLimit(uint64_t limit) { chunk_limit_ = limit; }
-  size_t size() const { return finished_.size() + downloads_.size() + (chunk_limit_ > 0 ? 1 : 0); }
+  size_t size() const;
   bool empty() const { return size() == 0; }
   void Clear();
 
@@ -42,6 +46,7 @@ class Outbox {
   void WriteNextReply(v1::Reply& reply);
 
   Metrics& metrics_;
+  StreamLanes* lanes_ = nullptr;
   MessageArena arena_;
   std::deque<std::shared_ptr<Request>> finished_;
   std::deque<Download> downloads_;

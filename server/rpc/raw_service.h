@@ -37,6 +37,7 @@ class RawService final : public Generated::Service {
       methods.emplace_back(
           [this, index, session_context, make = handler.make](grpc::ServerCompletionQueue& queue) {
             std::shared_ptr<Session> session = make(session_context);
+            session->set_queue(queue);
             this->RequestAsyncBidiStreaming(index, &session->context(), &session->stream(), &queue,
                                             &queue, &session->arrived());
             return session;

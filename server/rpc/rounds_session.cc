@@ -17,17 +17,10 @@ class WorkerSession final : public Session {
   absl::StatusOr<int> Take(const grpc::ByteBuffer& frame, Clock::time_point now) override {
     if (worker_ == nullptr) {
       absl::MutexLock lock(&mutex_);
-      worker_ = std::make_unique<WorkerStream>(services_, [this, alive = weak_from_this()] {
-        if (const std::shared_ptr<Session> self = alive.lock()) Wake();
-      });
+      worker_ = std::make_unique<WorkerStream>(services_, LaneEvents());
     }
     FANFOLD_RETURN_IF_ERROR(worker_->Take(frame, now));
     return 0;
-  }
-
-  void Wake() {
-    absl::MutexLock lock(&mutex_);
-    Advance();
   }
 
   // A read fails both at a half-close and when the client has gone, and only a later event tells

@@ -40,6 +40,9 @@ constexpr int kMostCallsPerConnection = 2048;
 // many are refused.
 constexpr int kMostReflectionThreads = 16;
 
+// Each moves a few GB a second.
+constexpr int kMostLaneThreads = 16;
+
 std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const Tls& tls) {
   grpc::SslServerCredentialsOptions options(
       tls.client_authorities.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
@@ -70,6 +73,11 @@ void SetTcpOptions(const base::Fd& connection, absl::Duration keepalive) {
   const int on = 1, timeout = KeepaliveTimeoutMs(keepalive);
   setsockopt(connection.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
   setsockopt(connection.get(), IPPROTO_TCP, TCP_USER_TIMEOUT, &timeout, sizeof(timeout));
+}
+
+void ServeGrpc(Acceptor& acceptor, base::Fd connection) {
+  Acceptor::NewConnectionParameters parameters{.fd = connection.Release()};
+  acceptor.HandleNewConnection(&parameters);
 }
 
 // The umask made the sockets private, so until this call nobody had more access than `mode` gives.
@@ -110,6 +118,7 @@ class GrpcServer final : public RpcServer {
     unix_acceptor_ = add_acceptor(grpc::InsecureServerCredentials());
     tcp_acceptor_ = add_acceptor(settings.tls ? CredentialsOf(*settings.tls)
                                               : grpc::InsecureServerCredentials());
+    FANFOLD_RETURN_IF_ERROR(StartLaneServer(settings));
     AddChannelSettings(settings.keepalive, builder);
     // Near its memory quota gRPC shrinks its windows, and past it cancels streams.
     builder.SetResourceQuota(
@@ -117,7 +126,8 @@ class GrpcServer final : public RpcServer {
             .Resize(std::max(runtime_.info().memory_limit_bytes / 4, kSmallestQuota))
             .SetMaxThreads(kMostReflectionThreads));
     builder.SetMaxReceiveMessageSize(wire::kMaxMessageBytes);
-    runtime_service_.AddHandlers(RuntimeHandlers(runtime_), session_context_, methods_);
+    runtime_service_.AddHandlers(RuntimeHandlers(runtime_, rounds_.lanes), session_context_,
+                                 methods_);
     rounds_service_.AddHandlers(RoundsHandlers(rounds_), session_context_, methods_);
     health_service_.AddHandlers(HealthHandlers(), session_context_, methods_);
     builder.RegisterService(&runtime_service_)
@@ -133,12 +143,10 @@ class GrpcServer final : public RpcServer {
     for (Poller& poller : pollers_) poller.Start(methods_);
     for (const std::unique_ptr<Listener>& listener : listeners_) {
       const bool tcp = !UnixPathOf(listener->address());
-      listener->Start(kSpareDescriptors,
-                      [this, tcp, keepalive = settings.keepalive](base::Fd connection) {
-                        if (tcp) SetTcpOptions(connection, keepalive);
-                        Acceptor::NewConnectionParameters parameters{.fd = connection.Release()};
-                        (tcp ? tcp_acceptor_ : unix_acceptor_)->HandleNewConnection(&parameters);
-                      });
+      listener->Start(kSpareDescriptors, [this, tcp](base::Fd connection) {
+        tcp ? lane_server_->Accept(std::move(connection))
+            : ServeGrpc(*unix_acceptor_, std::move(connection));
+      });
     }
     return absl::OkStatus();
   }
@@ -170,6 +178,26 @@ class GrpcServer final : public RpcServer {
   }
 
  private:
+  // Every TCP connection goes to the lane server first, even with lanes off: it also drops those
+  // that say nothing.
+  absl::Status StartLaneServer(const Settings& settings) {
+    const bool offered = runtime_.info().has_lanes;
+    LaneServer::Settings lanes{
+        .threads = offered ? std::min(settings.threads, kMostLaneThreads) : 1,
+        .keepalive = absl::ToChronoMicroseconds(settings.keepalive)};
+    if (const std::optional<Tls>& tls = settings.tls) {
+      FANFOLD_ASSIGN_OR_RETURN(
+          lanes.tls, lanes::MakeServerTls({tls->certificates, tls->key, tls->client_authorities}));
+    }
+    lane_server_.emplace(lanes, rounds_.metrics,
+                         [this, keepalive = settings.keepalive](base::Fd connection) {
+                           SetTcpOptions(connection, keepalive);
+                           ServeGrpc(*tcp_acceptor_, std::move(connection));
+                         });
+    if (offered) rounds_.lanes = &*lane_server_;
+    return absl::OkStatus();
+  }
+
   Runtime& runtime_;
   Regions& regions_;
   RoundsServices rounds_;
@@ -183,6 +211,7 @@ class GrpcServer final : public RpcServer {
   std::list<Poller> pollers_;
   std::unique_ptr<grpc::Server> server_;
   std::unique_ptr<Acceptor> unix_acceptor_, tcp_acceptor_;
+  std::optional<LaneServer> lane_server_;
   std::vector<std::unique_ptr<Listener>> listeners_;
   std::vector<std::string> addresses_;
 };

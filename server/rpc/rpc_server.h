@@ -23,6 +23,7 @@ class RpcServer {
     std::optional<Tls> tls;  // Applies to TCP addresses only.
     int socket_mode = 0600;  // The permissions of Unix sockets.
     absl::Duration keepalive;
+    int threads = 1;               // Those that the server may keep busy.
     std::optional<Tokens> tokens;  // Empty if clients need none.
   };
 

@@ -1,7 +1,9 @@
 // The Runtime service: its stream, and each unary call as a stream of one request.
 
 #include "base/status.h"
+#include "server/rpc/call_lanes.h"
 #include "server/rpc/codec/call_codec.h"
+#include "server/rpc/codec/lanes_codec.h"
 #include "server/rpc/outbox.h"
 #include "server/rpc/session.h"
 #include "server/runtime/inbox.h"
@@ -42,9 +44,10 @@ class Connections {
 class RuntimeSession final : public Session, public Caller {
  public:
   // `method` is the method of a unary call, and empty for Stream.
-  RuntimeSession(const SessionContext& session_context, Runtime& runtime,
+  RuntimeSession(const SessionContext& session_context, Runtime& runtime, LaneServer* lane_server,
                  std::optional<Method> method, std::shared_ptr<Connections> connections)
       : Session(session_context, method.has_value()),
+        lane_server_(lane_server),
         method_(method),
         connections_(std::move(connections)),
         upload_window_(UploadWindow(runtime.info().memory_limit_bytes)),
@@ -61,13 +64,40 @@ class RuntimeSession final : public Session, public Caller {
     v1::StreamRequest& message = *received;
     wire::Chunk chunk;
     FANFOLD_RETURN_IF_ERROR(wire::ParseFrame(frame, message, chunk));
-    for (const v1::Call& call : message.calls())
+    if (message.has_lanes()) FANFOLD_RETURN_IF_ERROR(TakeLaneRequest(message.lanes()));
+    for (const v1::Call& call : message.calls()) {
+      if (call.lane_tag() != 0)
+        FANFOLD_RETURN_IF_ERROR(CheckLaneTag(call.lane_tag(), lanes_.get()));
       FANFOLD_RETURN_IF_ERROR(Accept(call, now, std::chrono::microseconds(call.timeout_micros())));
+      if (call.lane_tag() != 0) UploadOnLanes(call);
+    }
     chunk_bytes_ += chunk.size();
     if (message.paced()) RaiseChunkLimit();
     if (chunk.size() > 0) inbox_.Receive(message.chunk_tag(), chunk);
     for (uint64_t tag : message.cancel()) inbox_.Cancel(tag);
     return message.calls_size();
+  }
+
+  absl::Status TakeLaneRequest(const v1::LaneRequest& request) {
+    if (request.wanted() && lanes_ == nullptr && lane_server_ != nullptr) {
+      absl::MutexLock lock(&mutex_);
+      lanes_ = StreamLanes::Create(*lane_server_, upload_window_, /*peers=*/1, /*in_order=*/false,
+                                   LaneEvents());
+      outbox_.AttachLanes(lanes_.get());
+    }
+    return OpenLanes(request, lanes_.get());
+  }
+
+  void UploadOnLanes(const v1::Call& call) {
+    const std::shared_ptr<Request> request = inbox_.FindUnstarted(call.tag());
+    if (request != nullptr && request->upload().missing_bytes() > 0) {
+      ReceiveOnLanes(lanes_, call.lane_tag(), *request,
+                     [this, alive = weak_from_this(), upload = std::weak_ptr(request)] {
+                       if (const std::shared_ptr<Session> self = alive.lock())
+                         Post([this, upload] { inbox_.OnUploaded(upload.lock()); });
+                     });
+    }
+    lanes_->FinishAnnouncing(call.lane_tag());
   }
 
   // Lets a paced client send more. The limit rises by at least a quarter of the window, since each
@@ -114,11 +144,13 @@ class RuntimeSession final : public Session, public Caller {
       outbox_.Clear();
     }
     inbox_.StopAll(absl::CancelledError(why.message()));
+    if (lanes_ != nullptr) lanes_->Close();
   }
 
   std::optional<absl::Status> Ending(bool half_closed) const override {
     if (!(half_closed || (is_stream && session_context_.draining)) || working())
       return std::nullopt;
+    if (lanes_ != nullptr && lanes_->group().open_sends() > 0) return std::nullopt;
     return half_closed ? absl::OkStatus() : absl::UnavailableError("the server is stopping");
   }
 
@@ -132,9 +164,11 @@ class RuntimeSession final : public Session, public Caller {
   bool working() const override { return !inbox_.empty(); }
   bool owed_bytes() const override { return inbox_.uploading(); }
 
+  LaneServer* const lane_server_;  // Null if the server offers no lanes.
   const std::optional<Method> method_;
   const std::shared_ptr<Connections> connections_;
   const int64_t upload_window_;
+  std::shared_ptr<StreamLanes> lanes_;  // Null until the client asks. Set with mutex_ held.
   MessageArena arena_;
   Inbox inbox_;
   Outbox outbox_;  // Guarded by mutex_.
@@ -143,17 +177,18 @@ class RuntimeSession final : public Session, public Caller {
 
 }  // namespace
 
-std::vector<Handler> RuntimeHandlers(Runtime& runtime) {
+std::vector<Handler> RuntimeHandlers(Runtime& runtime, LaneServer* lanes) {
   const auto connections = std::make_shared<Connections>();
   std::vector<Handler> handlers;
   for (size_t i = 0; i <= kMethodNames.size(); ++i) {
     const auto method =
         i < kMethodNames.size() ? std::optional(static_cast<Method>(i)) : std::nullopt;
-    handlers.push_back({method ? std::string(kMethodNames[i]) : "Stream",
-                        [&runtime, method, connections](const SessionContext& session_context) {
-                          return std::make_shared<RuntimeSession>(session_context, runtime, method,
-                                                                  connections);
-                        }});
+    handlers.push_back(
+        {method ? std::string(kMethodNames[i]) : "Stream",
+         [&runtime, lanes, method, connections](const SessionContext& session_context) {
+           return std::make_shared<RuntimeSession>(session_context, runtime, lanes, method,
+                                                   connections);
+         }});
   }
   return handlers;
 }

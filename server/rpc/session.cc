@@ -35,6 +35,7 @@ absl::Status Session::Authenticate() const {
 
 void Session::Handle(Event::Kind kind, bool ok) {
   using enum Event::Kind;
+  if (kind == kPosted) return RunPosted();
   if (kind == kClosed || (kind == kWritten && !ok)) {
     Abandon(absl::CancelledError("the client has gone"));
   } else if (kind == kWritten) {
@@ -52,8 +53,49 @@ void Session::Handle(Event::Kind kind, bool ok) {
   Advance();
 }
 
+void Session::Post(std::function<void()> work) {
+  absl::MutexLock lock(&mutex_);
+  if (!open_) return;
+  posted_work_.push_back(std::move(work));
+  if (posted_work_.size() == 1)
+    alarm_.emplace().Set(queue_, gpr_inf_past(GPR_CLOCK_MONOTONIC), &posted_);
+}
+
+void Session::RunPosted() {
+  absl::ReleasableMutexLock taking(&mutex_);
+  const std::vector<std::function<void()>> posted = std::exchange(posted_work_, {});
+  const bool open = open_;
+  taking.Release();
+  if (!open) return;
+  for (const std::function<void()>& work : posted) work();
+  absl::MutexLock lock(&mutex_);
+  Advance();
+}
+
+StreamLanes::Events Session::LaneEvents() {
+  const std::weak_ptr<Session> weak = weak_from_this();
+  return {.wake_writer =
+              [weak] {
+                const std::shared_ptr<Session> self = weak.lock();
+                if (self == nullptr) return;
+                absl::MutexLock lock(&self->mutex_);
+                self->Advance();
+              },
+          .on_failed =
+              [weak](const absl::Status& why) {
+                if (const std::shared_ptr<Session> self = weak.lock())
+                  self->Post([session = self.get(), why] { session->Abandon(why); });
+              },
+          .on_read =
+              [weak] {
+                if (const std::shared_ptr<Session> self = weak.lock())
+                  self->last_read_ = Clock::now();
+              }};
+}
+
 int Session::TakeMessage(bool ok) {
-  last_read_ = Clock::now();
+  const Clock::time_point now = Clock::now();
+  last_read_ = now;
   bool wanted = false;
   {
     absl::MutexLock lock(&mutex_);
@@ -66,7 +108,7 @@ int Session::TakeMessage(bool ok) {
     if (unary_) calls = base::Invalid("the call ended before its request");
   } else if (wanted) {
     session_context_.metrics.CountBytes(Traffic::kWireIn, frame_.Length());
-    calls = Take(frame_, last_read_);
+    calls = Take(frame_, now);
   }
   frame_.Clear();
   if (!calls.ok()) Abandon(calls.status());
@@ -99,8 +141,9 @@ void Session::Abandon(const absl::Status& why) {
 void Session::Tick(Clock::time_point now) {
   if (next_deadline_ <= now) next_deadline_ = Expire(now);
   absl::MutexLock lock(&mutex_);
+  const bool awaits_bytes = unary_ ? reading_ : (reading_ || reads_ended_) && owed_bytes();
   if (open_ && ((writing_ && now - write_started_ > kLongestStall) ||
-                (reading_ && (unary_ || owed_bytes()) && now - last_read_ > kLongestStall)))
+                (awaits_bytes && now - last_read_.load() > kLongestStall)))
     context_.TryCancel();
   Advance();
 }
@@ -142,7 +185,7 @@ void Session::Write() {
 
 bool Session::ended() const {
   absl::MutexLock lock(&mutex_);
-  return !awaited_ && !open_ && !reading_ && !writing_ && !working();
+  return !awaited_ && !open_ && !reading_ && !writing_ && !working() && posted_work_.empty();
 }
 
 }  // namespace fanfold::server

@@ -3,6 +3,7 @@
 #ifndef FANFOLD_SERVER_RPC_SESSION_H_
 #define FANFOLD_SERVER_RPC_SESSION_H_
 
+#include <grpcpp/alarm.h>
 #include <grpcpp/server_context.h>
 #include <grpcpp/support/async_stream.h>
 
@@ -15,6 +16,7 @@
 #include "absl/synchronization/mutex.h"
 #include "server/metrics/metrics.h"
 #include "server/security/tokens.h"
+#include "server/transport/lanes/stream_lanes.h"
 
 namespace fanfold::server {
 
@@ -32,7 +34,7 @@ class Session : public std::enable_shared_from_this<Session> {
  public:
   // A completion queue's tag.
   struct Event {
-    enum class Kind : uint8_t { kArrived, kRead, kWritten, kClosed };
+    enum class Kind : uint8_t { kArrived, kRead, kWritten, kClosed, kPosted };
     Session* session;
     Kind kind;
   };
@@ -41,6 +43,9 @@ class Session : public std::enable_shared_from_this<Session> {
 
   Session(const SessionContext& session_context, bool unary);
   virtual ~Session() = default;
+
+  // The queue of its poller.
+  void set_queue(grpc::CompletionQueue& queue) { queue_ = &queue; }
 
   // gRPC fills these in when the RPC arrives.
   grpc::ServerContext& context() { return context_; }
@@ -96,6 +101,12 @@ class Session : public std::enable_shared_from_this<Session> {
   // Starts whichever of a write, a read and the finish is due. Any thread may call it.
   void Advance() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
+  // Has the poller's thread run `work`, unless the RPC closes first. Any thread may call it.
+  void Post(std::function<void()> work) ABSL_LOCKS_EXCLUDED(mutex_);
+
+  // Events that reach this session for as long as it exists.
+  StreamLanes::Events LaneEvents();
+
   const SessionContext session_context_;
   grpc::ServerContext context_;
   Clock::time_point next_deadline_ = Clock::time_point::max();
@@ -105,6 +116,7 @@ class Session : public std::enable_shared_from_this<Session> {
  private:
   absl::Status Authenticate() const;
   void Abandon(const absl::Status& why);
+  void RunPosted();
   void Read() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Write() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
@@ -112,9 +124,11 @@ class Session : public std::enable_shared_from_this<Session> {
   Stream stream_{&context_};
   Event arrived_{this, Event::Kind::kArrived}, read_{this, Event::Kind::kRead};
   Event written_{this, Event::Kind::kWritten}, closed_{this, Event::Kind::kClosed};
+  Event posted_{this, Event::Kind::kPosted};
+  grpc::CompletionQueue* queue_ = nullptr;
   grpc::ByteBuffer frame_;
-  Clock::time_point last_read_ = Clock::now();
-  bool awaited_ = true;  // True until the RPC arrives.
+  std::atomic<Clock::time_point> last_read_ = Clock::now();  // On the stream or on a lane.
+  bool awaited_ = true;                                      // True until the RPC arrives.
 
   bool open_ ABSL_GUARDED_BY(mutex_) = false;  // Between kArrived and kClosed.
   bool reading_ ABSL_GUARDED_BY(mutex_) = false;
@@ -123,6 +137,10 @@ class Session : public std::enable_shared_from_this<Session> {
   bool reads_ended_ ABSL_GUARDED_BY(mutex_) = false;
   bool finished_ ABSL_GUARDED_BY(mutex_) = false;
   Clock::time_point write_started_ ABSL_GUARDED_BY(mutex_);
+
+  // While there is work, the alarm has put a kPosted event in the queue.
+  std::vector<std::function<void()>> posted_work_ ABSL_GUARDED_BY(mutex_);
+  std::optional<grpc::Alarm> alarm_ ABSL_GUARDED_BY(mutex_);
 };
 
 // A method of a service, and the factory of its sessions.
@@ -135,7 +153,7 @@ class Runtime;
 struct RoundsServices;
 
 // These are defined in runtime_session.cc, rounds_session.cc and health_session.cc.
-std::vector<Handler> RuntimeHandlers(Runtime& runtime);
+std::vector<Handler> RuntimeHandlers(Runtime& runtime, LaneServer* lanes);
 std::vector<Handler> RoundsHandlers(RoundsServices& services);
 std::vector<Handler> HealthHandlers();
 

@@ -3,6 +3,7 @@
 #include "absl/strings/escaping.h"
 #include "base/status.h"
 #include "server/rpc/codec/contribution_codec.h"
+#include "server/rpc/codec/lanes_codec.h"
 #include "server/rpc/codec/rounds_codec.h"
 
 namespace fanfold::server {
@@ -31,20 +32,26 @@ absl::Status WorkerStream::Take(const grpc::ByteBuffer& frame, Clock::time_point
   FANFOLD_RETURN_IF_ERROR(wire::ParseFrame(frame, message, chunk));
   if (message.has_join() == member_.has_value())
     return base::Invalid("the first message, and no other, must hold a join");
-  if (message.has_join()) FANFOLD_RETURN_IF_ERROR(Join(DecodeJoinParams(message.join())));
+  if (message.has_join())
+    FANFOLD_RETURN_IF_ERROR(Join(DecodeJoinParams(message.join()), message.lanes().wanted()));
+  FANFOLD_RETURN_IF_ERROR(OpenLanes(message.lanes(), lanes_.get()));
   const auto& [job, id] = *member_;
-  const ContributionSender sender{job->config(),  id.rank,           queue_,           *chunks_,
-                                  services_.pool, services_.regions, services_.metrics};
+  const ContributionSender sender{
+      job->config(),  id.rank,           queue_,           *chunks_, lane_transport_.get(),
+      services_.pool, services_.regions, services_.metrics};
   for (const v1::Contribution& given : message.contributions()) {
     FANFOLD_RETURN_IF_ERROR(OpenTag(given));
+    if (given.lane_tag() != 0)
+      FANFOLD_RETURN_IF_ERROR(CheckLaneTag(given.lane_tag(), lanes_.get()));
     job->Contribute(id, given.tag(), DecodeContribution(given, sender, now));
+    if (given.lane_tag() != 0) lanes_->FinishAnnouncing(given.lane_tag());
   }
   if (chunk.size() > 0) ReceiveChunk(message.chunk_tag(), chunk);
   if (!message.failure().empty()) job->Lose(id, "gave up: " + CleanFailureText(message.failure()));
   return absl::OkStatus();
 }
 
-absl::Status WorkerStream::Join(const JoinParams& params) {
+absl::Status WorkerStream::Join(const JoinParams& params, bool wants_lanes) {
   FANFOLD_RETURN_IF_ERROR(CheckJoinParams(params));
   const JobConfig& config = params.config;
   const int64_t window = WindowBytes(config, services_.pool.limit_bytes());
@@ -54,7 +61,15 @@ absl::Status WorkerStream::Join(const JoinParams& params) {
     policy_ = ChooseSendPolicy(config);
     first_credit_ = config.elastic() ? 0 : window;
   }
+  if (wants_lanes && services_.lanes != nullptr) {
+    lanes_ = StreamLanes::Create(*services_.lanes,
+                                 MaxLaneWindowBytes(config, services_.pool.limit_bytes()),
+                                 config.world_size, /*in_order=*/!config.elastic(), events_);
+    queue_->AttachLanes(lanes_);
+  }
   FANFOLD_ASSIGN_OR_RETURN(member_, services_.jobs.Join(params, queue_));
+  if (lanes_ != nullptr)
+    lane_transport_ = std::make_unique<LaneTransport>(lanes_, queue_, member_->job, member_->id);
   return absl::OkStatus();
 }
 
@@ -81,10 +96,13 @@ void WorkerStream::Leave() {
 
 void WorkerStream::Abandon(const absl::Status& why) {
   if (const std::optional<Jobs::Membership> member = std::exchange(member_, std::nullopt)) {
-    const std::string how =
-        absl::IsCancelled(why) ? "was lost" : base::Cat("broke the protocol: ", why.message());
-    member->job->Lose(member->id, how);
+    const std::string how = absl::IsCancelled(why) || absl::IsUnavailable(why)
+                                ? "was lost"
+                                : base::Cat("broke the protocol: ", why.message());
+    member->job->Lose(member->id,
+                      absl::IsUnavailable(why) ? base::Cat(how, " (", why.message(), ")") : how);
   }
+  if (lanes_ != nullptr) lanes_->Close();
   queue_->Clear();
 }
 
@@ -113,6 +131,9 @@ grpc::ByteBuffer WorkerStream::NextFrame() {
   next_.set_credit_bytes(notices.credit_bytes + (notices.joined ? first_credit_ : 0));
   next_.mutable_accepted()->Add(notices.accepted.begin(), notices.accepted.end());
   for (std::string& warning : notices.warnings) next_.add_warnings(std::move(warning));
+
+  if (const auto offer = lanes_ != nullptr ? lanes_->TakeOffer() : std::nullopt)
+    WriteOffer(*offer, *next_.mutable_lanes());
 
   const auto& [data, size] = chunk.bytes;
   grpc::ByteBuffer frame = wire::MakeFrame(next_, {data.get(), static_cast<size_t>(size)}, data);

@@ -12,6 +12,7 @@
 #include "server/rounds/jobs.h"
 #include "server/rpc/codec/message_arena.h"
 #include "server/transport/chunk_reader.h"
+#include "server/transport/lane_transport.h"
 #include "server/transport/regions.h"
 #include "server/transport/send_policy.h"
 
@@ -23,22 +24,26 @@ struct RoundsServices {
   kernels::BufferPool& pool;
   const Regions& regions;
   Metrics& metrics;
+  LaneServer* lanes = nullptr;  // Null if the server offers none.
 };
 
-// One thread calls Take, Leave, OnWritten and Abandon, and holds no lock that `wake` takes. Any
+// One thread calls Take, Leave, OnWritten and Abandon, and holds no lock that an event takes. Any
 // thread may call the rest. Abandon must be called in the end, to take the worker out of its job.
 class WorkerStream {
  public:
-  // `wake` is called, on any thread, when there may be a frame to write or an ending.
-  WorkerStream(RoundsServices& services, std::function<void()> wake)
-      : services_(services), queue_(std::make_shared<SendQueue>(std::move(wake))) {}
+  // Any thread may call the `events`. Their `wake_writer` is called whenever there may be a frame
+  // to write or an ending.
+  WorkerStream(RoundsServices& services, StreamLanes::Events events)
+      : services_(services),
+        events_(std::move(events)),
+        queue_(std::make_shared<SendQueue>(events_.wake_writer)) {}
 
   // Takes a WorkerMessage. Fails if the stream must end at once.
   absl::Status Take(const grpc::ByteBuffer& frame, Clock::time_point now);
   void Leave();
   void Abandon(const absl::Status& why);
 
-  bool has_frame() const { return !queue_->empty(); }
+  bool has_frame() const { return !queue_->empty() || (lanes_ != nullptr && lanes_->has_offer()); }
 
   // The next JobMessage. Call OnWritten once it has been written.
   grpc::ByteBuffer NextFrame();
@@ -48,16 +53,19 @@ class WorkerStream {
   std::optional<absl::Status> ending() const { return queue_->ending(); }
 
  private:
-  absl::Status Join(const JoinParams& params);
+  absl::Status Join(const JoinParams& params, bool wants_lanes);
   absl::Status OpenTag(const v1::Contribution& contribution);
   void ReceiveChunk(uint64_t tag, base::ReceivedChunk& chunk);
 
   RoundsServices& services_;
+  const StreamLanes::Events events_;
   const std::shared_ptr<SendQueue> queue_;
+  std::shared_ptr<StreamLanes> lanes_;  // Set by the first Take, if at all.
 
   // Only the thread that calls Take uses these.
   std::optional<Jobs::Membership> member_;
   std::unique_ptr<ChunkReader> chunks_;
+  std::unique_ptr<LaneTransport> lane_transport_;
   MessageArena received_;
 
   absl::Mutex mutex_;

@@ -161,6 +161,7 @@ struct ServerInfo {
   Scheduler::Limits limits;
   bool shares_memory = false;
   bool has_checkpoints = false;
+  bool has_lanes = false;
 };
 
 using CallResult = std::variant<RunResult, ExplainResult, PutResult, GetResult, DeleteResult,

@@ -53,14 +53,25 @@ void Inbox::StartReady() {
   for (const auto& request : ready) request->Start();
 }
 
-void Inbox::Receive(uint64_t tag, base::ReceivedChunk& chunk) {
+std::shared_ptr<Request> Inbox::FindUnstarted(uint64_t tag) const {
   const auto found = std::ranges::find_if(
       unstarted_, [&](const auto& request) { return request->origin().tag == tag; });
-  if (found == unstarted_.end()) return;
-  const std::shared_ptr<Request> request = *found;
+  return found != unstarted_.end() ? *found : nullptr;
+}
+
+void Inbox::Receive(uint64_t tag, base::ReceivedChunk& chunk) {
+  const std::shared_ptr<Request> request = FindUnstarted(tag);
+  if (request == nullptr) return;
+  if (request->upload_is_delegated())
+    return Stop(request, base::Invalid("a call with a lane_tag can have no chunks"));
   if (const absl::Status status = request->upload().Receive(chunk); !status.ok())
     return Stop(request, status);
-  if (request->upload().missing_bytes() > 0) return;
+  if (request->upload().missing_bytes() == 0) OnUploaded(request);
+}
+
+void Inbox::OnUploaded(const std::shared_ptr<Request>& request) {
+  if (std::ranges::find(unstarted_, request) == unstarted_.end()) return;
+  request->upload().MarkFilled();
   metrics_.CountStage(Stage::kReceive, Clock::now() - request->origin().arrival);
   StartReady();
 }
@@ -79,7 +90,7 @@ void Inbox::Cancel(uint64_t tag) {
 void Inbox::EndUploads() {
   for (const auto& request : std::deque(unstarted_)) {
     const size_t missing = request->upload().missing_bytes();
-    if (missing > 0)
+    if (missing > 0 && !request->upload_is_delegated())
       Stop(request, base::Invalid("the stream ended with ", missing,
                                   " bytes of the request's chunks still missing"));
   }

@@ -31,6 +31,12 @@ class Inbox {
   void Receive(uint64_t tag, base::ReceivedChunk& chunk);
   void Cancel(uint64_t tag);
 
+  // The request with that tag, if it waits for an upload, its own or an earlier one; or else null.
+  std::shared_ptr<Request> FindUnstarted(uint64_t tag) const;
+
+  // A delegated upload is complete. It ignores a request that is null or has stopped.
+  void OnUploaded(const std::shared_ptr<Request>& request);
+
   // Fails the requests that still lack chunks. For when the client will send no more.
   void EndUploads();
   void StopAll(const absl::Status& why);

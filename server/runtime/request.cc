@@ -41,6 +41,7 @@ bool Request::Accept(ArgsDecoder decode) {
 
 void Request::Start() {
   started_ = true;
+  cancel_upload_ = nullptr;
   if (transaction_.claims.empty()) return Execute();
   transaction_.on_granted = [self = shared_from_this()] {
     // Dispatch without waiting for the caller's scope: a queued reader holds the tensors, so a
@@ -68,6 +69,7 @@ void Request::Stop(absl::Status why) {
   if (stopped_) return;
   stop_status_ = std::move(why);
   stopped_ = true;
+  if (cancel_upload_) std::exchange(cancel_upload_, nullptr)();
   if (!started_ || (!transaction_.claims.empty() && context_.store.Withdraw(transaction_)))
     return Finish(stop_status_);
   Interrupt();
@@ -151,7 +153,7 @@ absl::Status Request::Hold(int64_t bytes) {
 
 absl::Status Request::ReserveReply(int64_t bytes) {
   if (bytes <= kLargestUncountedReply) return absl::OkStatus();
-  constexpr int64_t kOtherFields = 256;  // The tag, versions, timings and their framing.
+  constexpr int64_t kOtherFields = 1024;  // The tag, versions, timings, a LaneOffer and framing.
   bytes += kOtherFields;
   FANFOLD_RETURN_IF_ERROR(base::Annotate(CheckClientLimit(bytes), "the reply"));
   absl::StatusOr<kernels::Buffer> buffer = context_.pool.Allocate(bytes);

@@ -46,6 +46,11 @@ class Request : public std::enable_shared_from_this<Request> {
   // Takes a queue ticket and the inputs' memory. If it returns false, the request has finished.
   bool Accept(ArgsDecoder decode);
 
+  // Leaves upload() to be filled by other threads, in any order. Stop calls `cancel`, after which
+  // they must not touch it.
+  void DelegateUpload(std::function<void()> cancel) { cancel_upload_ = std::move(cancel); }
+  bool upload_is_delegated() const { return cancel_upload_ != nullptr; }
+
   // Requires that upload() is complete.
   void Start();
 
@@ -58,7 +63,7 @@ class Request : public std::enable_shared_from_this<Request> {
 
   // Stops counting the request's tensors as the client's. Call it before the reply's last frame is
   // sent, or the client's next request could be refused for memory that the client has read.
-  void EndHold() { usage().held_bytes -= std::exchange(held_bytes_, 0); }
+  void EndHold() { usage().held_bytes -= held_bytes_.exchange(0); }
 
   // The memory in which to serialize the reply, or null for a small reply.
   const std::shared_ptr<ReplyMemory>& reply_memory() const { return reply_memory_; }
@@ -122,11 +127,12 @@ class Request : public std::enable_shared_from_this<Request> {
   absl::Status CheckClientLimit(int64_t bytes) const;
 
   base::ChunkReceiver upload_;
+  std::function<void()> cancel_upload_;
   Store::Transaction transaction_;
   std::vector<std::pair<const Store::Claim*, uint64_t>> guards_;
   bool started_ = false;
   bool granted_ = false;
-  int64_t held_bytes_ = 0;
+  std::atomic<int64_t> held_bytes_ = 0;
   std::shared_ptr<ReplyMemory> reply_memory_;
   absl::Status status_;
 };

@@ -29,6 +29,7 @@ class Runtime {
   struct Settings {
     Scheduler::Limits limits;
     bool shares_memory = false;  // Whether clients have a socket on which to register regions.
+    bool has_lanes = false;      // Whether streams are offered lanes.
     int64_t plan_cache_bytes = 48 << 20;
 
     // The number of threads for compiles, and again for copies. With 0, both wait for RunOne.

@@ -4,7 +4,7 @@
 #include <map>
 
 #include "base/status.h"
-#include "server/transport/chunked_source.h"
+#include "server/transport/streamed_source.h"
 
 namespace fanfold::server {
 namespace {
@@ -22,16 +22,16 @@ class CreditReader final : public ChunkReader {
       *credit += bytes;
       queue->Grant(bytes);
     };
-    auto source = std::make_shared<ChunkedSource>(
+    auto source = std::make_shared<StreamedSource>(
         std::move(tensors),
-        ChunkedSource::FlowControl{.on_release = give_back, .window_bytes = window_bytes_});
+        StreamedSource::FlowControl{.on_release = give_back, .window_bytes = window_bytes_});
     if (source->owed_bytes() > 0) uploads_.push_back({tag, source});
     return source;
   }
 
   absl::Status Receive(uint64_t tag, base::ReceivedChunk& chunk) override {
     const auto bytes = static_cast<int64_t>(chunk.size());
-    const std::shared_ptr<ChunkedSource> source =
+    const std::shared_ptr<StreamedSource> source =
         !uploads_.empty() && uploads_.front().tag == tag ? uploads_.front().source.lock() : nullptr;
     if (source == nullptr || !source->is_open() || bytes > source->owed_bytes())
       return base::Invalid("its chunks are out of order, or hold more than its shapes declare");
@@ -45,7 +45,7 @@ class CreditReader final : public ChunkReader {
  private:
   struct Upload {
     uint64_t tag;
-    std::weak_ptr<ChunkedSource> source;
+    std::weak_ptr<StreamedSource> source;
   };
 
   const std::shared_ptr<SendQueue> queue_;
@@ -62,15 +62,15 @@ class AcceptReader final : public ChunkReader {
                                       std::vector<base::TensorStripes> tensors) override {
     std::erase_if(uploads_, [](const auto& upload) { return upload.second.expired(); });
     const auto accept = [queue = queue_, tag] { queue->Accept(tag); };
-    auto source = std::make_shared<ChunkedSource>(std::move(tensors),
-                                                  ChunkedSource::FlowControl{.on_open = accept});
+    auto source = std::make_shared<StreamedSource>(std::move(tensors),
+                                                   StreamedSource::FlowControl{.on_open = accept});
     uploads_[tag] = source;
     return source;
   }
 
   absl::Status Receive(uint64_t tag, base::ReceivedChunk& chunk) override {
     const auto found = uploads_.find(tag);
-    const std::shared_ptr<ChunkedSource> source =
+    const std::shared_ptr<StreamedSource> source =
         found != uploads_.end() ? found->second.lock() : nullptr;
     // Chunks may still be on their way when their call is answered or its round closes.
     if (source == nullptr) return absl::OkStatus();
@@ -83,7 +83,7 @@ class AcceptReader final : public ChunkReader {
 
  private:
   const std::shared_ptr<SendQueue> queue_;
-  std::map<uint64_t, std::weak_ptr<ChunkedSource>> uploads_;  // By tag.
+  std::map<uint64_t, std::weak_ptr<StreamedSource>> uploads_;  // By tag.
 };
 
 }  // namespace

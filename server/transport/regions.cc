@@ -3,12 +3,12 @@
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/mman.h>
-#include <sys/random.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
 #include "base/status.h"
 #include "base/stripes.h"
+#include "server/security/random_token.h"
 
 namespace fanfold::server {
 
@@ -50,9 +50,7 @@ absl::StatusOr<std::string> Regions::Attach(int fd) {
     return base::Invalid("the region cannot be mapped for writing: ",
                          std::generic_category().message(errno));
 
-  std::string token(16, '\0');
-  if (getentropy(token.data(), token.size()) != 0)
-    return absl::ErrnoToStatus(errno, "no random token");
+  FANFOLD_ASSIGN_OR_RETURN(std::string token, RandomToken(16));
   absl::MutexLock lock(&mutex_);
   mappings_[token] = mapping;
   return token;

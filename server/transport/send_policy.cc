@@ -25,6 +25,10 @@ int64_t WindowBytes(const JobConfig& config, int64_t memory_limit) {
   return std::clamp(memory_limit / 4 / config.world_size, kMinWindowBytes, 2 * kMinWindowBytes);
 }
 
+int64_t MaxLaneWindowBytes(const JobConfig& config, int64_t memory_limit) {
+  return memory_limit / 4 / config.world_size;
+}
+
 SendPolicy ChooseSendPolicy(const JobConfig& config) {
   SendPolicy policy;
   // Large chunks cost less CPU time, but no result can start before every server has had its first

@@ -21,6 +21,9 @@ inline constexpr int64_t kMinWindowBytes = 2 << 20;
 // How far a worker of a strict job may send ahead of the job, and how far behind it may read.
 int64_t WindowBytes(const JobConfig& config, int64_t memory_limit);
 
+// The most that the window of a worker's lanes may grow to.
+int64_t MaxLaneWindowBytes(const JobConfig& config, int64_t memory_limit);
+
 // SendPolicy in rounds.proto gives the meanings.
 struct SendPolicy {
   int64_t chunk_bytes = 0;

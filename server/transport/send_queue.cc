@@ -37,7 +37,12 @@ void SendQueue::End(absl::Status status) {
   ending_ = std::move(status);
 }
 
+int64_t SendQueue::unread_bytes() const {
+  return queued_bytes_ + (lanes_ != nullptr ? lanes_->group().unwritten_bytes() : 0);
+}
+
 void SendQueue::Flush() {
+  if (lanes_ != nullptr) lanes_->group().Flush();
   absl::ReleasableMutexLock lock(&mutex_);
   if (IsEmpty() && !ending_) return;
   lock.Release();
@@ -55,13 +60,13 @@ void SendQueue::Accept(uint64_t tag) {
 }
 
 void SendQueue::Push(Result result) {
-  unread_bytes_ += QueuedBytes(result);
+  queued_bytes_ += QueuedBytes(result);
   const absl::MutexLock lock(&mutex_);
   items_.emplace_back(std::move(result));
 }
 
 void SendQueue::Push(Chunk chunk) {
-  unread_bytes_ += kChunkOverheadBytes + chunk.bytes.size;
+  queued_bytes_ += kChunkOverheadBytes + chunk.bytes.size;
   const absl::MutexLock lock(&mutex_);
   items_.emplace_back(std::move(chunk));
 }
@@ -129,7 +134,8 @@ SendQueue::Notices SendQueue::TakeNotices() {
 
 std::optional<absl::Status> SendQueue::ending() const {
   const absl::MutexLock lock(&mutex_);
-  return IsEmpty() ? ending_ : std::nullopt;
+  if (!ending_ || !IsEmpty()) return std::nullopt;
+  return lanes_ == nullptr || lanes_->group().open_sends() == 0 ? ending_ : std::nullopt;
 }
 
 void SendQueue::Clear() {
@@ -138,7 +144,7 @@ void SendQueue::Clear() {
 }
 
 void SendQueue::CountTaken(int64_t bytes) {
-  if (unread_bytes_.fetch_sub(bytes) >= kMinWindowBytes) room_gained_ = true;
+  if (queued_bytes_.fetch_sub(bytes) >= kMinWindowBytes) room_gained_ = true;
 }
 
 }  // namespace fanfold::server

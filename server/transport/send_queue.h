@@ -12,6 +12,7 @@
 #include "absl/synchronization/mutex.h"
 #include "server/rounds/core/slice_sink.h"
 #include "server/rounds/core/worker_channel.h"
+#include "server/transport/lanes/stream_lanes.h"
 
 namespace fanfold::server {
 
@@ -32,6 +33,7 @@ class SendQueue final : public WorkerChannel {
     Delivery delivery = Delivery::kInline;
     std::vector<std::string> inline_bytes;  // By tensor.
     absl::Status refusal;
+    uint64_t lane_tag = 0;  // Unless 0, the bytes follow on lanes and not in chunks.
   };
 
   struct Chunk {
@@ -60,14 +62,18 @@ class SendQueue final : public WorkerChannel {
   // ended.
   explicit SendQueue(std::function<void()> wake_writer) : wake_writer_(std::move(wake_writer)) {}
 
+  // The lanes then count as part of the queue. Call it before the worker joins its job.
+  void AttachLanes(std::shared_ptr<StreamLanes> lanes) { lanes_ = std::move(lanes); }
+
   void Welcome(int rank, uint64_t epoch) override;
   void Refuse(uint64_t tag, absl::Status why) override;
   void Warn(std::string warning) override;
   void End(absl::Status status) override;
   void Flush() override;
-  int64_t unread_bytes() const override { return unread_bytes_; }
+  int64_t unread_bytes() const override;
 
-  // For sources and sinks.
+  // For sources and sinks. `queued_bytes` is the stream's part of unread_bytes.
+  int64_t queued_bytes() const { return queued_bytes_; }
   void Grant(int64_t credit_bytes);
   void Accept(uint64_t tag);
   void Push(Result result);
@@ -80,7 +86,7 @@ class SendQueue final : public WorkerChannel {
   std::optional<Chunk> TakeChunk();
   Notices TakeNotices();
 
-  // The stream's final status, once the job has ended it and the queue is empty.
+  // The stream's final status, once the job has ended it and all results have left.
   std::optional<absl::Status> ending() const;
 
   // Whether the writer has taken bytes from a queue so long that a sink may have had no room, since
@@ -100,7 +106,8 @@ class SendQueue final : public WorkerChannel {
   void CountTaken(int64_t bytes);
 
   const std::function<void()> wake_writer_;
-  std::atomic<int64_t> unread_bytes_ = 0;
+  std::shared_ptr<StreamLanes> lanes_;  // Null if the worker has none.
+  std::atomic<int64_t> queued_bytes_ = 0;
   std::atomic<bool> room_gained_ = false;
 
   mutable absl::Mutex mutex_;

@@ -11,7 +11,7 @@ class StreamSink final : public SliceSink {
       : queue_(std::move(queue)), tag_(tag), window_bytes_(window_bytes) {}
 
   bool in_place() const override { return false; }
-  int64_t room_bytes() const override { return window_bytes_ - queue_->unread_bytes(); }
+  int64_t room_bytes() const override { return window_bytes_ - queue_->queued_bytes(); }
 
   void Open(std::shared_ptr<const RoundOutput> output, int64_t bytes) override {
     using Result = SendQueue::Result;

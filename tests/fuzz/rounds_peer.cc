@@ -11,8 +11,8 @@ class RoundsPeer final : public Peer {
  public:
   explicit RoundsPeer(Rig& rig)
       : rig_(rig),
-        worker_(std::make_shared<server::WorkerStream>(rig.services(), [this] { woken_ = true; })) {
-  }
+        worker_(std::make_shared<server::WorkerStream>(
+            rig.services(), server::StreamLanes::Events{[this] { woken_ = true; }})) {}
 
   void Send(const grpc::ByteBuffer& frame) override {
     v1::WorkerMessage message;

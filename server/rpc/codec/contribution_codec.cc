@@ -164,7 +164,12 @@ absl::StatusOr<std::shared_ptr<SliceSource>> MakeSource(const v1::Contribution& 
   if (used(kRegion)) {
     sources[kRegion] = std::make_shared<RegionSource>(std::move(region_tensors), sender.metrics);
   }
-  if (used(kChunked)) sources[kChunked] = sender.chunks.Expect(given.tag(), std::move(chunked));
+  if (used(kChunked)) {
+    sources[kChunked] =
+        given.lane_tag() != 0
+            ? sender.lanes->Expect(given.tag(), given.lane_tag(), std::move(chunked))
+            : sender.chunks.Expect(given.tag(), std::move(chunked));
+  }
   if (!used(kRegion) && !used(kChunked)) return sources[kInline];
   std::vector<std::shared_ptr<SliceSource>> by_item;
   by_item.reserve(kinds.size());
@@ -186,8 +191,10 @@ absl::StatusOr<std::shared_ptr<SliceSink>> MakeSink(const v1::Contribution& give
                                                     const ContributionSender& sender) {
   const JobConfig& config = sender.config;
   if (given.destinations().empty()) {
-    return MakeStreamSink(sender.queue, given.tag(),
-                          WindowBytes(config, sender.pool.limit_bytes()));
+    std::shared_ptr<SliceSink> on_stream =
+        MakeStreamSink(sender.queue, given.tag(), WindowBytes(config, sender.pool.limit_bytes()));
+    if (sender.lanes == nullptr) return on_stream;
+    return sender.lanes->MakeSink(given.tag(), std::move(on_stream));
   }
   std::vector<kernels::Buffer> results;
   for (int i = 0; i < given.destinations_size(); ++i) {

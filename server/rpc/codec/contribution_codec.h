@@ -8,6 +8,7 @@
 #include "server/metrics/metrics.h"
 #include "server/rounds/core/job_config.h"
 #include "server/transport/chunk_reader.h"
+#include "server/transport/lane_transport.h"
 #include "server/transport/regions.h"
 
 namespace fanfold::server {
@@ -18,6 +19,7 @@ struct ContributionSender {
   int rank;
   const std::shared_ptr<SendQueue>& queue;
   ChunkReader& chunks;
+  LaneTransport* lanes;  // Null if the worker has none.
   kernels::BufferPool& pool;
   const Regions& regions;
   Metrics& metrics;

@@ -100,6 +100,7 @@ struct ResultWriter {
     for (const char* feature : kRoundsFeatures) response.add_features(feature);
     response.add_features("float32_state");
     if (info.shares_memory) response.add_features("shared_memory");
+    if (info.has_lanes) response.add_features("lanes");
     if (info.has_checkpoints) response.add_features("checkpoints");
 
     v1::InfoResponse::Limits& limits = *response.mutable_limits();

@@ -1,0 +1,58 @@
+// The server's lane threads, and the tickets by which a connection becomes a stream's lane.
+
+#ifndef FANFOLD_SERVER_TRANSPORT_LANES_LANE_SERVER_H_
+#define FANFOLD_SERVER_TRANSPORT_LANES_LANE_SERVER_H_
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/synchronization/mutex.h"
+#include "base/lanes/handshake.h"
+#include "server/metrics/metrics.h"
+
+namespace fanfold::server {
+
+// Thread-safe. Every StreamLanes must be closed before it is destroyed.
+class LaneServer {
+ public:
+  struct Settings {
+    int threads = 1;
+    lanes::TlsContext tls;
+    std::chrono::microseconds keepalive{};
+  };
+
+  // `serve_grpc` takes the connections that are not lanes.
+  LaneServer(const Settings& settings, Metrics& metrics, std::function<void(base::Fd)> serve_grpc);
+
+  // Takes every new TCP connection, and does not block.
+  void Accept(base::Fd connection) { lanes::Greet(threads_, std::move(connection), greeter_); }
+
+  // Gives the ticket's connection to `on_redeemed`, at most once and on a lane's thread.
+  using OnRedeemed = std::function<void(const std::string&, std::shared_ptr<lanes::LaneSocket>)>;
+  absl::StatusOr<std::string> IssueTicket(OnRedeemed on_redeemed);
+  void RevokeTicket(const std::string& ticket);
+
+  const Settings& settings() const { return settings_; }
+  Metrics& metrics() const { return metrics_; }
+
+ private:
+  struct Ticket {
+    Clock::time_point expiry;
+    OnRedeemed on_redeemed;
+  };
+
+  bool Redeem(const std::string& ticket, std::shared_ptr<lanes::LaneSocket> socket);
+
+  const Settings settings_;
+  Metrics& metrics_;
+  absl::Mutex mutex_;
+  absl::flat_hash_map<std::string, Ticket> tickets_ ABSL_GUARDED_BY(mutex_);
+  const lanes::Greeter greeter_;
+  lanes::LaneThreads threads_;  // Last, since its threads use the rest.
+};
+
+}  // namespace fanfold::server
+
+#endif  // FANFOLD_SERVER_TRANSPORT_LANES_LANE_SERVER_H_
