@@ -22,7 +22,7 @@ set(CPACK_DEBIAN_MAIN_DESCRIPTION "The server, the command-line tools and the C+
 set(CPACK_DEBIAN_MAIN_PACKAGE_SHLIBDEPS ON)
 # What fanfold-config.cmake looks for. A host that only runs the programs can leave them out.
 set(CPACK_DEBIAN_MAIN_PACKAGE_RECOMMENDS
-  "libabsl-dev, libgrpc++-dev, libprotobuf-dev, protobuf-compiler-grpc")
+  "libabsl-dev, libgrpc++-dev, libprotobuf-dev, libssl-dev, protobuf-compiler-grpc")
 
 # The driver, cuBLAS and NVRTC come from outside Debian, under names that vary, so the server looks
 # for them when it starts.

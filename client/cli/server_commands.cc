@@ -55,6 +55,9 @@ std::string Describe(const ServerInfo& info) {
   row("memory limit", base::FormatBytes(info.limits.memory_limit_bytes));
   row("max batch size", base::Cat(info.limits.max_batch_size));
   row("max queue size", base::Cat(info.limits.max_queue_size));
+  row("path", info.why_no_lanes.empty()
+                  ? info.path
+                  : base::Cat(info.path, " (no lanes: ", info.why_no_lanes, ")"));
   row("features", absl::StrJoin(info.features, " "));
   row("dtypes", absl::StrJoin(info.dtypes, " "));
   std::map<std::string, std::vector<std::string>> kinds;
@@ -166,6 +169,8 @@ int Info(const Command& command) {
                      {"device", info.device},
                      {"instruction_set", info.instruction_set},
                      {"threads", info.threads},
+                     {"path", info.path},
+                     {"why_no_lanes", info.why_no_lanes},
                      {"features", info.features},
                      {"dtypes", info.dtypes},
                      {"limits", limits},

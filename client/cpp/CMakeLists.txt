@@ -3,16 +3,17 @@ fanfold_library(fanfold_client
           api/client.cc api/job.cc api/program.cc api/result.cc api/shapes.cc api/tensor.cc
           api/unary.cc
           rounds/elastic_state.cc rounds/job_member.cc rounds/job_stream.cc rounds/member_state.cc
-          rounds/pipe_copier.cc rounds/round.cc rounds/server_shard.cc rounds/shard_queue.cc
-          rounds/strict_state.cc rounds/upload.cc
+          rounds/pipe_copier.cc rounds/remainders.cc rounds/round.cc rounds/server_shard.cc
+          rounds/shard_queue.cc rounds/strict_state.cc
           calls/call.cc calls/call_queue.cc calls/call_stream.cc calls/codec.cc calls/decode.cc
           calls/dispatcher.cc calls/encode.cc calls/endpoint.cc calls/graph.cc calls/outputs.cc
           calls/utf8.cc
           memory/memory.cc memory/pool.cc memory/region.cc
           transport/address.cc transport/bidi_call.cc transport/channel_factory.cc
-          transport/event_loop.cc transport/proxy.cc transport/region_socket.cc
-          transport/shm_pipe.cc
-  PRIVATE fanfold_wire absl::hash Threads::Threads)
+          transport/download.cc transport/event_loop.cc transport/lane_upload.cc transport/proxy.cc
+          transport/region_socket.cc transport/shm_pipe.cc transport/stream_lanes.cc
+          transport/upload.cc
+  PRIVATE fanfold_lanes fanfold_wire absl::hash Threads::Threads)
 target_include_directories(fanfold_client PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/base/include>

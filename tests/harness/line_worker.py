@@ -9,7 +9,7 @@ command gets one reply.
     leave
     init        tensors
     latest                                          tensors, step
-    all_reduce  tensors, key                        tensors
+    all_reduce  tensors, key, op, weight            tensors
     step        tensors, key, sgd, weight, average  tensors, step
     run         op, tensors                         tensors
     put         tensors
@@ -17,7 +17,8 @@ command gets one reply.
 
 Every reply has the call's `warnings`, the job's `rank` and `contributors` if there is a job, and
 `code` and `message` if the call failed. A strict job's options have no `min_workers`, and its
-rounds no `key`. `run` applies the op to each tensor in turn.
+rounds no `key`. `run` applies the op to each tensor in turn. `all_reduce` and `step` also take
+`compress`, and `all_reduce` takes `feedback`.
 
 `tensors` maps names to vectors that repeat a pattern. Each has a `dtype`, the pattern's bytes as
 `element`, and the number of repeats as `size`. In a reply the pattern is the first `period` values,

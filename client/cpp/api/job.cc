@@ -24,6 +24,8 @@ RoundRequest ReduceRound(Tensors tensors, ReduceOptions options) {
   request.header.set_weight(options.weight);
   request.header.set_key(options.key.value_or(0));
   request.has_key = options.key.has_value();
+  request.compress = std::move(options.compress);
+  request.feedback = std::move(options.feedback);
   return request;
 }
 
@@ -53,6 +55,8 @@ RoundRequest StepRound(Tensors deltas, uint64_t key, const Optimizer& update,
   request.header.set_op("mean");
   request.header.set_key(key);
   request.header.set_weight(options.weight);
+  request.compress = options.compress;
+  request.feedback.emplace();
   for (const std::string& name : options.average) request.header.add_average(name);
   const auto [op, settings] = std::visit([](const auto& chosen) { return OpOf(chosen); }, update);
   request.header.set_optimizer(op);

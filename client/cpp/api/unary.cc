@@ -1,5 +1,7 @@
 // The Client's verbs that are unary calls.
 
+#include <algorithm>
+
 #include "absl/strings/ascii.h"
 #include "absl/strings/strip.h"
 #include "client/cpp/calls/dispatcher.h"
@@ -55,6 +57,7 @@ CheckpointInfo Client::Checkpoint(const CallOptions& options) {
 }
 
 ServerInfo Client::Info(const CallOptions& options) {
+  const internal::Clock::time_point deadline = internal::DeadlineAfter(options.timeout);
   v1::InfoResponse response;
   internal::ParseResponse(dispatcher_->CallUnary("/fanfold.v1.Runtime/Info", "", options),
                           response);
@@ -71,6 +74,13 @@ ServerInfo Client::Info(const CallOptions& options) {
   for (const auto& op : response.ops()) {
     info.ops.push_back({op.name(), op.kind(), internal::ToVector(op.operands()),
                         internal::ToVector(op.attributes()), op.results()});
+  }
+  if (dispatcher_->endpoints()[0].shares_memory() &&
+      std::ranges::count(info.features, "shared_memory") > 0) {
+    info.path = "shared_memory";
+  } else {
+    info.why_no_lanes = dispatcher_->AwaitLanes(deadline);
+    info.path = info.why_no_lanes.empty() ? "lanes" : "chunks";
   }
   return info;
 }

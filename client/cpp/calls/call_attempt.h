@@ -12,6 +12,8 @@
 #include "client/cpp/calls/call.h"
 #include "client/cpp/calls/codec.h"
 #include "client/cpp/memory/memory.h"
+#include "client/cpp/transport/download.h"
+#include "client/cpp/transport/lane_upload.h"
 #include "fanfold/v1/runtime.pb.h"
 #include "proto/wire/chunks.h"
 
@@ -23,8 +25,10 @@ struct CallAttempt {
 
   // A serialized StreamRequest with this one call. Concatenating such messages merges them.
   std::string message;
-  wire::ChunkSender upload;
-  base::ChunkReceiver download;
+  // The bytes that have yet to go in chunks. If the lanes carry them, they move to `lane_upload`.
+  Upload upload;
+  std::unique_ptr<LaneUpload> lane_upload;
+  Download download;
 
   // The regions that the server may read or write until it has replied.
   std::vector<AttachedRegion> regions;
@@ -44,6 +48,9 @@ struct CallAttempt {
 std::unique_ptr<CallAttempt> Encode(std::shared_ptr<Call> call, uint64_t tag,
                                     const std::string& name_space, Memory& memory,
                                     const std::shared_ptr<RegionSocket>& socket);
+
+// Adds Call.lane_tag to the message of an attempt that has a `lane_upload`.
+void AnnounceLaneUpload(CallAttempt& attempt);
 
 // Fills in the call's outcome, apart from the bytes that attempt.download then expects. Throws the
 // Error that the reply holds, or one of its own if the reply does not fit the call.

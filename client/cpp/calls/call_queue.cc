@@ -7,7 +7,7 @@ namespace fanfold::internal {
 void CallQueue::Remove(CallAttempt& attempt) {
   if (!attempt.sent) {
     std::erase(calls_, &attempt);
-  } else if (!attempt.upload.done()) {
+  } else if (attempt.upload.remaining_bytes() > 0) {
     std::erase(uploads_, &attempt);
   }
 }
@@ -27,7 +27,7 @@ grpc::Slice CallQueue::TakeCalls() {
     calls_.pop_front();
     end += attempt.message.copy(end, attempt.message.size());
     attempt.sent = true;
-    if (!attempt.upload.done()) uploads_.push_back(&attempt);
+    if (attempt.upload.remaining_bytes() > 0) uploads_.push_back(&attempt);
   }
   return {slice, grpc::Slice::STEAL_REF};
 }
@@ -42,19 +42,16 @@ grpc::ByteBuffer CallQueue::NextMessage() {
   v1::StreamRequest rest;
   rest.mutable_cancel()->Add(cancels_.begin(), cancels_.end());
   cancels_.clear();
-  std::vector<grpc::Slice> slices;
-  if (!CanUpload()) {
-    slices.emplace_back(rest.SerializeAsString());
-  } else {
+  rest.set_paced(paced_ && CanUpload());
+  std::vector<grpc::Slice> slices = {std::move(calls), grpc::Slice(rest.SerializeAsString())};
+  if (CanUpload()) {
     CallAttempt& attempt = *uploads_.front();
     uploads_.pop_front();
-    rest.set_chunk_tag(attempt.tag);
-    rest.set_paced(paced_);
-    chunk_bytes_ += attempt.upload.next_size();
-    attempt.upload.NextFrame(rest).Dump(&slices);
-    if (!attempt.upload.done()) uploads_.push_back(&attempt);
+    const size_t size = std::min(attempt.upload.remaining_bytes(), wire::kChunkBytes);
+    chunk_bytes_ += size;
+    attempt.upload.TakeChunk(attempt.tag, size, slices);
+    if (attempt.upload.remaining_bytes() > 0) uploads_.push_back(&attempt);
   }
-  slices.insert(slices.begin(), std::move(calls));
   return {slices.data(), slices.size()};
 }
 

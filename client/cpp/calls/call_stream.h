@@ -4,6 +4,7 @@
 #define FANFOLD_CLIENT_CPP_CALLS_CALL_STREAM_H_
 
 #include <atomic>
+#include <deque>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -31,6 +32,8 @@ class CallStream final : public BidiCall {
     EventLoop& loop;
     Memory& memory;
     size_t calls_per_message;
+    // Whether the server's Info lists lanes.
+    bool wants_lanes;
     // Called on the poller at the end of each attempt whose call is not yet done.
     std::function<void(const std::shared_ptr<Call>&, AttemptOutcome)> settle;
   };
@@ -50,12 +53,23 @@ class CallStream final : public BidiCall {
   // case that answer settles the call. On the poller only.
   bool Cancel(uint64_t tag);
 
+  // As Cancel, and also gives up on a result that is still arriving. Once this returns, the stream
+  // no longer touches the call's tensors.
+  bool Withdraw(uint64_t tag);
+
  private:
-  bool HasMessage() const override { return queue_.HasMessage(); }
-  grpc::ByteBuffer NextMessage() override { return queue_.NextMessage(); }
-  bool ExpectsMessage() const override { return !attempts_.empty(); }
+  bool HasMessage() const override { return queue_.HasMessage() || lanes().has_request(); }
+  grpc::ByteBuffer NextMessage() override;
+  bool ExpectsMessage() const override { return !attempts_.empty() || lanes().opening(); }
   void Deliver(const grpc::ByteBuffer& frame) override;
   void OnEnded(const Error& error) override;
+  void OnLanesChanged() override;
+  void OnTransferDone(uint64_t tag) override;
+
+  // These three require the lock. Unqueue stops whatever the attempt has yet to write.
+  bool MustWaitForLanes(const CallAttempt& attempt) const;
+  void Enqueue(CallAttempt& attempt);
+  void Unqueue(CallAttempt& attempt);
 
   // Calls step(attempt) for the tag, and settles the call if its reply is then complete or it has
   // failed.
@@ -65,6 +79,7 @@ class CallStream final : public BidiCall {
 
   // For a server that is stopping: takes no more calls, and half-closes after the uploads.
   void Drain();
+  void HalfCloseIfDrained();
 
   const Shared& shared_;
   std::atomic<Clock::time_point> failed_at_;
@@ -73,6 +88,10 @@ class CallStream final : public BidiCall {
   // without the lock.
   std::unordered_map<uint64_t, std::unique_ptr<CallAttempt>> attempts_;
   CallQueue queue_;
+  // The attempts that wait for the first lanes, in order.
+  std::deque<CallAttempt*> held_;
+  // The queued attempts whose lane upload starts once they are sent, in order.
+  std::deque<CallAttempt*> unannounced_;
   bool flush_posted_ = false;
 };
 

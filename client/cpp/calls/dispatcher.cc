@@ -41,7 +41,7 @@ Dispatcher::Dispatcher(const std::vector<std::string>& targets, ClientOptions op
       server_(fetch_info ? FetchServerFacts() : ServerFacts()),
       memory_(server_.memory_limit),
       stream_shared_{loop_, memory_, options_.pack_calls ? kCallsPerMessage : 1,
-                     std::bind_front(&Dispatcher::Settle, this)} {
+                     server_.offers_lanes, std::bind_front(&Dispatcher::Settle, this)} {
   TrimPeriodically();
 }
 
@@ -62,6 +62,7 @@ Dispatcher::ServerFacts Dispatcher::FetchServerFacts() {
   v1::InfoResponse info;
   ParseResponse(CallUnaryOnAny(0, endpoints_.size(), "/fanfold.v1.Runtime/Info", "", kNever), info);
   ServerFacts facts{.memory_limit = static_cast<size_t>(info.limits().memory_limit_bytes())};
+  facts.offers_lanes = std::ranges::count(info.features(), "lanes") > 0;
   for (const v1::InfoResponse::Op& op : info.ops()) {
     if (op.kind() != "update") facts.read_only_ops.insert(absl::AsciiStrToLower(op.name()));
   }
@@ -101,6 +102,10 @@ std::string Dispatcher::CallUnaryOnAny(size_t begin, size_t end, const std::stri
     }
     if (Clock::now() + kRetryPause >= retry_until) throw Error(Code::kUnavailable, failures);
   }
+}
+
+std::string Dispatcher::AwaitLanes(Clock::time_point deadline) {
+  return endpoints_[0].OpenStream(stream_shared_)->lanes().AwaitOpening(deadline);
 }
 
 std::shared_ptr<Region> Dispatcher::AllocateShared(size_t size) {
@@ -240,12 +245,11 @@ void Dispatcher::Retry(const std::shared_ptr<Call>& call) {
 
 void Dispatcher::Expire(Call& call) {
   if (call.done.raised()) return;
-  const std::shared_ptr<CallStream> stream = call.stream.lock();
+  if (const std::shared_ptr<CallStream> stream = call.stream.lock()) stream->Withdraw(call.tag);
   Finish(call, closed_
                    ? ClosedError()
                    : WithUnknownOutcome(Code::kDeadlineExceeded,
                                         "the call did not end within its timeout", call.request));
-  if (stream) stream->Cancel(call.tag);
 }
 
 void Dispatcher::Finish(Call& call, std::optional<Error> error) {

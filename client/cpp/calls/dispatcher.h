@@ -21,7 +21,8 @@ namespace fanfold::internal {
 class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
  public:
   // Throws Error if no target answers. Without `fetch_info` the constructor calls no server. The
-  // dispatcher then stages no tensor in shared memory, and assumes that any op may write.
+  // dispatcher then stages no tensor in shared memory, asks for no lanes for its calls, and assumes
+  // that any op may write.
   Dispatcher(const std::vector<std::string>& targets, ClientOptions options,
              bool fetch_info = true);
 
@@ -62,6 +63,10 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   std::string CallUnary(const std::string& method, const std::string& request,
                         const CallOptions& options, size_t target = 0);
 
+  // Waits for the lanes of the first target's call stream. Returns why it has none, or nothing if
+  // it has some.
+  std::string AwaitLanes(Clock::time_point deadline);
+
   // Makes a shared region, and attaches it to the first server that can map it.
   std::shared_ptr<Region> AllocateShared(size_t size);
 
@@ -70,6 +75,7 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   struct ServerFacts {
     size_t memory_limit = 0;
     ReadOnlyOps read_only_ops;
+    bool offers_lanes = false;
   };
 
   ServerFacts FetchServerFacts();

@@ -15,6 +15,9 @@ using Verb = Request::Verb;
 // Once a call holds this many inline bytes, even its small tensors go in chunks.
 constexpr size_t kMaxInlineBytes = wire::kChunkBytes;
 
+// The most that AnnounceLaneUpload adds to a message.
+constexpr size_t kLaneTagBytes = 12;
+
 void WriteProgram(const Graph& graph, v1::Program& out) {
   for (const Graph::Node& node : graph.nodes) {
     v1::Node& written = *out.add_nodes();
@@ -156,14 +159,8 @@ class Encoder {
       WriteRange(*staged, copy, *out.mutable_shared());
     } else {
       out.set_chunked(true);
-      Upload(tensor);
+      attempt_.upload.Add(bytes, tensor.owner());
     }
-  }
-
-  // gRPC may hold a chunk after its call has failed, so it is never given memory with no owner.
-  void Upload(const Tensor& tensor) {
-    const Tensor owned = tensor.owner() ? tensor : memory_.Copy(tensor);
-    attempt_.upload.Add(owned.bytes(), owned.owner());
   }
 
   template <typename Message>
@@ -226,7 +223,7 @@ std::unique_ptr<CallAttempt> Encode(std::shared_ptr<Call> call, uint64_t tag,
   Encoder(*attempt, name_space, memory, socket).Write(*message.add_calls());
 
   const size_t size = message.ByteSizeLong();
-  if (size > wire::kMaxMessageBytes) {
+  if (size + (attempt->upload.remaining_bytes() > 0 ? kLaneTagBytes : 0) > wire::kMaxMessageBytes) {
     Fail(Code::kResourceExhausted, "the program and its plain lists take ", base::FormatBytes(size),
          ", and a message holds at most ", base::FormatBytes(wire::kMaxMessageBytes),
          "; a Tensor has no such limit");
@@ -234,6 +231,13 @@ std::unique_ptr<CallAttempt> Encode(std::shared_ptr<Call> call, uint64_t tag,
   attempt->message.resize(size);
   message.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(attempt->message.data()));
   return attempt;
+}
+
+void AnnounceLaneUpload(CallAttempt& attempt) {
+  v1::StreamRequest message;
+  message.ParseFromString(attempt.message);
+  message.mutable_calls(0)->set_lane_tag(attempt.lane_upload->lane_tag());
+  message.SerializeToString(&attempt.message);
 }
 
 }  // namespace fanfold::internal

@@ -41,6 +41,7 @@ std::shared_ptr<CallStream> Endpoint::OpenStream(const CallStream::Shared& share
   }
   auto stream = std::make_shared<CallStream>(shared);
   Start(stream);
+  stream->lanes().StopWaitingAt(Clock::now() + kLanePatience);
   old = std::exchange(stream_, stream);
   return stream;
 }

@@ -71,6 +71,7 @@ template <typename Event>
 void JobMember::Feed(Event event) {
   event(*state_);
   if (ended_.raised()) return;
+  if (admitted_ && !join_answered_.raised() && !LanesOpening()) Raise(join_answered_);
   if (closing_ && std::ranges::all_of(streams_, [](const auto& stream) { return !stream; })) {
     return state_->OnStreamsClosed();
   }
@@ -156,6 +157,11 @@ void JobMember::Open(const std::shared_ptr<Round>& round) {
   if (dispatcher_->closed()) return dispatcher_->Finish(*round->call, ClosedError());
   const RoundId id = next_round_++;
   rounds_.emplace(id, round);
+  remainders_.Claim(id, *round);
+  if (round->compressed() && round->header.kind() == v1::Contribution::KIND_STEP &&
+      !held_weights_) {
+    held_weights_ = std::make_shared<HeldWeights>();
+  }
   // The dispatcher calls this only while the round is open, and a member outlives its open rounds.
   round->call->cancel = [this, id] {
     shared_from_this()->Feed([id](MemberState& state) {
@@ -199,6 +205,10 @@ void JobMember::OnJoined(int server, const v1::JoinResponse& response) {
     if (!admitted_) MakePipe(response.policy());
   }
   Feed([&](MemberState& state) { state.OnJoined(server, response); });
+}
+
+void JobMember::OnLanesChanged() {
+  Feed([this](MemberState& state) { SendWaiting(state); });
 }
 
 void JobMember::MakePipe(const v1::SendPolicy& policy) {
@@ -251,15 +261,17 @@ void JobMember::OnStreamLost(int server, const Error& error, const std::vector<R
   Feed([&](MemberState& state) {
     if (closing_) return;
     if (dispatcher_->closed()) return state.OnAbort(ClosedError());
-    state.OnStreamLost(server, error, cut_off, Clock::now());
+    std::vector<RoundId> unanswered = cut_off;
+    std::ranges::copy(std::exchange(waiting_, {}), std::back_inserter(unanswered));
+    state.OnStreamLost(server, error, unanswered, Clock::now());
   });
 }
 
 void JobMember::Connect(int server) {
   v1::JoinRequest join = state_->join_request();
   join.set_server_index(server);
-  auto stream =
-      std::make_shared<JobStream>(loop(), dispatcher_->memory(), shared_from_this(), join);
+  auto stream = std::make_shared<JobStream>(loop(), dispatcher_->memory(), shared_from_this(), join,
+                                            options_.timeout);
   try {
     dispatcher_->endpoints()[server].Open(stream);
     streams_[server] = std::move(stream);
@@ -269,15 +281,54 @@ void JobMember::Connect(int server) {
 }
 
 void JobMember::Send(RoundId id, uint64_t weights_epoch) {
+  rounds_.at(id)->header.set_weights_epoch(weights_epoch);
+  if (!MustWait(id)) return SendNow(id);
+  waiting_.insert(id);
+}
+
+bool JobMember::LanesOpening() const {
+  return std::ranges::any_of(
+      streams_, [](const auto& stream) { return stream && stream->lanes().opening(); });
+}
+
+// Strict rounds match by their order, so none overtakes one that waits.
+bool JobMember::MustWait(RoundId id) const {
+  const bool behind_another = !elastic() && !waiting_.empty() && *waiting_.begin() < id;
+  return behind_another || LanesOpening() || !remainders_.IsFree(id);
+}
+
+void JobMember::SendWaiting(MemberState& state) {
+  // A round that fails here may end others, so each step looks for the next afresh.
+  for (RoundId id = 0; !closing_ && waiting_.upper_bound(id) != waiting_.end();) {
+    id = *waiting_.upper_bound(id);
+    if (MustWait(id)) {
+      if (elastic()) continue;
+      return;
+    }
+    waiting_.erase(id);
+    try {
+      SendNow(id);
+    } catch (const Error& error) {
+      state.OnShardDone(id, error, Clock::now());
+    }
+  }
+}
+
+void JobMember::SendNow(RoundId id) {
   const std::shared_ptr<Round>& round = rounds_.at(id);
-  round->header.set_weights_epoch(weights_epoch);
+  remainders_.Lend(id, *round, /*in_place=*/!elastic(), dispatcher_->memory());
+  if (round->compressed() && round->header.kind() == v1::Contribution::KIND_STEP) {
+    round->held_weights = held_weights_;
+    round->header.set_held_version(held_weights_->version());
+  }
   for (const auto& stream : streams_) stream->Send(id, round);
   if (round->route == Round::Route::kPipe) pipe_->Add(id, round->PipeTransfers());
 }
 
 // The protocol cannot take back one contribution, and gRPC may still hold its chunks. So the whole
 // stream goes, and the other rounds are sent again on the next.
-void JobMember::Withdraw(RoundId /*id*/) {
+void JobMember::Withdraw(RoundId id) {
+  if (waiting_.contains(id)) return;
   if (const auto& stream = streams_[0]) {
     stream->DropShards();
     stream->CancelCall();
@@ -292,9 +343,20 @@ void JobMember::Finish(RoundId id, std::optional<Error> error) {
     const std::lock_guard lock(mutex_);
     contributors_ = round->call->result.contributors;
   }
+  waiting_.erase(id);
+  EndCompression(id, *round, /*succeeded=*/!error);
   // The staging memory returns to the pool first, so that the caller's next round can use it.
   round->items.clear();
   dispatcher_->Finish(*round->call, std::move(error));
+}
+
+void JobMember::EndCompression(RoundId id, const Round& round, bool succeeded) {
+  if (succeeded && held_weights_ && round.weights_version != 0) {
+    held_weights_ = std::make_shared<HeldWeights>(round.call->result, round.weights_version,
+                                                  dispatcher_->memory());
+  }
+  remainders_.Release(id, round, /*counted=*/succeeded && (!elastic() || round.counted));
+  if (!waiting_.empty()) PostEvent([this](MemberState& state) { SendWaiting(state); });
 }
 
 void JobMember::Warn(const std::string& warning) {
@@ -302,10 +364,7 @@ void JobMember::Warn(const std::string& warning) {
   std::fprintf(stderr, "fanfold: warning: %s\n", warning.c_str());
 }
 
-void JobMember::Admit() {
-  admitted_ = true;
-  Raise(join_answered_);
-}
+void JobMember::Admit() { admitted_ = true; }
 
 void JobMember::CloseStreams(const std::string& failure) {
   closing_ = true;

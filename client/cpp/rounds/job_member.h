@@ -9,6 +9,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -17,6 +18,7 @@
 #include "client/cpp/rounds/job_stream.h"
 #include "client/cpp/rounds/member_state.h"
 #include "client/cpp/rounds/pipe_copier.h"
+#include "client/cpp/rounds/remainders.h"
 
 namespace fanfold::internal {
 
@@ -26,7 +28,8 @@ class JobMember final : public MemberState::Driver,
                         public JobStream::Listener,
                         public std::enable_shared_from_this<JobMember> {
  public:
-  // Returns once every server has admitted the worker, or throws Error.
+  // Returns once every server has admitted the worker and the first lanes have been dialled, or
+  // throws Error.
   static std::shared_ptr<JobMember> Join(std::shared_ptr<Dispatcher> dispatcher,
                                          const std::string& name, const JobOptions& options);
 
@@ -67,6 +70,15 @@ class JobMember final : public MemberState::Driver,
   void CancelTimer();
   void OnTimer();
 
+  bool LanesOpening() const;
+  bool MustWait(RoundId id) const;
+  void SendNow(RoundId id);
+  // Sends the waiting rounds that need wait no longer.
+  void SendWaiting(MemberState& state);
+
+  // Updates what compression keeps from round to round.
+  void EndCompression(RoundId id, const Round& round, bool succeeded);
+
   // Gives the job a pipe, if the server's policy has one and its memory can be shared.
   void MakePipe(const v1::SendPolicy& policy);
 
@@ -79,6 +91,7 @@ class JobMember final : public MemberState::Driver,
   // JobStream::Listener.
   void OnJoined(int server, const v1::JoinResponse& response) override;
   void OnWarning(const std::string& warning) override { Warn(warning); }
+  void OnLanesChanged() override;
   void OnShardDone(RoundId id, const std::optional<Error>& error) override;
   void OnStreamLost(int server, const Error& error, const std::vector<RoundId>& cut_off) override;
 
@@ -112,7 +125,7 @@ class JobMember final : public MemberState::Driver,
   std::vector<int> contributors_;  // Guarded by mutex_.
   std::optional<Error> failure_;   // Constant once ended_ is raised.
 
-  // Raised when the worker is admitted, or else when it has ended without that.
+  // Raised when the worker is admitted and no lanes are opening, or else when it has ended.
   EventLoop::Signal join_answered_;
   EventLoop::Signal ended_;
 
@@ -122,6 +135,11 @@ class JobMember final : public MemberState::Driver,
   std::vector<std::shared_ptr<JobStream>> streams_;
   std::unordered_map<RoundId, std::shared_ptr<Round>> rounds_;
   RoundId next_round_ = 1;
+  // The rounds that the state has sent, and that wait for the lanes or for their remainders.
+  std::set<RoundId> waiting_;
+  Remainders remainders_;
+  // Null until the first compressed step, and empty until weights have come after that.
+  std::shared_ptr<const HeldWeights> held_weights_;
   // A piped round's result can arrive before its last copies are done. Its shard waits here for
   // them, and later shards wait behind it, so that rounds end in call order.
   std::deque<DoneShard> held_shards_;

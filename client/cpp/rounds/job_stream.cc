@@ -1,23 +1,37 @@
 #include "client/cpp/rounds/job_stream.h"
 
+#include <algorithm>
 #include <functional>
 #include <utility>
+
+#include "client/cpp/fail.h"
 
 namespace fanfold::internal {
 
 JobStream::JobStream(EventLoop& loop, Memory& memory, std::shared_ptr<Listener> listener,
-                     const v1::JoinRequest& join)
-    : BidiCall(loop, "/fanfold.v1.Rounds/Join"),
+                     const v1::JoinRequest& join, Clock::duration timeout)
+    : BidiCall(loop, "/fanfold.v1.Rounds/Join",
+               // A round that waits for the lanes has half of its time left for chunks.
+               {.in_order = join.min_workers() == 0,
+                .dial_timeout = std::min(kLanePatience, timeout / 2)}),
       memory_(memory),
       listener_(std::move(listener)),
-      target_{.server = join.server_index(), .servers = join.servers_size()},
-      queue_(/*elastic=*/join.min_workers() != 0) {
+      target_{.server = join.server_index(),
+              .servers = join.servers_size(),
+              .elastic = join.min_workers() != 0,
+              .lanes = &lanes()},
+      server_name_(join.servers(join.server_index())),
+      queue_(target_.elastic) {
   v1::WorkerMessage message;
   *message.mutable_join() = join;
   control_message_ = message.SerializeAsString();
 }
 
 void JobStream::Send(RoundId id, const std::shared_ptr<Round>& round) {
+  if (round->compressed() && !has_compression_) {
+    Fail(Code::kUnimplemented, "the server at ", server_name_,
+         " is older than this client, and lacks the feature compression");
+  }
   queue_.Add(shards_.try_emplace(id, round, id, target_).first->second);
   Write();
 }
@@ -25,6 +39,7 @@ void JobStream::Send(RoundId id, const std::shared_ptr<Round>& round) {
 void JobStream::DropShards() {
   for (const auto& [id, shard] : shards_) shard.RetireRegions();
   queue_.Clear();
+  answered_.clear();
   shards_.clear();
 }
 
@@ -38,24 +53,42 @@ void JobStream::Leave(const std::string& failure) {
   HalfClose();
 }
 
+bool JobStream::HasMessage() const {
+  return !control_message_.empty() || lanes().has_request() || queue_.HasMessage();
+}
+
 grpc::ByteBuffer JobStream::NextMessage() {
-  if (!control_message_.empty()) {
-    const grpc::Slice slice(std::exchange(control_message_, {}));
+  if (!control_message_.empty() || lanes().has_request()) {
+    const grpc::Slice slice(std::exchange(control_message_, {}) +
+                            TakeLaneRequest<v1::WorkerMessage>());
     return {&slice, 1};
   }
   ShardQueue::Message message = queue_.NextMessage();
+  // An upload may start by encoding, which should not delay its announcement.
+  for (const RoundId id : message.lane_uploads) {
+    loop().Post([this, self = shared_from_this(), id] {
+      if (ServerShard* shard = FindSent(id)) shard->StartLaneUpload();
+    });
+  }
   // The whole result can precede the last chunk, if the server has no use for this rank's bytes.
   if (const ServerShard* shard = message.chunk_source; shard != nullptr && shard->done()) {
-    loop().Post([this, self = shared_from_this(), id = shard->tag()] {
-      FinishIfDone(id);
-      Write();
-    });
+    loop().Post([this, self = shared_from_this(), id = shard->tag()] { OnTransferDone(id); });
   }
   return message.frame;
 }
 
 void JobStream::Deliver(const grpc::ByteBuffer& frame) {
   Parse<v1::JobMessage>(frame, std::bind_front(&JobStream::Handle, this));
+  Write();
+}
+
+void JobStream::OnLanesChanged() {
+  Write();
+  listener_->OnLanesChanged();
+}
+
+void JobStream::OnTransferDone(uint64_t /*tag*/) {
+  FinishDoneShards();
   Write();
 }
 
@@ -67,29 +100,42 @@ void JobStream::Handle(const v1::JobMessage& message, wire::Chunk& chunk) {
     queue_.SetPolicy(policy);
     target_.regions = regions();
     target_.max_inline_bytes = policy.max_inline_bytes();
+    has_compression_ = std::ranges::count(message.joined().features(), "compression") > 0;
+    if (!message.has_lanes()) lanes().OnNoOffer();
     listener_->OnJoined(target_.server, message.joined());
   }
   for (const std::string& warning : message.warnings()) listener_->OnWarning(warning);
   for (const RoundId id : message.accepted()) {
-    if (ServerShard* shard = FindSent(id)) queue_.OnAccepted(*shard);
+    ServerShard* shard = FindSent(id);
+    if (shard == nullptr) continue;
+    queue_.OnAccepted(*shard);
+    shard->StartLaneUpload();
   }
   for (const v1::RoundResult& result : message.results()) {
-    ServerShard* shard = FindSent(result.tag());
-    if (shard == nullptr) continue;
-    shard->Receive(result, memory_);
-    queue_.OnResult(*shard);
-    FinishIfDone(result.tag());
+    if (ServerShard* shard = FindSent(result.tag())) {
+      shard->Receive(result, memory_);
+      queue_.OnResult(*shard);
+      answered_.push_back(result.tag());
+    }
+    lanes().DiscardUnlessReceived(result.lane_tag());
+    FinishDoneShards();
   }
   if (ServerShard* shard = chunk.size() > 0 ? FindSent(message.chunk_tag()) : nullptr) {
     shard->Receive(chunk);
-    FinishIfDone(message.chunk_tag());
+    FinishDoneShards();
   }
 }
 
-void JobStream::FinishIfDone(RoundId id) {
-  const ServerShard* shard = FindSent(id);
-  if (shard == nullptr || !shard->done()) return;
-  const std::optional<Error> error = shard->error();
+void JobStream::FinishDoneShards() {
+  while (!answered_.empty() && shards_.at(answered_.front()).done()) {
+    const RoundId id = answered_.front();
+    answered_.pop_front();
+    Finish(id);
+  }
+}
+
+void JobStream::Finish(RoundId id) {
+  const std::optional<Error> error = shards_.at(id).error();
   shards_.erase(id);
   queue_.OnShardDone();
   listener_->OnShardDone(id, error);
@@ -106,6 +152,13 @@ void JobStream::Write() {
 }
 
 void JobStream::OnEnded(const Error& error) {
+  // The lanes may have brought the last of a result just before the stream ended. A shard may then
+  // finish ahead of its upload, so the queue must forget it first.
+  queue_.Clear();
+  for (const RoundId id : std::exchange(answered_, {})) {
+    if (const ServerShard* shard = FindSent(id); shard != nullptr && shard->has_result())
+      Finish(id);
+  }
   std::vector<RoundId> cut_off;
   cut_off.reserve(shards_.size());
   for (const auto& [id, shard] : shards_) cut_off.push_back(id);

@@ -1,6 +1,7 @@
 #include "client/cpp/rounds/round.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/copy.h"
 #include "client/cpp/calls/codec.h"
@@ -32,6 +33,20 @@ std::vector<Item> SortedItems(RoundRequest& request) {
   const auto twin = std::ranges::adjacent_find(items, {}, &Item::name);
   if (twin != items.end()) FailInvalid("two tensors have the name ", base::Quote(twin->name));
   return items;
+}
+
+void ChooseCompression(Round& round, const std::string& name) {
+  const std::optional<base::Compression> format = base::ParseCompression(name);
+  if (!format) {
+    FailInvalid("compress must be int8, int4, bfloat16 or float16, not ", base::Quote(name));
+  }
+  round.header.set_compression(static_cast<v1::Compression>(*format));
+  const std::set<std::string_view> average(round.header.average().begin(),
+                                           round.header.average().end());
+  for (Item& item : round.items) {
+    if (average.contains(item.name)) continue;
+    item.compression = base::CompressionFor(*format, item.input.dtype(), item.input.size());
+  }
 }
 
 Shape ResultShape(const Round& round, const Item& item) {
@@ -111,7 +126,7 @@ bool UsePipe(Round& round, PipeCopier& pipe) {
 // takes one copy to the pipe's two. So such a round uses the pipe only if there is no room to
 // stage.
 Round::Route ChooseRoute(Round& round, const Round::Context& context, Memory& memory) {
-  if (!context.shares_memory || context.elastic) return Round::Route::kStream;
+  if (!context.shares_memory || context.elastic || round.compressed()) return Round::Route::kStream;
   const bool suits_pipe = context.pipe != nullptr && SuitsPipe(round, context.pipe_policy, memory);
   const auto has_out = [](const Item& item) { return static_cast<bool>(item.output); };
   if (suits_pipe && std::ranges::all_of(round.items, has_out) && UsePipe(round, *context.pipe)) {
@@ -138,6 +153,10 @@ Round::Round(RoundRequest request, const Context& context, Memory& memory)
   }
   Outputs::Validate(request.out, request.tensors.size());
   items = SortedItems(request);
+  if (!request.compress.empty()) {
+    ChooseCompression(*this, request.compress);
+    feedback = std::move(request.feedback);
+  }
   if (kind == v1::Contribution::KIND_INIT || kind == v1::Contribution::KIND_STEP) return;
   has_elements = kind != v1::Contribution::KIND_BROADCAST || header.root() == context.rank;
   result_rows = kind == v1::Contribution::KIND_ALL_GATHER ? context.world_size : 1;

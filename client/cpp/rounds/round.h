@@ -4,12 +4,15 @@
 #define FANFOLD_CLIENT_CPP_ROUNDS_ROUND_H_
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "base/compression/format.h"
 #include "client/cpp/calls/call.h"
 #include "client/cpp/memory/memory.h"
+#include "client/cpp/rounds/held_weights.h"
 #include "client/cpp/rounds/pipe_copier.h"
 #include "fanfold/job.h"
 #include "fanfold/v1/rounds.pb.h"
@@ -24,6 +27,9 @@ struct RoundRequest {
   std::vector<Tensor> out = {};
   // Whether an all-reduce was given header.key().
   bool has_key = false;
+  // As in ReduceOptions.
+  std::string compress = {};
+  std::optional<std::string> feedback = {};
 };
 
 // The caller's thread makes a round, and from then on only the event loop's poller touches it.
@@ -42,7 +48,7 @@ struct Round {
 
   // How the elements reach the server, and the results come back.
   enum class Route {
-    kStream,   // In the gRPC stream's messages.
+    kStream,   // In the gRPC stream's messages, or on its lanes.
     kRegions,  // The server reads and writes whole tensors in shared regions.
     kPipe,     // Stripe by stripe, through a ShmPipe.
   };
@@ -62,11 +68,18 @@ struct Round {
     Tensor output;
     // For Route::kRegions. Each is the tensor's own memory, or else a staging copy.
     SharedBytes shared_input, shared_output;
+
+    // How the input is encoded. An all-reduce's result comes back in the same way.
+    base::Compression compression = base::Compression::kNone;
+    // The float32 error that earlier rounds left, and where this round's goes. Either may be empty.
+    Tensor remainder, next_remainder;
   };
 
   // Checks the request, chooses a route, finds memory for the results, and stages the inputs.
   // Throws Error.
   Round(RoundRequest request, const Context& context, Memory& memory);
+
+  bool compressed() const { return header.compression() != v1::COMPRESSION_NONE; }
 
   // What a round with Route::kPipe copies through the pipe.
   std::vector<ShmPipe::Transfer> PipeTransfers() const;
@@ -80,6 +93,14 @@ struct Round {
   int result_rows = 1;
   size_t result_bytes = 0;
   Route route = Route::kStream;
+
+  // RoundRequest::feedback, if the round is compressed.
+  std::optional<std::string> feedback;
+  // For a compressed step: the weights that header.held_version() names, or null.
+  std::shared_ptr<const HeldWeights> held_weights;
+  // These two are from the RoundResult.
+  bool counted = false;
+  uint64_t weights_version = 0;
 
   std::shared_ptr<Call> call = std::make_shared<Call>();
   // When the server should give up on the round.

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstring>
 
+#include "base/compression/codec.h"
 #include "base/copy.h"
 #include "base/shape.h"
 #include "base/units.h"
@@ -12,12 +13,93 @@
 #include "proto/wire/transport.h"
 
 namespace fanfold::internal {
+namespace {
+
+// An encoded tensor is encoded or decoded in runs of this many bytes, each as it leaves or arrives.
+constexpr int64_t kRunBytes = base::kStripeStepBytes;
+static_assert(kRunBytes % base::kPageBytes == 0);
+
+int64_t BytesOnWire(const Round::Item& item) {
+  if (item.compression == base::Compression::kNone) return std::ssize(item.input.bytes());
+  return base::EncodedBytes(item.compression, item.input.size());
+}
+
+// Some whole pages of an encoded tensor.
+struct EncodedRun {
+  size_t encoded_bytes;
+  int64_t first_element, elements;
+};
+
+std::vector<EncodedRun> RunsOf(const base::TensorStripes& stripes, base::Compression format,
+                               int64_t elements) {
+  std::vector<EncodedRun> runs;
+  for (int64_t s = 0; s < stripes.count(); ++s) {
+    for (int64_t done = 0; done < stripes.length(s); done += kRunBytes) {
+      const int64_t bytes = std::min(kRunBytes, stripes.length(s) - done);
+      const int64_t first = base::PaddedElements(format, stripes.offset(s) + done);
+      runs.push_back({static_cast<size_t>(bytes), first,
+                      std::min(base::PaddedElements(format, bytes), elements - first)});
+    }
+  }
+  return runs;
+}
+
+// Null if there is no tensor.
+std::byte* ElementAt(const Tensor& tensor, int64_t index) {
+  return tensor ? tensor.bytes().data() + index * ElementBytes(tensor.dtype()) : nullptr;
+}
+
+void EncodeRun(const Round::Item& item, const EncodedRun& run, std::span<std::byte> out) {
+  const auto floats = [&](const Tensor& tensor) {
+    return reinterpret_cast<float*>(ElementAt(tensor, run.first_element));
+  };
+  base::Encode(item.compression, item.input.dtype(), ElementAt(item.input, run.first_element),
+               run.elements, out.data(), {floats(item.remainder), floats(item.next_remainder)});
+}
+
+// Adds the stripes to the upload, or to `raw` unless that is null.
+void WriteStripes(const Round::Item& item, const base::TensorStripes& stripes, Upload& upload,
+                  std::string* raw) {
+  if (item.compression != base::Compression::kNone) {
+    for (const EncodedRun& run : RunsOf(stripes, item.compression, item.input.size())) {
+      if (raw == nullptr) {
+        upload.Add(run.encoded_bytes, std::bind_front(EncodeRun, std::cref(item), run));
+      } else {
+        raw->resize(raw->size() + run.encoded_bytes);
+        EncodeRun(item, run, std::as_writable_bytes(std::span(*raw)).last(run.encoded_bytes));
+      }
+    }
+    return;
+  }
+  const std::span<const std::byte> bytes = item.input.bytes();
+  for (int64_t s = 0; s < stripes.count(); ++s) {
+    const auto stripe = bytes.subspan(stripes.offset(s), stripes.length(s));
+    if (raw == nullptr) {
+      upload.Add(stripe, item.input.owner());
+    } else {
+      raw->append(reinterpret_cast<const char*>(stripe.data()), stripe.size());
+    }
+  }
+}
+
+// The held weight that an encoded tensor of a step's result is the difference from.
+const Tensor& HeldWeightFor(const Round& round, const v1::Tensor& difference,
+                            const Tensor& weight) {
+  const Tensor* held = round.held_weights ? round.held_weights->Find(difference.name()) : nullptr;
+  if (held == nullptr || held->dtype() != weight.dtype() || held->shape() != weight.shape() ||
+      !IsFloat(weight.dtype()) || difference.compression() != round.header.compression()) {
+    FailMalformed("a difference from weights that this worker does not hold");
+  }
+  return *held;
+}
+
+}  // namespace
 
 ServerShard::ServerShard(std::shared_ptr<Round> round, uint64_t tag, const ShardTarget& target)
-    : round_(std::move(round)), tag_(tag), route_(round_->route) {
+    : round_(std::move(round)), tag_(tag), lanes_(*target.lanes), route_(round_->route) {
   std::vector<int64_t> sizes;
   sizes.reserve(round_->items.size());
-  for (const Round::Item& item : round_->items) sizes.push_back(std::ssize(item.input.bytes()));
+  for (const Round::Item& item : round_->items) sizes.push_back(BytesOnWire(item));
   stripes_ = base::StripesOf(sizes, target.server, target.servers);
 
   alignas(8) std::array<char, 4096> first_block;
@@ -32,7 +114,7 @@ ServerShard::ServerShard(std::shared_ptr<Round> round, uint64_t tag, const Shard
     route_ = Round::Route::kStream;
   }
   if (route_ == Round::Route::kStream && round_->has_elements) {
-    WriteElements(target.max_inline_bytes, out);
+    WriteElements(target, out);
   }
   if (const size_t size = message.ByteSizeLong(); size > wire::kMaxMessageBytes) {
     Fail(Code::kResourceExhausted, "the names and shapes of ", sizes.size(), " tensors take ",
@@ -73,29 +155,25 @@ bool ServerShard::WriteSharedRanges(const std::shared_ptr<RegionSocket>& regions
   }
 }
 
-void ServerShard::WriteElements(int64_t max_inline_bytes, v1::Contribution& out) {
+void ServerShard::WriteElements(const ShardTarget& target, v1::Contribution& out) {
   int64_t total_bytes = 0;
   for (const base::TensorStripes& stripes : stripes_) total_bytes += stripes.bytes();
-  const bool chunked = total_bytes > max_inline_bytes;
+  const bool chunked = total_bytes > target.max_inline_bytes;
 
   for (int i = 0; i < out.tensors_size(); ++i) {
-    const Tensor& input = round_->items[i].input;
-    const std::span<const std::byte> bytes = input.bytes();
     v1::Tensor& tensor = *out.mutable_tensors(i);
-    if (chunked) {
-      tensor.set_chunked(true);
-    } else {
-      tensor.set_raw("");
-    }
-    for (int64_t s = 0; s < stripes_[i].count(); ++s) {
-      const auto stripe = bytes.subspan(stripes_[i].offset(s), stripes_[i].length(s));
-      if (chunked) {
-        upload_.Add(stripe, input.owner());
-      } else {
-        tensor.mutable_raw()->append(reinterpret_cast<const char*>(stripe.data()), stripe.size());
-      }
-    }
+    if (chunked) tensor.set_chunked(true);
+    WriteStripes(round_->items[i], stripes_[i], upload_, chunked ? nullptr : tensor.mutable_raw());
   }
+  if (!lanes_.Carries(upload_.remaining_bytes())) return;
+  const bool windowed = !target.elastic && kind() == v1::Contribution::KIND_ALL_REDUCE;
+  lane_upload_ = lanes_.Send(tag_, std::exchange(upload_, {}), windowed);
+  out.set_lane_tag(lane_upload_->lane_tag());
+}
+
+void ServerShard::StopUpload() {
+  upload_.Stop();
+  lane_upload_.reset();
 }
 
 void ServerShard::TakeChunk(size_t size, std::vector<grpc::Slice>& message) {
@@ -112,18 +190,66 @@ void ServerShard::Receive(const v1::RoundResult& result, Memory& memory) {
   Result& filled = round_->call->result;
   filled.contributors = ToVector(result.contributors());
   filled.step = result.step();
-  if (kind() == v1::Contribution::KIND_INIT) return;
+  round_->counted = result.counted();
+  round_->weights_version = result.weights_version();
   if (kind() == v1::Contribution::KIND_LATEST || kind() == v1::Contribution::KIND_STEP) {
-    return ReceiveWeights(result, memory);
+    ReceiveWeights(result, memory);
+  } else if (kind() != v1::Contribution::KIND_INIT) {
+    ReceiveResults(result, memory);
   }
-  if (result.tensors_size() != stripes_.size()) FailMalformed("the wrong tensors");
-  if (route_ == Round::Route::kPipe) return;
-  for (int i = 0; i < result.tensors_size(); ++i) ReceiveTensor(result.tensors(i), i);
+  const auto move_window = lane_upload_ ? lane_upload_->WindowMover() : nullptr;
+  // A result that is whole already holds no upload back.
+  if (move_window && download_.missing_bytes() == 0) move_window(INT64_MAX / 2);
+  if (result.lane_tag() != 0) lanes_.Receive(tag_, result.lane_tag(), download_, move_window);
 }
 
 void ServerShard::Receive(wire::Chunk& chunk) {
   lead_bytes_ -= static_cast<int64_t>(chunk.size());
-  if (!download_.Receive(chunk).ok()) FailMalformed("bytes that do not fit a shape");
+  download_.Receive(chunk);
+  if (lane_upload_) lane_upload_->WindowMover()(static_cast<int64_t>(download_.arrived_bytes()));
+}
+
+void ServerShard::ReceiveResults(const v1::RoundResult& result, Memory& memory) {
+  if (result.tensors_size() != stripes_.size()) FailMalformed("the wrong tensors");
+  if (route_ == Round::Route::kPipe) return;
+  for (int i = 0; i < result.tensors_size(); ++i) {
+    const v1::Tensor& tensor = result.tensors(i);
+    const Round::Item& item = round_->items[i];
+    if (tensor.compression() != static_cast<v1::Compression>(item.compression)) {
+      FailMalformed("a tensor with the wrong compression");
+    }
+    if (item.compression == base::Compression::kNone) {
+      ReceiveTensor(tensor, i);
+    } else {
+      ReceiveEncoded(tensor, stripes_[i], /*held=*/{}, item.output, memory);
+    }
+  }
+}
+
+void ServerShard::ReceiveEncoded(const v1::Tensor& tensor, const base::TensorStripes& stripes,
+                                 const Tensor& held, const Tensor& output, Memory& memory) {
+  const auto format = static_cast<base::Compression>(tensor.compression());
+  if (tensor.chunked()) {
+    encoded_.push_back(memory.Allocate(DType::kUInt8, {stripes.bytes()}));
+  } else if (tensor.raw().size() != stripes.bytes()) {
+    FailMalformed("bytes that do not fit a shape");
+  }
+  size_t offset = 0;
+  for (const EncodedRun& run : RunsOf(stripes, format, output.size())) {
+    const auto decode = [format, run, dtype = output.dtype(),
+                         from = ElementAt(held, run.first_element),
+                         out = ElementAt(output, run.first_element)](const std::byte* encoded) {
+      if (from == nullptr) return base::Decode(format, encoded, run.elements, dtype, out);
+      base::AddDifferences(format, encoded, run.elements, dtype, from, out);
+    };
+    if (tensor.chunked()) {
+      const std::span<std::byte> place(ElementAt(encoded_.back(), offset), run.encoded_bytes);
+      download_.Expect(place, std::bind_front(decode, place.data()));
+    } else {
+      decode(reinterpret_cast<const std::byte*>(tensor.raw().data()) + offset);
+    }
+    offset += run.encoded_bytes;
+  }
 }
 
 void ServerShard::ReceiveTensor(const v1::Tensor& tensor, size_t index) {
@@ -160,7 +286,12 @@ void ServerShard::ReceiveWeights(const v1::RoundResult& result, Memory& memory) 
   for (const v1::Tensor& tensor : result.tensors()) {
     const Tensor weight =
         memory.Allocate(OrThrow(base::ParseDType(tensor.dtype())), ToVector(tensor.shape()));
-    if (tensor.chunked()) {
+    if (tensor.compression() != v1::COMPRESSION_NONE) {
+      const Tensor& held = HeldWeightFor(*round_, tensor, weight);
+      const int64_t bytes =
+          base::EncodedBytes(static_cast<base::Compression>(tensor.compression()), weight.size());
+      ReceiveEncoded(tensor, {bytes, /*first=*/0, /*servers=*/1}, held, weight, memory);
+    } else if (tensor.chunked()) {
       download_.Expect(weight.bytes());
     } else if (tensor.raw().size() == weight.bytes().size()) {
       tensor.raw().copy(reinterpret_cast<char*>(weight.bytes().data()), tensor.raw().size());

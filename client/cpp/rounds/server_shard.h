@@ -9,10 +9,9 @@
 #include <string>
 #include <vector>
 
-#include "base/chunk_receiver.h"
 #include "base/stripes.h"
 #include "client/cpp/rounds/round.h"
-#include "client/cpp/rounds/upload.h"
+#include "client/cpp/transport/stream_lanes.h"
 #include "proto/wire/frame.h"
 
 namespace fanfold::internal {
@@ -26,9 +25,12 @@ struct ShardTarget {
   std::shared_ptr<RegionSocket> regions;
   // SendPolicy.max_inline_bytes.
   int64_t max_inline_bytes = 0;
+  bool elastic = false;
+  // The lanes of the stream, which outlives its shards.
+  StreamLanes* lanes = nullptr;
 };
 
-// Not thread-safe.
+// Not thread-safe. Once a shard is destroyed, no lane touches its round's memory.
 class ServerShard {
  public:
   // Throws Error if the contribution would be over the message limit.
@@ -40,21 +42,33 @@ class ServerShard {
   // A serialized WorkerMessage with the one contribution. Concatenating such messages merges them.
   const std::string& message() const { return message_; }
 
+  // The bytes that have yet to go in chunks.
   size_t unsent_bytes() const { return upload_.remaining_bytes(); }
 
-  // The chunk bytes uploaded, less those downloaded.
-  int64_t lead_bytes() const { return lead_bytes_; }
+  // The chunk bytes uploaded, less those downloaded. It is 0 if the lanes bring the result, since
+  // their progress does not wake the stream.
+  int64_t lead_bytes() const { return download_.on_lanes() ? 0 : lead_bytes_; }
+
+  bool uploads_on_lanes() const { return lane_upload_ != nullptr; }
+  void StartLaneUpload() {
+    if (lane_upload_) lane_upload_->Start();
+  }
 
   // As Upload::TakeChunk.
   void TakeChunk(size_t size, std::vector<grpc::Slice>& message);
-  void StopUpload() { upload_.Stop(); }
+  void StopUpload();
 
   // These fill in the round's Result. They throw Error if the reply does not fit the round.
   void Receive(const v1::RoundResult& result, Memory& memory);
   void Receive(wire::Chunk& chunk);
 
+  // Whether all of the result is in place, or the server has refused the round.
+  bool has_result() const { return answered_ && download_.missing_bytes() == 0; }
+
   // Whether the stream has nothing more to carry for this shard, in either direction.
-  bool done() const { return answered_ && download_.missing_bytes() == 0 && unsent_bytes() == 0; }
+  bool done() const {
+    return has_result() && unsent_bytes() == 0 && (!lane_upload_ || lane_upload_->done());
+  }
 
   // The server's refusal, if the result was one.
   const std::optional<Error>& error() const { return error_; }
@@ -66,21 +80,31 @@ class ServerShard {
  private:
   void WriteShapes(v1::Contribution& out) const;
   bool WriteSharedRanges(const std::shared_ptr<RegionSocket>& regions, v1::Contribution& out) const;
-  void WriteElements(int64_t max_inline_bytes, v1::Contribution& out);
+  void WriteElements(const ShardTarget& target, v1::Contribution& out);
+  void ReceiveResults(const v1::RoundResult& result, Memory& memory);
   void ReceiveWeights(const v1::RoundResult& result, Memory& memory);
   void ReceiveTensor(const v1::Tensor& tensor, size_t index);
 
+  // Decodes the stripes of an encoded tensor into `output`, at once if it is `raw`, and otherwise
+  // as its bytes arrive. If there is a `held` weight, they are differences to add to it.
+  void ReceiveEncoded(const v1::Tensor& tensor, const base::TensorStripes& stripes,
+                      const Tensor& held, const Tensor& output, Memory& memory);
+
   const std::shared_ptr<Round> round_;
   const uint64_t tag_;
+  StreamLanes& lanes_;
   // This server's stripes of each of the round's items.
   std::vector<base::TensorStripes> stripes_;
   // The round's route, or kStream if this server cannot map the round's regions.
   Round::Route route_;
   std::string message_;
   Upload upload_;
+  std::unique_ptr<LaneUpload> lane_upload_;
   int64_t lead_bytes_ = 0;
   bool answered_ = false;
-  base::ChunkReceiver download_;
+  // Where the encoded bytes of the result wait to be decoded. They must outlive download_.
+  std::vector<Tensor> encoded_;
+  Download download_;
   std::optional<Error> error_;
 };
 

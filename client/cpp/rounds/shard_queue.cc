@@ -62,6 +62,7 @@ bool ShardQueue::CanSendChunk() const {
 
 ShardQueue::Message ShardQueue::NextMessage() {
   std::string contributions;
+  std::vector<uint64_t> lane_uploads;
   while (CanSendContribution()) {
     ServerShard& shard = *unsent_.front();
     const size_t grown = contributions.size() + shard.message().size();
@@ -70,6 +71,7 @@ ShardQueue::Message ShardQueue::NextMessage() {
     ++open_contributions_;
     contributions += shard.message();
     if (!elastic_ && shard.unsent_bytes() > 0) uploads_.push_back(&shard);
+    if (!elastic_ && shard.uploads_on_lanes()) lane_uploads.push_back(shard.tag());
   }
   std::vector<grpc::Slice> slices;
   if (!contributions.empty()) slices.emplace_back(contributions);
@@ -83,7 +85,7 @@ ShardQueue::Message ShardQueue::NextMessage() {
     chunk_source->TakeChunk(size, slices);
     if (chunk_source->unsent_bytes() == 0) uploads_.pop_front();
   }
-  return {grpc::ByteBuffer(slices.data(), slices.size()), chunk_source};
+  return {grpc::ByteBuffer(slices.data(), slices.size()), chunk_source, std::move(lane_uploads)};
 }
 
 }  // namespace fanfold::internal

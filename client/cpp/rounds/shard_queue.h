@@ -8,6 +8,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <vector>
 
 #include "client/cpp/rounds/server_shard.h"
 
@@ -21,6 +22,8 @@ class ShardQueue {
     grpc::ByteBuffer frame;
     // The shard whose chunk the frame holds, or null.
     ServerShard* chunk_source = nullptr;
+    // The tags of the strict shards whose lane uploads the frame announces.
+    std::vector<uint64_t> lane_uploads;
   };
 
   explicit ShardQueue(bool elastic);

@@ -10,6 +10,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 #include "client/cpp/fail.h"
 
 namespace fanfold::internal {
@@ -99,6 +100,7 @@ Address NetworkAddress(std::string_view target, const Scheme& scheme, std::strin
   return {.name = base::Cat(scheme.tls ? "grpcs://" : "", host, ":", port),
           .uri = base::Cat("dns:///", host, ":", port),
           .host = bare,
+          .port = number,
           .tls = scheme.tls};
 }
 
@@ -128,6 +130,16 @@ Address ParseAddress(const std::string& given) {
     RefuseTarget(word + "://...", "its scheme is unknown; use grpc://, or grpcs:// for TLS");
   }
   return NetworkAddress(target, *scheme, rest.substr(2));
+}
+
+std::optional<std::pair<std::string, int>> ParsePeer(std::string_view peer) {
+  if (!peer.starts_with("ipv4:") && !peer.starts_with("ipv6:")) return std::nullopt;
+  const std::string text = absl::StrReplaceAll(std::string(peer.substr(peer.find(':') + 1)),
+                                               {{"%5B", "["}, {"%5D", "]"}, {"%25", "%"}});
+  const auto [host, port] = SplitPort(text);
+  int number = 0;
+  if (!absl::SimpleAtoi(std::string(port), &number)) return std::nullopt;
+  return std::pair(WithoutBrackets(host), number);
 }
 
 }  // namespace fanfold::internal

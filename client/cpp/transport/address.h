@@ -4,7 +4,10 @@
 #ifndef FANFOLD_CLIENT_CPP_TRANSPORT_ADDRESS_H_
 #define FANFOLD_CLIENT_CPP_TRANSPORT_ADDRESS_H_
 
+#include <optional>
 #include <string>
+#include <string_view>
+#include <utility>
 
 namespace fanfold::internal {
 
@@ -19,6 +22,9 @@ struct Address {
   // The host, without brackets. Empty for a socket's path or abstract name.
   std::string host;
 
+  // 0 unless the target is HOST:PORT, with or without a scheme.
+  int port = 0;
+
   // Empty unless the target is a Unix socket in the file system.
   std::string path;
 
@@ -28,6 +34,9 @@ struct Address {
 
 // Throws Error if `target` is not an address.
 Address ParseAddress(const std::string& target);
+
+// The IP address and the port in a ClientContext::peer(), such as "ipv6:%5B::1%5D:50051".
+std::optional<std::pair<std::string, int>> ParsePeer(std::string_view peer);
 
 }  // namespace fanfold::internal
 

@@ -2,9 +2,10 @@
 
 namespace fanfold::internal {
 
-BidiCall::BidiCall(EventLoop& loop, const char* method)
+BidiCall::BidiCall(EventLoop& loop, const char* method, const StreamLanes::Settings& lanes)
     : loop_(loop),
       method_(method),
+      lanes_(std::make_shared<StreamLanes>(loop, *this, lanes)),
       on_started_([this](bool ok) { OnStarted(ok); }),
       on_written_([this](bool) { OnWritten(); }),
       on_read_([this](bool ok) { OnRead(ok); }),
@@ -17,6 +18,7 @@ void BidiCall::Start(Connection connection) {
   factory_ = connection.factory;
   regions_ = std::move(connection.regions);
   factory_->Authorize(context_);
+  lanes_->Start(*factory_);
   channel_ = std::move(connection.channel);
   call_ = grpc::GenericStub(channel_).PrepareCall(&context_, method_, loop_.queue());
   call_->StartCall(&on_started_);
@@ -25,6 +27,12 @@ void BidiCall::Start(Connection connection) {
 void BidiCall::CancelCall() {
   context_.TryCancel();
   StartRead();
+}
+
+void BidiCall::Abort(const Error& error) {
+  if (!connected() || abort_error_) return;
+  abort_error_ = error;
+  CancelCall();
 }
 
 void BidiCall::Close() {
@@ -106,10 +114,9 @@ void BidiCall::OnRead(bool ok) {
   reading_ = false;
   lock.unlock();
   try {
-    if (!protocol_error_) Deliver(frame);
+    if (!abort_error_) Deliver(frame);
   } catch (const Error& error) {
-    protocol_error_ = error;
-    return CancelCall();
+    return Abort(error);
   }
   StartReadSoon();
 }
@@ -130,7 +137,8 @@ void BidiCall::OnFinished() {
   // when a proxy has reset the stream or timed it out.
   if (status_.error_code() == grpc::INTERNAL || status_.error_code() == grpc::DEADLINE_EXCEEDED)
     status_ = {grpc::UNAVAILABLE, status_.error_message()};
-  OnEnded(protocol_error_.value_or(factory_->Explain(method_, status_, was_connected_)));
+  lanes_->Close();
+  OnEnded(abort_error_.value_or(factory_->Explain(method_, status_, was_connected_)));
   loop_.Expect();
   loop_.Raise(finished_);
 }

@@ -1,5 +1,5 @@
 // One bidirectional gRPC call on the loop: starting it, keeping a read and a write going, and
-// seeing it end. A subclass says what the messages mean.
+// seeing it and its lanes end. A subclass says what the messages mean.
 
 #ifndef FANFOLD_CLIENT_CPP_TRANSPORT_BIDI_CALL_H_
 #define FANFOLD_CLIENT_CPP_TRANSPORT_BIDI_CALL_H_
@@ -15,12 +15,13 @@
 #include "client/cpp/transport/channel_factory.h"
 #include "client/cpp/transport/event_loop.h"
 #include "client/cpp/transport/region_socket.h"
+#include "client/cpp/transport/stream_lanes.h"
 #include "proto/wire/frame.h"
 
 namespace fanfold::internal {
 
 // Thread-safe unless a method says otherwise.
-class BidiCall : public std::enable_shared_from_this<BidiCall> {
+class BidiCall : public StreamLanes::Owner, public std::enable_shared_from_this<BidiCall> {
  public:
   struct Connection {
     // The factory must outlive the call.
@@ -36,6 +37,7 @@ class BidiCall : public std::enable_shared_from_this<BidiCall> {
   void Start(Connection connection);
 
   const std::shared_ptr<RegionSocket>& regions() const { return regions_; }
+  StreamLanes& lanes() const { return *lanes_; }
   bool connected() const { return state_ == State::kOpen; }
   bool ended() const { return state_ == State::kEnded; }
 
@@ -48,7 +50,7 @@ class BidiCall : public std::enable_shared_from_this<BidiCall> {
  protected:
   using Lock = std::unique_lock<std::mutex>;
 
-  BidiCall(EventLoop& loop, const char* method);
+  BidiCall(EventLoop& loop, const char* method, const StreamLanes::Settings& lanes);
 
   // These three are called with the lock held. ExpectsMessage tells whether the server owes a
   // message.
@@ -56,11 +58,13 @@ class BidiCall : public std::enable_shared_from_this<BidiCall> {
   virtual grpc::ByteBuffer NextMessage() = 0;
   virtual bool ExpectsMessage() const = 0;
 
-  // These two run on the poller, with no lock held. An Error from Deliver ends the call.
+  // These two run on the poller, with no lock held. An Error from Deliver ends the call. By
+  // OnEnded, the lanes have stopped touching memory.
   virtual void Deliver(const grpc::ByteBuffer& frame) = 0;
   virtual void OnEnded(const Error& error) = 0;
 
-  // Parses the frame, and calls handle(Message, wire::Chunk). On the poller only.
+  // Parses the frame, gives the lanes their offer, and calls handle(Message, wire::Chunk). On the
+  // poller only.
   template <typename Message, typename Handle>
   void Parse(const grpc::ByteBuffer& frame, Handle handle) {
     google::protobuf::Arena arena(arena_block_.data(), arena_block_.size());
@@ -68,7 +72,17 @@ class BidiCall : public std::enable_shared_from_this<BidiCall> {
     if (!wire::ParseFrame(frame, message, chunk_).ok()) {
       throw Error(Code::kInternal, factory_->target() + " sent a message that is not Fanfold's");
     }
+    if (message.has_lanes()) lanes_->OnOffer(message.lanes(), context_.peer());
     handle(message, chunk_);
+  }
+
+  // The lanes' request as a serialized Message, or nothing if they have none.
+  template <typename Message>
+  std::string TakeLaneRequest() {
+    if (!lanes_->has_request()) return "";
+    Message message;
+    *message.mutable_lanes() = lanes_->TakeRequest();
+    return message.SerializeAsString();
   }
 
   // Writes the next message, if there is one and no write is under way. May release the lock.
@@ -84,6 +98,10 @@ class BidiCall : public std::enable_shared_from_this<BidiCall> {
   enum class State { kConnecting, kOpen, kBroken, kEnded };
   enum class Side { kOpen, kClosing, kClosed };
 
+  // StreamLanes::Owner.
+  void WatchForEnd() override { StartRead(); }
+  void Abort(const Error& error) override;
+
   // Starts a read, unless one is under way.
   void StartRead();
   void StartReadSoon();
@@ -95,6 +113,7 @@ class BidiCall : public std::enable_shared_from_this<BidiCall> {
 
   EventLoop& loop_;
   const char* const method_;
+  const std::shared_ptr<StreamLanes> lanes_;
   const ChannelFactory* factory_ = nullptr;
   std::shared_ptr<RegionSocket> regions_;
   // This reference to the channel outlives the one in context_, so that ThreadSanitizer can see the
@@ -119,7 +138,8 @@ class BidiCall : public std::enable_shared_from_this<BidiCall> {
   grpc::Status status_;
   bool was_connected_ = false;
   bool read_deferred_ = false;
-  std::optional<Error> protocol_error_;
+  // Why the client itself has ended the call, if it has.
+  std::optional<Error> abort_error_;
 };
 
 }  // namespace fanfold::internal

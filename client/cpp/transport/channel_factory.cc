@@ -3,6 +3,8 @@
 #include <grpcpp/create_channel.h>
 
 #include <algorithm>
+#include <cstdlib>
+#include <tuple>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -43,14 +45,24 @@ std::string ReadPem(const std::string& path, const char* what, const char* label
   return pem;
 }
 
-std::shared_ptr<grpc::ChannelCredentials> TlsCredentials(const ClientOptions& options) {
+lanes::TlsPem ReadTlsFiles(const ClientOptions& options) {
   if (options.tls_cert.empty() != options.tls_key.empty()) {
     FailInvalid("a TLS client certificate and its key must be given together");
   }
-  return grpc::SslCredentials(
-      {.pem_root_certs = ReadPem(options.tls_ca, "the TLS CA file", "CERTIFICATE"),
-       .pem_private_key = ReadPem(options.tls_key, "the TLS client key", "PRIVATE KEY"),
-       .pem_cert_chain = ReadPem(options.tls_cert, "the TLS client certificate", "CERTIFICATE")});
+  lanes::TlsPem pem;
+  pem.authorities = ReadPem(options.tls_ca, "the TLS CA file", "CERTIFICATE");
+  pem.key = ReadPem(options.tls_key, "the TLS client key", "PRIVATE KEY");
+  pem.certificates = ReadPem(options.tls_cert, "the TLS client certificate", "CERTIFICATE");
+  return pem;
+}
+
+// With no CA file, gRPC trusts those that its variable names in place of the system's. So do lanes.
+absl::StatusOr<lanes::TlsContext> MakeLaneTls(lanes::TlsPem pem) {
+  const char* path = std::getenv("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH");
+  if (pem.authorities.empty() && path != nullptr && *path != '\0') {
+    FANFOLD_ASSIGN_OR_RETURN(pem.authorities, base::ReadSecretFile(path));
+  }
+  return lanes::MakeClientTls(pem);
 }
 
 std::string TlsAdvice(const ClientOptions& options) {
@@ -70,7 +82,8 @@ ChannelFactory::ChannelFactory(const std::string& target, const ClientOptions& o
     : address_(ParseAddress(target)),
       proxy_(ProxyFor(address_.host)),
       authorization_(AuthorizationFor(options.token)),
-      credentials_(grpc::InsecureChannelCredentials()) {
+      credentials_(grpc::InsecureChannelCredentials()),
+      tls_server_name_(options.tls_server_name.empty() ? address_.host : options.tls_server_name) {
   for (const auto& [name, value] : wire::ChannelSettings()) arguments_.SetInt(name, value);
   arguments_.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   // Despite their names, the larger of the next two settings is the time allowed for an attempt to
@@ -94,7 +107,10 @@ ChannelFactory::ChannelFactory(const std::string& target, const ClientOptions& o
         "; if the server uses TLS, set the `tls_ca` option to its CA, or pass --tls-ca";
     return;
   }
-  credentials_ = TlsCredentials(options);
+  tls_pem_ = ReadTlsFiles(options);
+  credentials_ = grpc::SslCredentials({.pem_root_certs = tls_pem_->authorities,
+                                       .pem_private_key = tls_pem_->key,
+                                       .pem_cert_chain = tls_pem_->certificates});
   handshake_advice_ = TlsAdvice(options);
   if (!options.tls_server_name.empty()) {
     arguments_.SetSslTargetNameOverride(options.tls_server_name);
@@ -107,6 +123,22 @@ std::shared_ptr<grpc::Channel> ChannelFactory::Dial() const {
 
 void ChannelFactory::Authorize(grpc::ClientContext& context) const {
   if (!authorization_.empty()) context.AddMetadata("authorization", authorization_);
+}
+
+std::string ChannelFactory::WhyNoLanes() const {
+  if (address_.host.empty()) return "the target is not a TCP address";
+  return proxy_.url.empty() ? "" : "the connection goes through an HTTP proxy";
+}
+
+// A name may stand for several servers, and only the one that gRPC reached knows the ticket.
+absl::StatusOr<lanes::LaneAddress> ChannelFactory::LaneAddressOf(const std::string& peer) const {
+  lanes::LaneAddress lane{.tls_server_name = tls_server_name_};
+  std::tie(lane.host, lane.port) =
+      ParsePeer(peer).value_or(std::pair(address_.host, address_.port));
+  if (lane.port == 0) return absl::UnavailableError("the server's address is not known");
+  if (tls_pem_) std::call_once(lane_tls_made_, [this] { lane_tls_ = MakeLaneTls(*tls_pem_); });
+  FANFOLD_ASSIGN_OR_RETURN(lane.tls, lane_tls_);
+  return lane;
 }
 
 Error ChannelFactory::Explain(const std::string& method, const grpc::Status& status,

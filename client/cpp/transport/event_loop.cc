@@ -9,6 +9,10 @@ namespace {
 // and sees its server go.
 constexpr auto kIdleAfter = std::chrono::milliseconds(20);
 
+// A thread moves a few GB/s in the clear, and less with TLS or compression. The caller has work of
+// its own, so the lanes take at most half of the cores.
+constexpr unsigned kMaxLaneThreads = 4;
+
 }  // namespace
 
 gpr_timespec ToTimespec(Clock::time_point time) {
@@ -33,7 +37,16 @@ EventLoop::~EventLoop() {
   }
 }
 
+lanes::LaneThreads& EventLoop::lane_threads() {
+  if (lane_threads_ == nullptr) {
+    const unsigned count = std::clamp(std::thread::hardware_concurrency() / 2, 1U, kMaxLaneThreads);
+    lane_threads_ = std::make_unique<lanes::LaneThreads>(count);
+  }
+  return *lane_threads_;
+}
+
 void EventLoop::Stop() {
+  lane_threads_.reset();
   {
     const Lock lock(mutex_);
     stopping_ = true;

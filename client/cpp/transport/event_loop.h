@@ -16,10 +16,12 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
 
+#include "base/lanes/lane_threads.h"
 #include "client/cpp/clock.h"
 #include "proto/wire/spinner.h"
 
@@ -49,12 +51,17 @@ class EventLoop {
   EventLoop();
   ~EventLoop();
 
-  // Runs the tasks that remain, due or not, and ends the loop's thread. No operation may be
-  // outstanding on the queue. Afterwards Post runs its task at once.
+  // Ends the lanes' threads, runs the tasks that remain, due or not, and ends the loop's thread. No
+  // operation may be outstanding on the queue, and every lane must be closed. Afterwards Post runs
+  // its task at once.
   void Stop();
 
   grpc::CompletionQueue* queue() { return &queue_; }
   bool OnPoller() const { return poller_.load() == std::this_thread::get_id(); }
+
+  // The threads of the client's lanes, which start at the first call. On the poller only. Throws
+  // std::system_error if the process is out of threads or descriptors.
+  lanes::LaneThreads& lane_threads();
 
   void Post(Task task) { Schedule({}, nullptr, std::move(task)); }
 
@@ -103,7 +110,8 @@ class EventLoop {
   std::atomic<int64_t> expected_ = 0;
   std::atomic<std::thread::id> poller_;  // Written under mutex_.
 
-  // Only the poller uses these two.
+  // Only the poller uses these three, until Stop.
+  std::unique_ptr<lanes::LaneThreads> lane_threads_;
   std::vector<Task> deferred_;
   wire::Spinner spinner_;
 

@@ -35,6 +35,11 @@ Tensors ReadTensors(const Json& given) {
   return tensors;
 }
 
+std::string ReadCompress(const Json& command) {
+  const Json compress = command.value("compress", Json());
+  return compress.is_null() ? "" : compress.get<std::string>();
+}
+
 Json WriteTensor(const Tensor& tensor, int64_t period) {
   const auto* bytes = reinterpret_cast<const uint8_t*>(tensor.bytes().data());
   const int64_t width = std::min(period, tensor.size()) * ElementBytes(tensor.dtype());
@@ -90,7 +95,12 @@ class LineWorker {
     if (call == "run" || call == "put" || call == "get") return PerformWithoutJob(call, command);
     if (call == "latest") return WriteResult(job_->Latest());
     if (call == "all_reduce") {
-      ReduceOptions options;
+      ReduceOptions options{.op = command.value("op", "sum"),
+                            .weight = command.value("weight", 1.0),
+                            .compress = ReadCompress(command)};
+      const Json feedback = command.value("feedback", Json(true));
+      if (feedback.is_string()) options.feedback = feedback.get<std::string>();
+      if (feedback == false) options.feedback.reset();
       if (command.contains("key")) options.key = command.at("key").get<uint64_t>();
       return WriteResult(job_->AllReduce(ReadTensors(command.at("tensors")), options));
     }
@@ -100,7 +110,8 @@ class LineWorker {
           job_->Step(ReadTensors(command.at("tensors")), command.at("key"),
                      Sgd{sgd.at("lr"), sgd.value("momentum", 0.0), sgd.value("nesterov", false)},
                      {.weight = command.value("weight", 1.0),
-                      .average = command.value("average", std::vector<std::string>())}));
+                      .average = command.value("average", std::vector<std::string>()),
+                      .compress = ReadCompress(command)}));
     }
     if (call == "init") {
       job_->Init(ReadTensors(command.at("tensors")));

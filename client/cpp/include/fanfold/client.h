@@ -150,6 +150,7 @@ class Client {
   // Returns once a snapshot of all namespaces is durable.
   CheckpointInfo Checkpoint(const CallOptions& options = {});
 
+  // To learn ServerInfo::path, it waits for the first lanes to open, for up to 2 s.
   ServerInfo Info(const CallOptions& options = {});
 
   // True if the server is serving, and false if it is draining.

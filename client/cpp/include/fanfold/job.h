@@ -82,6 +82,15 @@ struct ReduceOptions {
 
   // As in CallOptions. It may be the input itself.
   std::vector<Tensor> out = {};
+
+  // "int8", "int4", "bfloat16" or "float16": how floats of 1,024 elements or more are encoded, in
+  // both directions. Empty sends them as they are. All workers must give the same.
+  std::string compress = {};
+
+  // With `compress`, what encoding loses is added to the next call that has this key and the same
+  // names, dtypes and shapes. That call is not sent until this one has ended, so give a key of its
+  // own to each of the calls that run together. std::nullopt keeps nothing.
+  std::optional<std::string> feedback = std::string();
 };
 
 // PyTorch's SGD and AdamW, as the ops apply_sgd and apply_adam define them.
@@ -107,6 +116,11 @@ struct StepOptions {
   // The weights that have the mean delta subtracted from them, with no optimizer, as BatchNorm's
   // statistics need. All workers must give the same names.
   std::vector<std::string> average = {};
+
+  // As in ReduceOptions, for the deltas that are not in `average`, and for the change that comes
+  // back. What encoding loses of a delta is added to the next one of that name. From the first such
+  // step on, the job keeps a copy of the last weights, to add the change to.
+  std::string compress = {};
 };
 
 // One worker's membership of a job, from Client::Join. Any number of threads may use it, though in

@@ -43,6 +43,11 @@ struct ServerInfo {
   std::vector<std::string> dtypes;
   std::vector<std::string> features;
   Limits limits;
+
+  // How large tensors travel between this client and the server: "shared_memory", "lanes" or
+  // "chunks". With "chunks", `why_no_lanes` gives the reason.
+  std::string path;
+  std::string why_no_lanes;
 };
 
 struct Explanation {

@@ -63,7 +63,7 @@ class Tensor {
   // Refers to memory of the caller's, which must be writable if the tensor serves as `out`.
   //
   // `owner` keeps it alive. Without one, the memory need last only until the calls that use it are
-  // done, and a large tensor is copied once more on its way out.
+  // done, and a tensor that goes in chunks is copied once more on its way out.
   static Tensor Wrap(DType dtype, Shape shape, const void* data,
                      std::shared_ptr<const void> owner = nullptr);
 
