@@ -1,5 +1,5 @@
 fanfold_library(fanfold_measure
-  SOURCES all_reduce.cc measure.cc named_workloads.cc report.cc workload.cc
+  SOURCES all_reduce.cc measure.cc named_workloads.cc report.cc sums.cc workload.cc
   PUBLIC fanfold_client fanfold_base)
 # Below this, GCC does not vectorize the loops that fill and check buffers.
 target_compile_options(fanfold_measure PRIVATE -O3)

@@ -8,6 +8,7 @@
 
 #include "base/units.h"
 #include "client/cpp/fail.h"
+#include "client/load/sums.h"
 
 namespace fanfold::load {
 namespace {
@@ -22,15 +23,6 @@ constexpr int64_t kMostRoundsInBatch = 256;
 int64_t BatchSize(const AllReduceSpec& spec, const LoadLevel& level) {
   return std::max(std::clamp<int64_t>(kBatchBytes / spec.bytes, 1, kMostRoundsInBatch),
                   level.concurrency);
-}
-
-// Rank r gives base + r * slope. Both are small whole numbers, so every sum is exact in float32,
-// and they change with the element and the round, so a misplaced or stale result shows.
-float SumOfRanks(uint32_t element, uint32_t round, int ranks, int sum_of_ranks) {
-  const uint32_t hash = (element + round * 40503U) * 2654435761U;
-  const auto base = static_cast<int>(hash >> 22);
-  const auto slope = static_cast<int>(hash >> 19 & 7) + 1;
-  return static_cast<float>(ranks * base + sum_of_ranks * slope);
 }
 
 class Rank {
@@ -76,11 +68,8 @@ class Rank {
   }
 
   void RunBatch(std::span<const Tensor> buffers, Measurement& measurement) {
-    const int rank = job_.rank();
     for (uint32_t round = next_round_; const Tensor& buffer : buffers) {
-      const std::span<float> values = buffer.values<float>();
-      for (size_t i = 0; i < values.size(); ++i) values[i] = SumOfRanks(i, round, 1, rank);
-      ++round;
+      FillContribution(buffer.values<float>(), round++, job_.rank());
     }
     job_.Barrier();
     const auto start = steady_clock::now();
@@ -88,14 +77,17 @@ class Rank {
                             : ReduceOverlapped(buffers, measurement);
     measurement.seconds += std::chrono::duration<double>(steady_clock::now() - start).count();
     job_.Barrier();
-    for (const Tensor& buffer : buffers)
-      measurement.wrong += IsRight(buffer, next_round_++) ? 0 : 1;
+    for (const Tensor& buffer : buffers) {
+      const bool right = IsRightSum(buffer.values<const float>(), next_round_++, spec_.world_size,
+                                    spec_.compression);
+      measurement.wrong += right ? 0 : 1;
+    }
   }
 
   void ReduceOneAtATime(std::span<const Tensor> buffers, Measurement& measurement) {
     for (const Tensor& buffer : buffers) {
       const auto start = steady_clock::now();
-      job_.AllReduce(buffer, {.out = {buffer}});
+      job_.AllReduce(buffer, InPlace(buffer));
       measurement.latency.Add(steady_clock::now() - start);
     }
   }
@@ -105,21 +97,20 @@ class Rank {
     for (auto next = buffers.begin(); next != buffers.end() || !open.empty(); open.pop_front()) {
       for (; next != buffers.end() && std::ssize(open) < level_.concurrency; ++next) {
         const auto start = steady_clock::now();
-        open.emplace_back(job_.SubmitAllReduce(*next, {.out = {*next}}), start);
+        open.emplace_back(job_.SubmitAllReduce(*next, InPlace(*next)), start);
       }
       open.front().first.Get();
       measurement.latency.Add(steady_clock::now() - open.front().second);
     }
   }
 
-  bool IsRight(const Tensor& buffer, uint32_t round) const {
-    const int ranks = spec_.world_size;
-    const std::span<const float> values = buffer.values<float>();
-    size_t right = 0;
-    for (size_t i = 0; i < values.size(); ++i) {
-      right += values[i] == SumOfRanks(i, round, ranks, ranks * (ranks - 1) / 2) ? 1 : 0;
-    }
-    return right == values.size();
+  // Rounds that share a feedback key take turns, so those that are in flight together have their
+  // own.
+  ReduceOptions InPlace(const Tensor& buffer) const {
+    if (spec_.compression == base::Compression::kNone) return {.out = {buffer}};
+    return {.out = {buffer},
+            .compress = std::string(base::CompressionName(spec_.compression)),
+            .feedback = base::Cat((&buffer - buffers_.data()) % level_.concurrency)};
   }
 
   const AllReduceSpec& spec_;

@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 
+#include "base/compression/format.h"
 #include "client/load/measure.h"
 
 namespace fanfold::load {
@@ -23,6 +24,7 @@ struct AllReduceSpec {
   // How many rounds to time, in place of a level's duration.
   std::optional<int64_t> rounds;
   bool shared_buffers = false;
+  base::Compression compression = base::Compression::kNone;
 };
 
 // Runs a rank on each client, on a thread of its own, with level.concurrency rounds in flight. The

@@ -155,17 +155,30 @@ int SweepRequests(const Flags& flags) {
   });
 }
 
+// Info opens a stream and its lanes, so it gets a client that is gone before the rounds start.
+std::string PathOfRounds(const cli::Connection& connection, const AllReduceSpec& spec) {
+  const std::string path = connection.Connect().Info().path;
+  const bool compressed = spec.compression != base::Compression::kNone;
+  return compressed && path == "shared_memory" ? "chunks" : path;
+}
+
 int SweepAllReduce(const Flags& flags) {
   const std::vector<LoadLevel> levels = LevelsOf(flags);
   AllReduceSpec spec = flags.all_reduce;
   spec.shared_buffers = flags.shared_buffers;
   const std::string job = spec.job.empty() ? base::Cat("load-", std::random_device()()) : spec.job;
+  const std::string path = PathOfRounds(flags.connection, spec);
   std::vector<Client> clients = Connect(flags.connection, spec.rank ? 1 : spec.world_size);
   return Sweep(levels, flags.format, [&](const LoadLevel& level) {
     // A rank that is ahead must not join the job that the others are leaving.
     spec.job = levels.size() == 1 ? job : base::Cat(job, "-", &level - levels.data());
-    return Row{kAllReduceWorkload, static_cast<size_t>(spec.bytes), level,
-               MeasureAllReduce(clients, spec, level), spec.world_size};
+    return Row{kAllReduceWorkload,
+               static_cast<size_t>(spec.bytes),
+               level,
+               MeasureAllReduce(clients, spec, level),
+               spec.world_size,
+               std::string(base::CompressionName(spec.compression)),
+               path};
   });
 }
 
@@ -206,11 +219,21 @@ void AddAllReduceFlags(CLI::App& app, AllReduceSpec& spec) {
       ->needs(job);
   app.add_option("--rounds", spec.rounds, "Time this many rounds, in place of --duration")
       ->check(CLI::Range(1, INT32_MAX));
+  const auto set_compression = [&](const std::string& name) {
+    const std::optional<base::Compression> format = base::ParseCompression(name);
+    if (!format)
+      throw CLI::ValidationError("--compress", "it must be int8, int4, bfloat16 or float16");
+    spec.compression = *format;
+  };
+  app.add_option_function<std::string>("--compress", set_compression,
+                                       "int8, int4, bfloat16 or float16; by default none")
+      ->type_name("FORMAT");
 }
 
 void RefuseUnusedFlags(const CLI::App& app, bool rounds) {
-  const auto unused = rounds ? std::vector{"--rate", "--connections", "--no-packing"}
-                             : std::vector{"--size", "--world-size", "--job", "--rounds"};
+  const auto unused =
+      rounds ? std::vector{"--rate", "--connections", "--no-packing"}
+             : std::vector{"--size", "--world-size", "--job", "--rounds", "--compress"};
   for (const char* flag : unused) {
     if (app.count(flag) == 0) continue;
     throw CLI::ValidationError(

@@ -12,6 +12,8 @@ struct Field {
   const char* heading;
   double value;
   int decimals;
+  // Unless null, it stands in place of the number.
+  const char* text = nullptr;
 };
 
 double Ratio(double amount, double per) { return per > 0 ? amount / per : 0; }
@@ -43,6 +45,8 @@ std::vector<Field> FieldsOf(const Row& row) {
   if (row.world_size > 0) {
     fields.push_back({"size_bytes", "bytes", count(row.bytes_per_request), 0});
     fields.push_back({"world_size", "ranks", count(row.world_size), 0});
+    fields.push_back({.key = "compress", .heading = "compress", .text = row.compress.c_str()});
+    fields.push_back({.key = "path", .heading = "path", .text = row.path.c_str()});
   }
   return fields;
 }
@@ -59,9 +63,11 @@ std::string FormatRow(const Row& row, Format format, bool first) {
     line.resize(name_width, ' ');
   }
   for (const Field& field : FieldsOf(row)) {
-    const std::string value = absl::StrFormat("%.*f", field.decimals, field.value);
+    const std::string value =
+        field.text != nullptr ? field.text : absl::StrFormat("%.*f", field.decimals, field.value);
     if (format == Format::kJson) {
-      absl::StrAppend(&line, ",\"", field.key, "\":", value);
+      const char* quote = field.text != nullptr ? "\"" : "";
+      absl::StrAppend(&line, ",\"", field.key, "\":", quote, value, quote);
     } else if (format == Format::kCsv) {
       absl::StrAppend(&headings, ",", field.key);
       absl::StrAppend(&line, ",", value);

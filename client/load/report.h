@@ -20,6 +20,9 @@ struct Row {
   Measurement measurement;
   // 0 unless a request is a round.
   int world_size = 0;
+  // For a round: the name of its compression, and the ServerInfo::path of its large tensors.
+  std::string compress = {};
+  std::string path = {};
 };
 
 // Returns one line. For the `first` row of a table or a CSV, a line of headings comes before it.
