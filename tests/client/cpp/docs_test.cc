@@ -13,7 +13,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-static_assert(FANFOLD_DOC_SAMPLES == 8, "each sample of the page needs a test here");
+static_assert(FANFOLD_DOC_SAMPLES == 9, "each sample of the page needs a test here");
 
 Tensor Filled(Shape shape, float value) {
   return FillRamp(Tensor::Empty(DType::kFloat32, std::move(shape)), value, 0);
@@ -103,6 +103,20 @@ TEST(Docs, ElasticJobs) {
 #include "samples/elastic_jobs.inc"
     EXPECT_THAT(Values(mean), ElementsAre(2.5));
     EXPECT_NEAR(Values(job.Latest()["w"])[0], 10 - 0.7 * (1.9 + 2.71), 1e-5);
+  });
+}
+
+TEST(Docs, Compression) {
+  const ServerProcess server;
+  OnThreads(2, [&](int rank) {
+    Client client(server.tcp());
+    // These are exact in both formats, and so are their sums and means.
+    const auto own = [&] { return Filled({2000}, 889.0F * static_cast<float>(1 + 2 * rank)); };
+    const auto [grads, a, b] = std::array{own(), own(), own()};
+#include "samples/compression.inc"
+    EXPECT_TRUE(IsRamp(grads, 2000, 2 * 889, 0));
+    EXPECT_TRUE(IsRamp(first.Get(), 2000, 4 * 889, 0));
+    EXPECT_TRUE(IsRamp(second.Get(), 2000, 4 * 889, 0));
   });
 }
 

@@ -80,10 +80,10 @@ TEST_P(Futures, ASilentServerMeetsTheTimeoutAndTheLateReplyIsDropped) {
 }
 
 // The server is paused while the calls queue up, and flow control holds the upload partway.
-class BehindAnUpload : public testing::Test {
+class BehindAnUpload : public testing::TestWithParam<std::string> {
  protected:
   BehindAnUpload() {
-    client_.Run("neg", {1});
+    client_.Run("neg", {Ramp(kLarge)});
     server_.Pause();
     upload_ = client_.Submit("sum", {Tensor::Zeros(DType::kFloat32, {32 << 20})});
   }
@@ -93,12 +93,14 @@ class BehindAnUpload : public testing::Test {
     EXPECT_FAILS(client_.Run("neg", {1}, {}, {.timeout = milliseconds(1)}), kDeadlineExceeded, "");
   }
 
-  ServerProcess server_;
+  ServerProcess server_{{"--lanes=" + GetParam()}};
   Client client_{server_.tcp()};
   std::optional<Future> upload_;
 };
+INSTANTIATE_TEST_SUITE_P(Lanes, BehindAnUpload, testing::Values("on", "off"),
+                         [](const auto& test) { return test.param; });
 
-TEST_F(BehindAnUpload, ASmallCallOvertakesIt) {
+TEST_P(BehindAnUpload, ASmallCallOvertakesIt) {
   std::atomic<bool> overtook = false;
   client_.Submit("neg", {5}).OnDone([&](const Future&) { overtook = !upload_->done(); });
   server_.Resume();
@@ -106,7 +108,7 @@ TEST_F(BehindAnUpload, ASmallCallOvertakesIt) {
   EXPECT_TRUE(overtook);
 }
 
-TEST_F(BehindAnUpload, CancellingItSparesTheOthers) {
+TEST_P(BehindAnUpload, CancellingItSparesTheOthers) {
   const Future other = client_.Submit("add", {Ramp(kLarge), 1});
   upload_->Cancel();
   Settle();
@@ -117,7 +119,7 @@ TEST_F(BehindAnUpload, CancellingItSparesTheOthers) {
   EXPECT_EQ(other.error(), nullptr);
 }
 
-TEST_F(BehindAnUpload, DestroyingTheClientCancelsIt) {
+TEST_P(BehindAnUpload, DestroyingTheClientCancelsIt) {
   client_ = Client(CommonServer().tcp());
   EXPECT_FAILS(upload_->Get(), kCancelled, "closed");
   bool called = false;

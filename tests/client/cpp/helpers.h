@@ -35,11 +35,25 @@ inline ServerProcess& CommonServer() {
   return server;
 }
 
-// Runs a test over each transport, in a namespace of its own.
+inline ServerProcess& ServerWithoutLanes() {
+  static ServerProcess server({"--lanes=off"});
+  return server;
+}
+
+// Runs a test over each transport, in a namespace of its own. "tcp" has lanes, and "chunks" is TCP
+// without them.
 class EachTransport : public ::testing::TestWithParam<std::string> {
  protected:
   static const std::string& TargetOf(const ServerProcess& server) {
-    return GetParam() == "tcp" ? server.tcp() : server.unix_socket();
+    return GetParam() == "unix" ? server.unix_socket() : server.tcp();
+  }
+
+  // The common server that suits the transport, and the flags that make another like it.
+  static ServerProcess& SharedServer() {
+    return GetParam() == "chunks" ? ServerWithoutLanes() : CommonServer();
+  }
+  static std::vector<std::string> Flags() {
+    return {GetParam() == "chunks" ? "--lanes=off" : "--lanes=on"};
   }
 
   static ClientOptions OwnNamespace() {
@@ -47,13 +61,18 @@ class EachTransport : public ::testing::TestWithParam<std::string> {
     return {.name_space = std::to_string(++count)};
   }
 
-  Client client_{TargetOf(CommonServer()), OwnNamespace()};
+  Client client_{TargetOf(SharedServer()), OwnNamespace()};
 };
 
-#define FANFOLD_OVER_EACH_TRANSPORT(suite)                            \
-  typedef EachTransport suite;                                        \
-  INSTANTIATE_TEST_SUITE_P(, suite, ::testing::Values("tcp", "unix"), \
+#define FANFOLD_OVER(suite, ...)                                    \
+  typedef EachTransport suite;                                      \
+  INSTANTIATE_TEST_SUITE_P(, suite, ::testing::Values(__VA_ARGS__), \
                            [](const auto& test) { return test.param; })
+
+#define FANFOLD_OVER_EACH_TRANSPORT(suite) FANFOLD_OVER(suite, "tcp", "unix")
+
+// For the tests of large tensors.
+#define FANFOLD_OVER_EACH_PATH(suite) FANFOLD_OVER(suite, "tcp", "chunks", "unix")
 
 inline Tensor Floats(const Shape& shape, std::vector<float> values) {
   return {shape, std::move(values)};

@@ -3,7 +3,7 @@
 namespace fanfold::test {
 namespace {
 
-FANFOLD_OVER_EACH_TRANSPORT(Running);
+FANFOLD_OVER_EACH_PATH(Running);
 
 TEST_P(Running, BroadcastsAndTakesAttributes) {
   const Tensor x = Floats({2, 2}, {1, -2, 3, -4});
@@ -78,7 +78,7 @@ TEST_P(Running, SendsSmallTensorsThatTogetherPassTheMessageLimit) {
 TEST_P(Running, ResultsKeepTheirElementsAfterLaterCallsAndTheClient) {
   std::vector<Tensor> results(4);
   {
-    Client client(TargetOf(CommonServer()));
+    Client client(TargetOf(SharedServer()));
     for (int i = 0; i < 4; ++i) results[i] = client.Run("add", {Ramp(kLarge), i});
   }
   for (int i = 0; i < 4; ++i) EXPECT_TRUE(IsRamp(results[i], kLarge, i));
@@ -121,7 +121,7 @@ TEST_P(Running, ABadRequestFailsAloneAndNamesItsCause) {
 }
 
 TEST_P(Running, AnUploadOverTheMemoryLimitIsCutShortAndTheStreamGoesOn) {
-  const ServerProcess small_server({"--memory-limit=32MiB"});
+  const ServerProcess small_server({"--memory-limit=32MiB", Flags()[0]});
   Client client(TargetOf(small_server));
   const Tensor huge = Tensor::Empty(DType::kFloat32, {64 << 20});
   EXPECT_FAILS(client.Run("neg", {huge}), kResourceExhausted, "--memory-limit");

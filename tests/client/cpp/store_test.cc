@@ -4,7 +4,7 @@
 namespace fanfold::test {
 namespace {
 
-FANFOLD_OVER_EACH_TRANSPORT(Store);
+FANFOLD_OVER_EACH_PATH(Store);
 
 TEST_P(Store, PutsGetsListsAndDeletes) {
   const Resident w = client_.Put("w \u00e9/..", Ramp(kLarge));
@@ -55,7 +55,7 @@ TEST_P(Store, APutKeepsNothingOfItsStagingMemory) {
 
 TEST_P(Store, NamespacesSeparateNames) {
   client_.Put("w", 1);
-  Client other(TargetOf(CommonServer()), OwnNamespace());
+  Client other(TargetOf(SharedServer()), OwnNamespace());
   EXPECT_THAT(other.List(), testing::IsEmpty());
   EXPECT_FAILS(other.Run("neg", {Resident{"w"}}), kNotFound, "\"w\"");
 }

@@ -11,18 +11,20 @@ class Strict : public ::testing::TestWithParam<std::string> {
   static std::vector<std::string> Targets() {
     const ServerProcess& a = CommonServer();
     if (GetParam() == "tcp") return std::vector(3, a.tcp());
+    if (GetParam() == "chunks") return std::vector(3, ServerWithoutLanes().tcp());
     if (GetParam() == "unix") return std::vector(3, a.unix_socket());
     if (GetParam() == "either") return {a.unix_socket(), a.tcp(), a.unix_socket()};
     static const ServerProcess b;
     static const ServerProcess c;
     if (GetParam() == "tcp_list") return std::vector(3, a.tcp() + "," + b.tcp() + "," + c.tcp());
-    return std::vector(3, a.unix_socket() + "," + b.tcp() + "," + c.unix_socket());
+    return std::vector(3, a.unix_socket() + "," + b.tcp() + "," + ServerWithoutLanes().tcp());
   }
 
   Ranks ranks_{Targets()};
 };
 INSTANTIATE_TEST_SUITE_P(, Strict,
-                         ::testing::Values("tcp", "unix", "either", "tcp_list", "mixed_list"),
+                         ::testing::Values("tcp", "chunks", "unix", "either", "tcp_list",
+                                           "mixed_list"),
                          [](const auto& test) { return test.param; });
 
 TEST_P(Strict, SumsAreThoseOfFloat64AtEverySize) {

@@ -31,6 +31,38 @@ def test_every_rank_in_one_process(server, line, transport):
     assert report["gigabytes_per_second"] == pytest.approx(moved, abs=0.002)
 
 
+@pytest.mark.parametrize(
+    ("compress", "shrinkage"), [("int8", 3.93), ("int4", 7.1), ("bfloat16", 2), ("float16", 2)]
+)
+def test_compressed_rounds_pass_the_check_and_move_fewer_bytes(server, compress, shrinkage):
+    before = server.moved_bytes()
+    line = f"--size 4MB --world-size 2 --concurrency 2 --rounds 6 --compress {compress}"
+    report = json.loads(load(server.tcp, line).stdout)
+    assert (report["requests"], report["errors"]) == (6, 0)
+    assert (report["compress"], report["path"]) == (compress, "lanes")
+    moved = server.moved_bytes() - before
+    assert moved["lane"] == pytest.approx(2 * 2 * 6 * 4e6 / shrinkage, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("lanes", "transport", "flags", "path", "metric"),
+    [
+        ("on", "tcp", "", "lanes", "lane"),
+        ("off", "tcp", "", "chunks", "wire"),
+        ("on", "unix", "", "shared_memory", "shared"),
+        ("on", "unix", "--compress int8", "chunks", "wire"),
+    ],
+)
+def test_the_report_names_the_path_that_the_bytes_took(
+    start_server, lanes, transport, flags, path, metric
+):
+    server = start_server(f"--lanes={lanes}")
+    done = load(getattr(server, transport), f"--size 3MB --world-size 2 --rounds 2 {flags}")
+    assert json.loads(done.stdout)["path"] == path
+    moved = server.moved_bytes()
+    assert moved[metric] > 0.99 * moved.total()
+
+
 def test_ranks_in_processes_of_their_own_stop_together(server, start_server):
     second = start_server()
     targets = f"{server.tcp},{second.tcp}"
@@ -64,6 +96,7 @@ def test_a_wrong_sum_fails_the_run(server, connect, job_name):
         ("--size 6", 2, "multiple of 4"),
         ("--size 2G", 2, "--size"),
         ("--size 1000GiB", 1, "memory"),
+        ("--compress zip", 2, "int8, int4, bfloat16 or float16"),
         ("--rank 0", 2, "--job"),
         ("--rate 10", 2, "not for --workload allreduce"),
         ("--job j --rank 4", 1, "rank"),
