@@ -36,6 +36,7 @@ PARTS = {
     "transport/backoff": ["Backoff"],
     "transport/region_socket": ["RegionSocket"],
     "transport/shm_pipe": ["ShmPipe"],
+    "transport/stream_lanes": ["StreamLanes"],
 }
 
 # The classes that do no I/O have the same public methods too, apart from these that only C++ needs.

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
+from fanfold._protocol import pb
 from harness import tools
 from harness.server import PATIENCE
 
@@ -27,14 +28,19 @@ def load(server):
 
 @pytest.fixture
 def proxy(server):
-    """Starts a go-between for `server` that passes each stream message through a function."""
+    """Starts a go-between for `server` that passes requests and replies through functions."""
     channel = grpc.insecure_channel(server.tcp)
     proxies = []
 
     def start(on_request=lambda message: message, on_response=lambda message: message):
         def stream(requests, _context):
             call = channel.stream_stream("/fanfold.v1.Runtime/Stream")
-            return map(on_response, call(map(on_request, requests)))
+            for message in call(map(on_request, requests)):
+                yield (
+                    on_response(message)
+                    if pb.StreamResponse.FromString(message).replies
+                    else message
+                )
 
         def info(request, _context):
             return channel.unary_unary("/fanfold.v1.Runtime/Info")(request)
