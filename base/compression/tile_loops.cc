@@ -89,7 +89,7 @@ struct Quantized {
     std::byte* const scales = encoded + tile.scales;
     std::byte* codes = encoded + tile.codes;
     // The first tile of a page writes the zeros between its scales and its codes.
-    if (tile.scales % kPageBytes == 0) Write(0.0F, codes, -1);
+    if (tile.scales % kPageBytes == 0) Write(0.0F, codes - sizeof(float), 0);
     for (int64_t b = 0; b < blocks; ++b) Write(Scale(values + b * kBlock), scales, b);
     for (int64_t b = 0; b < blocks; ++b, codes += kCodeBytes) {
       const auto scale = Read<float>(scales, b);
@@ -150,8 +150,8 @@ struct Narrowed {
       return;
     }
     for (int64_t i = 0; i < count; ++i) {
-      const float x = values[i], r = remainder[i];
-      WriteRounded<T>(OneNan(r == 0 ? x : x + Clamp(r, Step(x))), codes, i);
+      const float x = values[i], fed = Clamp(remainder[i], Step(x));
+      WriteRounded<T>(OneNan(fed == 0 ? x : x + fed), codes, i);
     }
   }
 

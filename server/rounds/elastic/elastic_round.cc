@@ -128,7 +128,7 @@ std::shared_ptr<const RoundOutput> ElasticRound::OutputFor(
     Contributor worker, uint64_t tag, uint64_t held_version,
     std::shared_ptr<const RoundOutput> output) const {
   if (first_.compression == base::Compression::kNone) return output;
-  const auto own = std::make_shared<RoundOutput>(*output);
+  auto own = std::make_shared<RoundOutput>(*output);
   std::vector<NamedTensor> differences = std::exchange(own->differences, {});
   if (held_version != 0 && held_version == output->start_version)
     own->items = std::move(differences);

@@ -262,9 +262,9 @@ class _Narrowed(Codec):
             steps.clip(self._least_step, np.float32(np.inf), out=steps)
         np.minimum(remainder, steps, out=fed)
         np.maximum(fed, np.negative(steps, out=steps), out=fed)
-        fed += np.float32(0)  # Where the step is 0, the sign of the clamp depends on the processor.
+        unfed = fed == 0
         fed += x
-        np.copyto(fed, x, where=remainder == 0)
+        np.copyto(fed, x, where=unfed)
         from_float32(fed, narrow, (first, second))
 
         errors = np.subtract(x, to_float32(narrow, fed), out=fed)
