@@ -8,7 +8,8 @@ add_custom_target(fanfold_fuzz_script DEPENDS ${script}.h)
 set_source_files_properties(${script}.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 fanfold_library(fanfold_fuzz_targets
-  SOURCES calls.cc checkpoint_target.cc compiler_target.cc file_target.cc mutate.cc npy_target.cc
+  SOURCES calls.cc checkpoint_target.cc compiler_target.cc compression_target.cc
+          file_target.cc mutate.cc npy_target.cc
           peer.cc programs.cc request_target.cc rig.cc rounds_peer.cc runtime_peer.cc scripts.cc
           stream_target.cc ${script}.cc ${script}.h
   PRIVATE fanfold_cpu fanfold_formats fanfold_manual_threads fanfold_rpc fanfold_wire

@@ -1,5 +1,6 @@
 #include "tests/fuzz/peer.h"
 
+#include "base/compression/format.h"
 #include "tests/fuzz/target.h"
 
 namespace fanfold::fuzz {
@@ -28,7 +29,10 @@ int64_t ChunkedBytes(const v1::Tensor& tensor) {
   const auto count = base::CheckedElementCount({tensor.shape().data(), tensor.shape().size() + 0U});
   Require(dtype.ok() && count.ok(), "a result has a dtype and a shape", dtype.status(),
           count.status());
-  const int64_t bytes = *count * ElementBytes(*dtype);
+  const auto format = static_cast<base::Compression>(tensor.compression());
+  Require(base::CompressionFor(format, *dtype, *count) == format, "only the rule's are encoded");
+  const int64_t bytes = format == base::Compression::kNone ? *count * ElementBytes(*dtype)
+                                                           : base::EncodedBytes(format, *count);
   if (tensor.chunked()) return bytes;
   const int listed = tensor.floats_size() + tensor.ints_size() + tensor.bools_size();
   Require(tensor.raw().size() + tensor.shared().length() + listed * ElementBytes(*dtype) == bytes,

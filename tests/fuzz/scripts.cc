@@ -1,5 +1,6 @@
 #include "tests/fuzz/scripts.h"
 
+#include "base/compression/format.h"
 #include "tests/fuzz/calls.h"
 #include "tests/fuzz/mutate.h"
 
@@ -49,11 +50,14 @@ class Pair {
     return given;
   }
 
-  Given& Give(Given::Kind kind, Source source, uint32_t bytes) {
+  Given& Give(Given::Kind kind, Source source, uint32_t bytes,
+              base::Compression format = base::Compression::kNone) {
     Given& given = Give(kind);
     v1::Tensor& tensor = *given.add_tensors();
     tensor.set_dtype("float32");
     tensor.add_shape(bytes / 4);
+    given.set_compression(static_cast<v1::Compression>(format));
+    if (format != base::Compression::kNone) bytes = base::EncodedBytes(format, bytes / 4);
     if (source == Source::kRaw) tensor.set_raw(std::string(bytes, 1));
     if (source == Source::kShared) {
       tensor.mutable_shared()->set_region(std::string(kRegionToken));
@@ -122,6 +126,25 @@ void AddElasticJobs(std::vector<Script>& scripts) {
   }
 }
 
+void AddCompressedJobs(std::vector<Script>& scripts) {
+  using enum base::Compression;
+  Pair strict(0);
+  strict.Give(Given::KIND_ALL_REDUCE, Pair::Source::kRaw, 4100, kInt4);
+  strict.Give(Given::KIND_ALL_REDUCE, Pair::Source::kChunked, 70'000, kInt8).set_op("max");
+  strict.Give(Given::KIND_ALL_REDUCE, Pair::Source::kShared, 4100, kFloat16);
+  scripts.push_back(strict.script);
+
+  Pair elastic(2);
+  elastic.Give(Given::KIND_ALL_REDUCE, Pair::Source::kChunked, 4100, kBFloat16);
+  elastic.Give(Given::KIND_INIT, Pair::Source::kChunked, 70'000);
+  for (int key = 0; key < 2; ++key) {
+    Given& step = elastic.Give(Given::KIND_STEP, Pair::Source::kChunked, 70'000, kInt8);
+    step.set_key(key);
+    step.set_optimizer("apply_sgd");
+  }
+  scripts.push_back(elastic.script);
+}
+
 }  // namespace
 
 std::vector<Script> ExampleScripts() {
@@ -134,6 +157,7 @@ std::vector<Script> ExampleScripts() {
   }
   AddStrictJobs(scripts);
   AddElasticJobs(scripts);
+  AddCompressedJobs(scripts);
   return scripts;
 }
 
