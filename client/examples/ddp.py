@@ -37,6 +37,8 @@ def main() -> None:
         state = fanfold.torch.HookState(compress=args.compress)
         model.register_comm_hook(state, fanfold.torch.all_reduce_hook)
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+    steps = args.epochs * (len(labels) // BATCH)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
 
     for epoch in range(1, args.epochs + 1):
         order = torch.randperm(len(labels))
@@ -45,6 +47,7 @@ def main() -> None:
             optimizer.zero_grad()
             torch.autograd.backward(cross_entropy(model(images[own]), labels[own]))
             optimizer.step()
+            schedule.step()
         if rank == 0:
             accuracy = fashion_mnist.accuracy(model.module, args.data)
             print(f"epoch {epoch}: test accuracy {accuracy:.4f}", flush=True)
