@@ -25,6 +25,7 @@ FEATURES = [
     "job_warnings",
     "any_rank",
     "weights_epoch",
+    "compression",
 ]
 LOST = Error(Code.UNAVAILABLE, "reset")
 REFUSED = Error(Code.UNAVAILABLE, "refused")
@@ -318,6 +319,55 @@ def test_an_older_server_is_named_once_and_gets_nothing_that_it_would_get_wrong(
     (_, failed, error), resent = driver.take()
     assert failed == 2 and error.startswith("ABORTED") and "exactly_once" in error
     assert resent == ("send", 3, 0)
+
+
+def start_compressed(state, round_id, remainder, now=0.0):
+    info = RoundInfo(Kind.KIND_ALL_REDUCE, False, now + TIMEOUT, True, remainder)
+    state.on_round_started(round_id, info, now)
+
+
+def sent(driver):
+    return [action[1] for action in driver.take() if action[0] == "send"]
+
+
+def test_rounds_that_share_a_remainder_go_one_by_one_however_each_ends(elastic, driver):
+    for round_id, remainder in enumerate(["a", "b", None, None, "a", "a", "a", "a", "a"], 1):
+        start_compressed(elastic, round_id, remainder, now=round_id)
+    assert sent(driver) == [1, 2, 3, 4]
+    elastic.on_shard_done(0, 2, None, 9)
+    elastic.on_cancel(5, INTERRUPTED)
+    assert sent(driver) == []
+    elastic.on_timer(1 + TIMEOUT + GRACE)
+    assert sent(driver) == [6]
+    elastic.on_shard_done(0, 6, ABORTED, 14)
+    assert sent(driver) == [7]
+    elastic.on_cancel(7, INTERRUPTED)
+    assert sent(driver) == [8]
+    elastic.on_shard_done(0, 8, None, 14)
+    assert sent(driver) == [9]
+
+
+def test_a_round_that_is_held_back_is_sent_once_on_the_next_stream(elastic, driver):
+    for round_id in (1, 2, 3):
+        start_compressed(elastic, round_id, "a")
+    elastic.on_stream_lost(0, LOST, [1], 0)
+    elastic.on_cancel(1, INTERRUPTED)
+    assert sent(driver) == [1]
+    elastic.on_joined(0, joined())
+    elastic.on_timer(1)
+    assert sent(driver) == [2]
+    elastic.on_shard_done(0, 2, None, 1)
+    assert sent(driver) == [3]
+
+
+def test_a_strict_round_is_not_compressed_unless_every_server_can(driver):
+    state = new_strict(driver)
+    state.on_joined(0, joined())
+    state.on_joined(1, joined(without=["compression"]))
+    driver.take()
+    start_compressed(state, 1, None)
+    lacks = "the server at b is older than this client, and lacks the feature compression"
+    assert driver.take() == [("close_streams", lacks)]
 
 
 def test_pauses_double_up_to_a_second_and_differ_among_workers():

@@ -101,9 +101,16 @@ def test_the_hook_averages_beside_another_back_end(ranks):
     for seen in ranks:
         assert_within_rounding(seen["hook"], seen["gloo"])
         assert_within_rounding(seen["hook pairs"], seen["gloo pairs"])
-        torch.testing.assert_close(seen["bf16 hook"], seen["gloo"], rtol=0, atol=2e-3)
-        assert not torch.equal(seen["bf16 hook"]["body.2.weight"], seen["hook"]["body.2.weight"])
-        assert_same_bits(parameters(seen["bf16 hook"]), parameters(ranks[0]["bf16 hook"]))
+
+
+@pytest.mark.parametrize(("hook", "tolerance"), [("bf16 hook", 2e-3), ("int8 hook", 5e-3)])
+def test_a_lossy_hook_ends_near_gloos_weights_with_the_same_bits_on_each_rank(
+    ranks, hook, tolerance
+):
+    for seen in ranks:
+        torch.testing.assert_close(seen[hook], seen["gloo"], rtol=0, atol=tolerance)
+        assert not torch.equal(seen[hook]["body.2.weight"], seen["hook"]["body.2.weight"])
+        assert_same_bits(parameters(seen[hook]), parameters(ranks[0][hook]))
 
 
 def test_the_collectives(ranks):

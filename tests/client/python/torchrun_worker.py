@@ -126,7 +126,8 @@ def everything(folder, targets):
     dist.init_process_group("gloo", timeout=TIMEOUT)
     seen["gloo"], pair = train(), in_pairs()
     seen["gloo pairs"] = train(pair)
-    for name, options in {"hook": {}, "bf16 hook": {"dtype": torch.bfloat16}}.items():
+    hooks = {"hook": {}, "bf16 hook": {"dtype": torch.bfloat16}, "int8 hook": {"compress": "int8"}}
+    for name, options in hooks.items():
         seen[name] = train(hook=(fanfold.torch.HookState(**options), fanfold.torch.all_reduce_hook))
     state = fanfold.torch.HookState(process_group=pair)
     seen["hook pairs"] = train(pair, hook=(state, fanfold.torch.all_reduce_hook))
