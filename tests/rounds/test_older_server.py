@@ -77,6 +77,26 @@ def test_joining_warns_and_average_is_refused(older, new_worker, language, job_n
     assert worker.call("step", **step) == {"w": 0.5}
 
 
+def test_compression_is_refused_in_an_elastic_job_that_goes_on(
+    older, new_worker, language, job_name
+):
+    worker = new_worker(language).join(older, job_name, world_size=1, min_workers=1)
+    call = {"tensors": {"w": filled(1, 2000)}, "key": 0}
+    worker.call("init", tensors=call["tensors"])
+    with refused(Code.UNIMPLEMENTED, older, "compression"):
+        worker.call("all_reduce", compress="int8", **call)
+    with refused(Code.UNIMPLEMENTED, older, "compression"):
+        worker.call("step", compress="int8", sgd={"lr": 0.5}, **call)
+    assert worker.call("step", sgd={"lr": 0.5}, **call) == {"w": 0.5}
+
+
+def test_compression_is_refused_in_a_strict_job(older, new_worker, language, job_name):
+    worker = new_worker(language).join(older, job_name, rank=0, world_size=1)
+    assert worker.call("all_reduce", tensors={"x": filled(1, 2000)}) == {"x": 1}
+    with refused(Code.UNIMPLEMENTED, older, "compression"):
+        worker.call("all_reduce", tensors={"x": filled(1, 2000)}, compress="int8")
+
+
 def test_a_call_is_not_sent_again_under_another_rank(
     older, server, connect, new_worker, language, job_name
 ):
