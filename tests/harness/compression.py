@@ -46,7 +46,7 @@ def encode(how, array, remainder=None):
         if how in NARROW:
             dtype, nan, relative, least = NARROW[how]
             step = np.maximum(np.abs(x) * np.float32(relative), np.float32(least))
-            value = np.where((r == 0) | (step == 0), x, x + np.where(step == 0, 0, np.clip(r, -step, step)))
+            value = np.where((r == 0) | (step == 0), x, x + np.clip(r, -step, step))
             bits = value.astype(dtype).view(np.uint16)
             return np.where(np.isnan(value), np.uint16(nan), bits).tobytes()
         block, largest, page = BLOCKS[how]
