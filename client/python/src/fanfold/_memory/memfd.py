@@ -47,10 +47,12 @@ def use_huge_pages(fd: int, size: int) -> None:
         return
     libc = ctypes.CDLL(None)
     libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    # Unlike mmap.madvise, a call through ctypes gives up the GIL, and this one zeroes every page.
+    libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     with contextlib.suppress(OSError), mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE) as room:
         address = ctypes.addressof(ctypes.c_char.from_buffer(room))
         skip = -address % _HUGE_PAGE
         libc.mmap(address + skip, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, fd, 0)
         for offset in range(skip, skip + size, _HUGE_PAGE):
             room.madvise(_MADV_POPULATE_READ, offset, 1)
-        room.madvise(_MADV_COLLAPSE, skip, size)
+        libc.madvise(address + skip, size, _MADV_COLLAPSE)
