@@ -1,34 +1,14 @@
 """Ctrl-C, forks and exits, each in an interpreter of its own."""
 
 import signal
-import subprocess
-import sys
-import textwrap
 
 import numpy as np
 import pytest
 
 from harness.checks import Code, refused
+from harness.commands import output_of, python
 from harness.raw_rounds import wait_for_arrivals
-from harness.server import PATIENCE, environment, wait_until
-
-
-def python(script, *args):
-    source = "import os, sys, numpy as np, fanfold\n" + textwrap.dedent(script)
-    return subprocess.Popen(
-        [sys.executable, "-c", source, *args],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        env=environment(),
-    )
-
-
-def output_of(process):
-    stdout, stderr = process.communicate(timeout=PATIENCE)
-    assert process.returncode == 0, stderr
-    return stdout.strip()
+from harness.server import PATIENCE, wait_until
 
 
 def test_ctrl_c_cancels_the_call_and_leaves_the_client_usable(start_server):

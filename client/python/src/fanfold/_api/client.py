@@ -172,7 +172,7 @@ class Client:
         """As `run`, without waiting. Leave the operands and `out` alone until the future is done.
 
         Calls that touch the same resident tensor take effect in the order submitted. The future's
-        callbacks run on the client's own thread: they may submit, but must not wait.
+        callbacks run on the client's own threads: they may submit, but must not wait.
         """
         request, finish = self._binder.run("run", op, operands, inputs, out, if_version, attributes)
         return CallFuture(request, timeout, finish, self._dispatcher.start)
