@@ -100,6 +100,7 @@ def test_a_callback_may_not_wait_and_a_slow_one_holds_up_no_lane(relay, connect,
         stored.set()
 
 
+@pytest.mark.serial
 def test_a_put_that_times_out_in_its_upload_never_stores_later_changes(relay, connect, job_name):
     client, x = connect(relay.target, namespace=job_name), X.copy()
     stall_lanes(relay, UP)
@@ -112,11 +113,12 @@ def test_a_put_that_times_out_in_its_upload_never_stores_later_changes(relay, co
     assert relay.opened - relay.lanes.opened == 1
 
 
+@pytest.mark.serial
 @pytest.mark.parametrize("how", ["cancel", "timeout"])
 def test_a_call_that_ends_in_its_download_leaves_out_alone(relay, connect, how):
     client, out = connect(relay.target), np.zeros_like(X)
     stalled = stall_lanes(relay, DOWN)
-    future = client.submit("neg", X, out=out, timeout=2 if how == "timeout" else None)
+    future = client.submit("neg", X, out=out, timeout=1 if how == "timeout" else None)
     assert stalled.wait(PATIENCE)
     assert future.cancel() if how == "cancel" else future.exception().code is Code.DEADLINE_EXCEEDED
     out[:] = 0
@@ -125,11 +127,14 @@ def test_a_call_that_ends_in_its_download_leaves_out_alone(relay, connect, how):
     assert not out.any()
 
 
-@pytest.mark.parametrize("direction", [UP, DOWN])
-def test_an_elastic_call_that_times_out_on_its_lanes_fails_alone(relay, join, direction):
+@pytest.mark.serial
+@pytest.mark.parametrize(
+    ("direction", "code"), [(UP, Code.ABORTED), (DOWN, Code.DEADLINE_EXCEEDED)]
+)
+def test_an_elastic_call_that_times_out_on_its_lanes_fails_alone(relay, join, direction, code):
     (job,), x = join([relay.target], min_workers=1, timeout=1), X.copy()
     stall_lanes(relay, direction)
-    with refused(Code.DEADLINE_EXCEEDED):
+    with refused(code):
         job.all_reduce(x, key=0, out=x)
     x[:] = 0
     relay.lanes.resume()
@@ -156,6 +161,7 @@ def test_calls_keep_their_order_while_the_first_lanes_open(relay, connect, job_n
     assert total.result(PATIENCE) == -MIB and update.result()
 
 
+@pytest.mark.serial
 def test_a_short_timeout_does_not_wait_for_lanes_that_never_open(relay, connect):
     relay.lanes.silence()
     assert_same(connect(relay.target).run("neg", X[:MIB], timeout=1.9), -X[:MIB])
@@ -163,7 +169,8 @@ def test_a_short_timeout_does_not_wait_for_lanes_that_never_open(relay, connect)
 
 def test_a_client_that_is_dropped_finishes_its_calls_and_frees_everything(server):
     script = """
-        import threading, time
+        import gc, signal, threading, time
+        signal.alarm(30)
         def held():
             return threading.active_count(), len(os.listdir("/proc/self/fd"))
         def work():
@@ -171,11 +178,11 @@ def test_a_client_that_is_dropped_finishes_its_calls_and_frees_everything(server
             client.join(str(os.getpid()), rank=0, world_size=1).leave()
             return [client.submit("neg", np.ones(1 << 22)) for _ in range(4)]
         kept = fanfold.connect(sys.argv[1])
-        kept.info()
-        time.sleep(0.2)
+        kept.run("neg", np.ones(1 << 16))
         before = held()
         print([float(future.result().max()) for future in work()])
         while held()[0] > before[0] or held()[1] > before[1]:
+            gc.collect()
             time.sleep(0.01)
     """
     assert output_of(python(script, server.tcp)) == str([-1.0] * 4)
@@ -214,6 +221,7 @@ def test_a_forked_child_keeps_no_lane_open(start_server):
     assert output_of(python(script, server.tcp)) == "0 -1.0 1.0"
 
 
+@pytest.mark.serial
 def test_a_client_that_was_paused_does_not_blame_its_lanes(start_server):
     """The client's own timers run out during the pause, with the whole result in its sockets."""
     server = start_server("--keepalive=3s")

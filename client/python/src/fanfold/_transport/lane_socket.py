@@ -181,9 +181,9 @@ def _shake_hands(connection: socket.socket, address: LaneAddress, ticket: bytes)
     else:
         lane = LaneSocket(connection)
     lane.write([ticket])
-    answer, count = memoryview(bytearray(len(ticket))), 0
+    answer, count = memoryview(bytearray(len(_PREFACE))), 0
     while count < len(answer):
         count += lane.read_into([answer[count:]])
-    if answer != ticket:
-        raise ConnectionError("the answer is not the ticket")
+    if answer != _PREFACE:
+        raise ConnectionError("the answer is not the preface")
     return lane
