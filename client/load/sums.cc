@@ -86,7 +86,11 @@ void FillContribution(std::span<float> values, uint32_t round, int rank) {
 bool IsRightSum(std::span<const float> values, uint32_t round, int ranks, Compression compression) {
   const Compression format = base::CompressionFor(compression, DType::kFloat32, std::ssize(values));
   if (format == Compression::kNone) {
-    return AllWithin(values, 0, values.size(), round, ranks, [](double) { return 0.0; });
+    size_t right = 0;
+    for (size_t i = 0; i < values.size(); ++i) {
+      right += values[i] == Line(i, round).Sum(ranks) ? 1 : 0;
+    }
+    return right == values.size();
   }
   if (!base::IsQuantized(format)) {
     return AllWithin(values, 0, values.size(), round, ranks,
