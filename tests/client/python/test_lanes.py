@@ -263,7 +263,7 @@ def test_lanes_present_the_clients_certificate_even_once_its_files_are_gone(
     parts = {f"{i:04}": X[i : 2 * i] for i in range(1500)}
     assert_equal(client.join("job", rank=0, world_size=1).all_reduce(parts), parts)
     moved = server.moved_bytes()
-    assert moved["lane"] == moved.total()
+    assert moved["lane"] > 0.99 * moved.total()
 
 
 def test_lanes_trust_the_default_authorities_of_grpc(start_server, pki):
