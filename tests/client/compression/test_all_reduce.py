@@ -240,12 +240,13 @@ def test_out_may_overlap_other_inputs_and_lie_in_shared_memory(
 
 
 @pytest.mark.parametrize("how", FORMATS)
-def test_only_the_encoded_bytes_travel(server, join, how):
+def test_only_the_encoded_bytes_travel_and_on_lanes(server, join, how):
     x = heavy_tailed(2 * MIB, 0)
     with Relay(server.tcp) as relay:
         join([relay.target])[0].all_reduce(x, compress=how)
         for direction in UP, DOWN:
-            assert 1 <= relay.carried[direction] / compression.encoded_size(how, x.size) < 1.02
+            size = compression.encoded_size(how, x.size)
+            assert size <= relay.lanes.carried[direction] <= relay.carried[direction] < 1.02 * size
 
 
 def test_a_round_that_has_ended_keeps_no_tensor_alive(each_path):
