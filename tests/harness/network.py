@@ -6,6 +6,7 @@ they go when the processes in them do.
 
 import contextlib
 import dataclasses
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -58,6 +59,10 @@ def _run(prefix, *commands):
     subprocess.run([*prefix, "sh", "-ec", script], check=True)
 
 
+def _script(name):
+    return sys.executable, "-P", Path(__file__).with_name(f"{name}.py")
+
+
 def _limit(device, megabits):
     # The bucket holds one 64 KiB offloaded packet, and so lends a round next to nothing.
     shape = f"tbf rate {megabits}mbit burst 96kb latency 100ms"
@@ -87,8 +92,8 @@ class Network(contextlib.ExitStack):
         pid, port = self._hold(*self._switch, "unshare", "--net", *_IDLE), f"port{self._hosts}"
         host = Host(f"192.0.2.{self._hosts}", _entering(pid))
         if round_trip_ms:
-            delay_line = [sys.executable, "-P", Path(__file__).with_name("delay_line.py")]
-            self._hold(*self._switch, *delay_line, port, INTERFACE, str(round_trip_ms / 2e3))
+            seconds = str(round_trip_ms / 2e3)
+            self._hold(*self._switch, *_script("delay_line"), port, INTERFACE, seconds)
         else:
             _run(self._switch, f"ip link add name {port} type veth peer name {INTERFACE}")
         _run(
@@ -111,3 +116,10 @@ class Network(contextlib.ExitStack):
         server = HostedServer(self.add_host(**link), *flags)
         self.callback(server.kill)
         return server
+
+    def probe(self, host, seconds):
+        """The "round_trip_ms" and "megabits" of bare TCP between the host and the switch."""
+        echo = self.add_host()
+        self._hold(*echo.prefix, *_script("link_probe"), "serve", echo.address)
+        command = [*host.prefix, *_script("link_probe"), "measure", echo.address, str(seconds)]
+        return json.loads(subprocess.check_output(command))

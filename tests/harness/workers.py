@@ -28,14 +28,14 @@ def filled(value, size=1, dtype="float64"):
 class Worker:
     """harness.line_worker describes the calls. The attributes are as of the last reply."""
 
-    def __init__(self, language):
+    def __init__(self, language, prefix=()):
         self.language = language
         self.rank = self.contributors = self.step = None
         self.warnings = []
         self.busy = False
         path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
         self.process = subprocess.Popen(
-            COMMANDS[language],
+            [*prefix, *COMMANDS[language]],
             env=environment(PYTHONPATH=path),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

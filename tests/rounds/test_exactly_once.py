@@ -11,13 +11,13 @@ import time
 import pytest
 
 from harness.checks import Code, refused
-from harness.relay import Relay
+from harness.relay import DOWN, UP, Relay
 from harness.rounds import KIB, MIB
 from harness.server import wait_until
 from harness.workers import COMMANDS, filled
 
-# In float64 elements. The first travels inside its contribution, and the others in chunks.
-SMALL, CHUNKED, LARGE = 3, 256 * KIB // 8, 4 * MIB // 8
+# In float64 elements. The first travels inside its contribution, and the others on lanes.
+SMALL, MEDIUM, LARGE = 3, 256 * KIB // 8, 4 * MIB // 8
 
 
 class Job:
@@ -154,7 +154,22 @@ def test_cuts_during_the_upload_and_again_during_its_repeat(trio):
     job.assert_each_counted_once()
 
 
-@pytest.mark.parametrize("size", [SMALL, CHUNKED])
+def test_cuts_in_chunks_and_then_on_lanes(trio):
+    job = trio(LARGE)
+    relay = job.relays[job.a]
+    relay.divert_lanes(None)
+    job.cut(job.a)
+    job.mend(job.a)
+    job.a_gives(half=True)
+    relay.divert_lanes(job.server.tcp)
+    relay.lanes.after(MIB, relay.lanes.reset)
+    relay.resume()
+    wait_until(lambda: relay.lanes.resets == 1)
+    job.the_others_give(rank=2)
+    job.assert_each_counted_once()
+
+
+@pytest.mark.parametrize("size", [SMALL, MEDIUM])
 def test_repeated_cuts_after_the_upload(trio, size):
     job = trio(size)
     job.a_is_counted()
@@ -165,7 +180,7 @@ def test_repeated_cuts_after_the_upload(trio, size):
     job.assert_each_counted_once()
 
 
-@pytest.mark.parametrize("size", [SMALL, CHUNKED])
+@pytest.mark.parametrize("size", [SMALL, MEDIUM])
 def test_a_rank_that_is_taken_after_the_upload(trio, size):
     job = trio(size)
     job.a_is_counted()
@@ -197,7 +212,7 @@ def test_a_rank_that_is_taken_during_the_upload(trio):
 
 
 def test_a_rank_that_is_taken_after_the_result_was_lost(trio):
-    job = trio(CHUNKED)
+    job = trio(MEDIUM)
     job.a_is_counted()
     job.relays[job.a].silence()
     job.the_others_give()
@@ -238,7 +253,7 @@ def test_a_restart_with_the_round_open(trio, start_server, tmp_path, ending):
     def start():
         return start_server(f"--state-dir={tmp_path}", "--drain-timeout=100ms")
 
-    job = trio(CHUNKED, start())
+    job = trio(MEDIUM, start())
     job.a_is_counted()
     job.restart(lambda server: getattr(server, ending)(), start)
     job.the_others_give(rank=2)
@@ -250,7 +265,7 @@ def test_a_restart_after_the_step_was_taken_and_its_result_lost(trio, start_serv
     def start():
         return start_server(f"--state-dir={tmp_path}")
 
-    job = trio(CHUNKED, start())
+    job = trio(MEDIUM, start())
     job.a_is_counted()
     job.relays[job.a].silence()
     job.the_others_give()
@@ -264,6 +279,11 @@ def test_a_restart_after_the_step_was_taken_and_its_result_lost(trio, start_serv
 
 def suffer(job, dice, victim, thief, kind, value, size, key):
     """Starts the victim's call amid faults, and returns their names."""
+    if size > SMALL and dice.random() < 0.3:
+        direction, lanes = dice.choice([UP, DOWN]), job.relays[victim].lanes
+        lanes.after(size * 8 // 2, lanes.reset, direction)
+        job.give(victim, kind, value, size, key)
+        return [f"lanes cut going {direction}"]
     moment = dice.choice(["before", "after", "after", *(["during"] * 2 if size > SMALL else [])])
     rank = job.rank_of(victim)
     if moment == "before":
@@ -294,15 +314,15 @@ def test_1000_rounds_with_repeated_cuts_and_stolen_ranks(
     with contextlib.closing(job):
         victims, thieves = ([job.add(language) for language in COMMANDS] for _ in range(2))
         values = {worker: 10**i for i, worker in enumerate(victims + thieves)}
-        victims[0].call("init", tensors={"x": filled(0, CHUNKED)})
+        victims[0].call("init", tensors={"x": filled(0, MEDIUM)})
         for number in range(1000):
             if dice.random() < 0.3:
-                kind, size, key, expected = "step", CHUNKED, steps, 1111 * (steps + 1)
+                kind, size, key, expected = "step", MEDIUM, steps, 1111 * (steps + 1)
                 steps += 1
             else:
                 kind, size, key, expected = (
                     "all_reduce",
-                    dice.choice([SMALL, CHUNKED]),
+                    dice.choice([SMALL, MEDIUM]),
                     number,
                     1111,
                 )
@@ -322,6 +342,8 @@ def test_1000_rounds_with_repeated_cuts_and_stolen_ranks(
             faults.update((victim.language, fault) for fault in suffered)
 
     print(*sorted(faults.items()), sep="\n")
-    assert len(faults) == 2 * 7 and min(faults.values()) >= 3
+    assert len(faults) == 2 * 9 and min(faults.values()) >= 3
+    lane_cuts = sum(count for (_, fault), count in faults.items() if "lanes" in fault)
+    assert sum(relay.lanes.resets for relay in job.relays.values()) == lane_cuts
     cuts = sum(count for (_, fault), count in faults.items() if "cut" in fault)
     wait_until(lambda: server.log.count("was lost") >= cuts)

@@ -3,17 +3,19 @@
 import re
 import socket
 import subprocess
+import time
 
 import numpy as np
 import pytest
 
 import fanfold
-from harness import tools
+from harness import compression, tools, tour
+from harness.certificates import Authority
 from harness.checks import Code, assert_same, refused
 from harness.relay import Relay
-from harness.rounds import MIB, noise, reduced, together
+from harness.rounds import MIB, noise
 from harness.server import PATIENCE, ROOT, wait_until
-from harness.workers import filled
+from harness.workers import COMMANDS, filled
 
 # Nothing is written outside the test's folder.
 CONFIGURATION = """
@@ -38,17 +40,30 @@ def accepts(port):
 
 @pytest.fixture
 def nginx(tmp_path, new_port):
-    """Starts one before an upstream, and returns its target. Keywords override directives."""
+    """Starts one before an upstream, and returns its target. Keywords override directives.
+
+    With `identity`, clients need TLS. With `upstream_ca`, nginx uses TLS to reach the server too.
+    """
     processes = []
 
-    def start(upstream, **directives):
+    def start(upstream, identity=None, upstream_ca=None, **directives):
         (block,) = re.findall(r"```nginx\n(.*?)```", (ROOT / "docs/operating.md").read_text(), re.S)
         port = new_port()
         directives["grpc_pass"] = f"grpc://{upstream}"
+        if upstream_ca:
+            directives["grpc_pass"] = (
+                f"grpcs://{upstream}; grpc_ssl_verify on; grpc_ssl_name localhost;"
+                f"grpc_ssl_trusted_certificate {upstream_ca}"
+            )
         for name, value in directives.items():
             block, count = re.subn(rf"\b{name} [^;]+;", f"{name} {value};", block)
             assert count == 1, name
-        block, count = re.subn(r"\blisten \S+", f"listen 127.0.0.1:{port}", block)
+        listen = f"listen 127.0.0.1:{port}"
+        if identity:
+            listen = (
+                f"ssl_certificate {identity.cert}; ssl_certificate_key {identity.key}; {listen} ssl"
+            )
+        block, count = re.subn(r"\blisten \S+", listen, block)
         assert count == 1
         (tmp_path / "nginx.conf").write_text(CONFIGURATION.format(server=block))
         processes.append(subprocess.Popen(["nginx", "-p", tmp_path, "-c", "nginx.conf"]))
@@ -80,25 +95,52 @@ def test_a_stream_that_is_reset_while_idle_is_a_lost_link(
     assert near.call("all_reduce", tensors={"x": filled(1)}, key=0) == far.result() == {"x": 11}
 
 
-def test_the_manuals_settings_carry_large_rounds_with_no_loss(
-    start_server, nginx, new_worker, language
-):
-    server = start_server()
-    target = nginx(server.tcp)
-    workers = [new_worker(language).join(target, "job", **PAIR) for _ in range(2)]
-    for key in range(3):
-        for worker in workers:
-            worker.begin("all_reduce", tensors={"x": filled(key, MIB)}, key=key)
-        assert [worker.result() for worker in workers] == [{"x": 2 * key}] * 2
-    assert "was lost" not in server.log
+@pytest.fixture(params=["plain", "TLS to nginx", "TLS throughout"])
+def proxied(request, start_server, nginx, tmp_path):
+    """A server, the target of its proxy, and the authority that clients must trust there."""
+    if request.param == "plain":
+        server = start_server()
+        return server, nginx(server.tcp), None
+    authority = Authority(tmp_path, "ca")
+    identity = authority.issue("server")
+    if request.param == "TLS to nginx":
+        server = start_server()
+        return server, nginx(server.tcp, identity), authority.cert
+    server = start_server(f"--tls-cert={identity.cert}", f"--tls-key={identity.key}")
+    return server, nginx(server.tcp, identity, authority.cert), authority.cert
 
 
-def test_the_manuals_settings_carry_strict_rounds_and_programs(server, nginx, join, connect):
-    target = nginx(server.tcp)
-    parts = [noise(2 * MIB, "f4", rank) for rank in range(2)]
-    for total in together(join([target] * 2), lambda job: job.all_reduce(parts[job.rank])):
-        assert_same(total, reduced(parts))
-    assert_same(connect(target).run("neg", parts[0]), np.negative(parts[0]))
+def test_the_manuals_settings_carry_everything_in_chunks(proxied, new_worker):
+    server, target, tls_ca = proxied
+    tour.everything([new_worker(language) for language in COMMANDS], [target] * 2, tls_ca)
+    assert server.moved_bytes()["lane"] == 0 and "was lost" not in server.log
+
+
+@pytest.mark.parametrize(
+    ("how", "terms", "options"), [("int8", {}, {}), ("int4", {"min_workers": 2}, {"key": 0})]
+)
+def test_compressed_rounds_pass_the_proxy(proxied, new_worker, how, terms, options):
+    server, target, tls_ca = proxied
+    workers, period, repeats = [new_worker(language) for language in COMMANDS], 768, 3001
+    parts = [noise(period, "f4", rank) for rank in range(2)]  # Of whole blocks.
+    tour.join(workers, [target] * 2, tls_ca, **terms)
+    for worker, part in zip(workers, parts, strict=True):
+        tensors = {"x": filled(part, repeats, "f4")}
+        worker.begin("all_reduce", tensors=tensors, compress=how, period=period, **options)
+    for worker in workers:
+        assert_same(worker.result()["x"], compression.all_reduce(how, parts))
+    assert server.moved_bytes()["wire"] < 1.05 * 4 * compression.encoded_size(how, period * repeats)
+
+
+@pytest.mark.serial
+def test_a_worker_does_not_wait_for_lanes_that_the_proxy_refuses(proxied, new_worker, language):
+    _, target, tls_ca = proxied
+    worker = new_worker(language)
+    worker.call("leave")  # Its process has started once this returns.
+    start = time.monotonic()
+    tour.join([worker], [target], tls_ca)
+    worker.call("put", tensors={"x": filled(1, MIB // 8)})
+    assert time.monotonic() - start < 1  # A lane that got no answer would cost 2 s.
 
 
 @pytest.mark.serial
