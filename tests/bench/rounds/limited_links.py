@@ -125,6 +125,7 @@ def _far(_options):
         hosts = [network.add_host(MEGABITS, ROUND_TRIP_MS)]
         hosts += [network.add_host() for _ in range(WORLD - 1)]
         target = _target(servers)
+        bare = network.probe(hosts[0], seconds=6)
         with Workers(FAR_SIZE, [host.prefix for host in hosts], INTERFACE) as workers:
             with _on_lanes(servers, FAR_SIZE, rounds=4):
                 # fanfold-load reports no single round, and any warm-up has at least one.
@@ -134,21 +135,29 @@ def _far(_options):
                 python = workers.python("fanfold", rounds=3, environment={"FANFOLD_TARGET": target})
             gloo = workers.python("gloo", rounds=2)
     seconds = {"C++": cpp, "Python": first_and_later(python), "Gloo": first_and_later(gloo)}
-    return {
+    figures = {
+        "far link, bare TCP: round trip ms": bare["round_trip_ms"],
+        "far link, bare TCP: Mbit/s each way": bare["megabits"],
+    }
+    return figures | {
         f"256 MiB at {MEGABITS} Mbit/s and {ROUND_TRIP_MS} ms, {name}, {which}: ms": 1e3 * value
         for name, pair in seconds.items()
         for which, value in zip(["first round", "later rounds"], pair, strict=True)
     }
 
 
-FAR = Check(
-    _far,
-    lambda *times: [
-        Target(f"far, {name}: share of the link in use", _crossing_ms(FAR_SIZE) / ms, ">=", 0.8)
-        for name, ms in zip(
-            ["C++, first round", "C++, later", "Python, first round", "Python, later"],
-            times[:4],
-            strict=True,
-        )
-    ],
-)
+def _far_targets(round_trip_ms, megabits, *times):
+    names = ["C++, first round", "C++, later", "Python, first round", "Python, later"]
+    shares = [
+        Target(f"far, {name}: share of the link", _crossing_ms(FAR_SIZE) / ms, ">=", 0.8)
+        for name, ms in zip(names, times[: len(names)], strict=True)
+    ]
+    # These two check the simulation. Headers take 5% of the link.
+    return [
+        Target("far, bare TCP: round trip ms", round_trip_ms, ">=", ROUND_TRIP_MS),
+        Target("far, bare TCP: share of the link", megabits / MEGABITS, ">=", 0.9),
+        *shares,
+    ]
+
+
+FAR = Check(_far, _far_targets)
