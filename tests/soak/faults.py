@@ -1,5 +1,6 @@
 """Clients that die or misbehave. The scenarios are called as those of `load` are."""
 
+import contextlib
 import subprocess
 import time
 import uuid
@@ -8,11 +9,13 @@ import grpc
 import numpy as np
 import pytest
 
+import fanfold
 from fanfold._protocol import pb
-from harness import raw, raw_rounds
-from harness.checks import Code, invalid, refused
+from harness import hogs, raw, raw_rounds
+from harness.checks import Code, assert_same, invalid, refused
+from harness.relay import DOWN, LANE_PREFACE, UP, Relay
 from harness.rounds import MIB, failures, ranks_named, together
-from harness.server import BIN_DIR, environment
+from harness.server import BIN_DIR, PATIENCE, environment
 from soak.load import WORLD, whole
 
 
@@ -87,10 +90,60 @@ def lost_elastic_worker(stage, random):
         job.leave()
 
 
+@contextlib.contextmanager
+def relayed_client(stage):
+    """While the server is out of descriptors its lanes may not open, and then no fault strikes."""
+    with (
+        Relay(stage.server.tcp) as relay,
+        fanfold.connect(relay.target, timeout=PATIENCE) as client,
+    ):
+        yield relay.lanes, client
+
+
+def cut_lanes(stage, random):
+    """A program and an elastic round each lose a lane on the way up or down, and are sent again."""
+    x = whole(random, MIB // 2)
+    with relayed_client(stage) as (lanes, client):
+
+        def cut_soon():
+            lanes.after(random.integers(x.nbytes // 2), lanes.reset, random.choice([UP, DOWN]))
+
+        cut_soon()
+        assert_same(client.run("add", x, x), x + x)
+        with client.join(uuid.uuid4().hex, world_size=1, min_workers=1, timeout=PATIENCE) as job:
+            cut_soon()
+            assert_same(job.all_reduce(x, key=0), x)
+
+
+def abandoned_lanes(stage, random):
+    """Lanes stall in the middle of a program and of a strict round, and the client gives up."""
+    x = whole(random, MIB // 2)
+    with relayed_client(stage) as (lanes, client):
+        job = client.join(uuid.uuid4().hex, rank=0, world_size=1)
+        lanes.after(random.integers(x.nbytes), lanes.silence, random.choice([UP, DOWN]))
+        client.submit("add", x, x)
+        job.all_reduce(x, wait=False)
+        time.sleep(random.uniform(0.01, 0.1))
+
+
+def false_lanes(stage, random):
+    """Connections that stop inside a lane's preface or ticket, or give a ticket never issued."""
+    greeting = LANE_PREFACE + random.bytes(16)
+    with hogs.idle_connections(stage.server.tcp, 2) as (short, whole_ticket):
+        short.sendall(greeting[: random.integers(1, len(greeting))])
+        whole_ticket.sendall(greeting)
+        whole_ticket.settimeout(PATIENCE)
+        with contextlib.suppress(ConnectionResetError):
+            assert whole_ticket.recv(1) == b""
+
+
 SCENARIOS = [
     bad_requests,
     abandoned_stream,
     killed_process,
     lost_strict_worker,
     lost_elastic_worker,
+    cut_lanes,
+    abandoned_lanes,
+    false_lanes,
 ]

@@ -8,6 +8,7 @@ import uuid
 import numpy as np
 
 import fanfold
+from harness import compression
 from harness.checks import assert_same
 from harness.rounds import MIB, assert_equal, noise, reduced, together
 from harness.server import PATIENCE
@@ -25,6 +26,10 @@ class Stage:
         self.elastic = self.join("lasting", min_workers=WORLD)
         self.step, self.weights = 0, np.zeros(40_000, "f4")
         self.elastic[0].init(self.weights)
+        self.compressed_strict = self.join()
+        self.compressed_elastic = self.join("compressed", min_workers=WORLD)
+        self.compressed_step, self.uncompressed_weights = 0, np.zeros(300_000)
+        self.compressed_elastic[0].init(self.uncompressed_weights.astype("f4"))
         self.count = np.zeros(30_000, "i8")
         self.counter = self.clients[0].put("counter", self.count)
         self.large = self.clients[0].put("large", np.zeros(15 * MIB, "u1"))
@@ -42,9 +47,10 @@ class Stage:
         return fanfold.connect(self.server.targets[random.integers(2)], timeout=PATIENCE, **options)
 
     def close(self):
-        for job in self.strict + self.elastic:
+        for job in self.strict + self.elastic + self.compressed_strict + self.compressed_elastic:
             job.leave()
-        self.clients[0].abort("lasting", remove_weights=True)
+        for name in ("lasting", "compressed"):
+            self.clients[0].abort(name, remove_weights=True)
         self.clients[0].delete(self.counter)
         self.clients[0].delete(self.large)
         with fanfold.connect(self.server.tcp, namespace="endless") as client:
@@ -140,6 +146,32 @@ def elastic_rounds(stage, random):
     stage.step, stage.weights = stage.step + 1, stage.weights - mean
 
 
+def compressed_rounds(stage, random):
+    size, how = 1024 + any_size(random), str(random.choice(compression.FORMATS))
+    parts = [noise(size, "f4", seed) for seed in seeds(random)]
+    expected = compression.all_reduce(how, parts)
+
+    def play(job):
+        assert_same(job.all_reduce(parts[job.rank], compress=how, feedback=False), expected)
+
+    together(stage.compressed_strict, play)
+
+
+def compressed_steps(stage, random):
+    """Errors are fed back, so however long the soak, the weights stay within a few int8 steps."""
+    deltas, key = whole(random, WORLD, stage.uncompressed_weights.size), stage.compressed_step
+    stage.compressed_step += 1
+    stage.uncompressed_weights -= deltas.mean(axis=0, dtype="f8")
+
+    def play(job):
+        return job.step(deltas[job.rank], key=key, update=fanfold.SGD(lr=1), compress="int8")[1]
+
+    first, *others = together(stage.compressed_elastic, play)
+    assert np.abs(first - stage.uncompressed_weights).max() < 4 * 8 / 127
+    for weights in others:
+        assert_same(weights, first)
+
+
 def seeds(random):
     return random.integers(1 << 32, size=WORLD).tolist()
 
@@ -152,4 +184,6 @@ SCENARIOS = [
     shared_memory,
     strict_rounds,
     elastic_rounds,
+    compressed_rounds,
+    compressed_steps,
 ]
