@@ -5,6 +5,8 @@ metadata:
   name: fanfold-programs
 spec:
   selector: {app.kubernetes.io/name: fanfold, app.kubernetes.io/component: programs}
+  # A client's lanes are further connections, and work only if they reach the pod of its first.
+  sessionAffinity: ClientIP
   ports:
     - {name: grpc, port: 50051, targetPort: grpc}
     - {name: metrics, port: 9464, targetPort: metrics}

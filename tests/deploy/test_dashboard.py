@@ -127,7 +127,9 @@ def test_the_panels_show_the_right_values(prometheus):
     show, instance = prometheus.show, prometheus.target
     assert show("Resident tensors") == {instance: 3 * MIB}
     assert show("Memory")[f"{instance} cpu limit"] == 256 * MIB
-    assert show("Jobs and workers") == {"jobs": 1, "workers": 2, "open rounds": 1}
+    jobs = show("Jobs and workers")
+    assert jobs.pop("lanes") >= 2 and jobs == {"jobs": 1, "workers": 2, "open rounds": 1}
+    assert min(show("Traffic")[path] for path in ("lane_in", "lane_out")) > 0
     assert show("Failures").keys() == {"INVALID_ARGUMENT", "RESOURCE_EXHAUSTED", "refused: memory"}
     assert 1 <= show("Batch size")["mean"] <= 8
     assert show("Round rate")["aborted"] > 0
