@@ -10,7 +10,7 @@
 namespace fanfold::base {
 
 // Why a request was refused. The order is that of the `reason` label of fanfold_refusals_total.
-enum class Refusal : uint8_t { kMemory, kQueue, kSize, kDraining, kToken };
+enum class Refusal : uint8_t { kMemory, kQueue, kSize, kDraining, kToken, kTicket };
 
 // Returns `status` with `reason` as a payload, which Annotate keeps. It is never sent to a client.
 absl::Status WithRefusal(absl::Status status, Refusal reason);

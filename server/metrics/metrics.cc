@@ -145,8 +145,9 @@ struct Metrics::State {
                       "Each chunked upload, compilation, batch, chunked download and checkpoint."),
       "stage", {"receive", "compile", "kernel", "send", "checkpoint"}, TimeBuckets());
   const std::vector<Counter*> refusals =
-      Series(CounterFamily("fanfold_refusals_total", "Requests refused for a limit or a token."),
-             "reason", {"memory", "queue", "size", "draining", "token"});
+      Series(CounterFamily("fanfold_refusals_total",
+                           "Requests refused for a limit or a token, and lanes for a ticket."),
+             "reason", {"memory", "queue", "size", "draining", "token", "ticket"});
   const std::vector<Counter*> bytes =
       Series(CounterFamily("fanfold_moved_bytes_total",
                            "Messages on the wire, and tensors in shared memory or on lanes."),

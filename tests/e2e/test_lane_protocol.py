@@ -185,7 +185,7 @@ def test_a_ticket_is_random_and_good_once_for_its_own_stream(start_server):
         for bad in (first.ticket, os.urandom(16), bytes(16)):
             with Lane(server.tcp, bad) as lane:
                 assert not lane.is_admitted()
-        assert server.metric("fanfold_refusals_total", reason="token") == 3
+        assert server.metric("fanfold_refusals_total", reason="ticket") == 3
         with Lane(server.tcp, ticket) as lane:
             assert lane.is_admitted()
             first.send(lanes=pb.LaneRequest(opened=[ticket]))

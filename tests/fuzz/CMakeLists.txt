@@ -11,7 +11,7 @@ fanfold_library(fanfold_fuzz_targets
   SOURCES calls.cc checkpoint_target.cc compiler_target.cc compression_target.cc
           file_target.cc mutate.cc npy_target.cc
           peer.cc programs.cc request_target.cc rig.cc rounds_peer.cc runtime_peer.cc scripts.cc
-          stream_target.cc ${script}.cc ${script}.h
+          lane_target.cc stream_target.cc ${script}.cc ${script}.h
   PRIVATE fanfold_cpu fanfold_formats fanfold_manual_threads fanfold_rpc fanfold_wire
           nlohmann_json::nlohmann_json ZLIB::ZLIB)
 target_include_directories(fanfold_fuzz_targets SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

@@ -60,12 +60,12 @@ struct Target {
   void (*mutate)(std::string& input, std::string_view other, Dice& dice);
 };
 
-extern const Target kCheckpointTarget, kCompilerTarget, kCompressionTarget, kFileTarget, kNpyTarget,
-    kRequestTarget, kStreamTarget;
+extern const Target kCheckpointTarget, kCompilerTarget, kCompressionTarget, kFileTarget,
+    kLaneTarget, kNpyTarget, kRequestTarget, kStreamTarget;
 
 inline constexpr const Target* kTargets[] = {
     &kCheckpointTarget, &kCompilerTarget, &kCompressionTarget, &kFileTarget,
-    &kNpyTarget,        &kRequestTarget,  &kStreamTarget};
+    &kLaneTarget,       &kNpyTarget,      &kRequestTarget,     &kStreamTarget};
 
 template <typename... Details>
 void Require(bool kept, std::string_view promise, const Details&... details) {

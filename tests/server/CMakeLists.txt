@@ -1,6 +1,6 @@
 fanfold_test(server_test
-  SOURCES compile_queue_test.cc runtime_test.cc scheduler_test.cc store_test.cc
-  LIBRARIES fanfold_cpu fanfold_runtime)
+  SOURCES compile_queue_test.cc link_plan_test.cc runtime_test.cc scheduler_test.cc store_test.cc
+  LIBRARIES fanfold_cpu fanfold_runtime fanfold_transport)
 
 fanfold_library(fanfold_manual_threads SOURCES support/manual_threads.cc PUBLIC fanfold_rounds)
 target_compile_options(fanfold_manual_threads PRIVATE -O0)

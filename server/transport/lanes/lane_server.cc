@@ -36,7 +36,7 @@ bool LaneServer::Redeem(const std::string& ticket, std::shared_ptr<lanes::LaneSo
   const auto found = tickets_.extract(ticket);
   lock.Release();
   if (found.empty() || found.mapped().expiry < Clock::now()) {
-    metrics_.CountRefusal(Refusal::kToken);
+    metrics_.CountRefusal(Refusal::kTicket);
     return false;
   }
   found.mapped().on_redeemed(ticket, std::move(socket));
