@@ -17,6 +17,9 @@ _PREFACE = b"FANFOLD-LANE/1\r\n"
 _TLS_BATCH_BYTES = 272 << 10
 _TLS_RECORD_BYTES = 16 << 10
 
+# conda's builds of Python lack the name, and 25 is Linux's number.
+_TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)
+
 Buffer = bytes | memoryview
 
 
@@ -66,8 +69,8 @@ class LaneSocket:
 
     def limit_unsent(self, size: int) -> None:
         """Makes the socket refuse more once this many bytes wait for the link."""
-        with contextlib.suppress(AttributeError, OSError):
-            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, size)
+        with contextlib.suppress(OSError):
+            self._socket.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, size)
 
     def close(self) -> None:
         self._socket.close()
