@@ -29,12 +29,10 @@ def test_a_far_worker_gets_more_lanes(network, far, language):
     server = network.add_server()
     with contextlib.closing(Worker(language, far.prefix)) as worker:
         worker.join(server.tcp, "job", rank=0, world_size=1)
-        wait_until(lambda: server.metric("fanfold_lanes") > 0)
-        at_first = server.metric("fanfold_lanes")
 
         def has_more_after_a_round():
             assert worker.call("all_reduce", tensors={"x": filled(7, 4 * MIB)}) == {"x": 7}
-            return server.metric("fanfold_lanes") > at_first
+            return server.metric("fanfold_lanes") > 4  # A stream starts with one.
 
         wait_until(has_more_after_a_round)
         assert has_more_after_a_round()
