@@ -79,10 +79,11 @@ def test_another_crippled_peer_is_refused(monkeypatch, peer, variable, value, ca
         processes.call_once("bench.peers:version", peer=peer)
 
 
-def test_gloo_that_checks_each_collective_is_refused(monkeypatch):
+def test_gloo_that_checks_each_collective_is_refused(monkeypatch, capfd):
     monkeypatch.setenv("TORCH_DISTRIBUTED_DEBUG", "DETAIL")
-    with pytest.raises(SystemExit, match="crippled Gloo"):
-        Workers(4096, 0.001, prefixes=[()]).gloo()
+    with pytest.raises(SystemExit), Workers(4096, prefixes=[()]) as workers:
+        workers.python("gloo", rounds=1)
+    assert "crippled Gloo" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(
