@@ -29,7 +29,7 @@ Callback OrNothing(Callback callback) {
 
 GroupState::GroupState(LaneGroup::Settings given)
     : settings(std::move(given)),
-      outgoing({std::clamp<int64_t>(settings.frame_bytes, 1, kMaxFrameBytes), settings.in_order,
+      outgoing({settings.frame_bytes, settings.in_order,
                 /*awaits_receipts=*/is_server()}),
       incoming([this](uint64_t tag) {
         if (!is_server()) outgoing.AddReceipt(tag);

@@ -24,6 +24,9 @@ class SocketLaneGroup final : public LaneGroup {
     return static_cast<int>(lanes_.size());
   }
 
+  int64_t frame_bytes() const override { return state_->outgoing.frame_bytes(); }
+  void SetFrameBytes(int64_t bytes) override { state_->outgoing.SetFrameBytes(bytes); }
+
   uint64_t Send(int64_t bytes, std::function<void(int64_t)> on_written) override {
     return state_->outgoing.Open(bytes, std::move(on_written));
   }

@@ -46,6 +46,10 @@ class LaneGroup {
   virtual void Add(std::shared_ptr<LaneSocket> socket) = 0;
   virtual int lane_count() const = 0;
 
+  // The size of the frames that are cut from here on.
+  virtual int64_t frame_bytes() const = 0;
+  virtual void SetFrameBytes(int64_t bytes) = 0;
+
   // Opens an outgoing transfer of `bytes`, above 0, and returns its tag. The caller must announce
   // the tags in the order that it gets them. After each frame, `on_written` gets the total written,
   // as `on_progress` does in Receiver.

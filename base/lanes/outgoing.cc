@@ -89,8 +89,8 @@ int64_t Outgoing::open_count() const {
 
 int64_t Outgoing::ready_frames() const {
   const absl::MutexLock lock(&mutex_);
-  return (queued_bytes_ + settings_.frame_bytes - 1) / settings_.frame_bytes +
-         (receipts_.empty() ? 0 : 1);
+  const int64_t size = frame_bytes_;
+  return (queued_bytes_ + size - 1) / size + (receipts_.empty() ? 0 : 1);
 }
 
 bool Outgoing::lacks_receipt() const {
@@ -123,7 +123,8 @@ std::shared_ptr<Outgoing::Frame> Outgoing::TakeFrame() {
   if (next == open_.end()) return nullptr;
   auto& [tag, transfer] = *next;
   auto frame = std::make_shared<Frame>();
-  size_t room = settings_.frame_bytes;
+  const size_t largest = frame_bytes_;
+  size_t room = largest;
   while (room > 0 && !transfer.queued.empty() && frame->pieces.size() < kMaxFramePieces) {
     Piece& piece = transfer.queued.front();
     const size_t size = std::min(room, piece.bytes.size());
@@ -132,7 +133,7 @@ std::shared_ptr<Outgoing::Frame> Outgoing::TakeFrame() {
     if (piece.bytes.empty()) transfer.queued.pop_front();
     room -= size;
   }
-  frame->header = {tag, static_cast<uint64_t>(transfer.framed), settings_.frame_bytes - room};
+  frame->header = {tag, static_cast<uint64_t>(transfer.framed), largest - room};
   transfer.framed += frame->header.length;
   queued_bytes_ -= frame->header.length;
   transfer.in_flight.push_back(frame);

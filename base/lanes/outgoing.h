@@ -3,6 +3,7 @@
 #ifndef FANFOLD_BASE_LANES_OUTGOING_H_
 #define FANFOLD_BASE_LANES_OUTGOING_H_
 
+#include <algorithm>
 #include <atomic>
 #include <deque>
 #include <map>
@@ -23,7 +24,14 @@ class Outgoing {
     bool awaits_receipts = false;
   };
 
-  explicit Outgoing(const Settings& settings) : settings_(settings) {}
+  explicit Outgoing(const Settings& settings) : settings_(settings) {
+    SetFrameBytes(settings.frame_bytes);
+  }
+
+  int64_t frame_bytes() const { return frame_bytes_; }
+  void SetFrameBytes(int64_t bytes) {
+    frame_bytes_ = std::clamp<int64_t>(bytes, 1, kMaxFrameBytes);
+  }
 
   uint64_t Open(int64_t bytes, std::function<void(int64_t)> on_written);
   void Append(uint64_t tag, Piece piece);
@@ -62,6 +70,7 @@ class Outgoing {
   void MarkWritten(const std::shared_ptr<Frame>& frame);
 
   const Settings settings_;
+  std::atomic<int64_t> frame_bytes_ = 0;
   std::atomic<int64_t> unwritten_bytes_ = 0;
   mutable absl::Mutex mutex_;
   Transfers open_ ABSL_GUARDED_BY(mutex_);

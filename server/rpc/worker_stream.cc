@@ -35,6 +35,7 @@ absl::Status WorkerStream::Take(const grpc::ByteBuffer& frame, Clock::time_point
   if (message.has_join())
     FANFOLD_RETURN_IF_ERROR(Join(DecodeJoinParams(message.join()), message.lanes().wanted()));
   FANFOLD_RETURN_IF_ERROR(OpenLanes(message.lanes(), lanes_.get()));
+  if (!message.lanes().opened().empty()) lanes_->PlanAhead();
   const auto& [job, id] = *member_;
   const ContributionSender sender{
       job->config(),  id.rank,           queue_,           *chunks_, lane_transport_.get(),

@@ -47,11 +47,30 @@ TEST(LinkPlan, StaysWithinItsMemoryAndItsThreads) {
   LinkPlan plan({.window_bytes = Mebibytes(5), .threads = 2});
   Link{1e10, 0.1}.Settle(plan);
   EXPECT_LE(plan.window_bytes(), Mebibytes(5));
-  EXPECT_EQ(plan.lanes(), 3);
+  EXPECT_EQ(plan.lanes(), 4);
 
   LinkPlan fast({.window_bytes = Mebibytes(5), .threads = 2});
   Link{1e10, 1e-5}.Settle(fast);
   EXPECT_EQ(fast.lanes(), 2);
+}
+
+TEST(LinkPlan, PlansALongLinkFromItsRoundTripAlone) {
+  LinkPlan plan({.window_bytes = Mebibytes(1024), .threads = 1});
+  EXPECT_FALSE(plan.Update(0, std::chrono::microseconds(100)));
+  EXPECT_TRUE(plan.Update(0, std::chrono::milliseconds(100)));
+  EXPECT_EQ((Link{62.5e6, 0.1}.Settle(plan)), 0);
+  EXPECT_EQ((Link{62.5e6, 0.1}.Rate(plan)), 62.5e6);
+}
+
+TEST(LinkPlan, HasSmallFramesOnlyWhereALinkIsLongAndSlow) {
+  const auto frame_bytes = [](const Link& link) {
+    LinkPlan plan({.window_bytes = Mebibytes(1024), .threads = 8});
+    link.Settle(plan);
+    return plan.frame_bytes();
+  };
+  EXPECT_EQ(frame_bytes({62.5e6, 0.1}), 32 << 10);
+  EXPECT_EQ(frame_bytes({1.25e9, 0.01}), LinkPlan::kMaxFrameBytes);
+  EXPECT_EQ(frame_bytes({62.5e6, 4e-3}), LinkPlan::kMaxFrameBytes);
 }
 
 TEST(LinkPlan, KeepsItsSizeThroughAPause) {

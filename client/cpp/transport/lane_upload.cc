@@ -22,11 +22,12 @@ struct LaneUpload::State {
 
   // Requires the mutex.
   int64_t NextFrameBytes() const {
-    int64_t bytes = std::min<int64_t>(settings.frame_bytes, upload.remaining_bytes());
+    const int64_t frame_bytes = settings.group->frame_bytes();
+    int64_t bytes = std::min<int64_t>(frame_bytes, upload.remaining_bytes());
     if (!started || bytes == 0) return 0;
     const int64_t appended = total_bytes - static_cast<int64_t>(upload.remaining_bytes());
     const int64_t frames = settings.group->lane_count() + kSpareFrames;
-    if (appended - written_bytes + bytes > frames * settings.frame_bytes) return 0;
+    if (appended - written_bytes + bytes > frames * frame_bytes) return 0;
     if (settings.window_bytes == nullptr) return bytes;
     return std::min(bytes, *settings.window_bytes - (appended - result_bytes));
   }

@@ -19,7 +19,6 @@ class LaneUpload {
  public:
   struct Settings {
     std::shared_ptr<lanes::LaneGroup> group;
-    int64_t frame_bytes;
     // Unless null: how far the upload may run ahead of its result. The number may change.
     std::shared_ptr<const std::atomic<int64_t>> window_bytes;
     // Runs on a lane's thread after the last byte is written.

@@ -71,6 +71,7 @@ void StreamLanes::OnOffer(const v1::LaneOffer& offer, const std::string& peer) {
   offer_ = offer;
   *window_bytes_ = offer.window_bytes();
   if (group_ == nullptr) MakeGroup(offer);
+  group_->SetFrameBytes(offer.frame_bytes());
   if (!offer.tickets().empty() && !failed_) {
     const absl::StatusOr<lanes::LaneAddress> address = factory_->LaneAddressOf(peer);
     for (const std::string& ticket : offer.tickets()) {
@@ -86,10 +87,9 @@ void StreamLanes::OnOffer(const v1::LaneOffer& offer, const std::string& peer) {
 }
 
 void StreamLanes::MakeGroup(const v1::LaneOffer& offer) {
-  frame_bytes_ = offer.frame_bytes();
   group_ = lanes::LaneGroup::Create(
       {.in_order = settings_.in_order,
-       .frame_bytes = frame_bytes_,
+       .frame_bytes = offer.frame_bytes(),
        .keepalive = std::chrono::microseconds(offer.keepalive_micros()),
        .on_failed = [weak = weak_from_this()](const absl::Status& why) {
          const auto self = weak.lock();
@@ -157,7 +157,6 @@ void StreamLanes::OnLaneFailed(const absl::Status& why) {
 std::unique_ptr<LaneUpload> StreamLanes::Send(uint64_t tag, Upload upload, bool windowed) {
   return std::make_unique<LaneUpload>(
       std::move(upload), LaneUpload::Settings{.group = group_,
-                                              .frame_bytes = frame_bytes_,
                                               .window_bytes = windowed ? window_bytes_ : nullptr,
                                               .on_done = DoneReporter(tag)});
 }

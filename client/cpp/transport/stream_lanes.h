@@ -127,9 +127,8 @@ class StreamLanes : public std::enable_shared_from_this<StreamLanes> {
   const std::shared_ptr<std::atomic<int64_t>> window_bytes_ =
       std::make_shared<std::atomic<int64_t>>();
 
-  // The first offer sets these two, before Carries can be true.
+  // The first offer sets this, before Carries can be true.
   std::shared_ptr<lanes::LaneGroup> group_;
-  int64_t frame_bytes_ = 0;
 
   std::mutex mutex_;  // Guards the next two.
   v1::LaneRequest request_;

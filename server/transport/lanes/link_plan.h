@@ -1,10 +1,12 @@
-// How many lanes, and how large a window, it takes to fill a client's link.
+// The lanes, the window and the frames that it takes to fill a client's link.
 
 #ifndef FANFOLD_SERVER_TRANSPORT_LANES_LINK_PLAN_H_
 #define FANFOLD_SERVER_TRANSPORT_LANES_LINK_PLAN_H_
 
 #include <chrono>
 #include <cstdint>
+
+#include "base/stripes.h"
 
 namespace fanfold::server {
 
@@ -18,6 +20,9 @@ class LinkPlan {
     int threads = 1;           // The lane threads that the stream may keep busy.
   };
 
+  // What a strict round reduces at a time.
+  static constexpr int64_t kMaxFrameBytes = base::kStripeStepBytes;
+
   explicit LinkPlan(const Limits& limits) : limits_(limits) {}
 
   // Takes one measurement, and returns whether the plan has grown.
@@ -25,6 +30,7 @@ class LinkPlan {
 
   int lanes() const { return lanes_; }
   int64_t window_bytes() const { return window_bytes_; }
+  int64_t frame_bytes() const { return frame_bytes_; }
 
  private:
   // On a link with no delay this keeps the bytes in flight in the processor's cache.
@@ -33,6 +39,7 @@ class LinkPlan {
   const Limits limits_;
   int lanes_ = 1;
   int64_t window_bytes_ = kMinWindowBytes;
+  int64_t frame_bytes_ = kMaxFrameBytes;
 };
 
 }  // namespace fanfold::server

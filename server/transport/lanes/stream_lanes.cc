@@ -1,19 +1,16 @@
 #include "server/transport/lanes/stream_lanes.h"
 
-#include "base/stripes.h"
-
 namespace fanfold::server {
 namespace {
 
 constexpr int64_t kMinTransferBytes = 128 << 10;
 
-// A frame is what a strict round reduces at a time.
-constexpr int64_t kFrameBytes = base::kStripeStepBytes;
-
 // Past this many results without a receipt, the next go on the stream, which has its own limit.
 constexpr int64_t kMaxOpenSends = 1024;
 
-// A measurement lasts two round trips, and at least this long.
+// A measurement lasts this many round trips, so that TCP's filling of the link's queue does not
+// pass for bandwidth, and at least this long.
+constexpr int kSampleRoundTrips = 5;
 constexpr std::chrono::milliseconds kShortestSample{20};
 
 }  // namespace
@@ -31,7 +28,7 @@ std::shared_ptr<StreamLanes> StreamLanes::Create(LaneServer& server, int64_t max
   };
   lanes->group_ = lanes::LaneGroup::Create({.role = lanes::LaneGroup::Role::kServer,
                                             .in_order = in_order,
-                                            .frame_bytes = kFrameBytes,
+                                            .frame_bytes = LinkPlan::kMaxFrameBytes,
                                             .keepalive = server.settings().keepalive,
                                             .on_failed = lanes->events_.on_failed,
                                             .on_receipt = lanes->events_.wake_writer,
@@ -44,8 +41,9 @@ std::shared_ptr<StreamLanes> StreamLanes::Create(LaneServer& server, int64_t max
 
 void StreamLanes::OfferPlan() {
   window_bytes_ = plan_.window_bytes();
+  group_->SetFrameBytes(plan_.frame_bytes());
   LaneOffer& offer = offer_ ? *offer_ : offer_.emplace();
-  offer = {std::move(offer.tickets), kMinTransferBytes, kFrameBytes, plan_.window_bytes(),
+  offer = {std::move(offer.tickets), kMinTransferBytes, plan_.frame_bytes(), plan_.window_bytes(),
            server_.settings().keepalive};
   for (; tickets_issued_ < plan_.lanes(); ++tickets_issued_) {
     const auto ticket = server_.IssueTicket([weak = self_](const auto& redeemed, auto socket) {
@@ -83,6 +81,11 @@ bool StreamLanes::Open(const std::string& ticket) {
   return true;
 }
 
+void StreamLanes::PlanAhead() {
+  const absl::MutexLock lock(&mutex_);
+  if (!closed_ && plan_.Update(0, group_->round_trip())) OfferPlan();
+}
+
 bool StreamLanes::ShouldCarry(int64_t bytes) const {
   return bytes >= kMinTransferBytes && group_->lane_count() > 0 &&
          group_->open_sends() < kMaxOpenSends;
@@ -105,7 +108,7 @@ void StreamLanes::OnFrame(Traffic direction, int64_t bytes) {
     const int64_t most =
         std::max(std::exchange(sample_read_, 0), std::exchange(sample_written_, 0));
     const std::chrono::microseconds round_trip = group_->round_trip();
-    sample_end_ = now + std::max<Clock::duration>(2 * round_trip, kShortestSample);
+    sample_end_ = now + std::max<Clock::duration>(kSampleRoundTrips * round_trip, kShortestSample);
     if (!plan_.Update(most / elapsed.count(), round_trip)) return;
     OfferPlan();
   }

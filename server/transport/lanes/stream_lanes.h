@@ -47,6 +47,10 @@ class StreamLanes {
   // Starts to use the lane that has redeemed the ticket. Returns false if none has.
   bool Open(const std::string& ticket);
 
+  // Makes the offer that the round trip alone calls for, so that a long link's lanes are open
+  // before its first transfer. A lane must be open.
+  void PlanAhead();
+
   // Whether a result of that size should go on the lanes.
   bool ShouldCarry(int64_t bytes) const;
 
