@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import ssl
+import sys
 import threading
 import time
 import types
@@ -264,6 +265,19 @@ def test_lanes_present_the_clients_certificate_even_once_its_files_are_gone(
     assert_equal(client.join("job", rank=0, world_size=1).all_reduce(parts), parts)
     moved = server.moved_bytes()
     assert moved["lane"] > 0.99 * moved.total()
+
+
+def test_the_switch_interval_is_short_only_during_transfers_under_tls(start_server, connect, pki):
+    usual = sys.getswitchinterval()
+    with Relay(start_server(*pki.flags).tcp) as relay:
+        client = connect(relay.target, tls_ca=pki.ca, tls_server_name="fanfold.test")
+        for end in (relay.lanes.resume, client.close):
+            stall_lanes(relay, DOWN)
+            future = client.submit("neg", X)
+            wait_until(lambda: sys.getswitchinterval() < usual)
+            end()
+            future.exception(PATIENCE)
+            wait_until(lambda: sys.getswitchinterval() == usual)
 
 
 def test_lanes_trust_the_default_authorities_of_grpc(start_server, pki):

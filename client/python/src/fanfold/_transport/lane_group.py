@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fanfold._errors import Error, invalid
+from fanfold._transport import switch_interval
 from fanfold._transport.lane import Lane
 from fanfold._transport.lane_socket import LaneSocket
 from fanfold._transport.service_thread import ServiceThread
@@ -175,11 +176,17 @@ class LaneGroup:
     def _move(self) -> None:
         try:
             next_tick = time.monotonic() + self._keepalive / _TICKS_PER_KEEPALIVE
+            is_encrypted = False
             while not self._closing:
                 while self._added:
                     lane = Lane(self._added.popleft())
                     self._lanes[lane.socket.fd] = lane
+                    is_encrypted = lane.socket.is_encrypted
+                if is_encrypted and (self._downloads or self._uploads):
+                    switch_interval.shorten(self)
                 busy = self._take_turns()
+                if is_encrypted and not (self._downloads or self._uploads):
+                    switch_interval.restore(self)
                 now = time.monotonic()
                 if now >= self._report_loss_at and self._loss:
                     raise self._loss
@@ -191,6 +198,8 @@ class LaneGroup:
             self._read_what_has_come()
         except Exception as failure:
             self._fail(failure)
+        finally:
+            switch_interval.restore(self)
 
     def _wait(self, seconds: float) -> None:
         """Finds the lanes that can go on."""

@@ -38,6 +38,7 @@ class LaneSocket:
 
     # Whether `write` has taken bytes that the kernel has not. Another `write` passes them on.
     has_backlog = False
+    is_encrypted = False
 
     def __init__(self, connection: socket.socket) -> None:
         self.fd = connection.fileno()
@@ -78,6 +79,8 @@ class LaneSocket:
 
 class _TlsLaneSocket(LaneSocket):
     """TLS through memory. An SSLSocket would make one to three system calls for each record."""
+
+    is_encrypted = True
 
     def __init__(self, connection: socket.socket, context: ssl.SSLContext, name: str) -> None:
         """Shakes hands, on a connection that still blocks."""
