@@ -272,8 +272,9 @@ def test_the_switch_interval_is_short_only_during_transfers_under_tls(start_serv
     with Relay(start_server(*pki.flags).tcp) as relay:
         client = connect(relay.target, tls_ca=pki.ca, tls_server_name="fanfold.test")
         for end in (relay.lanes.resume, client.close):
-            stall_lanes(relay, DOWN)
+            stalled = stall_lanes(relay, DOWN)
             future = client.submit("neg", X)
+            assert stalled.wait(PATIENCE)
             wait_until(lambda: sys.getswitchinterval() < usual)
             end()
             future.exception(PATIENCE)
