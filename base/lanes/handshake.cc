@@ -23,13 +23,12 @@ class Handshake : public std::enable_shared_from_this<Handshake> {
   using Step = std::function<absl::StatusOr<Wait>(const std::shared_ptr<LaneSocket>&)>;
   using Done = std::function<void(absl::StatusOr<std::shared_ptr<LaneSocket>>)>;
 
-  Handshake(asio::io_context& loop, Done done)
-      : socket_(std::make_shared<LaneSocket>(loop)),
-        resolver_(loop),
-        timer_(loop),
+  Handshake(std::shared_ptr<LaneSocket> socket, Done done)
+      : socket_(std::move(socket)),
+        resolver_(socket_->loop()),
+        timer_(socket_->loop()),
         done_(std::move(done)) {}
 
-  LaneSocket& socket() { return *socket_; }
   void Then(Step step) { steps_.push_back(std::move(step)); }
 
   void ThenSend(std::string_view text) {
@@ -74,6 +73,14 @@ class Handshake : public std::enable_shared_from_this<Handshake> {
       return Wait();
     });
     Then([](const auto& socket) { return socket->ContinueTlsHandshake(); });
+  }
+
+  // Runs the steps on a socket that is connected.
+  void Start(std::chrono::milliseconds timeout) {
+    asio::post(socket_->loop(), [self = shared_from_this(), timeout] {
+      self->SetTimeout(timeout);
+      self->Run();
+    });
   }
 
   // The methods from here on run on the socket's thread.
@@ -150,13 +157,23 @@ absl::StatusOr<Handshake::Wait> PassOnOthers(LaneSocket& socket, const Greeter& 
   return Handshake::Wait();
 }
 
+void Admit(LaneThreads& threads, LaneSocket& greeted, const Admission& admission,
+           std::chrono::milliseconds timeout) {
+  const std::shared_ptr<LaneSocket> socket = greeted.MoveTo(threads.Loop(admission.thread));
+  if (socket == nullptr) return;
+  const auto answer = std::make_shared<Handshake>(socket, [](const auto& /*outcome*/) {});
+  answer->ThenSend(kPreface);
+  admission.take(socket);
+  answer->Start(timeout);
+}
+
 }  // namespace
 
 void DialLane(LaneThreads& threads, const LaneAddress& address, const std::string& ticket,
               std::chrono::milliseconds timeout,
               std::function<void(absl::StatusOr<std::shared_ptr<LaneSocket>>)> done) {
   asio::io_context& loop = threads.NextLoop();
-  auto handshake = std::make_shared<Handshake>(loop, std::move(done));
+  auto handshake = std::make_shared<Handshake>(std::make_shared<LaneSocket>(loop), std::move(done));
   handshake->ThenSend(kPreface);
   handshake->ThenStartTls(address.tls, address.tls_server_name);
   handshake->ThenSend(ticket);
@@ -168,25 +185,23 @@ void DialLane(LaneThreads& threads, const LaneAddress& address, const std::strin
 }
 
 void Greet(LaneThreads& threads, base::Fd connection, const Greeter& greeter) {
-  asio::io_context& loop = threads.NextLoop();
-  auto handshake = std::make_shared<Handshake>(loop, [](const auto& /*outcome*/) {});
-  // Asio uses the protocol only to open a socket, so this one serves IPv4 too.
-  std::error_code error;
-  handshake->socket().tcp().assign(asio::ip::tcp::v6(), connection.get(), error);
-  if (error) return;
-  connection.Release();
+  std::shared_ptr<LaneSocket> accepted =
+      LaneSocket::Adopt(threads.NextLoop(), std::move(connection));
+  if (accepted == nullptr) return;
+  const auto handshake =
+      std::make_shared<Handshake>(std::move(accepted), [](const auto& /*outcome*/) {});
   handshake->Then([&greeter](const auto& socket) { return PassOnOthers(*socket, greeter); });
   handshake->ThenExpectPreface();
   handshake->ThenStartTls(greeter.tls, std::nullopt);
-  handshake->ThenReceive(kTicketBytes, [&greeter](const std::string& ticket, const auto& socket) {
-    return greeter.on_ticket(ticket, socket) ? absl::OkStatus()
-                                             : absl::UnauthenticatedError("the ticket is not good");
-  });
-  handshake->ThenSend(kPreface);
-  asio::post(loop, [handshake = std::move(handshake), &greeter] {
-    handshake->SetTimeout(greeter.timeout);
-    handshake->Run();
-  });
+  handshake->ThenReceive(kTicketBytes,
+                         [&threads, &greeter](const std::string& ticket, const auto& socket) {
+                           const std::optional<Admission> admission = greeter.on_ticket(ticket);
+                           if (!admission)
+                             return absl::UnauthenticatedError("the ticket is not good");
+                           Admit(threads, *socket, *admission, greeter.timeout);
+                           return absl::OkStatus();
+                         });
+  handshake->Start(greeter.timeout);
 }
 
 }  // namespace fanfold::lanes

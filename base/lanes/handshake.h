@@ -6,6 +6,7 @@
 #include <chrono>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "base/fd.h"
@@ -32,6 +33,14 @@ void DialLane(LaneThreads& threads, const LaneAddress& address, const std::strin
               std::chrono::milliseconds timeout,
               std::function<void(absl::StatusOr<std::shared_ptr<LaneSocket>>)> done);
 
+// Where the lane of a good ticket goes.
+struct Admission {
+  size_t thread = 0;  // As in LaneThreads::Loop.
+
+  // Gets the socket before the client is told.
+  std::function<void(std::shared_ptr<LaneSocket>)> take;
+};
+
 // What a server does with a new connection. Each is called on one of the threads.
 struct Greeter {
   TlsContext tls;
@@ -42,8 +51,8 @@ struct Greeter {
   // Takes a connection that is not a lane, with nothing read from it.
   std::function<void(base::Fd)> on_other;
 
-  // Returns whether the ticket is good. If so, the callee keeps the socket, and the client is told.
-  std::function<bool(const std::string& ticket, std::shared_ptr<LaneSocket>)> on_ticket;
+  // Returns nothing unless the ticket is good.
+  std::function<std::optional<Admission>(const std::string& ticket)> on_ticket;
 };
 
 // Waits for the first bytes of a TCP connection, without blocking. `greeter` must outlive the

@@ -31,6 +31,22 @@ absl::StatusOr<size_t> CountOrErrno(ssize_t count) {
 
 }  // namespace
 
+std::shared_ptr<LaneSocket> LaneSocket::Adopt(asio::io_context& loop, base::Fd connection) {
+  auto socket = std::make_shared<LaneSocket>(loop);
+  // Asio uses the protocol only to open a socket, so this one serves IPv4 too.
+  std::error_code error;
+  socket->tcp_.assign(asio::ip::tcp::v6(), connection.get(), error);
+  if (error) return nullptr;
+  connection.Release();
+  return socket;
+}
+
+std::shared_ptr<LaneSocket> LaneSocket::MoveTo(asio::io_context& loop) {
+  std::shared_ptr<LaneSocket> moved = Adopt(loop, base::Fd(tcp_.release()));
+  if (moved != nullptr) moved->tls_ = std::move(tls_);
+  return moved;
+}
+
 void LaneSocket::SetOptions() {
   std::error_code ignored;
   tcp_.non_blocking(true, ignored);

@@ -11,6 +11,7 @@
 #include <optional>
 #include <string>
 
+#include "base/fd.h"
 #include "base/lanes/frame.h"
 #include "base/lanes/tls_context.h"
 
@@ -25,6 +26,10 @@ class LaneSocket final : public ByteStream {
   using Wait = asio::socket_base::wait_type;
 
   explicit LaneSocket(asio::io_context& loop) : loop_(loop), tcp_(loop) {}
+
+  // Each returns null, and closes the connection, if the loop cannot watch another descriptor.
+  static std::shared_ptr<LaneSocket> Adopt(asio::io_context& loop, base::Fd connection);
+  std::shared_ptr<LaneSocket> MoveTo(asio::io_context& loop);
 
   asio::io_context& loop() const { return loop_; }
   asio::ip::tcp::socket& tcp() { return tcp_; }

@@ -14,8 +14,7 @@ class io_context;
 
 namespace fanfold::lanes {
 
-// Each thread runs an event loop, and a connection stays on the loop that it starts on.
-// Thread-safe.
+// Each thread runs an event loop, and an open lane stays on one loop. Thread-safe.
 class LaneThreads {
  public:
   explicit LaneThreads(int count);
@@ -26,8 +25,9 @@ class LaneThreads {
 
   int count() const { return static_cast<int>(threads_.size()); }
 
-  // The loops take turns.
-  asio::io_context& NextLoop() { return *loops_[next_++ % loops_.size()]; }
+  // The loop of any thread's number, which wraps around; or of each thread in turn.
+  asio::io_context& Loop(size_t thread) { return *loops_[thread % loops_.size()]; }
+  asio::io_context& NextLoop() { return Loop(next_++); }
 
  private:
   std::vector<std::shared_ptr<asio::io_context>> loops_;

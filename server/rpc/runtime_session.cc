@@ -81,7 +81,7 @@ class RuntimeSession final : public Session, public Caller {
   absl::Status TakeLaneRequest(const v1::LaneRequest& request) {
     if (request.wanted() && lanes_ == nullptr && lane_server_ != nullptr) {
       absl::MutexLock lock(&mutex_);
-      lanes_ = StreamLanes::Create(*lane_server_, upload_window_, /*peers=*/1, /*in_order=*/false,
+      lanes_ = StreamLanes::Create(*lane_server_, StreamKind::kCalls, upload_window_, /*peers=*/1,
                                    LaneEvents());
       outbox_.AttachLanes(lanes_.get());
     }

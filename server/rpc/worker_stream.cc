@@ -63,9 +63,11 @@ absl::Status WorkerStream::Join(const JoinParams& params, bool wants_lanes) {
     first_credit_ = config.elastic() ? 0 : window;
   }
   if (wants_lanes && services_.lanes != nullptr) {
-    lanes_ = StreamLanes::Create(*services_.lanes,
+    const StreamKind kind =
+        config.elastic() ? StreamKind::kElasticWorker : StreamKind::kStrictWorker;
+    lanes_ = StreamLanes::Create(*services_.lanes, kind,
                                  MaxLaneWindowBytes(config, services_.pool.limit_bytes()),
-                                 config.world_size, /*in_order=*/!config.elastic(), events_);
+                                 config.world_size, events_);
     queue_->AttachLanes(lanes_);
   }
   FANFOLD_ASSIGN_OR_RETURN(member_, services_.jobs.Join(params, queue_));

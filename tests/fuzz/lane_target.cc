@@ -27,7 +27,7 @@ class ScriptedStream final : public lanes::ByteStream {
 
   absl::StatusOr<size_t> Read(std::span<std::byte> out) override {
     Require(!out.empty(), "a read has room");
-    const size_t most = std::min<size_t>(out.size(), dice_.Below(40));
+    const size_t most = std::min<size_t>(out.size(), dice_.Below(80));
     const size_t count = unread_.copy(reinterpret_cast<char*>(out.data()), most);
     unread_.remove_prefix(count);
     return count;
@@ -56,7 +56,7 @@ Expected Model(std::string_view bytes) {
   FrameHeader header;
   while (bytes.copy(reinterpret_cast<char*>(&header), sizeof(header)) == sizeof(header)) {
     bytes.remove_prefix(sizeof(header));
-    const auto [tag, offset, length] = header;
+    const auto [tag, offset, length, padding] = header;
     expected.refused = length > (16 << 20) || (length == 0 ? offset != 0 : tag == 0);
     if (expected.refused || (length > 0 && tag > kLastTag)) break;
     if (length == 0) continue;

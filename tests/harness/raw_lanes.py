@@ -9,7 +9,7 @@ from harness import raw, raw_rounds
 from harness.server import PATIENCE
 
 PREFACE = b"FANFOLD-LANE/1\r\n"
-HEADER = struct.Struct("<QQQ")
+HEADER = struct.Struct("<QQQ40x")
 
 
 def dial(target):

@@ -19,10 +19,10 @@ LaneServer::LaneServer(const Settings& settings, Metrics& metrics,
                std::bind_front(&LaneServer::Redeem, this)},
       threads_(settings.threads) {}
 
-absl::StatusOr<std::string> LaneServer::IssueTicket(OnRedeemed on_redeemed) {
+absl::StatusOr<std::string> LaneServer::IssueTicket(size_t thread, OnRedeemed on_redeemed) {
   FANFOLD_ASSIGN_OR_RETURN(std::string ticket, RandomToken(lanes::kTicketBytes));
   const absl::MutexLock lock(&mutex_);
-  tickets_[ticket] = {Clock::now() + kTicketLife, std::move(on_redeemed)};
+  tickets_[ticket] = {Clock::now() + kTicketLife, thread, std::move(on_redeemed)};
   return ticket;
 }
 
@@ -31,16 +31,16 @@ void LaneServer::RevokeTicket(const std::string& ticket) {
   tickets_.erase(ticket);
 }
 
-bool LaneServer::Redeem(const std::string& ticket, std::shared_ptr<lanes::LaneSocket> socket) {
+std::optional<lanes::Admission> LaneServer::Redeem(const std::string& ticket) {
   absl::ReleasableMutexLock lock(&mutex_);
   const auto found = tickets_.extract(ticket);
   lock.Release();
   if (found.empty() || found.mapped().expiry < Clock::now()) {
     metrics_.CountRefusal(Refusal::kTicket);
-    return false;
+    return std::nullopt;
   }
-  found.mapped().on_redeemed(ticket, std::move(socket));
-  return true;
+  return lanes::Admission{found.mapped().thread,
+                          std::bind_front(found.mapped().on_redeemed, ticket)};
 }
 
 }  // namespace fanfold::server

@@ -15,11 +15,19 @@ constexpr std::chrono::milliseconds kShortestSample{20};
 
 }  // namespace
 
-std::shared_ptr<StreamLanes> StreamLanes::Create(LaneServer& server, int64_t max_window_bytes,
-                                                 int peers, bool in_order, Events events) {
-  const int threads = (server.settings().threads + peers - 1) / peers;
+StreamLanes::StreamLanes(LaneServer& server, StreamKind kind, int64_t max_window_bytes, int peers,
+                         Events events)
+    : server_(server),
+      events_(std::move(events)),
+      first_thread_(server.NextThread(kind)),
+      peers_(peers),
+      plan_({max_window_bytes, (server.settings().threads + peers - 1) / peers}) {}
+
+std::shared_ptr<StreamLanes> StreamLanes::Create(LaneServer& server, StreamKind kind,
+                                                 int64_t max_window_bytes, int peers,
+                                                 Events events) {
   std::shared_ptr<StreamLanes> lanes(
-      new StreamLanes(server, {max_window_bytes, threads}, std::move(events)));
+      new StreamLanes(server, kind, max_window_bytes, peers, std::move(events)));
   lanes->self_ = lanes;
   const auto count_frames = [weak = lanes->self_](Traffic direction) {
     return [weak, direction](int64_t bytes) {
@@ -27,7 +35,7 @@ std::shared_ptr<StreamLanes> StreamLanes::Create(LaneServer& server, int64_t max
     };
   };
   lanes->group_ = lanes::LaneGroup::Create({.role = lanes::LaneGroup::Role::kServer,
-                                            .in_order = in_order,
+                                            .in_order = kind == StreamKind::kStrictWorker,
                                             .frame_bytes = LinkPlan::kMaxFrameBytes,
                                             .keepalive = server.settings().keepalive,
                                             .on_failed = lanes->events_.on_failed,
@@ -46,10 +54,12 @@ void StreamLanes::OfferPlan() {
   offer = {std::move(offer.tickets), kMinTransferBytes, plan_.frame_bytes(), plan_.window_bytes(),
            server_.settings().keepalive};
   for (; tickets_issued_ < plan_.lanes(); ++tickets_issued_) {
-    const auto ticket = server_.IssueTicket([weak = self_](const auto& redeemed, auto socket) {
-      if (const std::shared_ptr<StreamLanes> self = weak.lock())
-        self->OnRedeemed(redeemed, std::move(socket));
-    });
+    const size_t thread = first_thread_ + tickets_issued_ * peers_;
+    const auto ticket =
+        server_.IssueTicket(thread, [weak = self_](const auto& redeemed, auto socket) {
+          if (const std::shared_ptr<StreamLanes> self = weak.lock())
+            self->OnRedeemed(redeemed, std::move(socket));
+        });
     if (!ticket.ok()) return;
     offer.tickets.push_back(*ticket);
     unopened_[*ticket] = nullptr;

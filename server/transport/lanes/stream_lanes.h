@@ -38,8 +38,8 @@ class StreamLanes {
 
   // The stream may have `max_window_bytes` in flight, and shares the threads with `peers` streams,
   // itself included. Its first offer is ready at once.
-  static std::shared_ptr<StreamLanes> Create(LaneServer& server, int64_t max_window_bytes,
-                                             int peers, bool in_order, Events events);
+  static std::shared_ptr<StreamLanes> Create(LaneServer& server, StreamKind kind,
+                                             int64_t max_window_bytes, int peers, Events events);
 
   bool has_offer() const;
   std::optional<LaneOffer> TakeOffer();
@@ -64,8 +64,8 @@ class StreamLanes {
   void Close();
 
  private:
-  StreamLanes(LaneServer& server, const LinkPlan::Limits& limits, Events events)
-      : server_(server), events_(std::move(events)), plan_(limits) {}
+  StreamLanes(LaneServer& server, StreamKind kind, int64_t max_window_bytes, int peers,
+              Events events);
 
   void OnRedeemed(const std::string& ticket, std::shared_ptr<lanes::LaneSocket> socket);
   void OnFrame(Traffic direction, int64_t bytes);
@@ -73,6 +73,7 @@ class StreamLanes {
 
   LaneServer& server_;
   const Events events_;
+  const size_t first_thread_, peers_;
   std::weak_ptr<StreamLanes> self_;
   std::shared_ptr<lanes::LaneGroup> group_;
   std::atomic<int64_t> window_bytes_ = 0;

@@ -17,7 +17,7 @@ DATA = np.random.default_rng(0).bytes(24 << 20)
 
 
 def header(tag, offset, length):
-    return struct.pack("<QQQ", tag, offset, length)
+    return struct.pack("<QQQ40x", tag, offset, length)
 
 
 def frame(tag, offset, length):
@@ -77,14 +77,14 @@ def test_frames_in_any_order_fill_many_spans_and_get_a_receipt(link):
     link.ends[0].sendall(frame(7, 10, 4990))
     assert [link.next_event(), link.next_event()] == [10000, "done"]
     assert memory.tobytes() == DATA[:10000]
-    assert link.read(0, 24) == header(7, 0, 0)
+    assert link.read(0, 64) == header(7, 0, 0)
 
 
 def test_a_frame_waits_for_its_announcement_and_an_unwanted_one_is_skipped(link):
     link.ends[0].sendall(frame(1, 0, 70_000) + frame(2, 0, 5))
     time.sleep(0.05)
     link.group.discard(1)
-    assert link.read(0, 24) == header(1, 0, 0)
+    assert link.read(0, 64) == header(1, 0, 0)
     memory, _ = link.receive(2, 5)
     assert [link.next_event(), link.next_event()] == [5, "done"]
     assert memory.tobytes() == DATA[:5]
@@ -110,7 +110,7 @@ def test_a_cancelled_upload_finishes_its_frames_with_their_true_bytes(link):
     memory, size = np.frombuffer(DATA, np.uint8).copy(), len(DATA) // 3
     frames = [[memory[at : at + size].data] for at in range(0, len(DATA), size)]
     upload = link.group.send(len(DATA), lambda: frames.pop(0), lambda: link.events.put("sent"))
-    assert [link.read(lane, 24) for lane in (0, 1)] == [header(1, 0, size), header(1, size, size)]
+    assert [link.read(lane, 64) for lane in (0, 1)] == [header(1, 0, size), header(1, size, size)]
     upload.cancel()
     memory[:] = 0
     assert link.read(0, size) + link.read(1, size) == DATA[: 2 * size]
@@ -151,7 +151,7 @@ def test_a_result_that_came_before_its_lane_ended_counts(link):
 
 @pytest.mark.parametrize("link", [0.2], indirect=True)
 def test_idle_lanes_send_heartbeats_and_stall_only_while_bytes_are_due(link):
-    assert [link.read(lane, 8 * 24) for lane in (0, 1)] == [bytes(8 * 24)] * 2
+    assert [link.read(lane, 8 * 64) for lane in (0, 1)] == [bytes(8 * 64)] * 2
     assert link.events.empty()
     link.receive(1, 5)
     error = link.next_event()

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from fanfold._errors import invalid
 from fanfold._transport.lane_socket import Buffer, LaneSocket
 
-FRAME_HEADER = struct.Struct("<QQQ")  # The tag, the offset and the length.
+FRAME_HEADER = struct.Struct("<QQQ40x")  # The tag, the offset and the length.
 
 # The most buffers in one system call. The limit of Linux and macOS is 1,024.
 _MAX_BUFFERS = 512
