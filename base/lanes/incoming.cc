@@ -202,7 +202,7 @@ absl::StatusOr<std::optional<Pause>> FrameReader::ReadBody(ByteStream& stream) {
   body_bytes_ += *count;
   total_bytes_ += *count;
   const bool whole = body_bytes_ == header_.length;
-  if (!whole && body_bytes_ - reported_bytes_ < base::kStripeStepBytes) return std::nullopt;
+  if (!whole && body_bytes_ - reported_bytes_ < base::kStripeBytes) return std::nullopt;
   if (whole) events_.on_frame(body_bytes_);
   ReportArrived();
   if (whole) {

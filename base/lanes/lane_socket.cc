@@ -18,8 +18,9 @@ namespace {
 // a lane that is moving.
 constexpr int kMaxUnsentBytes = base::kStripeStepBytes;
 
-// TLS records have at most 16 KiB, and each system call moves this much of them.
-constexpr size_t kTlsBufferBytes = 128 << 10;
+// TLS records have at most 16 KiB, and each system call moves this much of them. OpenSSL's own
+// read-ahead would move all that it has left after each record.
+constexpr size_t kTlsBufferBytes = 320 << 10;
 
 absl::Status Closed() { return absl::UnavailableError("the other end closed it"); }
 
@@ -60,12 +61,10 @@ absl::Status LaneSocket::StartTls(const TlsContext& tls,
   SSL* ssl = tls_.get();
   if (ssl == nullptr) return absl::ResourceExhaustedError("OpenSSL is out of memory");
   SSL_set_mode(ssl, SSL_MODE_ENABLE_PARTIAL_WRITE | SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER);
-  SSL_set_read_ahead(ssl, 1);
-  SSL_set_default_read_buffer_len(ssl, kTlsBufferBytes);
   BIO* buffer = BIO_new(BIO_f_buffer());
-  BIO_set_write_buffer_size(buffer, kTlsBufferBytes);
-  SSL_set_bio(ssl, BIO_new_socket(tcp_.native_handle(), BIO_NOCLOSE),
-              BIO_push(buffer, BIO_new_socket(tcp_.native_handle(), BIO_NOCLOSE)));
+  BIO_set_buffer_size(buffer, kTlsBufferBytes);
+  BIO_push(buffer, BIO_new_socket(tcp_.native_handle(), BIO_NOCLOSE));
+  SSL_set_bio(ssl, buffer, buffer);
   if (!server_name) {
     SSL_set_accept_state(ssl);
     return absl::OkStatus();
@@ -112,6 +111,7 @@ absl::StatusOr<size_t> LaneSocket::Write(std::span<const std::span<const std::by
     return CountOrErrno(sendmsg(tcp_.native_handle(), &message, MSG_NOSIGNAL));
   }
   size_t count = 0;
+
   if (SSL_write_ex(tls_.get(), pieces[0].data(), pieces[0].size(), &count) == 1) return count;
   FANFOLD_RETURN_IF_ERROR(TlsWait(0).status());
   return 0;

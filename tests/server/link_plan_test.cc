@@ -31,31 +31,31 @@ struct Link {
 TEST(LinkPlan, FillsLongAndFastLinksInAFewSteps) {
   for (const Link link :
        {Link{62.5e6, 0.1}, Link{125e6, 0.25}, Link{1.25e9, 2e-3}, Link{3e9, 1e-4}}) {
-    LinkPlan plan({.window_bytes = Mebibytes(1024), .threads = 8});
+    LinkPlan plan({.window_bytes = Mebibytes(1024), .threads = 8, .frame_bytes = Mebibytes(1)});
     EXPECT_LE(link.Settle(plan), 8);
     EXPECT_EQ(link.Rate(plan), link.bytes_per_second);
   }
 }
 
 TEST(LinkPlan, GivesAShortSlowLinkOneLane) {
-  LinkPlan plan({.window_bytes = Mebibytes(1024), .threads = 8});
+  LinkPlan plan({.window_bytes = Mebibytes(1024), .threads = 8, .frame_bytes = Mebibytes(1)});
   EXPECT_EQ((Link{62.5e6, 2e-4}.Settle(plan)), 0);
   EXPECT_EQ(plan.lanes(), 1);
 }
 
 TEST(LinkPlan, StaysWithinItsMemoryAndItsThreads) {
-  LinkPlan plan({.window_bytes = Mebibytes(5), .threads = 2});
+  LinkPlan plan({.window_bytes = Mebibytes(5), .threads = 2, .frame_bytes = Mebibytes(1)});
   Link{1e10, 0.1}.Settle(plan);
   EXPECT_LE(plan.window_bytes(), Mebibytes(5));
   EXPECT_EQ(plan.lanes(), 4);
 
-  LinkPlan fast({.window_bytes = Mebibytes(5), .threads = 2});
+  LinkPlan fast({.window_bytes = Mebibytes(5), .threads = 2, .frame_bytes = Mebibytes(1)});
   Link{1e10, 1e-5}.Settle(fast);
   EXPECT_EQ(fast.lanes(), 2);
 }
 
 TEST(LinkPlan, PlansALongLinkFromItsRoundTripAlone) {
-  LinkPlan plan({.window_bytes = Mebibytes(1024), .threads = 1});
+  LinkPlan plan({.window_bytes = Mebibytes(1024), .threads = 1, .frame_bytes = Mebibytes(1)});
   EXPECT_FALSE(plan.Update(0, std::chrono::microseconds(100)));
   EXPECT_TRUE(plan.Update(0, std::chrono::milliseconds(100)));
   EXPECT_EQ((Link{62.5e6, 0.1}.Settle(plan)), 0);
@@ -64,7 +64,7 @@ TEST(LinkPlan, PlansALongLinkFromItsRoundTripAlone) {
 
 TEST(LinkPlan, HasSmallFramesOnlyWhereALinkIsLongAndSlow) {
   const auto frame_bytes = [](const Link& link) {
-    LinkPlan plan({.window_bytes = Mebibytes(1024), .threads = 8});
+    LinkPlan plan({.window_bytes = Mebibytes(1024), .threads = 8, .frame_bytes = Mebibytes(1)});
     link.Settle(plan);
     return plan.frame_bytes();
   };
@@ -74,7 +74,7 @@ TEST(LinkPlan, HasSmallFramesOnlyWhereALinkIsLongAndSlow) {
 }
 
 TEST(LinkPlan, KeepsItsSizeThroughAPause) {
-  LinkPlan plan({.window_bytes = Mebibytes(1024), .threads = 1});
+  LinkPlan plan({.window_bytes = Mebibytes(1024), .threads = 1, .frame_bytes = Mebibytes(1)});
   const Link link{62.5e6, 0.1};
   link.Settle(plan);
   EXPECT_FALSE(plan.Update(0, std::chrono::milliseconds(100)));

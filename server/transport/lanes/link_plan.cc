@@ -24,9 +24,10 @@ constexpr double kLaneWindowBytes = 2 << 20;
 // Near this rate, one connection fills a thread under TLS, and meets clouds' limits for one flow.
 constexpr double kLaneBytesPerSecond = 1e9;
 
-// On a long link a frame is at most this long at the planned rate. Small frames spread the first
-// bytes of a round over all lanes, which gets them through TCP's slow start sooner.
-constexpr double kFrameSeconds = 0.5e-3;
+// A frame is at most this long at the planned rate. Large frames cost less CPU time. On a long
+// link, small ones spread a round's first bytes over all lanes, which gets those through TCP's slow
+// start sooner.
+constexpr double kFrameSeconds = 1e-3, kLongLinkFrameSeconds = 0.5e-3;
 
 // Each change costs a message, so the window grows only by this factor or more.
 constexpr double kSmallestGrowth = 1.25;
@@ -44,11 +45,16 @@ bool LinkPlan::Update(double bytes_per_second, std::chrono::duration<double> rou
   const auto lanes = static_cast<int>(std::min(std::max(for_delay, for_rate), kMaxLanes));
   const double wanted = std::max(kMinWindowBytes + in_flight, kWindowSlack * in_flight);
   const auto window = std::min(static_cast<int64_t>(wanted), limits_.window_bytes);
-  if (lanes <= lanes_ && window < kSmallestGrowth * window_bytes_) return false;
+  const double wanted_frame = for_delay > 1
+                                  ? rate * kLongLinkFrameSeconds
+                                  : std::max<double>(rate * kFrameSeconds, base::kStripeStepBytes);
+  const auto frame = static_cast<int64_t>(
+      std::bit_floor(static_cast<uint64_t>(std::min<double>(wanted_frame, limits_.frame_bytes))));
+  if (lanes <= lanes_ && window < kSmallestGrowth * window_bytes_ && frame <= frame_bytes_)
+    return false;
   lanes_ = std::max(lanes_, lanes);
   window_bytes_ = std::max(window_bytes_, window);
-  const double frame = for_delay > 1 ? rate * kFrameSeconds : kMaxFrameBytes;
-  frame_bytes_ = std::bit_floor(static_cast<uint64_t>(std::min<double>(frame, kMaxFrameBytes)));
+  frame_bytes_ = frame;
   return true;
 }
 

@@ -18,10 +18,8 @@ class LinkPlan {
   struct Limits {
     int64_t window_bytes = 0;  // The stream's share of the memory.
     int threads = 1;           // The lane threads that the stream may keep busy.
+    int64_t frame_bytes = 0;
   };
-
-  // What a strict round reduces at a time.
-  static constexpr int64_t kMaxFrameBytes = base::kStripeStepBytes;
 
   explicit LinkPlan(const Limits& limits) : limits_(limits) {}
 
@@ -39,7 +37,7 @@ class LinkPlan {
   const Limits limits_;
   int lanes_ = 1;
   int64_t window_bytes_ = kMinWindowBytes;
-  int64_t frame_bytes_ = kMaxFrameBytes;
+  int64_t frame_bytes_ = base::kStripeStepBytes;
 };
 
 }  // namespace fanfold::server

@@ -5,6 +5,10 @@ namespace {
 
 constexpr int64_t kMinTransferBytes = 128 << 10;
 
+// The smallest window holds two of a strict worker's frames.
+constexpr int64_t kMaxStrictFrameBytes = 512 << 10;
+constexpr int64_t kMaxFrameBytes = 2 << 20;
+
 // Past this many results without a receipt, the next go on the stream, which has its own limit.
 constexpr int64_t kMaxOpenSends = 1024;
 
@@ -21,7 +25,8 @@ StreamLanes::StreamLanes(LaneServer& server, StreamKind kind, int64_t max_window
       events_(std::move(events)),
       first_thread_(server.NextThread(kind)),
       peers_(peers),
-      plan_({max_window_bytes, (server.settings().threads + peers - 1) / peers}) {}
+      plan_({max_window_bytes, (server.settings().threads + peers - 1) / peers,
+             kind == StreamKind::kStrictWorker ? kMaxStrictFrameBytes : kMaxFrameBytes}) {}
 
 std::shared_ptr<StreamLanes> StreamLanes::Create(LaneServer& server, StreamKind kind,
                                                  int64_t max_window_bytes, int peers,
@@ -36,7 +41,7 @@ std::shared_ptr<StreamLanes> StreamLanes::Create(LaneServer& server, StreamKind 
   };
   lanes->group_ = lanes::LaneGroup::Create({.role = lanes::LaneGroup::Role::kServer,
                                             .in_order = kind == StreamKind::kStrictWorker,
-                                            .frame_bytes = LinkPlan::kMaxFrameBytes,
+                                            .frame_bytes = base::kStripeStepBytes,
                                             .keepalive = server.settings().keepalive,
                                             .on_failed = lanes->events_.on_failed,
                                             .on_receipt = lanes->events_.wake_writer,

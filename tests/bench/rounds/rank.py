@@ -15,7 +15,6 @@ import time
 import unittest.mock
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import distributed
 
@@ -46,11 +45,16 @@ class Plan:
     compress: str | None = None
 
 
+def _torch_empty(shape, dtype):
+    """PyTorch's own memory, as a training script's tensors have, seen as an array."""
+    return torch.empty(shape, dtype=getattr(torch, dtype)).numpy()
+
+
 @contextlib.contextmanager
 def _process_group(plan):
     store = f"file://{plan.folder}/rendezvous"
     distributed.init_process_group(plan.through, store, rank=plan.rank, world_size=plan.world_size)
-    yield np.empty, distributed.all_reduce
+    yield _torch_empty, distributed.all_reduce
     distributed.destroy_process_group()
 
 
@@ -61,7 +65,7 @@ def _job(plan):
         fanfold.connect() as client,
         client.join(Path(plan.folder).name, rank=plan.rank, world_size=plan.world_size) as job,
     ):
-        empty = client.shared_empty if plan.shared_buffers else np.empty
+        empty = client.shared_empty if plan.shared_buffers else _torch_empty
         yield empty, lambda x: job.all_reduce(x, out=x, **options)
 
 

@@ -1,7 +1,6 @@
 """Reuse of large buffers. Writing a fresh page costs several times more than writing a used one."""
 
 import collections
-import functools
 import math
 import os
 import threading
@@ -19,6 +18,7 @@ _IDLE_SECONDS = 10.0
 TRIM_INTERVAL_SECONDS = _IDLE_SECONDS / 2
 
 _RESULT_POOL_BYTES = 2 << 30
+_ALIGNMENT = 64
 
 # Below this, malloc's memory is warm already, and a copy costs less than tying up a block.
 _SMALLEST_POOLED = 512 << 10
@@ -123,9 +123,15 @@ class Pool:
         return self._allocate(size)
 
 
+def _aligned_block(size: int) -> Array:
+    """NumPy aligns only to 16 bytes, and the kernel copies from a socket to such memory slowly."""
+    block = np.empty(size + _ALIGNMENT, np.uint8)
+    return block[-block.ctypes.data % _ALIGNMENT :][:size]
+
+
 def new_result_pool() -> Pool:
     """A pool of ordinary memory, for `allocate`."""
-    return Pool(functools.partial(np.empty, dtype=np.uint8), _RESULT_POOL_BYTES)
+    return Pool(_aligned_block, _RESULT_POOL_BYTES)
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], buffers: Pool) -> Array:
