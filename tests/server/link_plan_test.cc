@@ -69,8 +69,9 @@ TEST(LinkPlan, HasSmallFramesOnlyWhereALinkIsLongAndSlow) {
     return plan.frame_bytes();
   };
   EXPECT_EQ(frame_bytes({62.5e6, 0.1}), 32 << 10);
-  EXPECT_EQ(frame_bytes({1.25e9, 0.01}), LinkPlan::kMaxFrameBytes);
-  EXPECT_EQ(frame_bytes({62.5e6, 4e-3}), LinkPlan::kMaxFrameBytes);
+  EXPECT_EQ(frame_bytes({1.25e9, 0.01}), Mebibytes(1));
+  EXPECT_EQ(frame_bytes({62.5e6, 4e-3}), 256 << 10);
+  EXPECT_EQ(frame_bytes({3e8, 1e-4}), 512 << 10);
 }
 
 TEST(LinkPlan, KeepsItsSizeThroughAPause) {
