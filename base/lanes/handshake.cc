@@ -122,7 +122,6 @@ class Handshake : public std::enable_shared_from_this<Handshake> {
     End(absl::OkStatus());
   }
 
- private:
   void End(const absl::Status& status) {
     const Done done = std::exchange(done_, nullptr);
     if (done == nullptr) return;
@@ -135,6 +134,7 @@ class Handshake : public std::enable_shared_from_this<Handshake> {
     done(status);
   }
 
+ private:
   const std::shared_ptr<LaneSocket> socket_;
   asio::ip::tcp::resolver resolver_;
   asio::steady_timer timer_;
@@ -180,7 +180,11 @@ void DialLane(LaneThreads& threads, const LaneAddress& address, const std::strin
   handshake->ThenExpectPreface();
   asio::post(loop, [handshake = std::move(handshake), address, timeout] {
     handshake->SetTimeout(timeout);
-    handshake->ConnectAndRun(address.host, address.port);
+    try {
+      handshake->ConnectAndRun(address.host, address.port);
+    } catch (const std::system_error& error) {  // The resolver could not start its thread.
+      handshake->End(absl::ResourceExhaustedError(error.what()));
+    }
   });
 }
 

@@ -13,7 +13,7 @@ namespace {
 // silence for the peer's.
 constexpr int kTicksPerKeepalive = 12;
 constexpr int kHeartbeatTicks = 2;
-constexpr int kStallTicks = 8;
+constexpr int kStallTicks = 9;
 
 // A client that reads nothing for this long loses its stream, and the memory that it holds.
 constexpr std::chrono::seconds kLongestUnread{60};
@@ -42,7 +42,7 @@ Lane::Lane(std::shared_ptr<GroupState> group, std::shared_ptr<LaneSocket> socket
       reader_(group_->incoming, {.on_receipt =
                                      [this](uint64_t tag) {
                                        if (!group_->is_server()) return;
-                                       group_->outgoing.Cancel(tag);
+                                       group_->outgoing.OnReceipt(tag);
                                        OrNothing(group_->settings.on_receipt)();
                                      },
                                  .on_frame = OrNothing(group_->settings.on_frame_read)}),
@@ -99,17 +99,23 @@ void Lane::Tick() {
     const bool moved = std::exchange(side.bytes_at_tick, total_bytes) != total_bytes;
     return side.quiet_ticks = counts && !moved ? side.quiet_ticks + 1 : 0;
   };
-  const auto stall = [&](const char* what, int64_t ticks) {
-    Fail(absl::UnavailableError(
-        base::Cat(what, " for ", absl::FormatDuration(absl::FromChrono(tick * ticks)))));
+  const auto describe = [tick](int64_t ticks) {
+    return absl::FormatDuration(
+        absl::Trunc(absl::FromChrono(tick * ticks), absl::Milliseconds(10)));
   };
-  const bool owed = group_->incoming.lacks_bytes() || group_->outgoing.lacks_receipt();
-  if (count_quiet(reading_, reader_.total_bytes(), owed && reading_.awaits_socket) > kStallTicks)
-    return stall("nothing came on it", kStallTicks);
+  const bool owed = group_->incoming.lacks_bytes() || group_->outgoing.open_count() > 0;
+  if (count_quiet(reading_, reader_.total_bytes(), owed && reading_.awaits_socket) >= kStallTicks) {
+    return Fail(absl::UnavailableError(base::Cat(
+        "nothing came on it for ", describe(kStallTicks - 1),
+        ", which the server's --keepalive sets",
+        group_->is_server() ? "; a call that holds Python's GIL for so long has that effect too"
+                            : "")));
+  }
   const int64_t unwritten_ticks = count_quiet(writing_, writer_.total_bytes(), true);
   if (group_->is_server() && writing_.awaits_socket && unwritten_ticks > kStallTicks &&
       unwritten_ticks * tick > kLongestUnread)
-    return stall("the client read nothing from it", unwritten_ticks);
+    return Fail(
+        absl::UnavailableError("the client read nothing from it for " + describe(unwritten_ticks)));
   if (unwritten_ticks >= kHeartbeatTicks) {
     writer_.AddHeartbeat();
     WakeWriter();

@@ -27,8 +27,8 @@ class SocketLaneGroup final : public LaneGroup {
   int64_t frame_bytes() const override { return state_->outgoing.frame_bytes(); }
   void SetFrameBytes(int64_t bytes) override { state_->outgoing.SetFrameBytes(bytes); }
 
-  uint64_t Send(int64_t bytes, std::function<void(int64_t)> on_written) override {
-    return state_->outgoing.Open(bytes, std::move(on_written));
+  uint64_t Send(int64_t bytes, Sender sender) override {
+    return state_->outgoing.Open(bytes, std::move(sender));
   }
 
   void Append(uint64_t tag, Piece piece) override {

@@ -31,7 +31,9 @@ class LaneGroup {
     // Called at most once, on a lane's thread, with no lock held. The owner should call Close.
     std::function<void(const absl::Status& why)> on_failed;
 
-    // The rest are optional, and called in the same way. A server's group has got a receipt.
+    // The rest are optional, and are called in the same way.
+
+    // A server's group has got a receipt.
     std::function<void()> on_receipt;
 
     // A lane has read or written a frame of that many tensor bytes.
@@ -51,9 +53,8 @@ class LaneGroup {
   virtual void SetFrameBytes(int64_t bytes) = 0;
 
   // Opens an outgoing transfer of `bytes`, above 0, and returns its tag. The caller must announce
-  // the tags in the order that it gets them. After each frame, `on_written` gets the total written,
-  // as `on_progress` does in Receiver.
-  virtual uint64_t Send(int64_t bytes, std::function<void(int64_t written)> on_written) = 0;
+  // the tags in the order that it gets them.
+  virtual uint64_t Send(int64_t bytes, Sender sender) = 0;
 
   // Queues the transfer's next bytes, or drops them if it was cancelled. They leave after Flush.
   virtual void Append(uint64_t tag, Piece piece) = 0;

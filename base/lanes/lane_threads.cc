@@ -9,7 +9,8 @@
 
 namespace fanfold::lanes {
 
-LaneThreads::LaneThreads(int count) {
+// Because this constructor delegates, the destructor joins the first threads if a later one throws.
+LaneThreads::LaneThreads(int count) : LaneThreads() {
   for (int i = 0; i < count; ++i) {
     const auto loop = loops_.emplace_back(std::make_shared<asio::io_context>(1));
     // The first socket makes the loop's descriptors, which a busy server might be out of later.

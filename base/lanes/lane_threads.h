@@ -17,6 +17,7 @@ namespace fanfold::lanes {
 // Each thread runs an event loop, and an open lane stays on one loop. Thread-safe.
 class LaneThreads {
  public:
+  // Throws std::system_error if the process is out of threads or descriptors.
   explicit LaneThreads(int count);
 
   // Drops the connections that are left. Every LaneGroup that has used these threads must be closed
@@ -30,6 +31,8 @@ class LaneThreads {
   asio::io_context& NextLoop() { return Loop(next_++); }
 
  private:
+  LaneThreads() = default;
+
   std::vector<std::shared_ptr<asio::io_context>> loops_;
   std::vector<std::thread> threads_;
   std::atomic<size_t> next_ = 0;

@@ -24,16 +24,17 @@ struct Outgoing::Frame {
   }
 
   FrameHeader header;
-  absl::Mutex mutex;  // Held while the pieces are read.
+  std::shared_ptr<const Sender> last_of;  // Set for the last frame of a transfer, until it starts.
+  absl::Mutex mutex;                      // Held while the pieces are read.
   std::vector<Piece> pieces;
   size_t written = 0;  // With the header.
 };
 
-uint64_t Outgoing::Open(int64_t bytes, std::function<void(int64_t)> on_written) {
-  auto callback = std::make_shared<const std::function<void(int64_t)>>(std::move(on_written));
+uint64_t Outgoing::Open(int64_t bytes, Sender sender) {
+  auto shared = std::make_shared<const Sender>(std::move(sender));
   const absl::MutexLock lock(&mutex_);
   ++last_tag_;
-  if (!closed_) open_[last_tag_] = {.bytes = bytes, .on_written = std::move(callback)};
+  if (!closed_) open_[last_tag_] = {.bytes = bytes, .sender = std::move(shared)};
   return last_tag_;
 }
 
@@ -72,6 +73,17 @@ void Outgoing::Close() {
   for (const uint64_t tag : tags) Cancel(tag);
 }
 
+void Outgoing::OnReceipt(uint64_t tag) {
+  absl::ReleasableMutexLock lock(&mutex_);
+  const auto found = open_.find(tag);
+  if (found == open_.end()) return;
+  const std::shared_ptr<const Sender> sender = found->second.sender;
+  const int64_t bytes = found->second.bytes;
+  lock.Release();
+  Cancel(tag);
+  if (sender != nullptr) sender->on_written(bytes);
+}
+
 void Outgoing::AddReceipt(uint64_t tag) {
   const absl::MutexLock lock(&mutex_);
   if (!closed_) receipts_.push_back(tag);
@@ -91,12 +103,6 @@ int64_t Outgoing::ready_frames() const {
   const absl::MutexLock lock(&mutex_);
   const int64_t size = frame_bytes_;
   return (queued_bytes_ + size - 1) / size + (receipts_.empty() ? 0 : 1);
-}
-
-bool Outgoing::lacks_receipt() const {
-  const absl::MutexLock lock(&mutex_);
-  return std::ranges::any_of(
-      open_, [](const auto& entry) { return entry.second.written == entry.second.bytes; });
 }
 
 Outgoing::Transfers::iterator Outgoing::NextToSend() {
@@ -136,13 +142,14 @@ std::shared_ptr<Outgoing::Frame> Outgoing::TakeFrame() {
   frame->header = {tag, static_cast<uint64_t>(transfer.framed), largest - room};
   transfer.framed += frame->header.length;
   queued_bytes_ -= frame->header.length;
+  if (transfer.framed == transfer.bytes) frame->last_of = transfer.sender;
   transfer.in_flight.push_back(frame);
   last_framed_tag_ = tag;
   return frame;
 }
 
 void Outgoing::MarkWritten(const std::shared_ptr<Frame>& frame) {
-  std::shared_ptr<const std::function<void(int64_t)>> on_written;
+  std::shared_ptr<const Sender> sender;
   int64_t written = 0;
   {
     const absl::MutexLock lock(&mutex_);
@@ -152,11 +159,11 @@ void Outgoing::MarkWritten(const std::shared_ptr<Frame>& frame) {
     std::erase(transfer.in_flight, frame);
     unwritten_bytes_ -= frame->header.length;
     written = transfer.written += frame->header.length;
-    on_written = transfer.on_written;
+    sender = written == transfer.bytes ? std::move(transfer.sender) : transfer.sender;
     if (written == transfer.bytes && !settings_.awaits_receipts) open_.erase(found);
   }
   frame->pieces.clear();
-  if (*on_written) (*on_written)(written);
+  sender->on_written(written);
 }
 
 void FrameWriter::AddHeartbeat() {
@@ -166,6 +173,7 @@ void FrameWriter::AddHeartbeat() {
 absl::StatusOr<Pause> FrameWriter::WriteSome(ByteStream& stream) {
   if (frame_ == nullptr) frame_ = outgoing_.TakeFrame();
   if (frame_ == nullptr) return Pause::kOwner;
+  if (frame_->last_of != nullptr) std::exchange(frame_->last_of, nullptr)->on_last_frame();
   FANFOLD_ASSIGN_OR_RETURN(const bool whole, WriteFrame(stream));
   if (!whole) return Pause::kSocket;
   const std::shared_ptr<Outgoing::Frame> frame = std::exchange(frame_, nullptr);

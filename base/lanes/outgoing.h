@@ -33,10 +33,13 @@ class Outgoing {
     frame_bytes_ = std::clamp<int64_t>(bytes, 1, kMaxFrameBytes);
   }
 
-  uint64_t Open(int64_t bytes, std::function<void(int64_t)> on_written);
+  uint64_t Open(int64_t bytes, Sender sender);
   void Append(uint64_t tag, Piece piece);
   void Cancel(uint64_t tag);
   void Close();
+
+  // The peer has the transfer, or wants no more of it.
+  void OnReceipt(uint64_t tag);
 
   // Queues a receipt, which goes ahead of all bytes.
   void AddReceipt(uint64_t tag);
@@ -48,16 +51,13 @@ class Outgoing {
   // About how many frames are ready for a lane to take.
   int64_t ready_frames() const;
 
-  // Whether a transfer has been written whole, and has no receipt yet.
-  bool lacks_receipt() const;
-
  private:
   friend class FrameWriter;
   struct Frame;
 
   struct Transfer {
     int64_t bytes = 0;
-    std::shared_ptr<const std::function<void(int64_t)>> on_written;
+    std::shared_ptr<const Sender> sender;  // Null once all is written.
     std::deque<Piece> queued;
     int64_t appended = 0, framed = 0, written = 0;
     std::vector<std::shared_ptr<Frame>> in_flight;

@@ -19,6 +19,16 @@ struct Piece {
   std::shared_ptr<const void> owner;
 };
 
+// How far an outgoing transfer has got. The lanes' threads call these with no lock held. Calls may
+// overlap, and one may follow a cancellation.
+struct Sender {
+  // Follows each frame, with the total written. A receipt that comes early counts as all of them.
+  std::function<void(int64_t bytes)> on_written;
+
+  // Comes before the last frame is written, and so before the peer has the whole transfer.
+  std::function<void()> on_last_frame = [] {};
+};
+
 // Where a transfer's bytes go. The lanes' threads call these.
 //
 // `place` and `on_arrived` are never running or called once CancelReceive or Close has returned. So

@@ -1,13 +1,6 @@
 #include "server/rpc/call_lanes.h"
 
 namespace fanfold::server {
-namespace {
-
-// A request's hold must end before its client has the whole result, or the client's next request
-// could be refused for memory that it has read. So it ends this far ahead of the last byte.
-constexpr int64_t kUnheldTailBytes = 4 << 20;
-
-}  // namespace
 
 void ReceiveOnLanes(const std::shared_ptr<StreamLanes>& lanes, uint64_t lane_tag, Request& request,
                     std::function<void()> on_whole) {
@@ -24,13 +17,12 @@ void ReceiveOnLanes(const std::shared_ptr<StreamLanes>& lanes, uint64_t lane_tag
 uint64_t SendOnLanes(StreamLanes& lanes, std::shared_ptr<Request> request,
                      wire::ChunkSender tensors, Metrics& metrics) {
   const auto bytes = static_cast<int64_t>(tensors.unsent_bytes());
-  if (bytes <= kUnheldTailBytes) request->EndHold();
-  const uint64_t lane_tag = lanes.group().Send(
-      bytes,
-      [bytes, request = std::move(request), &metrics, start = Clock::now()](int64_t written) {
-        if (bytes - written <= kUnheldTailBytes) request->EndHold();
-        if (written == bytes) metrics.CountStage(Stage::kSend, Clock::now() - start);
-      });
+  lanes::Sender sender;
+  sender.on_written = [bytes, &metrics, start = Clock::now()](int64_t written) {
+    if (written == bytes) metrics.CountStage(Stage::kSend, Clock::now() - start);
+  };
+  sender.on_last_frame = [request = std::move(request)] { request->EndHold(); };
+  const uint64_t lane_tag = lanes.group().Send(bytes, std::move(sender));
   for (auto& [unsent, owner] : tensors.TakeUnsent())
     lanes.group().Append(lane_tag, {unsent, std::move(owner)});
   lanes.group().Flush();

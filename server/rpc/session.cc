@@ -141,9 +141,8 @@ void Session::Abandon(const absl::Status& why) {
 void Session::Tick(Clock::time_point now) {
   if (next_deadline_ <= now) next_deadline_ = Expire(now);
   absl::MutexLock lock(&mutex_);
-  const bool awaits_bytes = unary_ ? reading_ : (reading_ || reads_ended_) && owed_bytes();
   if (open_ && ((writing_ && now - write_started_ > kLongestStall) ||
-                (awaits_bytes && now - last_read_.load() > kLongestStall)))
+                (reading_ && (unary_ || owed_bytes()) && now - last_read_.load() > kLongestStall)))
     context_.TryCancel();
   Advance();
 }

@@ -90,7 +90,7 @@ void Inbox::Cancel(uint64_t tag) {
 void Inbox::EndUploads() {
   for (const auto& request : std::deque(unstarted_)) {
     const size_t missing = request->upload().missing_bytes();
-    if (missing > 0 && !request->upload_is_delegated())
+    if (missing > 0)
       Stop(request, base::Invalid("the stream ended with ", missing,
                                   " bytes of the request's chunks still missing"));
   }

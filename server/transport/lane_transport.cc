@@ -51,9 +51,10 @@ class LaneTransport::Sink final : public SliceSink {
 
   void Open(std::shared_ptr<const RoundOutput> output, int64_t bytes) override {
     if (!shared_->lanes->ShouldCarry(bytes)) return on_stream_->Open(std::move(output), bytes);
-    lane_tag_ = shared_->group().Send(bytes, [weak = std::weak_ptr(shared_)](int64_t /*written*/) {
+    const auto on_written = [weak = std::weak_ptr(shared_)](int64_t /*written*/) {
       if (const std::shared_ptr<Shared> shared = weak.lock()) shared->OnWritten();
-    });
+    };
+    lane_tag_ = shared_->group().Send(bytes, {on_written});
     shared_->queue->Push(SendQueue::Result{.tag = tag_,
                                            .output = std::move(output),
                                            .delivery = SendQueue::Result::Delivery::kChunked,

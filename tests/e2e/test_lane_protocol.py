@@ -15,7 +15,7 @@ from harness import raw, raw_lanes, raw_rounds
 from harness.certificates import Authority
 from harness.checks import Code
 from harness.raw_lanes import HEADER, PREFACE, Lane
-from harness.raw_rounds import chunked
+from harness.raw_rounds import Kind, chunked
 from harness.server import refusal, wait_until
 
 MIB = 1 << 20
@@ -55,9 +55,9 @@ def test_a_frame_may_overtake_its_call_and_frames_may_have_any_size(start_server
 def test_a_stream_ends_only_after_its_receipts(server):
     with raw_lanes.Stream(server.tcp) as stream:
         negate(stream, 1, lane_tag=1)
-        stream.half_close()
         stream.lane.send(1, 0, DATA.tobytes())
         lane_tag = expect_negated(stream, 1)
+        stream.half_close()
         time.sleep(0.1)
         assert stream.messages.is_active()
         stream.lane.send(lane_tag)
@@ -175,6 +175,36 @@ def test_a_strict_job_reads_only_a_window_ahead_of_its_slowest_rank(start_server
         assert not upload.done() and server.metric("fanfold_memory_bytes") < 3 * MIB
         pool.submit(take_part, late)
         assert all(result == data for result in pool.map(download, [early, late]))
+
+
+def test_a_worker_that_wants_no_more_of_a_result_holds_up_nobody(server, job_name):
+    size, join = 64 * MIB, {"job": job_name, "world_size": 2}
+    with (
+        concurrent.futures.ThreadPoolExecutor(1) as pool,
+        raw_lanes.Worker(server.tcp, rank=0, **join) as deaf,
+        raw_rounds.Worker(server.tcp, rank=1, **join) as root,
+    ):
+        shape = pb.Tensor(dtype="int8", shape=[size])
+        deaf.contribute(1, shape, kind=Kind.KIND_BROADCAST, root=1)
+        root.contribute(1, chunked([size], "int8"), kind=Kind.KIND_BROADCAST, root=1)
+        upload = pool.submit(root.upload, 1, np.tile(DATA, 64).tobytes(), [MIB] * 64)
+        lane_tag = deaf.announced(1).lane_tag
+        time.sleep(0.3)
+        assert not upload.done()
+        deaf.lane.send(lane_tag)
+        upload.result()
+        assert root.result(1).tensors[0].raw == np.tile(DATA, 64).tobytes()
+
+
+def test_unread_results_on_a_lane_count_as_their_clients(start_server):
+    server = start_server("--memory-limit=128MiB")
+    one, shape = raw.tensor("x", np.int8([1])), raw.tensor("shape", np.int64([2 * MIB]))
+    with raw_lanes.Stream(server.tcp) as stream:
+        for tag in range(128):
+            stream.call(tag, raw.one_op("broadcast_to", one, shape))
+            if (reply := stream.reply()).code:
+                break
+        assert "three quarters" in reply.message
 
 
 def test_a_ticket_is_random_and_good_once_for_its_own_stream(start_server):

@@ -72,8 +72,8 @@ struct LaneUpload::State {
 
 LaneUpload::LaneUpload(Upload upload, Settings settings)
     : state_(std::make_shared<State>(std::move(upload), std::move(settings))) {
-  state_->lane_tag =
-      state_->settings.group->Send(state_->total_bytes, std::bind_front(&State::OnWritten, state_));
+  state_->lane_tag = state_->settings.group->Send(state_->total_bytes,
+                                                  {std::bind_front(&State::OnWritten, state_)});
 }
 
 LaneUpload::~LaneUpload() {

@@ -9,8 +9,8 @@
 namespace fanfold::internal {
 namespace {
 
-// A server that ends a stream closes its lanes too, and they may be the first to say so. The
-// stream's own status is the better reason, so it gets this long to arrive.
+// A server that exits closes its lanes too, and they may be the first to say so. The stream's own
+// status is the better reason, so it gets this long to arrive.
 constexpr Clock::duration kLongestWaitForStatus = std::chrono::seconds(1);
 
 }  // namespace
@@ -61,6 +61,10 @@ std::string StreamLanes::AwaitOpening(Clock::time_point deadline) {
 v1::LaneRequest StreamLanes::TakeRequest() {
   const std::lock_guard lock(mutex_);
   has_request_ = false;
+  // A lane is used only once the server is told of it, which a half-closed stream can no longer do.
+  for (const std::string& ticket : request_.opened()) {
+    if (auto dialled = dialled_.extract(ticket)) group_->Add(std::move(dialled.mapped()));
+  }
   return std::exchange(request_, {});
 }
 
@@ -98,7 +102,7 @@ void StreamLanes::MakeGroup(const v1::LaneOffer& offer) {
        }});
 }
 
-// The socket goes straight to the group, so that no task of the event loop holds one when the
+// The socket goes straight to `dialled_`, so that no task of the event loop holds one when the
 // lanes' threads end.
 void StreamLanes::Dial(const lanes::LaneAddress& address, const std::string& ticket) {
   const auto done = [weak = weak_from_this(),
@@ -106,7 +110,8 @@ void StreamLanes::Dial(const lanes::LaneAddress& address, const std::string& tic
     const auto self = weak.lock();
     if (self == nullptr) return;
     const absl::Status status = socket.status();
-    if (status.ok()) self->group_->Add(*std::move(socket));
+    if (const std::lock_guard lock(self->mutex_); status.ok() && !self->closed_)
+      self->dialled_[ticket] = *std::move(socket);
     self->loop_.Post(
         self->Guarded([ticket, status](StreamLanes& lanes) { lanes.OnDialled(ticket, status); }));
   };
@@ -183,6 +188,11 @@ void StreamLanes::DiscardUnlessReceived(uint64_t lane_tag) {
 void StreamLanes::Close() {
   owner_ = nullptr;
   if (group_) group_->Close();
+  {
+    const std::lock_guard lock(mutex_);
+    closed_ = true;
+    dialled_.clear();
+  }
   if (const std::lock_guard lock(mutex_); opening_ || min_upload_bytes_ != kNoUploads) {
     min_upload_bytes_ = kNoUploads;
     why_none_ = "the connection was lost";

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <chrono>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -130,9 +131,11 @@ class StreamLanes : public std::enable_shared_from_this<StreamLanes> {
   // The first offer sets this, before Carries can be true.
   std::shared_ptr<lanes::LaneGroup> group_;
 
-  std::mutex mutex_;  // Guards the next two.
+  std::mutex mutex_;  // Guards the next four.
   v1::LaneRequest request_;
   std::string why_none_;
+  std::map<std::string, std::shared_ptr<lanes::LaneSocket>> dialled_;  // By ticket, until opened.
+  bool closed_ = false;
 
   // Only the poller uses the rest.
   v1::LaneOffer offer_;

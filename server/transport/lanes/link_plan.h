@@ -11,8 +11,8 @@
 namespace fanfold::server {
 
 // A link that is held back by its window or its lanes shows only the rate that those allow. So the
-// plan allows for twice the rate that it has seen, and grows until the link is the limit. It never
-// shrinks, since a job that pauses between rounds will want the same again.
+// plan allows for twice the rate that it has seen, and grows until the link is the limit. Its
+// lanes and window never shrink, since a job that pauses between rounds will want the same again.
 class LinkPlan {
  public:
   struct Limits {

@@ -29,8 +29,8 @@ _TICKS_PER_KEEPALIVE = 12
 _HEARTBEAT_TICKS = 3
 _STALL_TICKS = 9
 
-# A server that ends a stream closes its lanes too. The stream's status names the real cause, so it
-# is given this long to arrive.
+# A server that exits closes its lanes too. The stream's status names the real cause, so it is
+# given this long to arrive.
 _STATUS_GRACE_SECONDS = 1.0
 
 # How many turns the lanes that are moving may take before `poll` looks at the others.
@@ -277,7 +277,7 @@ class LaneGroup:
         for lane in self._lanes.values():
             lane.readable = True
             lane.ticks_since_write += 1
-            is_awaited = self._downloads and not lane.awaited_tag
+            is_awaited = (self._downloads or self._uploads) and not lane.awaited_tag
             lane.ticks_since_read = lane.ticks_since_read + 1 if is_awaited else 0
             if lane.ticks_since_write >= _HEARTBEAT_TICKS and lane.writable and not lane.frame:
                 lane.frame = [FRAME_HEADER.pack(0, 0, 0)]
