@@ -150,8 +150,12 @@ struct Metrics::State {
              "reason", {"memory", "queue", "size", "draining", "token", "ticket"});
   const std::vector<Counter*> bytes =
       Series(CounterFamily("fanfold_moved_bytes_total",
-                           "Messages on the wire, and tensors in shared memory or on lanes."),
-             "path", {"wire_in", "wire_out", "shared_in", "shared_out", "lane_in", "lane_out"});
+                           "Messages and tensors on the wire, and tensors in shared memory."),
+             "path", {"wire_in", "wire_out", "shared_in", "shared_out"});
+  const std::vector<Counter*> wire_bytes =
+      Series(CounterFamily("fanfold_wire_bytes_total",
+                           "The bytes on the wire, by whether gRPC or a lane carried them."),
+             "path", {"grpc_in", "grpc_out", "lane_in", "lane_out"});
   prometheus::Gauge& lanes = prometheus::BuildGauge()
                                  .Name("fanfold_lanes")
                                  .Help("Open lanes of all streams.")
@@ -221,7 +225,11 @@ void Metrics::CountStage(Stage stage, Clock::duration time) {
   state_->stages[static_cast<size_t>(stage)]->Observe(Seconds(time));
 }
 void Metrics::CountBytes(Traffic traffic, int64_t bytes) {
-  state_->bytes[static_cast<size_t>(traffic)]->Increment(static_cast<double>(bytes));
+  const auto index = static_cast<size_t>(traffic);
+  const size_t direction = index % 2;
+  const bool shared = traffic == Traffic::kSharedIn || traffic == Traffic::kSharedOut;
+  state_->bytes[(shared ? 2 : 0) + direction]->Increment(static_cast<double>(bytes));
+  if (!shared) state_->wire_bytes[index]->Increment(static_cast<double>(bytes));
 }
 void Metrics::CountOpenLanes(int change) { state_->lanes.Increment(change); }
 void Metrics::CountPlanLookup(bool hit) { state_->lookups[hit ? 1 : 0]->Increment(); }

@@ -25,7 +25,7 @@ inline constexpr std::array<std::string_view, 8> kMethodNames = {
     "Run", "Explain", "Put", "Get", "Delete", "List", "Checkpoint", "Info"};
 
 enum class Stage : uint8_t { kReceive, kCompile, kKernel, kSend, kCheckpoint };
-enum class Traffic : uint8_t { kWireIn, kWireOut, kSharedIn, kSharedOut, kLaneIn, kLaneOut };
+enum class Traffic : uint8_t { kGrpcIn, kGrpcOut, kLaneIn, kLaneOut, kSharedIn, kSharedOut };
 
 // Thread-safe.
 class Metrics {

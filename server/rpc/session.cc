@@ -107,7 +107,7 @@ int Session::TakeMessage(bool ok) {
     OnHalfClosed();
     if (unary_) calls = base::Invalid("the call ended before its request");
   } else if (wanted) {
-    session_context_.metrics.CountBytes(Traffic::kWireIn, frame_.Length());
+    session_context_.metrics.CountBytes(Traffic::kGrpcIn, frame_.Length());
     calls = Take(frame_, now);
   }
   frame_.Clear();
@@ -174,7 +174,7 @@ void Session::Write() {
   const absl::StatusOr<grpc::ByteBuffer> frame = NextFrame();
   failure_.Update(frame.status());
   if (!frame.ok()) return;
-  session_context_.metrics.CountBytes(Traffic::kWireOut, frame->Length());
+  session_context_.metrics.CountBytes(Traffic::kGrpcOut, frame->Length());
   writing_ = true;
   write_started_ = Clock::now();
   finished_ = unary_;

@@ -47,7 +47,7 @@ def test_a_frame_may_overtake_its_call_and_frames_may_have_any_size(start_server
         stream.lane.send(5, 1, data[1:])
         expect_negated(stream, 1)
         wait_until(lambda: server.moved_bytes()["lane"] == 2 * MIB)
-        assert server.moved_bytes()["wire"] < 1000
+        assert server.moved_bytes()["grpc"] < 1000
         assert server.metric("fanfold_lanes") == 1
     wait_until(lambda: server.metric("fanfold_lanes") == 0)
 

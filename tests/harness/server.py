@@ -133,11 +133,9 @@ class Server:
         return sum(float(value) for found, value in samples if all(w in found for w in wanted))
 
     def moved_bytes(self):
-        """What has gone either way by "wire", which is gRPC, by "lane" and by "shared" memory."""
-        moved, sample = (
-            collections.Counter(),
-            r'^fanfold_moved_bytes_total.*path="([a-z]+).* (\S+)$',
-        )
+        """What has gone either way by "grpc", by "lane" and by "shared" memory."""
+        moved = collections.Counter()
+        sample = r'^fanfold_\w+_bytes_total.*path="(grpc|lane|shared)_.* (\S+)$'
         for path, value in re.findall(sample, self.scrape(), re.MULTILINE):
             moved[path] += int(float(value))
         return moved

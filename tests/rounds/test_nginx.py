@@ -129,7 +129,7 @@ def test_compressed_rounds_pass_the_proxy(proxied, new_worker, how, terms, optio
         worker.begin("all_reduce", tensors=tensors, compress=how, period=period, **options)
     for worker in workers:
         assert_same(worker.result()["x"], compression.all_reduce(how, parts))
-    assert server.moved_bytes()["wire"] < 1.05 * 4 * compression.encoded_size(how, period * repeats)
+    assert server.moved_bytes()["grpc"] < 1.05 * 4 * compression.encoded_size(how, period * repeats)
 
 
 @pytest.mark.serial

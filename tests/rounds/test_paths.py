@@ -38,7 +38,7 @@ def test_with_lanes_off(start_server, workers):
     server = start_server("--lanes=off")
     with Relay(server.tcp) as relay:
         tour.everything(workers, [relay.target] * 2)
-    assert_carried_by("wire", server)
+    assert_carried_by("grpc", server)
     assert relay.lanes.opened == 0
 
 
@@ -68,7 +68,7 @@ def test_lanes_that_are_refused_leave_chunks(start_server, workers, lanes_go):
         balancer.divert_lanes(None if lanes_go == "nowhere" else another.tcp)
         tour.everything(workers, [balancer.target] * 2)
         assert "was lost" not in server.log
-    assert_carried_by("wire", server)
+    assert_carried_by("grpc", server)
     assert (balancer.lanes.opened > 0) == (lanes_go != "nowhere")
     assert another.moved_bytes()["lane"] == 0
 
@@ -84,5 +84,5 @@ def test_lanes_that_a_firewall_swallows_cost_two_seconds(start_server, new_worke
         assert time.monotonic() - start < 3
         tour.all_reduce([worker])
         tour.calls(worker)
-    assert_carried_by("wire", server)
+    assert_carried_by("grpc", server)
     assert firewall.lanes.opened > 0

@@ -77,8 +77,8 @@ def _tcp(options):
             "Gloo": _gloo(workers),
             "C++": _cpp(workers, server, "lane"),
             "Python": _python(workers, server, "lane"),
-            "C++, --lanes off": _cpp(workers, laneless, "wire"),
-            "Python, --lanes off": _python(workers, laneless, "wire"),
+            "C++, --lanes off": _cpp(workers, laneless, "grpc"),
+            "Python, --lanes off": _python(workers, laneless, "grpc"),
         }
         return _in_milliseconds("25 MiB over TCP", contenders, options)
 
@@ -123,11 +123,11 @@ def _small(options):
     with serving() as server, serving("--lanes=off") as laneless, Workers(SMALL_BYTES) as workers:
         contenders = {
             "Gloo": _gloo(workers),
-            "C++": _cpp(workers, server, "wire"),
-            "C++, --lanes off": _cpp(workers, laneless, "wire"),
-            "Python": _python(workers, server, "wire"),
-            "Python, --lanes off": _python(workers, laneless, "wire"),
-            "Job.all_reduce": _python(workers, server, "wire", "job"),
+            "C++": _cpp(workers, server, "grpc"),
+            "C++, --lanes off": _cpp(workers, laneless, "grpc"),
+            "Python": _python(workers, server, "grpc"),
+            "Python, --lanes off": _python(workers, laneless, "grpc"),
+            "Job.all_reduce": _python(workers, server, "grpc", "job"),
         }
         return _in_milliseconds("4 KiB over TCP", contenders, options)
 

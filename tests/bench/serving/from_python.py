@@ -96,7 +96,7 @@ def _lanes(options):
     with serving() as server, serving("--lanes=off") as laneless, processes.worker() as call:
         contenders = {
             "large from Python, on lanes: ms": contender(server, "lane"),
-            "large from Python, --lanes off: ms": contender(laneless, "wire"),
+            "large from Python, --lanes off: ms": contender(laneless, "grpc"),
         }
         return take_turns(contenders, options.seconds)
 

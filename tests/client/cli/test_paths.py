@@ -48,7 +48,7 @@ def test_lanes_show_the_client_certificate_and_check_the_given_name(
 def test_a_server_without_lanes_gets_chunks(start_server, round_trip, fanfold_command):
     server = start_server("--lanes=off")
     target = f"--target={server.tcp}"
-    assert round_trip(server, target) == ("chunks", "the server offers none", "wire")
+    assert round_trip(server, target) == ("chunks", "the server offers none", "grpc")
     assert "chunks (no lanes: the server offers none)\n" in fanfold_command("info", target).stdout
 
 
@@ -57,7 +57,7 @@ def test_a_lane_that_cannot_be_dialled_leaves_chunks(start_server, round_trip):
     with Relay(server.tcp) as relay:
         relay.divert_lanes(None)
         path, why, taken = round_trip(server, f"--target={relay.target}")
-    assert (path, taken) == ("chunks", "wire")
+    assert (path, taken) == ("chunks", "grpc")
     assert why.startswith("dialling one failed")
 
 

@@ -48,9 +48,9 @@ def test_compressed_rounds_pass_the_check_and_move_fewer_bytes(server, compress,
     ("lanes", "transport", "flags", "path", "metric"),
     [
         ("on", "tcp", "", "lanes", "lane"),
-        ("off", "tcp", "", "chunks", "wire"),
+        ("off", "tcp", "", "chunks", "grpc"),
         ("on", "unix", "", "shared_memory", "shared"),
-        ("on", "unix", "--compress int8", "chunks", "wire"),
+        ("on", "unix", "--compress int8", "chunks", "grpc"),
     ],
 )
 def test_the_report_names_the_path_that_the_bytes_took(

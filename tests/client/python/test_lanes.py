@@ -63,7 +63,7 @@ def test_arrays_of_any_layout_and_any_number(start_server, connect, lanes):
         for total in together(jobs, lambda job, key=key: job.all_reduce(parts[job.rank], **key)):
             assert_equal(total, reduced(parts))
     moved = server.moved_bytes()
-    assert moved["lane" if lanes == "on" else "wire"] > 0.99 * moved.total()
+    assert moved["lane" if lanes == "on" else "grpc"] > 0.99 * moved.total()
 
 
 def test_rounds_complete_in_order_though_small_results_come_first(relay, join):

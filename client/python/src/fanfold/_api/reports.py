@@ -70,7 +70,7 @@ class ServerInfo:
     dtypes: tuple[str, ...]
     features: tuple[str, ...]
     limits: Limits
-    path: str = "chunks"
+    path: str = field(default="chunks", compare=False)  # It describes the client too.
 
 
 @dataclass(frozen=True)
