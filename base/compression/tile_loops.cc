@@ -132,10 +132,13 @@ struct Quantized {
 // T is BFloat16 or Float16.
 template <typename T>
 struct Narrowed {
-  static float Step(float x) {
+  // The least magnitude that rounds to infinity.
+  static constexpr float kOverflow = std::is_same_v<T, BFloat16> ? 0x1.FFp127F : 65520;
+
+  static float Quantum(float x) {
     if constexpr (std::is_same_v<T, BFloat16>) return std::fabs(x) * 0x1p-7F;
-    const float step = std::fabs(x) * 0x1p-10F;
-    return step > 0x1p-24F ? step : 0x1p-24F;
+    const float quantum = std::fabs(x) * 0x1p-10F;
+    return quantum > 0x1p-24F ? quantum : 0x1p-24F;
   }
 
   static float OneNan(float x) { return std::isnan(x) ? std::bit_cast<float>(kNanBits) : x; }
@@ -150,8 +153,9 @@ struct Narrowed {
       return;
     }
     for (int64_t i = 0; i < count; ++i) {
-      const float x = values[i], fed = Clamp(remainder[i], Step(x));
-      WriteRounded<T>(OneNan(fed == 0 ? x : x + fed), codes, i);
+      const float x = values[i], fed = Clamp(remainder[i], Quantum(x));
+      const float sum = fed == 0 ? x : x + fed;
+      WriteRounded<T>(OneNan(std::fabs(sum) < kOverflow ? sum : x), codes, i);
     }
   }
 

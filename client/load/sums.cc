@@ -56,13 +56,13 @@ double BlockBound(size_t begin, size_t end, uint32_t round, int ranks, double la
   return up + 0.5 * (peak_of_sum + up) / largest_code + kRounding * sum_of_peaks;
 }
 
-// The same for one element of a 16-bit format, whose step follows the value. Only a contribution of
-// 0, which at most one rank gives, is below the smallest step of float16.
+// The same for one element of a 16-bit format, whose quantum follows the value. Only a contribution
+// of 0, which at most one rank gives, is below the smallest quantum of float16.
 double ElementBound(double sum, Compression compression) {
-  const double relative_step = compression == Compression::kBFloat16 ? 0x1p-7 : 0x1p-10;
+  const double relative_quantum = compression == Compression::kBFloat16 ? 0x1p-7 : 0x1p-10;
   const double smallest_step = compression == Compression::kBFloat16 ? 0 : 0x1p-24;
-  const double up = 1.5 * (sum * relative_step + smallest_step);
-  return up + 0.5 * std::max((sum + up) * relative_step, smallest_step) + kRounding * sum;
+  const double up = 1.5 * (sum * relative_quantum + smallest_step);
+  return up + 0.5 * std::max((sum + up) * relative_quantum, smallest_step) + kRounding * sum;
 }
 
 // `bound` maps an element's exact sum to the error that it may have. A NaN is never within that.

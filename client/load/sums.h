@@ -15,8 +15,8 @@ namespace fanfold::load {
 void FillContribution(std::span<float> values, uint32_t round, int rank);
 
 // Whether `values` is the sum of the ranks' contributions. Without compression it must be exact.
-// With it, an element may be off by what compression.proto allows: 1.5 steps of each contribution,
-// and half a step of the result.
+// With it, an element may be off by what compression.proto allows: 1.5 quanta of each contribution,
+// and half a quantum of the result.
 bool IsRightSum(std::span<const float> values, uint32_t round, int ranks,
                 base::Compression compression);
 

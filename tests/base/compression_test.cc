@@ -52,7 +52,7 @@ class CompressionTest : public testing::TestWithParam<std::tuple<Compression, si
     return values;
   }
 
-  // A fraction of each value, or far more than a step of it, or 0.
+  // A fraction of each value, or far more than a quantum of it, or 0.
   Floats RemainderFor(const Floats& x) {
     Floats remainder(x.size());
     for (size_t i = 0; i < x.size(); ++i) {
@@ -223,7 +223,7 @@ TEST_P(CompressionTest, FindsTheFirstValueThatIsNotFinite) {
   }
 }
 
-TEST_P(CompressionTest, AValueIsWithinOneAndAHalfStepsOfItsElement) {
+TEST_P(CompressionTest, AValueIsWithinOneAndAHalfQuantaOfItsElement) {
   Floats x = Awkward(20'480, /*finite=*/true);
   // The 16-bit formats overflow as their dtypes do. A quantized block never does.
   const float limit = IsQuantized(format_) ? kLargest : 60'000;

@@ -246,21 +246,21 @@ def test_elastic_contributions_stay_compressed_in_memory(start_server, workers):
     assert_reduced(all_reduce(ranks, 2, parts, "int4", sizes=[MIB]), parts, "int4")
 
 
-def test_a_result_says_whether_that_very_contribution_counted(server, job_name):
+def test_a_result_names_the_workers_contribution_that_counted(server, job_name):
     def join(rank, worker_id):
         fields = {"world_size": 3, "min_workers": 1, "rank": rank, "worker_id": worker_id}
         return stack.enter_context(Worker(server.tcp, job=job_name, **fields)).admitted()
 
-    def counted(worker, tag):
+    def counted_tag(worker, tag):
         worker.give(tag, {"x": np.ones(1024, "f4")}, "int8")
         result = worker.result(tag)
         assert result.contributors == [0]
-        return result.counted
+        return result.counted_tag if result.HasField("counted_tag") else None
 
     with contextlib.ExitStack() as stack:
         first, late = join(0, worker_id=7), join(1, worker_id=8)
-        assert counted(first, tag=1)
-        assert not counted(late, tag=1)
-        assert not counted(first, tag=2)
-        assert counted(join(2, worker_id=7), tag=1)
-        assert not counted(join(0, worker_id=9), tag=1)
+        assert counted_tag(first, tag=0) == 0
+        assert counted_tag(late, tag=0) is None
+        assert counted_tag(first, tag=2) == 0
+        assert counted_tag(join(2, worker_id=7), tag=0) == 0
+        assert counted_tag(join(0, worker_id=9), tag=0) is None

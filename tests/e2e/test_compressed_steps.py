@@ -136,7 +136,7 @@ def test_differences_keep_every_worker_at_the_weights_of_the_server(trainers, ho
             fields = {"weight": shares[rank], "average": ["variance"], "sizes": [5, 16_385, 99_999]}
             return trainer.step(key, parts[rank], how, **fields)
 
-        assert all(result.counted for result in together(ranks, step))
+        assert all(result.HasField("counted_tag") for result in together(ranks, step))
         expected = model.step(parts, how, shares, ["variance"])
         for trainer in ranks:
             assert trainer.encoded == sorted(
@@ -169,7 +169,8 @@ def test_late_and_repeated_calls_get_the_same_bits_with_or_without_the_weights(t
     assert len({late.version, *(version for _, version in history)}) == 4
 
     def check(trainer, key, differences):
-        assert not trainer.step(key, like(SMALL, 9), "int4").counted
+        result = trainer.step(key, like(SMALL, 9), "int4")
+        assert result.HasField("counted_tag") == (trainer is fast)
         assert trainer.encoded == (["a", "b"] if differences else [])
         assert_equal(trainer.weights, history[key][0])
         assert trainer.version == history[key][1]
@@ -303,7 +304,15 @@ def test_a_step_that_would_overflow_changes_nothing(trainers, how, weight, delta
     version = trainer.version
     message = trainer.call(deltas, Code.ABORTED, how=how, **plain_sgd(lr)).message
     assert "element 700 of the resident float32[1024]" in message
+    assert ("compression to float16" in message) == (how == "float16")
     assert trainer.latest().step == 0 and trainer.version == version
+
+
+def test_compression_is_not_blamed_for_a_weight_that_leaves_its_own_dtype(trainers):
+    (trainer,) = trainers({"w": np.full(1024, 60_000, "f2")})
+    deltas = {"w": np.full(1024, -10_000, "f2")}
+    message = trainer.call(deltas, Code.ABORTED, how="int8", **plain_sgd(1)).message
+    assert "would not be finite" in message and "compression" not in message
 
 
 def test_a_nan_that_was_put_in_a_weight_is_named(server, connect, job_name, trainers):

@@ -11,7 +11,7 @@ FORMATS = ["int8", "int4", "bfloat16", "float16"]
 # For each quantized format: the values in a block, the largest code, and the blocks in a page.
 BLOCKS = {"int8": (256, 127, 63), "int4": (64, 7, 455)}
 
-# For each 16-bit format: its dtype, its NaN, and its relative and least step.
+# For each 16-bit format: its dtype, its NaN, and its relative and least quantum.
 NARROW = {
     "bfloat16": (ml_dtypes.bfloat16, 0x7FC0, 2.0**-7, 0),
     "float16": (np.float16, 0x7E00, 2.0**-10, 2.0**-24),
@@ -45,8 +45,9 @@ def encode(how, array, remainder=None):
         r = np.zeros_like(x) if remainder is None else remainder.ravel()
         if how in NARROW:
             dtype, nan, relative, least = NARROW[how]
-            step = np.maximum(np.abs(x) * np.float32(relative), np.float32(least))
-            value = np.where((r == 0) | (step == 0), x, x + np.clip(r, -step, step))
+            quantum = np.maximum(np.abs(x) * np.float32(relative), np.float32(least))
+            fed = x + np.clip(r, -quantum, quantum)
+            value = np.where((r == 0) | (quantum == 0) | np.isinf(fed.astype(dtype)), x, fed)
             bits = value.astype(dtype).view(np.uint16)
             return np.where(np.isnan(value), np.uint16(nan), bits).tobytes()
         block, largest, page = BLOCKS[how]

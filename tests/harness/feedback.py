@@ -20,7 +20,8 @@ class Rounds:
         result = {}
         for name, first in next(iter(trees.values())).items():
             if compression.applies(how, first):
-                total = compression.reduce(self._send(how, trees, name, weights), op, weights)
+                rounds = Rounds() if op in ("min", "max") else self
+                total = compression.reduce(rounds._send(how, trees, name, weights), op, weights)
                 result[name] = compression.round_trip(how, total).astype(first.dtype)
             else:
                 result[name] = reduced([tree[name] for tree in trees.values()], op, weights)

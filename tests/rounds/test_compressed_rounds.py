@@ -1,9 +1,12 @@
 """Both clients give the reference's bits over rounds with error feedback, in one job too."""
 
+import numpy as np
 import pytest
 
+from harness.checks import Code, invalid, refused
 from harness.compression import FORMATS
 from harness.feedback import Rounds, Steps, heavy_tailed
+from harness.raw_rounds import wait_for_arrivals
 from harness.rounds import assert_equal
 from harness.workers import filled
 
@@ -81,3 +84,75 @@ def test_a_late_or_repeated_call_keeps_no_remainder(team, language):
         options = {"key": key, "compress": "int4", "period": SIZE}
         actual = workers[rank].call("all_reduce", tensors=told(tree(seed)), **options)
         assert_equal(actual, results[key])
+
+
+@pytest.mark.parametrize(("refusals", "timeouts"), [(0, 1), (0, 3), (2, 1)])
+def test_a_call_that_timed_out_but_was_counted_keeps_its_remainder(
+    server, new_worker, job_name, language, refusals, timeouts
+):
+    terms = {"world_size": 2, "min_workers": 2}
+    hasty = new_worker(language).join(server.tcp, job_name, rank=0, timeout=0.5, **terms)
+    slow, rounds = new_worker("cpp").join(server.tcp, job_name, rank=1, **terms), Rounds()
+
+    def options(key, *seed):
+        return {"tensors": told(tree(*seed)), "key": key, "compress": "int4", "period": SIZE}
+
+    for attempt in range(refusals):
+        with invalid("median"):
+            hasty.call("all_reduce", op="median", **options(0, 9, attempt))
+    for attempt in range(timeouts):
+        with refused(Code.ABORTED, "timed out"):
+            hasty.call("all_reduce", **options(0, 0, attempt))
+    expected = rounds.all_reduce("int4", {0: tree(0, 0), 1: tree(1)})
+    assert_equal(slow.call("all_reduce", **options(0, 1)), expected)
+    for _ in range(2):
+        assert_equal(hasty.call("all_reduce", **options(0, 2)), expected)
+
+    slow.begin("all_reduce", **options(1, 3))
+    wait_for_arrivals(server.tcp, job_name, [1])
+    expected = rounds.all_reduce("int4", {0: tree(4), 1: tree(3)})
+    assert_equal(hasty.call("all_reduce", **options(1, 4)), expected)
+    assert_equal(slow.result(), expected)
+
+
+@pytest.fixture
+def alone(server, new_worker, job_name, language):
+    return new_worker(language).join(server.tcp, job_name, rank=0, world_size=1)
+
+
+def test_min_and_max_neither_take_nor_leave_a_remainder(alone):
+    rounds = Rounds()
+    for seed, op in enumerate(["sum", "max", "min", "sum"]):
+        expected = rounds.all_reduce("int4", {0: tree(seed)}, op)
+        perform([alone], "all_reduce", {0: tree(seed)}, expected, [1], op=op, compress="int4")
+
+
+@pytest.mark.parametrize(
+    ("how", "largest", "unit"),
+    [("float16", 65504, 1), ("bfloat16", 2**128 - 2**120, 2**115)],
+    ids=["float16", "bfloat16"],
+)
+def test_a_remainder_makes_no_value_overflow(alone, how, largest, unit):
+    for excess in 15, 15, 15, 6:
+        for sign in 1, -1:
+            x = filled(float(sign * (largest + excess * unit)), 2048, "float32")
+            total = alone.call("all_reduce", tensors={"x": x}, compress=how, feedback=str(sign))
+            assert total["x"] == np.float32(float(sign * largest))
+
+
+def test_shapes_that_keep_changing_get_one_warning(alone):
+    def reduce(sizes, **options):
+        for size in sizes:
+            x = filled(1, 1024 + size, "float32")
+            alone.call("all_reduce", tensors={"x": x}, compress="int8", **options)
+
+    # Shapes that come again are a model's, and those under another key are another call's.
+    reduce([*range(63), *range(63), *range(100, 163)])
+    reduce([200], feedback="other")
+    reduce([201], feedback=False)
+    reduce([202], op="max")
+    assert not alone.warnings
+    reduce([203])
+    assert len(alone.warnings) == 1 and "feedback=False" in alone.warnings[0]
+    reduce(range(300, 370))
+    assert len(alone.warnings) == 1

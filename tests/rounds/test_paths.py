@@ -86,3 +86,17 @@ def test_lanes_that_a_firewall_swallows_cost_two_seconds(start_server, new_worke
         tour.calls(worker)
     assert_carried_by("grpc", server)
     assert firewall.lanes.opened > 0
+
+
+@pytest.mark.serial
+def test_a_job_waits_for_lanes_for_half_of_its_timeout_at_most(
+    server, new_worker, language, job_name
+):
+    worker = new_worker(language)
+    worker.call("leave")  # Its process has started once this returns.
+    with Relay(server.tcp) as firewall:
+        firewall.lanes.silence()
+        start = time.monotonic()
+        worker.join(firewall.target, job_name, rank=0, world_size=1, timeout=1)
+        assert time.monotonic() - start < 1.8
+        worker.call("leave")

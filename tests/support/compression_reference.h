@@ -132,9 +132,12 @@ inline Bytes Encode(Compression format, Floats x, Floats r = {}) {
     const bool brain = format == Compression::kBFloat16;
     for (size_t i = 0; i < x.size(); ++i) {
       const float size = std::fabs(x[i]);
-      const float step = brain ? size / 128 : std::max(size / 1024, 0x1p-24F);
-      const float value = r[i] == 0 || step == 0 ? x[i] : x[i] + std::clamp(r[i], -step, step);
-      Append((brain ? kBFloat16 : kFloat16).Round(value), encoded);
+      const float quantum = brain ? size / 128 : std::max(size / 1024, 0x1p-24F);
+      const float fed =
+          r[i] == 0 || quantum == 0 ? x[i] : x[i] + std::clamp(r[i], -quantum, quantum);
+      const auto& narrow = brain ? kBFloat16 : kFloat16;
+      const bool overflows = narrow.Round(std::fabs(fed)) == narrow.Round(INFINITY);
+      Append(narrow.Round(overflows ? x[i] : fed), encoded);
     }
     return encoded;
   }

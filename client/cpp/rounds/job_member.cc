@@ -157,7 +157,7 @@ void JobMember::Open(const std::shared_ptr<Round>& round) {
   if (dispatcher_->closed()) return dispatcher_->Finish(*round->call, ClosedError());
   const RoundId id = next_round_++;
   rounds_.emplace(id, round);
-  remainders_.Claim(id, *round);
+  if (const std::optional<std::string> warning = remainders_.Claim(id, *round)) Warn(*warning);
   if (round->compressed() && round->header.kind() == v1::Contribution::KIND_STEP &&
       !held_weights_) {
     held_weights_ = std::make_shared<HeldWeights>();
@@ -355,7 +355,7 @@ void JobMember::EndCompression(RoundId id, const Round& round, bool succeeded) {
     held_weights_ = std::make_shared<HeldWeights>(round.call->result, round.weights_version,
                                                   dispatcher_->memory());
   }
-  remainders_.Release(id, round, /*counted=*/succeeded && (!elastic() || round.counted));
+  remainders_.Release(id, round, succeeded, elastic() ? round.counted_tag : id);
   if (!waiting_.empty()) PostEvent([this](MemberState& state) { SendWaiting(state); });
 }
 

@@ -6,7 +6,9 @@
 
 #include <deque>
 #include <list>
+#include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <unordered_map>
 #include <utility>
@@ -24,8 +26,13 @@ class Remainders {
   // The most keys of all-reduces to keep. The one that was claimed longest ago gives way.
   static constexpr size_t kMaxKeys = 1024;
 
-  // Puts the round in line for its remainders, if it has any. Call it in call order.
-  void Claim(RoundId id, const Round& round);
+  // The user is warned once this many keys differ only in their shapes, and were each claimed once.
+  // A model's first step has fewer.
+  static constexpr int kShapesToWarnAt = 64;
+
+  // Puts the round in line for its remainders, if it has any. Call it in call order. One call at
+  // most returns a warning for the user.
+  std::optional<std::string> Claim(RoundId id, const Round& round);
 
   // Whether no earlier round that shares the remainders of this one is still open.
   bool IsFree(RoundId id) const;
@@ -35,22 +42,31 @@ class Remainders {
   // job.
   void Lend(RoundId id, Round& round, bool in_place, Memory& memory);
 
-  // Takes the round out of line. If it was counted, its remainders replace the old ones.
-  void Release(RoundId id, const Round& round, bool counted);
+  // Takes the round out of line. If it succeeded, the remainders of the round that was `counted`
+  // replace the old ones. That may be an earlier round with the same key, which failed.
+  void Release(RoundId id, const Round& round, bool succeeded, std::optional<RoundId> counted);
 
  private:
+  using ByName = std::unordered_map<std::string, Tensor>;
   struct Entry {
     std::deque<RoundId> line;
-    std::unordered_map<std::string, Tensor> by_name;
+    ByName by_name;
+    // What the first and the last of the rounds that have failed since `by_name` changed would
+    // leave. The first is the one that counts when a call times out again and again.
+    std::map<RoundId, ByName> unsettled;
+    std::string family;  // The key, without the shapes.
+    bool reused = false;
   };
   using KeyedEntries = std::list<std::pair<std::string, std::shared_ptr<Entry>>>;
 
-  std::shared_ptr<Entry> EntryOf(std::string key);
+  std::shared_ptr<Entry> EntryOf(const Round& round, const std::string& feedback);
+  std::optional<std::string> WarningAbout(const Entry& entry);
 
   const std::shared_ptr<Entry> steps_ = std::make_shared<Entry>();
   KeyedEntries all_reduces_;  // The most recently claimed comes first.
   std::unordered_map<std::string_view, KeyedEntries::iterator> by_key_;
   std::unordered_map<RoundId, std::shared_ptr<Entry>> claims_;
+  bool warned_ = false;
 };
 
 }  // namespace fanfold::internal

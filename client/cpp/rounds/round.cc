@@ -155,7 +155,7 @@ Round::Round(RoundRequest request, const Context& context, Memory& memory)
   items = SortedItems(request);
   if (!request.compress.empty()) {
     ChooseCompression(*this, request.compress);
-    feedback = std::move(request.feedback);
+    if (header.op() != "min" && header.op() != "max") feedback = std::move(request.feedback);
   }
   if (kind == v1::Contribution::KIND_INIT || kind == v1::Contribution::KIND_STEP) return;
   has_elements = kind != v1::Contribution::KIND_BROADCAST || header.root() == context.rank;

@@ -32,7 +32,8 @@ struct RoundRequest {
   std::optional<std::string> feedback = {};
 };
 
-// The caller's thread makes a round, and from then on only the event loop's poller touches it.
+// The caller's thread makes a round, and from then on only the event loop's poller changes its
+// fields. While a transfer is open on lanes, their threads read and write the items' elements.
 struct Round {
   // What a round needs to know of its worker.
   struct Context {
@@ -94,12 +95,12 @@ struct Round {
   size_t result_bytes = 0;
   Route route = Route::kStream;
 
-  // RoundRequest::feedback, if the round is compressed.
+  // RoundRequest::feedback, if the round is compressed, and is no minimum or maximum.
   std::optional<std::string> feedback;
   // For a compressed step: the weights that header.held_version() names, or null.
   std::shared_ptr<const HeldWeights> held_weights;
   // These two are from the RoundResult.
-  bool counted = false;
+  std::optional<uint64_t> counted_tag;
   uint64_t weights_version = 0;
 
   std::shared_ptr<Call> call = std::make_shared<Call>();

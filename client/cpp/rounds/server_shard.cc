@@ -190,7 +190,7 @@ void ServerShard::Receive(const v1::RoundResult& result, Memory& memory) {
   Result& filled = round_->call->result;
   filled.contributors = ToVector(result.contributors());
   filled.step = result.step();
-  round_->counted = result.counted();
+  if (result.has_counted_tag()) round_->counted_tag = result.counted_tag();
   round_->weights_version = result.weights_version();
   if (kind() == v1::Contribution::KIND_LATEST || kind() == v1::Contribution::KIND_STEP) {
     ReceiveWeights(result, memory);

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -69,7 +70,7 @@ struct RoundOutput {
   std::vector<NamedTensor> items;
   std::vector<int> contributors;
   uint64_t step = 0, weights_version = 0;
-  bool counted = false;
+  std::optional<uint64_t> counted_tag;
   std::string warning;  // For the worker's user, unless it is empty.
 
   // After a compressed step: what takes the place of `items` for a worker that holds the weights of

@@ -123,8 +123,7 @@ class ElasticJob final : public ElasticMembers {
 
   void AnswerFrom(const CallPtr& call, const ElasticRound& round, const Result& result) {
     if (!result.ok()) return Answer(call, result);
-    const auto [rank, tag] = call->id;
-    Answer(call, round.OutputFor(Holder(rank), tag, call->held_version, *result));
+    Answer(call, round.OutputFor(Holder(call->id.first), call->held_version, *result));
   }
 
   void RefuseTensors(const CallPtr& call, const absl::Status& why) {

@@ -125,15 +125,13 @@ std::function<absl::StatusOr<RoundOutput>()> ElasticRound::Close(JobContext& con
 }
 
 std::shared_ptr<const RoundOutput> ElasticRound::OutputFor(
-    Contributor worker, uint64_t tag, uint64_t held_version,
-    std::shared_ptr<const RoundOutput> output) const {
+    Contributor worker, uint64_t held_version, std::shared_ptr<const RoundOutput> output) const {
   if (first_.compression == base::Compression::kNone) return output;
   auto own = std::make_shared<RoundOutput>(*output);
   std::vector<NamedTensor> differences = std::exchange(own->differences, {});
   if (held_version != 0 && held_version == output->start_version)
     own->items = std::move(differences);
-  const std::optional<int> rank = RankOf(worker);
-  own->counted = rank && tags_.at(*rank) == tag;
+  if (const std::optional<int> rank = RankOf(worker)) own->counted_tag = tags_.at(*rank);
   return own;
 }
 

@@ -58,10 +58,9 @@ class ElasticRound {
   // round serves only CheckAgrees, counts and OutputFor.
   std::function<absl::StatusOr<RoundOutput>()> Close(JobContext& context, const Weights& weights);
 
-  // One call's form of the closed round's output. In a compressed round it says whether that very
-  // contribution counted, and has a step's differences if the worker holds the weights for them.
-  std::shared_ptr<const RoundOutput> OutputFor(Contributor worker, uint64_t tag,
-                                               uint64_t held_version,
+  // One call's form of the closed round's output. In a compressed round it names the worker's
+  // contribution that counted, and has a step's differences if the worker holds their weights.
+  std::shared_ptr<const RoundOutput> OutputFor(Contributor worker, uint64_t held_version,
                                                std::shared_ptr<const RoundOutput> output) const;
 
   Clock::time_point opened;

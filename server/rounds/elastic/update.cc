@@ -164,6 +164,15 @@ class RunUpdater {
     return CheckFinite(weight, true);
   }
 
+  // For an element of the new weight that is not finite: whether it would be without compression.
+  bool OnlyItsDifferenceOverflows(int64_t index) const {
+    if (update_.difference.encoding == nullptr) return false;
+    const double master = ElementAt(update_.master.after, index);
+    return kernels::VisitDType(update_.weight.before.dtype, [&]<typename T>(T) {
+      return std::isfinite(kernels::Convert<double>(kernels::Convert<T>(master)));
+    });
+  }
+
   // Only a weight may stay infinite.
   absl::Status CheckFinite(const WeightUpdate::Change& change, bool is_weight) const {
     if (AllFinite(Part(change.after))) return absl::OkStatus();
@@ -174,6 +183,11 @@ class RunUpdater {
       const kernels::Tensor& stored = is_weight ? change.before : change.after;
       const std::string element = base::Cat("element ", i, " of the resident ",
                                             NamedTensor{change.resident_name, stored}.Describe());
+      if (&change == &update_.weight && OnlyItsDifferenceOverflows(i)) {
+        return base::Invalid("the step was not taken, since compression to ",
+                             base::CompressionName(update_.difference.encoding->format),
+                             " cannot hold so large a change: ", element, " would not be finite");
+      }
       if (std::isfinite(before))
         return base::Invalid("the step was not taken, since ", element, " would not be finite");
       return absl::FailedPreconditionError(base::Cat("the step was not taken, since ", element,

@@ -57,7 +57,7 @@ void WriteResult(SendQueue::Result result, std::span<const v1::SharedRange> dest
   out.mutable_contributors()->Add(output.contributors.begin(), output.contributors.end());
   out.set_step(output.step);
   out.set_weights_version(output.weights_version);
-  out.set_counted(output.counted);
+  if (output.counted_tag) out.set_counted_tag(*output.counted_tag);
   out.set_lane_tag(result.lane_tag);
   for (size_t i = 0; i < output.items.size(); ++i) {
     v1::Tensor& tensor = *out.add_tensors();

@@ -53,3 +53,26 @@ def test_the_error_of_the_weights(client, how, bound, steady):
     assert errors["step"] < bound
     assert errors["step"] < errors["all_reduce"] < errors["without feedback"]
     assert errors["with a shared remainder"] < 4 * errors["without feedback"]
+
+
+@pytest.mark.parametrize(
+    ("how", "bound"), [("bfloat16", 1e-4), ("float16", 1e-4), ("int8", 0.3), ("int4", 0.7)]
+)
+def test_adam_magnifies_the_error_of_a_blocks_small_elements(client, how, bound):
+    """The deltas are the same at each step, and their sizes span three decades."""
+    delta = (10 ** np.random.default_rng(0).uniform(-3, 0, 4096)).astype(np.float32)
+
+    def train(update, compress):
+        with client.join(uuid.uuid4().hex, world_size=1, min_workers=1) as job:
+            job.init(np.zeros_like(delta))
+            for key in range(200):
+                _, weights = job.step(delta, key=key, update=update, compress=compress)
+        return weights
+
+    def error(update):
+        exact = train(update, None)
+        return np.linalg.norm(train(update, how) - exact) / np.linalg.norm(exact)
+
+    sgd, adam = error(fanfold.SGD(lr=0.01)), error(fanfold.Adam(lr=0.01))
+    print(f"\n{how}: SGD {sgd:.4%}, Adam {adam:.4%}")
+    assert sgd < 0.001 and adam < bound

@@ -182,15 +182,15 @@ def test_feedback_keeps_the_sum_of_many_rounds_close(server, join, how):
 
 
 @pytest.mark.parametrize(("how", "block", "largest"), [("int8", 256, 127), ("int4", 64, 7)])
-def test_a_large_tensors_remainder_moves_a_small_one_by_one_step_at_most(
+def test_a_large_tensors_remainder_moves_a_small_one_by_one_quantum_at_most(
     server, join, how, block, largest
 ):
     (job,) = join([server.tcp])
     for seed in range(8):
         x = heavy_tailed((64, block), seed) * (1e-6 if seed % 2 else 1e6)
-        steps = np.abs(x).max(axis=1, keepdims=True) / largest
-        # The worker's encoding may be off by 1.5 steps, and the server's by another half.
-        assert (np.abs(job.all_reduce(x, compress=how) - x) <= 2.001 * steps).all()
+        quanta = np.abs(x).max(axis=1, keepdims=True) / largest
+        # The worker's encoding may be off by 1.5 quanta, and the server's by another half.
+        assert (np.abs(job.all_reduce(x, compress=how) - x) <= 2.001 * quanta).all()
 
 
 @pytest.mark.parametrize("how", FORMATS)

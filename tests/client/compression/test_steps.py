@@ -211,6 +211,24 @@ def test_after_a_crash_differences_are_not_added_to_the_lost_weights(start_serve
     assert_equal(step(job, 1, tree(3)), job.latest()[1])
 
 
+def test_a_step_that_is_held_back_across_a_crash_gets_the_restored_weights(
+    start_server, join, tmp_path
+):
+    server = start_server(f"--state-dir={tmp_path}")
+    (job,) = join([server.tcp], min_workers=1)
+    job.init(tree(9))
+    for key in range(3):
+        step(job, key, tree(key))
+    server.kill()
+    options = {"update": PLAIN, "compress": "int8", "wait": False}
+    futures = [job.step(tree(key), key=key, **options) for key in (3, 4)]
+    start_server(f"--state-dir={tmp_path}", listen=[server.tcp])
+    for future in futures:
+        key, weights = future.result(PATIENCE)
+        assert key == 0
+        assert_equal(weights, tree(9))
+
+
 def test_a_bad_format_is_named(server, join):
     (job,) = join([server.tcp], min_workers=1)
     with invalid("compress=", "'fp16'", "float16"):

@@ -44,9 +44,9 @@ struct JobOptions {
   // lost server.
   std::chrono::nanoseconds timeout = std::chrono::seconds(300);
 
-  // Gets each warning to an elastic worker, such as that it is always too late to count. It runs as
-  // a Future's callback does, before the call that caused the warning ends. By default warnings go
-  // to stderr.
+  // Gets each warning to the worker, such as that it is always too late to count. It runs as a
+  // Future's callback does, before the call that caused the warning ends. By default warnings go to
+  // stderr.
   std::function<void(const std::string&)> on_warning = {};
 };
 
@@ -89,7 +89,8 @@ struct ReduceOptions {
 
   // With `compress`, what encoding loses is added to the next call that has this key and the same
   // names, dtypes and shapes. That call is not sent until this one has ended, so give a key of its
-  // own to each of the calls that run together. std::nullopt keeps nothing.
+  // own to each of the calls that run together. std::nullopt keeps nothing, and nor do
+  // "min" and "max".
   std::optional<std::string> feedback = std::string();
 };
 

@@ -147,7 +147,8 @@ class Job:
 
         `compress` is "int8", "int4", "bfloat16" or "float16": the form in which floats travel, both
         ways. What this rank's encoding loses is added to its next call that has the same `feedback`
-        key, names, dtypes and shapes. True is the default key, and False feeds nothing back.
+        key, names, dtypes and shapes. True is the default key, and False feeds nothing back. Nor
+        do "min" and "max".
         """
 
         def prepare() -> RoundRequest:
@@ -157,7 +158,8 @@ class Job:
             if codec:
                 remainders, arrays = self._member.remainders, request.tensors.arrays
                 request.encoding = _encoding(codec, request)
-                if feedback_key is not None and _leaves_remainder(request):
+                adds_up = op not in ("min", "max")
+                if feedback_key is not None and adds_up and _leaves_remainder(request):
                     request.encoding.remainder = remainders.of_all_reduce(feedback_key, arrays)
             return request
 

@@ -27,7 +27,7 @@ _METHODS = {name: field_key(pb.Call, name) for name in typing.get_args(Method)}
 
 
 class CallQueue:
-    """Decides what goes in each StreamRequest. It does no I/O, and is not thread-safe.
+    """Decides what goes in each StreamRequest. It never waits, and is not thread-safe.
 
     A message takes the waiting calls and then one chunk, so a small call waits for a chunk and not
     for a whole tensor. Large uploads go to the `lanes`, if any are open. Those call `on_sent` as

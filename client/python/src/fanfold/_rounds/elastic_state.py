@@ -49,7 +49,8 @@ class ElasticState(MemberState):
         self._missing_features: frozenset[str] = frozenset()
         self._has_compression = False
         self._remainder_holders: dict[object, int] = {}  # By remainder, the round that has it.
-        self._held_back: list[int] = []  # Oldest first. Some may have finished since.
+        # By round, oldest first, its weights' epoch. Some of the rounds may have finished since.
+        self._held_back: dict[int, int] = {}
         self._weights_epoch = 0  # The epoch in which the caller last got the job's weights.
         self._loss: Error | None = None  # Why there is no stream, while there is none.
         self._dial_failed = False  # A dial has failed since the last one that succeeded.
@@ -88,7 +89,7 @@ class ElasticState(MemberState):
                 message = f"{cause}; {self._lacks('the feature exactly_once')}"
                 self._finish(round_id, Error(grpc.StatusCode.ABORTED, message))
             else:
-                self._send(round_id)
+                self._send(round_id, self._weights_epoch)
 
     def on_shard_done(self, server: int, round_id: int, error: Error | None, now: float) -> None:
         info = self._open.get(round_id)
@@ -140,7 +141,7 @@ class ElasticState(MemberState):
 
     def _on_opened(self, round_id: int, now: float) -> None:
         if self._loss is None:
-            self._send(round_id)
+            self._send(round_id, self._weights_epoch)
         elif len(self._open) == 1 and not self._dialling:
             # A short timeout could otherwise pass within one long pause.
             self._backoff.reset()
@@ -150,7 +151,7 @@ class ElasticState(MemberState):
         self._dialling, self._next_dial = True, math.inf
         self._driver.connect(0)
 
-    def _send(self, round_id: int) -> None:
+    def _send(self, round_id: int, weights_epoch: int) -> None:
         info = self._open[round_id]
         if feature := self._feature_missing_for(info):
             message = self._lacks(f"the feature {feature}")
@@ -158,20 +159,20 @@ class ElasticState(MemberState):
             return
         holders = self._remainder_holders
         if info.remainder is not None and holders.setdefault(info.remainder, round_id) != round_id:
-            self._held_back.append(round_id)
+            self._held_back[round_id] = weights_epoch
             return
         try:
-            self._driver.send(round_id, self._weights_epoch if info.kind == _STEP else 0)
+            self._driver.send(round_id, weights_epoch if info.kind == _STEP else 0)
         except Error as error:
             self._finish(round_id, error.with_traceback(None))
 
     def _send_held_back(self) -> None:
         """Sends the rounds whose remainders have come free. Without a stream, `on_joined` will."""
         if self._held_back and self._loss is None:
-            held_back, self._held_back = self._held_back, []
-            for round_id in held_back:
+            held_back, self._held_back = self._held_back, {}
+            for round_id, weights_epoch in held_back.items():
                 if round_id in self._open:
-                    self._send(round_id)
+                    self._send(round_id, weights_epoch)
 
     def _feature_missing_for(self, info: RoundInfo) -> str | None:
         if info.has_average and "average" in self._missing_features:

@@ -44,16 +44,17 @@ _CLOSE_GRACE_SECONDS = 1.0
 class JobMember:
     """Drives a MemberState: it feeds the state events, and does the I/O that the state asks for.
 
-    Events come from callers, from each stream's reader, and from the member's own timer thread,
-    which also closes the streams at the end. One lock serializes the events. Promises are kept
-    after it is released, because they run the user's callbacks.
+    Events come from callers, from each stream's reader, from the lanes' thread fanfold-results, and
+    from the member's own timer thread, which also closes the streams at the end. One lock
+    serializes the events. Promises are kept after it is released, because they run the user's
+    callbacks.
     """
 
     def __init__(self, client: object, dispatcher: Dispatcher, join: Any, timeout: float) -> None:
         """Returns once every server has admitted the worker, or raises."""
         self.contributors: Sequence[int] = ()
         self.warnings: collections.deque[str] = collections.deque()  # Not yet shown to the caller.
-        self.remainders = Remainders()
+        self.remainders = Remainders(self.warnings.append)
         self._client = client  # Keeps the client connected, since rounds use its shared memory.
         self._dispatcher = dispatcher
         self._world_size: int = join.world_size
@@ -202,7 +203,7 @@ class JobMember:
         join = pb.JoinRequest(server_index=server)
         join.MergeFrom(self._state.join_request())
         endpoint, timeout = self._dispatcher.endpoints[server], self._dispatcher.connect_timeout
-        self._streams[server] = JobStream(endpoint, join, timeout, self)
+        self._streams[server] = JobStream(endpoint, join, timeout, self._timeout, self)
 
     def send(self, round_id: int, weights_epoch: int) -> None:
         opened = self._rounds[round_id]
@@ -245,7 +246,8 @@ class JobMember:
         error = error or Error(grpc.StatusCode.CANCELLED, "the client was closed")
         self._join_outcome.set_exception(Error(error.code, error.message))
 
-    # The streams' StreamListener, with `warn` above. Each runs on a stream's reader thread.
+    # The streams' StreamListener, with `warn` above. Each runs on a stream's reader thread, except
+    # that `on_shard_done` may also run on the thread fanfold-results.
 
     def on_joined(self, stream: JobStream, response: Any) -> None:
         self._feed(self._on_joined, stream, response)
@@ -254,7 +256,7 @@ class JobMember:
         result = shard.result
         error = from_wire(result.code, result.message) if result.code else None
         # The server has filled the pipe's last slots by now, so this waits only for their copies.
-        # Waiting here keeps rounds ending in order, and callbacks on the reader's thread.
+        # Waiting here keeps rounds ending in order, and callbacks off the copier's thread.
         opened = self._rounds.get(shard.tag)
         if opened and opened.pipe_copy and not error and not opened.pipe_copy.wait():
             message = "the shared memory was lost during the round"

@@ -49,8 +49,16 @@ class JobStream:
     target: ShardTarget  # Set once the worker has joined.
 
     def __init__(
-        self, endpoint: Endpoint, join: Any, timeout: float, listener: StreamListener
+        self,
+        endpoint: Endpoint,
+        join: Any,
+        timeout: float,
+        job_timeout: float,
+        listener: StreamListener,
     ) -> None:
+        """`timeout` bounds the dial and the join, and `job_timeout` is that of each round."""
+        # Lanes that never open must leave a waiting round the time to go by chunks.
+        self._first_lanes_seconds = min(FIRST_LANES_SECONDS, timeout, job_timeout / 2)
         """Starts to dial. `timeout` bounds connecting, and then the answer to the JoinRequest."""
         self.server: int = join.server_index
         self._endpoint = endpoint
@@ -207,7 +215,7 @@ class JobStream:
             self._queue.set_policy(policy)
         self._on_message(first, b"")
         if first.HasField("lanes") and self._last_message is None:
-            self._lanes.settled.wait(min(timeout, FIRST_LANES_SECONDS))
+            self._lanes.settled.wait(self._first_lanes_seconds)
         self._listener.on_joined(self, first.joined)
 
     def _read_first_frame(self, timeout: float) -> bytes:

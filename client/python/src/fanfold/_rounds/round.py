@@ -370,15 +370,19 @@ class ElasticRound(Round):
         }
         stripes = stripes_of(wire.values())
         self._encoder = Encoder(self._encoding, self._sources, wire, [stripes], in_place=False)
+        if self._encoding.remainder:
+            self._encoding.remainder.propose(self.id, self._encoder.next_remainders)
         return stripes
 
     def on_shard_done(self, shard: ServerShard) -> Sequence[int] | None:
-        self._step = shard.result.step
-        if self._encoder and shard.result.counted:
-            self._encoder.keep_remainder()
+        result = shard.result
+        self._step = result.step
+        if self._encoding and self._encoding.remainder:
+            counted_tag = result.counted_tag if result.HasField("counted_tag") else None
+            self._encoding.remainder.settle(self.id, counted_tag)
         if self._decoder and self._decoder.next_held:
             self._context.held = self._decoder.next_held
-        return tuple(shard.result.contributors) if self._kind in (_ALL_REDUCE, _STEP) else None
+        return tuple(result.contributors) if self._kind in (_ALL_REDUCE, _STEP) else None
 
     def _take_results(self, tensors: Tensors) -> dict[str, Array]:
         assert self._decoder is not None

@@ -44,8 +44,9 @@ class ShardTarget:
 
 @dataclass(slots=True)
 class ServerShard:
-    """Its hooks run on the stream's threads, but never once `withdraw` or `close` has returned.
+    """The part of a round that goes to one server, and how far its upload and its result have got.
 
+    Its hooks run on the stream's threads, but never once `withdraw` or `close` has returned.
     `encode_through` may run at the same time as the other two.
     """
 

@@ -18,7 +18,7 @@ _CHUNK = field_key(pb.WorkerMessage, "chunk")
 
 
 class ShardQueue:
-    """Decides what goes in each WorkerMessage. It does no I/O, and is not thread-safe.
+    """Decides what goes in each WorkerMessage. It never waits, and is not thread-safe.
 
     A strict job uploads one shard at a time, in order, as far as its credit goes. An elastic job
     needs no credit, and uploads a shard once the server has accepted it. Large uploads go to the

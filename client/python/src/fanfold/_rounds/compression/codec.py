@@ -115,7 +115,7 @@ class _Quantized(Codec):
 
     def _encode(self, values: Array, encoded: Array, feedback: Feedback | None) -> None:
         for elements, scales, zeros, packed in self._runs(encoded):
-            padded, codes, steps, spare = _scratch.arrays(elements.stop - elements.start)
+            padded, codes, quanta, spare = _scratch.arrays(elements.stop - elements.start)
             given = values[elements]
             x = to_float32(given, padded[: given.size])
             if x.size < padded.size:
@@ -123,26 +123,26 @@ class _Quantized(Codec):
                 x = padded
             scale, not_finite = self._scales(x, spare)
             scales[...], zeros[...] = scale.reshape(scales.shape), 0
-            np.copyto(self._blocks(steps), scale[:, None])
+            np.copyto(self._blocks(quanta), scale[:, None])
 
             if feedback:
                 remainder = feedback[0][elements]
                 # Negating twice clamps with one array of bounds.
-                np.minimum(remainder, steps, out=codes)
+                np.minimum(remainder, quanta, out=codes)
                 np.negative(codes, out=codes)
-                np.minimum(codes, steps, out=codes)
+                np.minimum(codes, quanta, out=codes)
                 np.subtract(x, codes, out=codes)
-                codes /= steps
+                codes /= quanta
                 codes.clip(-self._largest_code, self._largest_code, out=codes)
             else:
-                np.divide(x, steps, out=codes)
+                np.divide(x, quanta, out=codes)
             np.rint(codes, out=codes)
             if not scale.min() > 0:
                 self._blocks(codes)[~(scale > 0)] = 0
             self._pack(codes, packed, spare)
 
             if feedback:
-                codes *= steps
+                codes *= quanta
                 errors = np.subtract(x, codes, out=codes)
                 if not_finite is not None:
                     self._blocks(errors)[not_finite] = 0
@@ -241,9 +241,12 @@ class _Int4(_Quantized):
 class _Narrowed(Codec):
     """An array of a 16-bit float."""
 
-    def __init__(self, dtype: np.dtype[Any], relative_step: float, least_step: float) -> None:
-        self._dtype = dtype
-        self._relative_step, self._least_step = np.float32(relative_step), np.float32(least_step)
+    def __init__(
+        self, dtype: np.dtype[Any], relative: float, least: float, overflow: float
+    ) -> None:
+        """A quantum is `relative` to its value, but at `least` that. `overflow` rounds to inf."""
+        self._dtype, self._overflow = dtype, np.float32(overflow)
+        self._relative_quantum, self._least_quantum = np.float32(relative), np.float32(least)
         super().__init__(DTYPE_NAMES[dtype], _PAGE_BYTES // 2, {"float32", "float64"})
 
     def encoded_bytes(self, elements: int) -> int:
@@ -256,14 +259,15 @@ class _Narrowed(Codec):
             from_float32(x, narrow, (first, second))
             return
         remainder = feedback[0][: x.size]
-        steps = np.abs(x, out=first)
-        steps *= self._relative_step
-        if self._least_step:
-            steps.clip(self._least_step, np.float32(np.inf), out=steps)
-        np.minimum(remainder, steps, out=fed)
-        np.maximum(fed, np.negative(steps, out=steps), out=fed)
+        quanta = np.abs(x, out=first)
+        quanta *= self._relative_quantum
+        if self._least_quantum:
+            quanta.clip(self._least_quantum, np.float32(np.inf), out=quanta)
+        np.minimum(remainder, quanta, out=fed)
+        np.maximum(fed, np.negative(quanta, out=quanta), out=fed)
         unfed = fed == 0
         fed += x
+        unfed |= np.abs(fed, out=first) >= self._overflow
         np.copyto(fed, x, where=unfed)
         from_float32(fed, narrow, (first, second))
 
@@ -283,8 +287,8 @@ CODECS: dict[str, Codec] = {
     for codec in (
         _Int8(),
         _Int4(),
-        _Narrowed(BFLOAT16, 2**-7, 0),
-        _Narrowed(FLOAT16, 2**-10, 2**-24),
+        _Narrowed(BFLOAT16, 2**-7, 0, 2**128 - 2**119),
+        _Narrowed(FLOAT16, 2**-10, 2**-24, 65520),
     )
 }
 CODECS_BY_NUMBER = {codec.number: codec for codec in CODECS.values()}

@@ -10,7 +10,7 @@ import numpy as np
 from fanfold._memory.arrays import Array
 from fanfold._rounds.compression.codec import Codec
 from fanfold._rounds.compression.pieces import PieceQueue, PieceWork, piece_work
-from fanfold._rounds.compression.remainders import Remainder, Turns
+from fanfold._rounds.compression.remainders import ByName, Remainder, Turns
 
 
 @dataclass(slots=True)
@@ -37,11 +37,11 @@ class Encoder:
 
         A round that is sure to count changes its remainder `in_place`. It first finishes the
         earlier such rounds, so what it is fed does not depend on how far they have been sent.
-        Any other round must have the remainder to itself, and changes it only by `keep_remainder`.
+        Any other round must have the remainder to itself, and leaves `next_remainders` beside it.
         """
         self._codec, self._remainder = encoding.codec, encoding.remainder
         self._turns = self._remainder.turns if self._remainder and in_place else Turns()
-        self._next_remainders: list[tuple[str, Array, Array]] = []
+        self.next_remainders: ByName = {}
         with self._turns.lock:
             work = [
                 self._work(name, source, wire[name], in_place) if name in encoding.sizes else None
@@ -49,8 +49,8 @@ class Encoder:
             ]
             self._queues = [PieceQueue(zip(own, work, strict=True)) for own in stripes]
             self._turns.waiting.append(self._encode_rest)
-            if in_place:
-                self.keep_remainder()
+            if self._remainder and in_place:
+                self._remainder.keep(self.next_remainders)
 
     def encode_through(self, server: int, size: int = sys.maxsize) -> None:
         """Makes the first `size` bytes of one server's shard ready to send."""
@@ -60,17 +60,12 @@ class Encoder:
                     self._turns.waiting.popleft()()
                 self._queues[server].run_begun(size)
 
-    def keep_remainder(self) -> None:
-        """Replaces the old remainder with the one that this round leaves."""
-        while self._remainder and self._next_remainders:
-            self._remainder.keep(*self._next_remainders.pop())
-
     def close(self) -> None:
         """Once this returns, the sources are not read, even for a later round's turn."""
         with self._turns.lock:
             for queue in self._queues:
                 queue.clear()
-            self._next_remainders.clear()
+            self.next_remainders = {}
             with contextlib.suppress(ValueError):  # A later round has finished this one.
                 self._turns.waiting.remove(self._encode_rest)
 
@@ -84,7 +79,7 @@ class Encoder:
             return piece_work(codec, encoded, lambda piece, at: codec.encode(values[at], piece))
         old = self._remainder.get(name, source)
         new = old if in_place else np.zeros(old.size, old.dtype)
-        self._next_remainders.append((name, source, new))
+        self.next_remainders[name] = source.shape, new
         return piece_work(
             codec, encoded, lambda piece, at: codec.encode(values[at], piece, (old[at], new[at]))
         )
