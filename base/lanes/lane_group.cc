@@ -50,7 +50,7 @@ class SocketLaneGroup final : public LaneGroup {
     for (const std::shared_ptr<Lane>& lane : lanes_) lane->WakeReader();
     if (frames == 0 || lanes_.empty()) return;
     // The lanes take turns, so that TCP keeps the window of each open.
-    std::ranges::rotate(lanes_, lanes_.begin() + 1);
+    std::rotate(lanes_.begin(), lanes_.begin() + 1, lanes_.end());
     for (const bool own_thread : {true, false}) {
       for (const std::shared_ptr<Lane>& lane : lanes_) {
         if (frames > 0 && lane->on_its_thread() == own_thread && lane->WakeWriter()) --frames;

@@ -133,6 +133,7 @@ TEST(Lanes, ThousandsOfSmallTensorsShareFrames) {
   Ranks ranks(CommonServer().tcp(), 2);
   ranks.Together([](Job& job, int rank) {
     std::vector<Tensors::Named> tensors;
+    tensors.reserve(3000);
     for (int i = 0; i < 3000; ++i) tensors.emplace_back(std::to_string(i), Ramp(i % 700, rank + i));
     const Result sums = job.AllReduce(tensors);
     for (int i = 0; i < 3000; ++i) ASSERT_TRUE(IsRamp(sums[i], i % 700, 1 + 2 * i, 2)) << i;
