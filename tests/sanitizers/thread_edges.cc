@@ -90,6 +90,18 @@ void Mutex::Unlock() {
   original(this);
 }
 
+void Mutex::ReaderLock() {
+  static auto* const original = Original<void(Mutex*)>();
+  const AcquireAfter edge{this};
+  original(this);
+}
+
+void Mutex::ReaderUnlock() {
+  static auto* const original = Original<void(Mutex*)>();
+  __tsan_release(this);
+  original(this);
+}
+
 bool Mutex::AwaitCommon(const Condition& condition, synchronization_internal::KernelTimeout limit) {
   static auto* const original = Original<bool(Mutex*, const Condition&, decltype(limit))>();
   const ReleaseMeanwhile edge(this);

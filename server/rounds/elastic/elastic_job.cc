@@ -145,6 +145,7 @@ class ElasticJob final : public ElasticMembers {
       return Answer(
           call, absl::ResourceExhaustedError(
                     "its unread results take a quarter of the memory; --memory-limit raises it"));
+    CheckCompressionSuits(rank, *given);
     call->round = {given->kind, given->key};
     call->deadline = given->deadline;
     call->held_version = given->held_version;

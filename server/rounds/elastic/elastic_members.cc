@@ -69,13 +69,23 @@ void ElasticMembers::Warn(int rank, std::string_view text) {
   Channel(rank).Warn(std::string(warning.message()));
 }
 
+void ElasticMembers::CheckCompressionSuits(int rank, const Contribution& contribution) {
+  const base::Compression format = contribution.compression;
+  const bool coarse = format == base::Compression::kInt8 || format == base::Compression::kInt4;
+  if (!coarse || contribution.optimizer.op != "apply_adam") return;
+  if (std::exchange(records_[rank].warned_of_compression, true)) return;
+  Warn(rank, base::Cat("steps with Adam and ", base::CompressionName(format),
+                       ". Adam magnifies the rounding of small deltas, so the weights can end far "
+                       "from those of uncompressed steps; use SGD, or compress to bfloat16"));
+}
+
 void ElasticMembers::RecordWhetherCounted(int rank, RoundId round, bool counted) {
   constexpr int kMissesToWarn = 3;
   Record& record = records_[rank];
-  if (record.warned || std::exchange(record.last_result, round) == round) return;
+  if (record.warned_of_misses || std::exchange(record.last_result, round) == round) return;
   record.misses = counted ? 0 : record.misses + 1;
   if (record.misses < kMissesToWarn) return;
-  record.warned = true;
+  record.warned_of_misses = true;
   Warn(rank, base::Cat("came too late to count in any of its last ", kMissesToWarn,
                        " rounds. straggler_wait is ",
                        absl::FormatDuration(absl::FromChrono(config_.straggler_wait)),

@@ -32,6 +32,9 @@ class ElasticMembers : public Job {
   // Called for each result that a worker gets. A worker that is often left out is warned, once.
   void RecordWhetherCounted(int rank, RoundId round, bool counted);
 
+  // Warns a worker, once, whose step rounds its deltas too coarsely for its optimizer.
+  void CheckCompressionSuits(int rank, const Contribution& contribution);
+
   // A round does not wait for a worker whose tensors it has refused, until the worker sends again.
   void RecordRefusal(int rank, RoundId round, const absl::Status& why);
   void RecordRetry(int rank, RoundId round);
@@ -45,7 +48,7 @@ class ElasticMembers : public Job {
     std::optional<RoundId> last_result, refused;
     std::string refusal;
     int misses = 0;  // Consecutive rounds that did not count the worker.
-    bool warned = false;
+    bool warned_of_misses = false, warned_of_compression = false;
   };
 
   absl::StatusOr<int> ChooseRank(const JoinParams& params) final;

@@ -58,7 +58,7 @@ def test_the_error_of_the_weights(client, how, bound, steady):
 @pytest.mark.parametrize(
     ("how", "bound"), [("bfloat16", 1e-4), ("float16", 1e-4), ("int8", 0.3), ("int4", 0.7)]
 )
-def test_adam_magnifies_the_error_of_a_blocks_small_elements(client, how, bound):
+def test_adam_magnifies_the_error_of_a_blocks_small_elements(client, recwarn, how, bound):
     """The deltas are the same at each step, and their sizes span three decades."""
     delta = (10 ** np.random.default_rng(0).uniform(-3, 0, 4096)).astype(np.float32)
 
@@ -76,3 +76,5 @@ def test_adam_magnifies_the_error_of_a_blocks_small_elements(client, how, bound)
     sgd, adam = error(fanfold.SGD(lr=0.01)), error(fanfold.Adam(lr=0.01))
     print(f"\n{how}: SGD {sgd:.4%}, Adam {adam:.4%}")
     assert sgd < 0.001 and adam < bound
+    warned = [warning for warning in recwarn if f"Adam and {how}" in str(warning.message)]
+    assert len(warned) == how.startswith("int")
