@@ -14,7 +14,7 @@ from harness.workers import COMMANDS, filled
 
 pytestmark = pytest.mark.serial
 
-KEEPALIVE = 1.5
+KEEPALIVE = 2
 SIZE = MIB  # In float64 elements.
 
 # For each fault: the direction of the transfer that it interrupts, and the directions that stall.
@@ -53,9 +53,9 @@ class FaultyLink(Relay):
         else:
             self.lanes.reset_one()
 
-    def assert_noticed_in_time(self):
+    def assert_noticed_in_time(self, recovery_seconds=0):
         assert self._struck, "the tensor took no lane"
-        assert time.monotonic() - self._struck < KEEPALIVE
+        assert time.monotonic() - self._struck < KEEPALIVE + recovery_seconds
 
 
 @pytest.fixture(params=FAULTS)
@@ -99,7 +99,7 @@ def test_a_program_is_sent_again(link, new_worker, language):
     client.call("connect", target=link.target)
     link.arm()
     assert client.call("run", op="neg", tensors={"x": filled(1, SIZE)}) == {"x": -1}
-    link.assert_noticed_in_time()
+    link.assert_noticed_in_time(recovery_seconds=1)
 
 
 @pytest.mark.parametrize("link", ["cut in the upload", "stall upward"], indirect=True)

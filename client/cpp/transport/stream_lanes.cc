@@ -154,7 +154,7 @@ void StreamLanes::OnLaneFailed(const absl::Status& why) {
   const Clock::duration keepalive = std::chrono::microseconds(offer_.keepalive_micros());
   const Error error(Code::kUnavailable, base::Cat("lost the connection to ", factory_->target(),
                                                   " (", why.message(), ")"));
-  loop_.Schedule(Clock::now() + std::min(keepalive / 8, kLongestWaitForStatus), this,
+  loop_.Schedule(Clock::now() + std::min(keepalive / 16, kLongestWaitForStatus), this,
                  Guarded([error](StreamLanes& lanes) { lanes.owner_->Abort(error); }));
   owner_->WatchForEnd();
 }

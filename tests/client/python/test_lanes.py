@@ -15,6 +15,7 @@ import weakref
 import numpy as np
 import pytest
 
+from fanfold._transport.lane_group import LaneGroup
 from harness.certificates import Authority
 from harness.checks import Code, assert_same, refused
 from harness.commands import output_of, python
@@ -64,6 +65,21 @@ def test_arrays_of_any_layout_and_any_number(start_server, connect, lanes):
             assert_equal(total, reduced(parts))
     moved = server.moved_bytes()
     assert moved["lane" if lanes == "on" else "grpc"] > 0.99 * moved.total()
+
+
+def test_a_download_may_end_before_the_streams_reader_goes_on(client, job_name, monkeypatch):
+    receive = LaneGroup.receive
+
+    def receive_and_pause(*arguments):
+        download = receive(*arguments)
+        time.sleep(0.2)
+        return download
+
+    monkeypatch.setattr(LaneGroup, "receive", receive_and_pause)
+    with client.join(job_name, rank=0, world_size=1) as job:
+        for _ in range(2):
+            assert_same(client.run("neg", X), -X)
+            assert_same(job.all_reduce(X), X)
 
 
 def test_rounds_complete_in_order_though_small_results_come_first(relay, join):

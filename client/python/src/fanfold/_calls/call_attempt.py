@@ -65,8 +65,9 @@ class CallAttempt:
         with self.call.lock:
             if self.call.ended or not self._download:
                 return False
-            self._lane_download = lanes.receive(tag, self._download, None, on_done)
-            self._download.clear()
+            # `on_done` may finish the attempt before `receive` has returned.
+            spans, self._download = self._download, collections.deque()
+            self._lane_download = lanes.receive(tag, spans, None, on_done)
         return True
 
     def cancel_transfers(self) -> None:
