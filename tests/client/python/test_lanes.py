@@ -67,7 +67,7 @@ def test_arrays_of_any_layout_and_any_number(start_server, connect, lanes):
     assert moved["lane" if lanes == "on" else "grpc"] > 0.99 * moved.total()
 
 
-def test_a_download_may_end_before_the_streams_reader_goes_on(client, job_name, monkeypatch):
+def test_a_download_may_end_before_the_streams_reader_goes_on(start_server, connect, monkeypatch):
     receive = LaneGroup.receive
 
     def receive_and_pause(*arguments):
@@ -76,10 +76,12 @@ def test_a_download_may_end_before_the_streams_reader_goes_on(client, job_name, 
         return download
 
     monkeypatch.setattr(LaneGroup, "receive", receive_and_pause)
-    with client.join(job_name, rank=0, world_size=1) as job:
-        for _ in range(2):
-            assert_same(client.run("neg", X), -X)
-            assert_same(job.all_reduce(X), X)
+    server = start_server()
+    client = connect(server.tcp)
+    for _ in range(2):
+        assert_same(client.run("neg", X), -X)
+    # A new stream would ask for Info again.
+    assert server.metric("fanfold_requests_total", method="Info") == 1
 
 
 def test_rounds_complete_in_order_though_small_results_come_first(relay, join):
