@@ -25,6 +25,7 @@ void BidiCall::Start(Connection connection) {
 }
 
 void BidiCall::CancelCall() {
+  cancelled_ = true;
   context_.TryCancel();
   StartRead();
 }
@@ -73,11 +74,11 @@ void BidiCall::StartRead() {
 // Starting a read after a message has arrived makes gRPC send a window update in a packet of its
 // own, which costs about as much as a request. If a write comes first, the update goes with it. So
 // while the server owes no reply, the read waits for the next write: its only use until then is to
-// notice the end of the call.
+// notice the end of the call. After a cancellation, Close may be waiting for just that.
 void BidiCall::StartReadSoon() {
   const Lock lock(mutex_);
   if (reading_) return;
-  if (ExpectsMessage() || side_ != Side::kOpen) {
+  if (ExpectsMessage() || cancelled_ || side_ != Side::kOpen) {
     return loop_.Post([self = shared_from_this()] { self->StartRead(); });
   }
   if (std::exchange(read_deferred_, true)) return;

@@ -129,6 +129,7 @@ class BidiCall : public StreamLanes::Owner, public std::enable_shared_from_this<
   Side side_ = Side::kOpen;
   bool writing_ = false;
   bool reading_ = false;
+  std::atomic<bool> cancelled_ = false;
 
   // Only the poller uses the rest.
   std::shared_ptr<BidiCall> self_;
