@@ -241,25 +241,28 @@ def test_a_forked_child_keeps_no_lane_open(start_server):
 
 
 @pytest.mark.serial
-def test_a_client_that_was_paused_does_not_blame_its_lanes(start_server):
-    """The client's own timers run out during the pause, with the whole result in its sockets."""
-    server = start_server("--keepalive=3s")
+def test_a_client_that_was_paused_does_not_blame_its_lanes(relay):
+    """The client's clock runs ten times as fast, so the pause outlasts only its own patience."""
     script = """
-        client = fanfold.connect(sys.argv[1])
-        client.put("x", np.ones(1 << 18))
-        print(client.get("x").min())
+        import signal, time
+        from fanfold._transport import lane_group
+        lane_group._TICKS_PER_KEEPALIVE *= 10
+        out = np.zeros(1 << 18)
+        future = fanfold.connect(sys.argv[1]).submit("neg", np.ones_like(out), out=out)
+        while not out.any():
+            time.sleep(0.01)
+        signal.raise_signal(signal.SIGSTOP)
+        print(future.result().max())
     """
-    with Relay(server.tcp) as relay:
-        stalled = stall_lanes(relay, DOWN)
-        process = python(script, relay.target)
-        assert stalled.wait(PATIENCE)
-        process.send_signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, process.pid, os.WSTOPPED)
-        relay.lanes.resume()
-        relay.upstream = None
-        time.sleep(2.5)
-        process.send_signal(signal.SIGCONT)
-        assert output_of(process) == "1.0"
+    stall_lanes(relay, DOWN)
+    process = python(script, relay.target)
+    os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+    relay.upstream = None  # A second attempt would hide the failure of the first.
+    time.sleep(3)
+    process.send_signal(signal.SIGCONT)
+    time.sleep(0.3)
+    relay.lanes.resume()
+    assert output_of(process) == "-1.0"
 
 
 @pytest.fixture
