@@ -79,6 +79,20 @@ TEST_P(Futures, ASilentServerMeetsTheTimeoutAndTheLateReplyIsDropped) {
   EXPECT_TRUE(IsRamp(out, 3, 0));
 }
 
+// While no thread of a client polls, gRPC queues its messages from a thread of another client.
+TEST_P(Futures, AClientClosesThoughItsLastReplyIsQueuedUnread) {
+  const ServerProcess server;
+  Client polling(TargetOf(server));
+  for (int attempt = 0; attempt < 20; ++attempt) {
+    Client client(TargetOf(server));
+    client.Info();
+    server.Pause();
+    EXPECT_FAILS(client.Run("neg", {1}, {}, {.timeout = milliseconds(1)}), kDeadlineExceeded, "");
+    server.Resume();
+    EXPECT_THAT(Values(polling.Run("neg", {2})), ElementsAre(-2));
+  }
+}
+
 // The server is paused while the calls queue up, and flow control holds the upload partway.
 class BehindAnUpload : public testing::TestWithParam<std::string> {
  protected:
