@@ -27,7 +27,7 @@ std::span<std::byte> ChunkReceiver::Place(size_t offset) const {
   return destination.memory.subspan(offset - destination.offset);
 }
 
-absl::Status ChunkReceiver::Receive(ReceivedChunk& chunk) {
+absl::Status ChunkReceiver::Receive(ReceivedChunk& chunk, bool keep_cached) {
   if (chunk.size() > missing_) {
     return Invalid("the chunks hold ", chunk.size() - missing_,
                    " bytes more than the shapes declare");
@@ -35,7 +35,7 @@ absl::Status ChunkReceiver::Receive(ReceivedChunk& chunk) {
   while (chunk.size() > 0) {
     const std::span<std::byte> place = Place(total_ - missing_);
     const size_t count = std::min(place.size(), chunk.size());
-    chunk.Read(place.first(count), total_);
+    chunk.Read(place.first(count), keep_cached ? 0 : total_);
     missing_ -= count;
   }
   return absl::OkStatus();

@@ -31,10 +31,12 @@ class ChunkReceiver {
   // Appends a destination for the bytes to come. The caller keeps its memory alive.
   void Expect(std::span<std::byte> destination);
 
+  size_t total_bytes() const { return total_; }
   size_t missing_bytes() const { return missing_; }
 
   // Copies the chunk to the destinations. Fails, copying nothing, if it has too many bytes.
-  absl::Status Receive(ReceivedChunk& chunk);
+  // `keep_cached` is for bytes that are about to be read, however many more will follow.
+  absl::Status Receive(ReceivedChunk& chunk, bool keep_cached = false);
 
   // For bytes that come in another way. Place gives the memory from `offset` in the joined
   // destinations to the end of that one, and any number of threads may call it at once.

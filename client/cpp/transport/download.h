@@ -31,7 +31,7 @@ class Download {
   void Expect(std::span<std::byte> place, std::function<void()> on_filled = nullptr);
 
   size_t arrived_bytes() const { return arrived_bytes_; }
-  size_t missing_bytes() const { return total_bytes_ - arrived_bytes_; }
+  size_t missing_bytes() const { return places_.total_bytes() - arrived_bytes_; }
   bool on_lanes() const { return group_ != nullptr; }
 
   // Copies the chunk into place. Throws Error, and copies nothing, if it has too many bytes.
@@ -43,20 +43,17 @@ class Download {
                    std::function<void(int64_t bytes)> on_progress);
 
  private:
-  struct Place {
-    // The offset of the byte after this place, among all of the download's bytes.
+  // `on_filled` is due once `end` bytes of the download have arrived.
+  struct Callback {
     size_t end;
-    std::span<std::byte> bytes;
     std::function<void()> on_filled;
   };
 
-  // The memory from that offset to the end of its place.
-  std::span<std::byte> MemoryAt(size_t offset) const;
   void MarkArrived(size_t bytes);
 
-  std::vector<Place> places_;
-  size_t total_bytes_ = 0;
-  size_t filled_places_ = 0;
+  base::ChunkReceiver places_;
+  std::vector<Callback> callbacks_;
+  size_t next_callback_ = 0;
   std::atomic<size_t> arrived_bytes_ = 0;
   std::shared_ptr<lanes::LaneGroup> group_;
   uint64_t lane_tag_ = 0;
