@@ -148,10 +148,11 @@ struct Metrics::State {
       Series(CounterFamily("fanfold_refusals_total",
                            "Requests refused for a limit or a token, and lanes for a ticket."),
              "reason", {"memory", "queue", "size", "draining", "token", "ticket"});
+  // These two are indexed by Traffic. In the first, gRPC and the lanes share their series.
   const std::vector<Counter*> bytes =
       Series(CounterFamily("fanfold_moved_bytes_total",
                            "Messages and tensors on the wire, and tensors in shared memory."),
-             "path", {"wire_in", "wire_out", "shared_in", "shared_out"});
+             "path", {"wire_in", "wire_out", "wire_in", "wire_out", "shared_in", "shared_out"});
   const std::vector<Counter*> wire_bytes =
       Series(CounterFamily("fanfold_wire_bytes_total",
                            "The bytes on the wire, by whether gRPC or a lane carried them."),
@@ -226,10 +227,9 @@ void Metrics::CountStage(Stage stage, Clock::duration time) {
 }
 void Metrics::CountBytes(Traffic traffic, int64_t bytes) {
   const auto index = static_cast<size_t>(traffic);
-  const size_t direction = index % 2;
-  const bool shared = traffic == Traffic::kSharedIn || traffic == Traffic::kSharedOut;
-  state_->bytes[(shared ? 2 : 0) + direction]->Increment(static_cast<double>(bytes));
-  if (!shared) state_->wire_bytes[index]->Increment(static_cast<double>(bytes));
+  state_->bytes[index]->Increment(static_cast<double>(bytes));
+  if (index < state_->wire_bytes.size())
+    state_->wire_bytes[index]->Increment(static_cast<double>(bytes));
 }
 void Metrics::CountOpenLanes(int change) { state_->lanes.Increment(change); }
 void Metrics::CountPlanLookup(bool hit) { state_->lookups[hit ? 1 : 0]->Increment(); }

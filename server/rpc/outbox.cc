@@ -13,8 +13,9 @@ constexpr size_t kFullMessage = 256 << 10;
 }  // namespace
 
 size_t Outbox::size() const {
-  const size_t replies = finished_.size() + downloads_.size();
-  return replies > 0 ? replies : chunk_limit_ > 0 || (lanes_ != nullptr && lanes_->has_offer());
+  if (const size_t replies = finished_.size() + downloads_.size(); replies > 0) return replies;
+  const bool has_notice = chunk_limit_ > 0 || (lanes_ != nullptr && lanes_->has_offer());
+  return has_notice ? 1 : 0;
 }
 
 void Outbox::Clear() {

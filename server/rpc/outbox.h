@@ -25,6 +25,8 @@ class Outbox {
 
   void Add(std::shared_ptr<Request> finished) { finished_.push_back(std::move(finished)); }
   void SetChunkLimit(uint64_t limit) { chunk_limit_ = limit; }
+
+  // The unsent replies. With none, a new chunk limit or an offer of lanes counts as one.
   size_t size() const;
   bool empty() const { return size() == 0; }
   void Clear();

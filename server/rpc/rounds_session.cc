@@ -17,7 +17,7 @@ class WorkerSession final : public Session {
   absl::StatusOr<int> Take(const grpc::ByteBuffer& frame, Clock::time_point now) override {
     if (worker_ == nullptr) {
       absl::MutexLock lock(&mutex_);
-      worker_ = std::make_unique<WorkerStream>(services_, LaneEvents());
+      worker_ = std::make_unique<WorkerStream>(services_, StreamEvents());
     }
     FANFOLD_RETURN_IF_ERROR(worker_->Take(frame, now));
     return 0;

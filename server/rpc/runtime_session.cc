@@ -82,7 +82,7 @@ class RuntimeSession final : public Session, public Caller {
     if (request.wanted() && lanes_ == nullptr && lane_server_ != nullptr) {
       absl::MutexLock lock(&mutex_);
       lanes_ = StreamLanes::Create(*lane_server_, StreamKind::kCalls, upload_window_, /*peers=*/1,
-                                   LaneEvents());
+                                   StreamEvents());
       outbox_.AttachLanes(lanes_.get());
     }
     return OpenLanes(request, lanes_.get());

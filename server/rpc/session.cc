@@ -72,7 +72,7 @@ void Session::RunPosted() {
   Advance();
 }
 
-StreamLanes::Events Session::LaneEvents() {
+StreamLanes::Events Session::StreamEvents() {
   const std::weak_ptr<Session> weak = weak_from_this();
   return {.wake_writer =
               [weak] {

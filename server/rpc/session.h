@@ -105,7 +105,7 @@ class Session : public std::enable_shared_from_this<Session> {
   void Post(std::function<void()> work) ABSL_LOCKS_EXCLUDED(mutex_);
 
   // Events that reach this session for as long as it exists.
-  StreamLanes::Events LaneEvents();
+  StreamLanes::Events StreamEvents();
 
   const SessionContext session_context_;
   grpc::ServerContext context_;
