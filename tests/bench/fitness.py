@@ -50,7 +50,9 @@ def check_numpy():
     from numpy._core._multiarray_umath import __cpu_baseline__, __cpu_dispatch__, __cpu_features__
 
     usable = {name for name in __cpu_baseline__ + __cpu_dispatch__ if __cpu_features__.get(name)}
-    bits = 512 if usable & {"X86_V4", "AVX512F"} else 256 if usable & {"X86_V3", "AVX2"} else 0
+    bits = 0
+    if usable & {"X86_V3", "AVX2"}:  # AVX-512 alone is not enough, since `add` has no loop for it.
+        bits = 512 if usable & {"X86_V4", "AVX512F"} else 256
     _require_vectors("NumPy", bits, " ".join(sorted(usable)))
 
 
