@@ -133,7 +133,10 @@ class Server:
         return sum(float(value) for found, value in samples if all(w in found for w in wanted))
 
     def moved_bytes(self):
-        """What has gone either way by "grpc", by "lane" and by "shared" memory."""
+        """What has gone either way by "grpc", by "lane" and by "shared" memory.
+
+        A lane counts a frame after writing it, so a client can have bytes that are not yet counted.
+        """
         moved = collections.Counter()
         sample = r'^fanfold_\w+_bytes_total.*path="(grpc|lane|shared)_.* (\S+)$'
         for path, value in re.findall(sample, self.scrape(), re.MULTILINE):

@@ -86,6 +86,7 @@ def test_a_late_or_repeated_call_keeps_no_remainder(team, language):
         assert_equal(actual, results[key])
 
 
+@pytest.mark.serial
 @pytest.mark.parametrize(("refusals", "timeouts"), [(0, 1), (0, 3), (2, 1)])
 def test_a_call_that_timed_out_but_was_counted_keeps_its_remainder(
     server, new_worker, job_name, language, refusals, timeouts

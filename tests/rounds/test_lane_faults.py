@@ -15,6 +15,7 @@ from harness.workers import COMMANDS, filled
 pytestmark = pytest.mark.serial
 
 KEEPALIVE = 2
+REPORTING_SECONDS = 0.5  # For word of a loss to get from a server or a worker to the test.
 SIZE = MIB  # In float64 elements.
 
 # For each fault: the direction of the transfer that it interrupts, and the directions that stall.
@@ -55,7 +56,7 @@ class FaultyLink(Relay):
 
     def assert_noticed_in_time(self, recovery_seconds=0):
         assert self._struck, "the tensor took no lane"
-        assert time.monotonic() - self._struck < KEEPALIVE + recovery_seconds
+        assert time.monotonic() - self._struck < KEEPALIVE + REPORTING_SECONDS + recovery_seconds
 
 
 @pytest.fixture(params=FAULTS)
@@ -130,5 +131,5 @@ def test_a_rank_that_is_long_late_is_no_stall(start_server, new_worker):
     for worker, call in late:
         worker.begin("all_reduce", **call)
     assert [worker.result() for worker, _ in early + late] == [{"x": 111}] * 6
-    assert server.moved_bytes()["lane"] >= 2 * 6 * 8 * size
+    wait_until(lambda: server.moved_bytes()["lane"] >= 2 * 6 * 8 * size)
     assert "was lost" not in server.log

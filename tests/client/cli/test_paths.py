@@ -7,6 +7,7 @@ import pytest
 
 from harness.certificates import Authority
 from harness.relay import Relay
+from harness.server import wait_until
 
 
 @pytest.fixture
@@ -19,6 +20,7 @@ def round_trip(fanfold_command, tmp_path):
         fanfold_command("put", "x", "x.npy", *flags)
         fanfold_command("get", "x", "-o", "y.npy", *flags)
         assert np.load(tmp_path / "y.npy").tobytes() == x.tobytes()
+        wait_until(lambda: server.moved_bytes().total() >= 2 * x.nbytes)
         ((path, size),) = server.moved_bytes().most_common(1)
         assert size == pytest.approx(2 * x.nbytes, rel=0.01)
         info = json.loads(fanfold_command("info", "--json", *flags).stdout)

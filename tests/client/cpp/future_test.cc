@@ -117,6 +117,7 @@ INSTANTIATE_TEST_SUITE_P(Lanes, BehindAnUpload, testing::Values("on", "off"),
 TEST_P(BehindAnUpload, ASmallCallOvertakesIt) {
   std::atomic<bool> overtook = false;
   client_.Submit("neg", {5}).OnDone([&](const Future&) { overtook = !upload_->done(); });
+  Settle();
   server_.Resume();
   EXPECT_THAT(Values(upload_->Get()), ElementsAre(0));
   EXPECT_TRUE(overtook);

@@ -170,26 +170,30 @@ TEST_P(Interrupted, AnUploadLetsGoOfItsMemoryAndTheStreamGoesOn) {
 
 // The timeouts grow until one is enough, so some of them fall within the download.
 TEST_P(Interrupted, ADownloadLetsGoOfItsMemoryAndTheStreamGoesOn) {
-  client_.Put("huge", Tensor::Zeros(DType::kFloat32, {kHuge}));
-  client_.Put("w", Ramp(kLarge));
+  const ServerProcess server(Flags());
+  Client client(server.tcp());
+  client.Put("huge", Tensor::Zeros(DType::kFloat32, {kHuge}));
+  client.Put("w", Ramp(kLarge));
   bool timed_out = true;
   int updates = 0;
+  server.Pause();  // The first attempt times out, however the threads are scheduled.
   for (microseconds timeout(500); timed_out; timeout *= 2) {
     const Pages out(kHuge);
-    const Future update = client_.Submit("assign_add", {Resident{"w"}, 1});
+    const Future update = client.Submit("assign_add", {Resident{"w"}, 1});
     try {
-      client_.Get("huge", {.timeout = timeout, .out = {out.tensor()}});
+      client.Get("huge", {.timeout = timeout, .out = {out.tensor()}});
       timed_out = false;
     } catch (const Error& error) {
       ASSERT_EQ(error.code(), Code::kDeadlineExceeded) << error.what();
     }
     out.Revoke();
-    client_.Run("assign_add", {Resident{"w"}, Ramp(kLarge, 1, 0)});
+    server.Resume();
+    client.Run("assign_add", {Resident{"w"}, Ramp(kLarge, 1, 0)});
     update.Get();
     updates += 2;
   }
   EXPECT_GT(updates, 2);
-  EXPECT_TRUE(IsRamp(client_.Get("w"), kLarge, updates));
+  EXPECT_TRUE(IsRamp(client.Get("w"), kLarge, updates));
 }
 
 TEST_P(Interrupted, ARoundLetsGoOfItsMemory) {

@@ -6,6 +6,7 @@ import pytest
 
 from harness import tools
 from harness.rounds import begin
+from harness.server import wait_until
 
 
 def load(target, line, status=0):
@@ -34,14 +35,15 @@ def test_every_rank_in_one_process(server, line, transport):
 @pytest.mark.parametrize(
     ("compress", "shrinkage"), [("int8", 3.93), ("int4", 7.1), ("bfloat16", 2), ("float16", 2)]
 )
-def test_compressed_rounds_pass_the_check_and_move_fewer_bytes(server, compress, shrinkage):
-    before = server.moved_bytes()
+def test_compressed_rounds_pass_the_check_and_move_fewer_bytes(start_server, compress, shrinkage):
+    server = start_server()
     line = f"--size 4MB --world-size 2 --concurrency 2 --rounds 6 --compress {compress}"
     report = json.loads(load(server.tcp, line).stdout)
     assert (report["requests"], report["errors"]) == (6, 0)
     assert (report["compress"], report["path"]) == (compress, "lanes")
-    moved = server.moved_bytes() - before
-    assert moved["lane"] == pytest.approx(2 * 2 * 6 * 4e6 / shrinkage, rel=0.01)
+    expected = 2 * 2 * 6 * 4e6 / shrinkage
+    wait_until(lambda: server.moved_bytes()["lane"] > 0.99 * expected)
+    assert server.moved_bytes()["lane"] < 1.01 * expected
 
 
 @pytest.mark.parametrize(

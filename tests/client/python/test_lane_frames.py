@@ -15,6 +15,9 @@ from harness.server import PATIENCE, wait_until
 
 DATA = np.random.default_rng(0).bytes(24 << 20)
 
+# A lane must not hold a whole frame of an upload, however large the host lets its buffers grow.
+SOCKET_BUFFER = 256 << 10
+
 
 def header(tag, offset, length):
     return struct.pack("<QQQ40x", tag, offset, length)
@@ -32,8 +35,10 @@ class Link:
         self.group = LaneGroup(keepalive, self.events.put)
         self.ends = []
         with socket.create_server(("127.0.0.1", 0)) as listener:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, SOCKET_BUFFER)
             for _ in range(2):
                 near = socket.create_connection(listener.getsockname())
+                near.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BUFFER)
                 near.setblocking(False)
                 self.group.add(LaneSocket(near))
                 self.ends.append(listener.accept()[0])
@@ -139,7 +144,7 @@ def test_a_bad_frame_fails_the_lanes(link, frames, words):
     assert error.code is Code.INVALID_ARGUMENT and words in error.message
 
 
-@pytest.mark.parametrize("link", [0.4], indirect=True)
+@pytest.mark.parametrize("link", [4], indirect=True)
 def test_a_result_that_came_before_its_lane_ended_counts(link):
     link.ends[0].sendall(frame(1, 0, 5))
     link.ends[0].shutdown(socket.SHUT_WR)

@@ -122,6 +122,7 @@ def test_a_callback_may_not_wait_and_a_slow_one_holds_up_no_lane(relay, connect,
 @pytest.mark.serial
 def test_a_put_that_times_out_in_its_upload_never_stores_later_changes(relay, connect, job_name):
     client, x = connect(relay.target, namespace=job_name), X.copy()
+    assert client.info().path == "lanes"
     stall_lanes(relay, UP)
     with refused(Code.DEADLINE_EXCEEDED):
         client.put("x", x, timeout=0.5)
@@ -135,9 +136,10 @@ def test_a_put_that_times_out_in_its_upload_never_stores_later_changes(relay, co
 @pytest.mark.serial
 @pytest.mark.parametrize("how", ["cancel", "timeout"])
 def test_a_call_that_ends_in_its_download_leaves_out_alone(relay, connect, how):
-    client, out = connect(relay.target), np.zeros_like(X)
+    client, out = connect(relay.target), np.zeros_like(X[:MIB])
+    assert client.info().path == "lanes"
     stalled = stall_lanes(relay, DOWN)
-    future = client.submit("neg", X, out=out, timeout=1 if how == "timeout" else None)
+    future = client.submit("neg", X[:MIB], out=out, timeout=1 if how == "timeout" else None)
     assert stalled.wait(PATIENCE)
     assert future.cancel() if how == "cancel" else future.exception().code is Code.DEADLINE_EXCEEDED
     out[:] = 0
@@ -151,7 +153,7 @@ def test_a_call_that_ends_in_its_download_leaves_out_alone(relay, connect, how):
     ("direction", "code"), [(UP, Code.ABORTED), (DOWN, Code.DEADLINE_EXCEEDED)]
 )
 def test_an_elastic_call_that_times_out_on_its_lanes_fails_alone(relay, join, direction, code):
-    (job,), x = join([relay.target], min_workers=1, timeout=1), X.copy()
+    (job,), x = join([relay.target], min_workers=1, timeout=1), X[:MIB].copy()
     stall_lanes(relay, direction)
     with refused(code):
         job.all_reduce(x, key=0, out=x)
@@ -254,12 +256,13 @@ def test_a_client_that_was_paused_does_not_blame_its_lanes(relay):
         signal.raise_signal(signal.SIGSTOP)
         print(future.result().max())
     """
-    stall_lanes(relay, DOWN)
+    stalled = stall_lanes(relay, DOWN)
     process = python(script, relay.target)
     os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
     relay.upstream = None  # A second attempt would hide the failure of the first.
     time.sleep(3)
     process.send_signal(signal.SIGCONT)
+    assert stalled.wait(PATIENCE)
     time.sleep(0.3)
     relay.lanes.resume()
     assert output_of(process) == "-1.0"
