@@ -15,6 +15,10 @@ constexpr int kTicksPerKeepalive = 12;
 constexpr int kHeartbeatTicks = 2;
 constexpr int kStallTicks = 9;
 
+// A socket takes no more while it has this many frames that it cannot send yet, so the next frame
+// goes to a lane that is moving. With one, the link would idle while the writer wakes.
+constexpr int kUnsentFrames = 2;
+
 // A client that reads nothing for this long loses its stream, and the memory that it holds.
 constexpr std::chrono::seconds kLongestUnread{60};
 
@@ -50,6 +54,7 @@ Lane::Lane(std::shared_ptr<GroupState> group, std::shared_ptr<LaneSocket> socket
       timer_(socket_->loop()) {}
 
 void Lane::Start() {
+  socket_->LimitUnsent(static_cast<int>(kUnsentFrames * group_->outgoing.frame_bytes()));
   RunSoon(reading_);
   RunSoon(writing_);
   asio::post(socket_->loop(), [self = shared_from_this()] { self->Tick(); });

@@ -9,14 +9,9 @@
 
 #include "absl/container/inlined_vector.h"
 #include "base/status.h"
-#include "base/stripes.h"
 
 namespace fanfold::lanes {
 namespace {
-
-// A socket takes no more while it has this much that it cannot send yet, so the next frame goes to
-// a lane that is moving.
-constexpr int kMaxUnsentBytes = base::kStripeStepBytes;
 
 // TLS records have at most 16 KiB, and each system call moves this much of them. OpenSSL's own
 // read-ahead would move all that it has left after each record.
@@ -52,7 +47,10 @@ void LaneSocket::SetOptions() {
   std::error_code ignored;
   tcp_.non_blocking(true, ignored);
   tcp_.set_option(asio::ip::tcp::no_delay(true), ignored);
-  setsockopt(tcp_.native_handle(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &kMaxUnsentBytes, sizeof(int));
+}
+
+void LaneSocket::LimitUnsent(int bytes) {
+  setsockopt(tcp_.native_handle(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &bytes, sizeof(bytes));
 }
 
 absl::Status LaneSocket::StartTls(const TlsContext& tls,

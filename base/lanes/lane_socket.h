@@ -37,6 +37,9 @@ class LaneSocket final : public ByteStream {
   // Call it once the connection is made, before the rest.
   void SetOptions();
 
+  // Makes the socket refuse more once this many bytes wait for the link.
+  void LimitUnsent(int bytes);
+
   // From here on the bytes are encrypted. A client names the server that it expects.
   absl::Status StartTls(const TlsContext& tls, const std::optional<std::string>& server_name);
 

@@ -21,6 +21,10 @@ FIRST_LANES_SECONDS = 2.0
 # A ticket is good for 10 s, in which the server must also hear that its lane has opened.
 _DIAL_SECONDS = 5.0
 
+# A socket takes no more while it has this many frames that it cannot send yet, so the next frame
+# goes to a lane that is moving. With one, the link would idle while the writer wakes.
+_UNSENT_FRAMES = 2
+
 
 class StreamLanes:
     """The lanes of one CallStream or JobStream, which may never have any. It is thread-safe."""
@@ -91,7 +95,7 @@ class StreamLanes:
                     lane.close()
                 return None
             for lane in opened.values():
-                lane.limit_unsent(self.frame_bytes)
+                lane.limit_unsent(_UNSENT_FRAMES * self.frame_bytes)
                 self._group.add(lane)
         return pb.LaneRequest(opened=list(opened))
 
