@@ -157,3 +157,10 @@ def test_shapes_that_keep_changing_get_one_warning(alone):
     assert len(alone.warnings) == 1 and "feedback=False" in alone.warnings[0]
     reduce(range(300, 370))
     assert len(alone.warnings) == 1
+
+
+def test_a_key_used_again_in_another_format_names_the_earlier_call(server, join):
+    (job,), x = join([server.tcp], min_workers=1), np.ones(SIZE, "f4")
+    job.all_reduce(x, key=0, compress="int4")
+    with invalid("compression none, but its earlier call in this round gave compression int4"):
+        job.all_reduce(x, key=0)

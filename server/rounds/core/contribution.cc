@@ -89,8 +89,10 @@ absl::Status CheckContribution(const Contribution& contribution, int world_size)
 absl::Status CheckAgree(int rank, const Contribution& ours, int other_rank,
                         const Contribution& theirs) {
   const auto differ = [&](const auto& describe) {
-    return base::Invalid("rank ", rank, " gave ", describe(ours), ", but rank ", other_rank,
-                         " gave ", describe(theirs));
+    const std::string other =
+        other_rank == rank ? "its earlier call in this round" : base::Cat("rank ", other_rank);
+    return base::Invalid("rank ", rank, " gave ", describe(ours), ", but ", other, " gave ",
+                         describe(theirs));
   };
   using C = const Contribution&;
   if (ours.kind != theirs.kind) return differ([](C c) { return c.kind.name; });
