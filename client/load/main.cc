@@ -220,9 +220,10 @@ void AddAllReduceFlags(CLI::App& app, AllReduceSpec& spec) {
   app.add_option("--rounds", spec.rounds, "Time this many rounds, in place of --duration")
       ->check(CLI::Range(1, INT32_MAX));
   const auto set_compression = [&](const std::string& name) {
-    const std::optional<base::Compression> format = base::ParseCompression(name);
+    const std::optional<base::Compression> format =
+        name == "none" ? base::Compression::kNone : base::ParseCompression(name);
     if (!format)
-      throw CLI::ValidationError("--compress", "it must be int8, int4, bfloat16 or float16");
+      throw CLI::ValidationError("--compress", "it must be none, int8, int4, bfloat16 or float16");
     spec.compression = *format;
   };
   app.add_option_function<std::string>("--compress", set_compression,

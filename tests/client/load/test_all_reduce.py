@@ -51,6 +51,7 @@ def test_compressed_rounds_pass_the_check_and_move_fewer_bytes(start_server, com
     [
         ("on", "tcp", "", "lanes", "lane"),
         ("off", "tcp", "", "chunks", "grpc"),
+        ("on", "unix", "--compress none", "shared_memory", "shared"),
         ("on", "unix", "", "shared_memory", "shared"),
         ("on", "unix", "--compress int8", "chunks", "grpc"),
     ],
