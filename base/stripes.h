@@ -41,12 +41,13 @@ class TensorStripes {
   int64_t tensor_bytes_, first_, servers_;
 };
 
-// Returns the stripes that `server` holds of each of a round's tensors.
+// Returns the stripes that `server` holds of each tensor of a part. A round of a kind without parts
+// has only part 0.
 inline std::vector<TensorStripes> StripesOf(std::span<const int64_t> tensor_bytes, int server,
-                                            int servers) {
+                                            int servers, int part = 0) {
   std::vector<TensorStripes> stripes;
   stripes.reserve(tensor_bytes.size());
-  int64_t first = server;
+  int64_t first = (server + servers - part % servers) % servers;
   for (const int64_t bytes : tensor_bytes) {
     stripes.emplace_back(bytes, first, servers);
     first = (first + servers - TensorStripes::CountAll(bytes) % servers) % servers;

@@ -42,9 +42,11 @@ fanfold_library(fanfold_runtime
 fanfold_library(fanfold_rounds
   SOURCES rounds/jobs.cc rounds/threads.cc
           rounds/core/arithmetic.cc rounds/core/contribution.cc rounds/core/job.cc
-          rounds/collectives/all_gather.cc rounds/collectives/all_reduce.cc
-          rounds/collectives/barrier.cc rounds/collectives/broadcast.cc
-          rounds/collectives/collective.cc rounds/collectives/slice_router.cc
+          rounds/collectives/all_gather.cc rounds/collectives/barrier.cc
+          rounds/collectives/broadcast.cc rounds/collectives/collective.cc
+          rounds/collectives/moves.cc rounds/collectives/reductions.cc
+          rounds/collectives/slice_router.cc
+          rounds/strict/matcher.cc rounds/strict/roster.cc
           rounds/strict/strict_job.cc rounds/strict/strict_round.cc
           rounds/elastic/elastic_job.cc rounds/elastic/elastic_members.cc
           rounds/elastic/elastic_round.cc rounds/elastic/finite.cc rounds/elastic/update.cc
@@ -65,7 +67,7 @@ set_target_properties(fanfold_transport PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 fanfold_library(fanfold_rpc
   SOURCES rpc/codec/call_codec.cc rpc/codec/contribution_codec.cc rpc/codec/lanes_codec.cc
           rpc/codec/program_codec.cc rpc/codec/reply_codec.cc rpc/codec/rounds_codec.cc
-          rpc/codec/tensor_codec.cc
+          rpc/codec/tensor_codec.cc rpc/codec/transport_codec.cc
           rpc/address.cc rpc/call_lanes.cc rpc/health_session.cc rpc/listener.cc rpc/outbox.cc
           rpc/poller.cc rpc/region_listener.cc rpc/rounds_session.cc rpc/rpc_server.cc
           rpc/runtime_session.cc rpc/session.cc rpc/worker_stream.cc

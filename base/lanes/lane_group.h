@@ -21,8 +21,8 @@ class LaneGroup {
   struct Settings {
     Role role = Role::kClient;
 
-    // Whether a transfer waits until all earlier ones have been cut into frames or cancelled.
-    // Otherwise transfers take turns.
+    // Whether earlier transfers go first. Otherwise transfers take turns. A client's transfer even
+    // waits for earlier ones that have no bytes ready, until they are sent or cancelled.
     bool in_order = false;
     int64_t frame_bytes = 0;
     std::chrono::microseconds keepalive{};

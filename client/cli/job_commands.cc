@@ -52,11 +52,23 @@ std::string FormatRanks(const std::vector<int>& ranks) {
   return ranks.empty() ? "none" : text;
 }
 
+bool IsPointToPoint(const JobInfo::OpenRound& round) {
+  return round.kind == "send" || round.kind == "recv";
+}
+
 const char* StateOf(const JobInfo& job, const JobInfo::Worker& worker) {
   if (!worker.connected) return "gone";
-  if (job.open_rounds.empty()) return "connected";
-  const std::vector<int>& arrived = job.open_rounds.front().arrived;
-  return std::ranges::count(arrived, worker.rank) > 0 ? "arrived" : "missing";
+  for (const JobInfo::OpenRound& round : job.open_rounds) {
+    if (std::ranges::count(round.arrived, worker.rank) > 0) return "arrived";
+    if (!IsPointToPoint(round) || std::ranges::count(round.missing, worker.rank) > 0)
+      return "missing";
+  }
+  return "connected";
+}
+
+std::string NameOf(const JobInfo::OpenRound& round) {
+  if (IsPointToPoint(round)) return base::Cat(round.kind, " with tag ", round.key);
+  return base::Cat("round ", round.key, " (", round.kind, ")");
 }
 
 // Names and hosts can be any text, so they are escaped.
@@ -67,9 +79,10 @@ std::string Describe(const JobInfo& job) {
       job.min_workers == 0 ? "strict" : base::Cat("elastic, min workers ", job.min_workers),
       job.world_size, EpochOf(job), job.completed_rounds);
   for (const JobInfo::OpenRound& round : job.open_rounds) {
-    absl::StrAppendFormat(&text, "  round %d (%s) open for %.1f s; arrived: %s; missing: %s\n",
-                          round.key, round.kind, AgeOf(round), FormatRanks(round.arrived),
-                          FormatRanks(round.missing));
+    absl::StrAppendFormat(
+        &text, "  %s open for %.1f s; arrived: %s; missing: %s\n", NameOf(round), AgeOf(round),
+        FormatRanks(round.arrived),
+        round.kind == "recv" && round.missing.empty() ? "any" : FormatRanks(round.missing));
   }
   constexpr auto kRow = "  %4s  %-9s  %8s  %s\n";
   absl::StrAppendFormat(&text, kRow, "RANK", "STATE", "PID", "HOST");

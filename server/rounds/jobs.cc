@@ -72,14 +72,15 @@ absl::StatusOr<Jobs::Membership> Jobs::Join(const JoinParams& params,
     std::shared_ptr<Job> job;
     {
       absl::MutexLock lock(&mutex_);
-      const auto found = jobs_.find(params.job);
-      if (found != jobs_.end() && !found->second->over()) {
-        job = found->second;
+      auto [named, end] = jobs_.equal_range(params.job);
+      if (named != end && std::prev(end)->second->open()) {
+        job = std::prev(end)->second;
       } else if (context_.draining) {
         return absl::UnavailableError("the server is stopping");
       } else {
         const auto make = params.config.elastic() ? MakeElasticJob : MakeStrictJob;
-        job = jobs_[params.job] = make(context_, params);
+        while (named != end) named = named->second->over() ? jobs_.erase(named) : std::next(named);
+        job = jobs_.emplace(params.job, make(context_, params))->second;
         // Under the lock, so that no other worker finds the job before its first member is in.
         FANFOLD_ASSIGN_OR_RETURN(const Job::MemberId id, *job->Admit(params, channel));
         return Membership{job, id};
@@ -110,13 +111,15 @@ std::vector<JobReport> Jobs::Report() const {
 
 absl::Status Jobs::Abort(const Key& job, bool remove_weights) {
   FANFOLD_RETURN_IF_ERROR(CheckJobName(job));
-  std::shared_ptr<Job> found;
+  std::vector<std::shared_ptr<Job>> found;
   {
     absl::MutexLock lock(&mutex_);
-    if (const auto entry = jobs_.find(job); entry != jobs_.end()) found = entry->second;
+    for (auto [named, end] = jobs_.equal_range(job); named != end; ++named)
+      found.push_back(named->second);
   }
-  const bool aborted =
-      found != nullptr && found->Abort(absl::StatusCode::kAborted, "it was aborted on request");
+  bool aborted = false;
+  for (const std::shared_ptr<Job>& named : found)
+    aborted |= named->Abort(absl::StatusCode::kAborted, "it was aborted on request");
   const bool removed = remove_weights && Weights(context_, job).Remove();
   if (aborted || removed) return absl::OkStatus();
   return absl::NotFoundError(

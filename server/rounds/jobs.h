@@ -61,7 +61,9 @@ class Jobs {
   const std::unique_ptr<Executor> executor_;
   JobContext context_;
   mutable absl::Mutex mutex_;
-  std::map<Key, std::shared_ptr<Job>> jobs_ ABSL_GUARDED_BY(mutex_);
+
+  // Of the jobs that have one name, only the last can be open.
+  std::multimap<Key, std::shared_ptr<Job>> jobs_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace fanfold::server

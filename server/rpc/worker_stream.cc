@@ -38,7 +38,7 @@ absl::Status WorkerStream::Take(const grpc::ByteBuffer& frame, Clock::time_point
   if (!message.lanes().opened().empty()) lanes_->PlanAhead();
   const auto& [job, id] = *member_;
   const ContributionSender sender{
-      job->config(),  id.rank,           queue_,           *chunks_, lane_transport_.get(),
+      *job,           id.rank,           queue_,           *chunks_, lane_transport_.get(),
       services_.pool, services_.regions, services_.metrics};
   for (const v1::Contribution& given : message.contributions()) {
     FANFOLD_RETURN_IF_ERROR(OpenTag(given));
@@ -78,13 +78,20 @@ absl::Status WorkerStream::Join(const JoinParams& params, bool wants_lanes) {
 
 absl::Status WorkerStream::OpenTag(const v1::Contribution& contribution) {
   const absl::MutexLock lock(&mutex_);
-  if (open_.size() == kMaxOpenContributions)
+  const bool point_to_point = contribution.kind() == v1::Contribution::KIND_SEND ||
+                              contribution.kind() == v1::Contribution::KIND_RECV;
+  if (point_to_point && open_point_to_point_ == kMaxOpenPointToPoint)
+    return absl::ResourceExhaustedError(
+        base::Cat("a worker may have ", kMaxOpenPointToPoint, " sends and receives open"));
+  if (!point_to_point && open_.size() - open_point_to_point_ == kMaxOpenContributions)
     return absl::ResourceExhaustedError(
         base::Cat("a worker may have ", kMaxOpenContributions, " contributions open"));
   const auto [entry, added] = open_.try_emplace(contribution.tag());
   if (!added) return base::Invalid("tag ", contribution.tag(), " is still in use");
+  entry->second.point_to_point = point_to_point;
+  if (point_to_point) ++open_point_to_point_;
   for (const v1::Tensor& destination : contribution.destinations())
-    entry->second.push_back(destination.shared());
+    entry->second.destinations.push_back(destination.shared());
   return absl::OkStatus();
 }
 
@@ -120,8 +127,9 @@ grpc::ByteBuffer WorkerStream::NextFrame() {
     std::optional<SendQueue::Result> result = queue_->TakeResult();
     if (!result) break;
     v1::RoundResult& out = *next_.add_results();
-    const auto destinations = open_.extract(result->tag);
-    WriteResult(*std::move(result), destinations.mapped(), out);
+    const auto answered = open_.extract(result->tag);
+    if (answered.mapped().point_to_point) --open_point_to_point_;
+    WriteResult(*std::move(result), answered.mapped().destinations, out);
     bytes += out.ByteSizeLong();
   }
   SendQueue::Chunk chunk;
@@ -131,7 +139,9 @@ grpc::ByteBuffer WorkerStream::NextFrame() {
   // The notices are taken last, so that a warning is never later than the result that caused it.
   SendQueue::Notices notices = queue_->TakeNotices();
   if (notices.joined) WriteJoined(*notices.joined, policy_, *next_.mutable_joined());
-  next_.set_credit_bytes(notices.credit_bytes + (notices.joined ? first_credit_ : 0));
+  const int64_t first_credit = notices.joined ? first_credit_ : 0;
+  next_.set_credit_bytes(notices.credit_bytes + first_credit);
+  next_.set_send_credit_bytes(notices.send_credit_bytes + first_credit);
   next_.mutable_accepted()->Add(notices.accepted.begin(), notices.accepted.end());
   for (std::string& warning : notices.warnings) next_.add_warnings(std::move(warning));
 

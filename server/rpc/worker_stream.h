@@ -75,8 +75,13 @@ class WorkerStream {
   SendPolicy policy_ ABSL_GUARDED_BY(mutex_);
   int64_t first_credit_ ABSL_GUARDED_BY(mutex_) = 0;
 
-  // The contributions whose results have not been written, by tag, each with its destinations.
-  absl::flat_hash_map<uint64_t, std::vector<v1::SharedRange>> open_ ABSL_GUARDED_BY(mutex_);
+  // The contributions whose results have not been written, by tag.
+  struct OpenContribution {
+    bool point_to_point = false;
+    std::vector<v1::SharedRange> destinations;
+  };
+  absl::flat_hash_map<uint64_t, OpenContribution> open_ ABSL_GUARDED_BY(mutex_);
+  int open_point_to_point_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace fanfold::server

@@ -14,51 +14,61 @@ class CreditReader final : public ChunkReader {
   CreditReader(std::shared_ptr<SendQueue> queue, int64_t window_bytes)
       : queue_(std::move(queue)),
         window_bytes_(window_bytes),
-        credit_(std::make_shared<std::atomic<int64_t>>(window_bytes)) {}
+        collectives_(window_bytes),
+        sends_(window_bytes) {}
 
-  std::shared_ptr<SliceSource> Expect(uint64_t tag,
+  std::shared_ptr<SliceSource> Expect(uint64_t tag, bool is_send,
                                       std::vector<base::TensorStripes> tensors) override {
-    const auto give_back = [queue = queue_, credit = credit_](int64_t bytes) {
+    Uploads& uploads = is_send ? sends_ : collectives_;
+    const auto give_back = [queue = queue_, credit = uploads.credit, is_send](int64_t bytes) {
       *credit += bytes;
-      queue->Grant(bytes);
+      queue->Grant(bytes, is_send);
     };
     auto source = std::make_shared<StreamedSource>(
         std::move(tensors),
         StreamedSource::FlowControl{.on_release = give_back, .window_bytes = window_bytes_});
-    if (source->owed_bytes() > 0) uploads_.push_back({tag, source});
+    if (source->owed_bytes() > 0) uploads.unfinished.emplace_back(tag, source);
     return source;
   }
 
   absl::Status Receive(uint64_t tag, base::ReceivedChunk& chunk) override {
     const auto bytes = static_cast<int64_t>(chunk.size());
+    Uploads& uploads = sends_.IsNext(tag) ? sends_ : collectives_;
     const std::shared_ptr<StreamedSource> source =
-        !uploads_.empty() && uploads_.front().tag == tag ? uploads_.front().source.lock() : nullptr;
+        uploads.IsNext(tag) ? uploads.unfinished.front().second.lock() : nullptr;
     if (source == nullptr || !source->is_open() || bytes > source->owed_bytes())
       return base::Invalid("its chunks are out of order, or hold more than its shapes declare");
-    if (const int64_t credit = *credit_; bytes > credit)
+    if (const int64_t credit = *uploads.credit; bytes > credit)
       return base::Invalid("it sent ", bytes, " bytes with a credit of ", credit);
-    *credit_ -= bytes;
-    if (bytes == source->owed_bytes()) uploads_.pop_front();
+    *uploads.credit -= bytes;
+    if (bytes == source->owed_bytes()) uploads.unfinished.pop_front();
     return source->Receive(chunk);
   }
 
  private:
-  struct Upload {
-    uint64_t tag;
-    std::weak_ptr<StreamedSource> source;
+  // Uploads that come one after the other, and share a credit.
+  struct Uploads {
+    explicit Uploads(int64_t first_credit)
+        : credit(std::make_shared<std::atomic<int64_t>>(first_credit)) {}
+
+    bool IsNext(uint64_t tag) const {
+      return !unfinished.empty() && unfinished.front().first == tag;
+    }
+
+    const std::shared_ptr<std::atomic<int64_t>> credit;  // A source may outlive the reader.
+    std::deque<std::pair<uint64_t, std::weak_ptr<StreamedSource>>> unfinished;  // With their tags.
   };
 
   const std::shared_ptr<SendQueue> queue_;
   const int64_t window_bytes_;
-  const std::shared_ptr<std::atomic<int64_t>> credit_;  // A source may outlive the reader.
-  std::deque<Upload> uploads_;                          // Those with bytes still to come.
+  Uploads collectives_, sends_;
 };
 
 class AcceptReader final : public ChunkReader {
  public:
   explicit AcceptReader(std::shared_ptr<SendQueue> queue) : queue_(std::move(queue)) {}
 
-  std::shared_ptr<SliceSource> Expect(uint64_t tag,
+  std::shared_ptr<SliceSource> Expect(uint64_t tag, bool /*is_send*/,
                                       std::vector<base::TensorStripes> tensors) override {
     std::erase_if(uploads_, [](const auto& upload) { return upload.second.expired(); });
     const auto accept = [queue = queue_, tag] { queue->Accept(tag); };

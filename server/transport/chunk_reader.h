@@ -20,7 +20,7 @@ class ChunkReader {
 
   // The source of a contribution's chunked tensors. `tensors` has NoStripes() for those that are
   // not chunked.
-  virtual std::shared_ptr<SliceSource> Expect(uint64_t tag,
+  virtual std::shared_ptr<SliceSource> Expect(uint64_t tag, bool is_send,
                                               std::vector<base::TensorStripes> tensors) = 0;
 
   // The caller passes a failure to Job::FailUpload, and otherwise calls Job::Resume.
@@ -28,7 +28,8 @@ class ChunkReader {
 };
 
 // For a strict job: uploads come in order, within a credit that starts as `window_bytes` and comes
-// back as the job releases slices. The caller tells the worker of the first credit.
+// back as the job releases slices. Collectives and sends each have their own order and credit. The
+// caller tells the worker of the first credits.
 std::unique_ptr<ChunkReader> MakeCreditReader(std::shared_ptr<SendQueue> queue,
                                               int64_t window_bytes);
 

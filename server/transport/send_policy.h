@@ -11,6 +11,7 @@ namespace fanfold::server {
 // The protocol's limits.
 inline constexpr int64_t kMaxChunkBytes = base::kChunkBytes;
 inline constexpr int kMaxOpenContributions = 1024;
+inline constexpr int kMaxOpenPointToPoint = 16384;
 
 // Up to this many bytes travel inside their contribution or result, since a copy of them costs less
 // than another message.

@@ -49,9 +49,9 @@ void SendQueue::Flush() {
   wake_writer_();
 }
 
-void SendQueue::Grant(int64_t credit_bytes) {
+void SendQueue::Grant(int64_t credit_bytes, bool for_sends) {
   const absl::MutexLock lock(&mutex_);
-  notices_.credit_bytes += credit_bytes;
+  (for_sends ? notices_.send_credit_bytes : notices_.credit_bytes) += credit_bytes;
 }
 
 void SendQueue::Accept(uint64_t tag) {

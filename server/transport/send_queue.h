@@ -49,11 +49,12 @@ class SendQueue final : public WorkerChannel {
     };
 
     bool empty() const {
-      return !joined && credit_bytes == 0 && accepted.empty() && warnings.empty();
+      return !joined && credit_bytes == 0 && send_credit_bytes == 0 && accepted.empty() &&
+             warnings.empty();
     }
 
     std::optional<Joined> joined;
-    int64_t credit_bytes = 0;
+    int64_t credit_bytes = 0, send_credit_bytes = 0;
     std::vector<uint64_t> accepted;
     std::vector<std::string> warnings;
   };
@@ -74,7 +75,7 @@ class SendQueue final : public WorkerChannel {
 
   // For sources and sinks. `queued_bytes` is the stream's part of unread_bytes.
   int64_t queued_bytes() const { return queued_bytes_; }
-  void Grant(int64_t credit_bytes);
+  void Grant(int64_t credit_bytes, bool for_sends);
   void Accept(uint64_t tag);
   void Push(Result result);
   void Push(Chunk chunk);

@@ -1,6 +1,7 @@
 #include "server/transport/shm_pipe.h"
 
 #include "base/stripes.h"
+#include "kernels/core/plan.h"
 
 namespace fanfold::server {
 
@@ -27,9 +28,16 @@ void ShmPipe::Listen(std::function<void()> listener) {
   listener_ = std::move(listener);
 }
 
-bool ShmPipe::HasFilledSlot() const {
+int64_t ShmPipe::Claim(int64_t slots) {
   absl::MutexLock lock(&mutex_);
-  return taken_ < filled_;
+  const int64_t first = claimed_;
+  claimed_ = kernels::AddBytes(claimed_, slots);
+  return first;
+}
+
+bool ShmPipe::HasFilledSlot(int64_t first_claimed) const {
+  absl::MutexLock lock(&mutex_);
+  return taken_ < filled_ && returned_ >= first_claimed;
 }
 
 bool ShmPipe::IsExhausted() const {

@@ -11,9 +11,10 @@
 
 namespace fanfold::server {
 
-// A slot is filled by the worker, taken by a job, and then returned to the worker, all in turn.
-// Thread-safe. A client may name one pipe in two jobs, which spoils their results, but no order of
-// calls leads outside the pipe's memory.
+// A slot is filled by the worker, taken by a job, and then returned to the worker, all in turn. In
+// a pipe for results, the worker fills a slot only in that it hands it over. Thread-safe. A client
+// may name one pipe in two jobs, which spoils their results, but no order of calls leads outside
+// the pipe's memory.
 class ShmPipe {
  public:
   static constexpr int64_t kMaxSlots = 64;
@@ -30,8 +31,12 @@ class ShmPipe {
   // Has Fill and Close call `listener`, with no lock held.
   void Listen(std::function<void()> listener);
 
-  // Whether a filled slot has yet to be taken.
-  bool HasFilledSlot() const;
+  // Sets aside the next `slots` uses of a slot for one contribution, and returns the first's
+  // number. Rounds that run at once then take the slots in the order of their contributions.
+  int64_t Claim(int64_t slots);
+
+  // Whether a filled slot has yet to be taken, and all uses before `first_claimed` have ended.
+  bool HasFilledSlot(int64_t first_claimed) const;
 
   // Whether the pipe is closed, and every filled slot has been taken.
   bool IsExhausted() const;
@@ -49,6 +54,7 @@ class ShmPipe {
   mutable absl::Mutex mutex_;
   std::function<void()> signal_ ABSL_GUARDED_BY(mutex_);  // Null once the pipe is closed.
   std::function<void()> listener_ ABSL_GUARDED_BY(mutex_) = [] {};
+  int64_t claimed_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t filled_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t taken_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t returned_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -43,7 +43,7 @@ PARTS = {
 ONLY_IN_CPP = {
     ("rounds/member_state", "MemberState"): set(),
     ("rounds/member_state", "Driver"): set(),
-    ("rounds/shard_queue", "ShardQueue"): {"was_sent"},
+    ("rounds/shard_queue", "ShardQueue"): set(),
     ("calls/call_queue", "CallQueue"): {"full"},
     ("transport/backoff", "Backoff"): set(),
 }
@@ -76,7 +76,7 @@ def python_methods(unit, name):
 def test_the_folders_are_the_same():
     cpp = {path.parent.name for path in CPP.glob("*/*.cc")}
     python = {path.parent.name.removeprefix("_") for path in PYTHON.glob("*/__init__.py")}
-    assert cpp == python - {"torch"}
+    assert cpp == python - {"torch", "jax"}
 
 
 @pytest.mark.parametrize("unit", PARTS)

@@ -95,7 +95,7 @@ def test_a_ring_of_another_size_is_refused_and_not_kept(start_server, size):
         ({"ring": bytes(16)}, Code.NOT_FOUND, "unknown ring"),
         ({"tensors": [chunked([4])]}, Code.INVALID_ARGUMENT, "no elements"),
         ({"destinations": [outline(4)]}, Code.INVALID_ARGUMENT, "no destinations"),
-        ({"kind": Kind.KIND_ALL_GATHER}, Code.INVALID_ARGUMENT, "only the all_reduce"),
+        ({"kind": Kind.KIND_ALL_GATHER}, Code.INVALID_ARGUMENT, "only its all_reduce"),
     ],
 )
 def test_a_contribution_that_a_ring_cannot_carry(server, ring, job_name, fields, code, words):

@@ -14,6 +14,7 @@ command gets one reply.
     run         op, tensors                         tensors
     put         tensors
     get         name                                tensors
+    collective  verb, files, folder, options        files
 
 Every reply has the call's `warnings`, the job's `rank` and `contributors` if there is a job, and
 `code` and `message` if the call failed. A strict job's options have no `min_workers`, and its
@@ -23,6 +24,10 @@ rounds no `key`. `run` applies the op to each tensor in turn. `all_reduce` and `
 `tensors` maps names to vectors that repeat a pattern. Each has a `dtype`, the pattern's bytes as
 `element`, and the number of repeats as `size`. In a reply the pattern is the first `period` values,
 as the command gives that or else 1, and `uniform` says whether the rest of the vector repeats it.
+
+`collective` makes any call of a strict job. Its `files` list tensors by `name`, `dtype`, `shape`
+and `path`, and its results are written to the `folder`, rank by rank if they are a list. Its
+`options` are Python's arguments, except that `out` is a list like `files`, without paths.
 """
 
 import json
@@ -88,6 +93,21 @@ class _Worker:
 
     def all_reduce(self, tensors, **options):
         return _write(self.job.all_reduce(_read(tensors), **options), self.period)
+
+    def collective(self, verb, files, folder, options):
+        if "out" in options:
+            options["out"] = {t["name"]: np.empty(t["shape"], t["dtype"]) for t in options["out"]}
+        tensors = {t["name"]: np.fromfile(t["path"], t["dtype"]).reshape(t["shape"]) for t in files}
+        arguments = [] if verb == "recv" else [tensors or None]
+        result = getattr(self.job, verb)(*arguments, **options)
+        trees = result if isinstance(result, list) else [result or {}]
+        written = []
+        for index, (name, array) in enumerate(entry for tree in trees for entry in tree.items()):
+            array.tofile(path := f"{folder}/result {index}")
+            written.append(
+                {"name": name, "dtype": array.dtype.name, "shape": array.shape, "path": path}
+            )
+        return {"files": written}
 
     def step(self, tensors, sgd, **options):
         step, weights = self.job.step(_read(tensors), update=fanfold.SGD(**sgd), **options)

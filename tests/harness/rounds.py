@@ -75,9 +75,17 @@ def reduced(parts, op="sum", weights=None):
     dtype, shape = parts[0].dtype, parts[0].shape
     counted = [(w, x.ravel()) for w, x in zip(weights or [1] * len(parts), parts, strict=True) if w]
     if dtype.kind == "b":
-        op = {"sum": "max", "mean": "min"}.get(op, op)
+        op = {"sum": "max", "mean": "min", "product": "min"}.get(op, op)
     if op in ("min", "max"):
         result = functools.reduce(getattr(np, f"{op}imum"), [x for _, x in counted])
+    elif op in ("and", "or", "xor"):
+        result = functools.reduce(getattr(np, f"bitwise_{op}"), [x for _, x in counted])
+    elif op == "product":
+        wide = "i8" if dtype.kind in "iu" else "f8"
+        with np.errstate(over="ignore"):
+            result = _round_once(
+                functools.reduce(np.multiply, [x.astype(wide) for _, x in counted]), dtype
+            )
     elif dtype.kind in "iu":
         result = _integers(counted, op).astype(dtype)
     else:

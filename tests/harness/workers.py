@@ -56,10 +56,29 @@ class Worker:
         self.warnings += reply["warnings"]
         if "code" in reply:
             raise fanfold.Error(grpc.StatusCode[reply["code"]], reply["message"])
+        if "files" in reply:
+            return [
+                (t["name"], np.fromfile(t["path"], t["dtype"]).reshape(t["shape"]))
+                for t in reply["files"]
+            ]
         tensors = reply.get("tensors", {})
         assert all(tensor["uniform"] for tensor in tensors.values())
         values = {n: np.frombuffer(bytes(t["element"]), t["dtype"]) for n, t in tensors.items()}
         return {n: pattern[0] if pattern.size == 1 else pattern for n, pattern in values.items()}
+
+    def begin_collective(self, verb, tensors, folder, out=None, **options):
+        """Its `result` is a list of names and arrays. `out` has arrays like those to fill."""
+
+        def describe(name, array):
+            return {"name": name, "dtype": array.dtype.name, "shape": array.shape}
+
+        files = []
+        for index, (name, array) in enumerate(tensors.items()):
+            array.tofile(path := f"{folder}/input {index}")
+            files.append(describe(name, array) | {"path": path})
+        if out:
+            options["out"] = [describe(*entry) for entry in out.items()]
+        self.begin("collective", verb=verb, files=files, folder=str(folder), options=options)
 
     def call(self, call, **arguments):
         self.begin(call, **arguments)

@@ -3,6 +3,7 @@
 import concurrent.futures
 
 import grpc
+import numpy as np
 import pytest
 
 from fanfold._protocol import pb
@@ -113,3 +114,17 @@ def test_a_call_is_not_sent_again_under_another_rank(
         with refused(Code.ABORTED, "exactly_once"):
             worker.result()
         assert worker.rank == 2
+
+
+@pytest.mark.parametrize(
+    ("verb", "options", "feature"),
+    [("reduce_scatter", {}, "reduce_scatter"), ("all_reduce", {"op": "product"}, "product")],
+)
+def test_a_newer_collective_or_op_is_refused_by_name(
+    older, client, new_worker, language, job_name, tmp_path, verb, options, feature
+):
+    assert feature in client.info().features
+    worker = new_worker(language).join(older, job_name, rank=0, world_size=1)
+    worker.begin_collective(verb, {"x": np.ones(2)}, tmp_path, **options)
+    with refused(Code.UNIMPLEMENTED, older, f"the feature {feature}"):
+        worker.result()

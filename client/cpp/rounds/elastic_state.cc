@@ -128,23 +128,29 @@ void ElasticState::Dial() {
   driver_.Connect(0);
 }
 
+RoundId ElasticState::FirstToExpire() const {
+  return std::ranges::min_element(open_, {},
+                                  [](const auto& entry) { return entry.second.info.deadline; })
+      ->first;
+}
+
 // A server that cannot be reached will send no error of its own, so it gets no grace.
-Clock::time_point ElasticState::OldestExpiry() const {
+Clock::time_point ElasticState::NextExpiry() const {
   if (open_.empty()) return kNever;
-  const Clock::time_point deadline = open_.begin()->second.info.deadline;
+  const Clock::time_point deadline = open_.at(FirstToExpire()).info.deadline;
   return dial_error_ ? deadline : DeadlineAfter(kServerGrace, deadline);
 }
 
-Clock::time_point ElasticState::NextTimer() const { return std::min(dial_at_, OldestExpiry()); }
+Clock::time_point ElasticState::NextTimer() const { return std::min(dial_at_, NextExpiry()); }
 
 void ElasticState::RunTimer(Clock::time_point now) {
   if (dial_at_ <= now) Dial();
-  while (OldestExpiry() <= now) {
-    const RoundId oldest = open_.begin()->first;
+  while (NextExpiry() <= now) {
+    const RoundId expired = FirstToExpire();
     if (dial_error_) {
-      FailRound(oldest, *dial_error_);
+      FailRound(expired, *dial_error_);
     } else {
-      OnCancel(oldest, SilentServerError());
+      OnCancel(expired, SilentServerError());
     }
   }
 }

@@ -34,8 +34,9 @@ class ElasticState final : public MemberState {
   void Dial();
   void Send(RoundId id);
 
-  // When the oldest open round fails for lack of an answer.
-  Clock::time_point OldestExpiry() const;
+  // When the next open round fails for lack of an answer, and which it is if there is any.
+  Clock::time_point NextExpiry() const;
+  RoundId FirstToExpire() const;
 
   // Fails a round, and adds to the message why it was last cut off. Otherwise a proxy that cuts
   // every attempt would show only as a timeout.

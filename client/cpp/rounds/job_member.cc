@@ -11,6 +11,7 @@
 #include "client/cpp/calls/utf8.h"
 #include "client/cpp/fail.h"
 #include "client/cpp/rounds/elastic_state.h"
+#include "client/cpp/rounds/parted_call.h"
 #include "client/cpp/rounds/strict_state.h"
 
 namespace fanfold::internal {
@@ -40,6 +41,7 @@ v1::JoinRequest MakeJoinRequest(Dispatcher& dispatcher, const std::string& name,
   gethostname(host.data(), host.size() - 1);
   request.set_host(host.data());
   request.set_pid(getpid());
+  request.set_outlasts_others(true);
   std::random_device random;
   request.set_worker_id(std::uniform_int_distribution<uint64_t>(1)(random));
   return request;
@@ -131,23 +133,29 @@ void JobMember::Quit() {
   if (!loop().OnPoller()) loop().Await(ended_);
 }
 
+Round::Context JobMember::RoundContext(bool may_use_pipes) {
+  return {.rank = rank_,
+          .world_size = options_.world_size,
+          .elastic = elastic(),
+          .shares_memory = shares_memory_,
+          .pipe_policy = pipe_policy_,
+          .pipe = pipe_ && may_use_pipes ? &*pipe_ : nullptr};
+}
+
 std::shared_ptr<Call> JobMember::Start(RoundRequest request) {
   if (dispatcher_->closed()) throw ClosedError();
-  const Round::Context context{.rank = rank_,
-                               .world_size = options_.world_size,
-                               .elastic = elastic(),
-                               .shares_memory = shares_memory_,
-                               .pipe_policy = pipe_policy_,
-                               .pipe = pipe_ ? &*pipe_ : nullptr};
+  const RoundTimeout timeout = request.timeout;
   std::shared_ptr<Round> round;
   try {
-    round = std::make_shared<Round>(std::move(request), context, dispatcher_->memory());
+    round = std::make_shared<Round>(std::move(request), RoundContext(/*may_use_pipes=*/true),
+                                    dispatcher_->memory());
   } catch (const Error& error) {
     PostEvent([error](MemberState& state) { state.OnBadCall(error); });
     throw;
   }
   std::shared_ptr<Call> call = round->call;
-  round->deadline = DeadlineAfter(options_.timeout);
+  round->deadline = DeadlineAfter(timeout.value_or(options_.timeout));
+  round->has_own_deadline = timeout || round->point_to_point();
   loop().Expect();
   loop().Enqueue([self = shared_from_this(), round = std::move(round)] { self->Open(round); });
   return call;
@@ -170,7 +178,8 @@ void JobMember::Open(const std::shared_ptr<Round>& round) {
   };
   const RoundInfo info{.kind = round->header.kind(),
                        .has_average = !round->header.average().empty(),
-                       .deadline = round->deadline};
+                       .deadline = round->deadline,
+                       .has_own_deadline = round->has_own_deadline};
   Feed([&](MemberState& state) { state.OnRoundStarted(id, info, Clock::now()); });
 }
 
@@ -202,7 +211,7 @@ void JobMember::OnJoined(int server, const v1::JoinResponse& response) {
   if (server == 0) {
     rank_ = response.rank();
     epoch_ = response.epoch();
-    if (!admitted_) MakePipe(response.policy());
+    if (!admitted_) MakePipe(response);
   }
   Feed([&](MemberState& state) { state.OnJoined(server, response); });
 }
@@ -211,7 +220,8 @@ void JobMember::OnLanesChanged() {
   Feed([this](MemberState& state) { SendWaiting(state); });
 }
 
-void JobMember::MakePipe(const v1::SendPolicy& policy) {
+void JobMember::MakePipe(const v1::JoinResponse& joined) {
+  const v1::SendPolicy& policy = joined.policy();
   const Endpoint& endpoint = dispatcher_->endpoints()[0];
   if (policy.pipe_slots() <= 0 || !endpoint.shares_memory()) return;
   pipe_policy_ = policy;
@@ -221,8 +231,9 @@ void JobMember::MakePipe(const v1::SendPolicy& policy) {
       if (const auto self = weak.lock()) self->OnCopiesDone(id, ok);
     });
   };
+  const size_t max_pipes = std::ranges::count(joined.features(), "result_ring") > 0 ? 2 : 1;
   pipe_.emplace(endpoint.region_socket_path(), dispatcher_->options().connect_timeout,
-                policy.pipe_slots(), on_copied);
+                policy.pipe_slots(), max_pipes, on_copied);
 }
 
 void JobMember::OnCopiesDone(RoundId id, bool ok) {
@@ -251,8 +262,26 @@ void JobMember::ReleaseHeldShards() {
       }
     }
     held_shards_.pop_front();
-    Feed([&](MemberState& state) { state.OnShardDone(shard.id, shard.error, Clock::now()); });
+    Feed([&](MemberState& state) {
+      if (!shard.error && round.header.probe()) return FollowProbe(shard.id, state);
+      state.OnShardDone(shard.id, shard.error, Clock::now());
+    });
   }
+}
+
+// The pipes carry rounds in turn, and a collective in them may wait for a third rank. So a send or
+// a receive keeps off them while one is open.
+void JobMember::FollowProbe(RoundId id, MemberState& state) {
+  if (probing_.erase(id) == 0) return;
+  Round& round = *rounds_.at(id);
+  try {
+    round.TakeAnswer(RoundContext(!round.point_to_point() || sent_collectives_.empty()),
+                     dispatcher_->memory());
+    SendNow(id);
+  } catch (const Error& error) {
+    return state.OnAbort(error);
+  }
+  SendWaiting(state);
 }
 
 // The stream has answered the held shards, so they are not in `cut_off`, and may still succeed.
@@ -263,6 +292,7 @@ void JobMember::OnStreamLost(int server, const Error& error, const std::vector<R
     if (dispatcher_->closed()) return state.OnAbort(ClosedError());
     std::vector<RoundId> unanswered = cut_off;
     std::ranges::copy(std::exchange(waiting_, {}), std::back_inserter(unanswered));
+    std::ranges::copy(std::exchange(probing_, {}), std::back_inserter(unanswered));
     state.OnStreamLost(server, error, unanswered, Clock::now());
   });
 }
@@ -291,8 +321,10 @@ bool JobMember::LanesOpening() const {
       streams_, [](const auto& stream) { return stream && stream->lanes().opening(); });
 }
 
-// Strict rounds match by their order, so none overtakes one that waits.
+// Strict collectives match by their order, so none overtakes one that waits or is probing.
 bool JobMember::MustWait(RoundId id) const {
+  if (rounds_.at(id)->point_to_point()) return false;
+  if (!sent_collectives_.empty() && probing_.contains(*sent_collectives_.rbegin())) return true;
   const bool behind_another = !elastic() && !waiting_.empty() && *waiting_.begin() < id;
   return behind_another || LanesOpening() || !remainders_.IsFree(id);
 }
@@ -321,8 +353,13 @@ void JobMember::SendNow(RoundId id) {
     round->held_weights = held_weights_;
     round->header.set_held_version(held_weights_->version());
   }
+  if (!round->point_to_point()) sent_collectives_.insert(sent_collectives_.end(), id);
+  if (round->header.probe()) {
+    probing_.insert(id);
+    return streams_[0]->Send(id, round);
+  }
   for (const auto& stream : streams_) stream->Send(id, round);
-  if (round->route == Round::Route::kPipe) pipe_->Add(id, round->PipeTransfers());
+  if (round->route == Round::Route::kPipe) pipe_->Add(id, round->PipeCopies());
 }
 
 // The protocol cannot take back one contribution, and gRPC may still hold its chunks. So the whole
@@ -343,10 +380,14 @@ void JobMember::Finish(RoundId id, std::optional<Error> error) {
     const std::lock_guard lock(mutex_);
     contributors_ = round->call->result.contributors;
   }
+  if (!error && round->parted) round->parted->CopyTiedResults();
   waiting_.erase(id);
+  sent_collectives_.erase(id);
   EndCompression(id, *round, /*succeeded=*/!error);
   // The staging memory returns to the pool first, so that the caller's next round can use it.
   round->items.clear();
+  round->received.clear();
+  round->parted.reset();
   dispatcher_->Finish(*round->call, std::move(error));
 }
 

@@ -70,6 +70,12 @@ class JobMember final : public MemberState::Driver,
   void CancelTimer();
   void OnTimer();
 
+  // A round may use the pipes only if `may_use_pipes`.
+  Round::Context RoundContext(bool may_use_pipes);
+
+  // Sends the round itself, now that its probe has been answered.
+  void FollowProbe(RoundId id, MemberState& state);
+
   bool LanesOpening() const;
   bool MustWait(RoundId id) const;
   void SendNow(RoundId id);
@@ -80,7 +86,7 @@ class JobMember final : public MemberState::Driver,
   void EndCompression(RoundId id, const Round& round, bool succeeded);
 
   // Gives the job a pipe, if the server's policy has one and its memory can be shared.
-  void MakePipe(const v1::SendPolicy& policy);
+  void MakePipe(const v1::JoinResponse& joined);
 
   // The copier has finished with a round. `ok` is false if the pipe broke.
   void OnCopiesDone(RoundId id, bool ok);
@@ -135,8 +141,11 @@ class JobMember final : public MemberState::Driver,
   std::vector<std::shared_ptr<JobStream>> streams_;
   std::unordered_map<RoundId, std::shared_ptr<Round>> rounds_;
   RoundId next_round_ = 1;
-  // The rounds that the state has sent, and that wait for the lanes or for their remainders.
+  // The rounds that the state has sent, and that wait for the lanes, for their remainders, or for
+  // the answer to an earlier collective's probe.
   std::set<RoundId> waiting_;
+  // The rounds whose probes are out, and the collectives that have been sent.
+  std::set<RoundId> probing_, sent_collectives_;
   Remainders remainders_;
   // Null until the first compressed step, and empty until weights have come after that.
   std::shared_ptr<const HeldWeights> held_weights_;

@@ -28,11 +28,14 @@ JobStream::JobStream(EventLoop& loop, Memory& memory, std::shared_ptr<Listener> 
 }
 
 void JobStream::Send(RoundId id, const std::shared_ptr<Round>& round) {
-  if (round->compressed() && !has_compression_) {
+  for (const std::string& feature : round->NeededFeatures()) {
+    if (std::ranges::count(features_, feature) > 0) continue;
     Fail(Code::kUnimplemented, "the server at ", server_name_,
-         " is older than this client, and lacks the feature compression");
+         " is older than this client, and lacks the feature ", feature);
   }
+  target_.has_open_collective = open_collectives_ > 0;
   queue_.Add(shards_.try_emplace(id, round, id, target_).first->second);
+  if (!round->point_to_point()) ++open_collectives_;
   Write();
 }
 
@@ -41,6 +44,7 @@ void JobStream::DropShards() {
   queue_.Clear();
   answered_.clear();
   shards_.clear();
+  open_collectives_ = 0;
 }
 
 void JobStream::Leave(const std::string& failure) {
@@ -94,13 +98,13 @@ void JobStream::OnTransferDone(uint64_t /*tag*/) {
 
 // The listener may drop the shards, so each step looks its shard up afresh.
 void JobStream::Handle(const v1::JobMessage& message, wire::Chunk& chunk) {
-  queue_.OnCredit(message.credit_bytes());
+  queue_.OnCredit(message.credit_bytes(), message.send_credit_bytes());
   if (message.has_joined() && !std::exchange(joined_, true)) {
     const v1::SendPolicy& policy = message.joined().policy();
     queue_.SetPolicy(policy);
     target_.regions = regions();
     target_.max_inline_bytes = policy.max_inline_bytes();
-    has_compression_ = std::ranges::count(message.joined().features(), "compression") > 0;
+    features_.assign(message.joined().features().begin(), message.joined().features().end());
     if (!message.has_lanes()) lanes().OnNoOffer();
     listener_->OnJoined(target_.server, message.joined());
   }
@@ -135,15 +139,17 @@ void JobStream::FinishDoneShards() {
 }
 
 void JobStream::Finish(RoundId id) {
-  const std::optional<Error> error = shards_.at(id).error();
+  const ServerShard& shard = shards_.at(id);
+  const std::optional<Error> error = shard.error();
+  queue_.OnShardDone(shard);
+  if (!shard.point_to_point()) --open_collectives_;
   shards_.erase(id);
-  queue_.OnShardDone();
   listener_->OnShardDone(id, error);
 }
 
 ServerShard* JobStream::FindSent(RoundId id) {
   const auto found = shards_.find(id);
-  return found != shards_.end() && queue_.WasSent(found->second) ? &found->second : nullptr;
+  return found != shards_.end() && found->second.sent ? &found->second : nullptr;
 }
 
 void JobStream::Write() {

@@ -68,7 +68,8 @@ class JobStream final : public BidiCall {
   ShardTarget target_;
   const std::string server_name_;
   bool joined_ = false;
-  bool has_compression_ = false;
+  std::vector<std::string> features_;
+  int open_collectives_ = 0;
 
   // The join or a failure, serialized. It is written before anything in the queue.
   std::string control_message_;

@@ -41,6 +41,8 @@ struct RoundInfo {
   bool has_average = false;
   // When the server should give up on the round.
   Clock::time_point deadline = kNever;
+  // Whether the round was given a timeout of its own, or is point-to-point.
+  bool has_own_deadline = false;
 };
 
 // Not thread-safe: events must come one at a time.

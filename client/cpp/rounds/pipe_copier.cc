@@ -7,22 +7,27 @@
 namespace fanfold::internal {
 
 PipeCopier::PipeCopier(std::string socket_path, std::chrono::milliseconds timeout, int slots,
-                       OnCopied on_copied)
+                       size_t max_pipes, OnCopied on_copied)
     : socket_path_(std::move(socket_path)),
       timeout_(timeout),
       slots_(slots),
-      on_copied_(std::move(on_copied)) {}
+      on_copied_(std::move(on_copied)),
+      max_pipes_(max_pipes) {}
 
-std::optional<std::string> PipeCopier::Open() {
+std::vector<std::string> PipeCopier::Open(size_t pipes) {
   const std::lock_guard open_lock(open_mutex_);
-  if (!std::exchange(tried_to_open_, true)) Attach();
+  while (attached_ < pipes && pipes <= max_pipes_) {
+    if (!Attach()) max_pipes_ = attached_;
+  }
   const std::lock_guard lock(mutex_);
-  if (stopped_ || pipe_ == nullptr) return std::nullopt;
-  return pipe_->token();
+  std::vector<std::string> tokens;
+  for (size_t i = 0; !stopped_ && pipes <= attached_ && i < pipes; ++i)
+    tokens.push_back(pipes_[i]->token());
+  return tokens;
 }
 
-void PipeCopier::Attach() {
-  if (const std::lock_guard lock(mutex_); stopped_) return;
+bool PipeCopier::Attach() {
+  if (const std::lock_guard lock(mutex_); stopped_) return false;
   std::unique_ptr<Region> region;
   std::unique_ptr<ShmPipe> pipe;
   try {
@@ -30,22 +35,24 @@ void PipeCopier::Attach() {
     pipe = std::make_unique<ShmPipe>(RegionSocket(socket_path_, timeout_), region->memfd(),
                                      region->bytes());
     region->UseHugePages();
+    if (attached_ == 1) pipe->OfferSlots();
   } catch (const Error&) {
     // The pipe only saves time, so the rounds take another route.
-    return;
+    return false;
   }
   const std::lock_guard lock(mutex_);
-  if (stopped_) return;
+  if (stopped_) return false;
   // The thread starts by taking the lock, so it finds the pipe in place.
-  thread_ = std::thread(&PipeCopier::Run, this);
-  region_ = std::move(region);
-  pipe_ = std::move(pipe);
+  if (attached_ == 0) thread_ = std::thread(&PipeCopier::Run, this);
+  regions_[attached_] = std::move(region);
+  pipes_[attached_++] = std::move(pipe);
+  return true;
 }
 
-void PipeCopier::Add(RoundId id, std::vector<ShmPipe::Transfer> transfers) {
+void PipeCopier::Add(RoundId id, Copies copies) {
   {
     const std::lock_guard lock(mutex_);
-    queue_.push_back({id, std::move(transfers)});
+    queue_.push_back({id, std::move(copies)});
   }
   changed_.notify_one();
 }
@@ -57,15 +64,17 @@ void PipeCopier::Stop() {
     queue_.clear();
   }
   if (!thread_.joinable()) return;
-  pipe_->Stop();
+  for (const std::unique_ptr<ShmPipe>& pipe : pipes_) {
+    if (pipe) pipe->Stop();
+  }
   changed_.notify_one();
   thread_.join();
 }
 
 void PipeCopier::Close() {
   Stop();
-  pipe_.reset();
-  region_.reset();
+  pipes_ = {};
+  regions_ = {};
 }
 
 void PipeCopier::Run() {
@@ -76,7 +85,9 @@ void PipeCopier::Run() {
     const QueuedRound round = std::move(queue_.front());
     queue_.pop_front();
     lock.unlock();
-    on_copied_(round.id, pipe_->Carry(round.transfers));
+    const auto& [sources, destinations, in_place] = round.copies;
+    on_copied_(round.id,
+               pipes_[0]->Carry(sources, destinations, in_place ? nullptr : pipes_[1].get()));
   }
 }
 

@@ -1,15 +1,15 @@
-// A job's ShmPipe, and the thread that copies its rounds through the pipe in their order.
+// A job's ShmPipes, and the thread that copies its rounds through them in their order.
 
 #ifndef FANFOLD_CLIENT_CPP_ROUNDS_PIPE_COPIER_H_
 #define FANFOLD_CLIENT_CPP_ROUNDS_PIPE_COPIER_H_
 
+#include <array>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <string>
 #include <thread>
 #include <vector>
@@ -26,18 +26,26 @@ class PipeCopier {
   // Runs on the copier's thread after each round. `ok` is false if the pipe broke.
   using OnCopied = std::function<void(RoundId id, bool ok)>;
 
-  // `timeout` bounds the wait for the server to take the pipe.
+  // One round's passage through the pipes.
+  struct Copies {
+    ShmPipe::Sources sources;
+    ShmPipe::Destinations destinations;
+    // Each source's result replaces it in the first pipe. Otherwise results take the second.
+    bool in_place = false;
+  };
+
+  // `timeout` bounds the wait for the server to take a pipe.
   PipeCopier(std::string socket_path, std::chrono::milliseconds timeout, int slots,
-             OnCopied on_copied);
+             size_t max_pipes, OnCopied on_copied);
   ~PipeCopier() { Stop(); }
 
-  // Makes the pipe and the thread on the first call. Returns the value of Contribution.ring, or
-  // nothing if the server has refused the pipe or the copier has stopped.
-  std::optional<std::string> Open();
+  // Makes that many pipes, and the thread, on first use. Returns the values of Contribution.ring
+  // and result_ring, or nothing if the server has refused a pipe or the copier has stopped.
+  std::vector<std::string> Open(size_t pipes);
 
   // Queues a round's copies. Open must have succeeded. The memory must last until on_copied has run
   // for the round, or Stop has returned.
-  void Add(RoundId id, std::vector<ShmPipe::Transfer> transfers);
+  void Add(RoundId id, Copies copies);
 
   // Drops the queued rounds, and returns once the thread has ended.
   void Stop();
@@ -49,12 +57,12 @@ class PipeCopier {
  private:
   struct QueuedRound {
     RoundId id;
-    std::vector<ShmPipe::Transfer> transfers;
+    Copies copies;
   };
 
-  // Gives the server the pipe, and starts the thread. It waits for the server without mutex_, which
-  // the poller needs for Stop.
-  void Attach();
+  // Gives the server the next pipe, and with the first starts the thread. It waits for the server
+  // without mutex_, which the poller needs for Stop. Returns whether it succeeded.
+  bool Attach();
   void Run();
 
   const std::string socket_path_;
@@ -64,16 +72,17 @@ class PipeCopier {
 
   // Held throughout Open, so that every caller waits for the first one's attempt.
   std::mutex open_mutex_;
-  bool tried_to_open_ = false;
+  size_t max_pipes_;
+  size_t attached_ = 0;
 
   std::mutex mutex_;
   std::condition_variable changed_;
   bool stopped_ = false;
   std::deque<QueuedRound> queue_;
-  // Attach sets these once, under the lock, unless the copier has stopped. They are then used
-  // without the lock.
-  std::unique_ptr<Region> region_;
-  std::unique_ptr<ShmPipe> pipe_;
+  // For inputs, and for results. Attach sets each once, under the lock, unless the copier has
+  // stopped. It is then used without the lock.
+  std::array<std::unique_ptr<Region>, 2> regions_;
+  std::array<std::unique_ptr<ShmPipe>, 2> pipes_;
   std::thread thread_;
 };
 

@@ -3,11 +3,15 @@
 #include <algorithm>
 #include <set>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "base/copy.h"
+#include "base/stripes.h"
 #include "client/cpp/calls/codec.h"
 #include "client/cpp/calls/outputs.h"
 #include "client/cpp/calls/utf8.h"
 #include "client/cpp/fail.h"
+#include "client/cpp/rounds/parted_call.h"
 #include "proto/wire/chunks.h"
 
 namespace fanfold::internal {
@@ -19,14 +23,14 @@ std::string NameOf(const Item& item) {
   return item.name.empty() ? "the tensor" : base::Quote(item.name);
 }
 
-std::vector<Item> SortedItems(RoundRequest& request) {
+std::vector<Item> SortedItems(RoundRequest& request, const std::vector<Tensor>& out) {
   std::vector<Item> items;
   items.reserve(request.tensors.size());
   for (auto& [name, tensor] : request.tensors) {
     RequireUtf8(name, "the name");
     const size_t position = items.size();
-    items.push_back({std::move(name), position, std::move(tensor),
-                     request.out.empty() ? Tensor() : request.out[position]});
+    items.push_back(
+        {std::move(name), position, std::move(tensor), out.empty() ? Tensor() : out[position]});
     if (!items.back().input) FailInvalid(NameOf(items.back()), " is a Tensor() with no value");
   }
   std::ranges::sort(items, {}, &Item::name);
@@ -81,11 +85,15 @@ bool PlaceInSharedMemory(Round& round, Memory& memory) {
     wanted.push_back({&place, total, size});
     total += AlignedSize(size);
   };
+  const bool same_sizes = !round.parted && round.result_rows == 1;
   for (Item& item : round.items) {
-    const size_t size = item.input.bytes().size();
     item.shared_input = {memory.RegionOf(item.input), item.input.bytes()};
+    if (!item.shared_input.region && !same_sizes)
+      stage(item.shared_input, item.input.bytes().size());
+  }
+  for (Item& item : round.outputs()) {
     item.shared_output = {memory.RegionOf(item.output), item.output.bytes()};
-    if (!item.shared_input.region && round.result_rows > 1) stage(item.shared_input, size);
+    const size_t size = (round.parted ? item.output : item.input).bytes().size();
     if (!item.shared_output.region) stage(item.shared_output, size * round.result_rows);
   }
   const auto region = wanted.empty() ? nullptr : memory.regions().Take(std::max<size_t>(total, 1));
@@ -103,23 +111,36 @@ bool PlaceInSharedMemory(Round& round, Memory& memory) {
   return true;
 }
 
-// Whether the server's policy asks for the pipe. A tensor that already lies in shared memory is
-// better reduced where it is.
-bool SuitsPipe(const Round& round, const v1::SendPolicy& policy, Memory& memory) {
-  const auto bytes = static_cast<int64_t>(round.result_bytes);
-  return round.header.kind() == v1::Contribution::KIND_ALL_REDUCE &&
-         bytes >= policy.min_pipe_bytes() &&
-         bytes >= policy.min_pipe_bytes_per_tensor() * std::ssize(round.items) &&
-         std::ranges::none_of(round.items, [&](const Item& item) {
-           return memory.RegionOf(item.input) || memory.RegionOf(item.output);
-         });
+size_t InputBytes(const Round& round) {
+  size_t bytes = 0;
+  for (const Item& item : round.items) bytes += item.input.bytes().size();
+  return bytes;
 }
 
-// Names the pipe in the round's header, or returns false if the pipe cannot be had.
+// Whether the server's policy asks for the pipes. A tensor that already lies in shared memory is
+// better used where it is.
+bool SuitsPipe(const Round& round, const v1::SendPolicy& policy, Memory& memory) {
+  const auto is_large = [&](size_t bytes, const std::vector<Item>& items) {
+    return bytes >= std::max<size_t>(policy.min_pipe_bytes(),
+                                     policy.min_pipe_bytes_per_tensor() * items.size());
+  };
+  const auto is_shared = [&](const Item& item) {
+    return memory.RegionOf(item.input) || memory.RegionOf(item.output);
+  };
+  return (is_large(round.result_bytes, round.outputs()) ||
+          is_large(InputBytes(round), round.items)) &&
+         std::ranges::none_of(round.items, is_shared) &&
+         std::ranges::none_of(round.received, is_shared);
+}
+
+// Names the pipes in the round's header, or returns false if they cannot be had. Only an all-reduce
+// can leave its results in the first.
 bool UsePipe(Round& round, PipeCopier& pipe) {
-  const std::optional<std::string> token = pipe.Open();
-  if (token) round.header.set_ring(*token);
-  return token.has_value();
+  const std::vector<std::string> tokens =
+      pipe.Open(round.header.kind() == v1::Contribution::KIND_ALL_REDUCE ? 1 : 2);
+  if (!tokens.empty()) round.header.set_ring(tokens[0]);
+  if (tokens.size() > 1) round.header.set_result_ring(tokens[1]);
+  return !tokens.empty();
 }
 
 // Also prepares what the route needs. A result with no `out` can stay where it was staged, which
@@ -129,10 +150,12 @@ Round::Route ChooseRoute(Round& round, const Round::Context& context, Memory& me
   if (!context.shares_memory || context.elastic || round.compressed()) return Round::Route::kStream;
   const bool suits_pipe = context.pipe != nullptr && SuitsPipe(round, context.pipe_policy, memory);
   const auto has_out = [](const Item& item) { return static_cast<bool>(item.output); };
-  if (suits_pipe && std::ranges::all_of(round.items, has_out) && UsePipe(round, *context.pipe)) {
+  if (suits_pipe && std::ranges::all_of(round.outputs(), has_out) &&
+      UsePipe(round, *context.pipe)) {
     return Round::Route::kPipe;
   }
-  if (round.result_bytes >= wire::kSmallestChunked && PlaceInSharedMemory(round, memory)) {
+  if (std::max(round.result_bytes, InputBytes(round)) >= wire::kSmallestChunked &&
+      PlaceInSharedMemory(round, memory)) {
     return Round::Route::kRegions;
   }
   return suits_pipe && UsePipe(round, *context.pipe) ? Round::Route::kPipe : Round::Route::kStream;
@@ -147,12 +170,26 @@ Round::Round(RoundRequest request, const Context& context, Memory& memory)
   for (const auto& setting : header.optimizer_settings())
     RequireUtf8(setting.text(), "the setting");
   for (const std::string& name : header.average()) RequireUtf8(name, "the name in average");
-  if (kind == v1::Contribution::KIND_ALL_REDUCE && request.has_key != context.elastic) {
+  if (request.timeout && request.timeout->count() < 0) FailInvalid("a round's timeout is negative");
+  const bool has_parts = kind >= v1::Contribution::KIND_REDUCE;
+  if (has_parts && context.elastic)
+    FailInvalid("this call is not for an elastic job, whose ranks come and go");
+  if ((kind == v1::Contribution::KIND_ALL_REDUCE || has_parts) &&
+      request.has_key != context.elastic) {
     FailInvalid(context.elastic ? "an all-reduce in an elastic job needs a key"
                                 : "a key is for elastic jobs; strict rounds match by call order");
   }
+  if (has_parts) {
+    if (!request.compress.empty()) FailInvalid("only an all-reduce or a step can be compressed");
+    std::vector<Item> tensors = SortedItems(request, {});
+    parted = std::make_shared<PartedCall>(header, std::move(request), std::move(tensors),
+                                          context.rank, context.world_size);
+    items = parted->Given(memory);
+    parted->needs_probe() ? header.set_probe(true) : TakeAnswer(context, memory);
+    return;
+  }
   Outputs::Validate(request.out, request.tensors.size());
-  items = SortedItems(request);
+  items = SortedItems(request, request.out);
   if (!request.compress.empty()) {
     ChooseCompression(*this, request.compress);
     if (header.op() != "min" && header.op() != "max") feedback = std::move(request.feedback);
@@ -185,11 +222,46 @@ Round::Round(RoundRequest request, const Context& context, Memory& memory)
   }
 }
 
-std::vector<ShmPipe::Transfer> Round::PipeTransfers() const {
-  std::vector<ShmPipe::Transfer> transfers;
-  transfers.reserve(items.size());
-  for (const Item& item : items) transfers.push_back({item.input.bytes(), item.output.bytes()});
-  return transfers;
+void Round::TakeAnswer(const Context& context, Memory& memory) {
+  const bool probed = header.probe();
+  header.clear_probe();
+  if (point_to_point()) {
+    header.set_match(probe_answer.match());
+    header.set_peer(probe_answer.peer());
+  }
+  received = parted->Plan(probed ? &probe_answer : nullptr, memory, call->result);
+  for (const Item& item : received) result_bytes += item.output.bytes().size();
+  route = ChooseRoute(*this, context, memory);
+}
+
+std::vector<std::string> Round::NeededFeatures() const {
+  std::vector<std::string> features;
+  if (compressed()) features.emplace_back("compression");
+  if (parted) {
+    const std::string& kind = v1::Contribution::Kind_Name(header.kind());
+    features.push_back(absl::AsciiStrToLower(kind.substr(kind.find('_') + 1)));
+  }
+  for (const char* op : {"product", "and", "or", "xor"}) {
+    if (absl::EqualsIgnoreCase(header.op(), op)) features.emplace_back(op);
+  }
+  return features;
+}
+
+// An all-gather's result comes stripe by stripe, and within a stripe rank by rank.
+PipeCopier::Copies Round::PipeCopies() const {
+  PipeCopier::Copies copies{.in_place = header.result_ring().empty()};
+  for (size_t i = 0; has_elements && i < items.size(); ++i)
+    copies.sources.push_back(items[i].input.bytes());
+  for (const Item& item : outputs()) {
+    const std::span<std::byte> bytes = item.output.bytes();
+    const size_t row_bytes = bytes.size() / result_rows;
+    for (size_t start = 0; start < row_bytes; start += base::kStripeBytes) {
+      const size_t size = std::min<size_t>(base::kStripeBytes, row_bytes - start);
+      for (int row = 0; row < result_rows; ++row)
+        copies.destinations.push_back(bytes.subspan(row * row_bytes + start, size));
+    }
+  }
+  return copies;
 }
 
 }  // namespace fanfold::internal

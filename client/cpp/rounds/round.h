@@ -30,7 +30,13 @@ struct RoundRequest {
   // As in ReduceOptions.
   std::string compress = {};
   std::optional<std::string> feedback = {};
+  RoundTimeout timeout = {};
+  // As in GatherOptions and SplitOptions.
+  bool uneven = false;
+  std::vector<int64_t> sizes = {}, out_sizes = {};
 };
+
+class PartedCall;
 
 // The caller's thread makes a round, and from then on only the event loop's poller changes its
 // fields. While a transfer is open on lanes, their threads read and write the items' elements.
@@ -51,7 +57,7 @@ struct Round {
   enum class Route {
     kStream,   // In the gRPC stream's messages, or on its lanes.
     kRegions,  // The server reads and writes whole tensors in shared regions.
-    kPipe,     // Stripe by stripe, through a ShmPipe.
+    kPipe,     // Stripe by stripe, through ShmPipes.
   };
 
   struct SharedBytes {
@@ -74,20 +80,41 @@ struct Round {
     base::Compression compression = base::Compression::kNone;
     // The float32 error that earlier rounds left, and where this round's goes. Either may be empty.
     Tensor remainder, next_remainder;
+
+    // The number of the part that the tensor belongs to.
+    int part = 0;
   };
 
-  // Checks the request, chooses a route, finds memory for the results, and stages the inputs.
-  // Throws Error.
+  // Checks the request, chooses a route, finds memory for the results, and stages the inputs. If
+  // the round needs a probe, all but the checks wait for TakeAnswer. Both throw Error.
   Round(RoundRequest request, const Context& context, Memory& memory);
+  void TakeAnswer(const Context& context, Memory& memory);
+
+  bool point_to_point() const {
+    return header.kind() == v1::Contribution::KIND_SEND ||
+           header.kind() == v1::Contribution::KIND_RECV;
+  }
+
+  // The items whose `output` the results fill.
+  const std::vector<Item>& outputs() const { return parted ? received : items; }
+  std::vector<Item>& outputs() { return parted ? received : items; }
+
+  // The entries of JoinResponse.features that the round needs, apart from those for steps.
+  std::vector<std::string> NeededFeatures() const;
 
   bool compressed() const { return header.compression() != v1::COMPRESSION_NONE; }
 
-  // What a round with Route::kPipe copies through the pipe.
-  std::vector<ShmPipe::Transfer> PipeTransfers() const;
+  // What a round with Route::kPipe copies through the pipes.
+  PipeCopier::Copies PipeCopies() const;
 
   v1::Contribution header;
-  // Sorted by name.
+  // Sorted by part, and then by name.
   std::vector<Item> items;
+  // For a kind with parts, whose `items` have only inputs, and whose `received` only outputs.
+  std::shared_ptr<PartedCall> parted;
+  std::vector<Item> received;
+  // While header.probe(): the server's answer, once it has come.
+  v1::RoundResult probe_answer;
   // False for the ranks of a broadcast other than its root, which send only shapes.
   bool has_elements = true;
   // How many rows of its input's size a result has: the world size for an all-gather.
@@ -106,6 +133,8 @@ struct Round {
   std::shared_ptr<Call> call = std::make_shared<Call>();
   // When the server should give up on the round.
   Clock::time_point deadline = kNever;
+  // As in RoundInfo.
+  bool has_own_deadline = false;
 
   // For Route::kPipe: whether the copier has finished with the round, and whether it failed.
   bool copies_done = false;

@@ -20,8 +20,23 @@ constexpr int64_t kRunBytes = base::kStripeStepBytes;
 static_assert(kRunBytes % base::kPageBytes == 0);
 
 int64_t BytesOnWire(const Round::Item& item) {
+  if (!item.input) return std::ssize(item.output.bytes());
   if (item.compression == base::Compression::kNone) return std::ssize(item.input.bytes());
   return base::EncodedBytes(item.compression, item.input.size());
+}
+
+std::vector<base::TensorStripes> StripesOfItems(std::span<const Round::Item> items,
+                                                const ShardTarget& target) {
+  std::vector<base::TensorStripes> stripes;
+  std::vector<int64_t> sizes;
+  for (size_t i = 0; i < items.size(); ++i) {
+    sizes.push_back(BytesOnWire(items[i]));
+    if (i + 1 < items.size() && items[i + 1].part == items[i].part) continue;
+    std::ranges::copy(
+        base::StripesOf(std::exchange(sizes, {}), target.server, target.servers, items[i].part),
+        std::back_inserter(stripes));
+  }
+  return stripes;
 }
 
 // Some whole pages of an encoded tensor.
@@ -96,12 +111,12 @@ const Tensor& HeldWeightFor(const Round& round, const v1::Tensor& difference,
 }  // namespace
 
 ServerShard::ServerShard(std::shared_ptr<Round> round, uint64_t tag, const ShardTarget& target)
-    : round_(std::move(round)), tag_(tag), lanes_(*target.lanes), route_(round_->route) {
-  std::vector<int64_t> sizes;
-  sizes.reserve(round_->items.size());
-  for (const Round::Item& item : round_->items) sizes.push_back(BytesOnWire(item));
-  stripes_ = base::StripesOf(sizes, target.server, target.servers);
-
+    : round_(std::move(round)),
+      tag_(tag),
+      lanes_(*target.lanes),
+      stripes_(StripesOfItems(round_->items, target)),
+      result_stripes_(round_->parted ? StripesOfItems(round_->received, target) : stripes_),
+      route_(round_->route) {
   alignas(8) std::array<char, 4096> first_block;
   google::protobuf::Arena arena(first_block.data(), first_block.size());
   auto& message = *google::protobuf::Arena::CreateMessage<v1::WorkerMessage>(&arena);
@@ -113,11 +128,11 @@ ServerShard::ServerShard(std::shared_ptr<Round> round, uint64_t tag, const Shard
   if (route_ == Round::Route::kRegions && !WriteSharedRanges(target.regions, out)) {
     route_ = Round::Route::kStream;
   }
-  if (route_ == Round::Route::kStream && round_->has_elements) {
+  if (route_ == Round::Route::kStream && round_->has_elements && !out.probe()) {
     WriteElements(target, out);
   }
   if (const size_t size = message.ByteSizeLong(); size > wire::kMaxMessageBytes) {
-    Fail(Code::kResourceExhausted, "the names and shapes of ", sizes.size(), " tensors take ",
+    Fail(Code::kResourceExhausted, "the names and shapes of ", stripes_.size(), " tensors take ",
          base::FormatBytes(size), ", and a message holds at most ",
          base::FormatBytes(wire::kMaxMessageBytes));
   }
@@ -129,6 +144,11 @@ void ServerShard::WriteShapes(v1::Contribution& out) const {
     v1::Tensor& tensor = *out.add_tensors();
     tensor.set_name(item.name);
     WriteHeader(item.input, tensor);
+  }
+  for (const Round::Item& item : round_->received) {
+    v1::Tensor& tensor = *out.add_expected();
+    tensor.set_name(item.name);
+    WriteHeader(item.output, tensor);
   }
 }
 
@@ -142,11 +162,10 @@ bool ServerShard::WriteSharedRanges(const std::shared_ptr<RegionSocket>& regions
                *tensor.mutable_shared());
   };
   try {
-    for (int i = 0; i < out.tensors_size(); ++i) {
-      const Round::Item& item = round_->items[i];
-      if (round_->has_elements) write(item.shared_input, *out.mutable_tensors(i));
+    for (int i = 0; round_->has_elements && i < out.tensors_size(); ++i)
+      write(round_->items[i].shared_input, *out.mutable_tensors(i));
+    for (const Round::Item& item : round_->outputs())
       write(item.shared_output, *out.add_destinations());
-    }
     return true;
   } catch (const Error&) {
     for (v1::Tensor& tensor : *out.mutable_tensors()) tensor.clear_shared();
@@ -166,6 +185,7 @@ void ServerShard::WriteElements(const ShardTarget& target, v1::Contribution& out
     WriteStripes(round_->items[i], stripes_[i], upload_, chunked ? nullptr : tensor.mutable_raw());
   }
   if (!lanes_.Carries(upload_.remaining_bytes())) return;
+  if (point_to_point() && target.has_open_collective) return;
   const bool windowed = !target.elastic && kind() == v1::Contribution::KIND_ALL_REDUCE;
   lane_upload_ = lanes_.Send(tag_, std::exchange(upload_, {}), windowed);
   out.set_lane_tag(lane_upload_->lane_tag());
@@ -187,8 +207,15 @@ void ServerShard::Receive(const v1::RoundResult& result, Memory& memory) {
     error_.emplace(CodeFromWire(result.code()), result.message());
     return;
   }
+  if (round_->header.probe()) {
+    round_->probe_answer = result;
+    return;
+  }
   Result& filled = round_->call->result;
   filled.contributors = ToVector(result.contributors());
+  // The round's two ranks are its sender and its receiver.
+  if (kind() == v1::Contribution::KIND_RECV) filled.contributors = {round_->header.peer()};
+  if (kind() == v1::Contribution::KIND_SEND) std::erase(filled.contributors, round_->header.peer());
   filled.step = result.step();
   if (result.has_counted_tag()) round_->counted_tag = result.counted_tag();
   round_->weights_version = result.weights_version();
@@ -210,11 +237,11 @@ void ServerShard::Receive(wire::Chunk& chunk) {
 }
 
 void ServerShard::ReceiveResults(const v1::RoundResult& result, Memory& memory) {
-  if (result.tensors_size() != stripes_.size()) FailMalformed("the wrong tensors");
+  if (result.tensors_size() != result_stripes_.size()) FailMalformed("the wrong tensors");
   if (route_ == Round::Route::kPipe) return;
   for (int i = 0; i < result.tensors_size(); ++i) {
     const v1::Tensor& tensor = result.tensors(i);
-    const Round::Item& item = round_->items[i];
+    const Round::Item& item = round_->outputs()[i];
     if (tensor.compression() != static_cast<v1::Compression>(item.compression)) {
       FailMalformed("a tensor with the wrong compression");
     }
@@ -253,8 +280,8 @@ void ServerShard::ReceiveEncoded(const v1::Tensor& tensor, const base::TensorStr
 }
 
 void ServerShard::ReceiveTensor(const v1::Tensor& tensor, size_t index) {
-  const Round::Item& item = round_->items[index];
-  const base::TensorStripes& stripes = stripes_[index];
+  const Round::Item& item = round_->outputs()[index];
+  const base::TensorStripes& stripes = result_stripes_[index];
   const std::span<std::byte> output = item.output.bytes();
   const bool shared = route_ == Round::Route::kRegions;
   if (shared && item.shared_output.bytes.data() == output.data()) return;
@@ -265,7 +292,7 @@ void ServerShard::ReceiveTensor(const v1::Tensor& tensor, size_t index) {
   const char* raw = tensor.raw().data();
   for (int64_t s = 0; s < stripes.count(); ++s) {
     for (int row = 0; row < round_->result_rows; ++row) {
-      const size_t offset = row * item.input.bytes().size() + stripes.offset(s);
+      const size_t offset = row * (output.size() / round_->result_rows) + stripes.offset(s);
       const std::span<std::byte> place = output.subspan(offset, stripes.length(s));
       if (shared) {
         base::CopyPiece(item.shared_output.bytes.subspan(offset, place.size()), place.data(),
@@ -316,7 +343,7 @@ void ServerShard::ReceiveWeights(const v1::RoundResult& result, Memory& memory) 
 
 void ServerShard::RetireRegions() const {
   if (route_ != Round::Route::kRegions) return;
-  for (const Round::Item& item : round_->items) item.shared_output.region->Retire();
+  for (const Round::Item& item : round_->outputs()) item.shared_output.region->Retire();
 }
 
 }  // namespace fanfold::internal

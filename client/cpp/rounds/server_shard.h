@@ -28,6 +28,9 @@ struct ShardTarget {
   bool elastic = false;
   // The lanes of the stream, which outlives its shards.
   StreamLanes* lanes = nullptr;
+  // Whether the stream has a collective open, which may have filled the lanes with bytes that wait
+  // for another rank. A send then goes in chunks.
+  bool has_open_collective = false;
 };
 
 // Not thread-safe. Once a shard is destroyed, no lane touches its round's memory.
@@ -38,6 +41,10 @@ class ServerShard {
 
   uint64_t tag() const { return tag_; }
   v1::Contribution::Kind kind() const { return round_->header.kind(); }
+  bool point_to_point() const { return round_->point_to_point(); }
+
+  // Whether the contribution has gone into a message. ShardQueue sets it.
+  bool sent = false;
 
   // A serialized WorkerMessage with the one contribution. Concatenating such messages merges them.
   const std::string& message() const { return message_; }
@@ -93,8 +100,8 @@ class ServerShard {
   const std::shared_ptr<Round> round_;
   const uint64_t tag_;
   StreamLanes& lanes_;
-  // This server's stripes of each of the round's items.
-  std::vector<base::TensorStripes> stripes_;
+  // This server's stripes of each of the round's items, and of one row of each of its outputs.
+  std::vector<base::TensorStripes> stripes_, result_stripes_;
   // The round's route, or kStream if this server cannot map the round's regions.
   Round::Route route_;
   std::string message_;

@@ -28,49 +28,49 @@ void ShardQueue::SetPolicy(const v1::SendPolicy& policy) {
 }
 
 void ShardQueue::OnAccepted(ServerShard& shard) {
-  if (elastic_ && shard.unsent_bytes() > 0) uploads_.push_back(&shard);
+  if (elastic_ && shard.unsent_bytes() > 0) rounds_.uploads.push_back(&shard);
 }
 
 // Only a strict round that is going well has a use for chunks after its result.
 void ShardQueue::OnResult(ServerShard& shard) {
   if (!elastic_ && !shard.error()) return;
   shard.StopUpload();
-  std::erase(uploads_, &shard);
+  std::erase(LineOf(shard).uploads, &shard);
 }
 
 void ShardQueue::Clear() {
-  unsent_.clear();
-  uploads_.clear();
-  open_contributions_ = 0;
+  for (Line* line : {&rounds_, &point_to_point_}) *line = {.credit_bytes = line->credit_bytes};
 }
 
-bool ShardQueue::CanSendContribution() const {
-  return !unsent_.empty() && open_contributions_ < max_open_contributions_;
+bool ShardQueue::CanSendRound() const {
+  return !rounds_.unsent.empty() && rounds_.open_contributions < max_open_contributions_;
 }
 
-size_t ShardQueue::NextChunkBytes() const {
-  return std::min(chunk_bytes_, uploads_.front()->unsent_bytes());
+size_t ShardQueue::NextChunkBytes(const Line& line) const {
+  return std::min(chunk_bytes_, line.uploads.front()->unsent_bytes());
 }
 
-bool ShardQueue::CanSendChunk() const {
-  if (uploads_.empty()) return false;
-  const ServerShard& shard = *uploads_.front();
+bool ShardQueue::CanSendChunk(const Line& line) const {
+  if (line.uploads.empty()) return false;
+  const ServerShard& shard = *line.uploads.front();
   const bool too_far_ahead = max_lead_bytes_ > 0 && shard.lead_bytes() >= max_lead_bytes_ &&
                              shard.kind() == v1::Contribution::KIND_ALL_REDUCE;
-  return !too_far_ahead && (elastic_ || NextChunkBytes() <= credit_bytes_);
+  return !too_far_ahead && (elastic_ || NextChunkBytes(line) <= line.credit_bytes);
 }
 
 ShardQueue::Message ShardQueue::NextMessage() {
   std::string contributions;
   std::vector<uint64_t> lane_uploads;
-  while (CanSendContribution()) {
-    ServerShard& shard = *unsent_.front();
+  while (!point_to_point_.unsent.empty() || CanSendRound()) {
+    Line& line = point_to_point_.unsent.empty() ? rounds_ : point_to_point_;
+    ServerShard& shard = *line.unsent.front();
     const size_t grown = contributions.size() + shard.message().size();
     if (!contributions.empty() && grown > wire::kChunkBytes) break;
-    unsent_.pop_front();
-    ++open_contributions_;
+    line.unsent.pop_front();
+    ++line.open_contributions;
+    shard.sent = true;
     contributions += shard.message();
-    if (!elastic_ && shard.unsent_bytes() > 0) uploads_.push_back(&shard);
+    if (!elastic_ && shard.unsent_bytes() > 0) line.uploads.push_back(&shard);
     if (!elastic_ && shard.uploads_on_lanes()) lane_uploads.push_back(shard.tag());
   }
   std::vector<grpc::Slice> slices;
@@ -78,12 +78,13 @@ ShardQueue::Message ShardQueue::NextMessage() {
 
   // A contribution past a chunk's size may be close to the message limit, so it travels alone.
   ServerShard* chunk_source = nullptr;
-  if (contributions.size() <= wire::kChunkBytes && CanSendChunk()) {
-    chunk_source = uploads_.front();
-    const size_t size = NextChunkBytes();
-    if (!elastic_) credit_bytes_ -= size;
+  Line& line = CanSendChunk(point_to_point_) ? point_to_point_ : rounds_;
+  if (contributions.size() <= wire::kChunkBytes && CanSendChunk(line)) {
+    chunk_source = line.uploads.front();
+    const size_t size = NextChunkBytes(line);
+    if (!elastic_) line.credit_bytes -= size;
     chunk_source->TakeChunk(size, slices);
-    if (chunk_source->unsent_bytes() == 0) uploads_.pop_front();
+    if (chunk_source->unsent_bytes() == 0) line.uploads.pop_front();
   }
   return {grpc::ByteBuffer(slices.data(), slices.size()), chunk_source, std::move(lane_uploads)};
 }

@@ -14,7 +14,8 @@
 
 namespace fanfold::internal {
 
-// A strict job uploads its shards in order, as far as its credit goes. An elastic job uploads a
+// A strict job uploads its collectives in order, as far as its credit goes. So it does with its
+// sends, which never wait for a collective. An elastic job uploads a
 // shard once the server has accepted it. Not thread-safe.
 class ShardQueue {
  public:
@@ -30,47 +31,57 @@ class ShardQueue {
 
   void SetPolicy(const v1::SendPolicy& policy);
 
-  // The shard must live until OnShardDone or Clear. Tags must rise from shard to shard.
-  void Add(ServerShard& shard) { unsent_.push_back(&shard); }
+  // The shard must live until OnShardDone or Clear.
+  void Add(ServerShard& shard) { LineOf(shard).unsent.push_back(&shard); }
 
-  // Whether the contribution of a shard that was added has gone into a message.
-  bool WasSent(const ServerShard& shard) const {
-    return unsent_.empty() || shard.tag() < unsent_.front()->tag();
+  void OnCredit(uint64_t bytes, uint64_t bytes_for_sends) {
+    rounds_.credit_bytes += bytes;
+    point_to_point_.credit_bytes += bytes_for_sends;
   }
-
-  void OnCredit(uint64_t bytes) { credit_bytes_ += bytes; }
   void OnAccepted(ServerShard& shard);
 
   // Call this after the shard has received its RoundResult.
   void OnResult(ServerShard& shard);
 
   // A shard that was sent is done. The server counts it as open until the last byte of its result.
-  void OnShardDone() { --open_contributions_; }
+  void OnShardDone(const ServerShard& shard) { --LineOf(shard).open_contributions; }
 
   // Forgets every shard.
   void Clear();
 
-  bool HasMessage() const { return CanSendContribution() || CanSendChunk(); }
+  bool HasMessage() const {
+    return !point_to_point_.unsent.empty() || CanSendRound() || CanSendChunk(point_to_point_) ||
+           CanSendChunk(rounds_);
+  }
 
   // Waiting contributions, up to about 1 MiB, and then at most one chunk. Requires HasMessage().
   Message NextMessage();
 
  private:
-  bool CanSendContribution() const;
-  bool CanSendChunk() const;
-  size_t NextChunkBytes() const;
+  // Shards that are sent in order, and whose chunks share a credit.
+  struct Line {
+    std::deque<ServerShard*> unsent;
+    // The shards whose chunks may be sent, in order.
+    std::deque<ServerShard*> uploads;
+    int open_contributions = 0;
+    // Only a strict job uses credit.
+    uint64_t credit_bytes = 0;
+  };
+
+  Line& LineOf(const ServerShard& shard) {
+    return shard.point_to_point() ? point_to_point_ : rounds_;
+  }
+  bool CanSendRound() const;
+  bool CanSendChunk(const Line& line) const;
+  size_t NextChunkBytes(const Line& line) const;
 
   const bool elastic_;
   size_t chunk_bytes_;
   int max_open_contributions_;
   int64_t max_lead_bytes_ = 0;
 
-  std::deque<ServerShard*> unsent_;
-  // The shards whose chunks may be sent, in order.
-  std::deque<ServerShard*> uploads_;
-  int open_contributions_ = 0;
-  // Only a strict job uses credit.
-  uint64_t credit_bytes_ = 0;
+  // The second has the sends and receives, and the first all the rest.
+  Line rounds_, point_to_point_;
 };
 
 }  // namespace fanfold::internal

@@ -18,7 +18,12 @@ void StrictState::OnJoined(int server, const v1::JoinResponse& /*response*/) {
 }
 
 void StrictState::OnOpened(RoundId id, Clock::time_point now) {
-  if (open_.size() == 1) last_progress_ = now;
+  if (const RoundInfo& info = open_.at(id).info; info.has_own_deadline) {
+    own_deadlines_.emplace(info.deadline, id);
+  } else {
+    if (queued_.empty()) last_progress_ = now;
+    queued_.insert(queued_.end(), id);
+  }
   open_.at(id).open_shards = config_.join.servers_size();
   try {
     driver_.Send(id, /*weights_epoch=*/0);
@@ -31,7 +36,9 @@ void StrictState::OnShardDone(RoundId id, const std::optional<Error>& error,
                               Clock::time_point now) {
   if (error) return OnAbort(*error);
   if (--open_.at(id).open_shards > 0) return;
-  if (id == open_.begin()->first) last_progress_ = now;
+  if (!queued_.empty() && id == *queued_.begin()) last_progress_ = now;
+  queued_.erase(id);
+  own_deadlines_.erase({open_.at(id).info.deadline, id});
   Finish(id, std::nullopt);
 }
 
@@ -49,8 +56,10 @@ void StrictState::OnStreamLost(int server, const Error& error, const std::vector
 }
 
 Clock::time_point StrictState::SilenceDeadline() const {
-  if (open_.empty()) return kNever;
-  return DeadlineAfter(kServerGrace, DeadlineAfter(config_.timeout, last_progress_));
+  const Clock::time_point queued =
+      queued_.empty() ? kNever : DeadlineAfter(config_.timeout, last_progress_);
+  const Clock::time_point own = own_deadlines_.empty() ? kNever : own_deadlines_.begin()->first;
+  return DeadlineAfter(kServerGrace, std::min(queued, own));
 }
 
 Clock::time_point StrictState::NextTimer() const { return std::min(SilenceDeadline(), dial_at_); }

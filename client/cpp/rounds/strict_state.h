@@ -3,6 +3,7 @@
 #ifndef FANFOLD_CLIENT_CPP_ROUNDS_STRICT_STATE_H_
 #define FANFOLD_CLIENT_CPP_ROUNDS_STRICT_STATE_H_
 
+#include <set>
 #include <vector>
 
 #include "client/cpp/rounds/member_state.h"
@@ -35,9 +36,12 @@ class StrictState final : public MemberState {
   int joined_servers_ = 0;
   // When to dial again, after a join that found no server.
   Clock::time_point dial_at_ = kNever;
-  // When the oldest open round became the oldest. Rounds queue behind each other, so the timeout
-  // counts from here.
+  // The open rounds that have the job's timeout, and when the oldest became the oldest. They queue
+  // behind each other, so the timeout counts from then.
+  std::set<RoundId> queued_;
   Clock::time_point last_progress_;
+  // The other open rounds.
+  std::set<std::pair<Clock::time_point, RoundId>> own_deadlines_;
 };
 
 }  // namespace fanfold::internal

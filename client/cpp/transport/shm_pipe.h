@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "base/fd.h"
 #include "client/cpp/transport/region_socket.h"
@@ -18,11 +19,10 @@ namespace fanfold::internal {
 // One thread at a time may call Carry, and any thread may call Stop.
 class ShmPipe {
  public:
-  // A tensor's bytes, and the place for a result of the same size. They may be the same memory.
-  struct Transfer {
-    std::span<const std::byte> source;
-    std::span<std::byte> destination;
-  };
+  // The bytes of each tensor, and the places for the result's, in the order that they travel. No
+  // place is larger than a stripe.
+  using Sources = std::vector<std::span<const std::byte>>;
+  using Destinations = std::vector<std::span<std::byte>>;
 
   // `slots` is the mapping of `memfd`. It holds a whole number of stripes, and must outlive the
   // pipe. Throws Error if the server does not take it.
@@ -31,17 +31,37 @@ class ShmPipe {
   // The value of Contribution.ring.
   const std::string& token() const { return token_; }
 
-  // Sends each source, and fills its destination. Returns false if the pipe stops or breaks first,
-  // and from then on.
-  bool Carry(std::span<const Transfer> transfers);
+  // Makes this a pipe for results. Call it once, before any Carry.
+  void OfferSlots();
+
+  // Sends the sources, and fills the destinations from `results`. If that is null, there is a
+  // destination for each stripe of the sources, which is filled from the stripe's own slot. Returns
+  // false if a pipe stops or breaks first, and from then on.
+  bool Carry(const Sources& sources, const Destinations& destinations, ShmPipe* results);
 
   // Makes Carry return soon. The server does not notice, so the job's stream can still tell it why.
   void Stop();
 
  private:
-  // These two return false if the socket has closed.
+  // What is left to fill of a round's destinations, the next one last.
+  struct Unfilled {
+    Destinations places;
+    size_t total_bytes = 0;
+  };
+
+  // These return false if the socket has closed.
+  bool Signal();
+  bool AwaitSignal();
   bool SendStripe(std::span<const std::byte> source);
-  bool ReceiveStripe(std::span<std::byte> destination, size_t total_bytes);
+
+  // Waits for the oldest slot to come back. With `in_place`, copies its result out.
+  bool ReceiveStripe(Unfilled& unfilled, bool in_place);
+
+  // Waits for the next slot of a pipe for results, copies it out, and hands it back.
+  bool Unpack(Unfilled& unfilled);
+
+  // Waits for a signal on either pipe, and returns whether `results` has one.
+  bool ResultsComeFirst(const ShmPipe& results) const;
 
   size_t slot_count() const;
   std::byte* SlotOf(uint64_t stripe) const;

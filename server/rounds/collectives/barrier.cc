@@ -10,8 +10,8 @@ class BarrierCollective final : public Collective {
  public:
   RoundKind kind() const override { return {4, "barrier"}; }
 
-  absl::Status Validate(const Arguments& /*arguments*/, int /*world_size*/,
-                        Contribution& contribution) const override {
+  absl::Status TakeArguments(const Arguments& /*arguments*/, int /*world_size*/,
+                             Contribution& contribution) const override {
     return contribution.items.empty() ? absl::OkStatus()
                                       : base::Invalid("barrier takes no tensors");
   }

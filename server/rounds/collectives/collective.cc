@@ -1,9 +1,62 @@
 #include "server/rounds/collectives/collective.h"
 
+#include "base/status.h"
+
 namespace fanfold::server {
+namespace {
+
+absl::Status CheckWholeParts(std::string_view kind, std::string_view field, size_t tensors,
+                             size_t parts) {
+  if (parts == 0 ? tensors == 0 : tensors % parts == 0) return absl::OkStatus();
+  return base::Invalid(field, " has ", tensors,
+                       " tensors, but must have equally many for each of this rank's ", parts,
+                       " parts in ", kind);
+}
+
+absl::Status CheckTies(const Contribution& contribution) {
+  const std::vector<uint32_t>& ties = contribution.ties;
+  if (ties.empty()) return absl::OkStatus();
+  bool valid = contribution.probe && !contribution.parts.given.empty() &&
+               ties.size() == contribution.GivenPart(0).size();
+  for (size_t i = 0; valid && i < ties.size(); ++i)
+    valid = ties[i] <= i && ties[ties[i]] == ties[i];
+  return valid ? absl::OkStatus()
+               : base::Invalid(
+                     "ties is for a probe, and has the index of the first tensor of the same "
+                     "memory for each tensor of a part");
+}
+
+}  // namespace
+
+absl::Status Collective::Validate(const Arguments& arguments, int world_size,
+                                  Contribution& contribution) const {
+  FANFOLD_RETURN_IF_ERROR(TakeArguments(arguments, world_size, contribution));
+  base::Parts& parts = contribution.parts;
+  if (has_parts()) {
+    parts = base::PartsOf(static_cast<base::PartedKind>(kind().number), contribution.rank,
+                          world_size, contribution.root);
+  }
+  if (!contribution.expected.empty() && (!has_parts() || contribution.probe))
+    return base::Invalid("expected is only for the kinds with parts, and not for a probe");
+  FANFOLD_RETURN_IF_ERROR(
+      CheckWholeParts(kind().name, "tensors", contribution.items.size(), parts.given.size()));
+  FANFOLD_RETURN_IF_ERROR(CheckWholeParts(kind().name, "expected", contribution.expected.size(),
+                                          parts.received.size()));
+  return CheckTies(contribution);
+}
+
+absl::Status Collective::TakeRoot(int root, int world_size, Contribution& contribution) {
+  if (root < 0 || root >= world_size)
+    return base::Invalid("root ", root, " is not from 0 to ", world_size - 1);
+  contribution.root = root;
+  return absl::OkStatus();
+}
 
 const Collective* FindCollective(int kind_number) {
-  for (const Collective* collective : {&AllReduce(), &Broadcast(), &AllGather(), &Barrier()}) {
+  static const std::array all = {&AllReduce(), &Broadcast(),       &AllGather(), &Barrier(),
+                                 &Reduce(),    &Gather(),          &Scatter(),   &ReduceScatter(),
+                                 &AllToAll(),  &UnevenAllGather(), &Send(),      &Recv()};
+  for (const Collective* collective : all) {
     if (collective->kind().number == kind_number) return collective;
   }
   return nullptr;

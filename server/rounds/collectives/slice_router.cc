@@ -18,20 +18,25 @@ static_assert(kBlockBytes % base::kPageBytes == 0 &&
 
 }  // namespace
 
-SliceRouter::SliceRouter(const Slice& slice, std::span<const Contribution> contributions,
-                         JobContext& context)
-    : slice_(slice), contributions_(contributions), context_(&context) {
-  inputs_.reserve(contributions.size());
-  for (const Contribution& contribution : contributions)
-    inputs_.push_back(contribution.source->Take(slice));
+SliceRouter::SliceRouter(const Slice& slice, const PartEnds& ends, JobContext& context)
+    : slice_(slice), ends_(&ends), context_(&context) {
+  inputs_.reserve(ends.givers.size());
+  for (const PartEnds::End& end : ends.givers)
+    inputs_.push_back(end.contribution->source->Take(SliceOf(end)));
 }
 
-absl::Status SliceRouter::Forward(int from, int to, int64_t offset) {
+Slice SliceRouter::SliceOf(const PartEnds::End& end) const {
+  Slice slice = slice_;
+  slice.item += end.first_item;
+  return slice;
+}
+
+absl::Status SliceRouter::Forward(int from, int64_t offset) {
   const Bytes& input = inputs_[from];
-  WriteInPlace(to, offset, input);
-  Bytes& piece = pieces_.emplace_back(Piece{to, {nullptr, input.size}}).bytes;
-  if (!AnySink(to, /*in_place=*/false)) return absl::OkStatus();
-  if (!contributions_[from].source->IsBorrowed(slice_.item)) {
+  WriteInPlace(offset, input);
+  Bytes& piece = pieces_.emplace_back(Bytes{nullptr, input.size});
+  if (!AnySink(/*in_place=*/false)) return absl::OkStatus();
+  if (!giver(from).source->IsBorrowed(SliceOf(ends_->givers[from]).item)) {
     piece.data = input.data;
     return absl::OkStatus();
   }
@@ -41,35 +46,32 @@ absl::Status SliceRouter::Forward(int from, int to, int64_t offset) {
   return absl::OkStatus();
 }
 
-absl::Status SliceRouter::Compute(int to, int64_t offset, BlockFunction function) {
+absl::Status SliceRouter::Compute(BlockFunction function) {
   const int64_t length = slice_.length;
-  const int64_t block = AnySink(to, /*in_place=*/true) ? std::min(length, kBlockBytes) : length;
+  const int64_t block = AnySink(/*in_place=*/true) ? std::min(length, kBlockBytes) : length;
   // If no sink queues the result, all blocks use the same memory.
-  const bool queued = AnySink(to, /*in_place=*/false);
+  const bool queued = AnySink(/*in_place=*/false);
   FANFOLD_ASSIGN_OR_RETURN(const kernels::Buffer result,
                            context_->pool.Allocate(queued ? length : block));
   for (int64_t start = 0; start < length; start += block) {
     const Bytes out = Bytes{result}.Subrange(queued ? start : 0, std::min(block, length - start));
     FANFOLD_RETURN_IF_ERROR(function(start, out));
-    WriteInPlace(to, offset + start, out);
+    WriteInPlace(slice_.offset + start, out);
   }
-  pieces_.push_back({to, {queued ? result : nullptr, length}});
+  pieces_.push_back({queued ? result : nullptr, length});
   return absl::OkStatus();
 }
 
-std::span<const Contribution> SliceRouter::Receivers(int to) const {
-  return to == kEveryRank ? contributions_ : contributions_.subspan(to, 1);
-}
-
-bool SliceRouter::AnySink(int to, bool in_place) const {
-  return std::ranges::any_of(Receivers(to), [&](const Contribution& receiver) {
-    return receiver.sink->in_place() == in_place;
+bool SliceRouter::AnySink(bool in_place) const {
+  return std::ranges::any_of(ends_->receivers, [&](const PartEnds::End& receiver) {
+    return receiver.contribution->sink->in_place() == in_place;
   });
 }
 
-void SliceRouter::WriteInPlace(int to, int64_t offset, const Bytes& bytes) const {
-  for (const Contribution& receiver : Receivers(to)) {
-    if (receiver.sink->in_place()) receiver.sink->Write(slice_, offset, bytes);
+void SliceRouter::WriteInPlace(int64_t offset, const Bytes& bytes) const {
+  for (const PartEnds::End& receiver : ends_->receivers) {
+    SliceSink& sink = *receiver.contribution->sink;
+    if (sink.in_place()) sink.Write(SliceOf(receiver), offset, bytes);
   }
 }
 

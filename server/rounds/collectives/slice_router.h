@@ -1,4 +1,4 @@
-// One slice of a round as a collective sees it: each rank's input, and two ways to make results.
+// One slice of a part as a collective sees it: each giver's input, and two ways to make results.
 
 #ifndef FANFOLD_SERVER_ROUNDS_COLLECTIVES_SLICE_ROUTER_H_
 #define FANFOLD_SERVER_ROUNDS_COLLECTIVES_SLICE_ROUTER_H_
@@ -11,60 +11,64 @@
 
 namespace fanfold::server {
 
+// The ranks that give one part of a round, and those that receive it, each in rank order.
+struct PartEnds {
+  struct End {
+    const Contribution* contribution;
+    size_t first_item;  // The index of the part's first tensor, among its tensors or its results.
+  };
+
+  std::vector<End> givers, receivers;
+};
+
 // Writes results at once to the sinks that are in place, and keeps them as pieces for the others.
 // One thread at a time uses a router. Routers of one round may work at once, without the job's
 // lock.
 class SliceRouter {
  public:
-  static constexpr int kEveryRank = -1;
-
-  // Part of a result, for SliceSink::Commit. It has only a size if no sink needs its bytes.
-  struct Piece {
-    bool IsFor(int rank) const { return to == kEveryRank || to == rank; }
-
-    int to;
-    Bytes bytes;
-  };
-
   // Fills `out` with the result for the inputs' bytes from `start` on.
   using BlockFunction = absl::FunctionRef<absl::Status(int64_t start, const Bytes& out)>;
 
-  // Takes the slice from every rank's source, so it needs the job's lock. `contributions` is in
-  // rank order, and must outlive the router.
-  SliceRouter(const Slice& slice, std::span<const Contribution> contributions, JobContext& context);
+  // Takes the slice from every giver's source, so it needs the job's lock. The slice's `item`
+  // counts within the part. `ends` must outlive the router.
+  SliceRouter(const Slice& slice, const PartEnds& ends, JobContext& context);
 
   const Slice& slice() const { return slice_; }
-  int world_size() const { return static_cast<int>(contributions_.size()); }
-  const Contribution& contribution(int rank) const { return contributions_[rank]; }
+  const PartEnds& ends() const { return *ends_; }
+
+  // The slice, with its `item` as that end counts.
+  Slice SliceOf(const PartEnds::End& end) const;
+
+  int giver_count() const { return static_cast<int>(ends_->givers.size()); }
+  const Contribution& giver(int i) const { return *ends_->givers[i].contribution; }
+  const Bytes& input(int i) const { return inputs_[i]; }
   Arithmetic& arithmetic() const { return context_->arithmetic; }
 
-  // The dtype and shape of the rank's tensor that the slice belongs to, and its bytes of the slice.
-  const kernels::Tensor& tensor(int rank) const {
-    return contributions_[rank].items[slice_.item].tensor;
-  }
-  const Bytes& input(int rank) const { return inputs_[rank]; }
+  // The tensor that the slice belongs to.
+  const NamedTensor& item() const { return giver(0).items[SliceOf(ends_->givers[0]).item]; }
 
-  // Each of these gives as many bytes as the slice has to the rank `to`, or to kEveryRank, at
-  // `offset` in its result tensor. Forward gives the input of the rank `from`.
-  absl::Status Forward(int from, int to, int64_t offset);
-  absl::Status Compute(int to, int64_t offset, BlockFunction function);
+  // Each of these gives every receiver as many bytes as the slice has. Forward puts the input of
+  // one giver at `offset` in the result tensor, and Compute puts its bytes at the slice's own
+  // offset.
+  absl::Status Forward(int from, int64_t offset);
+  absl::Status Compute(BlockFunction function);
 
   // Frees the inputs' memory, once the collective has routed the slice.
   void DropInputs() { inputs_.clear(); }
 
-  // In the order that they were made.
-  std::span<const Piece> pieces() const { return pieces_; }
+  // For SliceSink::Commit, in the order that they were made. A piece has only a size if no sink
+  // needs its bytes.
+  std::span<const Bytes> pieces() const { return pieces_; }
 
  private:
-  std::span<const Contribution> Receivers(int to) const;
-  bool AnySink(int to, bool in_place) const;
-  void WriteInPlace(int to, int64_t offset, const Bytes& bytes) const;
+  bool AnySink(bool in_place) const;
+  void WriteInPlace(int64_t offset, const Bytes& bytes) const;
 
   Slice slice_;
-  std::span<const Contribution> contributions_;
+  const PartEnds* ends_;
   JobContext* context_;
-  std::vector<Bytes> inputs_;  // By rank.
-  std::vector<Piece> pieces_;
+  std::vector<Bytes> inputs_;  // By giver.
+  std::vector<Bytes> pieces_;
 };
 
 }  // namespace fanfold::server

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <deque>
+#include <functional>
 
 #include "base/compression/reduce.h"
 #include "base/status.h"
@@ -35,6 +36,8 @@ class Formula {
       program.outputs = {Chain(greatest ? "logical_or" : "logical_and", values)};
     } else if (op == ReduceOp::kMin || op == ReduceOp::kMax) {
       program.outputs = {Chain(greatest ? "maximum" : "minimum", values)};
+    } else if (op == ReduceOp::kProduct) {
+      program.outputs = {Product(values)};
     } else {
       program.outputs = {Sum(std::move(values), terms, op == ReduceOp::kMean)};
     }
@@ -76,6 +79,14 @@ class Formula {
         Node(op, std::array{values[0], values[std::min<size_t>(1, values.size() - 1)]});
     for (size_t i = 2; i < values.size(); ++i) result = Node(op, std::array{result, values[i]});
     return result;
+  }
+
+  std::string Product(std::span<const std::string> values) {
+    const DType wide = kernels::WideDType(dtype_);
+    std::string product = Cast(values[0], wide);
+    for (const std::string& value : values.subspan(1))
+      product = Node("mul", std::array{product, Cast(value, wide)});
+    return Cast(product, out_dtype_);
   }
 
   std::string Sum(std::vector<std::string> values, const Terms& terms, bool mean) {
@@ -141,6 +152,25 @@ void IntegerMean(const Terms& terms, std::span<T> out) {
   }
 }
 
+// No op of the kernels is bitwise. Each byte is combined by itself, and any but 0 is a true bool.
+template <typename Combine>
+void CombineBytes(const Terms& terms, bool bools, std::span<uint8_t> out, Combine combine) {
+  for (const Arithmetic::Term& term : terms) {
+    const auto* in = reinterpret_cast<const uint8_t*>(term.elements.get());
+    const bool first = &term == terms.data();
+    for (size_t i = 0; i < out.size(); ++i) {
+      const uint8_t byte = bools ? static_cast<uint8_t>(in[i] != 0) : in[i];
+      out[i] = first ? byte : combine(out[i], byte);
+    }
+  }
+}
+
+void Bitwise(ReduceOp op, const Terms& terms, bool bools, std::span<uint8_t> out) {
+  if (op == ReduceOp::kAnd) return CombineBytes(terms, bools, out, std::bit_and<uint8_t>());
+  if (op == ReduceOp::kOr) return CombineBytes(terms, bools, out, std::bit_or<uint8_t>());
+  CombineBytes(terms, bools, out, std::bit_xor<uint8_t>());
+}
+
 }  // namespace
 
 Arithmetic::Arithmetic(kernels::BufferPool& pool)
@@ -155,6 +185,11 @@ absl::Status Arithmetic::Reduce(ReduceOp op, DType dtype, int64_t count, std::ve
   if (terms.empty()) {
     if (op == ReduceOp::kMean) return NoMean();
     std::memset(out.get(), 0, count * ElementBytes(out_dtype.value_or(dtype)));
+    return absl::OkStatus();
+  }
+  if (IsBitwise(op)) {
+    const size_t bytes = count * ElementBytes(dtype);
+    Bitwise(op, terms, dtype == DType::kBool, {reinterpret_cast<uint8_t*>(out.get()), bytes});
     return absl::OkStatus();
   }
   if (op == ReduceOp::kMean && !IsFloat(dtype) && dtype != DType::kBool) {

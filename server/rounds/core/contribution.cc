@@ -10,7 +10,8 @@
 namespace fanfold::server {
 namespace {
 
-constexpr std::array<std::string_view, 4> kReduceOpNames = {"sum", "mean", "min", "max"};
+constexpr std::array<std::string_view, 8> kReduceOpNames = {"sum",     "mean", "min", "max",
+                                                            "product", "and",  "or",  "xor"};
 
 std::string_view OpName(ReduceOp op) { return kReduceOpNames[static_cast<size_t>(op)]; }
 
@@ -19,7 +20,7 @@ absl::Status CheckWeight(const Contribution& contribution) {
   if (!std::isfinite(weight) || weight < 0)
     return base::Invalid("the weight must be finite and not negative, not ", weight);
   if (weight == 1) return absl::OkStatus();
-  if (contribution.op == ReduceOp::kMin || contribution.op == ReduceOp::kMax)
+  if (contribution.op != ReduceOp::kSum && contribution.op != ReduceOp::kMean)
     return base::Invalid(OpName(contribution.op), " takes no weight, but ", weight, " was given");
   if (contribution.op == ReduceOp::kMean || (weight == std::trunc(weight) && weight < 0x1p63))
     return absl::OkStatus();
@@ -28,6 +29,32 @@ absl::Status CheckWeight(const Contribution& contribution) {
       return base::Invalid("a sum of ", item.Describe(), " needs a whole weight, not ", weight);
   }
   return absl::OkStatus();
+}
+
+absl::Status CheckOp(const Contribution& contribution) {
+  if (contribution.op == ReduceOp::kProduct && contribution.compression != base::Compression::kNone)
+    return base::Invalid("a product cannot be compressed");
+  if (!IsBitwise(contribution.op)) return absl::OkStatus();
+  for (const NamedTensor& item : contribution.items) {
+    if (IsFloat(item.layout().dtype))
+      return base::Invalid("the op ", OpName(contribution.op), " takes integers and bools, not ",
+                           item.Describe());
+  }
+  return absl::OkStatus();
+}
+
+int64_t ByteCount(std::span<const NamedTensor> items) {
+  int64_t bytes = 0;
+  for (const NamedTensor& item : items) bytes = kernels::AddBytes(bytes, item.tensor.byte_count());
+  return bytes;
+}
+
+std::span<const NamedTensor> PartOf(std::span<const NamedTensor> items, size_t parts, size_t i) {
+  return items.subspan(items.size() / parts * i, items.size() / parts);
+}
+
+std::string NameOther(int rank, int other_rank) {
+  return other_rank == rank ? "its earlier call in this round" : base::Cat("rank ", other_rank);
 }
 
 std::string DescribeOptimizer(const kernels::Node& optimizer) {
@@ -41,8 +68,10 @@ std::string DescribeOptimizer(const kernels::Node& optimizer) {
   return text;
 }
 
-std::string DescribeItem(const Contribution& contribution, size_t i) {
-  return i < contribution.items.size() ? contribution.items[i].Describe() : "no such tensor";
+// Such as "gave float32[2] 'bias'".
+std::string DescribeItem(const RankTensors& tensors, size_t i) {
+  return base::Cat(tensors.expected ? "expects " : "gave ",
+                   i < tensors.items.size() ? tensors.items[i].Describe() : "no such tensor");
 }
 
 }  // namespace
@@ -51,14 +80,19 @@ absl::StatusOr<ReduceOp> ParseReduceOp(std::string_view name) {
   const auto* found = std::ranges::find(
       kReduceOpNames, name.empty() ? "sum" : absl::AsciiStrToLower(std::string(name)));
   if (found == kReduceOpNames.end())
-    return base::Invalid("unknown op ", base::Quote(name), "; use sum, mean, min or max");
+    return base::Invalid("unknown op ", base::Quote(name),
+                         "; use sum, mean, min, max, product, and, or or xor");
   return static_cast<ReduceOp>(found - kReduceOpNames.begin());
 }
 
-int64_t Contribution::byte_count() const {
-  int64_t bytes = 0;
-  for (const NamedTensor& item : items) bytes = kernels::AddBytes(bytes, item.tensor.byte_count());
-  return bytes;
+int64_t Contribution::byte_count() const { return ByteCount(items); }
+
+std::span<const NamedTensor> Contribution::GivenPart(size_t i) const {
+  return PartOf(items, parts.given.size(), i);
+}
+
+std::span<const NamedTensor> Contribution::ExpectedPart(size_t i) const {
+  return PartOf(expected, parts.received.size(), i);
 }
 
 absl::Status Contribution::Compress(base::Compression format) {
@@ -80,19 +114,41 @@ Contribution Contribution::Outline() const {
 }
 
 absl::Status CheckContribution(const Contribution& contribution, int world_size) {
+  FANFOLD_RETURN_IF_ERROR(CheckOp(contribution));
   FANFOLD_RETURN_IF_ERROR(CheckWeight(contribution));
-  if (contribution.byte_count() > kernels::kTooManyBytes / (4 * world_size))
+  if (std::max(contribution.byte_count(), ByteCount(contribution.expected)) >
+      kernels::kTooManyBytes / (4 * world_size))
     return absl::ResourceExhaustedError("the tensors are larger than any memory");
   return absl::OkStatus();
 }
 
 absl::Status CheckAgree(int rank, const Contribution& ours, int other_rank,
                         const Contribution& theirs) {
+  FANFOLD_RETURN_IF_ERROR(CheckSameArguments(rank, ours, other_rank, theirs));
+  return CheckSameTensors({rank, ours.items}, {other_rank, theirs.items});
+}
+
+absl::Status CheckSameTensors(const RankTensors& ours, const RankTensors& theirs,
+                              bool shapes_may_differ) {
+  const auto [differing, other] =
+      std::ranges::mismatch(ours.items, theirs.items, [&](const auto& a, const auto& b) {
+        return a.name == b.name && a.layout().dtype == b.layout().dtype &&
+               (shapes_may_differ || a.layout().shape == b.layout().shape);
+      });
+  if (differing == ours.items.end() && other == theirs.items.end()) return absl::OkStatus();
+  const size_t i = differing - ours.items.begin();
+  const bool one_call =
+      (ours.expected != theirs.expected || shapes_may_differ) && ours.rank == theirs.rank;
+  return base::Invalid("rank ", ours.rank, " ", DescribeItem(ours, i), ", but ",
+                       one_call ? "it" : NameOther(ours.rank, theirs.rank), " ",
+                       DescribeItem(theirs, i));
+}
+
+absl::Status CheckSameArguments(int rank, const Contribution& ours, int other_rank,
+                                const Contribution& theirs) {
   const auto differ = [&](const auto& describe) {
-    const std::string other =
-        other_rank == rank ? "its earlier call in this round" : base::Cat("rank ", other_rank);
-    return base::Invalid("rank ", rank, " gave ", describe(ours), ", but ", other, " gave ",
-                         describe(theirs));
+    return base::Invalid("rank ", rank, " gave ", describe(ours), ", but ",
+                         NameOther(rank, other_rank), " gave ", describe(theirs));
   };
   using C = const Contribution&;
   if (ours.kind != theirs.kind) return differ([](C c) { return c.kind.name; });
@@ -100,13 +156,6 @@ absl::Status CheckAgree(int rank, const Contribution& ours, int other_rank,
   if (ours.root != theirs.root) return differ([](C c) { return base::Cat("root ", c.root); });
   if (ours.compression != theirs.compression)
     return differ([](C c) { return base::Cat("compression ", CompressionName(c.compression)); });
-  const auto [differing, other] =
-      std::ranges::mismatch(ours.items, theirs.items, [](const auto& a, const auto& b) {
-        return a.name == b.name && a.layout().dtype == b.layout().dtype &&
-               a.layout().shape == b.layout().shape;
-      });
-  if (differing != ours.items.end() || other != theirs.items.end())
-    return differ([i = differing - ours.items.begin()](C c) { return DescribeItem(c, i); });
   if (ours.average != theirs.average) {
     std::vector<std::string> disputed;
     std::ranges::set_symmetric_difference(ours.average, theirs.average,

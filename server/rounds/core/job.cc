@@ -76,7 +76,7 @@ absl::Status Job::CheckConfig(const JoinParams& params) const {
 std::optional<absl::StatusOr<Job::MemberId>> Job::Admit(const JoinParams& params,
                                                         std::shared_ptr<WorkerChannel> channel) {
   const JobLock lock(*this);
-  if (over_) return std::nullopt;
+  if (!open()) return std::nullopt;
   const absl::Status agrees = CheckConfig(params);
   const absl::StatusOr<int> rank = agrees.ok() ? ChooseRank(params) : agrees;
   if (!rank.ok()) {
@@ -85,7 +85,8 @@ std::optional<absl::StatusOr<Job::MemberId>> Job::Admit(const JoinParams& params
     return rank.status();
   }
   const MemberId member{*rank, channel.get()};
-  members_[*rank] = {std::move(channel), true, false, params.host, params.pid, params.worker_id};
+  members_[*rank] = {std::move(channel),    true, false, params.host, params.pid, params.worker_id,
+                     params.outlasts_others};
   Channel(*rank).Welcome(*rank, epoch_);
   OnAdmitted(*rank);
   return member;
@@ -136,6 +137,7 @@ std::optional<JobReport> Job::Report() const {
   if (over_) return std::nullopt;
   JobReport report{key_, epoch_,       config_.world_size, config_.min_workers,
                    {},   OpenRounds(), completed_rounds_};
+  if (closed_ && report.open_rounds.empty()) return std::nullopt;
   for (int rank = 0; rank < config_.world_size; ++rank) {
     const Member& member = members_[rank];
     if (member.seen)

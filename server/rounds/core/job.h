@@ -56,7 +56,7 @@ class Job : public std::enable_shared_from_this<Job> {
   Job(JobContext& context, const JoinParams& first);
   virtual ~Job() = default;
 
-  // Returns nothing if the job is over.
+  // Returns nothing unless the job is open.
   std::optional<absl::StatusOr<MemberId>> Admit(const JoinParams& params,
                                                 std::shared_ptr<WorkerChannel> channel);
 
@@ -68,6 +68,9 @@ class Job : public std::enable_shared_from_this<Job> {
 
   // A source has new bytes, or a sink has new room.
   void Resume();
+
+  // A callback that calls Resume, for as long as the job exists.
+  std::function<void()> ResumeCallback();
 
   // The member leaves in good order, once its open rounds have ended.
   void Leave(MemberId member);
@@ -81,9 +84,12 @@ class Job : public std::enable_shared_from_this<Job> {
   // Acts on the deadlines that have passed, and asks the timer for the next.
   void Tick();
 
-  // Returns nothing if the job is over.
+  // Returns nothing if the job is over, or is not open and has no round.
   std::optional<JobReport> Report() const;
   bool over() const { return over_; }
+
+  // Whether the job admits workers, and so holds its name.
+  bool open() const { return !over_ && !closed_; }
 
   const JobConfig& config() const { return config_; }
 
@@ -94,6 +100,7 @@ class Job : public std::enable_shared_from_this<Job> {
     std::string host;
     int64_t pid = 0;
     uint64_t worker_id = 0;
+    bool outlasts_others = false;
   };
 
   // Holds the job's lock. Its destructor calls Advance, unlocks, and flushes the members' channels.
@@ -137,9 +144,6 @@ class Job : public std::enable_shared_from_this<Job> {
   void Dismiss(int rank, absl::Status status);
   void DismissAll(const absl::Status& status);
 
-  // A callback that calls Resume, for as long as the job exists.
-  std::function<void()> ResumeCallback();
-
   // Puts "job 'name': " before the message.
   absl::Status Failure(absl::StatusCode code, std::string_view message) const;
 
@@ -158,6 +162,7 @@ class Job : public std::enable_shared_from_this<Job> {
   std::vector<Member> members_;  // By rank.
   uint64_t completed_rounds_ = 0;
   std::atomic<bool> over_ = false;
+  std::atomic<bool> closed_ = false;  // The job admits nobody, but its members may go on.
 
  private:
   absl::Status CheckConfig(const JoinParams& params) const;

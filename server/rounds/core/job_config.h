@@ -19,12 +19,12 @@ struct JobConfig {
   bool elastic() const { return min_workers > 0; }
   int server_count() const { return std::max<int>(1, static_cast<int>(servers.size())); }
 
-  // This server's stripes of each of the tensors.
-  std::vector<base::TensorStripes> StripesOf(std::span<const NamedTensor> items) const {
+  // This server's stripes of each of a part's tensors.
+  std::vector<base::TensorStripes> StripesOf(std::span<const NamedTensor> items, int part) const {
     std::vector<int64_t> sizes;
     sizes.reserve(items.size());
     for (const NamedTensor& item : items) sizes.push_back(item.tensor.byte_count());
-    return base::StripesOf(sizes, server_index, server_count());
+    return base::StripesOf(sizes, server_index, server_count(), part);
   }
 
   int world_size = 0, min_workers = 0;
@@ -40,7 +40,7 @@ struct JoinParams {
   std::string host;
   int64_t pid = 0;
   uint64_t epoch = 0, worker_id = 0;
-  bool rejoin = false, any_rank = false;
+  bool rejoin = false, any_rank = false, outlasts_others = false;
 };
 
 }  // namespace fanfold::server

@@ -77,6 +77,12 @@ struct RoundOutput {
   // `start_version`. A weight that has no encoded difference is whole.
   std::vector<NamedTensor> differences;
   uint64_t start_version = 0;
+
+  // In the answer to a probe.
+  int peer = 0;
+  uint64_t match = 0;
+  std::string tree;
+  std::vector<uint32_t> ties;
 };
 
 }  // namespace fanfold::server

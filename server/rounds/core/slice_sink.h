@@ -36,6 +36,14 @@ class SliceSink {
   // The next piece of the result tensor `item`. A sink that is in place may use only its size.
   virtual void Commit(size_t item, const Bytes& piece) = 0;
 
+  // For a sink that holds pieces until its worker has a place for them: passes on as many as it
+  // can. A strict job calls it after every event, and closes the sink only once it holds none.
+  virtual void Drain() {}
+  virtual bool holds_pieces() const { return false; }
+
+  // Whether the sink holds pieces that it will never pass on.
+  virtual bool IsCutOff() const { return false; }
+
   virtual void Close() = 0;
 };
 

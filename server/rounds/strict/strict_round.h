@@ -3,66 +3,100 @@
 #ifndef FANFOLD_SERVER_ROUNDS_STRICT_STRICT_ROUND_H_
 #define FANFOLD_SERVER_ROUNDS_STRICT_STRICT_ROUND_H_
 
+#include <map>
+#include <optional>
 #include <vector>
 
-#include "server/rounds/collectives/collective.h"
 #include "server/rounds/core/job_config.h"
+#include "server/rounds/strict/roster.h"
 
 namespace fanfold::server {
 
 // The job takes a batch of slices, routes each, and delivers the batch before it takes the next.
 // Route may run on any threads without the job's lock. Every other method needs that lock.
+//
+// A rank's bytes come and go in the order of its parts. So a part moves only while it is the first
+// unfinished one of all its givers and receivers. The lowest unfinished part always is.
 class StrictRound {
  public:
   using Batch = std::vector<SliceRouter>;
 
-  // `first` gives the tensors that the round will have. It must be added as any other is.
-  StrictRound(const Collective& collective, const Contribution& first, const JobConfig& config,
-              JobContext& context);
+  // `ranks` is as for Roster. `key` names the round in reports and errors.
+  StrictRound(const Collective& collective, std::vector<int> ranks, uint64_t key,
+              const JobConfig& config, JobContext& context);
 
-  // Opens the contribution's source. Fails if the contribution disagrees with the first one.
-  // Requires a rank that has not arrived.
-  absl::Status Add(int rank, Contribution contribution, std::function<void()> on_progress);
+  // As Roster::Add. It also opens the contribution's source.
+  absl::Status Add(Contribution contribution, std::function<void()> on_progress);
+  Roster& roster() { return roster_; }
+  const Roster& roster() const { return roster_; }
 
-  bool has(int rank) const { return contributions_[rank].source != nullptr; }
-  const Contribution& of(int rank) const { return contributions_[rank]; }
-  bool full() const { return arrived_ == world_size(); }
-
-  // The slices that have come from every rank, as far as the sinks have room for their results and
-  // up to about `max_bytes` of each rank's input. Requires full().
+  // The slices that have come from all their givers, as far as the sinks have room for their
+  // results and up to about `max_bytes` of input. Requires a full roster with no probe.
   Batch TakeBatch(int64_t max_bytes);
   absl::Status Route(SliceRouter& router) const;
 
-  // Commits the batch's results to the sinks, and closes those after the last batch.
+  // Commits the batch's results to the sinks.
   void Deliver(const Batch& batch);
-  bool all_taken() const { return cursor_.done(); }
 
-  // Whether the next slice waits for the rank to send or to read. Requires has(rank).
+  // Closes the sinks and returns true, if they have all of their results. Requires that TakeBatch
+  // has been called, and that every batch has been delivered.
+  bool Finish();
+
+  // Whether the round has started, and waits for the rank to send or to read.
   bool WaitsFor(int rank) const;
 
-  // Whether the rank's bytes of the next slice will never come. Requires has(rank).
+  // Whether bytes that the round has reached will never come from the rank, or never get to it.
   bool IsCutOff(int rank) const;
 
+  bool all_taken() const { return started() && unfinished_parts_ == 0; }
+  bool started() const { return !progress_.empty(); }
   RoundKind kind() const { return collective_.kind(); }
+  uint64_t key() const { return key_; }
   Clock::time_point opened() const { return opened_; }
 
- private:
-  int world_size() const { return static_cast<int>(contributions_.size()); }
+  bool routing = false;  // Whether the job's executor has a batch of this round.
 
-  // How much of `next` the rank has sent, in the collective's whole steps unless it is all.
-  int64_t ReadyBytes(int rank, const Slice& next) const;
-  kernels::Shape ResultShape(int rank, size_t item) const;
-  std::shared_ptr<const RoundOutput> MakeOutput(int rank) const;
+ private:
+  struct Part : PartEnds {
+    SliceCursor cursor;
+  };
+
+  struct RankProgress {
+    // The unfinished parts that have bytes on this server. The next one is at the back.
+    std::vector<Part*> to_give, to_receive;
+
+    int64_t uncommitted_bytes = 0;  // Of the result.
+    int64_t promised_bytes = 0;     // Those of the result that the current batch makes.
+
+    // The last piece of the result, and its item. It waits for the round's end, since a worker
+    // takes a whole result to mean that its tensors are its own again.
+    std::optional<std::pair<size_t, Bytes>> last_piece;
+  };
+
+  void Start();
   void OpenSinks();
+  RankProgress& ProgressOf(const PartEnds::End& end);
+  void DrainSinks();
+
+  // How much of the part's next slice the giver has sent, in whole steps unless it is all.
+  int64_t ReadyBytes(const Part& part, const PartEnds::End& giver) const;
+  static Slice NextSlice(const Part& part, const PartEnds::End& giver);
+  const PartEnds::End& GiverIn(const Part& part, int rank) const;
+
+  // Adds the part's next slice to the batch if it can move, and returns its bytes of input.
+  int64_t TakeSlice(Part& part, Batch& batch);
 
   const Collective& collective_;
+  const JobConfig& config_;
   JobContext& context_;
+  const uint64_t key_;
   const Clock::time_point opened_;
-  std::vector<Contribution> contributions_;  // By rank.
-  int arrived_ = 0;
-  int first_rank_ = 0;
-  int64_t input_bytes_ = 0;  // This server's part of each rank's tensors.
-  SliceCursor cursor_;
+  Roster roster_;
+
+  // These are set when the round starts.
+  std::map<int, Part> parts_;           // By number.
+  std::vector<RankProgress> progress_;  // In the order of the roster's ranks.
+  size_t unfinished_parts_ = 0;
   bool sinks_open_ = false;
 };
 

@@ -16,7 +16,8 @@ JoinParams DecodeJoinParams(const v1::JoinRequest& request) {
                     request.epoch(),
                     request.worker_id(),
                     request.rejoin(),
-                    request.any_rank()};
+                    request.any_rank(),
+                    request.outlasts_others()};
   JobConfig& config = params.config;
   if (request.min_workers() != 0) {
     config.straggler_wait = std::chrono::microseconds(
@@ -59,6 +60,10 @@ void WriteResult(SendQueue::Result result, std::span<const v1::SharedRange> dest
   out.set_weights_version(output.weights_version);
   if (output.counted_tag) out.set_counted_tag(*output.counted_tag);
   out.set_lane_tag(result.lane_tag);
+  out.set_peer(output.peer);
+  out.set_match(output.match);
+  if (!output.tree.empty()) out.set_tree(output.tree);
+  out.mutable_ties()->Add(output.ties.begin(), output.ties.end());
   for (size_t i = 0; i < output.items.size(); ++i) {
     v1::Tensor& tensor = *out.add_tensors();
     tensor.set_name(output.items[i].name);

@@ -14,9 +14,29 @@
 namespace fanfold::server {
 
 // JoinResponse.features.
-inline constexpr std::array kRoundsFeatures = {"exactly_once",   "finite_steps",  "average",
-                                               "master_weights", "narrow_deltas", "job_warnings",
-                                               "any_rank",       "weights_epoch", "compression"};
+inline constexpr std::array kRoundsFeatures = {"exactly_once",
+                                               "finite_steps",
+                                               "average",
+                                               "master_weights",
+                                               "narrow_deltas",
+                                               "job_warnings",
+                                               "any_rank",
+                                               "weights_epoch",
+                                               "compression",
+                                               "reduce",
+                                               "gather",
+                                               "scatter",
+                                               "reduce_scatter",
+                                               "all_to_all",
+                                               "uneven_all_gather",
+                                               "send",
+                                               "recv",
+                                               "product",
+                                               "and",
+                                               "or",
+                                               "xor",
+                                               "ties",
+                                               "result_ring"};
 
 JoinParams DecodeJoinParams(const v1::JoinRequest& request);
 

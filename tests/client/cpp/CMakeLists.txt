@@ -1,7 +1,8 @@
 fanfold_test(client_test
   SOURCES compression_test.cc connection_test.cc docs_test.cc elastic_test.cc future_test.cc
-          lanes_test.cc pipe_test.cc program_test.cc run_test.cc shared_memory_test.cc store_test.cc
-          strict_failure_test.cc strict_test.cc tensor_test.cc view_test.cc
+          lanes_test.cc pipe_test.cc point_to_point_test.cc program_test.cc run_test.cc
+          shared_memory_test.cc store_test.cc strict_failure_test.cc strict_test.cc
+          tensor_test.cc view_test.cc
   LIBRARIES fanfold::client fanfold_test_support)
 
 # The parts that do no I/O, with no server.

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <fstream>
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <optional>
@@ -18,11 +19,66 @@ std::chrono::nanoseconds Seconds(double seconds) {
   return std::chrono::nanoseconds(static_cast<int64_t>(seconds * 1e9));
 }
 
+DType ReadDType(const Json& entry) {
+  return *std::ranges::find(kAllDTypes, entry.at("dtype").get<std::string>(), DTypeName);
+}
+
+Tensor ReadFile(const Json& entry) {
+  Tensor tensor = Tensor::Empty(ReadDType(entry), entry.at("shape"));
+  std::ifstream(entry.value("path", ""), std::ios::binary)
+      .read(reinterpret_cast<char*>(tensor.bytes().data()), std::ssize(tensor.bytes()));
+  return tensor;
+}
+
+Json WriteFiles(const Result& result, const std::string& folder) {
+  Json files = Json::array();
+  for (const Tensor& tensor : result.outputs) {
+    const std::string path = folder + "/result " + std::to_string(files.size());
+    std::ofstream(path, std::ios::binary)
+        .write(reinterpret_cast<const char*>(tensor.bytes().data()), std::ssize(tensor.bytes()));
+    files.push_back({{"name", result.names[files.size()]},
+                     {"dtype", DTypeName(tensor.dtype())},
+                     {"shape", tensor.shape()},
+                     {"path", path}});
+  }
+  return {{"files", files}};
+}
+
+Result PerformCollective(Job& job, const Json& command) {
+  const std::string verb = command.at("verb");
+  const Json& options = command.at("options");
+  std::vector<Tensors::Named> tensors;
+  for (const Json& entry : command.at("files"))
+    tensors.emplace_back(entry.at("name"), ReadFile(entry));
+  std::vector<Tensor> out;
+  for (const Json& entry : options.value("out", Json::array())) out.push_back(ReadFile(entry));
+  const RoundTimeout timeout =
+      options.contains("timeout") ? RoundTimeout(Seconds(options.at("timeout"))) : std::nullopt;
+  const int root = options.value("root", 0);
+  const uint64_t tag = options.value("tag", 0);
+  const bool uneven = !options.value("stack", true);
+  const ReduceOptions reduce{.op = options.value("op", "sum"), .out = out, .timeout = timeout};
+  const SplitOptions split{options.value("sizes", Shape()), options.value("out_sizes", Shape()),
+                           out, timeout};
+  if (verb == "all_reduce") return job.AllReduce(tensors, reduce);
+  if (verb == "reduce") return job.Reduce(tensors, root, reduce);
+  if (verb == "reduce_scatter") return job.ReduceScatter(tensors, reduce, split.sizes);
+  if (verb == "broadcast") return job.Broadcast(tensors, root, out, timeout);
+  if (verb == "all_gather")
+    return uneven ? job.UnevenAllGather(tensors, out, timeout)
+                  : job.AllGather(tensors, out, timeout);
+  if (verb == "gather") return job.Gather(tensors, root, {uneven, out, timeout});
+  if (verb == "scatter") return job.Scatter(tensors, root, split);
+  if (verb == "all_to_all") return job.AllToAll(tensors, split);
+  if (verb == "recv") return job.Recv(options.at("source"), tag, out, timeout);
+  job.Send(tensors, options.at("to"), tag, timeout);
+  return {};
+}
+
 Tensors ReadTensors(const Json& given) {
   std::vector<Tensors::Named> tensors;
   for (const auto& [name, entry] : given.items()) {
-    const std::string dtype_name = entry.at("dtype");
-    const DType dtype = *std::ranges::find(kAllDTypes, dtype_name, DTypeName);
+    const DType dtype = ReadDType(entry);
     const std::vector<uint8_t> element = entry.at("element");
     const int64_t period = std::ssize(element) / ElementBytes(dtype);
     const Tensor tensor = Tensor::Empty(dtype, Shape{entry.at("size").get<int64_t>() * period});
@@ -93,6 +149,8 @@ class LineWorker {
   Json Perform(const Json& command) {
     const std::string call = command.at("call");
     if (call == "run" || call == "put" || call == "get") return PerformWithoutJob(call, command);
+    if (call == "collective")
+      return WriteFiles(PerformCollective(*job_, command), command.at("folder"));
     if (call == "latest") return WriteResult(job_->Latest());
     if (call == "all_reduce") {
       ReduceOptions options{.op = command.value("op", "sum"),

@@ -8,7 +8,17 @@ from harness.server import ROOT
 PACKAGE = ROOT / "client/python/src/fanfold"
 
 # A folder may import from those before it. The root's own modules come first.
-LAYERS = ["", "_transport", "_memory", "_calls", "_rounds/compression", "_rounds", "_api", "torch"]
+LAYERS = [
+    "",
+    "_transport",
+    "_memory",
+    "_calls",
+    "_rounds/compression",
+    "_rounds",
+    "_api",
+    "torch",
+    "jax",
+]
 
 
 def module_name(path):

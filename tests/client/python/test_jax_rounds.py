@@ -17,7 +17,7 @@ def test_following_the_advice_keeps_the_rounds_paired(server, client, join):
     with invalid("traced") as caught:
         jax.jit(lambda x: client.run("neg", x))(jnp.ones(1))
     name, ordered = re.search(
-        r"(jax[\w.]+)(\(\.\.\., ordered=True\))?", caught.value.message
+        r" (jax[\w.]+)(\(\.\.\., ordered=True\))?", caught.value.message
     ).groups()
     callback, options = eval(name), {"ordered": True} if ordered else {}
 

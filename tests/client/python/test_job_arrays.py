@@ -134,7 +134,7 @@ def test_shared_memory_is_used_and_reused(start_server, join):
     x = noise(MIB, "f4", 0)
     assert in_shared_memory(job.all_reduce(x))
     for _ in range(10):
-        job.broadcast(x, out=x, wait=False).result(PATIENCE)
+        job.broadcast(x, wait=False).result(PATIENCE)
     assert server.mapped_regions() == 1
     for _ in range(10):
         job.all_reduce(x, out=x)
@@ -193,16 +193,16 @@ X = np.ones(4, "f4")
 @pytest.mark.parametrize(
     ("value", "options", "words"),
     [
-        ({"a": {"b": X}}, {}, ["'a'", "flatten"]),
+        ({"a": {"b": X}, "a/b": X}, {}, ["'a/b'", "two leaves"]),
         ({"": X}, {}, ["name", "empty"]),
-        ({3: X}, {}, ["name", "int"]),
-        ({"grad": None}, {}, ["'grad'", "NoneType"]),
-        ([X, X], {}, ["list of arrays", "dict"]),
+        ({"a": {3.5: X}}, {}, ["name in 'a'", "float"]),
+        ({"layers": [X, "relu"]}, {}, ["'layers/1'", "str"]),
+        (None, {}, ["None"]),
         (X.astype("i2"), {}, ["int16"]),
         (X, {"out": np.ones(4)}, ["float64[4]", "float32[4]"]),
         (X, {"out": {"a": X}}, ["out=", "dict"]),
         ({"a": X}, {"out": {"b": X}}, ["unknown name 'b'"]),
-        ({"a": X, "b": X}, {"out": {"a": X, "b": X}}, ["overlaps"]),
+        ({"a": X, "b": X + 1}, {"out": {"a": X, "b": X}}, ["overlaps"]),
         (X, {"weight": "2"}, ["weight", "'2'"]),
         (X, {"op": np.add}, ["op", "str"]),
         (X, {"key": -1}, ["key", "range"]),

@@ -59,7 +59,7 @@ def joined(rank=1, epoch=7, without=()):
 
 
 def start_round(state, round_id, now=0.0, kind=Kind.KIND_ALL_REDUCE, has_average=False):
-    state.on_round_started(round_id, RoundInfo(kind, has_average, now + TIMEOUT), now)
+    state.on_round_started(round_id, RoundInfo(kind, now + TIMEOUT, ["average"] * has_average), now)
 
 
 def new_strict(driver):
@@ -322,7 +322,7 @@ def test_an_older_server_is_named_once_and_gets_nothing_that_it_would_get_wrong(
 
 
 def start_compressed(state, round_id, remainder, now=0.0):
-    info = RoundInfo(Kind.KIND_ALL_REDUCE, False, now + TIMEOUT, True, remainder)
+    info = RoundInfo(Kind.KIND_ALL_REDUCE, now + TIMEOUT, ["compression"], remainder)
     state.on_round_started(round_id, info, now)
 
 

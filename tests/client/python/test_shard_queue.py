@@ -54,11 +54,22 @@ def test_an_upload_stays_within_its_lead():
 
 def test_only_so_many_contributions_are_open():
     queue = new_queue(max_open_contributions=2)
-    for tag in (1, 2, 3, 4):
-        add(queue, tag)
+    first, *_ = [add(queue, tag) for tag in (1, 2, 3, 4)]
     assert drain(queue) == [([1, 2], 0, b"")]
-    queue.on_shard_done()
+    queue.on_shard_done(first)
     assert drain(queue) == [([3], 0, b"")]
+
+
+def test_sends_and_receives_pass_a_collective_that_has_no_credit_and_no_room():
+    queue = new_queue(chunk_bytes=4, max_open_contributions=1)
+    add(queue, 1, b"abcd")
+    add(queue, 2)
+    assert drain(queue) == [([1], 0, b"")]
+    queue.on_credit(0, 6)
+    add(queue, 3, b"efgh", point_to_point=True)
+    add(queue, 4, b"ijkl", point_to_point=True)
+    add(queue, 5, point_to_point=True)
+    assert drain(queue) == [([5, 3], 3, b"efgh"), ([4], 4, b"ij")]
 
 
 def test_with_no_policy_the_protocols_limits_apply():

@@ -227,4 +227,5 @@ def test_ddp_uses_the_pipe(tight, monkeypatch, way):
     finally:
         torch.distributed.destroy_process_group()
     assert (layer.weight.grad == 3).all()
-    assert piped_bytes(tight) == layer.weight.nbytes
+    # The back end also carries the broadcast with which DDP starts.
+    assert piped_bytes(tight) == layer.weight.nbytes * (1 if way == "hook" else 2)

@@ -70,8 +70,14 @@ struct Tensors {
 
 // NOLINTEND(google-explicit-constructor)
 
+// The time limit for one round, in place of JobOptions::timeout.
+using RoundTimeout = std::optional<std::chrono::nanoseconds>;
+
+// As the source of Job::Recv.
+inline constexpr int kAnyRank = -1;
+
 struct ReduceOptions {
-  // "sum", "mean", "min" or "max".
+  // "sum", "mean", "min", "max", "product", or the bitwise "and", "or" and "xor".
   std::string op = "sum";
 
   // A sum is that of weight times tensor, and a mean is that over the sum of weights.
@@ -92,6 +98,28 @@ struct ReduceOptions {
   // own to each of the calls that run together. std::nullopt keeps nothing, and nor do
   // "min" and "max".
   std::optional<std::string> feedback = std::string();
+
+  RoundTimeout timeout = {};
+};
+
+struct GatherOptions {
+  // Whether the ranks' shapes may differ. The Result then has all of rank 0's tensors, then all of
+  // rank 1's, and so on. Otherwise each result has a new first axis, which is the rank.
+  bool uneven = false;
+  std::vector<Tensor> out = {};
+  RoundTimeout timeout = {};
+};
+
+// For the calls that cut each tensor into runs of rows, along its first axis.
+struct SplitOptions {
+  // The number of rows for each rank. By default they are equal.
+  std::vector<int64_t> sizes = {};
+
+  // For AllToAll: the number of rows from each rank. With `sizes` alone, the call first asks the
+  // server what will come.
+  std::vector<int64_t> out_sizes = {};
+  std::vector<Tensor> out = {};
+  RoundTimeout timeout = {};
 };
 
 // PyTorch's SGD and AdamW, as the ops apply_sgd and apply_adam define them.
@@ -122,6 +150,8 @@ struct StepOptions {
   // back. What encoding loses of a delta is added to the next one of that name. From the first such
   // step on, the job keeps a copy of the last weights, to add the change to.
   std::string compress = {};
+
+  RoundTimeout timeout = {};
 };
 
 // One worker's membership of a job, from Client::Join. Any number of threads may use it, though in
@@ -151,15 +181,43 @@ class Job {
 
   // Strict only. On ranks other than the root, Broadcast reads only names, dtypes and shapes. Each
   // result of AllGather has a new first axis, which is the rank.
-  Result Broadcast(Tensors tensors, int root = 0, std::vector<Tensor> out = {});
-  Result AllGather(Tensors tensors, std::vector<Tensor> out = {});
-  void Barrier();
+  Result Broadcast(Tensors tensors, int root = 0, std::vector<Tensor> out = {},
+                   RoundTimeout timeout = {});
+  Result AllGather(Tensors tensors, std::vector<Tensor> out = {}, RoundTimeout timeout = {});
+  void Barrier(RoundTimeout timeout = {});
+
+  // Strict only. As AllReduce and AllGather at the root. The other ranks get no outputs, and their
+  // `out` is not used. Only AllReduce can be compressed.
+  Result Reduce(Tensors tensors, int root = 0, ReduceOptions options = {});
+  Result Gather(Tensors tensors, int root = 0, GatherOptions options = {});
+
+  // Strict only. What an uneven Gather gives its root, for every rank.
+  Result UnevenAllGather(Tensors tensors, std::vector<Tensor> out = {}, RoundTimeout timeout = {});
+
+  // Strict only. Rank r gets row r of the root's tensors, which undoes Gather, or with `sizes` a
+  // run of rows. The other ranks give the root's names, dtypes and shapes, or no tensors at all.
+  Result Scatter(Tensors tensors, int root = 0, SplitOptions options = {});
+
+  // Strict only. This rank's run of rows of what AllReduce gives. The runs are equal, or of
+  // `sizes`.
+  Result ReduceScatter(Tensors tensors, ReduceOptions options = {},
+                       std::vector<int64_t> sizes = {});
+
+  // Strict only. Sends each rank a run of rows, and joins the runs that come, in rank order.
+  Result AllToAll(Tensors tensors, SplitOptions options = {});
+
+  // Strict only. A Recv takes the oldest Send from its source that has its tag, and both end
+  // together. They need no other rank, and have no place in the order of the collectives. Recv
+  // gives the tensors sorted by name, as its `out` must be.
+  void Send(Tensors tensors, int to, uint64_t tag = 0, RoundTimeout timeout = {});
+  Result Recv(int source, uint64_t tag = 0, std::vector<Tensor> out = {},
+              RoundTimeout timeout = {});
 
   // Elastic only. Init sets the job's weights unless it has some, and returns their step. It warns
   // if the job's have other names, dtypes or shapes. Latest returns them, sorted by name, with
   // Result::step.
-  uint64_t Init(Tensors weights);
-  Result Latest();
+  uint64_t Init(Tensors weights, RoundTimeout timeout = {});
+  Result Latest(RoundTimeout timeout = {});
 
   // Elastic only. Applies the optimizer to the mean of the deltas, once for each key, and returns
   // the new weights with the step key + 1. If the server has restarted from a checkpoint at another
@@ -171,9 +229,21 @@ class Job {
   // As above, without waiting. Leave the tensors as they are until the future is done. Cancelling a
   // strict round ends the job, and a cancelled elastic contribution may still count.
   Future SubmitAllReduce(Tensors tensors, ReduceOptions options = {});
-  Future SubmitBroadcast(Tensors tensors, int root = 0, std::vector<Tensor> out = {});
-  Future SubmitAllGather(Tensors tensors, std::vector<Tensor> out = {});
-  Future SubmitBarrier();
+  Future SubmitBroadcast(Tensors tensors, int root = 0, std::vector<Tensor> out = {},
+                         RoundTimeout timeout = {});
+  Future SubmitAllGather(Tensors tensors, std::vector<Tensor> out = {}, RoundTimeout timeout = {});
+  Future SubmitBarrier(RoundTimeout timeout = {});
+  Future SubmitReduce(Tensors tensors, int root = 0, ReduceOptions options = {});
+  Future SubmitGather(Tensors tensors, int root = 0, GatherOptions options = {});
+  Future SubmitUnevenAllGather(Tensors tensors, std::vector<Tensor> out = {},
+                               RoundTimeout timeout = {});
+  Future SubmitScatter(Tensors tensors, int root = 0, SplitOptions options = {});
+  Future SubmitReduceScatter(Tensors tensors, ReduceOptions options = {},
+                             std::vector<int64_t> sizes = {});
+  Future SubmitAllToAll(Tensors tensors, SplitOptions options = {});
+  Future SubmitSend(Tensors tensors, int to, uint64_t tag = 0, RoundTimeout timeout = {});
+  Future SubmitRecv(int source, uint64_t tag = 0, std::vector<Tensor> out = {},
+                    RoundTimeout timeout = {});
   Future SubmitStep(Tensors deltas, uint64_t key, const Optimizer& update, double weight = 1);
   Future SubmitStep(Tensors deltas, uint64_t key, const Optimizer& update,
                     const StepOptions& options);

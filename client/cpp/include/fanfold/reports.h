@@ -86,9 +86,9 @@ struct JobInfo {
   };
 
   struct OpenRound {
-    // The key of an elastic round, or the position of a strict one, from 0.
+    // The key of an elastic round, the position of a strict collective from 0, or a send's tag.
     uint64_t key = 0;
-    // "all_reduce", "broadcast", "all_gather", "barrier", "init" or "step".
+    // Such as "all_reduce", "reduce_scatter", "send", "recv" or "step".
     std::string kind;
     std::chrono::microseconds age{};
     std::vector<int> arrived;

@@ -42,6 +42,7 @@ struct Result {
   int batch_size = 0;
 
   // For a round: the ranks that were counted, in ascending order, and the step of a job's weights.
+  // After a send or a receive, the one contributor is the sender.
   std::vector<int> contributors;
   uint64_t step = 0;
 

@@ -4,7 +4,8 @@
     dx, ds = client.grad("mul", x, s, upstream=g)
     mean = client.join("job", rank=0, world_size=4).all_reduce(dx, op="mean")
 
-`fanfold.torch`, which is imported separately, serves PyTorch's autograd and torch.distributed.
+`fanfold.torch` serves PyTorch's autograd and torch.distributed, and `fanfold.jax` serves `jax.jit`.
+Each is imported separately.
 """
 
 from fanfold._api import pickles as _pickles

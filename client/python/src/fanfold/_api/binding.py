@@ -17,7 +17,7 @@ from fanfold._calls.operands import (
     to_operand,
 )
 from fanfold._errors import Error, check_text, invalid
-from fanfold._memory.arrays import Kind, from_numpy, to_destinations
+from fanfold._memory.arrays import Kind, filled_out, from_numpy, to_destinations
 from fanfold._protocol import pb, serialize
 
 Versions = Mapping[str, int] | Mapping[Handle, int]
@@ -140,8 +140,10 @@ class Binder:
             taken = set(outs)
             for name, value in graph.aliases.items():
                 array = results.arrays[value]
-                if array is None or named_outs.get(name) is not None:
+                if array is None:
                     outputs[name] = named_outs.get(name)
+                elif named_outs.get(name) is not None:
+                    outputs[name] = filled_out(named_outs[name], array)
                 else:
                     outputs[name] = from_numpy(array.copy() if value in taken else array, kind)
                     taken.add(value)
@@ -224,6 +226,10 @@ def _outs_by_position(graph: Graph, out: Any) -> dict[str, Any]:
 
 def _deliver(results: Results, outs: Mapping[str, Any], kind: Kind) -> list[Any]:
     return [
-        None if array is None else outs[name] if name in outs else from_numpy(array, kind)
+        None
+        if array is None
+        else filled_out(outs[name], array)
+        if name in outs
+        else from_numpy(array, kind)
         for name, array in results.arrays.items()
     ]

@@ -35,6 +35,7 @@ from fanfold._memory.arrays import (
     DTYPES,
     describe,
     dtype_name,
+    filled_out,
     from_numpy,
     is_torch_dtype,
     to_destination,
@@ -284,8 +285,10 @@ class Client:
         outs = {} if out is None else {key: to_destination(out)}
         results = self._wait(Request("get", head, (), [key], outs, resident=True), timeout)
         array = results.arrays[key]
-        if out is not None or array is None:
+        if array is None:
             return out
+        if out is not None:
+            return filled_out(out, array)
         return from_numpy(array, name._kind if isinstance(name, Handle) else "numpy")
 
     def delete(

@@ -1,28 +1,36 @@
-"""Job, a worker's public handle on a job, and the checks of its arguments."""
+"""Job, a worker's public handle on a job."""
 
 import contextlib
 import functools
-import math
-import operator
 import os
 import secrets
 import socket
 import warnings
 import weakref
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from fanfold._api.optimizers import SGD, Adam, encode_update
-from fanfold._calls.call import to_deadline
+from fanfold._api.round_arguments import (
+    to_averaged_names,
+    to_codec,
+    to_feedback_key,
+    to_integer,
+    to_number,
+    to_timeout,
+)
+from fanfold._api.round_requests import Caller, with_ties_once
+from fanfold._api.strict_verbs import StrictVerbs
 from fanfold._calls.dispatcher import Dispatcher
 from fanfold._errors import check_text, invalid
-from fanfold._memory.arrays import Kind
+from fanfold._memory.cuda import Staging
 from fanfold._protocol import pb
-from fanfold._rounds.compression.codec import CODECS, Codec
+from fanfold._rounds.compression.codec import Codec
 from fanfold._rounds.compression.encoder import Encoding
 from fanfold._rounds.job_member import JobMember, describe_cause
 from fanfold._rounds.round import RoundRequest
-from fanfold._rounds.tensors import Tensors, deliver, to_tensors
+from fanfold._rounds.tensors import Tensors, deliver, to_tensors, to_tensors_with_out
 from fanfold._transport.fork import check_not_forked
 
 _Self = TypeVar("_Self", bound="Job")
@@ -44,17 +52,18 @@ def join(
     request = pb.JoinRequest(
         name_space=namespace,
         job=check_text(name, "a job's name"),
-        world_size=_integer(world_size, "world_size"),
-        rank=None if rank is None else _integer(rank, "rank"),
-        min_workers=0 if min_workers is None else _integer(min_workers, "min_workers"),
+        world_size=to_integer(world_size, "world_size"),
+        rank=None if rank is None else to_integer(rank, "rank"),
+        min_workers=0 if min_workers is None else to_integer(min_workers, "min_workers"),
         host=socket.gethostname(),
         pid=os.getpid(),
         worker_id=secrets.randbits(64),
+        outlasts_others=True,
     )
     if straggler_wait is not None:
         if not request.min_workers:
             raise invalid("straggler_wait= is for an elastic job; give min_workers= too")
-        seconds = _number(straggler_wait, "straggler_wait")
+        seconds = to_number(straggler_wait, "straggler_wait")
         if not seconds >= 0:
             raise invalid(f"straggler_wait must be a number of seconds, not {straggler_wait!r}")
         request.straggler_wait_micros = round(min(seconds, 1e9) * 1e6)
@@ -62,19 +71,18 @@ def join(
         raise invalid(
             "a strict job needs rank=; give that, or min_workers= of 1 or more for an elastic job"
         )
-    if timeout is None or to_deadline(timeout) == math.inf:
-        timeout = math.inf
-    job = Job(request, JobMember(client, dispatcher, request, float(timeout)))
+    job = Job(request, JobMember(client, dispatcher, request, to_timeout(timeout)))
     job._show_warnings()
     return job
 
 
-class Job:
+class Job(StrictVerbs):
     """One worker's place in a job, made by `Client.join`. A `with` block leaves at its end.
 
-    A contribution is an array, a number, or a dict of them. Its result has the same form, and is
-    of the same framework. With `wait=False` a call returns a `concurrent.futures.Future` at once:
-    leave its tensors and `out` alone until that is done.
+    A contribution is an array, a number, or a tree of them: any nesting of dicts, lists, tuples and
+    JAX pytrees. Its result has the same structure, and is of the same framework. With `wait=False`
+    a call returns a `concurrent.futures.Future` at once: leave its tensors and `out` alone until
+    that is done. A call's `timeout` replaces the job's.
 
     `out` receives the result, and may be the contribution itself. It must be contiguous and match
     in dtype and shape. After a failure its contents are undefined.
@@ -88,7 +96,9 @@ class Job:
         self._request = request
         self._member = member
         self._elastic = bool(request.min_workers)
-        self._weight_kinds: dict[str, Kind] = {}
+        self._weight_form = Tensors()  # The weights as the caller knows them, without arrays.
+        shares_ties = not self._elastic and member.has_feature("ties")
+        self._caller = Caller(member.rank, request.world_size, member.buffers, shares_ties)
         weakref.finalize(self, member.request_leave).atexit = False
 
     def __enter__(self: _Self) -> _Self:
@@ -138,9 +148,10 @@ class Job:
         out: Any = None,
         compress: str | None = None,
         feedback: bool | str = True,
+        timeout: float | None = None,
         wait: bool = True,
     ) -> Any:
-        """The "sum", "mean", "min" or "max" over the ranks.
+        """The "sum", "mean", "min", "max", "product", "and", "or" or "xor" over the ranks.
 
         A sum is that of weight times tensor, and a mean is that over the sum of the weights. In an
         elastic job, `key` names the round.
@@ -151,60 +162,41 @@ class Job:
         do "min" and "max".
         """
 
-        def prepare() -> RoundRequest:
-            codec, feedback_key = to_codec(compress), _feedback_key(feedback)
+        def prepare(staging: Staging) -> RoundRequest:
+            codec, feedback_key = to_codec(compress), to_feedback_key(feedback)
             fields = self._fields("all_reduce", key, weight, codec, op=check_text(op, "op"))
-            request = _returning_tensors(fields, to_tensors(tensors, out))
-            if codec:
-                remainders, arrays = self._member.remainders, request.tensors.arrays
-                request.encoding = _encoding(codec, request)
-                adds_up = op not in ("min", "max")
-                if feedback_key is not None and adds_up and _leaves_remainder(request):
-                    request.encoding.remainder = remainders.of_all_reduce(feedback_key, arrays)
-            return request
 
-        return self._run(prepare, wait)
+            def encode(request: RoundRequest) -> None:
+                if codec:
+                    remainders, arrays = self._member.remainders, request.tensors.arrays
+                    request.encoding = _encoding(codec, request)
+                    adds_up = op not in ("min", "max")
+                    if feedback_key is not None and adds_up and _leaves_remainder(request):
+                        request.encoding.remainder = remainders.of_all_reduce(feedback_key, arrays)
 
-    def broadcast(self, tensors: Any, root: int = 0, *, out: Any = None, wait: bool = True) -> Any:
-        """The root's tensors. Those of other ranks give only names, dtypes and shapes."""
+            return with_ties_once(
+                self._caller, fields, to_tensors_with_out(tensors, out, staging), encode
+            )
 
-        def prepare() -> RoundRequest:
-            fields = self._fields("broadcast", root=_integer(root, "root"))
-            return _returning_tensors(fields, to_tensors(tensors, out))
+        return self._run(prepare, timeout, wait)
 
-        return self._run(prepare, wait)
-
-    def all_gather(self, tensors: Any, *, out: Any = None, wait: bool = True) -> Any:
-        """Every rank's tensors, stacked along a new first axis in the order of the ranks."""
-
-        def prepare() -> RoundRequest:
-            fields = self._fields("all_gather")
-            return _returning_tensors(fields, to_tensors(tensors, out, (self.world_size,)))
-
-        return self._run(prepare, wait)
-
-    def barrier(self, *, wait: bool = True) -> Any:
-        """Ends once every rank has called it."""
-        return self._run(lambda: _returning_nothing(self._fields("barrier"), to_tensors({})), wait)
-
-    def init(self, weights: Any) -> None:
+    def init(self, weights: Any, *, timeout: float | None = None) -> None:
         """Gives an elastic job its weights, at step 0, unless it has some already.
 
         It warns if the job's have other names, dtypes or shapes than these.
         """
 
-        def prepare() -> RoundRequest:
-            fields, tensors = self._fields("init"), to_tensors(weights)
-            self._weight_kinds = tensors.kinds
-            return _returning_nothing(fields, tensors)
+        def prepare(staging: Staging) -> RoundRequest:
+            fields, tensors = self._fields("init"), to_tensors(weights, staging)
+            self._weight_form = replace(tensors, arrays={})
+            return RoundRequest(fields, tensors, lambda arrays, step: None)
 
-        self._run(prepare, True)
+        self._run(prepare, timeout, True)
 
-    def latest(self) -> tuple[int, Any]:
-        """The step and the weights of an elastic job, in the framework that `init` was given."""
-        form = Tensors(self._weight_kinds, {}, {}, {})
+    def latest(self, *, timeout: float | None = None) -> tuple[int, Any]:
+        """The step and the weights of an elastic job, in the form that `init` was given."""
         latest: tuple[int, Any] = self._run(
-            lambda: _returning_weights(self._fields("latest"), form), True
+            lambda _: _returning_weights(self._fields("latest"), self._weight_form), timeout, True
         )
         return latest
 
@@ -217,6 +209,7 @@ class Job:
         weight: float | None = None,
         average: Collection[str] | None = None,
         compress: str | None = None,
+        timeout: float | None = None,
         wait: bool = True,
     ) -> Any:
         """Applies `update` to the mean of the ranks' deltas, once. Returns (key + 1, weights).
@@ -231,21 +224,20 @@ class Job:
         keeps a copy of the weights, so that the server can send only how they have changed.
         """
 
-        def prepare() -> RoundRequest:
+        def prepare(staging: Staging) -> RoundRequest:
             codec = to_codec(compress)
-            fields, tensors = self._fields("step", key, weight, codec), to_tensors(deltas)
+            fields, tensors = self._fields("step", key, weight, codec), to_tensors(deltas, staging)
             fields.MergeFromString(encode_update(update))
-            fields.average.extend(_averaged_names(average))
-            left_out = {n: k for n, k in self._weight_kinds.items() if n not in tensors.kinds}
-            tensors.kinds = self._weight_kinds = tensors.kinds | left_out
-            request = _returning_weights(fields, tensors)
+            fields.average.extend(to_averaged_names(average))
+            self._weight_form = _form_after_step(self._weight_form, tensors)
+            request = _returning_weights(fields, replace(self._weight_form, arrays=tensors.arrays))
             if codec:
                 request.encoding = _encoding(codec, request)
                 if _leaves_remainder(request):
                     request.encoding.remainder = self._member.remainders.of_steps
             return request
 
-        return self._run(prepare, wait)
+        return self._run(prepare, timeout, wait)
 
     def leave(self) -> None:
         """Waits for the open rounds, and leaves. It does not fail, and may be repeated."""
@@ -271,28 +263,40 @@ class Job:
         **fields: Any,
     ) -> Any:
         """The Contribution for a verb, without tensors. It refuses what this kind of job lacks."""
-        if self._elastic and verb in ("broadcast", "all_gather", "barrier"):
-            raise invalid(f"{verb} needs every rank, so it is not for an elastic job")
+        if self._elastic and verb in ("send", "recv"):
+            raise invalid(f"{verb} is not for an elastic job, whose ranks come and go")
+        if self._elastic and verb not in ("all_reduce", "init", "latest", "step"):
+            raise invalid(
+                f"{verb.removeprefix('uneven_')} needs every rank, so it is not for an elastic job"
+            )
         if not self._elastic and verb in ("init", "latest", "step"):
             raise invalid(f"{verb} is for an elastic job; join with min_workers=")
         if self._elastic and verb in ("all_reduce", "step"):
             if key is None:
                 raise invalid(f"{verb} needs key= in an elastic job, to name the round")
-            fields["key"] = _integer(key, "key", range(1 << 64))
+            fields["key"] = to_integer(key, "key", range(1 << 64))
+        elif verb in ("send", "recv"):
+            fields["key"] = to_integer(key, "tag", range(1 << 64))
         elif key is not None:
             raise invalid("key= is for an elastic job; strict rounds match by their order")
         if weight is not None:
-            fields["weight"] = _number(weight, "weight")
+            fields["weight"] = to_number(weight, "weight")
         if codec:
             fields["compression"] = codec.number
         if key is None and weight is None:
             return _constant_fields(verb, **fields)
         return pb.Contribution(kind=f"KIND_{verb.upper()}", **fields)
 
-    def _run(self, prepare: Callable[[], RoundRequest], wait: bool) -> Any:
+    def _run(
+        self, prepare: Callable[[Staging], RoundRequest], timeout: float | None, wait: bool
+    ) -> Any:
+        def checked(staging: Staging) -> tuple[RoundRequest, float | None]:
+            seconds = None if timeout is None else to_timeout(timeout)
+            return prepare(staging), seconds
+
         check_not_forked()
         try:
-            return self._member.perform(prepare, wait)
+            return self._member.perform(checked, wait)
         finally:
             self._show_warnings()
 
@@ -303,34 +307,16 @@ def _constant_fields(verb: str, **fields: Any) -> Any:
     return pb.Contribution(kind=f"KIND_{verb.upper()}", **fields)
 
 
-def _returning_tensors(fields: Any, tensors: Tensors) -> RoundRequest:
-    return RoundRequest(fields, tensors, lambda arrays, step: deliver(tensors, arrays))
-
-
 def _returning_weights(fields: Any, tensors: Tensors) -> RoundRequest:
     return RoundRequest(fields, tensors, lambda arrays, step: (step, deliver(tensors, arrays)))
 
 
-def _returning_nothing(fields: Any, tensors: Tensors) -> RoundRequest:
-    return RoundRequest(fields, tensors, lambda arrays, step: None)
-
-
-def to_codec(compress: object) -> Codec | None:
-    """The codec that a `compress` argument names."""
-    if compress is None:
-        return None
-    if not (isinstance(compress, str) and compress in CODECS):
-        names = ", ".join(f'"{name}"' for name in CODECS)
-        raise invalid(f"compress= takes {names} or None, not {compress!r:.80}")
-    return CODECS[compress]
-
-
-def _feedback_key(feedback: object) -> str | None:
-    if isinstance(feedback, bool):
-        return "" if feedback else None
-    if not isinstance(feedback, str):
-        raise invalid(f"feedback= takes True, False or a string, not {feedback!r:.80}")
-    return feedback
+def _form_after_step(known: Tensors, deltas: Tensors) -> Tensors:
+    """The weights come back like the deltas. A tree whose deltas leave some out stays as it was."""
+    left_out = {name: kind for name, kind in known.kinds.items() if name not in deltas.kinds}
+    keeps_tree = left_out and known.structure and not known.structure.is_flat_dict
+    structure = known.structure if keeps_tree else deltas.structure
+    return Tensors(deltas.kinds | left_out, structure=structure, ties=known.ties)
 
 
 def _encoding(codec: Codec, request: RoundRequest) -> Encoding:
@@ -348,33 +334,3 @@ def _leaves_remainder(request: RoundRequest) -> bool:
     """Whether the request has encoded tensors that the server will read."""
     unread = request.fields.HasField("weight") and request.fields.weight == 0
     return bool(request.encoding and request.encoding.sizes) and not unread
-
-
-def _averaged_names(average: Any) -> list[str]:
-    if average is None:
-        return []
-    if isinstance(average, str):
-        average = [average]
-    # A generator would be empty from the second step on, and those weights would get the optimizer.
-    if not isinstance(average, Collection):
-        raise invalid(f"average= takes a list or set of the weights' names, not {average!r:.80}")
-    return [check_text(name, "a name in average=") for name in average]
-
-
-def _integer(value: Any, what: str, allowed: range = range(-1 << 31, 1 << 31)) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise invalid(f"{what} must be an integer, not {value!r:.80}") from None
-    if number not in allowed:
-        raise invalid(f"{what} {number} is out of range")
-    return number
-
-
-def _number(value: Any, what: str) -> float:
-    try:
-        if not isinstance(value, str | bytes):
-            return float(value)
-    except (TypeError, ValueError, OverflowError, RuntimeError):
-        pass
-    raise invalid(f"{what} must be a number, not {value!r:.80}")

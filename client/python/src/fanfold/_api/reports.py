@@ -102,7 +102,7 @@ class JobInfo:
     class OpenRound:
         __module__ = "fanfold"
 
-        key: int  # In a strict job, the round's position, from 0.
+        key: int  # In a strict job: a collective's position, from 0, or a send's tag.
         kind: str
         age_seconds: float
         arrived: tuple[int, ...]

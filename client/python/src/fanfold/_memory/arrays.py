@@ -15,9 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fanfold._errors import Error, invalid
+from fanfold._memory import cuda
 
 Array = NDArray[Any]
-Kind = Literal["numpy", "torch", "jax"]
+Kind = Literal["numpy", "torch", "jax"] | cuda.CudaPlace
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "float32": np.dtype("<f4"),
@@ -63,11 +64,24 @@ def dtype_name(dtype: Any) -> str:
     return name
 
 
+def _twin(tensor: Any, staging: cuda.Staging | None, *, filled: bool) -> Any:
+    """A CUDA tensor's pinned twin. With no `staging` to wait for later, it is ready at once."""
+    if staging:
+        return staging.twin(tensor, filled=filled)
+    staging = cuda.Staging()
+    twin = staging.twin(tensor, filled=filled)
+    staging.wait()
+    return twin
+
+
+def _check_dense(torch: Any, tensor: Any) -> None:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise invalid("the tensor is sparse or nested; only dense tensors are supported")
+
+
 def _view_of_tensor(torch: Any, tensor: Any) -> Array:
     if not tensor.is_cpu:
         raise invalid(f"the tensor is on {tensor.device}; call .cpu() first")
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        raise invalid("the tensor is sparse or nested; only dense tensors are supported")
     try:
         if tensor.dtype is torch.bfloat16:
             tensor = tensor.detach().resolve_neg().view(torch.int16)
@@ -79,19 +93,26 @@ def _view_of_tensor(torch: Any, tensor: Any) -> Array:
     return array
 
 
-def to_numpy(value: Any) -> tuple[Array, Kind]:
-    """A view of `value`, in its own layout and byte order, and the framework that it came from."""
+def to_numpy(value: Any, staging: cuda.Staging | None = None) -> tuple[Array, Kind]:
+    """A view of `value`, in its own layout and byte order, and the framework that it came from.
+
+    For a CUDA tensor it is a copy, which is filled once `staging` has been waited for.
+    """
     kind: Kind = "numpy"
     if type(value) is np.ndarray:
         array = value
     elif (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-        array, kind = _view_of_tensor(torch, value), "torch"
+        _check_dense(torch, value)
+        kind = "torch"
+        if value.is_cuda:
+            value, kind = _twin(value, staging, filled=True), cuda.CudaPlace.of(value)
+        array = _view_of_tensor(torch, value)
     elif (jax := sys.modules.get("jax")) and isinstance(value, jax.Array):
         if isinstance(value, jax.core.Tracer):
             raise invalid(
-                "the JAX array is being traced; under jit, make the call in"
-                " jax.experimental.io_callback(..., ordered=True), which JAX neither drops nor"
-                " reorders, and keep it outside grad and vmap"
+                "the JAX array is being traced; under jit, use fanfold.jax.all_reduce, or make the"
+                " call in jax.experimental.io_callback(..., ordered=True), which JAX neither"
+                " drops nor reorders, and keep it outside grad and vmap"
             )
         array, kind = np.asarray(value), "jax"
     elif isinstance(value, np.ma.MaskedArray):
@@ -110,6 +131,8 @@ def from_numpy(array: Array, kind: Kind) -> Any:
     """`array` as the framework's type, sharing its memory where the framework can."""
     if kind == "numpy":
         return array
+    if isinstance(kind, cuda.CudaPlace):
+        return kind.copy_of(from_numpy(array, "torch"))
     framework = sys.modules[kind]
     if kind == "jax":
         return framework.device_put(array, framework.devices("cpu")[0])
@@ -118,8 +141,11 @@ def from_numpy(array: Array, kind: Kind) -> Any:
     return framework.from_numpy(array)
 
 
-def to_destination(value: Any) -> Array:
-    """A view through which a result can be written to `value`."""
+def to_destination(value: Any, staging: cuda.Staging | None = None) -> Array:
+    """An array through which a result can be written to `value`. `filled_out` must follow."""
+    if cuda.is_cuda(value):
+        _check_dense(sys.modules["torch"], value)
+        value = _twin(value, staging, filled=False)
     array, kind = to_numpy(value)
     if kind == "jax" or not array.flags.writeable:
         raise invalid("out= is read-only")
@@ -135,12 +161,24 @@ def to_destination(value: Any) -> Array:
 def to_destinations(outs: Mapping[str, Any]) -> dict[str, Array]:
     """As `to_destination` for each entry. No two may overlap."""
     arrays = {name: to_destination(out) for name, out in outs.items()}
+    check_apart(arrays)
+    return arrays
+
+
+def filled_out(out: Any, destination: Array) -> Any:
+    """Returns `out`, once it has what was written to its destination."""
+    if cuda.is_cuda(out):
+        cuda.write(out, lambda: from_numpy(destination, "torch"))
+    return out
+
+
+def check_apart(arrays: Mapping[str, Array]) -> None:
+    """Requires destinations that do not overlap."""
     if len(arrays) > 1:
         filled = (name for name, array in arrays.items() if array.size)
         for a, b in itertools.pairwise(sorted(filled, key=lambda name: arrays[name].ctypes.data)):
             if np.may_share_memory(arrays[a], arrays[b]):
                 raise invalid(f"out= for {a!r} overlaps that for {b!r}")
-    return arrays
 
 
 def wire_dtype(array: Array) -> np.dtype[Any]:

@@ -46,8 +46,7 @@ _FEATURES = frozenset(
 class ElasticState(MemberState):
     def __init__(self, config: MemberConfig, driver: Driver) -> None:
         super().__init__(config, driver)
-        self._missing_features: frozenset[str] = frozenset()
-        self._has_compression = False
+        self._features: frozenset[str] = frozenset()
         self._remainder_holders: dict[object, int] = {}  # By remainder, the round that has it.
         # By round, oldest first, its weights' epoch. Some of the rounds may have finished since.
         self._held_back: dict[int, int] = {}
@@ -73,16 +72,15 @@ class ElasticState(MemberState):
     def on_joined(self, server: int, response: Any) -> None:
         rank_was_taken = response.epoch == self.epoch and response.rank != self.rank
         self.rank, self.epoch = response.rank, response.epoch
-        self._missing_features = _FEATURES.difference(response.features)
-        self._has_compression = "compression" in response.features
+        self._features = frozenset(response.features)
         self._held_back.clear()
         self._loss, self._dialling, self._dial_failed = None, False, False
         if not self._admitted:
             self._weights_epoch = self.epoch
-            if missing := ", ".join(sorted(self._missing_features)):
+            if missing := ", ".join(sorted(_FEATURES - self._features)):
                 self._driver.warn(self._lacks(f"the features {missing}"))
             self._admit()
-        may_count_twice = rank_was_taken and "exactly_once" in self._missing_features
+        may_count_twice = rank_was_taken and "exactly_once" not in self._features
         for round_id, info in list(self._open.items()):
             if may_count_twice and info.kind in (_ALL_REDUCE, _STEP):
                 cause = "another worker took this one's rank, under which the call may have counted"
@@ -126,7 +124,8 @@ class ElasticState(MemberState):
 
     def on_timer(self, now: float) -> None:
         while now >= self._next_expiry():
-            self._give_up(next(iter(self._open)), self._timeout_error())
+            round_id = min(self._open, key=lambda open_id: self._open[open_id].deadline)
+            self._give_up(round_id, self._timeout_error(self._open[round_id]))
         self._send_held_back()
         if now >= self._next_dial and not self._closing:
             self._next_dial = math.inf
@@ -153,7 +152,7 @@ class ElasticState(MemberState):
 
     def _send(self, round_id: int, weights_epoch: int) -> None:
         info = self._open[round_id]
-        if feature := self._feature_missing_for(info):
+        if feature := next((name for name in info.features if name not in self._features), None):
             message = self._lacks(f"the feature {feature}")
             self._finish(round_id, Error(grpc.StatusCode.UNIMPLEMENTED, message))
             return
@@ -174,11 +173,6 @@ class ElasticState(MemberState):
                 if round_id in self._open:
                     self._send(round_id, weights_epoch)
 
-    def _feature_missing_for(self, info: RoundInfo) -> str | None:
-        if info.has_average and "average" in self._missing_features:
-            return "average"
-        return "compression" if info.compressed and not self._has_compression else None
-
     def _give_up(self, round_id: int, error: Error) -> None:
         self._driver.withdraw(round_id)
         self._finish(round_id, error)
@@ -192,14 +186,16 @@ class ElasticState(MemberState):
         super()._finish(round_id, error)
 
     def _next_expiry(self) -> float:
-        """When the oldest open round times out. A server that cannot be reached gets no grace."""
+        """When the next open round times out. A server that cannot be reached gets no grace."""
         if not self._open:
             return math.inf
-        oldest = next(iter(self._open.values()))
-        return oldest.deadline + (0 if self._dial_failed else SERVER_GRACE_SECONDS)
+        deadline = min(info.deadline for info in self._open.values())
+        return deadline + (0 if self._dial_failed else SERVER_GRACE_SECONDS)
 
-    def _timeout_error(self) -> Error:
-        timeout = f"timeout={self._config.timeout} s"
+    def _timeout_error(self, info: RoundInfo) -> Error:
+        timeout = (
+            f"timeout={self._config.timeout if info.own_timeout is None else info.own_timeout} s"
+        )
         if self._loss:
             message = f"could not join again within {timeout}: {self._loss.message}"
             return Error(_UNAVAILABLE, message)

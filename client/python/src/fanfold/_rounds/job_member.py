@@ -10,30 +10,26 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import grpc
 
 from fanfold._calls.dispatcher import Dispatcher
 from fanfold._errors import Error, from_wire
+from fanfold._memory.cuda import Staging
 from fanfold._memory.pool import TRIM_INTERVAL_SECONDS, new_result_pool
 from fanfold._protocol import pb
 from fanfold._rounds.compression.remainders import Remainders
+from fanfold._rounds.elastic_round import ElasticRound, ElasticRoundContext
 from fanfold._rounds.elastic_state import ElasticState
 from fanfold._rounds.job_stream import JobStream
 from fanfold._rounds.member_state import MemberConfig, MemberState, RoundInfo
 from fanfold._rounds.pipe_copier import PipeCopier
-from fanfold._rounds.promise import Mailbox, new_future
-from fanfold._rounds.round import (
-    CompressedStrictRound,
-    ElasticRound,
-    ElasticRoundContext,
-    Round,
-    RoundRequest,
-    StrictRound,
-    StrictRoundContext,
-)
-from fanfold._rounds.server_shard import ServerShard, ShardTarget, encode_timeout
+from fanfold._rounds.promise import Mailbox, Promise, new_future
+from fanfold._rounds.round import Round, RoundRequest, StrictRoundContext, needed_features
+from fanfold._rounds.server_shard import ServerShard, ShardTarget
+from fanfold._rounds.strict_sender import StrictSender
 from fanfold._rounds.strict_state import StrictState
 from fanfold._transport.service_thread import ServiceThread, check_may_wait, on_service_thread
 
@@ -53,6 +49,9 @@ class JobMember:
     def __init__(self, client: object, dispatcher: Dispatcher, join: Any, timeout: float) -> None:
         """Returns once every server has admitted the worker, or raises."""
         self.contributors: Sequence[int] = ()
+        # Whether a call that is refused before it is sent ends a strict job. The other ranks would
+        # otherwise wait for it, unless the caller makes it again.
+        self.bad_calls_end_the_job = True
         self.warnings: collections.deque[str] = collections.deque()  # Not yet shown to the caller.
         self.remainders = Remainders(self.warnings.append)
         self._client = client  # Keeps the client connected, since rounds use its shared memory.
@@ -61,9 +60,12 @@ class JobMember:
         self._elastic = bool(join.min_workers)
         self._timeout = timeout
         self._pid = os.getpid()
-        self._buffers = new_result_pool()
+        self.buffers = new_result_pool()
         self._copier: PipeCopier | None = None
-        self._strict_context: StrictRoundContext | None = None  # Set on admission to a strict job.
+        self._sender: StrictSender | None = None  # Set on admission to a strict job.
+        # Starts the rounds that wait for copies from a GPU, and those that were called after them.
+        self._starter = ThreadPoolExecutor(1, "fanfold-staging")
+        self._last_deferred: Future[None] | None = None
         self._elastic_context = ElasticRoundContext()
 
         endpoints = dispatcher.endpoints[:1] if self._elastic else dispatcher.endpoints
@@ -76,7 +78,7 @@ class JobMember:
         self._state: MemberState = (ElasticState if self._elastic else StrictState)(config, self)
         self._streams: dict[int, JobStream] = {}  # By server. A lost one stays until replaced.
         self._targets: list[ShardTarget] = []  # By server.
-        self._policy: Any = None  # The SendPolicy of the server that was joined last.
+        self._joined: Any = None  # The JoinResponse of the first server.
         self._round_ids = itertools.count(1)
         self._rounds: dict[int, Round] = {}  # Those that have not finished, by id.
         # The rounds that the current event has finished. `_feed` completes them after unlocking.
@@ -105,26 +107,39 @@ class JobMember:
     def epoch(self) -> int:
         return self._state.epoch
 
+    def has_feature(self, feature: str) -> bool:
+        """Whether the first server has it."""
+        return feature in self._joined.features
+
     # What a Job asks for
 
-    def perform(self, prepare: Callable[[], RoundRequest], wait: bool) -> Any:
+    def perform(
+        self, prepare: Callable[[Staging], tuple[RoundRequest, float | None]], wait: bool
+    ) -> Any:
         """Runs the round that `prepare` describes. Returns its value, or else a future of that.
 
-        `prepare` checks the caller's arguments. It is called here since its failure, like any
-        other, must end a strict job.
+        `prepare` checks the caller's arguments, and also gives any timeout of the call's own. It is
+        called here since its failure, like any other, must end a strict job.
         """
         opened: Round | None = None
         try:
             if wait:
                 check_may_wait("pass wait=False")
-            request = prepare()
+            staging = Staging()
+            request, timeout = prepare(staging)
             promise = Mailbox() if wait else new_future()
-            if self._strict_context:
-                kind = CompressedStrictRound if request.encoding else StrictRound
-                opened = kind(request, promise, self._buffers, self._strict_context)
-            else:
-                opened = ElasticRound(request, promise, self._buffers, self._elastic_context)
-            self._feed(self._start_round, opened, request, wait)
+            if staging.pending or (self._last_deferred and not self._last_deferred.done()):
+                if not wait:
+                    start = self._start_deferred
+                    self._last_deferred = self._starter.submit(
+                        start, staging, request, promise, timeout
+                    )
+                    return promise
+                self._await_deferred()
+                staging.wait()
+            opened = self._new_round(request, promise, timeout)
+            opened.caller_waits = wait
+            self._feed(self._start_round, opened, request, timeout)
             if self._copier and opened.pipe_copy and opened.pipe_copy.on_callers_thread:
                 self._copier.run(opened.pipe_copy)
             return promise.result() if wait else promise
@@ -140,6 +155,7 @@ class JobMember:
     def drain_and_leave(self) -> None:
         """Waits for the open rounds to end, and leaves."""
         if os.getpid() == self._pid:
+            self._await_deferred()
             self._feed(self._state.on_leave)
             self._wait_until_ended(None)
 
@@ -157,23 +173,46 @@ class JobMember:
             self._feed(self._state.on_leave)
             self._wait_until_ended(2 * _CLOSE_GRACE_SECONDS)
 
-    def _start_round(self, opened: Round, request: RoundRequest, caller_waits: bool) -> None:
-        now, fields = time.monotonic(), request.fields
-        opened.id, opened.deadline = next(self._round_ids), now + self._timeout
+    def _new_round(self, request: RoundRequest, promise: Promise, timeout: float | None) -> Round:
+        if self._sender:
+            seconds = self._timeout if timeout is None else timeout
+            return self._sender.new_round(request, promise, seconds)
+        return ElasticRound(request, promise, self.buffers, self._elastic_context)
+
+    def _start_deferred(
+        self, staging: Staging, request: RoundRequest, promise: Promise, timeout: float | None
+    ) -> None:
+        try:
+            staging.wait()
+            opened = self._new_round(request, promise, timeout)
+        except Exception as cause:
+            self._on_call_failed(None, cause)
+            promise.set_exception(cause)
+        else:
+            self._feed(self._start_round, opened, request, timeout)
+
+    def _await_deferred(self) -> None:
+        if self._last_deferred and not on_service_thread():
+            self._last_deferred.result()
+
+    def _start_round(self, opened: Round, request: RoundRequest, timeout: float | None) -> None:
+        now = time.monotonic()
+        if timeout is None and opened.point_to_point:
+            timeout = self._timeout
+        opened.id = next(self._round_ids)
+        opened.deadline = now + (self._timeout if timeout is None else timeout)
         self._rounds[opened.id] = opened
-        info = RoundInfo(fields.kind, self._elastic and bool(fields.average), opened.deadline)
-        if request.encoding:
-            info.compressed, info.remainder = True, request.encoding.remainder
+        remainder = request.encoding.remainder if request.encoding else None
+        features = needed_features(request.fields)
+        info = RoundInfo(request.fields.kind, opened.deadline, features, remainder, timeout)
         self._state.on_round_started(opened.id, info, now)
-        if self._copier and opened.pipe_copy and opened.id in self._rounds:
-            self._copier.add(opened.pipe_copy, caller_waits)
 
     def _on_call_failed(self, opened: Round | None, cause: BaseException) -> None:
         error = Error(grpc.StatusCode.CANCELLED, describe_cause(cause))
-        if opened is None:
-            self._feed(self._state.on_bad_call, error)
-        else:
+        if opened is not None:
             self._feed(self._state.on_cancel, opened.id, error)
+        elif self.bad_calls_end_the_job:
+            self._feed(self._state.on_bad_call, error)
         # Once the servers have heard, the other ranks fail too, and the job's name is free again.
         if self._closing:
             self._wait_until_ended(2 * _CLOSE_GRACE_SECONDS)
@@ -207,16 +246,22 @@ class JobMember:
 
     def send(self, round_id: int, weights_epoch: int) -> None:
         opened = self._rounds[round_id]
-        shards = opened.shards(self._targets, opened.deadline - time.monotonic(), weights_epoch)
-        for server, shard in enumerate(shards):
-            shard.tag = round_id
-            self._streams[server].send(shard)
+        if self._sender:
+            self._sender.send(opened)
+        else:
+            (shard,) = opened.shards(
+                self._targets, opened.deadline - time.monotonic(), weights_epoch
+            )
+            shard.tag = shard.round_id = round_id
+            self._streams[0].send(shard)
 
     def withdraw(self, round_id: int) -> None:
         self._streams[0].withdraw(round_id)
 
     def finish(self, round_id: int, error: Error | None) -> None:
         self._finished.append((self._rounds.pop(round_id), error))
+        if self._sender:
+            self._sender.on_finished(round_id)
 
     def warn(self, text: str) -> None:
         self.warnings.append(text)
@@ -224,14 +269,16 @@ class JobMember:
     def admit(self) -> None:
         if not self._elastic:
             shared = self._targets[0].shared
-            if shared and self._policy.pipe_slots:
+            if shared and self._joined.policy.pipe_slots:
                 regions = self._dispatcher.regions
                 self._copier = PipeCopier(
-                    shared.path, self._policy, regions, self._on_thread_failed
+                    shared.path, self._joined, regions, self._on_thread_failed
                 )
-            ranks, timeout_field = range(self._world_size), encode_timeout(self._timeout)
-            self._strict_context = StrictRoundContext(
-                self.rank, ranks, timeout_field, self._targets, self._copier
+            context = StrictRoundContext(
+                self.rank, range(self._world_size), self._targets, self._copier
+            )
+            self._sender = StrictSender(
+                context, self.buffers, lambda server, shard: self._streams[server].send(shard)
             )
         self._join_outcome.set_result(None)
 
@@ -257,7 +304,7 @@ class JobMember:
         error = from_wire(result.code, result.message) if result.code else None
         # The server has filled the pipe's last slots by now, so this waits only for their copies.
         # Waiting here keeps rounds ending in order, and callbacks off the copier's thread.
-        opened = self._rounds.get(shard.tag)
+        opened = self._rounds.get(shard.round_id)
         if opened and opened.pipe_copy and not error and not opened.pipe_copy.wait():
             message = "the shared memory was lost during the round"
             error = Error(grpc.StatusCode.UNAVAILABLE, message)
@@ -269,21 +316,33 @@ class JobMember:
     def _on_joined(self, stream: JobStream, response: Any) -> None:
         if not self._closing:
             self._targets = [*self._targets[: stream.server], stream.target]
-            self._policy = response.policy
+            if stream.server == 0:
+                self._joined = response
             self._state.on_joined(stream.server, response)
 
     def _on_shard_done(self, server: int, shard: ServerShard, error: Error | None) -> None:
-        opened = self._rounds.get(shard.tag)
+        opened = self._rounds.get(shard.round_id)
         if opened is None or self._closing:
             return
+        if self._sender and shard.is_probe and not error:
+            try:
+                self._rounds[opened.id] = (
+                    self._sender.on_probe_answered(opened, shard.result) or opened
+                )
+            except Exception as cause:
+                self._state.on_cancel(
+                    opened.id, Error(grpc.StatusCode.CANCELLED, describe_cause(cause))
+                )
+            return
         contributors = None if error else opened.on_shard_done(shard)
-        self._state.on_shard_done(server, shard.tag, error, time.monotonic())
-        if contributors is not None and shard.tag not in self._rounds:
+        self._state.on_shard_done(server, opened.id, error, time.monotonic())
+        if contributors is not None and opened.id not in self._rounds:
             self.contributors = contributors
 
     def _on_stream_ended(self, stream: JobStream, error: Error) -> None:
         if not self._closing:
-            self._state.on_stream_lost(stream.server, error, stream.unanswered(), time.monotonic())
+            cut_off = stream.unanswered() + (self._sender.give_up_unsent() if self._sender else [])
+            self._state.on_stream_lost(stream.server, error, cut_off, time.monotonic())
 
     # The timer's thread
 
@@ -292,14 +351,14 @@ class JobMember:
         try:
             while not self._closing:
                 self._feed(self._on_timer)
-                self._buffers.trim()
+                self.buffers.trim()
                 with contextlib.suppress(queue.Empty):
                     self._timer_wakeups.get(timeout=max(0, self._timer_due - time.monotonic()))
         except Exception as failure:
             self._on_thread_failed(failure)
         self._await_streams()
         self._feed(self._state.on_streams_closed)
-        self._buffers.close()
+        self.buffers.close()
         self.remainders.clear()
         self._elastic_context.held = None
         _members.discard(self)

@@ -56,10 +56,9 @@ class JobStream:
         job_timeout: float,
         listener: StreamListener,
     ) -> None:
-        """`timeout` bounds the dial and the join, and `job_timeout` is that of each round."""
+        """Starts to dial. `timeout` bounds the dial and the join, and `job_timeout` each round."""
         # Lanes that never open must leave a waiting round the time to go by chunks.
         self._first_lanes_seconds = min(FIRST_LANES_SECONDS, timeout, job_timeout / 2)
-        """Starts to dial. `timeout` bounds connecting, and then the answer to the JoinRequest."""
         self.server: int = join.server_index
         self._endpoint = endpoint
         self._listener = listener
@@ -110,8 +109,8 @@ class JobStream:
             self.cancel()
 
     def unanswered(self) -> list[int]:
-        """The tags of the shards that are not done."""
-        return list(self._shards)
+        """The rounds whose shards are not done."""
+        return [shard.round_id for shard in list(self._shards.values())]
 
     def close(self, failure: str) -> None:
         """Drops every shard, tells the server any `failure`, and half-closes the stream."""
@@ -248,9 +247,9 @@ class JobStream:
             self._lanes.on_offer(message.lanes)
         for warning in message.warnings:
             self._listener.warn(warning)
-        if message.credit_bytes or message.accepted:
+        if message.credit_bytes or message.send_credit_bytes or message.accepted:
             with self._upload_lock:
-                self._queue.on_credit(message.credit_bytes)
+                self._queue.on_credit(message.credit_bytes, message.send_credit_bytes)
                 for tag in message.accepted:
                     if (shard := self._shards.get(tag)) and not shard.dropped:
                         self._queue.on_accepted(shard)
@@ -341,7 +340,7 @@ class JobStream:
     def _report_done(self, shard: ServerShard) -> None:
         self._shards.pop(shard.tag, None)
         with self._upload_lock:
-            self._queue.on_shard_done()
+            self._queue.on_shard_done(shard)
             self._wake_writer()
         self._listener.on_shard_done(self, shard)
 

@@ -30,10 +30,11 @@ class RoundInfo:
     """What a state knows of a round. It never sees the tensors."""
 
     kind: int  # A Contribution.Kind.
-    has_average: bool
     deadline: float
-    compressed: bool = False
+    features: Sequence[str] = ()  # Those of JoinResponse.features that it needs.
     remainder: object = None  # Stands for the round's remainder, if it has error feedback.
+    # Set if the round's deadline is its own: it was given a timeout, or is point-to-point.
+    own_timeout: float | None = None
 
 
 class Driver(Protocol):

@@ -1,30 +1,34 @@
-"""Copies the tensors of a strict job's large all-reduces through its ShmPipe, in order."""
+"""Copies the tensors of a strict job's large rounds through its ShmPipes, in order."""
 
 import collections
-import contextlib
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 from fanfold._errors import Error
+from fanfold._memory.arrays import Array
 from fanfold._memory.memfd import use_huge_pages
 from fanfold._memory.region import Regions
+from fanfold._memory.shared_memory import SharedMemory
 from fanfold._protocol import STRIPE_BYTES, pb, serialize
-from fanfold._transport.shm_pipe import ShmPipe, Transfer
+from fanfold._transport.shm_pipe import ShmPipe
 
 
 @dataclass(slots=True)
 class PipeCopy:
-    """One round's passage through the pipe."""
+    """One round's passage through the pipes. All of its arrays are flat bytes."""
 
-    transfers: list[Transfer]
+    sources: list[Array]
+    destinations: list[Array]
+    # Each source's result replaces it in the first pipe. Otherwise results take the second.
+    in_place: bool = False
     on_callers_thread: bool = False
     _outcome: queue.SimpleQueue[bool] = field(default_factory=queue.SimpleQueue)
 
     def end(self, complete: bool) -> None:
-        self.transfers = []
+        self.sources = self.destinations = []
         self._outcome.put(complete)
 
     def wait(self) -> bool:
@@ -33,7 +37,7 @@ class PipeCopy:
 
 
 class PipeCopier:
-    """A job's ShmPipe, and the thread that copies rounds through it. Any thread may use the copier.
+    """A job's pipes, and the thread that copies rounds through them. Any thread may use it.
 
     Only the oldest unfinished copy runs. A caller who waits for its round runs the copy itself if
     it is the oldest, which saves waking a thread. All others run on the copier's thread, which runs
@@ -41,40 +45,45 @@ class PipeCopier:
     """
 
     def __init__(
-        self, path: str, policy: Any, regions: Regions, on_failure: Callable[[Exception], None]
+        self, path: str, joined: Any, regions: Regions, on_failure: Callable[[Exception], None]
     ) -> None:
-        """`path` is the server's region socket, and `policy` is its SendPolicy.
+        """`path` is the server's region socket, and `joined` is its JoinResponse.
 
         `on_failure` gets any exception that ends the copier's thread, and must fail the job.
         """
-        self.contribution_field = b""  # Names the pipe in a serialized Contribution.
+        # These name the first pipe, and both pipes, in a serialized Contribution.
+        self.one_pipe_field = self.two_pipes_field = b""
+        policy = joined.policy
         self._path = path
         self._slots: int = policy.pipe_slots
         self._min_bytes: int = policy.min_pipe_bytes
         self._min_bytes_per_tensor: int = policy.min_pipe_bytes_per_tensor
         self._regions = regions
         self._on_failure = on_failure
-        self._pipe: ShmPipe | None = None
+        self._pipes: list[ShmPipe] = []  # For inputs, and then for results.
         self._open_lock = threading.Lock()
-        self._may_open = True
+        self._max_pipes = 2 if "result_ring" in joined.features else 1
         self._stopped = False
         self._copying = threading.Lock()  # Held while a tensor is in use.
         self._order_lock = threading.Lock()
         self._unfinished: collections.deque[PipeCopy] = collections.deque()  # Oldest first.
         self._for_thread: queue.SimpleQueue[PipeCopy | None] = queue.SimpleQueue()
 
-    def is_worthwhile(self, sizes: Sequence[int]) -> bool:
-        """Whether the server's policy favours the pipe for tensors of these sizes in bytes."""
-        return sum(sizes) >= max(self._min_bytes, len(sizes) * self._min_bytes_per_tensor)
+    def suits(self, arrays: Collection[Array], shared: SharedMemory) -> bool:
+        """Whether the arrays are large enough for the server's policy, and in ordinary memory."""
+        least = max(self._min_bytes, len(arrays) * self._min_bytes_per_tensor)
+        return sum(a.nbytes for a in arrays) >= least and not any(map(shared.locate, arrays))
 
-    def open(self) -> bool:
-        """Attaches the pipe on first use. False means that rounds must travel another way."""
+    def open(self, for_results: bool) -> bool:
+        """Attaches the pipes on first use. False means that the round must travel another way."""
+        wanted = 2 if for_results else 1
         with self._open_lock:
-            if self._may_open:
-                self._may_open = False
-                with contextlib.suppress(Error, OSError):
+            while len(self._pipes) < wanted <= self._max_pipes:
+                try:
                     self._attach()
-            return self._pipe is not None
+                except (Error, OSError):
+                    self._max_pipes = len(self._pipes)
+            return wanted <= self._max_pipes
 
     def add(self, copy: PipeCopy, caller_waits: bool) -> None:
         """Queues a round's copy. The caller must `run` it if this sets `on_callers_thread`."""
@@ -93,9 +102,9 @@ class PipeCopier:
         If this raises, no other copy runs, and the caller must fail the job.
         """
         with self._copying:
-            if self._stopped or self._pipe is None:
+            if self._stopped:
                 return
-            copy.end(self._pipe.carry(copy.transfers))
+            copy.end(self._carry(copy))
             with self._order_lock:
                 self._unfinished.popleft()
                 if self._unfinished:
@@ -104,28 +113,36 @@ class PipeCopier:
     def stop(self) -> None:
         """Fails the unfinished copies. Once this returns, no tensor is read or written."""
         with self._open_lock:
-            self._may_open = False
+            self._max_pipes = 0
         self._stopped = True
         self._for_thread.put(None)
-        if self._pipe:
-            self._pipe.stop()
+        for pipe in self._pipes:
+            pipe.stop()
         with self._copying, self._order_lock:
             while self._unfinished:
                 self._unfinished.popleft().end(False)
 
     def close(self) -> None:
-        """Lets the server free the pipe. It must follow `stop`."""
-        if self._pipe:
-            self._pipe.close()
-            self._pipe = None
+        """Lets the server free the pipes. It must follow `stop`."""
+        while self._pipes:
+            self._pipes.pop().close()
+
+    def _carry(self, copy: PipeCopy) -> bool:
+        if copy.in_place:
+            return self._pipes[0].carry(zip(copy.sources, copy.destinations, strict=True))
+        return self._pipes[0].exchange(copy.sources, self._pipes[1], copy.destinations)
 
     def _attach(self) -> None:
         region = self._regions.create(self._slots * STRIPE_BYTES)
-        pipe = ShmPipe(self._path, region.fd, region)
+        pipe = ShmPipe(self._path, region.fd, region, for_results=bool(self._pipes))
         use_huge_pages(region.fd, len(region))
-        self.contribution_field = serialize(pb.Contribution, ring=pipe.token)
-        threading.Thread(target=self._serve, name="fanfold-pipe", daemon=True).start()
-        self._pipe = pipe
+        if self._pipes:
+            result_ring = serialize(pb.Contribution, result_ring=pipe.token)
+            self.two_pipes_field = self.one_pipe_field + result_ring
+        else:
+            self.one_pipe_field = serialize(pb.Contribution, ring=pipe.token)
+            threading.Thread(target=self._serve, name="fanfold-pipe", daemon=True).start()
+        self._pipes.append(pipe)
 
     def _serve(self) -> None:
         try:

@@ -24,12 +24,15 @@ _LANE_TAG = field_key(pb.Contribution, "lane_tag")
 _TIMEOUT = field_key(pb.Contribution, "timeout_micros")
 _TENSORS = field_key(pb.Contribution, "tensors")
 _DESTINATIONS = field_key(pb.Contribution, "destinations")
+_EXPECTED = field_key(pb.Contribution, "expected")
 _RAW = field_key(pb.Tensor, "raw")
 _SHARED = field_key(pb.Tensor, "shared")
 _CHUNKED = serialize(pb.Tensor, chunked=True)
 
 # The most that `ServerShard.message` adds to a shard's fields.
 _FRAMING_BYTES = 32
+
+Named = Iterable[tuple[str, Array]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +66,10 @@ class ServerShard:
     encode_through: Callable[[int], None] | None = None
     # Gets a rising n once the download's first n bytes are in place, and before the shard is done.
     decode_through: Callable[[int], None] | None = None
+    is_probe: bool = False
 
+    round_id: int = 0
+    point_to_point: bool = False
     tag: int = 0
     uploaded_bytes: int = 0
     downloaded_bytes: int = 0
@@ -119,7 +125,7 @@ class ServerShard:
             return
         if self.make_download:
             self.download.extend(span for span in self.make_download(result) if span.size)
-        if not result.lane_tag:
+        if not (result.lane_tag or self.is_probe):
             for tensor in result.tensors:
                 self._fill(tensor.raw)
 
@@ -153,7 +159,8 @@ def stripes_of(
     """For each dense array, views of the server's bytes of it, in the order that they travel.
 
     JoinRequest.servers in rounds.proto gives the rule. The result of an all-gather has one of
-    `rows` for each rank, and each row is striped as a contribution is.
+    `rows` for each rank, and each row is striped as a contribution is. For a part, subtract its
+    number from `server`.
     """
     stripes = []
     first = server  # The position, in the next array, of the server's first stripe.
@@ -182,9 +189,13 @@ def encode_shapes(arrays: Mapping[str, Array]) -> bytes:
     return b"".join([_tensor(_TENSORS, name, array, b"") for name, array in arrays.items()])
 
 
+def encode_expected(arrays: Mapping[str, Array]) -> bytes:
+    return b"".join([_tensor(_EXPECTED, name, array, b"") for name, array in arrays.items()])
+
+
 def encode_shared(
-    sources: Mapping[str, Array],
-    results: Mapping[str, Array],
+    sources: Named,
+    results: Named,
     shared: SharedMemory,
     originals: Mapping[str, Array] | None = None,
 ) -> bytes | None:
@@ -192,43 +203,36 @@ def encode_shared(
 
     Where the arrays hold encoded bytes, `originals` gives the dtypes and shapes.
     """
-    tensors = _encode_ranges(_TENSORS, sources, originals or sources, shared) if sources else b""
-    destinations = _encode_ranges(_DESTINATIONS, results, originals or results, shared)
-    return None if tensors is None or destinations is None else tensors + destinations
-
-
-def encode_streamed(
-    arrays: Mapping[str, Array], spans: Sequence[Sequence[Array]], max_inline_bytes: int
-) -> tuple[bytes, collections.deque[Array]]:
-    """Raw or chunked tensors, and what is left to upload. `spans` has each array's stripes."""
-    upload = collections.deque([span for own in spans for span in own])
-    if sum(map(len, upload)) > max_inline_bytes:
-        return b"".join(_tensor(_TENSORS, *entry, _CHUNKED) for entry in arrays.items()), upload
-    upload.clear()
-    tensors = [
-        _tensor(_TENSORS, name, array, _protocol.field(_RAW, b"".join([s.data for s in own])))
-        for (name, array), own in zip(arrays.items(), spans, strict=True)
-    ]
-    return b"".join(tensors), upload
-
-
-def _encode_ranges(
-    key: bytes, arrays: Mapping[str, Array], originals: Mapping[str, Array], shared: SharedMemory
-) -> bytes | None:
-    ranges = [shared.locate(array) for array in arrays.values()]
+    entries = [(_TENSORS, *entry) for entry in sources]
+    entries += [(_DESTINATIONS, *entry) for entry in results]
+    ranges = [shared.locate(array) for _, _, array in entries]
     any_range = next((found for found in ranges if found is not None), None)
     if any_range is None:
         return None
     tensors = []
-    for (name, array), found in zip(originals.items(), ranges, strict=True):
+    for (key, name, array), found in zip(entries, ranges, strict=True):
         if found is None and array.size:
             return None
         # An empty array lies in no region, so it is given an empty range of another array's.
         place = pb.SharedRange(region=any_range.region) if found is None else found
-        tensors.append(
-            _tensor(key, name, array, _protocol.field(_SHARED, place.SerializeToString()))
-        )
+        source = _protocol.field(_SHARED, place.SerializeToString())
+        tensors.append(_tensor(key, name, originals[name] if originals else array, source))
     return b"".join(tensors)
+
+
+def encode_streamed(
+    arrays: Named, spans: Sequence[Sequence[Array]], max_inline_bytes: int
+) -> tuple[bytes, collections.deque[Array]]:
+    """Raw or chunked tensors, and what is left to upload. `spans` has each array's stripes."""
+    upload = collections.deque([span for own in spans for span in own])
+    if sum(map(len, upload)) > max_inline_bytes:
+        return b"".join(_tensor(_TENSORS, *entry, _CHUNKED) for entry in arrays), upload
+    upload.clear()
+    tensors = [
+        _tensor(_TENSORS, name, array, _protocol.field(_RAW, b"".join([s.data for s in own])))
+        for (name, array), own in zip(arrays, spans, strict=True)
+    ]
+    return b"".join(tensors), upload
 
 
 @functools.lru_cache(maxsize=16384)

@@ -1,5 +1,7 @@
 """Membership of a strict job: every round goes to every server, and any failure ends the job."""
 
+import collections
+import heapq
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,21 +17,21 @@ class StrictState(MemberState):
         super().__init__(config, driver)
         self._servers = range(len(config.targets))
         self._awaited: dict[int, set[int]] = {}  # By round, the servers that have yet to answer.
-        # When the oldest open round became the oldest. Its timeout runs from then, so that a long
-        # queue of rounds does not expire while the server works through it.
+        # The open rounds that have the job's timeout, oldest first. It runs from when one became
+        # the oldest, so that a long queue does not expire while the server works through it.
+        self._queued: collections.OrderedDict[int, None] = collections.OrderedDict()
         self._oldest_since = 0.0
-        self._without_compression: int | None = None  # A server that lacks the feature.
+        # A heap of the other rounds' deadlines and ids. Only its first round is sure to be open.
+        self._own_deadlines: list[tuple[float, int]] = []
+        self._features: list[frozenset[str]] = []  # By server.
 
     def next_deadline(self) -> float:
-        if not self._open or self._closing:
-            return math.inf
-        return self._oldest_since + self._config.timeout + SERVER_GRACE_SECONDS
+        return math.inf if self._closing else self._next_expiry()[0] + SERVER_GRACE_SECONDS
 
     def on_joined(self, server: int, response: Any) -> None:
         if server == 0:
             self.epoch = response.epoch
-        if "compression" not in response.features:
-            self._without_compression = server
+        self._features.append(frozenset(response.features))
         # Servers are joined in order, so the first alone decides between two claims to a rank.
         if server + 1 in self._servers:
             self._driver.connect(server + 1)
@@ -44,9 +46,12 @@ class StrictState(MemberState):
             awaited.remove(server)
             if not awaited:
                 del self._awaited[round_id]
-                if round_id == next(iter(self._open)):
+                if round_id == next(iter(self._queued), None):
                     self._oldest_since = now
+                self._queued.pop(round_id, None)
                 self._finish(round_id, None)
+                while self._own_deadlines and self._own_deadlines[0][1] not in self._open:
+                    heapq.heappop(self._own_deadlines)
 
     def on_stream_lost(self, server: int, error: Error, cut_off: Sequence[int], now: float) -> None:
         # A rank that has all its results may leave, and so end the job on this server, while
@@ -69,21 +74,36 @@ class StrictState(MemberState):
             return
         silent = sorted(set().union(*self._awaited.values()))
         names = ", ".join(self._config.targets[server] for server in silent)
-        message = f"{names} did not end the round within timeout={self._config.timeout} s"
+        message = f"{names} did not end the round within timeout={self._next_expiry()[1]} s"
         self.on_abort(Error(grpc.StatusCode.DEADLINE_EXCEEDED, message))
 
     def on_abort(self, error: Error) -> None:
         self._fail(error, error.message, self._open)
 
     def _on_opened(self, round_id: int, now: float) -> None:
-        if self._without_compression is not None and self._open[round_id].compressed:
-            message = self._lacks("the feature compression", self._without_compression)
-            self.on_abort(Error(grpc.StatusCode.UNIMPLEMENTED, message))
-            return
-        if len(self._open) == 1:
-            self._oldest_since = now
+        info = self._open[round_id]
+        for feature in info.features:
+            for server, features in enumerate(self._features):
+                if feature not in features:
+                    message = self._lacks(f"the feature {feature}", server)
+                    self.on_abort(Error(grpc.StatusCode.UNIMPLEMENTED, message))
+                    return
+        if info.own_timeout is None:
+            self._oldest_since = self._oldest_since if self._queued else now
+            self._queued[round_id] = None
+        else:
+            heapq.heappush(self._own_deadlines, (info.deadline, round_id))
         self._awaited[round_id] = set(self._servers)
         self._driver.send(round_id, 0)
+
+    def _next_expiry(self) -> tuple[float, float | None]:
+        """When the next open round times out, and its timeout."""
+        timeout = self._config.timeout
+        queued = self._oldest_since + timeout if self._queued else math.inf
+        if self._own_deadlines and self._own_deadlines[0][0] < queued:
+            deadline, round_id = self._own_deadlines[0]
+            return deadline, self._open[round_id].own_timeout
+        return queued, timeout
 
     def _fail_this_rank(self, cause: Error) -> None:
         error = Error(grpc.StatusCode.ABORTED, f"rank {self.rank} failed: {cause.message}")

@@ -2,127 +2,209 @@
 
 import bisect
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import numpy as np
 
 from fanfold._calls.operands import plain_array
-from fanfold._errors import Error, check_text, invalid
+from fanfold._errors import Error, invalid
 from fanfold._memory.arrays import (
     DTYPE_NAMES,
     Array,
     Kind,
+    byte_view,
+    check_apart,
     describe,
+    filled_out,
     from_numpy,
     is_dense,
-    to_destinations,
+    to_destination,
     to_numpy,
     wire_dtype,
 )
+from fanfold._memory.cuda import Staging
+from fanfold._rounds.trees import LONE, Structure, flatten
 
-LONE = ""  # The name of a tensor that is in no dict.
+_Key = TypeVar("_Key", str, tuple[int, str])
 
 
 @dataclass(slots=True)
 class Tensors:
     """A round's tensors, and any `out` for its results, by name."""
 
-    kinds: dict[str, Kind]  # The framework of each, in the caller's order.
-    arrays: dict[str, Array]  # Sorted by name, as they are sent.
-    outs: dict[str, Any]  # The caller's own objects for out=.
-    destinations: dict[str, Array]  # Views of `outs`.
+    kinds: dict[str, Kind] = field(default_factory=dict)  # The framework of each, in their order.
+    arrays: dict[str, Array] = field(default_factory=dict)  # Sorted by name, as they are sent.
+    outs: dict[str, Any] = field(default_factory=dict)  # The caller's own objects for out=.
+    # Views of `outs`. Of tied tensors whose outs are one too, only the first has one.
+    destinations: dict[str, Array] = field(default_factory=dict)
+    structure: Structure | None = None  # With none, a result is a flat dict or a lone tensor.
+    # For each tensor that is the same memory as one that sorts before it, the first such name.
+    ties: dict[str, str] = field(default_factory=dict)
+
+    def without(self, tied: Mapping[str, str]) -> "Tensors":
+        """The tensors that travel, once all ranks have agreed on the `tied` ones."""
+        arrays = {name: array for name, array in self.arrays.items() if name not in tied}
+        destinations = {n: array for n, array in self.destinations.items() if n not in tied}
+        return replace(self, arrays=arrays, destinations=destinations)
 
 
-def to_tensors(value: Any, out: Any = None, leading: tuple[int, ...] = ()) -> Tensors:
-    """Checks a round's arguments. A result has its tensor's shape behind the `leading` axes."""
-    if isinstance(value, Mapping):
-        converted = {_check_name(name): _to_array(name, entry) for name, entry in value.items()}
-        kinds = {name: kind for name, (_, kind) in converted.items()}
-        arrays = {name: converted[name][0] for name in sorted(converted)}
-    else:
-        array, kind = _to_array(LONE, value)
-        kinds, arrays = {LONE: kind}, {LONE: array}
-    if out is None:
-        return Tensors(kinds, arrays, {}, {})
+def to_tensors(value: Any, staging: Staging) -> Tensors:
+    """Checks a round's argument. The arrays may be read once `staging` has been waited for."""
+    leaves, structure = flatten(value)
+    if value is None:
+        raise invalid("expected an array or a tree of them, not None")
+    converted = {name: _to_array(name, leaf, staging) for name, leaf in leaves.items()}
+    kinds = {name: kind for name, (_, kind) in converted.items()}
+    arrays = {name: converted[name][0] for name in sorted(converted)}
+    return Tensors(kinds, arrays, {}, {}, structure, _find_ties(arrays) if len(arrays) > 1 else {})
 
-    if isinstance(out, Mapping) != isinstance(value, Mapping):
-        raise invalid("out= must be a dict for a dict of tensors, and one array for one tensor")
-    outs = {LONE: out} if LONE in arrays else {k: v for k, v in out.items() if v is not None}
-    if unknown := outs.keys() - arrays.keys():
-        raise invalid(f"out= has the unknown name {unknown.pop()!r}")
-    destinations = to_destinations(outs)
-    for name, destination in destinations.items():
-        dtype, shape = wire_dtype(arrays[name]), leading + arrays[name].shape
+
+def take_out(tensors: Tensors, out: Any, staging: Staging) -> Structure:
+    """Gives the tensors an out=, and returns its structure. `check_out` must follow."""
+    tensors.outs, structure = flatten(out, keep_lists=True)
+    destinations = {}
+    for name, leaf in tensors.outs.items():
+        try:
+            destinations[name] = to_destination(leaf, staging)
+        except Error as error:
+            raise invalid(label(name) + error.message) from None
+    for name, first in _find_ties(destinations).items() if len(destinations) > 1 else ():
+        # A rank that only receives has nothing but its out= to say what is tied.
+        if not tensors.arrays or tensors.ties.get(name) == first:
+            tensors.ties[name] = first
+            del destinations[name]
+    check_apart(destinations)
+    tensors.destinations = destinations
+    return structure
+
+
+Layout = tuple[np.dtype[Any], tuple[int, ...]]
+
+
+def check_out(tensors: Tensors, results: Mapping[str, Layout], what: str = "the result") -> None:
+    """Requires each entry of out= to fit the result of its name."""
+    if tensors.outs and (LONE in tensors.outs) != (LONE in results):
+        raise invalid(f"out= must be one array if {what} is one, and else a dict or tree like it")
+    if unknown := tensors.outs.keys() - results.keys():
+        raise invalid(f"out= has the unknown name {min(unknown)!r}, which {what} lacks")
+    for name in tensors.outs:
+        destination = tensors.destinations[
+            name if name in tensors.destinations else tensors.ties[name]
+        ]
+        dtype, shape = results[name]
         if destination.dtype != dtype or destination.shape != shape:
             given = describe(DTYPE_NAMES[destination.dtype], destination.shape)
             needed = describe(DTYPE_NAMES[dtype], shape)
-            raise invalid(f"{_label(name)}out= is {given}, but the result is {needed}")
-    return Tensors(kinds, arrays, outs, destinations)
+            raise invalid(f"{label(name)}out= is {given}, but {what} is {needed}")
+
+
+def to_tensors_with_out(
+    value: Any, out: Any, staging: Staging, leading: tuple[int, ...] = ()
+) -> Tensors:
+    """For a result that has its tensor's shape behind the `leading` axes."""
+    tensors = to_tensors(value, staging)
+    if out is not None:
+        take_out(tensors, out, staging)
+        check_out(
+            tensors, {n: (wire_dtype(a), leading + a.shape) for n, a in tensors.arrays.items()}
+        )
+    return tensors
 
 
 def to_dense(array: Array) -> Array:
     return array if is_dense(array) else np.array(array, wire_dtype(array), order="C")
 
 
-def safe_from_results(tensors: Tensors) -> dict[str, Array]:
+def safe_from_results(
+    arrays: dict[_Key, Array], destinations: Mapping[_Key, Array]
+) -> dict[_Key, Array]:
     """The arrays, with a copy in place of each that a result could overwrite before it is read.
 
-    An array that is exactly its own out= needs none: each byte leaves before its result arrives.
+    An array that is exactly its own destination needs none: each byte leaves before its result
+    arrives.
     """
-    if not tensors.destinations:
-        return tensors.arrays
+    if not destinations:
+        return arrays
     spans = sorted(
-        (destination.ctypes.data, destination.nbytes, name)
-        for name, destination in tensors.destinations.items()
+        (destination.ctypes.data, destination.nbytes, key)
+        for key, destination in destinations.items()
         if destination.size
     )
     safe = {}
-    for name, array in tensors.arrays.items():
+    for key, array in arrays.items():
         array = to_dense(array)
         start = array.ctypes.data
         before_end = bisect.bisect(spans, (start + array.nbytes,))
-        if before_end and (nearest := spans[before_end - 1]) != (start, array.nbytes, name):
+        if before_end and (nearest := spans[before_end - 1]) != (start, array.nbytes, key):
             array = array.copy() if nearest[0] + nearest[1] > start else array
-        safe[name] = array
+        safe[key] = array
     return safe
 
 
 def deliver(tensors: Tensors, results: Mapping[str, Array]) -> Any:
-    """The results in the caller's order and kinds, copied to any out= that they are not in.
+    """The results in the caller's structure and kinds, copied to any out= that they are not in.
 
-    Results that the caller did not send come last, in the framework of its first tensor.
+    Results that the structure has no place for make it a flat dict. They come last there, in the
+    framework of the first tensor. A tied tensor may be missing from `results`.
     """
-    first: Kind = next(iter(tensors.kinds.values()), "numpy")
-    values = {}
-    for name in {**tensors.kinds, **results}:
+    first_kind: Kind = next(iter(tensors.kinds.values()), "numpy")
+    values: dict[str, Any] = {}
+    tied = _still_tied(tensors, results) if tensors.ties else {}
+    for name, result in [*results.items(), *((n, results[first]) for n, first in tied.items())]:
         if (destination := tensors.destinations.get(name)) is not None:
-            if results[name] is not destination:
-                np.copyto(destination, results[name])
-            values[name] = tensors.outs[name]
-        elif name in results:
-            values[name] = from_numpy(results[name], tensors.kinds.get(name, first))
-    return values.get(LONE, values)
+            if result is not destination:
+                np.copyto(destination, result)
+            values[name] = filled_out(tensors.outs[name], destination)
+        elif name not in tied:
+            values[name] = from_numpy(result, tensors.kinds.get(name, first_kind))
+    for name, first in tied.items():
+        if name not in tensors.destinations:
+            values[name] = tensors.outs.get(name, values[first])
+    if tensors.structure and tensors.structure.fits(values):
+        return tensors.structure.build(values)
+    return values.get(LONE, {n: values[n] for n in {**tensors.kinds, **values} if n in values})
 
 
-def _label(name: str) -> str:
+def label(name: str) -> str:
+    """What goes before an error about one leaf."""
     return "" if name == LONE else f"{name!r}: "
 
 
-def _check_name(name: object) -> str:
-    if name == LONE:
-        raise invalid("a tensor in a dict needs a name, and this one's is empty")
-    return check_text(name, "a tensor's name")
+def _still_tied(tensors: Tensors, results: Mapping[str, Array]) -> dict[str, str]:
+    """The ties whose results are one. Those that travelled apart must have the same bytes."""
+    tied = {}
+    for name, first in tensors.ties.items():
+        if first in results and (name not in results or _same(results[name], results[first])):
+            tied[name] = first
+        elif name in tensors.outs and name not in tensors.destinations:
+            raise invalid(
+                f"out= for {name!r} overlaps that for {first!r}, but their results differ, since"
+                " another rank has not tied them"
+            )
+    return tied
 
 
-def _to_array(name: str, value: Any) -> tuple[Array, Kind]:
+def _same(a: Array, b: Array) -> bool:
+    same_layout = (a.dtype, a.shape) == (b.dtype, b.shape)
+    return same_layout and np.array_equal(byte_view(a), byte_view(b))
+
+
+def _find_ties(arrays: Mapping[str, Array]) -> dict[str, str]:
+    firsts: dict[tuple[Any, ...], str] = {}
+    ties = {}
+    for name in sorted(arrays):
+        if (array := arrays[name]).size:
+            view = array.ctypes.data, array.shape, array.strides, array.dtype
+            if (first := firsts.setdefault(view, name)) != name:
+                ties[name] = first
+    return ties
+
+
+def _to_array(name: str, value: Any, staging: Staging) -> tuple[Array, Kind]:
     try:
-        if isinstance(value, Mapping):
-            raise invalid("a dict of tensors may not hold dicts; flatten it")
-        if isinstance(value, list | tuple) and any(getattr(v, "ndim", 0) for v in value[:1]):
-            raise invalid("a list of arrays is ambiguous: put them in a dict, or stack them")
         if isinstance(value, int | float | list | tuple | range):
             value = plain_array(value)
-        return to_numpy(value)
+        return to_numpy(value, staging)
     except Error as error:
-        raise invalid(_label(name) + error.message) from None
+        raise invalid(label(name) + error.message) from None

@@ -28,5 +28,8 @@ def to_torch_future(
         except RuntimeError:  # The interpreter is exiting, and starts no more threads.
             started.set_result(None)
 
-    ended.add_done_callback(hand_over)
+    if ended.done():
+        started.set_result(None)  # It has no callbacks of the caller's yet.
+    else:
+        ended.add_done_callback(hand_over)
     return future

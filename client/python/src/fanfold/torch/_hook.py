@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import GradBucket
 
 from fanfold._api.client import Client
-from fanfold._api.job import to_codec
+from fanfold._api.round_arguments import to_codec
 from fanfold._errors import invalid
 from fanfold.torch._futures import to_torch_future
 from fanfold.torch._rendezvous import connect_from_environment, fresh_name
@@ -48,8 +48,10 @@ class HookState:
             timeout=timeout,
         )
         self._dtype = dtype
-        self._host_buffers: dict[int, torch.Tensor] = {}  # By bucket.
+        self._casts: dict[int, torch.Tensor] = {}  # By bucket.
         self._compress = compress
+        # Dynamo would otherwise trace the client, if the backward pass is in a compiled function.
+        self._average = torch.compiler.disable(_average)  # type: ignore[no-untyped-call]
         self._parameter_ids: dict[int, list[int]] = {}  # By bucket, as of its remainder.
         self._overflowed = False  # A mean of the last step was not finite.
 
@@ -72,41 +74,42 @@ class HookState:
         if mean.numel() and not torch.stack(mean.aminmax()).isfinite().all():
             self._overflowed = True
 
-    def _to_host(self, index: int, gradients: torch.Tensor) -> torch.Tensor:
-        """The CPU tensor that is sent for a bucket, and is then overwritten with the mean."""
-        dtype = self._dtype or gradients.dtype
-        if gradients.is_cpu and dtype == gradients.dtype:
+    def _to_wire(self, index: int, gradients: torch.Tensor) -> torch.Tensor:
+        """The tensor that is sent for a bucket, and is then overwritten with the mean."""
+        if self._dtype in (None, gradients.dtype):
             return gradients
-        host = self._host_buffers.get(index)
+        cast = self._casts.get(index)
         # DDP arranges its buckets anew after the first step.
-        if host is None or (host.shape, host.dtype) != (gradients.shape, dtype):
-            host = torch.empty(gradients.shape, dtype=dtype, pin_memory=gradients.is_cuda)
-            self._host_buffers[index] = host
-        return host.copy_(gradients)
+        if cast is None or (cast.shape, cast.device) != (gradients.shape, gradients.device):
+            cast = self._casts[index] = torch.empty_like(gradients, dtype=self._dtype)
+        return cast.copy_(gradients)
 
 
 # DDP checks these annotations.
 def all_reduce_hook(state: HookState, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
     """For `model.register_comm_hook(HookState(), all_reduce_hook)`.
 
-    It averages each bucket on the server, in float64, while the backward pass goes on. A bucket on
-    an accelerator is copied through the host.
+    It averages each bucket on the server, in float64, while the backward pass goes on.
     """
+    future: torch.futures.Future[torch.Tensor] = state._average(state, bucket)
+    return future
+
+
+def _average(state: HookState, bucket: GradBucket) -> Any:
     gradients, index, compress = bucket.buffer(), bucket.index(), state._compress
-    host = state._to_host(index, gradients)
+    sent = state._to_wire(index, gradients)
+    # A job takes tensors from the CPU and from CUDA.
+    sent = sent if sent.is_cuda else sent.cpu()
     if compress:
         state._drop_stale_remainders(bucket)
     ended = state.job.all_reduce(
-        host, "mean", out=host, compress=compress, feedback=f"bucket {index}", wait=False
+        sent, "mean", out=sent, compress=compress, feedback=f"bucket {index}", wait=False
     )
 
     def mean() -> torch.Tensor:
         ended.result()
         if compress:
-            state._check_finite(host)
-        return gradients if host is gradients else gradients.copy_(host)
+            state._check_finite(sent)
+        return gradients if sent is gradients else gradients.copy_(sent)
 
-    future: torch.futures.Future[torch.Tensor] = to_torch_future(
-        ended, mean, None if gradients.is_cpu else gradients.device
-    )
-    return future
+    return to_torch_future(ended, mean, None if gradients.is_cpu else gradients.device)

@@ -97,24 +97,6 @@ def asynchronous(store):
     return early, late, work.get_future().then(lambda done: done.value()[0] + 1).wait()
 
 
-def refusals():
-    x, four = torch.ones(4), [torch.ones(4) for _ in range(4)]
-    calls = {
-        "reduce": lambda: dist.reduce(x, 0),
-        "reduce_scatter": lambda: dist.reduce_scatter(x, four),
-        "reduce_scatter_tensor": lambda: dist.reduce_scatter_tensor(torch.ones(1), x),
-        "all_to_all": lambda: dist.all_to_all(four, four),
-        "all_to_all_single": lambda: dist.all_to_all_single(x, x),
-        "gather": lambda: dist.gather(x, four if RANK == 0 else None),
-        "scatter": lambda: dist.scatter(x, four if RANK == 0 else None),
-        "send": lambda: dist.batch_isend_irecv([dist.P2POp(dist.isend, x, RANK ^ 1)]),
-        "recv": lambda: dist.recv(x),
-        "ReduceOp.PRODUCT": lambda: dist.all_reduce(x, dist.ReduceOp.PRODUCT),
-        "sparse tensors": lambda: dist.all_reduce(x.to_sparse()),
-    }
-    return {name: error_of(call) for name, call in calls.items()}
-
-
 def in_pairs():
     pairs = [dist.new_group(ranks, TIMEOUT) for ranks in ([0, 2], [1, 3])]
     return pairs[RANK % 2]
@@ -143,7 +125,6 @@ def everything(folder, targets):
 
     dist.init_process_group("fanfold", timeout=TIMEOUT)
     seen["backend"] = dist.get_backend(), dist.group.WORLD.group_name
-    seen["refusals"] = refusals()
     seen["collectives"] = collectives()
     seen["asynchronous"] = asynchronous(dist.FileStore(str(folder / "store")))
     seen["pairs"] = train(in_pairs())

@@ -143,12 +143,6 @@ def test_a_hook_may_wait_inside_a_callback(ranks):
     assert_same_bits([seen["waiting hook"] for seen in ranks], [ranks[0]["waiting hook"]] * 4)
 
 
-def test_other_collectives_are_refused_by_name(ranks):
-    for seen in ranks:
-        for name, message in seen["refusals"].items():
-            assert f"does not support {name};" in message
-
-
 def test_a_lost_rank_is_named_by_the_training_step(ranks):
     for rank in (0, 1, 3):
         assert "rank 2" in ranks[rank]["lost rank"]
