@@ -22,10 +22,14 @@ from harness.server import ROOT, environment
 GLOO = "gloo"
 
 
+def rank_environment(**settings):
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    return environment(PYTHONPATH=path, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", **settings)
+
+
 def run_on_ranks(function, folder, size, targets):
     """By rank, what `function(folder)` returned on GLOO and at each target."""
-    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
-    env = environment(PYTHONPATH=path, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    env = rank_environment()
     command = [sys.executable, "-m", "pytorch.ranks", function, folder, str(size), *targets]
     done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=280)
     assert done.returncode == 0, done.stderr[-6000:]

@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -55,7 +55,9 @@ def compiled_ddp(model):
 def pipeline(model):
     rank = dist.get_rank()
     own = model[2 * rank : 2 * rank + 2]
-    schedule = Schedule1F1B(PipelineStage(own, rank, 2, torch.device("cpu")), 2, loss_fn=loss_of)
+    # With PyTorch 2.7, 1F1B hangs on Gloo.
+    kind = Schedule1F1B if torch.__version__ >= "2.8" else ScheduleGPipe
+    schedule = kind(PipelineStage(own, rank, 2, torch.device("cpu")), 2, loss_fn=loss_of)
 
     def backward(step):
         tokens, labels = batch(step, 0)

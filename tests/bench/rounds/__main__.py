@@ -1,4 +1,4 @@
-"""A float32 all-reduce among 4 worker processes, beside Gloo."""
+"""Float32 collectives among 4 worker processes, beside Gloo."""
 
 from bench.checks import run_suite
 from bench.rounds import limited_links, one_host
@@ -8,6 +8,8 @@ CHECKS = {
     "tcp": one_host.TCP,
     "tls": one_host.TLS,
     "small": one_host.SMALL,
+    "reduce_scatter": one_host.sharding("reduce_scatter"),
+    "all_gather": one_host.sharding("all_gather"),
     "links": limited_links.SCALING,
     "compression": limited_links.COMPRESSION,
     "far": limited_links.FAR,

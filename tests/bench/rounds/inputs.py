@@ -1,4 +1,4 @@
-"""What a Python worker sums. Each function returns a rank's values, and a test of their sum."""
+"""What a Python worker gives. `whole` and `spread` return a rank's values, and a sum's test."""
 
 import functools
 
@@ -13,6 +13,18 @@ def whole(shape, rank, world_size, dtype):
     pattern = np.resize(np.arange(199, dtype=dtype), shape)
     expected = pattern * sum(range(1, world_size + 1))
     return pattern * (rank + 1), lambda total: np.array_equal(total, expected)
+
+
+def reduce_scatter(shape, rank, world_size):
+    """A rank's values, and its result."""
+    ranks = [whole(shape, other, world_size, "float32")[0] for other in range(world_size)]
+    return ranks[rank], np.split(sum(ranks), world_size, axis=1)[rank]
+
+
+def all_gather(shape, rank, world_size):
+    """A rank's values, and its result."""
+    ranks = [whole(shape, other, world_size, "float32")[0] for other in range(world_size)]
+    return ranks[rank], np.concatenate(ranks, axis=1)
 
 
 @functools.lru_cache(len(BLOCKS))

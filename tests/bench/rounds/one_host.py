@@ -1,8 +1,9 @@
 """The server and the workers on one host, where they share the cores.
 
-A "Python" row calls torch.distributed.all_reduce, as Gloo's does, unless it names Job.all_reduce.
+A "Python" row calls torch.distributed, as Gloo's does, unless it names Job.all_reduce.
 """
 
+import functools
 import tempfile
 from pathlib import Path
 
@@ -37,8 +38,8 @@ def _python(workers, server, path, through="fanfold", settings=None, **plan):
     return measure
 
 
-def _gloo(workers):
-    return lambda seconds: median_round(workers.python("gloo", seconds=seconds))
+def _gloo(workers, **plan):
+    return lambda seconds: median_round(workers.python("gloo", seconds=seconds, **plan))
 
 
 def _in_milliseconds(title, contenders, options):
@@ -90,6 +91,26 @@ TCP = Check(
         Target("25 MiB, Python, TCP: speed over Gloo's", gloo / python, ">=", 1),
     ],
 )
+
+
+def _sharding(collective, options):
+    with serving() as server, Workers(LARGE_BYTES) as workers:
+        contenders = {
+            "Gloo": _gloo(workers, collective=collective),
+            "Python, unix:": _python(workers, server, "shared", collective=collective),
+            "Python, TCP": _python(workers, server, "lane", collective=collective),
+        }
+        return _in_milliseconds(f"25 MiB, {collective}", contenders, options)
+
+
+def sharding(collective):
+    """One of the two collectives that FSDP is made of. 25 MiB is the size of the whole tensor."""
+    return Check(
+        functools.partial(_sharding, collective),
+        lambda gloo, unix, _tcp: [
+            Target(f"25 MiB, {collective}, unix: speed over Gloo's", gloo / unix, ">=", 1)
+        ],
+    )
 
 
 def _tls(options):

@@ -2,12 +2,13 @@
 
 Each line of its input is a Plan as JSON, and is answered with the seconds of each timed round.
 
-Sums are in place, and run back to back in batches. Filling a batch and checking its every element
-are off the clock, and kept by barriers from competing with another rank's timed rounds.
+All-reduces are in place. Rounds run back to back, in batches. Filling a batch and checking its
+every element are off the clock, and kept by barriers from competing with other ranks' timed rounds.
 """
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import sys
@@ -15,6 +16,7 @@ import time
 import unittest.mock
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import distributed
 
@@ -44,6 +46,9 @@ class Plan:
     shared_buffers: bool = False
     compress: str | None = None
 
+    # For a back end. `elements` is then the size of the larger of its input and its output.
+    collective: str = "all_reduce"
+
 
 def _torch_empty(shape, dtype):
     """PyTorch's own memory, as a training script's tensors have, seen as an array."""
@@ -69,15 +74,38 @@ def _job(plan):
         yield empty, lambda x: job.all_reduce(x, out=x, **options)
 
 
-def measure(plan, empty, all_reduce):
-    """The seconds of each timed round. Exits if a sum is wrong."""
+def _rounds(plan, empty, all_reduce):
+    """What fills a batch's tensors, its rounds, and what says whether their results are right."""
     count = min(plan.rounds or BATCH_ROUNDS, max(1, BATCH_BYTES // (4 * plan.elements)))
     batch = empty((count, plan.elements), plan.dtype)
     tensors = [torch.from_numpy(row) for row in batch]
-    if plan.compress:
-        own, is_right = inputs.spread(batch.shape, plan.rank, plan.world_size, plan.compress)
-    else:
-        own, is_right = inputs.whole(batch.shape, plan.rank, plan.world_size, plan.dtype)
+    if plan.collective == "all_reduce":
+        if plan.compress:
+            own, is_right = inputs.spread(batch.shape, plan.rank, plan.world_size, plan.compress)
+        else:
+            own, is_right = inputs.whole(batch.shape, plan.rank, plan.world_size, plan.dtype)
+        rounds = [functools.partial(all_reduce, tensor) for tensor in tensors]
+        return lambda: np.copyto(batch, own), rounds, lambda: is_right(batch)
+
+    parts = empty((count, plan.elements // plan.world_size), plan.dtype)
+    scatters = plan.collective == "reduce_scatter"
+    given, result = (batch, parts) if scatters else (parts, batch)
+    own, expected = getattr(inputs, plan.collective)(given.shape, plan.rank, plan.world_size)
+    call = distributed.reduce_scatter_single if scatters else distributed.all_gather_single
+    rounds = [
+        functools.partial(call, *map(torch.from_numpy, pair))
+        for pair in zip(result, given, strict=True)
+    ]
+
+    def fill():
+        given[:], result[:] = own, -1
+
+    return fill, rounds, lambda: np.array_equal(result, expected)
+
+
+def measure(plan, empty, all_reduce):
+    """The seconds of each timed round. Exits if a result is wrong."""
+    fill, rounds, is_right = _rounds(plan, empty, all_reduce)
 
     def any_rank(condition):
         votes = torch.tensor([float(condition)])
@@ -87,16 +115,16 @@ def measure(plan, empty, all_reduce):
     def run(seconds, at_least):
         times, end = [], time.perf_counter() + seconds
         while True:
-            batch[:] = own
+            fill()
             if not any_rank(len(times) < at_least or time.perf_counter() < end):
                 return times
-            for tensor in tensors:
+            for call in rounds:
                 start = time.perf_counter()
-                all_reduce(tensor)
+                call()
                 times.append(time.perf_counter() - start)
             any_rank(False)
-            if not is_right(batch):
-                sys.exit("a sum is wrong")
+            if not is_right():
+                sys.exit("a result is wrong")
 
     if plan.rounds:
         return run(0, at_least=plan.rounds)

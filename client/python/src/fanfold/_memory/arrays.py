@@ -146,7 +146,11 @@ def to_destination(value: Any, staging: cuda.Staging | None = None) -> Array:
     if cuda.is_cuda(value):
         _check_dense(sys.modules["torch"], value)
         value = _twin(value, staging, filled=False)
-    array, kind = to_numpy(value)
+    return check_writable(value, *to_numpy(value))
+
+
+def check_writable(value: Any, array: Array, kind: Kind) -> Array:
+    """Returns `array`, which `to_numpy` has made of `value`, if a result can go there."""
     if kind == "jax" or not array.flags.writeable:
         raise invalid("out= is read-only")
     if not (isinstance(value, np.ndarray) or (kind == "torch" and not value.is_neg())):

@@ -15,6 +15,7 @@ from fanfold._memory.arrays import (
     Kind,
     byte_view,
     check_apart,
+    check_writable,
     describe,
     filled_out,
     from_numpy,
@@ -24,7 +25,7 @@ from fanfold._memory.arrays import (
     wire_dtype,
 )
 from fanfold._memory.cuda import Staging
-from fanfold._rounds.trees import LONE, Structure, flatten
+from fanfold._rounds.trees import LONE, ONE_LEAF, Structure, flatten, is_array
 
 _Key = TypeVar("_Key", str, tuple[int, str])
 
@@ -103,6 +104,12 @@ def to_tensors_with_out(
     value: Any, out: Any, staging: Staging, leading: tuple[int, ...] = ()
 ) -> Tensors:
     """For a result that has its tensor's shape behind the `leading` axes."""
+    if out is value and not leading and is_array(value):
+        # The commonest call, whose checks would otherwise be a good part of a small round's time.
+        array, kind = to_numpy(value, staging)
+        if isinstance(kind, str):
+            arrays = {LONE: check_writable(value, array, kind)}
+            return Tensors({LONE: kind}, arrays, {LONE: out}, arrays, ONE_LEAF)
     tensors = to_tensors(value, staging)
     if out is not None:
         take_out(tensors, out, staging)
@@ -151,7 +158,9 @@ def deliver(tensors: Tensors, results: Mapping[str, Array]) -> Any:
     first_kind: Kind = next(iter(tensors.kinds.values()), "numpy")
     values: dict[str, Any] = {}
     tied = _still_tied(tensors, results) if tensors.ties else {}
-    for name, result in [*results.items(), *((n, results[first]) for n, first in tied.items())]:
+    if tied:
+        results = {**results, **{name: results[first] for name, first in tied.items()}}
+    for name, result in results.items():
         if (destination := tensors.destinations.get(name)) is not None:
             if result is not destination:
                 np.copyto(destination, result)
@@ -161,9 +170,11 @@ def deliver(tensors: Tensors, results: Mapping[str, Array]) -> Any:
     for name, first in tied.items():
         if name not in tensors.destinations:
             values[name] = tensors.outs.get(name, values[first])
+    if LONE in values:
+        return values[LONE]
     if tensors.structure and tensors.structure.fits(values):
         return tensors.structure.build(values)
-    return values.get(LONE, {n: values[n] for n in {**tensors.kinds, **values} if n in values})
+    return {name: values[name] for name in {**tensors.kinds, **values} if name in values}
 
 
 def label(name: str) -> str:

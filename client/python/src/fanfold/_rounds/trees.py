@@ -60,7 +60,14 @@ class Structure:
         return json.dumps(_encode(self.root, labels), separators=(",", ":")).encode()
 
 
-_ONE_LEAF = Structure(LONE, frozenset([LONE]))
+ONE_LEAF = Structure(LONE, frozenset([LONE]))
+
+
+def is_array(value: Any) -> bool:
+    """A quick test for the commonest leaves."""
+    return type(value) is np.ndarray or isinstance(
+        value, getattr(sys.modules.get("torch"), "Tensor", ())
+    )
 
 
 def from_wire(tree: bytes) -> tuple[dict[str, str], Structure]:
@@ -73,8 +80,8 @@ def flatten(tree: Any, *, keep_lists: bool = False) -> tuple[dict[str, Any], Str
 
     A list of numbers is one leaf, unless `keep_lists`.
     """
-    if type(tree) is np.ndarray:
-        return {LONE: tree}, _ONE_LEAF
+    if is_array(tree):
+        return {LONE: tree}, ONE_LEAF
     leaves: dict[str, Any] = {}
     root = _visit(tree, LONE, 0, leaves, "none" if keep_lists else "loose")
     given = {path: leaf for path, leaf in leaves.items() if leaf is not None}
@@ -105,7 +112,7 @@ def _decode(node: Any) -> Any:
     if form == "dict":
         return dict(zip(keys, decoded, strict=True))
     if form == "named tuple":
-        return collections.namedtuple("Received", keys, rename=True)._make(decoded)
+        return collections.namedtuple("Received", keys, rename=True)(*decoded)
     return list(decoded) if form == "list" else tuple(decoded)
 
 
@@ -158,7 +165,7 @@ _Opened = tuple[_Form, Sequence[Any], Sequence[Any], Callable[[list[Any]], Any]]
 def _open(value: Any) -> _Opened | None:
     """A container's form, keys and items, and what makes another like it. None for a leaf."""
     kind = type(value)
-    if kind is np.ndarray or value is None:
+    if value is None or is_array(value):
         return None
     if kind in (dict, collections.OrderedDict):
         return _open_mapping(value, kind)

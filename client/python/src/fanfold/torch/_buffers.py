@@ -29,13 +29,13 @@ class Buffers:
         self._copies: list[tuple[torch.Tensor, Callable[[], torch.Tensor]]] = []
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self._encode(_dense(tensor).reshape(-1))
+        return self._encode(_flat(plain(tensor)))
 
     def write(self, tensor: torch.Tensor) -> torch.Tensor:
         """A buffer that starts with the tensor's values, and whose own `finish` gives to it."""
         tensor = plain(tensor)
-        buffer = self.read(tensor)
-        if tensor.numel() and buffer.data_ptr() != tensor.data_ptr():
+        buffer = self._encode(_flat(tensor))
+        if buffer is not tensor and tensor.numel() and buffer.data_ptr() != tensor.data_ptr():
             self.copy_later(tensor, buffer)
         return buffer
 
@@ -93,11 +93,11 @@ def assign(tensor: torch.Tensor, values: Callable[[], torch.Tensor]) -> None:
 
 def plain(tensor: Any) -> Any:
     """The tensor behind the result of a functional collective, once that is ready."""
-    return tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
+    waits = type(tensor) is not torch.Tensor and hasattr(tensor, "trigger_wait")
+    return tensor.trigger_wait() if waits else tensor
 
 
-def _dense(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = plain(tensor)
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
     if not (tensor.is_cpu or tensor.is_cuda):
         raise unsupported(f"tensors on {tensor.device}", "the CPU and CUDA")
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
@@ -105,6 +105,12 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
             "this collective on a sparse, nested or quantized tensor",
             "all_reduce of sparse COO tensors",
         )
+    if (
+        tensor.dtype in _DTYPES
+        and tensor.is_contiguous()
+        and not (tensor.requires_grad or tensor.is_neg())
+    ):
+        return tensor if tensor.dim() == 1 else tensor.view(-1)
     dense: torch.Tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
     # A lone element counts as contiguous with any stride, which a view as bytes would refuse.
     return dense.as_strided((dense.numel(),), (1,))

@@ -22,6 +22,10 @@ _OPS = {
 }
 
 
+_OP_TYPES = dist.ReduceOp, dist.ReduceOp.RedOpType
+_OP_NAMES = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+
+
 @dataclass(slots=True)
 class Options:
     op: str = "sum"
@@ -34,7 +38,7 @@ def to_options(given: tuple[Any, ...], named: dict[str, Any]) -> Options:
     """Takes an object such as AllreduceOptions, or a root, an op and a timeout by themselves."""
     options = Options()
     for value in (*given, *named.values()):
-        if isinstance(value, dist.ReduceOp | dist.ReduceOp.RedOpType):
+        if type(value) in _OP_TYPES:
             _take_op(options, value)
         elif isinstance(value, int):
             options.root = value
@@ -49,7 +53,7 @@ def to_options(given: tuple[Any, ...], named: dict[str, Any]) -> Options:
 
 
 def _take_op(options: Options, op: Any) -> None:
-    name = getattr(op, "op", op).name
+    name = _OP_NAMES.get(getattr(op, "op", op).value)  # Asking the op itself is slow.
     if name not in _OPS:
         raise unsupported(f"ReduceOp.{name}", ", ".join(_OPS))
     options.op = _OPS[name]
