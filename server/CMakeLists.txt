@@ -49,7 +49,8 @@ fanfold_library(fanfold_rounds
           rounds/strict/matcher.cc rounds/strict/roster.cc
           rounds/strict/strict_job.cc rounds/strict/strict_round.cc
           rounds/elastic/elastic_job.cc rounds/elastic/elastic_members.cc
-          rounds/elastic/elastic_round.cc rounds/elastic/finite.cc rounds/elastic/update.cc
+          rounds/elastic/elastic_round.cc rounds/elastic/finite.cc rounds/elastic/ties.cc
+          rounds/elastic/update.cc
           rounds/elastic/upload.cc rounds/elastic/weights.cc rounds/elastic/weights_access.cc
   PUBLIC fanfold_compiler fanfold_services
   PRIVATE fanfold_cpu absl::hash spdlog::spdlog TBB::tbb)

@@ -101,6 +101,45 @@ void AddStrictJobs(std::vector<Script>& scripts) {
   add(Given::KIND_ALL_REDUCE, Pair::Source::kShared, 8);
 }
 
+void AddJobsWithParts(std::vector<Script>& scripts) {
+  const auto give = [](Pair& pair, Given::Kind kind, int given_parts,
+                       int received_parts) -> Given& {
+    Given& given = pair.Give(kind, Pair::Source::kRaw, 8);
+    v1::Tensor layout = given.tensors(0);
+    for (int i = 1; i < given_parts; ++i) *given.add_tensors() = layout;
+    layout.clear_raw();
+    for (int i = 0; i < received_parts; ++i) *given.add_expected() = layout;
+    return given;
+  };
+  Pair parts(0);
+  give(parts, Given::KIND_REDUCE_SCATTER, 2, 1).set_op("product");
+  give(parts, Given::KIND_ALL_TO_ALL, 2, 2);
+  Given& probe = give(parts, Given::KIND_UNEVEN_ALL_GATHER, 1, 0);
+  probe.set_probe(true);
+  probe.add_ties(0);
+  probe.mutable_tensors(0)->clear_raw();
+  give(parts, Given::KIND_UNEVEN_ALL_GATHER, 1, 2);
+  scripts.push_back(parts.script);
+
+  // Here the ranks differ: each makes one end of a send.
+  Pair send(0);
+  for (const bool probing : {true, false}) {
+    for (const int rank : {0, 1}) {
+      Given& given = rank == 0 ? give(send, Given::KIND_SEND, 1, 0)
+                               : give(send, Given::KIND_RECV, 1, probing ? 0 : 1);
+      Step& step = *send.script.mutable_steps(send.script.steps_size() - 2);
+      step.set_copies(0);
+      step.set_stream(rank);
+      given.set_peer(1 - rank);
+      given.set_probe(probing);
+      given.set_match(probing ? 0 : 1);
+      if (probing) given.mutable_tensors(0)->clear_raw();
+      if (rank == 1) given.clear_tensors();
+    }
+  }
+  scripts.push_back(send.script);
+}
+
 void AddElasticJobs(std::vector<Script>& scripts) {
   for (const int min_workers : {1, 2}) {
     Pair sums(min_workers);
@@ -156,6 +195,7 @@ std::vector<Script> ExampleScripts() {
       scripts.push_back(InTurns(message));
   }
   AddStrictJobs(scripts);
+  AddJobsWithParts(scripts);
   AddElasticJobs(scripts);
   AddCompressedJobs(scripts);
   return scripts;

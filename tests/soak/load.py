@@ -127,6 +127,14 @@ def strict_rounds(stage, random):
         assert_equal(job.all_reduce(parts[job.rank], op=op), expected)
         assert_equal(job.broadcast(parts[job.rank], root=size % WORLD), parts[size % WORLD])
         assert_same(job.all_gather(parts[job.rank]["b"]), np.stack([part["b"] for part in parts]))
+        own, rows = parts[job.rank]["a"], [size - size // 3, size // 3, *[0] * (WORLD - 2)]
+        start = sum(rows[: job.rank])
+        mine = slice(start, start + rows[job.rank])
+        sent = job.send(own, (job.rank + 1) % WORLD, wait=False)
+        assert_same(job.reduce_scatter(own, op, sizes=rows), expected["a"][mine])
+        assert_same(job.all_to_all(own, rows), np.concatenate([p["a"][mine] for p in parts]))
+        assert_same(job.recv((job.rank - 1) % WORLD), parts[job.rank - 1]["a"])
+        sent.result(PATIENCE)
         job.barrier()
 
     together(stage.strict, play)

@@ -13,19 +13,6 @@ absl::Status CheckWholeParts(std::string_view kind, std::string_view field, size
                        " parts in ", kind);
 }
 
-absl::Status CheckTies(const Contribution& contribution) {
-  const std::vector<uint32_t>& ties = contribution.ties;
-  if (ties.empty()) return absl::OkStatus();
-  bool valid = contribution.probe && !contribution.parts.given.empty() &&
-               ties.size() == contribution.GivenPart(0).size();
-  for (size_t i = 0; valid && i < ties.size(); ++i)
-    valid = ties[i] <= i && ties[ties[i]] == ties[i];
-  return valid ? absl::OkStatus()
-               : base::Invalid(
-                     "ties is for a probe, and has the index of the first tensor of the same "
-                     "memory for each tensor of a part");
-}
-
 }  // namespace
 
 absl::Status Collective::Validate(const Arguments& arguments, int world_size,
@@ -40,9 +27,8 @@ absl::Status Collective::Validate(const Arguments& arguments, int world_size,
     return base::Invalid("expected is only for the kinds with parts, and not for a probe");
   FANFOLD_RETURN_IF_ERROR(
       CheckWholeParts(kind().name, "tensors", contribution.items.size(), parts.given.size()));
-  FANFOLD_RETURN_IF_ERROR(CheckWholeParts(kind().name, "expected", contribution.expected.size(),
-                                          parts.received.size()));
-  return CheckTies(contribution);
+  return CheckWholeParts(kind().name, "expected", contribution.expected.size(),
+                         parts.received.size());
 }
 
 absl::Status Collective::TakeRoot(int root, int world_size, Contribution& contribution) {

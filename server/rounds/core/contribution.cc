@@ -43,6 +43,19 @@ absl::Status CheckOp(const Contribution& contribution) {
   return absl::OkStatus();
 }
 
+absl::Status CheckTies(const Contribution& contribution) {
+  const std::vector<uint32_t>& ties = contribution.ties;
+  if (ties.empty()) return absl::OkStatus();
+  const std::vector<NamedTensor>& items = contribution.items;
+  bool valid = !contribution.parts.given.empty() && ties.size() == contribution.GivenPart(0).size();
+  for (size_t i = 0; valid && i < ties.size(); ++i)
+    valid = ties[i] <= i && ties[ties[i]] == ties[i] && items[i].HasLayoutOf(items[ties[i]]);
+  if (valid) return absl::OkStatus();
+  return base::Invalid(
+      "ties must give each tensor of a part the index of the first one with its elements, which "
+      "has its dtype, shape and compression");
+}
+
 int64_t ByteCount(std::span<const NamedTensor> items) {
   int64_t bytes = 0;
   for (const NamedTensor& item : items) bytes = kernels::AddBytes(bytes, item.tensor.byte_count());
@@ -108,6 +121,7 @@ absl::Status Contribution::Compress(base::Compression format) {
 Contribution Contribution::Outline() const {
   Contribution outline = *this;
   for (NamedTensor& item : outline.items) item.tensor.data = nullptr;
+  outline.ties.clear();
   outline.source = nullptr;
   outline.sink = nullptr;
   return outline;
@@ -115,6 +129,7 @@ Contribution Contribution::Outline() const {
 
 absl::Status CheckContribution(const Contribution& contribution, int world_size) {
   FANFOLD_RETURN_IF_ERROR(CheckOp(contribution));
+  FANFOLD_RETURN_IF_ERROR(CheckTies(contribution));
   FANFOLD_RETURN_IF_ERROR(CheckWeight(contribution));
   if (std::max(contribution.byte_count(), ByteCount(contribution.expected)) >
       kernels::kTooManyBytes / (4 * world_size))

@@ -46,7 +46,7 @@ struct Contribution {
   // a step may have one.
   absl::Status Compress(base::Compression format);
 
-  // A copy that CheckAgree can compare, with no tensor data, source or sink.
+  // A copy that CheckAgree can compare, with no tensor data, ties, source or sink.
   Contribution Outline() const;
 
   bool point_to_point() const { return kind == kSend || kind == kRecv; }
@@ -77,6 +77,7 @@ struct Contribution {
   uint64_t match = 0;
   std::string tree;
   std::vector<uint32_t> ties;
+  bool takes_ties = false;
 
   kernels::Node optimizer;           // Its attributes are sorted by name.
   std::vector<std::string> average;  // Sorted, with each name once.
@@ -87,7 +88,7 @@ struct Contribution {
   std::shared_ptr<kernels::BufferPool::Reservation> header_memory;
 };
 
-// The checks of op, weight and size, which every kind of round needs.
+// The checks of op, weight, ties and size, which every kind of round needs.
 absl::Status CheckContribution(const Contribution& contribution, int world_size);
 
 // INVALID_ARGUMENT, with both ranks and what each gave, unless the two have the same kind,

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -46,6 +47,11 @@ struct NamedTensor {
                     layout().size() - base::PaddedElements(encoding->format, offset));
   }
 
+  bool HasLayoutOf(const NamedTensor& other) const {
+    return layout().dtype == other.layout().dtype && layout().shape == other.layout().shape &&
+           (encoding == nullptr) == (other.encoding == nullptr);
+  }
+
   // Such as "float32[2,3] 'bias'".
   std::string Describe() const {
     return base::Cat(DTypeName(layout().dtype), base::FormatShape(layout().shape),
@@ -56,6 +62,11 @@ struct NamedTensor {
   kernels::Tensor tensor;
   std::shared_ptr<const Encoding> encoding;  // Null unless the tensor is compressed.
 };
+
+// Whether Contribution.ties or RoundResult.ties gives that tensor an earlier one's elements.
+inline bool IsTied(std::span<const uint32_t> ties, size_t item) {
+  return item < ties.size() && ties[item] != item;
+}
 
 // Ranks that get the same result use one RoundOutput.
 struct RoundOutput {
@@ -82,6 +93,8 @@ struct RoundOutput {
   int peer = 0;
   uint64_t match = 0;
   std::string tree;
+
+  // In the answer to a probe, and in an elastic result.
   std::vector<uint32_t> ties;
 };
 

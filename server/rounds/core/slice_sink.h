@@ -49,8 +49,12 @@ class SliceSink {
 
 // Gives a sink that queues a result whose tensors all have their data.
 inline void SendWhole(const std::shared_ptr<const RoundOutput>& output, SliceSink& sink) {
-  sink.Open(output, output->byte_count());
+  int64_t bytes = 0;
+  for (size_t i = 0; i < output->items.size(); ++i)
+    bytes += IsTied(output->ties, i) ? 0 : output->items[i].tensor.byte_count();
+  sink.Open(output, bytes);
   for (size_t i = 0; i < output->items.size(); ++i) {
+    if (IsTied(output->ties, i)) continue;
     const kernels::Tensor& tensor = output->items[i].tensor;
     sink.Commit(i, {tensor.data, tensor.byte_count()});
   }

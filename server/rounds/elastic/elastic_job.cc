@@ -35,6 +35,7 @@ class ElasticJob final : public ElasticMembers {
     std::shared_ptr<SliceSink> sink;
     Clock::time_point deadline;
     uint64_t held_version = 0;
+    bool takes_ties = false;
     bool in_round = false;
     bool displaced = false;        // Its round holds another worker's contribution under its rank.
     std::optional<Upload> upload;  // Set while its bytes are arriving.
@@ -106,7 +107,7 @@ class ElasticJob final : public ElasticMembers {
     calls_.erase(call->id);
     Discard(*call);
     const auto [rank, tag] = call->id;
-    if (result.ok()) return SendResult(rank, *call->sink, *result);
+    if (result.ok()) return SendResult(*call, *result);
     const absl::Status& why = result.status();
     if (absl::IsOutOfRange(why) && Connected() > config_.min_workers)
       RecordWhetherCounted(rank, call->round, false);
@@ -115,9 +116,15 @@ class ElasticJob final : public ElasticMembers {
         tag, Failure(why.code(), base::Cat("rank ", rank, ": ", std::string(why.message()))));
   }
 
-  void SendResult(int rank, SliceSink& sink, const std::shared_ptr<const RoundOutput>& output) {
+  void SendResult(const PendingCall& call, std::shared_ptr<const RoundOutput> output) {
+    const int rank = call.id.first;
     if (!output->warning.empty()) Warn(rank, output->warning);
-    SendWhole(output, sink);
+    if (!call.takes_ties && !output->ties.empty()) {
+      auto untied = std::make_shared<RoundOutput>(*output);
+      untied->ties.clear();
+      output = std::move(untied);
+    }
+    SendWhole(output, *call.sink);
     FlushLater(rank);
   }
 
@@ -149,6 +156,7 @@ class ElasticJob final : public ElasticMembers {
     call->round = {given->kind, given->key};
     call->deadline = given->deadline;
     call->held_version = given->held_version;
+    call->takes_ties = given->takes_ties;
     call->sink = std::move(given->sink);
     call->contribution = *std::move(given);
     const uint64_t weights_epoch = call->contribution.weights_epoch;

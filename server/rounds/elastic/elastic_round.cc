@@ -5,6 +5,7 @@
 #include "base/status.h"
 #include "base/units.h"
 #include "server/rounds/elastic/finite.h"
+#include "server/rounds/elastic/ties.h"
 #include "server/rounds/elastic/update.h"
 #include "server/rounds/elastic/upload.h"
 
@@ -118,6 +119,7 @@ std::function<absl::StatusOr<RoundOutput>()> ElasticRound::Close(JobContext& con
       FANFOLD_ASSIGN_OR_RETURN(output, weights.Step(reduced));
     } else {
       output.items = reduced.items;
+      output.ties = FindTies(output.items);
     }
     output.contributors = std::move(ranks);
     return output;

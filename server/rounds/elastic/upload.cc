@@ -64,9 +64,10 @@ absl::Status AdoptWholeTensors(Contribution& contribution) {
 absl::StatusOr<Upload> Upload::Start(Contribution& contribution, kernels::BufferPool& pool,
                                      std::function<void()> on_progress) {
   std::vector<base::TensorStripes> wanted;
-  for (const auto& [name, tensor, encoding] : contribution.items) {
-    wanted.push_back(tensor.data == nullptr ? base::TensorStripes(tensor.byte_count(), 0, 1)
-                                            : NoStripes());
+  for (size_t i = 0; i < contribution.items.size(); ++i) {
+    const kernels::Tensor& tensor = contribution.items[i].tensor;
+    const bool comes = tensor.data == nullptr && !IsTied(contribution.ties, i);
+    wanted.push_back(comes ? base::TensorStripes(tensor.byte_count(), 0, 1) : NoStripes());
   }
   FANFOLD_RETURN_IF_ERROR(AllocateItems(contribution, pool));
   std::vector<kernels::Buffer> tensors;
@@ -98,13 +99,17 @@ absl::Status Upload::TakeArrived(const Contribution& contribution) {
 }
 
 absl::Status AllocateItems(Contribution& contribution, kernels::BufferPool& pool) {
+  std::vector<NamedTensor>& items = contribution.items;
   int64_t bytes = 0;
-  for (const NamedTensor& item : contribution.items)
-    bytes += item.tensor.data ? 0 : item.tensor.byte_count();
+  for (size_t i = 0; i < items.size(); ++i)
+    bytes +=
+        items[i].tensor.data || IsTied(contribution.ties, i) ? 0 : items[i].tensor.byte_count();
   FANFOLD_RETURN_IF_ERROR(pool.CheckRoom(bytes));
-  for (NamedTensor& item : contribution.items) {
-    if (item.tensor.data != nullptr) continue;
-    FANFOLD_ASSIGN_OR_RETURN(item.tensor.data, pool.Allocate(item.tensor.byte_count()));
+  for (size_t i = 0; i < items.size(); ++i) {
+    kernels::Tensor& tensor = items[i].tensor;
+    if (IsTied(contribution.ties, i)) tensor.data = items[contribution.ties[i]].tensor.data;
+    if (tensor.data != nullptr) continue;
+    FANFOLD_ASSIGN_OR_RETURN(tensor.data, pool.Allocate(tensor.byte_count()));
   }
   return absl::OkStatus();
 }

@@ -3,6 +3,7 @@
 #include "absl/hash/hash.h"
 #include "base/status.h"
 #include "kernels/core/scalar.h"
+#include "server/rounds/elastic/ties.h"
 
 namespace fanfold::server {
 namespace {
@@ -128,6 +129,7 @@ absl::Status WeightsAccess::AddWeightsTo(RoundOutput& output) const {
                              replacement ? *replacement : Read(stored, *Find(stored)));
     output.items.push_back({name, weight});
   }
+  output.ties = FindTies(output.items);
   return absl::OkStatus();
 }
 

@@ -119,6 +119,7 @@ absl::StatusOr<Contribution> DecodeContribution(const v1::Contribution& given,
   Contribution out{.tag = given.tag(), .kind = *kind, .key = given.key()};
   out.rank = sender.rank;
   out.probe = given.probe();
+  out.takes_ties = given.takes_ties();
   out.match = given.match();
   if (given.has_peer()) out.peer = given.peer();
   if (given.has_weight()) out.weight = given.weight();

@@ -71,7 +71,7 @@ void WriteResult(SendQueue::Result result, std::span<const v1::SharedRange> dest
     if (const auto& encoding = output.items[i].encoding)
       tensor.set_compression(static_cast<v1::Compression>(encoding->format));
     if (result.delivery == Delivery::kInline) tensor.set_raw(std::move(result.inline_bytes[i]));
-    if (result.delivery == Delivery::kChunked) tensor.set_chunked(true);
+    if (result.delivery == Delivery::kChunked && !IsTied(output.ties, i)) tensor.set_chunked(true);
     // A result that went back through a pipe has no destinations.
     if (!destinations.empty()) *tensor.mutable_shared() = destinations[i];
   }

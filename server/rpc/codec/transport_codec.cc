@@ -64,12 +64,15 @@ absl::StatusOr<std::shared_ptr<SliceSource>> MakeSource(const v1::Contribution& 
       StripesOf(items, decoded.parts.given, sender.job.config());
   for (int i = 0; i < given.tensors_size(); ++i) {
     const v1::Tensor& tensor = given.tensors(i);
+    const bool tied = IsTied(decoded.ties, i);
+    if (tied && HasElements(tensor))
+      return base::Invalid(items[i].Describe(), " is tied, so it can have no elements");
     if (tensor.chunked()) {
       kinds[i] = kChunked;
       continue;
     }
     const int64_t own_bytes = std::exchange(chunked[i], NoStripes()).bytes();
-    if (!has_input) continue;
+    if (!has_input || tied) continue;
     if (tensor.has_shared()) kinds[i] = kRegion;
     absl::StatusOr<kernels::Buffer> elements =
         kinds[i] == kRegion ? ReadElements(tensor, items[i].tensor, sender)
@@ -184,6 +187,8 @@ absl::Status AttachTransports(const v1::Contribution& given, const Collective* c
                               const ContributionSender& sender, Contribution& out) {
   const JobConfig& config = sender.job.config();
   if (given.probe()) return AttachToProbe(given, sender, out);
+  if (!out.ties.empty() && !config.elastic())
+    return base::Invalid("in a strict job, ties is only for a probe");
   if (!given.ring().empty()) return AttachPipes(given, collective, sender, out);
   if (!given.result_ring().empty()) return base::Invalid("a result_ring needs a ring");
   const bool has_input = collective == nullptr || collective->HasInput(out);

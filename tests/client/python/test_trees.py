@@ -214,14 +214,55 @@ def test_a_cpp_rank_receives_tied_tensors(server, join, job_name, tmp_path):
     worker.close()
 
 
-def test_an_elastic_jobs_tied_weights_stay_tied(client):
-    state = tied_model(0).state_dict()
+@pytest.mark.parametrize("compress", [None, "int8"])
+def test_an_elastic_jobs_tied_weights_travel_once_and_stay_tied(start_server, connect, compress):
+    server, state = start_server("--lanes=off"), tied_model(0).state_dict()
+    client, sgd = connect(server.tcp), fanfold.SGD(lr=1)
+
+    def in_copies_of_the_weight(call, *arguments, **options):
+        before = server.moved_bytes().total()
+        result = call(*arguments, **options)
+        return round((server.moved_bytes().total() - before) / (4 * MIB), 1), result
+
+    def assert_tied(weights, factor):
+        assert weights["1.weight"] is weights["0.weight"]
+        torch.testing.assert_close(
+            weights["1.weight"], factor * state["1.weight"], rtol=0, atol=0.05
+        )
+
+    with client.join("job", world_size=2, min_workers=1) as job:
+        assert in_copies_of_the_weight(job.init, state)[0] == 1
+        copies, total = in_copies_of_the_weight(job.all_reduce, state, key=0, compress=compress)
+        assert copies == (0.5 if compress else 2)
+        assert_tied(total, 1)
+        for key in range(2):
+            deltas = {name: x / 4 for name, x in state.items()}
+            copies, (_, weights) = in_copies_of_the_weight(
+                job.step, deltas, key=key, update=sgd, compress=compress
+            )
+        assert copies == (0.5 if compress else 2)
+        assert_tied(weights, 0.5)
+        assert in_copies_of_the_weight(job.latest)[0] == 1
+        with client.join("job", world_size=2, min_workers=1) as newcomer:
+            theirs = newcomer.latest()[1]
+        assert theirs["1.weight"] is not theirs["0.weight"]
+        assert_same(theirs["1.weight"], weights["1.weight"])
+
+        deltas["1.weight"] = 2 * deltas["1.weight"]
+        _, weights = job.step(deltas, key=2, update=sgd, compress=compress)
+        for name, factor in [("0.weight", 0.25), ("1.weight", 0)]:
+            torch.testing.assert_close(weights[name], factor * state[name], rtol=0, atol=0.05)
+
+
+def test_an_elastic_jobs_weights_are_apart_on_the_server_and_if_equal_by_chance(client):
+    tied, ones = np.ones(5000), np.ones(5000)
     with client.join("job", world_size=1, min_workers=1) as job:
-        job.init(state)
-        deltas = {name: x / 2 for name, x in state.items()}
-        for _, weights in job.latest(), job.step(deltas, key=0, update=fanfold.SGD(lr=1)):
-            assert weights["1.weight"] is weights["0.weight"]
-        assert torch.equal(weights["1.weight"], deltas["1.weight"])
-        deltas["1.weight"] = 0 * deltas["1.weight"]
-        _, weights = job.step(deltas, key=1, update=fanfold.SGD(lr=1))
-        assert not weights["0.weight"].any() and weights["1.weight"].any()
+        job.init({"a": tied, "b": tied, "c": ones})
+        weights = job.latest()[1]
+        assert weights["b"] is weights["a"] and not np.shares_memory(weights["c"], weights["a"])
+        client.run("apply_sgd", client.handle("job/weights/a"), ones, lr=1)
+        assert {name: set(x) for name, x in job.latest()[1].items()} == {
+            "a": {0},
+            "b": {1},
+            "c": {1},
+        }

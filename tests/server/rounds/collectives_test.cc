@@ -120,7 +120,7 @@ TEST(Collectives, RefuseBadArguments) {
   Contribution probe{.items = {{"w"}}, .probe = true, .peer = 0};
   EXPECT_THAT(Send().Validate({}, 2, probe), Fails(kInvalid, "rank 0 itself"));
   probe.ties = {1};
-  EXPECT_THAT(AllReduce().Validate({}, 2, probe), Fails(kInvalid, "ties"));
+  EXPECT_THAT(CheckContribution(probe, 2), Fails(kInvalid, "ties"));
 }
 
 }  // namespace

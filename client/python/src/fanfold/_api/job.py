@@ -30,7 +30,7 @@ from fanfold._rounds.compression.codec import Codec
 from fanfold._rounds.compression.encoder import Encoding
 from fanfold._rounds.job_member import JobMember, describe_cause
 from fanfold._rounds.round import RoundRequest
-from fanfold._rounds.tensors import Tensors, deliver, to_tensors, to_tensors_with_out
+from fanfold._rounds.tensors import Tensors, deliver, same_bytes, to_tensors, to_tensors_with_out
 from fanfold._transport.fork import check_not_forked
 
 _Self = TypeVar("_Self", bound="Job")
@@ -97,8 +97,13 @@ class Job(StrictVerbs):
         self._member = member
         self._elastic = bool(request.min_workers)
         self._weight_form = Tensors()  # The weights as the caller knows them, without arrays.
-        shares_ties = not self._elastic and member.has_feature("ties")
-        self._caller = Caller(member.rank, request.world_size, member.buffers, shares_ties)
+        self._caller = Caller(
+            member.rank,
+            request.world_size,
+            member.buffers,
+            self._elastic,
+            member.has_feature("ties"),
+        )
         weakref.finalize(self, member.request_leave).atexit = False
 
     def __enter__(self: _Self) -> _Self:
@@ -189,7 +194,8 @@ class Job(StrictVerbs):
         def prepare(staging: Staging) -> RoundRequest:
             fields, tensors = self._fields("init"), to_tensors(weights, staging)
             self._weight_form = replace(tensors, arrays={})
-            return RoundRequest(fields, tensors, lambda arrays, step: None)
+            tied = tensors.ties if self._caller.can_share_ties else {}
+            return RoundRequest(fields, tensors, lambda arrays, step: None, tied=tied)
 
         self._run(prepare, timeout, True)
 
@@ -231,6 +237,8 @@ class Job(StrictVerbs):
             fields.average.extend(to_averaged_names(average))
             self._weight_form = _form_after_step(self._weight_form, tensors)
             request = _returning_weights(fields, replace(self._weight_form, arrays=tensors.arrays))
+            if self._caller.can_share_ties:
+                request.tied = _tied_deltas(request, tensors.ties, readable=not staging.pending)
             if codec:
                 request.encoding = _encoding(codec, request)
                 if _leaves_remainder(request):
@@ -317,6 +325,18 @@ def _form_after_step(known: Tensors, deltas: Tensors) -> Tensors:
     keeps_tree = left_out and known.structure and not known.structure.is_flat_dict
     structure = known.structure if keeps_tree else deltas.structure
     return Tensors(deltas.kinds | left_out, structure=structure, ties=known.ties)
+
+
+def _tied_deltas(step: RoundRequest, known: dict[str, str], readable: bool) -> dict[str, str]:
+    """The deltas of tied weights that are equal too. They are mostly computed one by one."""
+    deltas, averaged = step.tensors.arrays, set(step.fields.average)
+    return {
+        name: first
+        for name, first in step.tensors.ties.items()
+        if {name, first} <= deltas.keys()
+        and (name in averaged) == (first in averaged)
+        and (known.get(name) == first or (readable and same_bytes(deltas[name], deltas[first])))
+    }
 
 
 def _encoding(codec: Codec, request: RoundRequest) -> Encoding:

@@ -24,7 +24,15 @@ from fanfold._memory.pool import Pool, allocate
 from fanfold._protocol import pb
 from fanfold._rounds.parts import Part, Parts, by_number, part_numbers
 from fanfold._rounds.round import Probe, RoundRequest
-from fanfold._rounds.tensors import Layout, Tensors, check_out, deliver, label, take_out
+from fanfold._rounds.tensors import (
+    Layout,
+    Tensors,
+    check_out,
+    deliver,
+    label,
+    take_out,
+    tie_indices,
+)
 from fanfold._rounds.trees import LONE, Structure, from_wire
 
 
@@ -35,6 +43,7 @@ class Caller:
     rank: int
     world_size: int
     buffers: Pool
+    elastic: bool
     can_share_ties: bool
 
 
@@ -54,11 +63,15 @@ def with_ties_once(
 
     if not (tensors.ties and caller.can_share_ties):
         return request(tensors)
+    if caller.elastic:
+        return replace(request(tensors), tied=tensors.ties)
 
     def then(answer: Any) -> RoundRequest:
         return request(tensors.without(_agreed_ties([*tensors.arrays], answer)))
 
-    return _probing(fields, Probe([tensors.arrays], _tie_indices(tensors), then))
+    return _probing(
+        fields, Probe([tensors.arrays], tie_indices(tensors.arrays, tensors.ties), then)
+    )
 
 
 # How the parts that a rank receives make its result: the one part as it is, along a new first axis,
@@ -116,7 +129,7 @@ class PartedCall:
             return self._planned(layouts, _agreed_ties([*layouts], answer))
 
         given = list(self._given_parts({}).values())
-        ties = _tie_indices(tensors) if shares_ties and given else []
+        ties = tie_indices(tensors.arrays, tensors.ties) if shares_ties and given else []
         return _probing(self._fields, Probe(given, ties, then))
 
     def _take_out(self, out: Any, staging: Staging) -> None:
@@ -311,11 +324,6 @@ def _copy(fields: Any, **changes: Any) -> Any:
 
 def _cut_rows(array: Array, sizes: Sequence[int]) -> list[Array]:
     return [array[a:b] for a, b in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
-
-
-def _tie_indices(tensors: Tensors) -> list[int]:
-    indices = {name: i for i, name in enumerate(tensors.arrays)}
-    return [indices[tensors.ties.get(name, name)] for name in tensors.arrays]
 
 
 def _agreed_ties(names: Sequence[str], answer: Any) -> dict[str, str]:

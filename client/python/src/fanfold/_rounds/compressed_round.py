@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 
@@ -106,11 +106,14 @@ def encoding_shard(
     server: int,
     target: ShardTarget,
     encoder: Encoder,
+    tied: Container[str] = (),
 ) -> ServerShard:
     """A streamed shard of the encoder's bytes, with no download. `stripes` are by server."""
     # A shard that fits in its message is read at once.
     if sum(span.size for own in stripes[server] for span in own) <= target.max_inline_bytes:
         encoder.encode_through(server)
-    tensors, upload = encode_streamed(sources.items(), stripes[server], target.max_inline_bytes)
+    tensors, upload = encode_streamed(
+        sources.items(), stripes[server], target.max_inline_bytes, tied
+    )
     encode_through = functools.partial(encoder.encode_through, server)
     return ServerShard(header + tensors, upload, collections.deque(), encode_through=encode_through)

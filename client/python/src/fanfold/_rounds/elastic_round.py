@@ -19,7 +19,7 @@ from fanfold._rounds.server_shard import (
     encode_timeout,
     stripes_of,
 )
-from fanfold._rounds.tensors import Tensors, to_dense
+from fanfold._rounds.tensors import Tensors, tie_indices, to_dense
 
 _ALL_REDUCE = pb.Contribution.KIND_ALL_REDUCE
 _LATEST = pb.Contribution.KIND_LATEST
@@ -48,6 +48,14 @@ class ElasticRound(Round):
         self._context = context
         self._sources = {name: to_dense(array) for name, array in request.tensors.arrays.items()}
         self._encoding = request.encoding
+        self._tied = request.tied
+        if self._tied:
+            self._header += serialize(pb.Contribution, ties=tie_indices(self._sources, self._tied))
+        if request.tensors.ties:
+            self._header += serialize(pb.Contribution, takes_ties=True)
+        if self._encoding and self._tied:
+            sizes = self._encoding.sizes
+            self._encoding.sizes = {n: size for n, size in sizes.items() if n not in self._tied}
         self._stripes: list[list[Array]] | None = None  # Set when the round is first sent.
         self._encoder: Encoder | None = None
         self._decoder: ElasticDecoder | None = None  # That of the latest attempt.
@@ -71,25 +79,31 @@ class ElasticRound(Round):
         if self._stripes is None:
             self._stripes = self._prepare_upload()
         if self._encoder:
-            return encoding_shard(header, self._sources, [self._stripes], 0, target, self._encoder)
+            return encoding_shard(
+                header, self._sources, [self._stripes], 0, target, self._encoder, self._tied
+            )
         tensors, upload = encode_streamed(
-            self._sources.items(), self._stripes, target.max_inline_bytes
+            self._sources.items(), self._stripes, target.max_inline_bytes, self._tied
         )
         return ServerShard(header + tensors, upload, collections.deque())
 
     def _prepare_upload(self) -> list[list[Array]]:
         """The stripes to send. The encoder waits until here, when it has the remainder alone."""
         if self._encoding is None:
-            return stripes_of(self._sources.values())
+            return self._untied_stripes(self._sources)
         wire = self._sources | {
             name: allocate((size,), DTYPES["uint8"], self._buffers)
             for name, size in self._encoding.sizes.items()
         }
-        stripes = stripes_of(wire.values())
+        stripes = self._untied_stripes(wire)
         self._encoder = Encoder(self._encoding, self._sources, wire, [stripes], in_place=False)
         if self._encoding.remainder:
             self._encoding.remainder.propose(self.id, self._encoder.next_remainders)
         return stripes
+
+    def _untied_stripes(self, arrays: dict[str, Array]) -> list[list[Array]]:
+        stripes = zip(arrays, stripes_of(arrays.values()), strict=True)
+        return [[] if name in self._tied else own for name, own in stripes]
 
     def on_shard_done(self, shard: ServerShard) -> Sequence[int] | None:
         result = shard.result
@@ -104,6 +118,10 @@ class ElasticRound(Round):
     def _take_results(self, tensors: Tensors) -> dict[str, Array]:
         assert self._decoder is not None
         results, self._decoder.results = self._decoder.results, {}
+        for name, first in self._decoder.ties.items():
+            # Tensors that are equal by chance must not become one.
+            if tensors.ties.get(name) != first:
+                results[name] = results[first].copy()
         self._abandon()
         return results
 

@@ -203,7 +203,7 @@ class JobMember:
         opened.deadline = now + (self._timeout if timeout is None else timeout)
         self._rounds[opened.id] = opened
         remainder = request.encoding.remainder if request.encoding else None
-        features = needed_features(request.fields)
+        features = needed_features(request.fields) + ["ties"] * bool(request.tied)
         info = RoundInfo(request.fields.kind, opened.deadline, features, remainder, timeout)
         self._state.on_round_started(opened.id, info, now)
 

@@ -4,7 +4,7 @@ import abc
 import collections
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fanfold._errors import Error
@@ -74,6 +74,8 @@ class RoundRequest:
     encoding: Encoding | None = None
     parts: Parts | None = None  # If set, it takes the place of `tensors`.
     probe: Probe | None = None  # If set, only `fields` counts besides.
+    # Elastic: the tensors that are not uploaded, each with the earlier one that has its elements.
+    tied: dict[str, str] = field(default_factory=dict)
 
 
 class Round(abc.ABC):

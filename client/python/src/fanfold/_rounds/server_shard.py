@@ -4,7 +4,7 @@ import collections
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -221,15 +221,28 @@ def encode_shared(
 
 
 def encode_streamed(
-    arrays: Named, spans: Sequence[Sequence[Array]], max_inline_bytes: int
+    arrays: Named,
+    spans: Sequence[Sequence[Array]],
+    max_inline_bytes: int,
+    tied: Container[str] = (),
 ) -> tuple[bytes, collections.deque[Array]]:
-    """Raw or chunked tensors, and what is left to upload. `spans` has each array's stripes."""
+    """Raw or chunked tensors, and what is left to upload. `spans` has each array's stripes.
+
+    Those that are `tied` have none, and get only their names, dtypes and shapes.
+    """
     upload = collections.deque([span for own in spans for span in own])
     if sum(map(len, upload)) > max_inline_bytes:
-        return b"".join(_tensor(_TENSORS, *entry, _CHUNKED) for entry in arrays), upload
+        return b"".join(
+            _tensor(_TENSORS, n, a, b"" if n in tied else _CHUNKED) for n, a in arrays
+        ), upload
     upload.clear()
     tensors = [
-        _tensor(_TENSORS, name, array, _protocol.field(_RAW, b"".join([s.data for s in own])))
+        _tensor(
+            _TENSORS,
+            name,
+            array,
+            b"" if name in tied else _protocol.field(_RAW, b"".join([s.data for s in own])),
+        )
         for (name, array), own in zip(arrays, spans, strict=True)
     ]
     return b"".join(tensors), upload

@@ -177,6 +177,12 @@ def deliver(tensors: Tensors, results: Mapping[str, Array]) -> Any:
     return {name: values[name] for name in {**tensors.kinds, **values} if name in values}
 
 
+def tie_indices(arrays: Mapping[str, Array], ties: Mapping[str, str]) -> list[int]:
+    """The ties as Contribution.ties has them."""
+    indices = {name: i for i, name in enumerate(arrays)}
+    return [indices[ties.get(name, name)] for name in arrays]
+
+
 def label(name: str) -> str:
     """What goes before an error about one leaf."""
     return "" if name == LONE else f"{name!r}: "
@@ -186,7 +192,7 @@ def _still_tied(tensors: Tensors, results: Mapping[str, Array]) -> dict[str, str
     """The ties whose results are one. Those that travelled apart must have the same bytes."""
     tied = {}
     for name, first in tensors.ties.items():
-        if first in results and (name not in results or _same(results[name], results[first])):
+        if first in results and (name not in results or same_bytes(results[name], results[first])):
             tied[name] = first
         elif name in tensors.outs and name not in tensors.destinations:
             raise invalid(
@@ -196,9 +202,9 @@ def _still_tied(tensors: Tensors, results: Mapping[str, Array]) -> dict[str, str
     return tied
 
 
-def _same(a: Array, b: Array) -> bool:
+def same_bytes(a: Array, b: Array) -> bool:
     same_layout = (a.dtype, a.shape) == (b.dtype, b.shape)
-    return same_layout and np.array_equal(byte_view(a), byte_view(b))
+    return same_layout and np.array_equal(byte_view(to_dense(a)), byte_view(to_dense(b)))
 
 
 def _find_ties(arrays: Mapping[str, Array]) -> dict[str, str]:

@@ -35,6 +35,7 @@ class ElasticDecoder:
     def __init__(self, buffers: Pool, held: HeldWeights | None) -> None:
         """With `held`, the result is weights: encoded tensors are differences to add to those."""
         self.results: dict[str, Array] = {}
+        self.ties: dict[str, str] = {}  # The tensors that `results` lacks, with their equals.
         self.next_held: HeldWeights | None = None  # With `held`, a copy of the result.
         self._buffers = buffers
         self._held = held
@@ -44,7 +45,12 @@ class ElasticDecoder:
         """The memory for the bytes of a RoundResult."""
         if self._held:
             self.next_held = HeldWeights(result.weights_version)
-        tensors = [self._receive(tensor) for tensor in result.tensors]
+        names = [tensor.name for tensor in result.tensors]
+        self.ties = {names[i]: names[first] for i, first in enumerate(result.ties) if first != i}
+        tensors = [self._receive(t) for t in result.tensors if t.name not in self.ties]
+        if self.next_held:
+            held = self.next_held.arrays
+            held |= {name: held[first] for name, first in self.ties.items()}
         self._queue = PieceQueue([([wire], work) for wire, work in tensors])
         return [wire for wire, _ in tensors]
 
