@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from bench.checks import Check, carried_by, serving, take_turns
+from bench.processes import WARM_ALLOCATOR
 from bench.report import Target
 from bench.rounds.workers import Workers, median_round
 from harness.certificates import Authority
@@ -94,10 +95,11 @@ TCP = Check(
 
 
 def _sharding(collective, options):
-    with serving() as server, Workers(LARGE_BYTES) as workers:
+    # Gloo allocates a copy of the whole tensor in each of these calls.
+    with serving() as server, Workers(LARGE_BYTES, **WARM_ALLOCATOR) as workers:
         contenders = {
             "Gloo": _gloo(workers, collective=collective),
-            "Python, unix:": _python(workers, server, "shared", collective=collective),
+            "Python, Unix socket": _python(workers, server, "shared", collective=collective),
             "Python, TCP": _python(workers, server, "lane", collective=collective),
         }
         return _in_milliseconds(f"25 MiB, {collective}", contenders, options)

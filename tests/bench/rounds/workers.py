@@ -25,14 +25,15 @@ class Workers(contextlib.ExitStack):
 
     `prefixes` has for each rank what puts a command on its host, and hosts talk by `interface`.
     The Python processes last from one contender to the next, since PyTorch takes long to import.
+    `settings` are added to their environment.
     """
 
-    def __init__(self, size, prefixes=((),) * WORLD, interface="lo"):
+    def __init__(self, size, prefixes=((),) * WORLD, interface="lo", **settings):
         super().__init__()
         self._size, self._prefixes = size, prefixes
         self._pool = self.enter_context(concurrent.futures.ThreadPoolExecutor(WORLD))
         # One thread for each worker is what torchrun sets.
-        self._settings = environment(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME=interface)
+        self._settings = environment(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME=interface, **settings)
         self._ranks = []
 
     def cpp(self, target, *flags):

@@ -78,15 +78,19 @@ TEST(Docs, ResidentTensors) {
 TEST(Docs, StrictJobs) {
   OnThreads(4, [](int rank) {
     Client client(CommonServer().tcp());
-    const auto own = [&] { return Filled({2}, static_cast<float>(rank + 1)); };
+    const auto make = [&] { return Filled({2}, static_cast<float>(rank + 1)); };
     const auto [weights, loss, dw, db, grads, x] =
-        std::array{own(), own(), own(), own(), own(), own()};
+        std::array{make(), make(), make(), make(), make(), make()};
 #include "samples/strict_jobs.inc"
     EXPECT_THAT(Values(weights), ElementsAre(1, 1));
     EXPECT_THAT(Values(total), ElementsAre(10, 10));
     EXPECT_THAT(Values(db), ElementsAre(2.5, 2.5));
     EXPECT_THAT(Values(bucket.Get()), ElementsAre(10, 10));
     EXPECT_THAT(Values(rows), ElementsAre(1, 1, 2, 2, 3, 3, 4, 4));
+    EXPECT_THAT(Values(own), ElementsAre(4 * (rank + 1), 4 * (rank + 1)));
+    EXPECT_EQ(runs.shape()[0], (std::array{8, 0, 4, 4}[rank]));
+    EXPECT_EQ(Values(neighbour)[0], (rank + 3) % 4 + 1);
+    EXPECT_EQ(sent.error(), nullptr);
   });
 }
 

@@ -4,6 +4,7 @@ import re
 
 import torch
 
+from harness.rounds import together
 from harness.server import ROOT
 
 
@@ -26,13 +27,17 @@ def test_the_examples_run(start_server):
 
 def test_the_examples_of_rounds_run(start_server, monkeypatch):
     monkeypatch.setenv("FANFOLD_TARGET", start_server().tcp)
-    alone = "store=torch.distributed.HashStore(), rank=0, world_size=1"
-    source = examples_in("rounds.md").replace('group("fanfold")', f'group("fanfold", {alone})')
     names = {"rank": 0, "world_size": 1}
-    try:
-        exec(source, names)
-    finally:
-        torch.distributed.destroy_process_group()
-    assert names["ddp"].module.bias.grad.tolist() == [8, 8]
+    exec(examples_in("rounds.md"), names)
     assert names["losses"].tolist() == [0.25] and names["mean"]["b"].tolist() == [1, 1]
     assert names["step"] == 10
+
+
+def test_the_ring_of_sends_runs(start_server, connect):
+    (source,) = re.findall(
+        r'with client.join\("ring".*?result\(\)', examples_in("rounds.md"), re.DOTALL
+    )
+    client = connect(start_server().tcp)
+    ranks = [{"client": client, "rank": rank, "world_size": 3} for rank in range(3)]
+    together(ranks, lambda names: exec(source, names))
+    assert [names["neighbour"]["rank"] for names in ranks] == [2, 0, 1]
