@@ -108,8 +108,8 @@ int64_t Outgoing::ready_frames() const {
 Outgoing::Transfers::iterator Outgoing::NextToSend() {
   if (queued_bytes_ == 0) return open_.end();
   const auto has_bytes = [](const auto& entry) { return !entry.second.queued.empty(); };
-  // A server's transfers belong to rounds that may wait for each other, so one with nothing to send
-  // must not hold up the next.
+  // Only a server awaits receipts. Its transfers belong to rounds that may wait for each other, so
+  // one with nothing to send must not hold up the next.
   if (settings_.in_order && settings_.awaits_receipts)
     return std::ranges::find_if(open_, has_bytes);
   if (settings_.in_order) {

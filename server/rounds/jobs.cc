@@ -67,13 +67,12 @@ Jobs::~Jobs() {
 
 absl::StatusOr<Jobs::Membership> Jobs::Join(const JoinParams& params,
                                             const std::shared_ptr<WorkerChannel>& channel) {
-  // A job may end between being found and being asked.
-  while (true) {
-    std::shared_ptr<Job> job;
+  // The newest job of the name is asked first. If it is over or closed, a new one takes the name.
+  for (std::shared_ptr<Job> job;;) {
     {
       absl::MutexLock lock(&mutex_);
       auto [named, end] = jobs_.equal_range(params.job);
-      if (named != end && std::prev(end)->second->open()) {
+      if (named != end && std::prev(end)->second != job) {
         job = std::prev(end)->second;
       } else if (context_.draining) {
         return absl::UnavailableError("the server is stopping");

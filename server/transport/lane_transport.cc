@@ -103,7 +103,8 @@ std::shared_ptr<SliceSource> LaneTransport::Expect(uint64_t tag, uint64_t lane_t
   const uint64_t start = std::exchange(announced_bytes_, announced_bytes_ + bytes);
   receiver.place = [source = source.get(), shared = shared_.get(), start,
                     elastic = elastic_](int64_t offset) -> absl::StatusOr<std::span<std::byte>> {
-    const uint64_t lead = start + offset - shared->released_bytes;
+    // The lead is negative if a later upload was released first, as a send's may be.
+    const auto lead = static_cast<int64_t>(start + offset - shared->released_bytes);
     if (!elastic && lead >= shared->lanes->window_bytes()) return std::span<std::byte>();
     return source->Place(offset);
   };

@@ -1,4 +1,5 @@
 #include <map>
+#include <set>
 
 #include "server/rpc/worker_stream.h"
 #include "tests/fuzz/peer.h"
@@ -17,8 +18,10 @@ class RoundsPeer final : public Peer {
   void Send(const grpc::ByteBuffer& frame) override {
     v1::WorkerMessage message;
     if (message.ParseFromString(BytesOf(frame))) {
-      for (const v1::Contribution& contribution : message.contributions())
+      for (const v1::Contribution& contribution : message.contributions()) {
         ++results_owed_[contribution.tag()];
+        if (contribution.probe()) probe_tags_.insert(contribution.tag());
+      }
       striped_ |= message.join().servers_size() > 1;
     }
     const absl::Status status = worker_->Take(frame, rig_.job_timer().now());
@@ -68,8 +71,14 @@ class RoundsPeer final : public Peer {
       if (result.code() != 0) RequireKnownFailure(result.code(), result.message());
       failed_ |= result.code() != 0;
       Require(std::ranges::is_sorted(result.contributors()), "contributors ascend");
-      for (const v1::Tensor& tensor : result.tensors())
-        bytes_owed_[result.tag()] += striped_ ? 0 : ChunkedBytes(tensor);
+      for (int i = 0; i < result.tensors_size(); ++i) {
+        const v1::Tensor& tensor = result.tensors(i);
+        const bool only_layout =
+            server::IsTied({result.ties().data(), result.ties().size() + 0U}, i) ||
+            probe_tags_.contains(result.tag());
+        if (!striped_ && (tensor.chunked() || !only_layout))
+          bytes_owed_[result.tag()] += ChunkedBytes(tensor);
+      }
     }
     Require((bytes_owed_[message.chunk_tag()] -= std::ssize(message.chunk())) >= 0 || striped_,
             "a chunk follows the result that declares it");
@@ -79,6 +88,7 @@ class RoundsPeer final : public Peer {
   Rig& rig_;
   const std::shared_ptr<server::WorkerStream> worker_;
   std::map<uint64_t, int64_t> results_owed_, bytes_owed_;  // By tag.
+  std::set<uint64_t> probe_tags_;
   bool striped_ = false;  // With several servers, a result holds only some of its bytes.
   bool open_ = true, woken_ = false, joined_ = false, failed_ = false, ended_ = false;
 };

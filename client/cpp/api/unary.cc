@@ -23,7 +23,8 @@ JobInfo DecodeJob(const v1::ListJobsResponse::Job& job, const std::string& targe
     info.workers.push_back({worker.rank(), worker.host(), worker.pid(), worker.connected()});
   }
   for (const auto& round : job.open_rounds()) {
-    const std::string& kind = v1::Contribution::Kind_Name(round.kind());
+    const std::string& kind =
+        round.kind_name().empty() ? v1::Contribution::Kind_Name(round.kind()) : round.kind_name();
     info.open_rounds.push_back(
         {round.key(), absl::AsciiStrToLower(absl::StripPrefix(kind, "KIND_")),
          std::chrono::microseconds(round.age_micros()), internal::ToVector(round.arrived()),

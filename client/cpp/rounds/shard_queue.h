@@ -14,9 +14,9 @@
 
 namespace fanfold::internal {
 
-// A strict job uploads its collectives in order, as far as its credit goes. So it does with its
-// sends, which never wait for a collective. An elastic job uploads a
-// shard once the server has accepted it. Not thread-safe.
+// A strict job uploads its collectives in order, as far as its credit goes. Its sends have their
+// own order and credit, and never wait for a collective. An elastic job uploads a shard once the
+// server has accepted it. Not thread-safe.
 class ShardQueue {
  public:
   struct Message {

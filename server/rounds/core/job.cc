@@ -76,8 +76,9 @@ absl::Status Job::CheckConfig(const JoinParams& params) const {
 std::optional<absl::StatusOr<Job::MemberId>> Job::Admit(const JoinParams& params,
                                                         std::shared_ptr<WorkerChannel> channel) {
   const JobLock lock(*this);
-  if (!open()) return std::nullopt;
+  if (over_) return std::nullopt;
   const absl::Status agrees = CheckConfig(params);
+  if (closed_ && !(agrees.ok() && params.rank && Awaits(*params.rank))) return std::nullopt;
   const absl::StatusOr<int> rank = agrees.ok() ? ChooseRank(params) : agrees;
   if (!rank.ok()) {
     // If the worker that started the job is refused, no job is left behind.

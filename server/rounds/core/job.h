@@ -56,7 +56,7 @@ class Job : public std::enable_shared_from_this<Job> {
   Job(JobContext& context, const JoinParams& first);
   virtual ~Job() = default;
 
-  // Returns nothing unless the job is open.
+  // Returns nothing if the job is over, or is closed to that worker.
   std::optional<absl::StatusOr<MemberId>> Admit(const JoinParams& params,
                                                 std::shared_ptr<WorkerChannel> channel);
 
@@ -84,12 +84,9 @@ class Job : public std::enable_shared_from_this<Job> {
   // Acts on the deadlines that have passed, and asks the timer for the next.
   void Tick();
 
-  // Returns nothing if the job is over, or is not open and has no round.
+  // Returns nothing if the job is over, or is closed and has no round.
   std::optional<JobReport> Report() const;
   bool over() const { return over_; }
-
-  // Whether the job admits workers, and so holds its name.
-  bool open() const { return !over_ && !closed_; }
 
   const JobConfig& config() const { return config_; }
 
@@ -121,6 +118,9 @@ class Job : public std::enable_shared_from_this<Job> {
 
   // It may dismiss the worker that holds the rank.
   virtual absl::StatusOr<int> ChooseRank(const JoinParams& params) = 0;
+
+  // Whether a closed job still admits that rank.
+  virtual bool Awaits(int /*rank*/) const { return false; }
   virtual void OnAdmitted(int /*rank*/) {}
   virtual void OnContribution(int rank, uint64_t tag,
                               absl::StatusOr<Contribution> contribution) = 0;
@@ -162,7 +162,7 @@ class Job : public std::enable_shared_from_this<Job> {
   std::vector<Member> members_;  // By rank.
   uint64_t completed_rounds_ = 0;
   std::atomic<bool> over_ = false;
-  std::atomic<bool> closed_ = false;  // The job admits nobody, but its members may go on.
+  bool closed_ = false;  // The job has given up its name, but its members may go on.
 
  private:
   absl::Status CheckConfig(const JoinParams& params) const;

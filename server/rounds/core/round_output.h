@@ -13,6 +13,7 @@
 #include "base/compression/format.h"
 #include "base/shape.h"
 #include "base/status.h"
+#include "kernels/core/buffer_pool.h"
 #include "kernels/core/tensor.h"
 
 namespace fanfold::server {
@@ -93,6 +94,7 @@ struct RoundOutput {
   int peer = 0;
   uint64_t match = 0;
   std::string tree;
+  std::shared_ptr<kernels::BufferPool::Reservation> memory;
 
   // In the answer to a probe, and in an elastic result.
   std::vector<uint32_t> ties;

@@ -19,9 +19,9 @@ std::vector<uint32_t> FindTies(std::span<const NamedTensor> items) {
     if (bytes < kSampleBytes) continue;
     const auto* data = reinterpret_cast<const char*>(items[i].tensor.data.get());
     const uint32_t first = firsts.try_emplace({bytes, {data, kSampleBytes}}, i).first->second;
-    if (first == i || !items[i].HasLayoutOf(items[first]) ||
-        std::memcmp(data, items[first].tensor.data.get(), bytes) != 0)
-      continue;
+    if (first == i || !items[i].HasLayoutOf(items[first])) continue;
+    const void* other = items[first].tensor.data.get();
+    if (other != data && std::memcmp(data, other, bytes) != 0) continue;
     ties[i] = first;
     any = true;
   }

@@ -104,7 +104,9 @@ absl::Status AllocateItems(Contribution& contribution, kernels::BufferPool& pool
   for (size_t i = 0; i < items.size(); ++i)
     bytes +=
         items[i].tensor.data || IsTied(contribution.ties, i) ? 0 : items[i].tensor.byte_count();
-  FANFOLD_RETURN_IF_ERROR(pool.CheckRoom(bytes));
+  // Steps and checkpoints do their work for each name, so ties lift no limit.
+  const int64_t untied = contribution.byte_count();
+  FANFOLD_RETURN_IF_ERROR(pool.CheckRoom(untied > pool.limit_bytes() ? untied : bytes));
   for (size_t i = 0; i < items.size(); ++i) {
     kernels::Tensor& tensor = items[i].tensor;
     if (IsTied(contribution.ties, i)) tensor.data = items[contribution.ties[i]].tensor.data;

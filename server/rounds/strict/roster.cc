@@ -16,6 +16,9 @@ absl::Status Roster::Add(Contribution contribution) {
   if (!needs(contribution.rank) || has(contribution.rank))
     return base::Invalid("rank ", contribution.rank, " has no place in the round, or has taken it");
   if (first_ != nullptr) FANFOLD_RETURN_IF_ERROR(collective_.ValidatePair(contribution, *first_));
+  if (!contribution.point_to_point() && contribution.kind != collective_.kind())
+    return base::Invalid("rank ", contribution.rank, " gave ", contribution.kind.name,
+                         " after a probe for ", collective_.kind().name);
   const Contribution& added = contributions_[IndexOf(contribution.rank)] = std::move(contribution);
   ++arrived_;
   if (first_ == nullptr) first_ = &added;
@@ -64,30 +67,56 @@ std::vector<uint32_t> Roster::SharedTies() const {
   return shared;
 }
 
+int Roster::PeerOf(const Contribution& probe) const {
+  return probe.rank == ranks_.front() ? ranks_.back() : ranks_.front();
+}
+
+std::string_view Roster::TreeFor(const Contribution& probe) const {
+  if (!collective_.has_parts() || !probe.parts.given.empty()) return {};
+  return of(probe.point_to_point() ? PeerOf(probe) : probe.root).tree;
+}
+
+// An estimate, which counts the answer and its message.
+size_t Roster::AnswerBytes(const Contribution& probe, size_t ties) const {
+  size_t bytes = sizeof(RoundOutput) + TreeFor(probe).size() + sizeof(uint32_t) * ties;
+  if (!collective_.has_parts()) return 2 * bytes;
+  for (const int part : probe.parts.received) {
+    for (const NamedTensor& item : parts_.at(part).items)
+      bytes += sizeof(NamedTensor) + item.name.size() + sizeof(int64_t) * item.tensor.shape.size();
+  }
+  return 2 * bytes;
+}
+
 RoundOutput Roster::AnswerFor(const Contribution& probe) const {
-  RoundOutput answer{.peer = probe.rank == ranks_.front() ? ranks_.back() : ranks_.front()};
+  RoundOutput answer{.peer = PeerOf(probe), .tree = std::string(TreeFor(probe))};
   if (!collective_.has_parts()) return answer;
   for (const int part : probe.parts.received) {
     const std::span<const NamedTensor> items = parts_.at(part).items;
     answer.items.insert(answer.items.end(), items.begin(), items.end());
   }
-  if (probe.parts.given.empty())
-    answer.tree = of(probe.point_to_point() ? answer.peer : probe.root).tree;
   return answer;
 }
 
-std::vector<int> Roster::AnswerProbes(uint64_t match) {
+absl::StatusOr<std::vector<int>> Roster::AnswerProbes(uint64_t match, kernels::BufferPool& pool) {
   std::vector<int> answered;
   if (!full() || std::ranges::none_of(contributions_, &Contribution::probe)) return answered;
   const std::vector<uint32_t> ties = SharedTies();
+  // Every rank may be told of every rank's tensors, so all the memory is reserved first.
+  std::vector<kernels::BufferPool::Reservation> memory;
   for (const Contribution& contribution : contributions_) {
     if (!contribution.probe) continue;
-    auto answer = std::make_shared<RoundOutput>(AnswerFor(contribution));
+    FANFOLD_ASSIGN_OR_RETURN(memory.emplace_back(),
+                             pool.Reserve(AnswerBytes(contribution, ties.size())));
+    answered.push_back(contribution.rank);
+  }
+  for (size_t i = 0; i < answered.size(); ++i) {
+    const Contribution& probe = of(answered[i]);
+    auto answer = std::make_shared<RoundOutput>(AnswerFor(probe));
     answer->match = match;
     answer->ties = ties;
-    contribution.sink->Open(std::move(answer), 0);
-    contribution.sink->Close();
-    answered.push_back(contribution.rank);
+    answer->memory = std::make_shared<kernels::BufferPool::Reservation>(std::move(memory[i]));
+    probe.sink->Open(std::move(answer), 0);
+    probe.sink->Close();
   }
 
   // Ties change the tensors that follow a probe, so those are compared afresh.

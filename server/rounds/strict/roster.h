@@ -17,12 +17,13 @@ class Roster {
   Roster(const Collective& collective, std::vector<int> ranks)
       : collective_(collective), ranks_(std::move(ranks)), contributions_(ranks_.size()) {}
 
-  // Fails, naming both ranks, if the contribution disagrees with an earlier one. It may be a probe.
+  // Fails if the contribution is of another kind than the round, or disagrees with one that the
+  // roster has. It may be a probe.
   absl::Status Add(Contribution contribution);
 
   // If every rank has arrived and some have only probed, gives those their answers and forgets
-  // their probes. Returns their ranks.
-  std::vector<int> AnswerProbes(uint64_t match);
+  // their probes. Returns their ranks. Fails if the pool has no room for the answers.
+  absl::StatusOr<std::vector<int>> AnswerProbes(uint64_t match, kernels::BufferPool& pool);
 
   const std::vector<int>& ranks() const { return ranks_; }
 
@@ -40,6 +41,9 @@ class Roster {
  private:
   absl::Status CheckParts(const Contribution& contribution);
   std::vector<uint32_t> SharedTies() const;
+  int PeerOf(const Contribution& probe) const;
+  std::string_view TreeFor(const Contribution& probe) const;
+  size_t AnswerBytes(const Contribution& probe, size_t ties) const;
   RoundOutput AnswerFor(const Contribution& probe) const;
 
   const Collective& collective_;

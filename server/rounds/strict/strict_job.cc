@@ -73,6 +73,7 @@ class StrictJob final : public Job {
   }
 
   void OnPointToPoint(Contribution contribution) {
+    has_sends_ |= !closed_;
     if (contribution.peer && HasLeft(*contribution.peer)) return EndForLackOf(*contribution.peer);
     std::optional<Matcher::Waiting> partner;
     if (contribution.probe) {
@@ -104,7 +105,9 @@ class StrictJob final : public Job {
           context_.pool.CheckRoom(peak * (std::ssize(round.roster().ranks()) + 1));
       if (!room.ok()) return Stop(OutOfMemory(room));
     }
-    for (const int rank : round.roster().AnswerProbes(match)) FlushLater(rank);
+    const auto answered = round.roster().AnswerProbes(match, context_.pool);
+    if (!answered.ok()) return Stop(OutOfMemory(answered.status()));
+    for (const int rank : *answered) FlushLater(rank);
   }
 
   static std::string Name(const StrictRound& round) {
@@ -126,9 +129,12 @@ class StrictJob final : public Job {
     });
   }
 
-  void OnUploadFailed(int rank, uint64_t /*tag*/, const absl::Status& why) override {
+  void OnUploadFailed(int rank, uint64_t tag, const absl::Status& why) override {
+    const auto has_upload = [&](const RoundPtr& round) {
+      return round->roster().has(rank) && round->roster().of(rank).tag == tag;
+    };
     // A worker cannot know that the drain has refused its round, and goes on sending.
-    if (ranks_[rank].refused_by_drain && !IsUploading(rank)) return;
+    if (ranks_[rank].refused_by_drain && std::ranges::none_of(Rounds(), has_upload)) return;
     absl::IsResourceExhausted(why) ? Stop(OutOfMemory(why)) : Blame(rank, why);
   }
 
@@ -232,11 +238,19 @@ class StrictJob final : public Job {
     DismissAll(ending_);
   }
 
-  bool HasLeft(int rank) const { return closed_ && members_[rank].channel == nullptr; }
+  // The first stage of a pipeline may leave before the last one has joined.
+  bool Awaits(int rank) const override { return has_sends_ && !members_[rank].seen; }
+
+  bool HasLeft(int rank) const {
+    return closed_ && members_[rank].channel == nullptr && !Awaits(rank);
+  }
 
   void EndForLackOf(int rank) {
     metrics().CountAbortedRounds(collectives_.size() + matched_.size());
-    End(Failure(Code::kAborted, base::Cat(NameWorker(rank), " has left")));
+    End(Failure(Code::kAborted, members_[rank].seen
+                                    ? base::Cat(NameWorker(rank), " has left")
+                                    : base::Cat("rank ", rank, " had not joined when ",
+                                                NameWorker(first_to_leave_), " left")));
   }
 
   // Dismisses the ranks that want to leave and have no open round.
@@ -250,16 +264,18 @@ class StrictJob final : public Job {
       matcher_.ForEach([&](const Matcher::Waiting& one) { waits |= one.probe.rank == rank; });
       if (waits) continue;
       Dismiss(rank, absl::OkStatus());
-      if (!closed_.exchange(true)) first_to_leave_ = rank;
+      if (!std::exchange(closed_, true)) first_to_leave_ = rank;
       if (!CanGoOn()) EndForLackOf(rank);
     }
   }
 
   // Whether the ranks that remain have asked to, can still send to each other, and need no other.
   bool CanGoOn() const {
-    const auto remains = [](const Member& member) { return member.channel != nullptr; };
-    bool can = collectives_.empty() && std::ranges::count_if(members_, remains) > 1;
-    for (const Member& member : members_) can &= !remains(member) || member.outlasts_others;
+    const auto connected = [](const Member& member) { return member.channel != nullptr; };
+    int remaining = 0;
+    for (int rank = 0; rank < config_.world_size; ++rank) remaining += HasLeft(rank) ? 0 : 1;
+    bool can = collectives_.empty() && remaining > 1 && std::ranges::any_of(members_, connected);
+    for (const Member& member : members_) can &= !connected(member) || member.outlasts_others;
     for (const auto& [match, round] : matched_) {
       for (const int rank : round->roster().ranks()) can &= !HasLeft(rank);
     }
@@ -336,6 +352,7 @@ class StrictJob final : public Job {
   Matcher matcher_;
   std::map<uint64_t, RoundPtr> matched_;  // The open sends, by Contribution::match.
   uint64_t last_match_ = 0;
+  bool has_sends_ = false;  // A send or a receive began before any rank left.
   int routing_ = 0;         // How many batches the executor has.
   int first_to_leave_ = 0;  // Set once the job is closed.
   absl::Status ending_;     // What the members get once the job is over.

@@ -93,7 +93,9 @@ void WriteJobReport(const JobReport& report, v1::ListJobsResponse::Job& out) {
   for (const JobReport::Round& round : report.open_rounds) {
     v1::ListJobsResponse::OpenRound& written = *out.add_open_rounds();
     written.set_key(round.key);
-    written.set_kind(static_cast<v1::Contribution::Kind>(round.kind.number));
+    if (round.kind <= kStep)
+      written.set_kind(static_cast<v1::Contribution::Kind>(round.kind.number));
+    written.set_kind_name(std::string(round.kind.name));
     written.set_age_micros(
         std::chrono::duration_cast<std::chrono::microseconds>(round.age).count());
     written.mutable_arrived()->Add(round.arrived.begin(), round.arrived.end());

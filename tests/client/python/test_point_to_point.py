@@ -7,6 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 
+from harness import raw_rounds
 from harness.checks import Code, assert_same, invalid, refused
 from harness.rounds import MIB, begin, noise, together
 from harness.server import PATIENCE, Server, environment, wait_until
@@ -118,6 +119,24 @@ def test_the_ranks_that_remain_go_on_and_the_name_is_free(jobs, join, server):
         jobs[1].barrier()
 
 
+def test_the_first_stage_may_leave_before_the_last_has_joined(server, client, job_name):
+    first, second = (client.join(job_name, rank=rank, world_size=3) for rank in range(2))
+    sent = first.send(7, to=1, wait=False)
+    passed = second.send(second.recv(0), to=2, wait=False)
+    first.leave()
+    assert client.join(job_name, rank=2, world_size=3).recv(1) == 7
+    assert sent.result(PATIENCE) is None and passed.result(PATIENCE) is None
+
+
+def test_a_job_with_no_sends_awaits_nobody_once_a_rank_has_left(client, job_name):
+    old = [client.join(job_name, rank=rank, world_size=4) for rank in range(3)]
+    old[0].leave()
+    new = [client.join(job_name, rank=rank, world_size=4) for rank in (3, 2, 1, 0)]
+    assert together(new, lambda job: job.all_reduce(1)) == [4] * 4
+    with refused(Code.ABORTED, "rank 3 had not joined when rank 0"):
+        old[1].send(1, to=3)
+
+
 @pytest.mark.parametrize("call", [lambda job: job.send(1, to=0), lambda job: job.recv(0)])
 @pytest.mark.parametrize("leaves_first", [True, False])
 def test_a_peer_that_leaves_is_named_at_once(server, connect, join, job_name, call, leaves_first):
@@ -148,6 +167,8 @@ def test_jobs_shows_what_has_no_partner(start_server, connect, join, bin_dir, jo
     text = tool()
     assert "send with tag 7 open for" in text and "arrived: 0; missing: 1" in text
     assert "arrived: 2; missing: any" in text
+    # Released clients fail on a kind that they do not know.
+    assert {entry.kind for entry in raw_rounds.listed(server.tcp, job_name).open_rounds} == {0}
     client.abort(job_name)
     assert {future.exception(PATIENCE).code for future in waiting} == {Code.ABORTED}
 
