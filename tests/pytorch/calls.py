@@ -452,6 +452,40 @@ def the_back_end_behind_a_group(rank, size):
         return dist.get_backend_impl().size(), after(dist.all_reduce, x(rank, 2))
 
 
+@case
+def a_groups_methods_take_keywords(rank, size):
+    group, own, passed = dist.group.WORLD, x(rank, 2), x(rank, 3)
+    group.allreduce(op=ReduceOp.MAX, tensors=[own]).wait()
+    group.broadcast(root=1, tensor=passed).wait()
+    if rank == 0:
+        group.send(tag=3, dstRank=1, tensors=[x(7, 3)]).wait()
+    if rank == 1:
+        group.recv([passed], 0, tag=3).wait()
+    return own, passed
+
+
+@case
+def a_tensor_may_be_resized_afterwards(rank, size):
+    grown, freed = after(dist.broadcast, x(rank, 4), 0), after(dist.all_reduce, x(rank, 4))
+    freed.untyped_storage().resize_(0)
+    return grown.resize_(8)[:4].clone(), freed.untyped_storage().nbytes()
+
+
+@case
+def autograd_does_not_see_a_write(rank, size):
+    weight = x(0, 3, 2).T.requires_grad_()
+    loss = (weight * weight).sum()
+    dist.broadcast(weight.detach(), 0)
+    loss.backward()
+    return weight.grad
+
+
+@case(otherwise=lambda rank, size: [torch.zeros(0, dtype=torch.int16)] * size)
+def no_elements_of_a_dtype_that_moves_as_bytes(rank, size):
+    empty = torch.zeros(0, dtype=torch.int16)
+    return after(dist.all_gather, [empty.clone() for _ in range(size)], empty)
+
+
 def fails(call, *arguments, **options):
     try:
         call(*arguments, **options)

@@ -14,7 +14,8 @@ import torch
 import fanfold.torch
 from fanfold._memory import cuda
 from fanfold.torch import _futures, _hook
-from harness.server import PATIENCE
+from harness.checks import invalid
+from harness.server import PATIENCE, wait_until
 from pytorch import cuda_checks
 
 DEVICE = torch.device("cuda", 0)
@@ -25,7 +26,7 @@ class Stream:
 
     lock = threading.RLock()
 
-    def __init__(self, device=None):
+    def __init__(self, device=None, priority=0):
         self.queue, self.done = [], 0
 
     def run_through(self, count):
@@ -38,6 +39,7 @@ class Stream:
         count = len(self.queue)
 
         def synchronize():
+            Gpu.now.check_device()
             # Other threads wait for the test's `release`, unless the test's own thread waits too.
             if threading.current_thread() is threading.main_thread():
                 Gpu.now.release()
@@ -93,7 +95,19 @@ class Gpu:
         return getattr(self._current, "stream", self.callers)
 
     @contextlib.contextmanager
+    def device(self, device):
+        before, self._current.device = getattr(self._current, "device", None), device
+        yield
+        self._current.device = before
+
+    def check_device(self):
+        """Only the test's own thread has chosen its device."""
+        if threading.current_thread() is not threading.main_thread():
+            assert self._current.device == DEVICE
+
+    @contextlib.contextmanager
     def stream(self, stream):
+        self.check_device()
         before, self._current.stream = self.current_stream(), stream
         yield
         self._current.stream = before
@@ -130,6 +144,7 @@ def gpu(monkeypatch, server):
     monkeypatch.setenv("FANFOLD_TARGET", server.tcp)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr(torch.cuda, "Stream", Stream)
+    monkeypatch.setattr(torch.cuda, "device", gpu.device)
     monkeypatch.setattr(torch.cuda, "stream", gpu.stream)
     monkeypatch.setattr(torch.cuda, "current_stream", gpu.current_stream)
     # Otherwise torch.distributed would run its calls with Tensor's copies switched off.
@@ -167,6 +182,38 @@ def test_a_stream_that_fails_fails_its_round_and_the_job(gpu):
         assert isinstance(failed.exception(PATIENCE), ZeroDivisionError)
         with pytest.raises(fanfold.Error, match="division by zero"):
             theirs.all_reduce(torch.ones(2))
+
+
+def test_the_callback_of_a_round_that_never_starts_may_leave(gpu):
+    with cuda_checks.two_ranks() as (ours, theirs):
+        staging, left = ours.all_reduce(gpu.late(torch.ones(2)), wait=False), threading.Event()
+        staging.add_done_callback(lambda _: (ours.leave(), left.set()))
+        theirs.leave()
+        wait_until(ours._member._ended.is_set)
+        gpu.release()
+        assert left.wait(PATIENCE) and "has left" in staging.exception().message
+
+
+def test_a_job_that_is_dropped_still_starts_its_rounds(gpu, client, job_name):
+    ours, theirs = (client.join(job_name, rank=rank, world_size=2) for rank in range(2))
+    staging, member = ours.all_reduce(gpu.late(torch.ones(2)), wait=False), ours._member
+    del ours
+    wait_until(lambda: len(member._starter.tasks) > 1)
+    gpu.release()
+    assert theirs.all_reduce(torch.ones(2)).tolist() == [2, 2]
+    assert gpu.read(staging.result(PATIENCE)).tolist() == [2, 2]
+
+
+def test_outs_that_overlap_on_the_device_are_refused(gpu):
+    with cuda_checks.two_ranks() as (ours, _), invalid("'a' overlaps that for 'b'"):
+        out = gpu.late(torch.ones(3))
+        ours.all_reduce({n: torch.ones(2) for n in "ab"}, out={"a": out[:2], "b": out[1:]})
+
+
+def test_a_list_of_scalars_stays_on_the_device(gpu, client, job_name):
+    with client.join(job_name, rank=0, world_size=1) as job:
+        totals = job.all_reduce([gpu.late(torch.tensor(x)) for x in (1.0, 2.0)])
+    assert [gpu.read(total).item() for total in totals] == [1, 2]
 
 
 def test_the_hook_returns_while_its_bucket_is_being_computed(gpu, monkeypatch):

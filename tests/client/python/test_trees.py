@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ import torch
 
 import fanfold
 from harness.checks import Code, assert_same, invalid, refused
-from harness.rounds import MIB, failures, noise, ranks_named, together
+from harness.rounds import MIB, assert_equal, failures, noise, ranks_named, together
 from harness.server import PATIENCE
 from harness.workers import Worker
 
@@ -40,6 +41,7 @@ def trees(k):
         },
         "ordered": collections.OrderedDict(b=full(1), a=full(2)),
         "Flax's parameters": {"params": params},
+        "Flax's flatten_dict": {("Dense_0", "bias"): full(2), ("blocks", 0): full(1)},
         "optax's state": jax.tree.map(lambda x: x + k, optax.adam(1.0).init(params)),
         "a registered class": State(params, jnp.int32(k), "mine"),
     }
@@ -103,6 +105,11 @@ def test_a_list_of_numbers_is_one_tensor_at_any_depth(jobs):
         assert_same(total["scalars"], np.float32([2, 4]))
 
 
+def test_a_subclass_of_tuple_that_holds_numbers_is_one_tensor(jobs):
+    for shapes in together(jobs, lambda job: job.all_gather(torch.Size([3 + job.rank, 7]))):
+        assert_same(shapes, [[3, 7], [4, 7]])
+
+
 def test_out_may_be_the_tree_itself(jobs):
     def run(job):
         tree = [np.ones(2), {"w": torch.ones(3), "none": None}]
@@ -114,9 +121,10 @@ def test_out_may_be_the_tree_itself(jobs):
 
 def test_a_receiver_gets_the_senders_structure_and_kinds(jobs):
     tree = {"z": [torch.ones(2), None, (jnp.ones(1), np.ones(3))], 3: Pair(np.ones(1), np.ones(2))}
+    tree["x", np.int64(0)] = np.ones(1)
     sent = jobs[0].send(tree, to=1, wait=False)
     received = jobs[1].recv(0)
-    assert list(received) == ["z", 3] and received[3]._fields == Pair._fields
+    assert list(received) == ["z", 3, ("x", 0)] and received[3]._fields == Pair._fields
     tensor, none, (in_jax, array) = received["z"]
     assert (type(tensor), none, type(array)) == (torch.Tensor, None, np.ndarray)
     assert isinstance(in_jax, jax.Array) and sent.result(PATIENCE) is None
@@ -200,6 +208,25 @@ def test_a_tied_tensor_fills_each_of_its_outs(jobs):
         return [array.sum() for array in (*out.values(), *received.values())]
 
     assert together(jobs, run) == [[6, 6, 0, 0], [6, 6, 3, 3]]
+
+
+@pytest.mark.parametrize(
+    ("sent", "outs"), [*itertools.product(["xxx", "xxy", "xyx", "xyy"], repeat=2)]
+)
+@pytest.mark.parametrize("equal", [True, False])
+def test_a_receivers_out_may_have_other_ties_than_the_sender(jobs, sent, outs, equal):
+    """Each letter is one array, for the names a, b and c."""
+    values = {"x": np.ones(3), "y": np.full(3, 1.0 if equal else 2.0)}
+    places = {"x": np.zeros(3), "y": np.zeros(3)}
+    tree = {name: values[letter] for name, letter in zip("abc", sent, strict=True)}
+    out = {name: places[letter] for name, letter in zip("abc", outs, strict=True)}
+    jobs[0].send(tree, to=1, wait=False)
+    if equal or len(set(zip(outs, sent, strict=True))) == len(set(outs)):
+        assert_equal(jobs[1].recv(0, out=out), tree)
+        assert_equal(out, tree)
+    else:
+        with invalid("results differ"):
+            jobs[1].recv(0, out=out)
 
 
 def test_a_cpp_rank_receives_tied_tensors(server, join, job_name, tmp_path):

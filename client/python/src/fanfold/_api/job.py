@@ -327,15 +327,19 @@ def _form_after_step(known: Tensors, deltas: Tensors) -> Tensors:
     return Tensors(deltas.kinds | left_out, structure=structure, ties=known.ties)
 
 
-def _tied_deltas(step: RoundRequest, known: dict[str, str], readable: bool) -> dict[str, str]:
-    """The deltas of tied weights that are equal too. They are mostly computed one by one."""
+def _tied_deltas(step: RoundRequest, aliases: dict[str, str], readable: bool) -> dict[str, str]:
+    """The ties of the weights that hold for their deltas too.
+
+    `aliases` has the deltas that are one array. Most are separate arrays, so those that are
+    `readable` are compared.
+    """
     deltas, averaged = step.tensors.arrays, set(step.fields.average)
     return {
         name: first
         for name, first in step.tensors.ties.items()
         if {name, first} <= deltas.keys()
         and (name in averaged) == (first in averaged)
-        and (known.get(name) == first or (readable and same_bytes(deltas[name], deltas[first])))
+        and (aliases.get(name) == first or (readable and same_bytes(deltas[name], deltas[first])))
     }
 
 

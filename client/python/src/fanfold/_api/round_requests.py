@@ -146,13 +146,12 @@ class PartedCall:
         for result, own in zip(self._results, out if self._join == "list" else [out], strict=True):
             self._out_structure = take_out(result, own, staging)
         if count > 1:
-            check_apart(
-                {
-                    f"{rank}/{name}".rstrip("/"): array
-                    for rank, result in enumerate(self._results)
-                    for name, array in result.destinations.items()
-                }
-            )
+            arrays, outs = {}, {}
+            for rank, result in enumerate(self._results):
+                for name, array in result.destinations.items():
+                    path = f"{rank}/{name}".rstrip("/")
+                    arrays[path], outs[path] = array, result.outs[name]
+            check_apart(arrays, outs)
 
     def _given_parts(self, tied: Mapping[str, str]) -> dict[int, Part]:
         pieces = {name: own for name, own in self._pieces.items() if name not in tied}
@@ -190,7 +189,7 @@ class PartedCall:
         for index, result in enumerate(self._results):
             whole = {name: self._joined(name, own, index) for name, own in layouts.items()}
             check_out(result, whole, self._describe_result(index))
-            result.ties |= tied
+            result.ties = {**tied, **result.ties}
             arrays = {
                 name: result.destinations[name]
                 if name in result.destinations
@@ -198,7 +197,7 @@ class PartedCall:
                 for name, (dtype, shape) in whole.items()
                 if name not in tied
             }
-            wholes.append(arrays)
+            wholes.append(arrays | {name: arrays[first] for name, first in tied.items()})
             parts = received[index : index + 1] if self._join == "list" else received
             for name, array in arrays.items():
                 for part, piece in zip(parts, self._cut(array, layouts[name]), strict=True):

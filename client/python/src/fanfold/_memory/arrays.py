@@ -165,7 +165,7 @@ def check_writable(value: Any, array: Array, kind: Kind) -> Array:
 def to_destinations(outs: Mapping[str, Any]) -> dict[str, Array]:
     """As `to_destination` for each entry. No two may overlap."""
     arrays = {name: to_destination(out) for name, out in outs.items()}
-    check_apart(arrays)
+    check_apart(arrays, outs)
     return arrays
 
 
@@ -176,12 +176,17 @@ def filled_out(out: Any, destination: Array) -> Any:
     return out
 
 
-def check_apart(arrays: Mapping[str, Array]) -> None:
-    """Requires destinations that do not overlap."""
+def check_apart(arrays: Mapping[str, Array], outs: Mapping[str, Any]) -> None:
+    """Requires that the destinations do not overlap, nor the CUDA `outs` that they stand for."""
+
+    def start(name: str) -> int:
+        on_gpu = cuda.is_cuda(out := outs[name]) and out.is_contiguous()
+        return int(out.data_ptr() if on_gpu else arrays[name].ctypes.data)
+
     if len(arrays) > 1:
-        filled = (name for name, array in arrays.items() if array.size)
-        for a, b in itertools.pairwise(sorted(filled, key=lambda name: arrays[name].ctypes.data)):
-            if np.may_share_memory(arrays[a], arrays[b]):
+        starts = sorted((start(name), name) for name, array in arrays.items() if array.size)
+        for (first, a), (second, b) in itertools.pairwise(starts):
+            if first + arrays[a].nbytes > second:
                 raise invalid(f"out= for {a!r} overlaps that for {b!r}")
 
 

@@ -1,13 +1,14 @@
 """PyTorch's CUDA tensors, on their way to and from the host through pinned memory.
 
-The copies run on streams of their own, so the caller's stream never waits for one. Only a host
+The copies run on side streams, so the caller's stream does not wait for them. Only a host
 thread waits: for the copies to the host before it sends, and for those to the device before it
 reports a result. That result is then safe to use on any stream.
 """
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -19,8 +20,19 @@ def is_cuda(value: object) -> bool:
 
 @functools.cache
 def _copy_stream(device: Any, direction: Literal["to host", "to device"]) -> Any:
-    """One for each direction, so that no result queues behind an input that is yet to be made."""
-    return sys.modules["torch"].cuda.Stream(device)
+    """One for each direction, so that no result queues behind an input that is yet to be made.
+
+    PyTorch deals streams from a pool for each priority, and few programs compute on the high one.
+    """
+    return sys.modules["torch"].cuda.Stream(device, priority=-1)
+
+
+@contextlib.contextmanager
+def _copying_to(device: Any) -> Iterator[Any]:
+    # A new thread is on GPU 0, where it would create a context but for the guard of the device.
+    torch = sys.modules["torch"]
+    with torch.cuda.device(device), torch.cuda.stream(stream := _copy_stream(device, "to device")):
+        yield stream
 
 
 def _pinned_like(tensor: Any) -> Any:
@@ -46,12 +58,15 @@ class CudaPlace:
     def copy_of(self, host: Any) -> Any:
         """A new tensor on the device."""
         torch = sys.modules["torch"]
-        with torch.cuda.stream(_copy_stream(self.device, "to device")):
+        with _copying_to(self.device):
             tensor = torch.empty(host.shape, dtype=host.dtype, device=self.device)
-        # The allocator must not reuse the memory while the caller's kernels have yet to read it.
-        tensor.record_stream(self.stream)
+        self.keep(tensor)
         write(tensor, lambda: _pinned_like(host).copy_(host))
         return tensor
+
+    def keep(self, tensor: Any) -> None:
+        """Stops the allocator from reusing a side stream's tensor while the caller's reads it."""
+        tensor.record_stream(self.stream)
 
 
 def write(tensor: Any, values: Callable[[], Any]) -> None:
@@ -59,10 +74,16 @@ def write(tensor: Any, values: Callable[[], Any]) -> None:
 
     Any kernels that `values` launches run on the copy's stream.
     """
-    torch, stream = sys.modules["torch"], _copy_stream(tensor.device, "to device")
-    with torch.cuda.stream(stream), torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        tensor.copy_(values(), non_blocking=True)
-    stream.record_event().synchronize()
+    with _copying_to(tensor.device) as stream:
+        overwrite(tensor, values)
+        stream.record_event().synchronize()
+
+
+def overwrite(tensor: Any, values: Callable[[], Any]) -> None:
+    """Starts a copy into a tensor on any device, which autograd does not see as a change."""
+    torch = sys.modules["torch"]
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        (tensor if tensor.is_sparse else tensor.data).copy_(values(), non_blocking=True)
 
 
 class Staging:
@@ -71,7 +92,7 @@ class Staging:
     def __init__(self) -> None:
         # Each tensor is held, so that its memory stays its own while a copy reads it.
         self._twins: dict[tuple[Any, ...], tuple[Any, Any]] = {}
-        self._events: list[Any] = []
+        self._events: list[tuple[Any, Any]] = []  # Each with its device.
 
     @property
     def pending(self) -> bool:
@@ -90,11 +111,13 @@ class Staging:
             if filled:
                 with torch.cuda.stream(stream):
                     host.copy_(tensor.detach(), non_blocking=True)
-            self._events.append(stream.record_event())
+            self._events.append((tensor.device, stream.record_event()))
             self._twins[view] = tensor, host
         return self._twins[view][1]
 
     def wait(self) -> None:
         """Waits for the copies, and for the kernels that were using the tensors at the call."""
         while self._events:
-            self._events.pop().synchronize()
+            device, event = self._events.pop()
+            with sys.modules["torch"].cuda.device(device):
+                event.synchronize()

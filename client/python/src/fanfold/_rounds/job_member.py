@@ -10,7 +10,6 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import grpc
@@ -29,6 +28,7 @@ from fanfold._rounds.pipe_copier import PipeCopier
 from fanfold._rounds.promise import Mailbox, Promise, new_future
 from fanfold._rounds.round import Round, RoundRequest, StrictRoundContext, needed_features
 from fanfold._rounds.server_shard import ServerShard, ShardTarget
+from fanfold._rounds.starter import Starter
 from fanfold._rounds.strict_sender import StrictSender
 from fanfold._rounds.strict_state import StrictState
 from fanfold._transport.service_thread import ServiceThread, check_may_wait, on_service_thread
@@ -64,8 +64,7 @@ class JobMember:
         self._copier: PipeCopier | None = None
         self._sender: StrictSender | None = None  # Set on admission to a strict job.
         # Starts the rounds that wait for copies from a GPU, and those that were called after them.
-        self._starter = ThreadPoolExecutor(1, "fanfold-staging")
-        self._last_deferred: Future[None] | None = None
+        self._starter = Starter(self._on_thread_failed)
         self._elastic_context = ElasticRoundContext()
 
         endpoints = dispatcher.endpoints[:1] if self._elastic else dispatcher.endpoints
@@ -128,14 +127,11 @@ class JobMember:
             staging = Staging()
             request, timeout = prepare(staging)
             promise = Mailbox() if wait else new_future()
-            if staging.pending or (self._last_deferred and not self._last_deferred.done()):
+            if staging.pending or self._starter.tasks:
                 if not wait:
-                    start = self._start_deferred
-                    self._last_deferred = self._starter.submit(
-                        start, staging, request, promise, timeout
-                    )
+                    self._starter.add(lambda: self._start_later(staging, request, promise, timeout))
                     return promise
-                self._await_deferred()
+                self._starter.wait()
                 staging.wait()
             opened = self._new_round(request, promise, timeout)
             opened.caller_waits = wait
@@ -155,8 +151,7 @@ class JobMember:
     def drain_and_leave(self) -> None:
         """Waits for the open rounds to end, and leaves."""
         if os.getpid() == self._pid:
-            self._await_deferred()
-            self._feed(self._state.on_leave)
+            self._feed(self._leave_once_started)
             self._wait_until_ended(None)
 
     def abort_and_leave(self, cause: str) -> None:
@@ -179,7 +174,7 @@ class JobMember:
             return self._sender.new_round(request, promise, seconds)
         return ElasticRound(request, promise, self.buffers, self._elastic_context)
 
-    def _start_deferred(
+    def _start_later(
         self, staging: Staging, request: RoundRequest, promise: Promise, timeout: float | None
     ) -> None:
         try:
@@ -191,9 +186,11 @@ class JobMember:
         else:
             self._feed(self._start_round, opened, request, timeout)
 
-    def _await_deferred(self) -> None:
-        if self._last_deferred and not on_service_thread():
-            self._last_deferred.result()
+    def _leave_once_started(self) -> None:
+        if self._starter.tasks:
+            self._starter.add(lambda: self._feed(self._state.on_leave))
+        else:
+            self._state.on_leave()
 
     def _start_round(self, opened: Round, request: RoundRequest, timeout: float | None) -> None:
         now = time.monotonic()
@@ -367,7 +364,7 @@ class JobMember:
     def _on_timer(self) -> None:
         now = time.monotonic()
         if self._leave_requested:
-            self._state.on_leave()
+            self._leave_once_started()
         self._state.on_timer(now)
         self._timer_due = min(now + TRIM_INTERVAL_SECONDS, self._state.next_deadline())
 

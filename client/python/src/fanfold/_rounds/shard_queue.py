@@ -36,10 +36,10 @@ class _Line:
 class ShardQueue:
     """Decides what goes in each WorkerMessage. It never waits, and is not thread-safe.
 
-    A strict job uploads one collective at a time, in order, as far as its credit goes. So it does
-    with its sends, which never wait for a collective. An elastic job needs no credit, and uploads a
-    shard once the server has accepted it. Large uploads go to the `lanes`, if any are open. Those
-    need no credit, and call `on_sent` as each one ends.
+    A strict job uploads one collective at a time, in order, as far as its credit goes. Its sends
+    have their own order and credit, and never wait for a collective. An elastic job needs no
+    credit, and uploads a shard once the server has accepted it. Large uploads go to the `lanes`, if
+    any are open. Those need no credit, and call `on_sent` as each one ends.
     """
 
     def __init__(

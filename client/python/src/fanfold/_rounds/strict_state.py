@@ -50,8 +50,15 @@ class StrictState(MemberState):
                     self._oldest_since = now
                 self._queued.pop(round_id, None)
                 self._finish(round_id, None)
-                while self._own_deadlines and self._own_deadlines[0][1] not in self._open:
-                    heapq.heappop(self._own_deadlines)
+                self._drop_ended_deadlines()
+
+    def _drop_ended_deadlines(self) -> None:
+        deadlines = self._own_deadlines
+        # Those behind a receive that stays open would otherwise pile up.
+        if len(deadlines) > 2 * len(self._open):
+            deadlines[:] = sorted(entry for entry in deadlines if entry[1] in self._open)
+        while deadlines and deadlines[0][1] not in self._open:
+            heapq.heappop(deadlines)
 
     def on_stream_lost(self, server: int, error: Error, cut_off: Sequence[int], now: float) -> None:
         # A rank that has all its results may leave, and so end the job on this server, while

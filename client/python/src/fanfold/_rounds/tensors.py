@@ -75,7 +75,7 @@ def take_out(tensors: Tensors, out: Any, staging: Staging) -> Structure:
         if not tensors.arrays or tensors.ties.get(name) == first:
             tensors.ties[name] = first
             del destinations[name]
-    check_apart(destinations)
+    check_apart(destinations, tensors.outs)
     tensors.destinations = destinations
     return structure
 
@@ -191,7 +191,7 @@ def label(name: str) -> str:
 def _still_tied(tensors: Tensors, results: Mapping[str, Array]) -> dict[str, str]:
     """The ties whose results are one. Those that travelled apart must have the same bytes."""
     tied = {}
-    for name, first in tensors.ties.items():
+    for name, first in sorted(tensors.ties.items()):
         if first in results and (name not in results or same_bytes(results[name], results[first])):
             tied[name] = first
         elif name in tensors.outs and name not in tensors.destinations:
@@ -203,6 +203,8 @@ def _still_tied(tensors: Tensors, results: Mapping[str, Array]) -> dict[str, str
 
 
 def same_bytes(a: Array, b: Array) -> bool:
+    if a is b:
+        return True
     same_layout = (a.dtype, a.shape) == (b.dtype, b.shape)
     return same_layout and np.array_equal(byte_view(to_dense(a)), byte_view(to_dense(b)))
 

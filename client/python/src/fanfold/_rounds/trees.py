@@ -16,6 +16,7 @@ from typing import Any, Literal
 import numpy as np
 
 from fanfold._errors import check_text, invalid
+from fanfold._memory.cuda import is_cuda
 
 LONE = ""  # The path of a leaf that is in no container.
 
@@ -57,7 +58,7 @@ class Structure:
 
     def to_wire(self, labels: Mapping[str, str]) -> bytes:
         """JSON of plain containers, with each leaf's label in its place, for Contribution.tree."""
-        return json.dumps(_encode(self.root, labels), separators=(",", ":")).encode()
+        return json.dumps(_encode(self.root, labels), separators=(",", ":"), default=int).encode()
 
 
 ONE_LEAF = Structure(LONE, frozenset([LONE]))
@@ -100,8 +101,7 @@ def _build(node: _Node | str, values: Mapping[str, Any]) -> Any:
 def _encode(node: _Node | str, labels: Mapping[str, str]) -> Any:
     if isinstance(node, str):
         return labels.get(node)
-    keys = [key if isinstance(key, str) else int(key) for key in node.keys]
-    return [node.form, keys, [_encode(child, labels) for child in node.children]]
+    return [node.form, [*node.keys], [_encode(child, labels) for child in node.children]]
 
 
 def _decode(node: Any) -> Any:
@@ -110,10 +110,14 @@ def _decode(node: Any) -> Any:
     form, keys, children = node
     decoded = map(_decode, children)
     if form == "dict":
-        return dict(zip(keys, decoded, strict=True))
+        return dict(zip(map(_decode_key, keys), decoded, strict=True))
     if form == "named tuple":
         return collections.namedtuple("Received", keys, rename=True)(*decoded)
     return list(decoded) if form == "list" else tuple(decoded)
+
+
+def _decode_key(key: Any) -> Any:
+    return tuple(map(_decode_key, key)) if isinstance(key, list) else key
 
 
 # Which lists and tuples are one tensor. A "strict" one is rectangular, and holds numbers. A "loose"
@@ -126,7 +130,9 @@ def _visit(value: Any, path: str, depth: int, leaves: dict[str, Any], lists: _Li
     if depth > _MAX_DEPTH:
         raise invalid(f"the tree is more than {_MAX_DEPTH} levels deep, or contains itself")
     is_tensor = (
-        lists != "none" and type(value) in (list, tuple) and _list_shape(value, lists == "loose", 0)
+        lists != "none"
+        and isinstance(value, list | tuple)
+        and _list_shape(value, lists == "loose", 0)
     )
     opened = None if is_tensor else _open(value)
     if opened is None:
@@ -147,9 +153,11 @@ def _visit(value: Any, path: str, depth: int, leaves: dict[str, Any], lists: _Li
 
 def _list_shape(item: Any, loose: bool, depth: int) -> tuple[int, ...] | None:
     """The shape of a number or of a list that is one tensor, and otherwise None."""
-    if isinstance(item, _NUMBERS) or (loose and getattr(item, "ndim", 1) == 0):
+    if isinstance(item, _NUMBERS):
         return ()
-    if type(item) not in (list, tuple, range) or depth > _MAX_DEPTH:
+    if loose and getattr(item, "ndim", 1) == 0 and not is_cuda(item):
+        return ()
+    if not isinstance(item, list | tuple | range) or hasattr(item, "_fields") or depth > _MAX_DEPTH:
         return None
     if not item:
         return (0,) if loose else None
@@ -199,6 +207,8 @@ def _open_pytree(jax: Any, value: Any) -> _Opened:
 def _path_step(key: Any, parent: str) -> str:
     if isinstance(key, numbers.Integral):
         return str(int(key))
+    if isinstance(key, tuple) and key:  # As Flax's flatten_dict makes them.
+        return "/".join(_path_step(step, parent) for step in key)
     where = f" in {parent!r}" if parent else ""
     if key == LONE:
         raise invalid(f"a tensor in a dict needs a name, and one{where} is empty")

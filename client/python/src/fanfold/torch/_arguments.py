@@ -9,6 +9,20 @@ from fanfold.torch._backend import refused, unsupported
 
 Tensors = list[torch.Tensor]
 
+# The keywords of PyTorch's ProcessGroup, in an order that suits each of its methods.
+_KEYWORDS = (
+    *("output", "outputs", "output_tensor", "output_tensors", "outputTensor", "output_lists"),
+    *("input", "inputs", "input_tensor", "input_tensors", "inputTensor", "input_list"),
+    *("tensor", "tensors", "output_split_sizes", "input_split_sizes", "dstRank", "srcRank", "tag"),
+    *("opts", "root", "op", "timeout"),
+)
+
+
+def by_position(given: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+    if unknown := named.keys() - _KEYWORDS:
+        raise TypeError(f"a process group's collectives take no argument {min(unknown)!r}")
+    return *given, *(named[name] for name in _KEYWORDS if name in named)
+
 
 def to_list(tensors: Any) -> Tensors:
     return [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)

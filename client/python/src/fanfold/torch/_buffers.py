@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from fanfold._memory import cuda
 from fanfold._memory.arrays import DTYPES
@@ -29,19 +30,22 @@ class Buffers:
         self._copies: list[tuple[torch.Tensor, Callable[[], torch.Tensor]]] = []
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self._encode(_flat(plain(tensor)))
+        return _alias(self._encode(_flat(plain(tensor))))
 
     def write(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A buffer that starts with the tensor's values, and whose own `finish` gives to it."""
+        """A buffer with the tensor's values. `finish` copies it back, if it is other memory."""
         tensor = plain(tensor)
-        buffer = self._encode(_flat(tensor))
-        if buffer is not tensor and tensor.numel() and buffer.data_ptr() != tensor.data_ptr():
+        buffer = self.read(tensor)
+        if buffer.data_ptr() != tensor.data_ptr():
             self.copy_later(tensor, buffer)
         return buffer
 
     def copy_later(self, tensor: torch.Tensor, buffer: torch.Tensor) -> None:
         op = self._op  # The function does not refer to this object, which would be a cycle.
-        self._copies.append((tensor, lambda: _decode(buffer, tensor.dtype, op).view(tensor.shape)))
+        if tensor.numel():
+            self._copies.append(
+                (tensor, lambda: _decode(buffer, tensor.dtype, op).view(tensor.shape))
+            )
 
     def finish(self) -> Callable[[Any], None] | None:
         """What writes the outputs once the round has ended, if any need that."""
@@ -83,12 +87,7 @@ def _decode(buffer: torch.Tensor, dtype: torch.dtype, op: str | None) -> torch.T
 
 def assign(tensor: torch.Tensor, values: Callable[[], torch.Tensor]) -> None:
     """Writes an output from another thread than the caller's, and unseen by autograd."""
-    # Unlike no_grad, this mode also allows writing to tensors that were made for inference.
-    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        if tensor.is_cuda:
-            cuda.write(tensor, values)
-        else:
-            tensor.copy_(values())
+    (cuda.write if tensor.is_cuda else cuda.overwrite)(tensor, values)
 
 
 def plain(tensor: Any) -> Any:
@@ -97,7 +96,14 @@ def plain(tensor: Any) -> Any:
     return tensor.trigger_wait() if waits else tensor
 
 
+def _alias(flat: torch.Tensor) -> torch.Tensor:
+    """The same memory in another storage. A NumPy view would forbid resizing the caller's."""
+    return from_dlpack(to_dlpack(flat)) if flat.is_cpu else flat
+
+
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise unsupported(f"a {type(tensor).__name__}", "tensors that hold their own elements")
     if not (tensor.is_cpu or tensor.is_cuda):
         raise unsupported(f"tensors on {tensor.device}", "the CPU and CUDA")
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:

@@ -34,10 +34,10 @@ class Options:
     timeout: float | None = None  # In seconds.
 
 
-def to_options(given: tuple[Any, ...], named: dict[str, Any]) -> Options:
+def to_options(given: tuple[Any, ...]) -> Options:
     """Takes an object such as AllreduceOptions, or a root, an op and a timeout by themselves."""
     options = Options()
-    for value in (*given, *named.values()):
+    for value in given:
         if type(value) in _OP_TYPES:
             _take_op(options, value)
         elif isinstance(value, int):

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from fanfold._errors import Error
 from fanfold.torch._arguments import (
     Tensors,
+    by_position,
     one_per_rank,
     only,
     require_like,
@@ -39,7 +40,9 @@ def _collective(arguments: int) -> Callable[[Callable[..., Work]], Any]:
     def wrap(method: Callable[..., Work]) -> Any:
         @functools.wraps(method)
         def call(self: "ProcessGroup", *given: Any, **named: Any) -> Work:
-            options = to_options(given[arguments:], named)
+            if named:
+                given = by_position(given, named)
+            options = to_options(given[arguments:])
             if options.timeout is None and self._timeout != self._job_timeout:
                 options.timeout = self._timeout
             self._check_rank(options.root, "root")

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from fanfold._memory.cuda import CudaPlace
 from fanfold.torch._backend import refused
 from fanfold.torch._buffers import Buffers, assign
 
@@ -30,4 +31,12 @@ def summing_into(tensor: torch.Tensor) -> Callable[[Any], None]:
             joined, flat.view(shape), tensor.shape, check_invariants=True
         ).coalesce()
 
-    return lambda by_rank: assign(tensor, lambda: total(by_rank))
+    place = CudaPlace.of(tensor) if tensor.is_cuda else None
+
+    def replace(by_rank: list[dict[str, torch.Tensor]]) -> None:
+        assign(tensor, lambda: total(by_rank))
+        if place:
+            place.keep(tensor._indices())
+            place.keep(tensor._values())
+
+    return replace
