@@ -95,7 +95,6 @@ TCP = Check(
 
 
 def _sharding(collective, options):
-    # Gloo allocates a copy of the whole tensor in each of these calls.
     with serving() as server, Workers(LARGE_BYTES, **WARM_ALLOCATOR) as workers:
         contenders = {
             "Gloo": _gloo(workers, collective=collective),

@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import json
 import os
+import resource
 import sys
 import time
 import unittest.mock
@@ -126,6 +127,16 @@ def measure(plan, empty, all_reduce):
             if not is_right():
                 sys.exit("a result is wrong")
 
+    def settle_allocator():
+        """Gloo copies the whole tensor, and malloc needs many calls to reuse that aligned block."""
+        for _ in range(10):
+            faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            run(0, at_least=8)
+            if not any_rank(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults > 1000):
+                return
+
+    if plan.collective != "all_reduce":
+        settle_allocator()
     if plan.rounds:
         return run(0, at_least=plan.rounds)
     run(plan.seconds / 5, at_least=1)

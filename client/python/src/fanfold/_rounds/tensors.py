@@ -131,7 +131,7 @@ def safe_from_results(
     An array that is exactly its own destination needs none: each byte leaves before its result
     arrives.
     """
-    if not destinations:
+    if not destinations or arrays is destinations:
         return arrays
     spans = sorted(
         (destination.ctypes.data, destination.nbytes, key)

@@ -66,6 +66,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def __init__(self, store: Any, rank: int, size: int, timeout: datetime.timedelta) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
+        self._rank, self._size = rank, size  # Asking the base class is slow.
         self._name = self._description = ""
         self._store = store
         self._timeout = self._job_timeout = timeout.total_seconds()
@@ -154,7 +155,7 @@ class ProcessGroup(dist.ProcessGroup):
     @_collective(1)
     def reduce(self, tensors: Any, options: Options) -> Work:
         tensor = only(tensors)
-        buffers, at_root = _reducing(options, [tensor]), options.root == self.rank()
+        buffers, at_root = _reducing(options, [tensor]), options.root == self._rank
         flat = buffers.write(tensor) if at_root else buffers.read(tensor)
         ended = self._exchange("reduce", [[flat]], [[flat]] * at_root, options)
         return Work(ended, [tensor], buffers.finish())
@@ -166,16 +167,16 @@ class ProcessGroup(dist.ProcessGroup):
             raise refused("reduce_scatter needs a list of inputs for each output")
         buffers = _reducing(options, outputs)
         pieces = [
-            [buffers.read(t) for t in one_per_rank(own, self.size(), "reduce_scatter")]
+            [buffers.read(t) for t in one_per_rank(own, self._size, "reduce_scatter")]
             for own in inputs
         ]
-        require_like("reduce_scatter", outputs, [own[self.rank()] for own in inputs])
+        require_like("reduce_scatter", outputs, [own[self._rank] for own in inputs])
         return self._reduce_scatter(outputs, pieces, buffers, options)
 
     @_collective(2)
     def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, options: Options) -> Work:
         outputs, inputs = to_list(outputs), to_list(inputs)
-        require_like("reduce_scatter_tensor", inputs, outputs, self.size())
+        require_like("reduce_scatter_tensor", inputs, outputs, self._size)
         buffers = _reducing(options, outputs)
         pieces = [list(self._table(buffers.read(tensor))) for tensor in inputs]
         return self._reduce_scatter(outputs, pieces, buffers, options)
@@ -190,7 +191,7 @@ class ProcessGroup(dist.ProcessGroup):
         buffers: Buffers,
         options: Options,
     ) -> Work:
-        given = [[own[rank] for own in pieces] for rank in range(self.size())]
+        given = [[own[rank] for own in pieces] for rank in range(self._size)]
         received = [[buffers.write(tensor) for tensor in outputs]]
         return Work(
             self._exchange("reduce_scatter", given, received, options), outputs, buffers.finish()
@@ -210,7 +211,7 @@ class ProcessGroup(dist.ProcessGroup):
     @_collective(2)
     def allgather(self, outputs: Any, inputs: Any, options: Options) -> Work:
         rows, tensor = (
-            one_per_rank(only(to_lists(outputs)), self.size(), "all_gather"),
+            one_per_rank(only(to_lists(outputs)), self._size, "all_gather"),
             only(inputs),
         )
         if any((row.dtype, row.numel()) != (tensor.dtype, tensor.numel()) for row in rows):
@@ -227,7 +228,7 @@ class ProcessGroup(dist.ProcessGroup):
     def allgather_coalesced(self, outputs: Any, inputs: Tensors, options: Options) -> Work:
         return self._gather(
             "uneven_all_gather",
-            one_per_rank(outputs, self.size(), "all_gather_coalesced"),
+            one_per_rank(outputs, self._size, "all_gather_coalesced"),
             inputs,
             options,
         )
@@ -235,7 +236,7 @@ class ProcessGroup(dist.ProcessGroup):
     @_collective(2)
     def all_gather_single_coalesced(self, outputs: Any, inputs: Any, options: Options) -> Work:
         outputs, inputs, buffers = to_list(outputs), to_list(inputs), Buffers()
-        require_like("all_gather_into_tensor", outputs, inputs, self.size())
+        require_like("all_gather_into_tensor", outputs, inputs, self._size)
         flat = _tree([buffers.read(tensor) for tensor in inputs])
         tables = _tree([self._table(buffers.write(tensor)) for tensor in outputs])
         ended = self._job.all_gather(flat, out=tables, timeout=options.timeout, wait=False)
@@ -246,15 +247,15 @@ class ProcessGroup(dist.ProcessGroup):
 
     @_collective(2)
     def gather(self, outputs: Any, inputs: Any, options: Options) -> Work:
-        at_root = options.root == self.rank()
-        rows = one_per_rank(only(to_lists(outputs)), self.size(), "gather") if at_root else []
+        at_root = options.root == self._rank
+        rows = one_per_rank(only(to_lists(outputs)), self._size, "gather") if at_root else []
         return self._gather("gather", [[row] for row in rows], [only(inputs)], options)
 
     @_collective(2)
     def gather_single(self, output: torch.Tensor, tensor: torch.Tensor, options: Options) -> Work:
         buffers, rows = Buffers(), []
-        if options.root == self.rank():
-            require_like("gather_into_tensor", [output], [tensor], self.size())
+        if options.root == self._rank:
+            require_like("gather_into_tensor", [output], [tensor], self._size)
             rows = [[row] for row in list(self._table(buffers.write(output)))]
         ended = self._exchange("gather", [[buffers.read(tensor)]], rows, options)
         return Work(ended, [output], buffers.finish())
@@ -263,7 +264,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _gather(self, verb: str, by_rank: list[Tensors], inputs: Tensors, options: Options) -> Work:
         if by_rank:
-            require_like(verb.removeprefix("uneven_"), by_rank[self.rank()], inputs)
+            require_like(verb.removeprefix("uneven_"), by_rank[self._rank], inputs)
         for own in by_rank:
             require_same_dtypes(verb.removeprefix("uneven_"), own, inputs)
         buffers = Buffers()
@@ -276,9 +277,9 @@ class ProcessGroup(dist.ProcessGroup):
     @_collective(2)
     def scatter(self, outputs: Any, inputs: Any, options: Options) -> Work:
         output, buffers, given = only(outputs), Buffers(), []
-        if options.root == self.rank():
-            rows = one_per_rank(only(to_lists(inputs)), self.size(), "scatter")
-            require_like("scatter", [output], [rows[self.rank()]])
+        if options.root == self._rank:
+            rows = one_per_rank(only(to_lists(inputs)), self._size, "scatter")
+            require_like("scatter", [output], [rows[self._rank]])
             given = [[buffers.read(row)] for row in rows]
         ended = self._exchange("scatter", given, [[buffers.write(output)]], options)
         return Work(ended, [output], buffers.finish())
@@ -286,9 +287,9 @@ class ProcessGroup(dist.ProcessGroup):
     @_collective(2)
     def alltoall(self, outputs: Tensors, inputs: Tensors, options: Options) -> Work:
         buffers = Buffers()
-        given = [buffers.read(tensor) for tensor in one_per_rank(inputs, self.size(), "all_to_all")]
+        given = [buffers.read(tensor) for tensor in one_per_rank(inputs, self._size, "all_to_all")]
         received = [
-            buffers.write(tensor) for tensor in one_per_rank(outputs, self.size(), "all_to_all")
+            buffers.write(tensor) for tensor in one_per_rank(outputs, self._size, "all_to_all")
         ]
         return Work(self._all_to_all(given, received, options), list(outputs), buffers.finish())
 
@@ -302,15 +303,15 @@ class ProcessGroup(dist.ProcessGroup):
         options: Options,
     ) -> Work:
         buffers = Buffers()
-        given = split_runs(tensor, buffers.read(tensor), input_rows, self.size(), "input")
-        received = split_runs(output, buffers.write(output), output_rows, self.size(), "output")
+        given = split_runs(tensor, buffers.read(tensor), input_rows, self._size, "input")
+        received = split_runs(output, buffers.write(output), output_rows, self._size, "output")
         return Work(self._all_to_all(given, received, options), [output], buffers.finish())
 
     alltoall_base = all_to_all_single
 
     def _all_to_all(self, given: Tensors, received: Tensors, options: Options) -> Any:
         require_like(
-            "all_to_all, from this rank to itself,", [received[self.rank()]], [given[self.rank()]]
+            "all_to_all, from this rank to itself,", [received[self._rank]], [given[self._rank]]
         )
         return self._exchange("all_to_all", [[t] for t in given], [[t] for t in received], options)
 
@@ -330,7 +331,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     @_collective(2)
     def recv_anysource(self, tensors: Tensors, tag: int, options: Options) -> Work:
-        if self.size() == 1:
+        if self._size == 1:
             raise refused("the group has no other rank to receive from")
         return self._recv(only(tensors), options, tag=tag)
 
@@ -353,7 +354,7 @@ class ProcessGroup(dist.ProcessGroup):
         self, timeout: datetime.timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
         """As in Gloo, only rank 0 keeps the time. The error names every rank that is missing."""
-        self.barrier(timeout if self.rank() == 0 else None).wait()
+        self.barrier(timeout if self._rank == 0 else None).wait()
 
     def _exchange(
         self,
@@ -370,16 +371,16 @@ class ProcessGroup(dist.ProcessGroup):
         )
 
     def _check_rank(self, rank: int, what: str) -> None:
-        if not 0 <= rank < self.size():
-            raise refused(f"the {what} is rank {rank}, which is not from 0 to {self.size() - 1}")
+        if not 0 <= rank < self._size:
+            raise refused(f"the {what} is rank {rank}, which is not from 0 to {self._size - 1}")
 
     def _check_peer(self, peer: int) -> None:
         self._check_rank(peer, "peer")
-        if peer == self.rank():
+        if peer == self._rank:
             raise refused(f"the peer is rank {peer} itself")
 
     def _table(self, flat: torch.Tensor) -> torch.Tensor:
-        return flat.view(self.size(), len(flat) // self.size())
+        return flat.view(self._size, len(flat) // self._size)
 
 
 def _tree(tensors: Tensors) -> Any:
