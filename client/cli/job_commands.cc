@@ -58,12 +58,21 @@ bool IsPointToPoint(const JobInfo::OpenRound& round) {
 
 const char* StateOf(const JobInfo& job, const JobInfo::Worker& worker) {
   if (!worker.connected) return "gone";
+  bool awaited = false;
   for (const JobInfo::OpenRound& round : job.open_rounds) {
     if (std::ranges::count(round.arrived, worker.rank) > 0) return "arrived";
-    if (!IsPointToPoint(round) || std::ranges::count(round.missing, worker.rank) > 0)
-      return "missing";
+    if (!IsPointToPoint(round)) return "missing";
+    awaited |= std::ranges::count(round.missing, worker.rank) > 0;
   }
-  return "connected";
+  return awaited ? "missing" : "connected";
+}
+
+std::string RanksOf(const JobInfo::OpenRound& round) {
+  if (!IsPointToPoint(round) || round.arrived.size() != 1)
+    return base::Cat("arrived: ", FormatRanks(round.arrived),
+                     "; missing: ", FormatRanks(round.missing));
+  return base::Cat("rank ", round.arrived[0], " waits for ",
+                   round.missing.empty() ? "any rank" : base::Cat("rank ", round.missing[0]));
 }
 
 std::string NameOf(const JobInfo::OpenRound& round) {
@@ -79,10 +88,8 @@ std::string Describe(const JobInfo& job) {
       job.min_workers == 0 ? "strict" : base::Cat("elastic, min workers ", job.min_workers),
       job.world_size, EpochOf(job), job.completed_rounds);
   for (const JobInfo::OpenRound& round : job.open_rounds) {
-    absl::StrAppendFormat(
-        &text, "  %s open for %.1f s; arrived: %s; missing: %s\n", NameOf(round), AgeOf(round),
-        FormatRanks(round.arrived),
-        round.kind == "recv" && round.missing.empty() ? "any" : FormatRanks(round.missing));
+    absl::StrAppendFormat(&text, "  %s open for %.1f s; %s\n", NameOf(round), AgeOf(round),
+                          RanksOf(round));
   }
   constexpr auto kRow = "  %4s  %-9s  %8s  %s\n";
   absl::StrAppendFormat(&text, kRow, "RANK", "STATE", "PID", "HOST");

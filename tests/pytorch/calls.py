@@ -486,6 +486,23 @@ def no_elements_of_a_dtype_that_moves_as_bytes(rank, size):
     return after(dist.all_gather, [empty.clone() for _ in range(size)], empty)
 
 
+@case
+def ddp_with_uneven_inputs(rank, size):
+    torch.manual_seed(0)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 2))
+    with model.join(divide_by_initial_world_size=False):
+        for _ in range(1 + rank):
+            model(6 * x(rank, 6, 4)).sum().backward()
+    return model.module.weight.grad.round()
+
+
+@case
+def the_profiler_shows_a_collective(rank, size):
+    with torch.profiler.profile() as profile:
+        dist.all_reduce(x(rank, 2))
+    return [event.name.split(":")[0] for event in profile.events()].count(dist.get_backend())
+
+
 def fails(call, *arguments, **options):
     try:
         call(*arguments, **options)

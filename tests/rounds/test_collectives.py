@@ -225,6 +225,13 @@ def test_runs_that_differ_beyond_their_first_axis_are_named(over_tcp):
         assert "rank 1 gave float64[1,3]" in message and "rank 0 gave float64[1,2]" in message
 
 
+def test_a_rank_that_only_receives_a_scatter_has_its_sizes_checked(over_tcp):
+    for rank, sizes in enumerate([[1, 2, 3], [2, 1, 3], [1, 2, 3]]):
+        over_tcp.begin(rank, "scatter", {} if rank else X, sizes=sizes)
+    for message in over_tcp.messages():
+        assert "1 rows for rank 1, but what rank 0 gave it is float32[2,2]" in message
+
+
 def test_a_receive_of_another_shape_names_both_ranks(over_tcp):
     over_tcp.begin(0, "send", X, to=1)
     over_tcp.begin(1, "recv", {}, source=0, out={"w": X["w"][1:]})

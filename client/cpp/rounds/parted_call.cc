@@ -216,6 +216,12 @@ std::vector<Round::Item> PartedCall::Plan(const v1::RoundResult* answer, Memory&
   std::vector<std::vector<Round::Item>> received(parts);
   for (size_t t = 0; t < count; ++t) {
     const std::string& name = tensors_[t].name;
+    const Layout& own = layouts[t][0];
+    if (kind_ == PartedKind::kScatter && !request_.sizes.empty() &&
+        (own.shape.empty() || own.shape[0] != request_.sizes[rank_])) {
+      FailInvalid("sizes has ", request_.sizes[rank_], " rows for rank ", rank_, ", but what rank ",
+                  root_, " gave it is ", DescribeNamed(own.dtype, own.shape, name));
+    }
     const size_t first =
         answer != nullptr && t < answer->ties_size() ? answer->ties(static_cast<int>(t)) : t;
     const auto add = [&](size_t position, const Layout& layout, int from) {

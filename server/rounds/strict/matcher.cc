@@ -15,6 +15,13 @@ bool Receives(const Contribution& recv, const Contribution& send) {
   return recv.kind == kRecv && send.kind == kSend && recv.peer.value_or(send.rank) == send.rank;
 }
 
+std::string Describe(const Contribution& contribution) {
+  const std::string peer = contribution.peer ? base::Cat("rank ", *contribution.peer) : "any rank";
+  const bool sends = contribution.kind == kSend;
+  return base::Cat(sends ? "the send from rank " : "the recv at rank ", contribution.rank,
+                   sends ? " to " : " from ", peer, " with tag ", contribution.key);
+}
+
 }  // namespace
 
 std::optional<Matcher::Waiting> Matcher::TakePartner(const Contribution& probe) {
@@ -40,11 +47,13 @@ void Matcher::ForEach(absl::FunctionRef<void(const Waiting&)> visit) const {
   for (const auto& [key, list] : waiting_) std::ranges::for_each(list, visit);
 }
 
-std::string DescribePointToPoint(const Contribution& contribution) {
-  const std::string peer = contribution.peer ? base::Cat("rank ", *contribution.peer) : "any rank";
-  const bool sends = contribution.kind == kSend;
-  return base::Cat(sends ? "the send from rank " : "the recv at rank ", contribution.rank,
-                   sends ? " to " : " from ", peer, " with tag ", contribution.key);
+std::string Matcher::DescribeTimeout(const Contribution& probe) const {
+  std::string other;
+  ForEach([&](const Waiting& waiting) {
+    if (other.empty() && waiting.probe.rank == probe.peer)
+      other = base::Cat(", which waits in ", Describe(waiting.probe));
+  });
+  return base::Cat(Describe(probe), " timed out, with no matching call from its peer", other);
 }
 
 }  // namespace fanfold::server

@@ -29,14 +29,13 @@ class Matcher {
   void Clear() { waiting_.clear(); }
   void ForEach(absl::FunctionRef<void(const Waiting&)> visit) const;
 
+  // Names the probe, and a call of its peer's that may have been meant for it.
+  std::string DescribeTimeout(const Contribution& probe) const;
+
  private:
   // By receiver and key, oldest first. No list is empty.
   std::map<std::pair<int, uint64_t>, std::list<Waiting>> waiting_;
 };
-
-// Such as "the send from rank 0 to rank 1 with tag 7", or "the recv at rank 1 from any rank with
-// tag 7".
-std::string DescribePointToPoint(const Contribution& contribution);
 
 }  // namespace fanfold::server
 

@@ -32,7 +32,7 @@ absl::Status Roster::CheckParts(const Contribution& contribution) {
     if (added)
       return any == nullptr ? absl::OkStatus()
                             : CheckSameTensors(tensors, *any, /*shapes_may_differ=*/true);
-    const absl::Status status = CheckSameTensors(tensors, first->second);
+    absl::Status status = CheckSameTensors(tensors, first->second);
     if (status.ok()) return status;
     const std::string name = collective_.DescribePart(part, static_cast<int>(ranks_.size()));
     return name.empty() ? status : base::Invalid("for ", name, ", ", status.message());

@@ -78,8 +78,10 @@ class StrictJob final : public Job {
     std::optional<Matcher::Waiting> partner;
     if (contribution.probe) {
       partner = matcher_.TakePartner(contribution);
-      if (!partner && !context_.draining) matcher_.Add(std::move(contribution), now());
-      if (!partner) return;
+      if (!partner) {
+        if (!context_.draining) matcher_.Add(std::move(contribution), now());
+        return;
+      }
     }
     const uint64_t match = partner ? ++last_match_ : contribution.match;
     const auto [entry, opens] = matched_.try_emplace(match);
@@ -144,13 +146,13 @@ class StrictJob final : public Job {
 
   void OnTick() override {
     auto due = Clock::time_point::max();
-    std::string late;
+    const Contribution* late = nullptr;
     matcher_.ForEach([&](const Matcher::Waiting& waiting) {
       if (waiting.probe.deadline >= due) return;
       due = waiting.probe.deadline;
-      if (due <= now()) late = DescribePointToPoint(waiting.probe);
+      if (due <= now()) late = &waiting.probe;
     });
-    if (!late.empty()) return Fail(late + " timed out, with no matching call from its peer");
+    if (late != nullptr) return Fail(matcher_.DescribeTimeout(*late));
     for (RoundPtr round : Rounds()) {
       due = std::min(due, round->roster().deadline());
       if (due > now()) continue;

@@ -165,12 +165,20 @@ def test_jobs_shows_what_has_no_partner(start_server, connect, join, bin_dir, jo
     assert (send["kind"], send["key"], send["arrived"], send["missing"]) == ("send", 7, [0], [1])
     assert (recv["kind"], recv["key"], recv["arrived"], recv["missing"]) == ("recv", 8, [2], [])
     text = tool()
-    assert "send with tag 7 open for" in text and "arrived: 0; missing: 1" in text
-    assert "arrived: 2; missing: any" in text
+    assert "send with tag 7 open for" in text and "rank 0 waits for rank 1" in text
+    assert "rank 2 waits for any rank" in text
     # Released clients fail on a kind that they do not know.
     assert {entry.kind for entry in raw_rounds.listed(server.tcp, job_name).open_rounds} == {0}
     client.abort(job_name)
     assert {future.exception(PATIENCE).code for future in waiting} == {Code.ABORTED}
+
+
+def test_a_send_that_times_out_names_the_call_that_its_peer_waits_in(server, join):
+    a, b = join([server.tcp] * 2)
+    b.recv(0, tag=2, wait=False)
+    together([a, b], lambda job: job.barrier())
+    with refused(Code.ABORTED, "tag 1 timed out", "the recv at rank 1 from rank 0 with tag 2"):
+        a.send(1, to=1, tag=1, timeout=0.05)
 
 
 def test_a_draining_server_lets_an_open_send_end(start_server, connect, join):

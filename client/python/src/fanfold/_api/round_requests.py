@@ -92,6 +92,7 @@ class PartedCall:
         self._pieces: dict[str, Sequence[Array]] = {}
         self._results: list[Tensors] = []  # One for each tree that the call returns.
         self._out_structure: Structure | None = None
+        self.rows: int | None = None  # How many each result must have, if the caller has said.
 
     def request(
         self,
@@ -219,6 +220,11 @@ class PartedCall:
 
     def _joined(self, name: str, layouts: list[Layout], index: int) -> Layout:
         dtype, shape = layouts[index]
+        if self.rows is not None and shape[:1] != (self.rows,):
+            raise invalid(
+                f"{label(name)}sizes= has {self.rows} rows for rank {self._caller.rank}, but"
+                f" {self._describe_result(index)} it is {describe(DTYPE_NAMES[dtype], shape)}"
+            )
         if self._join == "stack":
             return dtype, (len(layouts), *shape)
         if self._join != "concatenate":
@@ -263,8 +269,9 @@ def unstack(name: str, array: Array, world_size: int) -> list[Array]:
     if array.shape[:1] != (world_size,):
         tensor = label(name) + describe(DTYPE_NAMES[array.dtype], array.shape)
         raise invalid(
-            f"{tensor} must have one row for each of {world_size} ranks; give sizes= to scatter"
-            " runs of rows"
+            f"{tensor} must have one row for each of {world_size} ranks. Each array of a tree is"
+            " split, so stack a list of the ranks' arrays, or give sizes= for runs of rows. Ranks"
+            " other than the root may pass None, with their buffers as out="
         )
     return [array[rank, ...] for rank in range(world_size)]
 

@@ -145,6 +145,7 @@ class StrictVerbs(abc.ABC):
             rows = to_sizes(sizes, "sizes", world_size)
             call = PartedCall(self._caller, "scatter", fields, "only")
             if tensors is None and fields.root != self._caller.rank:
+                call.rows = rows[self._caller.rank] if rows else None
                 return call.request(Tensors(), out, staging)
 
             def split(name: str, array: Array) -> list[Array]:

@@ -54,7 +54,10 @@ def to_tensors(value: Any, staging: Staging) -> Tensors:
     """Checks a round's argument. The arrays may be read once `staging` has been waited for."""
     leaves, structure = flatten(value)
     if value is None:
-        raise invalid("expected an array or a tree of them, not None")
+        raise invalid(
+            "expected an array or a tree of them, not None; only in scatter may ranks other"
+            " than the root pass None"
+        )
     converted = {name: _to_array(name, leaf, staging) for name, leaf in leaves.items()}
     kinds = {name: kind for name, (_, kind) in converted.items()}
     arrays = {name: converted[name][0] for name in sorted(converted)}
@@ -222,6 +225,8 @@ def _find_ties(arrays: Mapping[str, Array]) -> dict[str, str]:
 
 def _to_array(name: str, value: Any, staging: Staging) -> tuple[Array, Kind]:
     try:
+        if isinstance(value, str):
+            raise invalid("expected an array, a number or None, not str")
         if isinstance(value, int | float | list | tuple | range):
             value = plain_array(value)
         return to_numpy(value, staging)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.dlpack import from_dlpack, to_dlpack
+from torch.utils import dlpack
 
 from fanfold._memory import cuda
 from fanfold._memory.arrays import DTYPES
@@ -98,7 +98,9 @@ def plain(tensor: Any) -> Any:
 
 def _alias(flat: torch.Tensor) -> torch.Tensor:
     """The same memory in another storage. A NumPy view would forbid resizing the caller's."""
-    return from_dlpack(to_dlpack(flat)) if flat.is_cpu else flat
+    if not flat.is_cpu:
+        return flat
+    return dlpack.from_dlpack(dlpack.to_dlpack(flat))  # type: ignore[attr-defined]
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:

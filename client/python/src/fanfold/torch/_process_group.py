@@ -4,6 +4,7 @@ It takes the place of PyTorch's whole ProcessGroup, and is not a Backend inside 
 on only `wait` and `get_future` of a Work that comes from a Backend written in Python.
 """
 
+import collections
 import concurrent.futures
 import datetime
 import functools
@@ -13,6 +14,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd.profiler import record_function
 
 from fanfold._errors import Error
 from fanfold.torch._arguments import (
@@ -47,7 +49,12 @@ def _collective(arguments: int) -> Callable[[Callable[..., Work]], Any]:
                 options.timeout = self._timeout
             self._check_rank(options.root, "root")
             try:
-                return method(self, *given[:arguments], options)
+                if not torch._C._autograd._profiler_enabled():
+                    return method(self, *given[:arguments], options)
+                with record_function(f"{NAME}:{method.__name__}") as span:
+                    work = method(self, *given[:arguments], options)
+                    span._call_end_callbacks_on_future(work.get_future())
+                return work
             except CollectiveError:
                 raise
             except Error as error:
@@ -71,6 +78,9 @@ class ProcessGroup(dist.ProcessGroup):
         self._store = store
         self._timeout = self._job_timeout = timeout.total_seconds()
         self._receives: set[concurrent.futures.Future[Any]] = set()  # Those that are open.
+        # DDP's `join` counts the ranks with an all-reduce of one element, and keeps only the C++
+        # half of its Work until the backward pass. Without the Python half, `wait` never returns.
+        self._counts: collections.deque[Work] = collections.deque(maxlen=1024)
         client = self._client = connect_from_environment()
         self._job = join_through(
             store,
@@ -132,7 +142,10 @@ class ProcessGroup(dist.ProcessGroup):
     def allreduce(self, tensors: Any, options: Options) -> Work:
         tensor = plain(only(tensors))
         if tensor.layout is torch.strided:
-            return self._all_reduce([tensor], options)
+            work = self._all_reduce([tensor], options)
+            if tensor.numel() == 1 and tensor._base is None and not tensor.requires_grad:
+                self._counts.append(work)
+            return work
         if options.op != "sum" or options.weight is not None:
             raise refused("a sparse all_reduce takes only ReduceOp.SUM")
         ended = self._job.all_gather(
