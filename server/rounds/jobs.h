@@ -62,7 +62,7 @@ class Jobs {
   JobContext context_;
   mutable absl::Mutex mutex_;
 
-  // Of the jobs that have one name, only the last can be open.
+  // Of the jobs that have one name, only the last admits workers.
   std::multimap<Key, std::shared_ptr<Job>> jobs_ ABSL_GUARDED_BY(mutex_);
 };
 

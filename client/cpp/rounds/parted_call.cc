@@ -1,6 +1,7 @@
 #include "client/cpp/rounds/parted_call.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/shape.h"
 #include "client/cpp/calls/codec.h"
@@ -23,12 +24,6 @@ void RequireSizes(const char* what, const std::vector<int64_t>& sizes, int world
   if (std::ssize(sizes) != world_size || std::ranges::min(sizes) < 0 ||
       std::ranges::max(sizes) > INT64_MAX / world_size)
     FailInvalid(what, " must have a number of rows for each of ", world_size, " ranks");
-}
-
-int64_t SumOf(const std::vector<int64_t>& sizes) {
-  int64_t sum = 0;
-  for (const int64_t size : sizes) sum += size;
-  return sum;
 }
 
 std::vector<Tensor> CutRows(const Tensor& tensor, const std::vector<int64_t>& sizes) {
@@ -86,7 +81,8 @@ std::vector<Tensor> PartedCall::Split(const Round::Item& item) const {
   const int64_t rows = tensor.shape()[0];
   const std::vector<int64_t>& sizes = request_.sizes;
   if (!sizes.empty()) {
-    if (SumOf(sizes) != rows) refuse(" has ", rows, " rows, but sizes adds up to ", SumOf(sizes));
+    const int64_t sum = std::reduce(sizes.begin(), sizes.end());
+    if (sum != rows) refuse(" has ", rows, " rows, but sizes adds up to ", sum);
     return CutRows(tensor, sizes);
   }
   if (kind_ == PartedKind::kScatter) {

@@ -25,12 +25,6 @@ SliceRouter::SliceRouter(const Slice& slice, const PartEnds& ends, JobContext& c
     inputs_.push_back(end.contribution->source->Take(SliceOf(end)));
 }
 
-Slice SliceRouter::SliceOf(const PartEnds::End& end) const {
-  Slice slice = slice_;
-  slice.item += end.first_item;
-  return slice;
-}
-
 absl::Status SliceRouter::Forward(int from, int64_t offset) {
   const Bytes& input = inputs_[from];
   WriteInPlace(offset, input);

@@ -14,6 +14,12 @@ namespace fanfold::server {
 // The ranks that give one part of a round, and those that receive it, each in rank order.
 struct PartEnds {
   struct End {
+    // A slice of the part, with its `item` as this end counts.
+    Slice Own(Slice slice) const {
+      slice.item += first_item;
+      return slice;
+    }
+
     const Contribution* contribution;
     size_t first_item;  // The index of the part's first tensor, among its tensors or its results.
   };
@@ -35,9 +41,7 @@ class SliceRouter {
 
   const Slice& slice() const { return slice_; }
   const PartEnds& ends() const { return *ends_; }
-
-  // The slice, with its `item` as that end counts.
-  Slice SliceOf(const PartEnds::End& end) const;
+  Slice SliceOf(const PartEnds::End& end) const { return end.Own(slice_); }
 
   int giver_count() const { return static_cast<int>(ends_->givers.size()); }
   const Contribution& giver(int i) const { return *ends_->givers[i].contribution; }

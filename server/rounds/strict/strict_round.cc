@@ -60,18 +60,12 @@ StrictRound::RankProgress& StrictRound::ProgressOf(const PartEnds::End& end) {
   return progress_[roster_.IndexOf(end.contribution->rank)];
 }
 
-Slice StrictRound::NextSlice(const Part& part, const PartEnds::End& giver) {
-  Slice next = part.cursor.Peek();
-  next.item += giver.first_item;
-  return next;
-}
-
 const PartEnds::End& StrictRound::GiverIn(const Part& part, int rank) const {
   return part.givers.size() == 1 ? part.givers[0] : part.givers[roster_.IndexOf(rank)];
 }
 
 int64_t StrictRound::ReadyBytes(const Part& part, const PartEnds::End& giver) const {
-  const Slice next = NextSlice(part, giver);
+  const Slice next = giver.Own(part.cursor.Peek());
   const int64_t arrived = giver.contribution->source->ArrivedBytes(next);
   return arrived == next.length ? arrived : arrived - arrived % collective_.slice_step_bytes();
 }
@@ -89,9 +83,10 @@ bool StrictRound::IsCutOff(int rank) const {
   if (!started()) return false;
   const Contribution& own = roster_.of(rank);
   const std::vector<Part*>& to_give = progress_[roster_.IndexOf(rank)].to_give;
-  return own.sink->IsCutOff() ||
-         (!to_give.empty() &&
-          own.source->IsCutOff(NextSlice(*to_give.back(), GiverIn(*to_give.back(), rank))));
+  if (own.sink->IsCutOff()) return true;
+  if (to_give.empty()) return false;
+  const Part& part = *to_give.back();
+  return own.source->IsCutOff(GiverIn(part, rank).Own(part.cursor.Peek()));
 }
 
 StrictRound::Batch StrictRound::TakeBatch(int64_t max_bytes) {

@@ -80,7 +80,6 @@ class StrictRound {
 
   // How much of the part's next slice the giver has sent, in whole steps unless it is all.
   int64_t ReadyBytes(const Part& part, const PartEnds::End& giver) const;
-  static Slice NextSlice(const Part& part, const PartEnds::End& giver);
   const PartEnds::End& GiverIn(const Part& part, int rank) const;
 
   // Adds the part's next slice to the batch if it can move, and returns its bytes of input.

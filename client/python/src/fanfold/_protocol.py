@@ -4,6 +4,7 @@ Serialized messages concatenate, so requests are joined from cached parts and ar
 numbers always come from the descriptors.
 """
 
+from collections.abc import Sequence
 from importlib import resources
 from types import SimpleNamespace
 from typing import Any
@@ -91,3 +92,8 @@ def parse_frame(message: Any, frame: bytes) -> tuple[Any, bytes | memoryview]:
                 position += value
     parsed = message.FromString(frame)
     return parsed, parsed.chunk
+
+
+def tied_names(names: Sequence[str], result: Any) -> dict[str, str]:
+    """The tensors that a RoundResult ties to earlier ones, each with that one's name."""
+    return {names[i]: names[first] for i, first in enumerate(result.ties) if first != i}

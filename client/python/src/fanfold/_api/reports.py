@@ -143,7 +143,8 @@ def to_job_info(job: Any) -> JobInfo:
         _copy(
             JobInfo.OpenRound,
             entry,
-            kind=entry.kind_name or pb.Contribution.Kind.Name(entry.kind)[len("KIND_") :].lower(),
+            kind=entry.kind_name
+            or pb.Contribution.Kind.Name(entry.kind).removeprefix("KIND_").lower(),
             age_seconds=entry.age_micros / 1e6,
         )
         for entry in job.open_rounds

@@ -21,7 +21,7 @@ from fanfold._memory.arrays import (
 )
 from fanfold._memory.cuda import Staging
 from fanfold._memory.pool import Pool, allocate
-from fanfold._protocol import pb
+from fanfold._protocol import pb, tied_names
 from fanfold._rounds.parts import Part, Parts, by_number, part_numbers
 from fanfold._rounds.round import Probe, RoundRequest
 from fanfold._rounds.tensors import (
@@ -67,7 +67,7 @@ def with_ties_once(
         return replace(request(tensors), tied=tensors.ties)
 
     def then(answer: Any) -> RoundRequest:
-        return request(tensors.without(_agreed_ties([*tensors.arrays], answer)))
+        return request(tensors.without(tied_names([*tensors.arrays], answer)))
 
     return _probing(
         fields, Probe([tensors.arrays], tie_indices(tensors.arrays, tensors.ties), then)
@@ -127,7 +127,7 @@ class PartedCall:
                 if predict
                 else self._read(answer)
             )
-            return self._planned(layouts, _agreed_ties([*layouts], answer))
+            return self._planned(layouts, tied_names([*layouts], answer))
 
         given = list(self._given_parts({}).values())
         ties = tie_indices(tensors.arrays, tensors.ties) if shares_ties and given else []
@@ -254,24 +254,24 @@ def split_rows(
     name: str, array: Array, sizes: Sequence[int] | None, world_size: int
 ) -> list[Array]:
     """A run of rows for each rank. Without `sizes` the runs are equal."""
-    tensor = label(name) + describe(DTYPE_NAMES[array.dtype], array.shape)
     if not array.ndim:
-        raise invalid(f"{tensor} has no first axis to split among the ranks")
+        raise _refusal(name, array, "has no first axis to split among the ranks")
     if sizes is None and len(array) % world_size:
-        raise invalid(f"{tensor} cannot be split evenly among {world_size} ranks; give sizes=")
+        raise _refusal(name, array, f"cannot be split evenly among {world_size} ranks; give sizes=")
     if sizes is not None and sum(sizes) != len(array):
-        raise invalid(f"{tensor} has {len(array)} rows, but sizes= adds up to {sum(sizes)}")
+        raise _refusal(name, array, f"has {len(array)} rows, but sizes= adds up to {sum(sizes)}")
     return _cut_rows(array, sizes or [len(array) // world_size] * world_size)
 
 
 def unstack(name: str, array: Array, world_size: int) -> list[Array]:
     """One row for each rank, without the first axis."""
     if array.shape[:1] != (world_size,):
-        tensor = label(name) + describe(DTYPE_NAMES[array.dtype], array.shape)
-        raise invalid(
-            f"{tensor} must have one row for each of {world_size} ranks. Each array of a tree is"
+        raise _refusal(
+            name,
+            array,
+            f"must have one row for each of {world_size} ranks. Each array of a tree is"
             " split, so stack a list of the ranks' arrays, or give sizes= for runs of rows. Ranks"
-            " other than the root may pass None, with their buffers as out="
+            " other than the root may pass None, with their buffers as out=",
         )
     return [array[rank, ...] for rank in range(world_size)]
 
@@ -317,6 +317,10 @@ def between_buffers(
     )
 
 
+def _refusal(name: str, array: Array, why: str) -> Exception:
+    return invalid(f"{label(name)}{describe(DTYPE_NAMES[array.dtype], array.shape)} {why}")
+
+
 def _probing(fields: Any, probe: Probe) -> RoundRequest:
     return RoundRequest(fields, Tensors(), lambda arrays, step: None, probe=probe)
 
@@ -330,10 +334,6 @@ def _copy(fields: Any, **changes: Any) -> Any:
 
 def _cut_rows(array: Array, sizes: Sequence[int]) -> list[Array]:
     return [array[a:b] for a, b in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
-
-
-def _agreed_ties(names: Sequence[str], answer: Any) -> dict[str, str]:
-    return {names[i]: names[first] for i, first in enumerate(answer.ties) if first != i}
 
 
 def _kind_here(text: str) -> Kind:

@@ -52,8 +52,9 @@ class CompressedStrictRound(StrictRound):
         self._encoder = Encoder(encoding, sources, placement.sources, uploads, in_place=True)
         self._decoders = [PieceQueue(zip(own, decodings, strict=True)) for own in downloads]
 
+        placed = placement.sources.items(), placement.results.items()
         for server, target in enumerate(context.targets):
-            shard = self._shared_shard(header, target, sources) if placement.is_shared else None
+            shard = self._shared_shard(header, target, *placed, originals=sources)
             if shard:
                 self._encoder.encode_through(server)
             else:

@@ -18,7 +18,6 @@ from fanfold._rounds.server_shard import (
     ShardTarget,
     encode_expected,
     encode_shapes,
-    encode_shared,
     encode_streamed,
     stripes_of,
 )
@@ -78,7 +77,7 @@ class PartedRound(StrictRound):
 
         count = len(context.targets)
         for server, target in enumerate(context.targets):
-            shard = self._in_place_shard(header, target, sources, results)
+            shard = self._shared_shard(header, target, _named(sources), _named(results))
             self._shards.append(
                 shard or _streamed_shard(header, target, sources, results, server, count)
             )
@@ -110,16 +109,6 @@ class PartedRound(StrictRound):
             }
 
         return staged(sources), staged(results)
-
-    def _in_place_shard(
-        self, header: bytes, target: ShardTarget, sources: dict[int, Part], results: dict[int, Part]
-    ) -> ServerShard | None:
-        if not self._placement.is_shared or target.shared is None or target.shared.closed:
-            return None
-        ranges = encode_shared(_named(sources), _named(results), target.shared)
-        if ranges is None:
-            return None
-        return ServerShard(header + ranges, collections.deque(), collections.deque())
 
     def _take_results(self, tensors: Tensors) -> dict[str, Array]:
         while self._copies_out:

@@ -69,10 +69,11 @@ class PipeCopier:
         self._unfinished: collections.deque[PipeCopy] = collections.deque()  # Oldest first.
         self._for_thread: queue.SimpleQueue[PipeCopy | None] = queue.SimpleQueue()
 
-    def suits(self, arrays: Collection[Array], shared: SharedMemory) -> bool:
-        """Whether the arrays are large enough for the server's policy, and in ordinary memory."""
-        least = max(self._min_bytes, len(arrays) * self._min_bytes_per_tensor)
-        return sum(a.nbytes for a in arrays) >= least and not any(map(shared.locate, arrays))
+    def suits(self, arrays: Collection[Array], shared: SharedMemory, copies: int = 1) -> bool:
+        """Whether the arrays are ordinary memory, and so many copies are enough for the policy."""
+        least = max(self._min_bytes, copies * len(arrays) * self._min_bytes_per_tensor)
+        size = copies * sum(array.nbytes for array in arrays)
+        return size >= least and not any(map(shared.locate, arrays))
 
     def open(self, for_results: bool) -> bool:
         """Attaches the pipes on first use. False means that the round must travel another way."""

@@ -18,6 +18,7 @@ from fanfold._rounds.pipe_copier import PipeCopier, PipeCopy
 from fanfold._rounds.placement import Placement, place
 from fanfold._rounds.promise import Promise
 from fanfold._rounds.server_shard import (
+    Named,
     ServerShard,
     ShardTarget,
     encode_shapes,
@@ -187,8 +188,9 @@ class StrictRound(Round):
 
         if not sends:
             header += encode_shapes(tensors.arrays)
+        placed = self._placement.sources.items(), self._placement.results.items()
         for server, target in enumerate(targets):
-            shard = self._shared_shard(header, target) if self._placement.is_shared else None
+            shard = self._shared_shard(header, target, *placed)
             if shard is None:
                 shard = self._streamed_shard(header, target, server, len(targets), leading)
                 if kind == _ALL_REDUCE:
@@ -215,15 +217,17 @@ class StrictRound(Round):
         return ServerShard(fields, collections.deque(), collections.deque())
 
     def _shared_shard(
-        self, header: bytes, target: ShardTarget, originals: dict[str, Array] | None = None
+        self,
+        header: bytes,
+        target: ShardTarget,
+        sources: Named,
+        results: Named,
+        originals: dict[str, Array] | None = None,
     ) -> ServerShard | None:
         """A shard that the server reads and writes in place, if it can reach the memory."""
-        placement = self._placement
-        if target.shared is None or target.shared.closed:
+        if not self._placement.is_shared or target.shared is None or target.shared.closed:
             return None
-        ranges = encode_shared(
-            placement.sources.items(), placement.results.items(), target.shared, originals
-        )
+        ranges = encode_shared(sources, results, target.shared, originals)
         if ranges is None:
             return None
         return ServerShard(header + ranges, collections.deque(), collections.deque())
@@ -253,5 +257,5 @@ def _suits_pipe(
     tensors: Tensors, leading: tuple[int, ...], copier: PipeCopier, shared: SharedMemory
 ) -> bool:
     """Whether the results are large, and all is in ordinary memory. Shared arrays stay in place."""
-    rows = [*tensors.arrays.values()] * math.prod(leading)
-    return copier.suits(rows, shared) and not any(map(shared.locate, tensors.destinations.values()))
+    suits = copier.suits(tensors.arrays.values(), shared, math.prod(leading))
+    return suits and not any(map(shared.locate, tensors.destinations.values()))

@@ -4,7 +4,7 @@ import collections
 import threading
 from collections.abc import Callable
 
-from fanfold._transport.service_thread import ServiceThread, on_service_thread
+from fanfold._transport.service_thread import ServiceThread
 
 
 class Starter:
@@ -22,10 +22,9 @@ class Starter:
                 ServiceThread(target=self._run, name="fanfold-staging", daemon=True).start()
 
     def wait(self) -> None:
-        """Waits until no task is left, except in a callback, which a task may be running."""
-        if self.tasks and not on_service_thread():
-            with self._changed:
-                self._changed.wait_for(lambda: not self.tasks)
+        """Waits until no task is left. A task, or a callback that one runs, may not call it."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self.tasks)
 
     def _run(self) -> None:
         while True:

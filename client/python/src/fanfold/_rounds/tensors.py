@@ -61,7 +61,7 @@ def to_tensors(value: Any, staging: Staging) -> Tensors:
     converted = {name: _to_array(name, leaf, staging) for name, leaf in leaves.items()}
     kinds = {name: kind for name, (_, kind) in converted.items()}
     arrays = {name: converted[name][0] for name in sorted(converted)}
-    return Tensors(kinds, arrays, {}, {}, structure, _find_ties(arrays) if len(arrays) > 1 else {})
+    return Tensors(kinds, arrays, {}, {}, structure, _find_ties(arrays))
 
 
 def take_out(tensors: Tensors, out: Any, staging: Staging) -> Structure:
@@ -73,7 +73,7 @@ def take_out(tensors: Tensors, out: Any, staging: Staging) -> Structure:
             destinations[name] = to_destination(leaf, staging)
         except Error as error:
             raise invalid(label(name) + error.message) from None
-    for name, first in _find_ties(destinations).items() if len(destinations) > 1 else ():
+    for name, first in _find_ties(destinations).items():
         # A rank that only receives has nothing but its out= to say what is tied.
         if not tensors.arrays or tensors.ties.get(name) == first:
             tensors.ties[name] = first
@@ -213,6 +213,8 @@ def same_bytes(a: Array, b: Array) -> bool:
 
 
 def _find_ties(arrays: Mapping[str, Array]) -> dict[str, str]:
+    if len(arrays) < 2:
+        return {}
     firsts: dict[tuple[Any, ...], str] = {}
     ties = {}
     for name in sorted(arrays):

@@ -10,7 +10,7 @@ import numpy as np
 from fanfold._errors import Error
 from fanfold._memory.arrays import DTYPES, Array, byte_view
 from fanfold._memory.pool import Pool, allocate
-from fanfold._protocol import STRIPE_BYTES
+from fanfold._protocol import STRIPE_BYTES, tied_names
 from fanfold._rounds.compression.codec import CODECS_BY_NUMBER, Codec
 from fanfold._rounds.compression.pieces import PieceQueue, PieceWork, piece_work
 
@@ -45,8 +45,7 @@ class ElasticDecoder:
         """The memory for the bytes of a RoundResult."""
         if self._held:
             self.next_held = HeldWeights(result.weights_version)
-        names = [tensor.name for tensor in result.tensors]
-        self.ties = {names[i]: names[first] for i, first in enumerate(result.ties) if first != i}
+        self.ties = tied_names([tensor.name for tensor in result.tensors], result)
         tensors = [self._receive(t) for t in result.tensors if t.name not in self.ties]
         if self.next_held:
             held = self.next_held.arrays
