@@ -53,7 +53,7 @@ def _collective(arguments: int) -> Callable[[Callable[..., Work]], Any]:
                     return method(self, *given[:arguments], options)
                 with record_function(f"{NAME}:{method.__name__}") as span:
                     work = method(self, *given[:arguments], options)
-                    span._call_end_callbacks_on_future(work.get_future())
+                    work.end_span_when_done(span)
                 return work
             except CollectiveError:
                 raise

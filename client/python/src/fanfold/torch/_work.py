@@ -30,6 +30,7 @@ class Work(dist.Work):
         self._ended = self._done = ended
         self._future: Any = None
         self._future_lock = threading.Lock()
+        self._span_ended: Any = None  # A future, if the profiler is running.
         if finish:
             done = self._done = concurrent.futures.Future()
             ended.add_done_callback(lambda ended: _finish(ended, finish, done))
@@ -40,7 +41,13 @@ class Work(dist.Work):
         _outcome(self._done, timeout)
         if self._future is not None:
             self._future.wait()
+        if self._span_ended is not None:
+            self._span_ended.wait()
         return True
+
+    def end_span_when_done(self, span: Any) -> None:
+        """Ends a profiler's span before `wait` returns, since the profiler may stop right after."""
+        self._span_ended = span._call_end_callbacks_on_future(self.get_future())
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def get_future(self) -> Any:
