@@ -3,6 +3,7 @@
 #ifndef FANFOLD_BASE_CHUNK_RECEIVER_H_
 #define FANFOLD_BASE_CHUNK_RECEIVER_H_
 
+#include <algorithm>
 #include <cstddef>
 #include <span>
 #include <vector>
@@ -24,6 +25,22 @@ class ReceivedChunk {
  private:
   // Consumes and returns 1 to `most` bytes, which stay valid as long as the chunk does.
   virtual std::span<const std::byte> Take(size_t most) = 0;
+};
+
+class ContiguousChunk final : public ReceivedChunk {
+ public:
+  explicit ContiguousChunk(std::span<const std::byte> bytes) : bytes_(bytes) {}
+
+  size_t size() const override { return bytes_.size(); }
+
+ private:
+  std::span<const std::byte> Take(size_t most) override {
+    const std::span<const std::byte> taken = bytes_.first(std::min(most, bytes_.size()));
+    bytes_ = bytes_.subspan(taken.size());
+    return taken;
+  }
+
+  std::span<const std::byte> bytes_;
 };
 
 class ChunkReceiver {

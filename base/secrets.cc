@@ -24,19 +24,27 @@ absl::StatusOr<std::string> ReadSecretFile(const std::string& path) {
   return std::string(absl::StripPrefix(text, "\xEF\xBB\xBF"));
 }
 
-absl::StatusOr<std::vector<std::string>> ReadTokens(const std::string& path) {
+absl::StatusOr<std::vector<TokenLine>> ReadTokens(const std::string& path) {
   FANFOLD_ASSIGN_OR_RETURN(const std::string text, ReadSecretFile(path));
-  std::vector<std::string> tokens;
+  std::vector<TokenLine> lines;
   for (absl::string_view line :
        absl::StrSplit(text, absl::ByAnyChar("\r\n"), absl::SkipWhitespace())) {
-    tokens.emplace_back(absl::StripAsciiWhitespace(line));
-    if (!std::ranges::all_of(tokens.back(), absl::ascii_isgraph)) {
-      return Invalid("token ", tokens.size(), " in ", Quote(path),
-                     " must be printable ASCII with no spaces, alone on its line");
+    const std::vector<std::string> words =
+        absl::StrSplit(line, absl::ByAnyChar(" \t\v\f"), absl::SkipEmpty());
+    TokenLine& read = lines.emplace_back(TokenLine{words[0]});
+    bool valid = std::ranges::all_of(read.token, absl::ascii_isgraph);
+    for (size_t i = 1; valid && i < words.size(); ++i) {
+      valid = words[i].find('=') != std::string::npos;
+      read.settings.push_back(absl::StrSplit(words[i], absl::MaxSplits('=', 1)));
+    }
+    if (!valid) {
+      return Invalid("token ", lines.size(), " in ", Quote(path),
+                     " must be printable ASCII with no spaces, alone on its line or followed by "
+                     "namespace=NAME and role=ROLE");
     }
   }
-  if (tokens.empty()) return Invalid(Quote(path), " holds no token");
-  return tokens;
+  if (lines.empty()) return Invalid(Quote(path), " holds no token");
+  return lines;
 }
 
 }  // namespace fanfold::base

@@ -13,8 +13,13 @@ namespace fanfold::base {
 // Returns the text of a file of at most 1 MiB, without any UTF-8 byte order mark.
 absl::StatusOr<std::string> ReadSecretFile(const std::string& path);
 
-// Returns the tokens, one a line, with white space trimmed. Fails if there is none.
-absl::StatusOr<std::vector<std::string>> ReadTokens(const std::string& path);
+struct TokenLine {
+  std::string token;
+  std::vector<std::pair<std::string, std::string>> settings;  // The NAME=VALUE words after it.
+};
+
+// Returns the lines that are not blank. Fails if there is none.
+absl::StatusOr<std::vector<TokenLine>> ReadTokens(const std::string& path);
 
 }  // namespace fanfold::base
 

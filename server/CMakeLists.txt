@@ -24,7 +24,8 @@ target_compile_options(fanfold_stubs PRIVATE -O0)
 fanfold_library(fanfold_services
   SOURCES metrics/metrics.cc scheduler/compile_queue.cc scheduler/scheduler.cc
           security/tls.cc security/tokens.cc
-          store/checkpoint_file.cc store/checkpointer.cc store/resident_memory.cc store/store.cc
+          store/checkpoint_file.cc store/checkpointer.cc store/resident_memory.cc
+          store/spill_file.cc store/step_files.cc store/store.cc
   PUBLIC fanfold_core absl::flat_hash_map
   PRIVATE fanfold_safetensors OpenSSL::Crypto prometheus-cpp::pull spdlog::spdlog)
 
@@ -48,16 +49,20 @@ fanfold_library(fanfold_rounds
           rounds/collectives/slice_router.cc
           rounds/strict/matcher.cc rounds/strict/roster.cc
           rounds/strict/strict_job.cc rounds/strict/strict_round.cc
-          rounds/elastic/elastic_job.cc rounds/elastic/elastic_members.cc
-          rounds/elastic/elastic_round.cc rounds/elastic/finite.cc rounds/elastic/ties.cc
-          rounds/elastic/update.cc
-          rounds/elastic/upload.cc rounds/elastic/weights.cc rounds/elastic/weights_access.cc
+          rounds/elastic/elastic_calls.cc rounds/elastic/elastic_job.cc
+          rounds/elastic/elastic_members.cc rounds/elastic/elastic_round.cc
+          rounds/elastic/held_contribution.cc rounds/elastic/job_history.cc
+          rounds/elastic/median.cc rounds/elastic/merger.cc rounds/elastic/upload.cc
+          rounds/weights/finite.cc rounds/weights/footprint.cc rounds/weights/fragments.cc
+          rounds/weights/names.cc rounds/weights/ties.cc rounds/weights/update.cc
+          rounds/weights/weights.cc rounds/weights/weights_access.cc
   PUBLIC fanfold_compiler fanfold_services
   PRIVATE fanfold_cpu absl::hash spdlog::spdlog TBB::tbb)
 set_target_properties(fanfold_rounds PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 
 fanfold_library(fanfold_transport
-  SOURCES transport/chunk_reader.cc transport/lane_transport.cc transport/mixed_source.cc
+  SOURCES transport/chunk_reader.cc transport/elastic_pipes.cc transport/lane_transport.cc
+          transport/mixed_source.cc
           transport/pipe_transport.cc transport/send_policy.cc transport/send_queue.cc
           transport/stream_sink.cc transport/streamed_source.cc
           transport/lanes/lane_server.cc transport/lanes/link_plan.cc

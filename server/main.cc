@@ -20,6 +20,7 @@
 #include "server/rpc/address.h"
 #include "server/rpc/listener.h"
 #include "server/rpc/rpc_server.h"
+#include "server/store/spill_file.h"
 
 namespace fanfold::server {
 namespace {
@@ -146,7 +147,16 @@ Runtime::Settings RuntimeSettings(const Options& options) {
       .has_lanes = options.lanes && !std::ranges::all_of(options.listen, is_unix)};
 }
 
+absl::Status PrepareSpillDirectory(const std::string& directory) {
+  if (directory.empty()) return absl::OkStatus();
+  std::error_code error;
+  std::filesystem::create_directories(directory, error);
+  if (error) return absl::ErrnoToStatus(error.value(), "cannot make " + directory);
+  return SpillFile::Create(directory, 0).status();
+}
+
 absl::Status Serve(const Options& options, const sigset_t& signals) {
+  FANFOLD_RETURN_IF_ERROR(base::Annotate(PrepareSpillDirectory(options.spill_dir), "--spill-dir"));
   RpcServer::Settings settings{options.listen, std::nullopt, options.socket_mode, options.keepalive,
                                options.threads};
   if (!options.tls_cert.empty()) {
@@ -171,15 +181,16 @@ absl::Status Serve(const Options& options, const sigset_t& signals) {
 
   std::unique_ptr<Checkpointer> checkpointer;
   if (options.state_dir) {
-    auto opened = Checkpointer::Open(*options.state_dir, options.checkpoint_interval, store,
-                                     resident_memory, metrics);
+    auto opened = Checkpointer::Open(
+        {*options.state_dir, options.checkpoint_interval, options.keep_checkpoints}, store,
+        resident_memory, metrics);
     FANFOLD_RETURN_IF_ERROR(base::Annotate(opened.status(), "--state-dir"));
     checkpointer = *std::move(opened);
   }
   Runtime runtime({pool, *device, store, resident_memory, regions, checkpointer.get(), metrics},
                   RuntimeSettings(options));
   // The jobs are destroyed first, since their threads start requests that waited in the store.
-  Jobs jobs({pool, store, resident_memory, checkpointer.get(), metrics},
+  Jobs jobs({pool, store, resident_memory, checkpointer.get(), metrics, options.spill_dir},
             MakeTbbExecutor(options.threads), MakeThreadTimer());
   return ServeUntilSignal(
       options, settings, signals,

@@ -128,7 +128,8 @@ void AddSecurityFlags(Options& options, Flags& flags) {
                ? base::Invalid("--tls-client-ca needs --tls-cert and --tls-key")
                : absl::OkStatus();
   });
-  flags.Add("token-file", "FILE", "", "Bearer tokens, one a line; each client must send one",
+  flags.Add("token-file", "FILE", "",
+            "Lines of TOKEN [namespace=NAME] [role=worker]; each client must send one token",
             Path(options.token_file));
   flags.Add("socket-mode", "MODE", "600", "The permissions of Unix sockets, in octal",
             [&options](Text text) {
@@ -206,6 +207,14 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
       return base::Invalid("must be more than 0");
     return options.state_dir ? absl::OkStatus() : base::Invalid("needs --state-dir");
   });
+  flags.Add("keep-checkpoints", "N", "", "How many checkpoints to keep, with the newest",
+            [&](Text text) {
+              FANFOLD_RETURN_IF_ERROR(Count(options.keep_checkpoints, 1 << 16)(text));
+              return options.state_dir ? absl::OkStatus() : base::Invalid("needs --state-dir");
+            });
+  flags.Add("spill-dir", "DIR", "",
+            "Where elastic rounds keep large contributions; by default /var/tmp",
+            Path(options.spill_dir));
   flags.Add("drain-timeout", "DURATION", "30s",
             "How long accepted requests may take after SIGINT or SIGTERM",
             Duration(options.drain_timeout));

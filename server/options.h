@@ -25,6 +25,8 @@ struct Options {
   int max_queue_size = 0;
   std::optional<std::string> state_dir;
   absl::Duration checkpoint_interval = absl::InfiniteDuration();
+  int keep_checkpoints = 0;  // 0 if the flag was not given.
+  std::string spill_dir;     // Empty if the flag was not given.
   absl::Duration drain_timeout;
   absl::Duration keepalive;
   bool lanes = true;

@@ -47,4 +47,19 @@ void ExtremeOfEncoded(Compression format, std::span<const EncodedTerm> terms, bo
   });
 }
 
+double SumOfSquares(Compression format, DType dtype, const std::byte* bytes, int64_t count,
+                    const TileLoops& loops) {
+  if (format == Compression::kNone) {
+    if (dtype == DType::kFloat32) return loops.sum_squares(bytes, count);
+    format = dtype == DType::kBFloat16 ? Compression::kBFloat16 : Compression::kFloat16;
+  }
+  double sum = 0;
+  TileArray<float> values;
+  ForEachTile(format, count, [&](const Tile& tile) {
+    loops.of(format).decode(tile, bytes, values.data());
+    sum += loops.sum_squares(reinterpret_cast<const std::byte*>(values.data()), tile.count);
+  });
+  return sum;
+}
+
 }  // namespace fanfold::base

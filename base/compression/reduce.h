@@ -37,6 +37,11 @@ void SumEncoded(Compression format, const EncodedSum& sum, int64_t count,
 void ExtremeOfEncoded(Compression format, std::span<const EncodedTerm> terms, bool largest,
                       int64_t count, std::byte* out, const TileLoops& loops = FastestTileLoops());
 
+// The sum of the squares of a run's values, in float64. It is finite exactly if they all are. With
+// kNone, the bytes are elements of `dtype`, which is a float of up to 32 bits.
+double SumOfSquares(Compression format, DType dtype, const std::byte* bytes, int64_t count,
+                    const TileLoops& loops = FastestTileLoops());
+
 }  // namespace fanfold::base
 
 #endif  // FANFOLD_BASE_COMPRESSION_REDUCE_H_

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <numeric>
 
 #include "base/float16.h"
 
@@ -222,13 +223,28 @@ void KeepExtremes(bool largest, const float* __restrict values, int64_t count,
   }
 }
 
+double SumSquares(const std::byte* values, int64_t count) {
+  constexpr int64_t kLanes = 32;
+  std::array<double, kLanes> sums{};
+  const auto add = [&](int64_t first, int64_t lane) {
+    const double value = Read<float>(values, first + lane);
+    sums[lane] += value * value;
+  };
+  int64_t first = 0;
+  for (; first + kLanes <= count; first += kLanes) {
+    for (int64_t lane = 0; lane < kLanes; ++lane) add(first, lane);
+  }
+  for (int64_t lane = 0; first + lane < count; ++lane) add(first, lane);
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
+
 // An instruction set's Run compiles kLoop, and all that it calls, for that set.
 struct Baseline {
   static constexpr const char* kName = "baseline";
 
   template <auto kLoop, typename... Arguments>
-  [[gnu::flatten]] static void Run(Arguments... arguments) {
-    kLoop(arguments...);
+  [[gnu::flatten]] static auto Run(Arguments... arguments) {
+    return kLoop(arguments...);
   }
 };
 
@@ -237,8 +253,8 @@ struct Avx2 {
   static constexpr const char* kName = "avx2";
 
   template <auto kLoop, typename... Arguments>
-  [[gnu::flatten, gnu::target("avx2")]] static void Run(Arguments... arguments) {
-    kLoop(arguments...);
+  [[gnu::flatten, gnu::target("avx2")]] static auto Run(Arguments... arguments) {
+    return kLoop(arguments...);
   }
 };
 #endif
@@ -263,7 +279,8 @@ constexpr TileLoops kLoops = {
      kDTypeLoops<Set, BFloat16>},
     Set::template Run<CarryError>,
     Set::template Run<DivideSums>,
-    Set::template Run<KeepExtremes>};
+    Set::template Run<KeepExtremes>,
+    Set::template Run<SumSquares>};
 
 }  // namespace
 

@@ -42,6 +42,9 @@ struct TileLoops {
 
   // Keeps the larger or the smaller of each pair in `extremes`, or a NaN if either is one.
   void (*keep_extremes)(bool largest, const float* values, int64_t count, float* extremes);
+
+  // `values` are `count` float32 elements. Every set adds their squares in the same order.
+  double (*sum_squares)(const std::byte* values, int64_t count);
 };
 
 // The loops that this processor can run, with the fastest last.

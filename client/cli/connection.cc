@@ -31,7 +31,7 @@ ClientOptions Connection::Options() const {
   if (token_file.empty()) return options;
   const auto tokens = base::ReadTokens(token_file);
   internal::OrThrow(base::Annotate(tokens.status(), "--token-file"));
-  options.token = tokens->front();
+  options.token = tokens->front().token;
   return options;
 }
 

@@ -69,7 +69,7 @@ BufferPool::~BufferPool() {
 }
 
 absl::StatusOr<Buffer> BufferPool::Allocate(int64_t bytes) {
-  if (bytes >= kMinPooledBytes) return AllocatePages(bytes);
+  if (bytes >= kMinPooledBytes) return AllocatePages(bytes, /*instead_of_idle=*/false);
   // glibc's aligned_alloc bypasses its per-thread cache, so this aligns by hand.
   const int64_t padded = bytes + kAlignment;
   FANFOLD_RETURN_IF_ERROR(Charge(padded));
@@ -83,7 +83,11 @@ absl::StatusOr<Buffer> BufferPool::Allocate(int64_t bytes) {
   });
 }
 
-absl::StatusOr<Buffer> BufferPool::AllocatePages(int64_t bytes) {
+absl::StatusOr<Buffer> BufferPool::AllocateInsteadOfIdle(int64_t bytes) {
+  return bytes >= kHugePage ? AllocatePages(bytes, /*instead_of_idle=*/true) : Allocate(bytes);
+}
+
+absl::StatusOr<Buffer> BufferPool::AllocatePages(int64_t bytes, bool instead_of_idle) {
   int64_t size = SizeClass(bytes);
   std::byte* pages = nullptr;
   {
@@ -98,6 +102,9 @@ absl::StatusOr<Buffer> BufferPool::AllocatePages(int64_t bytes) {
     }
   }
   if (pages == nullptr) {
+    for (const int64_t goal = idle_bytes_ - size;
+         instead_of_idle && idle_bytes_ > goal && UnmapOneIdle();) {
+    }
     FANFOLD_RETURN_IF_ERROR(Charge(size));
     TrimHeap();
     pages = MapPages(size);

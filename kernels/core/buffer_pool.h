@@ -44,6 +44,10 @@ class BufferPool {
   absl::StatusOr<Tensor> AllocateTensor(DType dtype, Shape shape);
   absl::StatusOr<Reservation> Reserve(int64_t bytes);
 
+  // As Allocate, but before it maps new pages it frees as many idle ones. It suits tensors that are
+  // large beside all else, whose many sizes would otherwise each keep their own idle buffers.
+  absl::StatusOr<Buffer> AllocateInsteadOfIdle(int64_t bytes);
+
   // Fails as Allocate would if that many bytes are not free now.
   absl::Status CheckRoom(int64_t bytes) const;
 
@@ -54,7 +58,7 @@ class BufferPool {
  private:
   absl::Status Charge(int64_t bytes);
   absl::Status Refusal(int64_t bytes) const;
-  absl::StatusOr<Buffer> AllocatePages(int64_t bytes);
+  absl::StatusOr<Buffer> AllocatePages(int64_t bytes, bool instead_of_idle);
   bool UnmapOneIdle();
   void TrimHeap();
 

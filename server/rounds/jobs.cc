@@ -4,8 +4,9 @@
 
 #include "base/status.h"
 #include "server/rounds/elastic/elastic_job.h"
-#include "server/rounds/elastic/weights.h"
 #include "server/rounds/strict/strict_job.h"
+#include "server/rounds/weights/names.h"
+#include "server/rounds/weights/weights.h"
 
 namespace fanfold::server {
 namespace {
@@ -13,6 +14,7 @@ namespace {
 constexpr size_t kMaxJobNameBytes = 256;
 constexpr size_t kMaxHostBytes = 256;
 constexpr size_t kMaxServers = 256;
+constexpr size_t kMaxIdleHistories = 256;
 
 absl::Status CheckJobName(const Key& job) {
   if (job.name.empty()) return base::Invalid("a job's name cannot be empty");
@@ -33,6 +35,8 @@ absl::Status CheckJoinParams(const JoinParams& params) {
     return base::Invalid("min_workers ", config.min_workers, " is not from 1 to the world_size of ",
                          config.world_size);
   if (config.straggler_wait.count() < 0) return base::Invalid("straggler_wait is negative");
+  if (config.durable && !config.elastic())
+    return base::Invalid("durable is for an elastic job; give min_workers too");
   if (!params.rank && config.min_workers == 0)
     return base::Invalid("a strict job needs each worker's rank");
   if (const int rank = params.rank.value_or(0); rank < 0 || rank >= config.world_size)
@@ -49,13 +53,10 @@ absl::Status CheckJoinParams(const JoinParams& params) {
 }
 
 Jobs::Jobs(const Parts& parts, std::unique_ptr<Executor> executor, std::unique_ptr<Timer> timer)
-    : timer_(std::move(timer)), executor_(std::move(executor)), context_{parts.pool,
-                                                                         parts.store,
-                                                                         parts.resident_memory,
-                                                                         parts.checkpointer,
-                                                                         parts.metrics,
-                                                                         *executor_,
-                                                                         *timer_} {
+    : timer_(std::move(timer)),
+      executor_(std::move(executor)),
+      context_{parts.pool, parts.store, parts.resident_memory, parts.checkpointer, parts.metrics,
+               *executor_, *timer_,     parts.spill_directory} {
   timer_->Start([this] { Tick(); });
 }
 
@@ -67,6 +68,8 @@ Jobs::~Jobs() {
 
 absl::StatusOr<Jobs::Membership> Jobs::Join(const JoinParams& params,
                                             const std::shared_ptr<WorkerChannel>& channel) {
+  if (params.config.durable && context_.checkpointer == nullptr)
+    return absl::FailedPreconditionError("a durable job needs a server with --state-dir");
   // The newest job of the name is asked first. If it is over or closed, a new one takes the name.
   for (std::shared_ptr<Job> job;;) {
     {
@@ -77,9 +80,10 @@ absl::StatusOr<Jobs::Membership> Jobs::Join(const JoinParams& params,
       } else if (context_.draining) {
         return absl::UnavailableError("the server is stopping");
       } else {
-        const auto make = params.config.elastic() ? MakeElasticJob : MakeStrictJob;
         while (named != end) named = named->second->over() ? jobs_.erase(named) : std::next(named);
-        job = jobs_.emplace(params.job, make(context_, params))->second;
+        job = params.config.elastic() ? MakeElasticJob(context_, params, HistoryFor(params.job))
+                                      : MakeStrictJob(context_, params);
+        jobs_.emplace(params.job, job);
         // Under the lock, so that no other worker finds the job before its first member is in.
         FANFOLD_ASSIGN_OR_RETURN(const Job::MemberId id, *job->Admit(params, channel));
         return Membership{job, id};
@@ -90,6 +94,22 @@ absl::StatusOr<Jobs::Membership> Jobs::Join(const JoinParams& params,
       return Membership{job, **id};
     }
   }
+}
+
+std::shared_ptr<JobHistory> Jobs::HistoryFor(const Key& job) {
+  std::multimap<absl::Time, Key> idle;
+  std::erase_if(histories_, [&](const auto& entry) {
+    const auto& [key, history] = entry;
+    const auto [named, end] = jobs_.equal_range(key);
+    if (named != end && !std::prev(end)->second->over()) return false;
+    if (!history->has_weights()) return true;
+    if (key != job) idle.emplace(history->last_join(), key);
+    return false;
+  });
+  while (idle.size() > kMaxIdleHistories) histories_.erase(idle.extract(idle.begin()).mapped());
+  std::shared_ptr<JobHistory>& history = histories_[job];
+  if (history == nullptr) history = std::make_shared<JobHistory>();
+  return history;
 }
 
 std::vector<std::shared_ptr<Job>> Jobs::All() const {
@@ -108,6 +128,29 @@ std::vector<JobReport> Jobs::Report() const {
   return reports;
 }
 
+std::vector<JobReport> Jobs::Describe(const std::string& name_space, bool idle,
+                                      bool history) const {
+  std::vector<JobReport> reports = Report();
+  std::erase_if(reports, [&](const JobReport& job) { return job.job.name_space != name_space; });
+  auto steps = FindSteps(context_.store, name_space);
+  for (JobReport& report : reports) {
+    if (report.min_workers == 0) continue;
+    if (auto own = steps.extract(report.job.name)) report.steps = std::move(own.mapped());
+  }
+  for (auto& [name, own] : steps) {
+    if (idle) reports.push_back({.job = {name_space, name}, .idle = true, .steps = std::move(own)});
+  }
+  std::ranges::stable_sort(reports, {}, &JobReport::job);
+
+  const absl::MutexLock lock(&mutex_);
+  for (JobReport& report : reports) {
+    const auto found = histories_.find(report.job);
+    if (found != histories_.end() && (report.idle || report.min_workers > 0))
+      found->second->AddTo(report, history);
+  }
+  return reports;
+}
+
 absl::Status Jobs::Abort(const Key& job, bool remove_weights) {
   FANFOLD_RETURN_IF_ERROR(CheckJobName(job));
   std::vector<std::shared_ptr<Job>> found;
@@ -119,7 +162,8 @@ absl::Status Jobs::Abort(const Key& job, bool remove_weights) {
   bool aborted = false;
   for (const std::shared_ptr<Job>& named : found)
     aborted |= named->Abort(absl::StatusCode::kAborted, "it was aborted on request");
-  const bool removed = remove_weights && Weights(context_, job).Remove();
+  const bool removed = remove_weights && RemoveWeights(context_, job);
+  if (const absl::MutexLock lock(&mutex_); removed) histories_.erase(job);
   if (aborted || removed) return absl::OkStatus();
   return absl::NotFoundError(
       base::Cat("there is no job ", base::Quote(job.name),

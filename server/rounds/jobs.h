@@ -6,6 +6,7 @@
 #include <map>
 
 #include "server/rounds/core/job.h"
+#include "server/rounds/elastic/job_history.h"
 
 namespace fanfold::server {
 
@@ -21,6 +22,7 @@ class Jobs {
     const ResidentMemory& resident_memory;
     Checkpointer* checkpointer;  // Null without a state directory.
     Metrics& metrics;
+    std::string spill_directory = {};
   };
 
   struct Membership {
@@ -38,6 +40,10 @@ class Jobs {
   // The running jobs, sorted by namespace and name.
   std::vector<JobReport> Report() const;
 
+  // The jobs of one namespace, sorted by name, with their steps and their workers' counts.
+  // ListJobsRequest in rounds.proto gives the meanings.
+  std::vector<JobReport> Describe(const std::string& name_space, bool idle, bool history) const;
+
   // Runs work that may wait for the store. The runtime's thread pool must not do that, since a
   // request that holds a name can need one of its threads to finish.
   void PostBlocking(std::function<void()> work) { executor_->PostBlocking(std::move(work)); }
@@ -54,6 +60,9 @@ class Jobs {
  private:
   std::vector<std::shared_ptr<Job>> All() const;
 
+  // The history for an elastic job that is starting, which goes on from that of its weights.
+  std::shared_ptr<JobHistory> HistoryFor(const Key& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   // Lets each job act on its deadlines, and forgets the jobs that are over.
   void Tick();
 
@@ -64,6 +73,7 @@ class Jobs {
 
   // Of the jobs that have one name, only the last admits workers.
   std::multimap<Key, std::shared_ptr<Job>> jobs_ ABSL_GUARDED_BY(mutex_);
+  std::map<Key, std::shared_ptr<JobHistory>> histories_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace fanfold::server

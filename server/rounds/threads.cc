@@ -32,6 +32,8 @@ class TbbExecutor final : public Executor {
   void Post(std::function<void()> work) override { arena_.enqueue(Track(std::move(work))); }
   void PostBlocking(std::function<void()> work) override { blocking_.Post(Track(std::move(work))); }
 
+  int threads() const override { return static_cast<int>(threads_); }
+
   absl::Status ParallelFor(size_t count, absl::FunctionRef<absl::Status(size_t)> work) override {
     if (count == 1) return work(0);
     std::vector<absl::Status> statuses(count);

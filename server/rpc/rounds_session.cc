@@ -17,9 +17,9 @@ class WorkerSession final : public Session {
   absl::StatusOr<int> Take(const grpc::ByteBuffer& frame, Clock::time_point now) override {
     if (worker_ == nullptr) {
       absl::MutexLock lock(&mutex_);
-      worker_ = std::make_unique<WorkerStream>(services_, StreamEvents());
+      worker_ = std::make_unique<WorkerStream>(services_, StreamEvents(), scope_);
     }
-    FANFOLD_RETURN_IF_ERROR(worker_->Take(frame, now));
+    FANFOLD_RETURN_IF_ERROR(CountDenial(worker_->Take(frame, now)));
     return 0;
   }
 
@@ -60,7 +60,7 @@ class WorkerSession final : public Session {
 template <typename Query, typename Response>
 class JobsSession final : public Session {
  public:
-  using Answer = absl::Status (*)(const Query&, Jobs&, Response&);
+  using Answer = absl::Status (*)(const Query&, const Scope&, Jobs&, Response&);
 
   JobsSession(const SessionContext& session_context, Jobs& jobs, Answer answer)
       : Session(session_context, true), jobs_(jobs), answer_(answer) {}
@@ -73,7 +73,7 @@ class JobsSession final : public Session {
     working_ = true;
     jobs_.PostBlocking([this, self = shared_from_this()] {
       Response response;
-      const absl::Status status = answer_(query_, jobs_, response);
+      const absl::Status status = CountDenial(answer_(query_, scope_, jobs_, response));
       absl::MutexLock lock(&mutex_);
       failure_.Update(status);
       reply_ = wire::MakeFrame(response);
@@ -96,22 +96,24 @@ class JobsSession final : public Session {
   bool working_ = false;
 };
 
-absl::Status ListJobs(const v1::ListJobsRequest& query, Jobs& jobs,
+absl::Status ListJobs(const v1::ListJobsRequest& query, const Scope& scope, Jobs& jobs,
                       v1::ListJobsResponse& response) {
-  for (const JobReport& report : jobs.Report()) {
-    if (report.job.name_space == query.name_space()) WriteJobReport(report, *response.add_jobs());
-  }
+  FANFOLD_RETURN_IF_ERROR(scope.CheckNamespace(query.name_space()));
+  for (const JobReport& report : jobs.Describe(query.name_space(), query.idle(), query.history()))
+    WriteJobReport(report, *response.add_jobs());
   return absl::OkStatus();
 }
 
-absl::Status AbortJob(const v1::AbortJobRequest& query, Jobs& jobs,
+absl::Status AbortJob(const v1::AbortJobRequest& query, const Scope& scope, Jobs& jobs,
                       v1::AbortJobResponse& /*response*/) {
+  FANFOLD_RETURN_IF_ERROR(scope.CheckNamespace(query.name_space()));
+  FANFOLD_RETURN_IF_ERROR(scope.CheckNotWorker("abort a job"));
   return jobs.Abort({query.name_space(), query.job()}, query.remove_weights());
 }
 
 template <typename Query, typename Response>
 Handler JobsHandler(const char* method, Jobs& jobs,
-                    absl::Status (*answer)(const Query&, Jobs&, Response&)) {
+                    absl::Status (*answer)(const Query&, const Scope&, Jobs&, Response&)) {
   return {method, [&jobs, answer](const SessionContext& session_context) {
             return std::make_shared<JobsSession<Query, Response>>(session_context, jobs, answer);
           }};

@@ -128,7 +128,8 @@ class RuntimeSession final : public Session, public Caller {
                       std::chrono::microseconds timeout) {
     const Clock::time_point deadline = DeadlineAfter(now, timeout);
     next_deadline_ = std::min(next_deadline_, deadline);
-    return AcceptCall(call, {shared_from_this(), this}, now, deadline, inbox_);
+    return AcceptCall(call, {shared_from_this(), this}, now, deadline, inbox_,
+                      CountDenial(CheckAllowed(call, scope_)));
   }
 
   void OnFinished(std::shared_ptr<Request> request) override {

@@ -22,14 +22,20 @@ Session::Session(const SessionContext& session_context, bool unary)
   context_.AsyncNotifyWhenDone(&closed_);
 }
 
-absl::Status Session::Authenticate() const {
+absl::Status Session::Authenticate() {
   if (session_context_.tokens == nullptr || !needs_token()) return absl::OkStatus();
   const auto& metadata = context_.client_metadata();
   const auto found = metadata.find("authorization");
-  absl::Status status = session_context_.tokens->Check(
+  absl::StatusOr<Scope> scope = session_context_.tokens->Check(
       found == metadata.end() ? std::string_view()
                               : std::string_view(found->second.data(), found->second.size()));
-  if (!status.ok()) session_context_.metrics.CountRefusal(Refusal::kToken);
+  if (scope.ok()) scope_ = *scope;
+  return CountDenial(scope.status());
+}
+
+absl::Status Session::CountDenial(absl::Status status) const {
+  if (absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status))
+    session_context_.metrics.CountRefusal(Refusal::kToken);
   return status;
 }
 

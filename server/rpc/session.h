@@ -107,14 +107,18 @@ class Session : public std::enable_shared_from_this<Session> {
   // Events that reach this session for as long as it exists.
   StreamLanes::Events StreamEvents();
 
+  // Returns the status, and counts it if it refuses the client's token.
+  absl::Status CountDenial(absl::Status status) const;
+
   const SessionContext session_context_;
+  Scope scope_;  // What the client's token allows. It is set before the first Take.
   grpc::ServerContext context_;
   Clock::time_point next_deadline_ = Clock::time_point::max();
   mutable absl::Mutex mutex_;
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
 
  private:
-  absl::Status Authenticate() const;
+  absl::Status Authenticate();
   void Abandon(const absl::Status& why);
   void RunPosted();
   void Read() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -37,9 +37,15 @@ absl::Status WorkerStream::Take(const grpc::ByteBuffer& frame, Clock::time_point
   FANFOLD_RETURN_IF_ERROR(OpenLanes(message.lanes(), lanes_.get()));
   if (!message.lanes().opened().empty()) lanes_->PlanAhead();
   const auto& [job, id] = *member_;
-  const ContributionSender sender{
-      *job,           id.rank,           queue_,           *chunks_, lane_transport_.get(),
-      services_.pool, services_.regions, services_.metrics};
+  const ContributionSender sender{*job,
+                                  id.rank,
+                                  queue_,
+                                  *chunks_,
+                                  lane_transport_.get(),
+                                  pipes_.get(),
+                                  services_.pool,
+                                  services_.regions,
+                                  services_.metrics};
   for (const v1::Contribution& given : message.contributions()) {
     FANFOLD_RETURN_IF_ERROR(OpenTag(given));
     if (given.lane_tag() != 0)
@@ -47,19 +53,21 @@ absl::Status WorkerStream::Take(const grpc::ByteBuffer& frame, Clock::time_point
     job->Contribute(id, given.tag(), DecodeContribution(given, sender, now));
     if (given.lane_tag() != 0) lanes_->FinishAnnouncing(given.lane_tag());
   }
-  if (chunk.size() > 0) ReceiveChunk(message.chunk_tag(), chunk);
+  if (const uint64_t tag = message.chunk_tag(); chunk.size() > 0)
+    job->ReportUpload(id, tag, chunks_->Receive(tag, chunk));
   if (!message.failure().empty()) job->Lose(id, "gave up: " + CleanFailureText(message.failure()));
   return absl::OkStatus();
 }
 
 absl::Status WorkerStream::Join(const JoinParams& params, bool wants_lanes) {
+  FANFOLD_RETURN_IF_ERROR(scope_.CheckNamespace(params.job.name_space));
   FANFOLD_RETURN_IF_ERROR(CheckJoinParams(params));
   const JobConfig& config = params.config;
   const int64_t window = WindowBytes(config, services_.pool.limit_bytes());
   chunks_ = config.elastic() ? MakeAcceptReader(queue_) : MakeCreditReader(queue_, window);
   {
     const absl::MutexLock lock(&mutex_);
-    policy_ = ChooseSendPolicy(config);
+    policy_ = ChooseSendPolicy(config, services_.pool.limit_bytes());
     first_credit_ = config.elastic() ? 0 : window;
   }
   if (wants_lanes && services_.lanes != nullptr) {
@@ -73,6 +81,10 @@ absl::Status WorkerStream::Join(const JoinParams& params, bool wants_lanes) {
   FANFOLD_ASSIGN_OR_RETURN(member_, services_.jobs.Join(params, queue_));
   if (lanes_ != nullptr)
     lane_transport_ = std::make_unique<LaneTransport>(lanes_, queue_, member_->job, member_->id);
+  if (config.elastic()) {
+    pipes_ = std::make_shared<ElasticPipes>(queue_, member_->job, member_->id, services_.metrics,
+                                            events_.on_failed);
+  }
   return absl::OkStatus();
 }
 
@@ -95,11 +107,6 @@ absl::Status WorkerStream::OpenTag(const v1::Contribution& contribution) {
   return absl::OkStatus();
 }
 
-void WorkerStream::ReceiveChunk(uint64_t tag, base::ReceivedChunk& chunk) {
-  const absl::Status status = chunks_->Receive(tag, chunk);
-  status.ok() ? member_->job->Resume() : member_->job->FailUpload(member_->id, tag, status);
-}
-
 void WorkerStream::Leave() {
   if (member_) member_->job->Leave(member_->id);
 }
@@ -113,6 +120,7 @@ void WorkerStream::Abandon(const absl::Status& why) {
                       absl::IsUnavailable(why) ? base::Cat(how, " (", why.message(), ")") : how);
   }
   if (lanes_ != nullptr) lanes_->Close();
+  if (pipes_ != nullptr) pipes_->Close();
   queue_->Clear();
 }
 

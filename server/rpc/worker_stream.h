@@ -11,7 +11,9 @@
 #include "proto/wire/frame.h"
 #include "server/rounds/jobs.h"
 #include "server/rpc/codec/message_arena.h"
+#include "server/security/tokens.h"
 #include "server/transport/chunk_reader.h"
+#include "server/transport/elastic_pipes.h"
 #include "server/transport/lane_transport.h"
 #include "server/transport/regions.h"
 #include "server/transport/send_policy.h"
@@ -33,8 +35,9 @@ class WorkerStream {
  public:
   // Any thread may call the `events`. Their `wake_writer` is called whenever there may be a frame
   // to write or an ending.
-  WorkerStream(RoundsServices& services, StreamLanes::Events events)
+  WorkerStream(RoundsServices& services, StreamLanes::Events events, Scope scope = {})
       : services_(services),
+        scope_(std::move(scope)),
         events_(std::move(events)),
         queue_(std::make_shared<SendQueue>(events_.wake_writer)) {}
 
@@ -55,9 +58,9 @@ class WorkerStream {
  private:
   absl::Status Join(const JoinParams& params, bool wants_lanes);
   absl::Status OpenTag(const v1::Contribution& contribution);
-  void ReceiveChunk(uint64_t tag, base::ReceivedChunk& chunk);
 
   RoundsServices& services_;
+  const Scope scope_;
   const StreamLanes::Events events_;
   const std::shared_ptr<SendQueue> queue_;
   std::shared_ptr<StreamLanes> lanes_;  // Set by the first Take, if at all.
@@ -66,6 +69,7 @@ class WorkerStream {
   std::optional<Jobs::Membership> member_;
   std::unique_ptr<ChunkReader> chunks_;
   std::unique_ptr<LaneTransport> lane_transport_;
+  std::shared_ptr<ElasticPipes> pipes_;
   MessageArena received_;
 
   absl::Mutex mutex_;

@@ -4,6 +4,7 @@
 
 #include <cstdio>
 
+#include "absl/strings/numbers.h"
 #include "base/safetensors/checkpoint.h"
 #include "base/status.h"
 
@@ -35,7 +36,7 @@ absl::StatusOr<safetensors::Header> ReadHeader(FILE* file) {
 }  // namespace
 
 absl::Status WriteCheckpoint(const std::filesystem::path& path, const Snapshot& snapshot,
-                             const ResidentMemory& resident_memory) {
+                             const ResidentMemory& resident_memory, const Metadata& metadata) {
   std::vector<safetensors::CheckpointTensor> described;
   std::vector<const kernels::Tensor*> tensors;
   safetensors::Checksum checksum;
@@ -49,8 +50,9 @@ absl::Status WriteCheckpoint(const std::filesystem::path& path, const Snapshot& 
       return absl::OkStatus();
     }));
   }
-  FANFOLD_ASSIGN_OR_RETURN(const safetensors::Layout layout,
-                           safetensors::LayOut(safetensors::CheckpointHeader(described, checksum)));
+  safetensors::Header header = safetensors::CheckpointHeader(described, checksum);
+  header.metadata.insert(metadata.begin(), metadata.end());
+  FANFOLD_ASSIGN_OR_RETURN(const safetensors::Layout layout, safetensors::LayOut(header));
 
   const File file(fopen(path.c_str(), "wbe"), fclose);
   const auto write = [&](const void* data, size_t bytes) {
@@ -66,6 +68,29 @@ absl::Status WriteCheckpoint(const std::filesystem::path& path, const Snapshot& 
     }));
   }
   return check(fflush(file.get()) == 0 && fsync(fileno(file.get())) == 0);
+}
+
+absl::Status DiskFailure(const absl::Status& status) {
+  if (status.ok()) return status;
+  const bool full = absl::IsResourceExhausted(status) || absl::IsOutOfRange(status);
+  return full ? absl::ResourceExhaustedError(status.message())
+              : absl::InternalError(status.message());
+}
+
+uint64_t CheckpointSummary::Number(const std::string& key) const {
+  const auto found = metadata.find(key);
+  uint64_t number = 0;
+  return found != metadata.end() && absl::SimpleAtoi(found->second, &number) ? number : 0;
+}
+
+absl::StatusOr<CheckpointSummary> ReadSummary(const std::filesystem::path& path) {
+  const File file(fopen(path.c_str(), "rbe"), fclose);
+  FANFOLD_ASSIGN_OR_RETURN(const safetensors::Header header, ReadHeader(file.get()));
+  FANFOLD_ASSIGN_OR_RETURN(const auto described, safetensors::CheckpointTensors(header));
+  CheckpointSummary summary{header.metadata};
+  for (const safetensors::CheckpointTensor& stored : described)
+    summary.versions[{stored.name_space, stored.name}] = stored.version;
+  return summary;
 }
 
 absl::StatusOr<Snapshot> ReadCheckpoint(const std::filesystem::path& path,

@@ -60,11 +60,9 @@ void Store::ClaimAndWait(Transaction& transaction, const Key& prefix, bool write
   transaction.on_granted = [granted] { granted->Notify(); };
   {
     absl::MutexLock lock(&mutex_);
-    for (auto it = entries_.lower_bound(prefix); it != entries_.end(); ++it) {
-      const Key& key = it->first;
-      if (key.name_space != prefix.name_space || !key.name.starts_with(prefix.name)) break;
-      transaction.Add(key).writes |= writes;
-    }
+    for (auto it = entries_.lower_bound(prefix);
+         it != entries_.end() && it->first.StartsWith(prefix); ++it)
+      transaction.Add(it->first).writes |= writes;
     Enqueue(transaction);
   }
   granted->WaitForNotification();
@@ -149,18 +147,29 @@ bool Store::Withdraw(Transaction& transaction) {
   return true;
 }
 
+absl::Status Store::ChooseVersions(Transaction& transaction) {
+  for (auto& [key, claim] : transaction.claims) {
+    if (!claim.writes || !claim.replacement || claim.next_version != 0) continue;
+    FANFOLD_RETURN_IF_ERROR(ReserveName(key, entries_[key]));
+    claim.next_version = ++last_version_;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Store::Prepare(Transaction& transaction) {
+  absl::MutexLock lock(&mutex_);
+  return ChooseVersions(transaction);
+}
+
 absl::Status Store::Commit(Transaction& transaction) {
   absl::MutexLock lock(&mutex_);
-  absl::Status status;
-  for (const auto& [key, claim] : transaction.claims) {
-    if (claim.writes && claim.replacement) status.Update(ReserveName(key, entries_[key]));
-  }
+  absl::Status status = ChooseVersions(transaction);
   for (auto& [key, claim] : transaction.claims) {
     if (!claim.writes) continue;
     if (status.ok() && (claim.replacement || claim.erase)) {
-      claim.resident =
-          claim.erase ? Resident()
-                      : Resident{*std::exchange(claim.replacement, std::nullopt), ++last_version_};
+      claim.resident = claim.erase ? Resident()
+                                   : Resident{*std::exchange(claim.replacement, std::nullopt),
+                                              claim.next_version};
       Set(entries_[key], claim.resident);
     }
     if (entries_[key].resident.version == 0) entries_[key].overhead = {};
@@ -191,6 +200,30 @@ std::vector<std::pair<std::string, Resident>> Store::List(const Key& after, size
       found.emplace_back(it->first.name, Resident{{tensor.dtype, tensor.shape}, version});
   }
   return found;
+}
+
+std::vector<std::pair<std::string, Resident>> Store::Select(const Key& prefix,
+                                                            std::string_view suffix) const {
+  absl::MutexLock lock(&mutex_);
+  std::vector<std::pair<std::string, Resident>> found;
+  for (auto it = entries_.lower_bound(prefix); it != entries_.end() && it->first.StartsWith(prefix);
+       ++it) {
+    if (it->second.resident.version != 0 && it->first.name.ends_with(suffix))
+      found.emplace_back(it->first.name, it->second.resident);
+  }
+  return found;
+}
+
+bool Store::HasAny(const Key& prefix) const {
+  absl::MutexLock lock(&mutex_);
+  auto it = entries_.lower_bound(prefix);
+  while (it != entries_.end() && it->second.resident.version == 0) ++it;
+  return it != entries_.end() && it->first.StartsWith(prefix);
+}
+
+uint64_t Store::NextVersion(uint64_t floor) {
+  absl::MutexLock lock(&mutex_);
+  return last_version_ = std::max(last_version_, floor) + 1;
 }
 
 Store::Totals Store::totals() const {

@@ -22,6 +22,10 @@ inline constexpr int kMaxNameBytes = 1024;
 struct Key {
   auto operator<=>(const Key&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm.
 
+  bool StartsWith(const Key& prefix) const {
+    return name_space == prefix.name_space && name.starts_with(prefix.name);
+  }
+
   std::string name_space, name;
 };
 
@@ -45,6 +49,8 @@ class Store {
     Resident resident;
     std::optional<kernels::Tensor> replacement;
     bool erase = false;
+
+    uint64_t next_version = 0;  // Set by Prepare, if there is a replacement.
   };
 
   struct Transaction {
@@ -92,6 +98,10 @@ class Store {
   // Removes a transaction from its queues unless it is already granted, and returns whether it did.
   bool Withdraw(Transaction& transaction);
 
+  // For a writer that must know its outcome before it commits: reserves the new names, and chooses
+  // the replacements' versions. Commit then cannot fail.
+  absl::Status Prepare(Transaction& transaction);
+
   // Applies all changes or, if the budget has no room for a new name, none. The claims then hold
   // the new residents.
   absl::Status Commit(Transaction& transaction);
@@ -99,6 +109,16 @@ class Store {
 
   // Returns up to `count` tensors of the namespace whose names sort after after.name, without data.
   std::vector<std::pair<std::string, Resident>> List(const Key& after, size_t count) const;
+
+  // Returns the committed tensors whose names have that start and that end, in order.
+  std::vector<std::pair<std::string, Resident>> Select(const Key& prefix,
+                                                       std::string_view suffix = "") const;
+
+  // Whether any tensor's name has that start.
+  bool HasAny(const Key& prefix) const;
+
+  // Returns a number above `floor` and above every version, and below all later ones.
+  uint64_t NextVersion(uint64_t floor = 0);
 
   Totals totals() const;
 
@@ -110,6 +130,7 @@ class Store {
   };
 
   absl::Status ReserveName(const Key& key, Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status ChooseVersions(Transaction& transaction) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Set(Entry& entry, Resident resident) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Enqueue(Transaction& transaction) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Leave(Transaction& transaction, const Key& key) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

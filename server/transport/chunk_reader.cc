@@ -88,7 +88,7 @@ class AcceptReader final : public ChunkReader {
       return base::Invalid(
           "its chunks came before it was accepted, or hold more than its shapes declare");
     }
-    return source->Receive(chunk);
+    return source->Receive(chunk, /*keep_cached=*/true);
   }
 
  private:

@@ -23,7 +23,7 @@ class ChunkReader {
   virtual std::shared_ptr<SliceSource> Expect(uint64_t tag, bool is_send,
                                               std::vector<base::TensorStripes> tensors) = 0;
 
-  // The caller passes a failure to Job::FailUpload, and otherwise calls Job::Resume.
+  // The caller passes the status to Job::ReportUpload.
   virtual absl::Status Receive(uint64_t tag, base::ReceivedChunk& chunk) = 0;
 };
 

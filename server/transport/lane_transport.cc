@@ -10,7 +10,7 @@ struct LaneTransport::Shared {
   // Tells the job that an upload has new bytes, or has failed.
   void ReportUpload(uint64_t tag, const absl::Status& status) const {
     const std::shared_ptr<Job> alive = job.lock();
-    if (alive != nullptr) status.ok() ? alive->Resume() : alive->FailUpload(member, tag, status);
+    if (alive != nullptr) alive->ReportUpload(member, tag, status);
   }
 
   int64_t RoomBytes() {

@@ -29,7 +29,7 @@ int64_t MaxLaneWindowBytes(const JobConfig& config, int64_t memory_limit) {
   return memory_limit / 4 / config.world_size;
 }
 
-SendPolicy ChooseSendPolicy(const JobConfig& config) {
+SendPolicy ChooseSendPolicy(const JobConfig& config, int64_t memory_limit) {
   SendPolicy policy;
   // Large chunks cost less CPU time, but no result can start before every server has had its first
   // chunk. So the first chunks of all servers together are about one of the largest.
@@ -37,7 +37,12 @@ SendPolicy ChooseSendPolicy(const JobConfig& config) {
   policy.chunk_bytes = std::max<int64_t>(steps, 1) * base::kStripeStepBytes;
   if (config.server_count() > 1) {
     policy.max_lead_bytes = kMaxChunksAhead * policy.chunk_bytes;
-  } else if (!config.elastic() && config.world_size <= kMaxPipeRanks) {
+  } else if (config.elastic()) {
+    // Chunks are an elastic worker's only other way, so its pipes pay as long as they are cheap.
+    const int64_t all_pipes = base::kStripeBytes * kPipeSlots * 2 * config.world_size;
+    if (all_pipes <= memory_limit / 8) policy.pipe_slots = kPipeSlots;
+    policy.min_pipe_bytes = base::kStripeBytes;
+  } else if (config.world_size <= kMaxPipeRanks) {
     policy.pipe_slots = kPipeSlots;
     policy.min_pipe_bytes = kMinPipeBytes;
     // Each stripe costs a signal each way, and even the smallest tensor is a stripe.

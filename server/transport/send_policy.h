@@ -35,7 +35,7 @@ struct SendPolicy {
   int64_t min_pipe_bytes = 0, min_pipe_bytes_per_tensor = 0;
 };
 
-SendPolicy ChooseSendPolicy(const JobConfig& config);
+SendPolicy ChooseSendPolicy(const JobConfig& config, int64_t memory_limit);
 
 }  // namespace fanfold::server
 

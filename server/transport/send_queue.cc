@@ -38,7 +38,7 @@ void SendQueue::End(absl::Status status) {
 }
 
 int64_t SendQueue::unread_bytes() const {
-  return queued_bytes_ + (lanes_ != nullptr ? lanes_->group().unwritten_bytes() : 0);
+  return queued_bytes_ + piped_bytes_ + (lanes_ != nullptr ? lanes_->group().unwritten_bytes() : 0);
 }
 
 void SendQueue::Flush() {
@@ -134,7 +134,7 @@ SendQueue::Notices SendQueue::TakeNotices() {
 
 std::optional<absl::Status> SendQueue::ending() const {
   const absl::MutexLock lock(&mutex_);
-  if (!ending_ || !IsEmpty()) return std::nullopt;
+  if (!ending_ || !IsEmpty() || piped_bytes_ > 0) return std::nullopt;
   return lanes_ == nullptr || lanes_->group().open_sends() == 0 ? ending_ : std::nullopt;
 }
 

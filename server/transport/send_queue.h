@@ -33,7 +33,8 @@ class SendQueue final : public WorkerChannel {
     Delivery delivery = Delivery::kInline;
     std::vector<std::string> inline_bytes;  // By tensor.
     absl::Status refusal;
-    uint64_t lane_tag = 0;  // Unless 0, the bytes follow on lanes and not in chunks.
+    uint64_t lane_tag = 0;    // Unless 0, the bytes follow on lanes and not in chunks.
+    int64_t piped_bytes = 0;  // Unless 0, they follow in the stream's result pipe.
   };
 
   struct Chunk {
@@ -80,6 +81,9 @@ class SendQueue final : public WorkerChannel {
   void Push(Result result);
   void Push(Chunk chunk);
 
+  // Changes the count of the bytes that wait for the result pipe, which are unread too.
+  void CountPiped(int64_t bytes) { piped_bytes_ += bytes; }
+
   // For the writer. Results and chunks keep their order, so TakeResult and TakeChunk each give
   // nothing unless the next item is of their kind. A chunk has at most kMaxChunkBytes.
   bool empty() const;
@@ -108,7 +112,7 @@ class SendQueue final : public WorkerChannel {
 
   const std::function<void()> wake_writer_;
   std::shared_ptr<StreamLanes> lanes_;  // Null if the worker has none.
-  std::atomic<int64_t> queued_bytes_ = 0;
+  std::atomic<int64_t> queued_bytes_ = 0, piped_bytes_ = 0;
   std::atomic<bool> room_gained_ = false;
 
   mutable absl::Mutex mutex_;

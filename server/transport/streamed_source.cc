@@ -42,12 +42,12 @@ void StreamedSource::SetArrived(int64_t bytes) {
   arrived_bytes_ = bytes;
 }
 
-absl::Status StreamedSource::Receive(base::ReceivedChunk& chunk) {
+absl::Status StreamedSource::Receive(base::ReceivedChunk& chunk, bool keep_cached) {
   int64_t offset = total_bytes_ - owed_bytes();
   while (chunk.size() > 0) {
     FANFOLD_ASSIGN_OR_RETURN(const std::span<std::byte> place, Place(offset));
     const size_t count = std::min(chunk.size(), place.size());
-    chunk.Read(place.first(count), total_bytes_);
+    chunk.Read(place.first(count), keep_cached ? 0 : total_bytes_);
     offset += count;
   }
   SetArrived(offset);

@@ -14,7 +14,7 @@ namespace fanfold::server {
 // Thread-safe. The transport fills it without the job's lock, straight into the destinations that
 // the job names. Offsets count the bytes of all its stripes, in order.
 //
-// It does not call on_progress. The transport resumes the job once it has let go of the source, so
+// It does not call on_progress. The transport tells the job once it has let go of the source, so
 // that a round which then closes can free the tensors at once.
 class StreamedSource final : public SliceSource {
  public:
@@ -40,7 +40,8 @@ class StreamedSource final : public SliceSource {
   void SetArrived(int64_t bytes);
 
   // Copies in the next bytes. Requires an open source, and no more than owed_bytes().
-  absl::Status Receive(base::ReceivedChunk& chunk);
+  // `keep_cached` is for bytes that are about to be read, however many more will follow.
+  absl::Status Receive(base::ReceivedChunk& chunk, bool keep_cached = false);
 
   void Open(const Receiver& receiver) override;
   int64_t ArrivedBytes(const Slice& next) const override;

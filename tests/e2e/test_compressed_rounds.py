@@ -222,7 +222,6 @@ def test_an_elastic_rank_that_disagrees_is_refused_and_may_try_again(server, job
         ({"chunked": True}, {"compression": 9}, "compression 9 is none that this server knows"),
         ({"chunked": True}, {"kind": Kind.KIND_ALL_GATHER}, "all_gather cannot be compressed"),
         ({"chunked": True}, {"kind": Kind.KIND_INIT}, "init cannot be compressed"),
-        ({}, {"ring": bytes(16)}, "with a ring cannot be compressed"),
     ],
 )
 def test_bad_contributions_are_refused(workers, source, fields, words):
@@ -240,8 +239,8 @@ def test_a_mean_needs_a_weight_above_zero(workers):
 
 def test_elastic_contributions_stay_compressed_in_memory(start_server, workers):
     ranks = workers(3, elastic=True, target=start_server("--memory-limit=32MiB").tcp)
-    parts = [{"x": noise(4 * MIB, "f4", 0)}] * 3
-    ranks[0].contribute(1, chunked([4 * MIB]))
+    parts = [{"x": noise(8 * MIB, "f4", 0)}] * 3
+    ranks[0].contribute(1, chunked([8 * MIB]))
     ranks[0].result(1, Code.RESOURCE_EXHAUSTED)
     assert_reduced(all_reduce(ranks, 2, parts, "int4", sizes=[MIB]), parts, "int4")
 

@@ -1,5 +1,8 @@
 """What timed-out calls, departed workers and earlier rounds leave behind in an elastic job."""
 
+import math
+import re
+
 import numpy as np
 import pytest
 
@@ -62,13 +65,22 @@ def test_older_results_give_way_and_never_reopen(start_server, connect, job_name
         job.all_reduce(ones, key=1)
 
 
-def test_the_first_adam_step_takes_no_more_memory_than_was_checked(start_server, connect, job_name):
-    client = connect(start_server("--memory-limit=64MiB").tcp)
-    job = client.join(job_name, world_size=1, min_workers=1)
+@pytest.mark.parametrize("compress", [None, "bfloat16"])
+def test_a_job_runs_on_in_the_memory_that_its_refusal_named(start_server, connect, compress):
     ones = np.ones(11 * MIB // 4, "f4")
-    job.init(ones)
-    _, weights = job.step(ones, key=0, update=fanfold.Adam(lr=0.25))
-    np.testing.assert_allclose(weights, 0.75, rtol=1e-6)
+
+    def train(limit):
+        client = connect(start_server(f"--memory-limit={limit}", "--threads=2").tcp)
+        job = client.join("job", world_size=1, min_workers=1)
+        job.init(ones)
+        for key in range(6):
+            _, weights = job.step(ones, key=key, update=fanfold.Adam(lr=0.125), compress=compress)
+        return weights
+
+    with refused(Code.RESOURCE_EXHAUSTED, "--memory-limit is 64 MiB") as refusal:
+        train("64MiB")
+    needed = float(re.search(r"the job needs (\S+) MiB", refusal.value.message)[1])
+    np.testing.assert_allclose(train(f"{math.ceil(needed)}MiB"), 0.25, rtol=1e-2)
 
 
 @pytest.mark.serial

@@ -95,7 +95,8 @@ def test_a_ring_of_another_size_is_refused_and_not_kept(start_server, size):
         ({"ring": bytes(16)}, Code.NOT_FOUND, "unknown ring"),
         ({"tensors": [chunked([4])]}, Code.INVALID_ARGUMENT, "no elements"),
         ({"destinations": [outline(4)]}, Code.INVALID_ARGUMENT, "no destinations"),
-        ({"kind": Kind.KIND_ALL_GATHER}, Code.INVALID_ARGUMENT, "only its all_reduce"),
+        ({"kind": Kind.KIND_ALL_GATHER}, Code.INVALID_ARGUMENT, "only an all_reduce"),
+        ({"compression": "COMPRESSION_INT8"}, Code.INVALID_ARGUMENT, "cannot be compressed"),
     ],
 )
 def test_a_contribution_that_a_ring_cannot_carry(server, ring, job_name, fields, code, words):
@@ -106,10 +107,31 @@ def test_a_contribution_that_a_ring_cannot_carry(server, ring, job_name, fields,
     assert ending == code and words in message
 
 
-def test_an_elastic_job_takes_no_ring(server, ring, job_name):
+def test_in_an_elastic_job_slots_take_the_place_of_chunks(server, ring, job_name):
+    x = noise(MIB // 4 + 3, "f4", 0)
     with Worker(server.unix, job=job_name, world_size=1, min_workers=1) as worker:
-        worker.contribute(1, outline(4), ring=ring.token)
-        assert "strict job" in worker.result(1, Code.INVALID_ARGUMENT).message
+        worker.contribute(1, chunked([x.size]), ring=ring.token)
+        worker.read_until(lambda: 1 in worker.accepted)
+        ring.slots.ravel()[: x.size] = x
+        ring.signal()
+        ring.signal()
+        assert worker.result(1).tensors[0].raw == x.tobytes()
+
+
+def test_half_an_elastic_upload_never_counts_when_its_ring_closes(server, ring, job_name):
+    options = {"job": job_name, "world_size": 2, "min_workers": 1}
+    with Worker(server.unix, **options) as other, Worker(server.unix, **options) as worker:
+        other.admitted()
+        worker.contribute(1, chunked([MIB // 2]), ring=ring.token)
+        worker.read_until(lambda: 1 in worker.accepted)
+        ring.slots[0] = 5
+        ring.signal()
+        assert ring.signalled()
+        ring.socket.close()
+        assert worker.ending()[0] == Code.UNAVAILABLE
+        ones = np.ones(MIB // 2, "f4")
+        other.give(1, {"": ones}, sizes=[MIB])
+        assert other.result(1).tensors[0].raw == ones.tobytes()
 
 
 @pytest.mark.parametrize("packets", [[b"x"] * 3, [b"xx"]], ids=["too many", "too long"])

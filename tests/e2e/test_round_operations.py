@@ -107,10 +107,10 @@ def test_an_elastic_round_that_cannot_fit_is_refused_before_the_upload(start_ser
     assert_same(job.all_reduce(X, key=0), X)
 
 
-def test_a_round_that_could_hold_one_upload_but_never_its_quorum_is_refused(start_server):
+def test_a_round_whose_result_could_never_fit_is_refused_before_any_upload(start_server):
     server = start_server("--memory-limit=32MiB")
     with Worker(server.tcp, job="job", world_size=4, min_workers=4) as worker:
-        worker.contribute(1, chunked([10 * MIB], "int8"), timeout_micros=2_000_000)
+        worker.contribute(1, chunked([40 * MIB], "int8"), timeout_micros=2_000_000)
         assert "--memory-limit" in worker.result(1, Code.RESOURCE_EXHAUSTED).message
         assert not worker.accepted
 

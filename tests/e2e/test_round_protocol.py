@@ -164,7 +164,7 @@ def test_a_malformed_contribution_fails_a_strict_job_and_only_itself_in_an_elast
 
     alone = worker(0, min_workers=1)
     alone.send(contributions=[pb.Contribution(**fields)])
-    alone.result(1, own_code)
+    alone.result(1, Code.INVALID_ARGUMENT if case == "unknown region" else own_code)
     alone.contribute(2, X)
     assert alone.result(2).tensors[0].raw == X.raw
 

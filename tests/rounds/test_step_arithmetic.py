@@ -153,7 +153,7 @@ def test_a_step_of_16_bit_weights_is_refused_before_the_upload_if_its_state_cann
     job = connect(server.tcp).join("job", world_size=1, min_workers=1)
     ones = np.ones(4 * MIB, BF16)
     job.init(ones)
-    with refused(Code.RESOURCE_EXHAUSTED, "a round of"):
+    with refused(Code.RESOURCE_EXHAUSTED, "the job needs"):
         job.step(ones, key=0, update=fanfold.Adam())
     assert not job.step(ones, key=0, update=PLAIN)[1].any()
 

@@ -90,14 +90,15 @@ class Formula {
   }
 
   std::string Sum(std::vector<std::string> values, const Terms& terms, bool mean) {
-    const bool weighted =
-        std::ranges::any_of(terms, [](const auto& term) { return term.weight != 1; });
+    const bool weighted = std::ranges::any_of(
+        terms, [](const auto& term) { return term.weight != 1 || term.scale != 1; });
     if (!weighted && !mean && out_dtype_ == dtype_ && values.size() <= kernels::kMaxAddends)
       return Node("add_n", values);
     double total = 0;
     for (size_t i = 0; i < values.size(); ++i) {
       values[i] = Cast(values[i], kernels::WideDType(dtype_));
-      if (weighted) values[i] = Node("mul", std::array{values[i], Number(terms[i].weight)});
+      if (weighted)
+        values[i] = Node("mul", std::array{values[i], Number(terms[i].weight * terms[i].scale)});
       total += terms[i].weight;
     }
     // A longer add_n would sum as a tree, and not in rank order.
@@ -210,7 +211,7 @@ absl::Status Arithmetic::ReduceEncoded(ReduceOp op, base::Compression format, in
   encoded.reserve(terms.size());
   double total = 0;
   for (const Term& term : terms) {
-    if (term.weight != 0) encoded.push_back({term.elements.get(), term.weight});
+    if (term.weight != 0) encoded.push_back({term.elements.get(), term.weight * term.scale});
     total += term.weight;
   }
   if (op == ReduceOp::kMin || op == ReduceOp::kMax) {

@@ -19,6 +19,7 @@ class Arithmetic {
   struct Term {
     kernels::Buffer elements;
     double weight = 1;
+    double scale = 1;  // Multiplies the floats in a sum or a mean, and is no part of its divisor.
   };
 
   // One operand of an update. `after` is separate memory, or null to discard the result.

@@ -181,6 +181,12 @@ absl::Status CheckSameArguments(int rank, const Contribution& ours, int other_ra
                        base::Quote(disputed[0]));
     });
   }
+  if (ours.median != theirs.median)
+    return differ([](C c) { return c.median ? "merge median" : "merge mean"; });
+  if (ours.clip_norm != theirs.clip_norm) {
+    return differ(
+        [](C c) { return c.clip_norm ? base::Cat("clip_norm ", *c.clip_norm) : "no clip_norm"; });
+  }
   const bool same_optimizer =
       ours.optimizer.op == theirs.optimizer.op &&
       std::ranges::equal(

@@ -38,6 +38,13 @@ enum class ReduceOp : uint8_t { kSum, kMean, kMin, kMax, kProduct, kAnd, kOr, kX
 absl::StatusOr<ReduceOp> ParseReduceOp(std::string_view name);
 inline bool IsBitwise(ReduceOp op) { return op >= ReduceOp::kAnd; }
 
+// Where a server stands in a worker's list.
+struct ServerPosition {
+  bool operator==(const ServerPosition&) const = default;
+
+  int64_t index = 0, count = 1;
+};
+
 struct Contribution {
   // The size of the whole tensors, on all servers. It saturates.
   int64_t byte_count() const;
@@ -82,6 +89,12 @@ struct Contribution {
   kernels::Node optimizer;           // Its attributes are sorted by name.
   std::vector<std::string> average;  // Sorted, with each name once.
   uint64_t weights_epoch = 0, held_version = 0;
+  std::string fragment;
+  ServerPosition position;
+  bool needs_same_model = false;
+  std::optional<uint64_t> unless_at_step;
+  std::optional<double> clip_norm;
+  bool median = false;
   Clock::time_point deadline = Clock::time_point::max();
 
   // Counts the names and shapes against the memory limit.

@@ -26,6 +26,9 @@ class Executor {
   // failed, so the status does not depend on the threads.
   virtual absl::Status ParallelFor(size_t count, absl::FunctionRef<absl::Status(size_t)> work) = 0;
 
+  // The most threads that one ParallelFor uses.
+  virtual int threads() const { return 1; }
+
   // Returns once all work has run and has been destroyed, including work that other work posts.
   virtual void Finish() = 0;
 };

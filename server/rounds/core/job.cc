@@ -65,6 +65,8 @@ absl::Status Job::CheckConfig(const JoinParams& params) const {
       return "straggler_wait " + absl::FormatDuration(absl::FromChrono(t.straggler_wait));
     });
   }
+  if (config.durable != config_.durable)
+    return differ([](T t) { return t.durable ? "durable steps" : "no durable steps"; });
   if (config.servers != config_.servers || config.server_index != config_.server_index)
     return differ(DescribeServers);
   if (params.epoch != 0 && params.epoch != epoch_)
@@ -104,9 +106,9 @@ void Job::Contribute(MemberId member, uint64_t tag, absl::StatusOr<Contribution>
   OnContribution(member.rank, tag, std::move(contribution));
 }
 
-void Job::FailUpload(MemberId member, uint64_t tag, const absl::Status& why) {
+void Job::ReportUpload(MemberId member, uint64_t tag, const absl::Status& status) {
   const JobLock lock(*this);
-  if (!over_ && IsCurrent(member)) OnUploadFailed(member.rank, tag, why);
+  if (!status.ok() && !over_ && IsCurrent(member)) OnUploadFailed(member.rank, tag, status);
 }
 
 void Job::Resume() { const JobLock lock(*this); }
@@ -138,6 +140,7 @@ std::optional<JobReport> Job::Report() const {
   if (over_) return std::nullopt;
   JobReport report{key_, epoch_,       config_.world_size, config_.min_workers,
                    {},   OpenRounds(), completed_rounds_};
+  report.durable = config_.durable;
   if (closed_ && report.open_rounds.empty()) return std::nullopt;
   for (int rank = 0; rank < config_.world_size; ++rank) {
     const Member& member = members_[rank];

@@ -11,33 +11,10 @@
 #include "absl/synchronization/mutex.h"
 #include "server/rounds/core/job_config.h"
 #include "server/rounds/core/job_context.h"
+#include "server/rounds/core/job_report.h"
 #include "server/rounds/core/worker_channel.h"
 
 namespace fanfold::server {
-
-// ListJobsResponse.Job in rounds.proto gives the meanings.
-struct JobReport {
-  struct Worker {
-    int rank;
-    std::string host;
-    int64_t pid;
-    bool connected;
-  };
-
-  struct Round {
-    uint64_t key;
-    RoundKind kind;
-    Clock::duration age;
-    std::vector<int> arrived, missing;
-  };
-
-  Key job;
-  uint64_t epoch = 0;
-  int world_size = 0, min_workers = 0;
-  std::vector<Worker> workers;
-  std::vector<Round> open_rounds;
-  uint64_t completed_rounds = 0;
-};
 
 // A state machine under one lock. Each public call is an event: it changes the state, and the job
 // then does whatever has become possible. Thread-safe, and no call waits for I/O.
@@ -63,8 +40,9 @@ class Job : public std::enable_shared_from_this<Job> {
   // `contribution` has passed CheckContribution, or is the error of a message that has not.
   void Contribute(MemberId member, uint64_t tag, absl::StatusOr<Contribution> contribution);
 
-  // A transport could not take bytes that the member sent under that tag.
-  void FailUpload(MemberId member, uint64_t tag, const absl::Status& why);
+  // A transport has put more of the bytes that the member sent under that tag in place, or could
+  // not. An elastic job checks them on the caller's thread, and may write them to disk.
+  virtual void ReportUpload(MemberId member, uint64_t tag, const absl::Status& status);
 
   // A source has new bytes, or a sink has new room.
   void Resume();
@@ -135,6 +113,10 @@ class Job : public std::enable_shared_from_this<Job> {
   virtual void Advance() = 0;
   virtual std::vector<JobReport::Round> OpenRounds() const = 0;
 
+  bool IsCurrent(MemberId member) const {
+    return members_[member.rank].channel.get() == member.channel;
+  }
+
   // These two require a connected rank. Call FlushLater after using the rank's source or sink,
   // which may have queued messages; Channel calls it itself.
   WorkerChannel& Channel(int rank);
@@ -161,16 +143,13 @@ class Job : public std::enable_shared_from_this<Job> {
   const uint64_t epoch_;
   std::vector<Member> members_;  // By rank.
   uint64_t completed_rounds_ = 0;
+  mutable absl::Mutex mutex_;  // Take it through a JobLock, unless nothing changes under it.
   std::atomic<bool> over_ = false;
   bool closed_ = false;  // The job has given up its name, but its members may go on.
 
  private:
   absl::Status CheckConfig(const JoinParams& params) const;
-  bool IsCurrent(MemberId member) const {
-    return members_[member.rank].channel.get() == member.channel;
-  }
 
-  mutable absl::Mutex mutex_;
   std::vector<std::shared_ptr<WorkerChannel>> unflushed_;
 };
 

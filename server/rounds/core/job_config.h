@@ -31,6 +31,7 @@ struct JobConfig {
   Clock::duration straggler_wait{};
   std::vector<std::string> servers;  // Empty if the job has one server.
   int server_index = 0;
+  bool durable = false;
 };
 
 struct JoinParams {

@@ -19,6 +19,7 @@ struct JobContext {
   Metrics& metrics;
   Executor& executor;
   Timer& timer;
+  std::string spill_directory;  // Empty unless the operator has named one.
 
   Arithmetic arithmetic{pool};
   std::atomic<bool> draining = false;

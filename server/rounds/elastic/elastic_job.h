@@ -4,10 +4,12 @@
 #define FANFOLD_SERVER_ROUNDS_ELASTIC_ELASTIC_JOB_H_
 
 #include "server/rounds/core/job.h"
+#include "server/rounds/elastic/job_history.h"
 
 namespace fanfold::server {
 
-std::shared_ptr<Job> MakeElasticJob(JobContext& context, const JoinParams& first);
+std::shared_ptr<Job> MakeElasticJob(JobContext& context, const JoinParams& first,
+                                    std::shared_ptr<JobHistory> history);
 
 }  // namespace fanfold::server
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "absl/time/time.h"
+#include "absl/time/clock.h"
 #include "base/status.h"
 
 namespace fanfold::server {
@@ -14,8 +14,10 @@ absl::StatusOr<int> ElasticMembers::ChooseRank(const JoinParams& params) {
   // A worker that lost its stream before it heard of its new rank must not be given a second one.
   const std::optional<int> former = LastRankOf(params.worker_id);
   std::optional<int> wanted = params.rank ? params.rank : former;
-  if (params.rejoin && params.rank && members_[*wanted].seen &&
-      members_[*wanted].worker_id != params.worker_id) {
+  // A first join fences the rank's holder, unless any rank will do.
+  if (params.rank && members_[*wanted].worker_id != params.worker_id &&
+      (params.rejoin ? members_[*wanted].seen
+                     : params.any_rank && members_[*wanted].channel != nullptr)) {
     if (!params.any_rank) return fenced("another worker has taken", *wanted);
     wanted = former;
   }
@@ -79,7 +81,7 @@ void ElasticMembers::CheckCompressionSuits(int rank, const Contribution& contrib
                        "from those of uncompressed steps; use SGD, or compress to bfloat16"));
 }
 
-void ElasticMembers::RecordWhetherCounted(int rank, RoundId round, bool counted) {
+void ElasticMembers::RecordWhetherCounted(int rank, const RoundId& round, bool counted) {
   constexpr int kMissesToWarn = 3;
   Record& record = records_[rank];
   if (record.warned_of_misses || std::exchange(record.last_result, round) == round) return;
@@ -92,23 +94,39 @@ void ElasticMembers::RecordWhetherCounted(int rank, RoundId round, bool counted)
                        "; raise it, on every worker, above the time by which this one lags"));
 }
 
-void ElasticMembers::RecordRefusal(int rank, RoundId round, const absl::Status& why) {
+void ElasticMembers::RecordRefusal(int rank, const RoundId& round, const absl::Status& why) {
+  history_->RecordRefusal(rank);
   records_[rank].refused = round;
   records_[rank].refusal = base::Cat(NameWorker(rank), " was refused: ", why.message());
   Log(Failure(why.code(), records_[rank].refusal));
 }
 
-void ElasticMembers::RecordRetry(int rank, RoundId round) {
+void ElasticMembers::RecordRetry(int rank, const RoundId& round) {
   if (records_[rank].refused == round) records_[rank].refused.reset();
 }
 
-bool ElasticMembers::IsAwaited(int rank, RoundId round) const {
+bool ElasticMembers::IsAwaited(int rank, const RoundId& round) const {
   return members_[rank].channel != nullptr && records_[rank].refused != round;
 }
 
-std::string ElasticMembers::DescribeRefusal(RoundId round) const {
+std::string ElasticMembers::DescribeRefusal(const RoundId& round) const {
   const auto found = std::ranges::find(records_, std::optional(round), &Record::refused);
   return found != records_.end() ? found->refusal : "";
+}
+
+void ElasticMembers::RecordRound(const RoundId& id, const ElasticRound& round) {
+  using Outcome = JobReport::PastRound::Outcome;
+  JobReport::PastRound past{id.kind,     id.fragment,          id.key,
+                            absl::Now(), now() - round.opened, round.entries};
+  for (int rank = 0; rank < config_.world_size; ++rank) {
+    if (std::ranges::binary_search(round.contributors, rank)) continue;
+    if (records_[rank].refused == id) {
+      past.entries.push_back({rank, Outcome::kRefused});
+    } else if (members_[rank].channel != nullptr) {
+      past.entries.push_back({rank, Outcome::kLate});
+    }
+  }
+  history_->RecordRound(std::move(past));
 }
 
 }  // namespace fanfold::server

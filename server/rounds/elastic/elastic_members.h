@@ -9,14 +9,15 @@
 
 #include "server/rounds/core/job.h"
 #include "server/rounds/elastic/elastic_round.h"
+#include "server/rounds/elastic/job_history.h"
 
 namespace fanfold::server {
 
-// The base class of ElasticJob, which adds the calls and the rounds. Every method needs the lock.
+// The base class of ElasticCalls. Every method needs the lock.
 class ElasticMembers : public Job {
  protected:
-  ElasticMembers(JobContext& context, const JoinParams& first)
-      : Job(context, first), records_(config_.world_size) {}
+  ElasticMembers(JobContext& context, const JoinParams& first, std::shared_ptr<JobHistory> history)
+      : Job(context, first), history_(std::move(history)), records_(config_.world_size) {}
 
   // Ends the rank's calls and its stream. Its contributions that arrived whole still count.
   virtual void Drop(int rank, const absl::Status& why) = 0;
@@ -30,18 +31,23 @@ class ElasticMembers : public Job {
   void Warn(int rank, std::string_view text);
 
   // Called for each result that a worker gets. A worker that is often left out is warned, once.
-  void RecordWhetherCounted(int rank, RoundId round, bool counted);
+  void RecordWhetherCounted(int rank, const RoundId& round, bool counted);
 
   // Warns a worker, once, whose step rounds its deltas too coarsely for its optimizer.
   void CheckCompressionSuits(int rank, const Contribution& contribution);
 
   // A round does not wait for a worker whose tensors it has refused, until the worker sends again.
-  void RecordRefusal(int rank, RoundId round, const absl::Status& why);
-  void RecordRetry(int rank, RoundId round);
-  bool IsAwaited(int rank, RoundId round) const;
+  void RecordRefusal(int rank, const RoundId& round, const absl::Status& why);
+  void RecordRetry(int rank, const RoundId& round);
+  bool IsAwaited(int rank, const RoundId& round) const;
 
   // Names a worker that the round has refused, and why. Empty if there is none.
-  std::string DescribeRefusal(RoundId round) const;
+  std::string DescribeRefusal(const RoundId& round) const;
+
+  // Adds a round that has succeeded to the job's history.
+  void RecordRound(const RoundId& id, const ElasticRound& round);
+
+  const std::shared_ptr<JobHistory> history_;
 
  private:
   struct Record {

@@ -4,43 +4,10 @@
 
 #include "base/status.h"
 #include "base/units.h"
-#include "server/rounds/elastic/finite.h"
-#include "server/rounds/elastic/ties.h"
-#include "server/rounds/elastic/update.h"
-#include "server/rounds/elastic/upload.h"
+#include "server/rounds/elastic/merger.h"
+#include "server/rounds/weights/ties.h"
 
 namespace fanfold::server {
-namespace {
-
-absl::Status ReduceInto(const Contribution& result, const std::map<int, Contribution>& given,
-                        JobContext& context) {
-  const std::vector<NamedTensor>& first = given.begin()->second.items;
-  std::vector<ItemRun> runs;
-  for (size_t i = 0; i < first.size(); ++i) AppendRuns(i, first[i], runs);
-  return context.executor.ParallelFor(runs.size(), [&](size_t i) {
-    const ItemRun& run = runs[i];
-    const auto run_of = [&](const Contribution& contribution) {
-      const NamedTensor& item = contribution.items[run.item];
-      return item.encoding != nullptr ? item.EncodedFrom(run.first)
-                                      : FlatView(item.tensor, run.first, run.count).data;
-    };
-    std::vector<Arithmetic::Term> terms;
-    terms.reserve(given.size());
-    for (const auto& [rank, contribution] : given)
-      terms.push_back({run_of(contribution), contribution.weight});
-    const NamedTensor &in = first[run.item], &out = result.items[run.item];
-    if (in.encoding == nullptr) {
-      return context.arithmetic.Reduce(result.op, in.tensor.dtype, run.count, std::move(terms),
-                                       run_of(result), out.tensor.dtype);
-    }
-    // The mean of a step is not encoded.
-    return Arithmetic::ReduceEncoded(
-        result.op, in.encoding->format, run.count, terms, run_of(result),
-        out.encoding == nullptr ? std::optional(out.tensor.dtype) : std::nullopt);
-  });
-}
-
-}  // namespace
 
 absl::Status CheckElasticContribution(const Contribution& contribution) {
   const RoundKind kind = contribution.kind;
@@ -57,26 +24,35 @@ absl::Status CheckElasticContribution(const Contribution& contribution) {
   return absl::OkStatus();
 }
 
-// A step frees the contributions before it makes the new weights and state.
-int64_t ElasticRound::PeakBytes(const Contribution& first, const Weights::ResultPlan& plan,
-                                int contributors) {
-  return plan.reduced.byte_count() + std::max(first.byte_count() * contributors, plan.step_bytes);
-}
-
-absl::StatusOr<ElasticRound> ElasticRound::Open(int rank, const Contribution& first,
-                                                const Weights::ResultPlan& plan, int contributors,
-                                                JobContext& context) {
-  kernels::BufferPool& pool = context.pool;
-  FANFOLD_RETURN_IF_ERROR(base::Annotate(
-      pool.CheckRoom(PeakBytes(first, plan, contributors)),
-      base::Cat("a round of ", contributors, " times ", base::FormatBytes(first.byte_count()))));
+absl::StatusOr<ElasticRound> ElasticRound::Open(const Contribution& first,
+                                                const Footprint& footprint, JobContext& context) {
   ElasticRound round;
   round.opened = context.timer.now();
-  round.first_rank_ = rank;
+  round.footprint = footprint;
   round.first_ = first.Outline();
-  round.result_ = plan.reduced;
-  FANFOLD_RETURN_IF_ERROR(AllocateItems(round.result_, pool));
+  if (first.kind == kStep) {
+    FANFOLD_RETURN_IF_ERROR(footprint.CheckRoom(context.pool));
+    return round;
+  }
+  round.result_ = round.first_;
+  FANFOLD_RETURN_IF_ERROR(
+      base::Annotate(AllocateItems(round.result_, context.pool),
+                     base::Cat("a round of ", base::FormatBytes(first.byte_count()))));
   return round;
+}
+
+HoldLimits ElasticRound::hold_limits() const {
+  // An all-reduce needs a little room to read spilled contributions into.
+  constexpr int64_t kScratchBytes = 8 << 20;
+  if (first_.kind != kStep) return {std::min(kScratchBytes, first_.byte_count())};
+  const bool encoded = first_.compression != base::Compression::kNone;
+  return {footprint.headroom(), encoded ? 0 : footprint.renewed};
+}
+
+int64_t ElasticRound::held_bytes() const {
+  int64_t bytes = result_.byte_count();
+  for (const auto& [rank, held] : whole_) bytes += held.file == nullptr ? first_.byte_count() : 0;
+  return bytes;
 }
 
 std::optional<int> ElasticRound::RankOf(Contributor worker) const {
@@ -88,7 +64,7 @@ std::optional<int> ElasticRound::RankOf(Contributor worker) const {
   return found != ranks_.end() ? std::optional(found->second) : std::nullopt;
 }
 
-void ElasticRound::Add(Contributor from, Contribution&& whole) {
+void ElasticRound::Add(Contributor from, HeldContribution&& whole) {
   if (counts(from) || has(from.rank)) return;
   whole_.emplace(from.rank, std::move(whole));
   if (from.worker_id != 0) ranks_[from.worker_id] = from.rank;
@@ -103,22 +79,34 @@ std::optional<int> ElasticRound::MoveToCurrentRank(Contributor worker) {
 }
 
 std::function<absl::StatusOr<RoundOutput>()> ElasticRound::Close(JobContext& context,
-                                                                 const Weights& weights) {
+                                                                 Fragments& fragments) {
+  using Outcome = JobReport::PastRound::Outcome;
   closed = true;
-  for (const auto& [rank, contribution] : whole_) {
+  closed_at = context.timer.now();
+  first_arrival = Clock::time_point::max();
+  for (const auto& [rank, held] : whole_) first_arrival = std::min(first_arrival, held.arrival);
+  std::map<int, uint64_t> worker_ids;
+  for (const auto& [worker_id, rank] : ranks_) worker_ids[rank] = worker_id;
+  std::vector<Counted> counted;
+  std::vector<HeldContribution> given;
+  for (auto& [rank, held] : std::exchange(whole_, {})) {
     contributors.push_back(rank);
-    tags_[rank] = contribution.tag;
+    tags_[rank] = held.contribution.tag;
+    counted.push_back({rank, worker_ids[rank], held.contribution.tag});
+    entries.push_back({rank, ClipScale(held) < 1 ? Outcome::kClipped : Outcome::kCounted,
+                       held.arrival - first_arrival, held.norm});
+    given.push_back(std::move(held));
   }
-  return [&context, weights, ranks = contributors, given = std::exchange(whole_, {}),
+  return [&context, &fragments, ranks = contributors, counted = std::move(counted),
+          outline = first_, given = std::move(given),
           result = std::exchange(result_, {})]() mutable -> absl::StatusOr<RoundOutput> {
-    const Contribution reduced = std::move(result);
-    FANFOLD_RETURN_IF_ERROR(ReduceInto(reduced, std::exchange(given, {}), context));
-
+    Merger merger(outline, std::move(given), context);
     RoundOutput output;
-    if (reduced.kind == kStep) {
-      FANFOLD_ASSIGN_OR_RETURN(output, weights.Step(reduced));
+    if (outline.kind == kStep) {
+      FANFOLD_ASSIGN_OR_RETURN(output, fragments.Step(outline, merger, counted));
     } else {
-      output.items = reduced.items;
+      FANFOLD_RETURN_IF_ERROR(merger.ReduceInto(result));
+      output.items = std::move(result.items);
       output.ties = FindTies(output.items);
     }
     output.contributors = std::move(ranks);

@@ -12,7 +12,8 @@
 
 namespace fanfold::server {
 
-// Keeps the results of the highest keys, separately for steps and for all-reduces. Not thread-safe.
+// Keeps the results of the highest keys, separately for all-reduces and for each fragment's steps.
+// Not thread-safe.
 class ResultCache {
  public:
   static constexpr size_t kCount = 4;
@@ -23,37 +24,54 @@ class ResultCache {
   };
 
   // Returns null if the round has no entry.
-  const Entry* Find(RoundId id) const {
-    const Entries& entries = of(id.first);
-    const auto found = entries.find(id.second);
+  const Entry* Find(const RoundId& id) const {
+    const Entries& entries = of(id);
+    const auto found = entries.find(id.key);
     return found == entries.end() ? nullptr : &found->second;
   }
 
-  bool TooOld(RoundId id) const {
-    return of(id.first).size() == kCount && id.second < of(id.first).begin()->first;
+  bool TooOld(const RoundId& id) const {
+    return of(id).size() == kCount && id.key < of(id).begin()->first;
   }
 
   // Whether the round is too old, and none of the later rounds that made it so counted the worker.
-  bool AdvancedWithout(RoundId id, Contributor worker) const {
-    return TooOld(id) && std::ranges::none_of(of(id.first), [&](const auto& entry) {
+  bool AdvancedWithout(const RoundId& id, Contributor worker) const {
+    return TooOld(id) && std::ranges::none_of(of(id), [&](const auto& entry) {
              return entry.second.round.counts(worker);
            });
   }
 
-  void Insert(RoundId id, Entry entry) {
-    Entries& entries = by_kind_[id.first];
-    entries.insert_or_assign(id.second, std::move(entry));
-    if (entries.size() > kCount) entries.erase(entries.begin());
+  // The rank is at this step of the fragment, and so will ask for no earlier one.
+  void RecordStep(int rank, const std::string& fragment, uint64_t step) {
+    series_[{kStep, fragment}].steps[rank] = step;
   }
 
-  void Forget(RoundKind kind) { by_kind_.erase(kind); }
+  void Insert(const RoundId& id, Entry entry) {
+    // Each earlier result of a step is a whole copy of the weights.
+    constexpr int64_t kLargestModelAlwaysKept = 16 << 20;
+    const bool large = entry.round.footprint.weights > kLargestModelAlwaysKept;
+    Series& series = series_[{id.kind, id.fragment}];
+    Entries& entries = series.entries;
+    entries.insert_or_assign(id.key, std::move(entry));
+    if (entries.size() > kCount) entries.erase(entries.begin());
+    if (!large) return;
+    uint64_t first_wanted = id.key;
+    for (const auto& [rank, step] : series.steps) {
+      if (step >= entries.begin()->first) first_wanted = std::min(first_wanted, step);
+    }
+    for (auto& [key, older] : entries) {
+      if (key < first_wanted) older.output = nullptr;
+    }
+  }
+
+  void ForgetSteps(const std::string& fragment) { series_.erase({kStep, fragment}); }
 
   // The results that may be evicted when memory is short: all but the newest, oldest first.
   std::vector<std::shared_ptr<const RoundOutput>*> Evictable() {
     std::vector<std::shared_ptr<const RoundOutput>*> outputs;
-    for (auto& [kind, entries] : by_kind_) {
-      for (auto& [key, entry] : entries) {
-        if (entry.output != nullptr && key != entries.rbegin()->first)
+    for (auto& [name, series] : series_) {
+      for (auto& [key, entry] : series.entries) {
+        if (entry.output != nullptr && key != series.entries.rbegin()->first)
           outputs.push_back(&entry.output);
       }
     }
@@ -63,19 +81,24 @@ class ResultCache {
  private:
   using Entries = std::map<uint64_t, Entry>;  // By key.
 
-  const Entries& of(RoundKind kind) const {
+  struct Series {
+    Entries entries;
+    std::map<int, uint64_t> steps;  // By rank.
+  };
+
+  const Entries& of(const RoundId& id) const {
     static const Entries kNone;
-    const auto found = by_kind_.find(kind);
-    return found == by_kind_.end() ? kNone : found->second;
+    const auto found = series_.find({id.kind, id.fragment});
+    return found == series_.end() ? kNone : found->second.entries;
   }
 
-  std::map<RoundKind, Entries> by_kind_;
+  std::map<std::pair<RoundKind, std::string>, Series> series_;  // By kind and fragment.
 };
 
-inline absl::Status NoLongerKept(RoundId id) {
-  return absl::OutOfRangeError(base::Cat("key ", id.second, " is too old; the last ",
-                                         ResultCache::kCount,
-                                         " results are kept, or fewer if memory is short"));
+inline absl::Status NoLongerKept(const RoundId& id) {
+  return absl::OutOfRangeError(base::Cat(
+      "key ", id.key, " is too old; the last ", ResultCache::kCount,
+      " results are kept, or fewer if memory is short or every worker has gone past them"));
 }
 
 }  // namespace fanfold::server

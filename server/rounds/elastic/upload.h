@@ -1,12 +1,14 @@
-// Receiving an elastic contribution whole, and refusing a step's deltas if they are not finite.
+// Receiving an elastic contribution whole, and measuring a step's deltas as they arrive.
 
 #ifndef FANFOLD_SERVER_ROUNDS_ELASTIC_UPLOAD_H_
 #define FANFOLD_SERVER_ROUNDS_ELASTIC_UPLOAD_H_
 
 #include <functional>
+#include <optional>
 #include <vector>
 
-#include "server/rounds/core/contribution.h"
+#include "absl/synchronization/mutex.h"
+#include "server/rounds/elastic/held_contribution.h"
 
 namespace fanfold::server {
 
@@ -16,25 +18,33 @@ namespace fanfold::server {
 absl::Status AdoptWholeTensors(Contribution& contribution);
 
 // Fills the contribution's other tensors from its source. Deltas are checked in the same way, as
-// they arrive and are still in the processor's cache. Needs the job's lock.
+// they arrive and are still in the processor's cache. Thread-safe, and needs no job's lock, so that
+// workers' uploads do not wait for each other.
 class Upload {
  public:
-  // Gives memory to the tensors that have no data, and opens the source.
-  static absl::StatusOr<Upload> Start(Contribution& contribution, kernels::BufferPool& pool,
-                                      std::function<void()> on_progress);
+  // Opens the source.
+  Upload(HeldContribution held, kernels::BufferPool& pool, std::function<void()> on_progress);
 
-  // Takes the slices that have arrived. After a failure the contribution must not count.
-  absl::Status TakeArrived(const Contribution& contribution);
-  bool done() const { return cursor_.done(); }
+  // Takes the slices that have arrived. Returns nothing while more must come. After a failure the
+  // contribution must not count.
+  std::optional<absl::Status> TakeArrived();
+
+  // Call it once, after TakeArrived has returned success.
+  HeldContribution Finish();
+
+  int64_t bytes() const { return bytes_; }
 
  private:
-  explicit Upload(SliceCursor cursor) : cursor_(std::move(cursor)) {}
+  absl::Status Take(const Slice& slice) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  SliceCursor cursor_;
+  int64_t bytes_ = 0;
+
+  absl::Mutex mutex_;
+  HeldContribution held_ ABSL_GUARDED_BY(mutex_);
+  SliceCursor cursor_ ABSL_GUARDED_BY(mutex_);
+  absl::Status failure_ ABSL_GUARDED_BY(mutex_);
+  std::vector<long double> squares_ ABSL_GUARDED_BY(mutex_);  // Their sum, for each tensor.
 };
-
-// Gives memory to the tensors that have no data, or to none if there is no room for all.
-absl::Status AllocateItems(Contribution& contribution, kernels::BufferPool& pool);
 
 }  // namespace fanfold::server
 

@@ -81,14 +81,45 @@ absl::Status DecodeArgs(const v1::Call& call, CallArgs& args) {
 
 }  // namespace
 
+absl::Status CheckAllowed(const v1::Call& call, const Scope& scope) {
+  const auto check = [&](const auto& request, const char* verb_denied_to_workers = nullptr) {
+    FANFOLD_RETURN_IF_ERROR(scope.CheckNamespace(request.name_space()));
+    return verb_denied_to_workers != nullptr ? scope.CheckNotWorker(verb_denied_to_workers)
+                                             : absl::OkStatus();
+  };
+  switch (call.request_case()) {
+    case v1::Call::kRun:
+      return check(call.run(), "run programs");
+    case v1::Call::kExplain:
+      return check(call.explain(), "explain programs");
+    case v1::Call::kPut:
+      return check(call.put(), "put");
+    case v1::Call::kRemove:
+      return check(call.remove(), "delete");
+    case v1::Call::kGet:
+      return check(call.get());
+    case v1::Call::kList:
+      return check(call.list());
+    case v1::Call::kCheckpoint:
+      if (!scope.name_space) return scope.CheckNotWorker("write a checkpoint");
+      return absl::PermissionDeniedError(
+          "this token is for one namespace, and a checkpoint has them all");
+    case v1::Call::kInfo:
+    case v1::Call::REQUEST_NOT_SET:
+      break;
+  }
+  return absl::OkStatus();
+}
+
 absl::Status AcceptCall(const v1::Call& call, std::shared_ptr<Caller> caller, Clock::time_point now,
-                        Clock::time_point deadline, Inbox& inbox) {
+                        Clock::time_point deadline, Inbox& inbox, const absl::Status& allowed) {
   // The metrics count a call with no method under Info.
   Request::Origin origin{std::move(caller), Method::kInfo, call.tag(), now, deadline};
   if (call.request_case() == v1::Call::REQUEST_NOT_SET)
     return inbox.Reject(std::move(origin),
                         base::Invalid("the call holds no request that this server knows"));
   origin.method = static_cast<Method>(call.request_case() - v1::Call::kRun);
+  if (!allowed.ok()) return inbox.Reject(std::move(origin), allowed);
   if (call.timeout_micros() < 0)
     return inbox.Reject(std::move(origin), base::Invalid("timeout_micros is negative"));
   return inbox.Accept(std::move(origin),

@@ -1,8 +1,10 @@
 #include "server/rpc/codec/contribution_codec.h"
 
+#include <cmath>
 #include <set>
 
 #include "absl/strings/ascii.h"
+#include "base/fragments.h"
 #include "base/status.h"
 #include "server/rounds/collectives/collective.h"
 #include "server/rpc/codec/program_codec.h"
@@ -38,7 +40,25 @@ absl::Status CheckLimits(const v1::Contribution& given) {
   return absl::OkStatus();
 }
 
-void DecodeStep(const v1::Contribution& given, Contribution& step) {
+absl::Status DecodeFragment(const v1::Contribution& given, Contribution& out) {
+  if (given.fragment().size() > base::kMaxFragmentNameBytes)
+    return base::Invalid("a fragment's name is limited to ", base::kMaxFragmentNameBytes, " bytes");
+  out.fragment = given.fragment();
+  out.position = {given.server_index(), std::max(given.server_count(), 1)};
+  out.needs_same_model = given.needs_same_model();
+  if (given.has_unless_at_step()) out.unless_at_step = given.unless_at_step();
+  if (out.position.index >= 0 && out.position.index < out.position.count) return absl::OkStatus();
+  return base::Invalid("server_index ", out.position.index, " is not below server_count");
+}
+
+absl::Status DecodeStep(const v1::Contribution& given, Contribution& step) {
+  const std::string merge = absl::AsciiStrToLower(given.merge());
+  step.median = merge == "median";
+  if (!step.median && !merge.empty() && merge != "mean")
+    return base::Invalid("merge must be mean or median, not ", base::Quote(given.merge()));
+  if (given.has_clip_norm()) step.clip_norm = given.clip_norm();
+  if (step.clip_norm && !(std::isfinite(*step.clip_norm) && *step.clip_norm > 0))
+    return base::Invalid("clip_norm must be finite and above 0, not ", *step.clip_norm);
   step.op = ReduceOp::kMean;
   step.weights_epoch = given.weights_epoch();
   step.held_version = given.held_version();
@@ -52,6 +72,7 @@ void DecodeStep(const v1::Contribution& given, Contribution& step) {
   std::ranges::stable_sort(step.optimizer.attributes, {}, &kernels::Attribute::name);
   const std::set<std::string> average(given.average().begin(), given.average().end());
   step.average.assign(average.begin(), average.end());
+  return absl::OkStatus();
 }
 
 // An estimate of the memory that a contribution takes apart from its elements. Many open
@@ -95,8 +116,6 @@ absl::Status DecodeCompression(const v1::Contribution& given, Contribution& out)
   if (given.compression() == v1::COMPRESSION_NONE) return absl::OkStatus();
   if (!v1::Compression_IsValid(given.compression()))
     return base::Invalid("compression ", given.compression(), " is none that this server knows");
-  if (!given.ring().empty())
-    return base::Invalid("a contribution with a ring cannot be compressed");
   FANFOLD_RETURN_IF_ERROR(out.Compress(static_cast<base::Compression>(given.compression())));
   for (int i = 0; i < given.tensors_size(); ++i) {
     if (out.items[i].encoding != nullptr && DecodeTensor(given.tensors(i)).listed_count() > 0)
@@ -124,7 +143,8 @@ absl::StatusOr<Contribution> DecodeContribution(const v1::Contribution& given,
   if (given.has_peer()) out.peer = given.peer();
   if (given.has_weight()) out.weight = given.weight();
   out.deadline = DeadlineAfter(now, std::chrono::microseconds(given.timeout_micros()));
-  if (out.kind == kStep) DecodeStep(given, out);
+  if (collective == nullptr) FANFOLD_RETURN_IF_ERROR(DecodeFragment(given, out));
+  if (out.kind == kStep) FANFOLD_RETURN_IF_ERROR(DecodeStep(given, out));
   FANFOLD_ASSIGN_OR_RETURN(kernels::BufferPool::Reservation header,
                            sender.pool.Reserve(HeaderBytes(given, out)));
   out.header_memory = std::make_shared<kernels::BufferPool::Reservation>(std::move(header));

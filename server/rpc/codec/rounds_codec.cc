@@ -5,6 +5,29 @@
 #include "server/rpc/codec/tensor_codec.h"
 
 namespace fanfold::server {
+namespace {
+
+int64_t WholeMicros(Clock::duration time) {
+  return std::chrono::duration_cast<std::chrono::microseconds>(time).count();
+}
+
+void WritePastRound(const JobReport::PastRound& round, v1::ListJobsResponse::PastRound& out) {
+  constexpr std::array kOutcomes = {"counted", "clipped", "refused", "late", "absent"};
+  out.set_kind_name(std::string(round.kind.name));
+  out.set_fragment(round.fragment);
+  out.set_key(round.key);
+  out.set_end_unix_micros(absl::ToUnixMicros(round.end));
+  out.set_duration_micros(WholeMicros(round.duration));
+  for (const JobReport::PastRound::Entry& entry : round.entries) {
+    v1::ListJobsResponse::PastRound::Entry& written = *out.add_entries();
+    written.set_rank(entry.rank);
+    written.set_outcome(kOutcomes[static_cast<size_t>(entry.outcome)]);
+    written.set_lateness_micros(WholeMicros(entry.lateness));
+    if (entry.norm) written.set_norm(*entry.norm);
+  }
+}
+
+}  // namespace
 
 JoinParams DecodeJoinParams(const v1::JoinRequest& request) {
   constexpr int64_t kLongestWaitMicros = std::chrono::microseconds(std::chrono::years(1)).count();
@@ -19,6 +42,7 @@ JoinParams DecodeJoinParams(const v1::JoinRequest& request) {
                     request.any_rank(),
                     request.outlasts_others()};
   JobConfig& config = params.config;
+  config.durable = request.durable();
   if (request.min_workers() != 0) {
     config.straggler_wait = std::chrono::microseconds(
         std::clamp<int64_t>(request.straggler_wait_micros(), -1, kLongestWaitMicros));
@@ -60,6 +84,7 @@ void WriteResult(SendQueue::Result result, std::span<const v1::SharedRange> dest
   out.set_weights_version(output.weights_version);
   if (output.counted_tag) out.set_counted_tag(*output.counted_tag);
   out.set_lane_tag(result.lane_tag);
+  out.set_ring_bytes(result.piped_bytes);
   out.set_peer(output.peer);
   out.set_match(output.match);
   if (!output.tree.empty()) out.set_tree(output.tree);
@@ -83,12 +108,29 @@ void WriteJobReport(const JobReport& report, v1::ListJobsResponse::Job& out) {
   out.set_world_size(report.world_size);
   out.set_min_workers(report.min_workers);
   out.set_completed_rounds(report.completed_rounds);
+  out.set_idle(report.idle);
+  out.set_durable(report.durable);
+  for (const auto& [name, step] : report.steps) {
+    v1::ListJobsResponse::Fragment& written = *out.add_fragments();
+    written.set_name(name);
+    written.set_step(step);
+  }
+  for (const JobReport::PastRound& round : report.history)
+    WritePastRound(round, *out.add_history());
   for (const JobReport::Worker& worker : report.workers) {
     v1::ListJobsResponse::Worker& written = *out.add_workers();
     written.set_rank(worker.rank);
     written.set_host(worker.host);
     written.set_pid(worker.pid);
     written.set_connected(worker.connected);
+    written.set_counted(worker.counted);
+    written.set_missed(worker.missed);
+    written.set_refused(worker.refused);
+    written.set_clipped(worker.clipped);
+    written.set_bytes(worker.bytes);
+    written.set_lateness_micros(WholeMicros(worker.lateness));
+    if (worker.norm) written.set_norm(*worker.norm);
+    if (worker.norm_ratio) written.set_norm_ratio(*worker.norm_ratio);
   }
   for (const JobReport::Round& round : report.open_rounds) {
     v1::ListJobsResponse::OpenRound& written = *out.add_open_rounds();
@@ -96,8 +138,8 @@ void WriteJobReport(const JobReport& report, v1::ListJobsResponse::Job& out) {
     if (round.kind <= kStep)
       written.set_kind(static_cast<v1::Contribution::Kind>(round.kind.number));
     written.set_kind_name(std::string(round.kind.name));
-    written.set_age_micros(
-        std::chrono::duration_cast<std::chrono::microseconds>(round.age).count());
+    written.set_fragment(round.fragment);
+    written.set_age_micros(WholeMicros(round.age));
     written.mutable_arrived()->Add(round.arrived.begin(), round.arrived.end());
     written.mutable_missing()->Add(round.missing.begin(), round.missing.end());
   }

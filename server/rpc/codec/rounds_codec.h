@@ -36,7 +36,12 @@ inline constexpr std::array kRoundsFeatures = {"exactly_once",
                                                "or",
                                                "xor",
                                                "ties",
-                                               "result_ring"};
+                                               "result_ring",
+                                               "fragments",
+                                               "durable",
+                                               "clip_norm",
+                                               "median",
+                                               "job_history"};
 
 JoinParams DecodeJoinParams(const v1::JoinRequest& request);
 

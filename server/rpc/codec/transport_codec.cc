@@ -87,7 +87,11 @@ absl::StatusOr<std::shared_ptr<SliceSource>> MakeSource(const v1::Contribution& 
   if (used(kRegion)) {
     sources[kRegion] = std::make_shared<RegionSource>(std::move(region_tensors), sender.metrics);
   }
-  if (used(kChunked)) {
+  if (used(kChunked) && !given.ring().empty()) {
+    FANFOLD_ASSIGN_OR_RETURN(std::shared_ptr<ShmPipe> pipe, sender.regions.FindPipe(given.ring()));
+    FANFOLD_ASSIGN_OR_RETURN(
+        sources[kChunked], sender.pipes->Expect(given.tag(), std::move(pipe), std::move(chunked)));
+  } else if (used(kChunked)) {
     sources[kChunked] =
         given.lane_tag() != 0
             ? sender.lanes->Expect(given.tag(), given.lane_tag(), std::move(chunked))
@@ -137,8 +141,10 @@ absl::Status AttachPipes(const v1::Contribution& given, const Collective* collec
     return base::Invalid("a contribution with a ring can have no elements and no destinations");
   FANFOLD_ASSIGN_OR_RETURN(std::shared_ptr<ShmPipe> pipe, sender.regions.FindPipe(given.ring()));
   const bool in_place = given.result_ring().empty();
-  if (config.elastic() || collective == nullptr || (in_place && out.kind != kAllReduce))
-    return base::Invalid("a ring serves only a strict job, and by itself only its all_reduce");
+  if (collective == nullptr || (in_place && out.kind != kAllReduce))
+    return base::Invalid("in a strict job, a ring by itself serves only an all_reduce");
+  if (out.compression != base::Compression::kNone)
+    return base::Invalid("in a strict job, a contribution with a ring cannot be compressed");
   if (given.result_ring() == given.ring())
     return base::Invalid("the result_ring must not be the ring");
 
@@ -161,6 +167,24 @@ absl::Status AttachPipes(const v1::Contribution& given, const Collective* collec
                             : TotalBytes(inputs) * collective->result_rows(config.world_size);
   out.sink = MakePipeSink(std::move(pipe), bytes, sender.job.ResumeCallback(), sender.queue,
                           given.tag(), sender.metrics);
+  return absl::OkStatus();
+}
+
+// Half an upload must never count, so an elastic job reads no tensor in a worker's own memory.
+absl::Status AttachToElastic(const v1::Contribution& given, const ContributionSender& sender,
+                             Contribution& out) {
+  if (!given.destinations().empty() ||
+      std::ranges::any_of(given.tensors(), &v1::Tensor::has_shared))
+    return base::Invalid("elastic rounds use shared memory only through rings");
+  if (!given.ring().empty() && given.lane_tag() != 0)
+    return base::Invalid("a contribution with a ring can have no lane_tag");
+  FANFOLD_ASSIGN_OR_RETURN(out.source, MakeSource(given, out, /*has_input=*/true, sender));
+  out.sink = MakeStreamedSink(given.tag(), sender);
+  if (given.result_ring().empty()) return absl::OkStatus();
+  FANFOLD_ASSIGN_OR_RETURN(std::shared_ptr<ShmPipe> pipe,
+                           sender.regions.FindPipe(given.result_ring()));
+  FANFOLD_ASSIGN_OR_RETURN(out.sink,
+                           sender.pipes->MakeSink(given.tag(), std::move(pipe), out.sink));
   return absl::OkStatus();
 }
 
@@ -187,8 +211,8 @@ absl::Status AttachTransports(const v1::Contribution& given, const Collective* c
                               const ContributionSender& sender, Contribution& out) {
   const JobConfig& config = sender.job.config();
   if (given.probe()) return AttachToProbe(given, sender, out);
-  if (!out.ties.empty() && !config.elastic())
-    return base::Invalid("in a strict job, ties is only for a probe");
+  if (config.elastic()) return AttachToElastic(given, sender, out);
+  if (!out.ties.empty()) return base::Invalid("in a strict job, ties is only for a probe");
   if (!given.ring().empty()) return AttachPipes(given, collective, sender, out);
   if (!given.result_ring().empty()) return base::Invalid("a result_ring needs a ring");
   const bool has_input = collective == nullptr || collective->HasInput(out);
@@ -200,9 +224,6 @@ absl::Status AttachTransports(const v1::Contribution& given, const Collective* c
         collective != nullptr ? collective->Results(out, config.world_size) : out.items;
     FANFOLD_ASSIGN_OR_RETURN(out.sink, MakeRegionSink(given, results, sender));
   }
-  if (config.elastic() &&
-      (out.sink->in_place() || std::ranges::any_of(given.tensors(), &v1::Tensor::has_shared)))
-    return base::Invalid("elastic rounds do not use shared memory");
   return absl::OkStatus();
 }
 

@@ -9,6 +9,7 @@
 #include "server/rounds/collectives/collective.h"
 #include "server/rounds/core/job.h"
 #include "server/transport/chunk_reader.h"
+#include "server/transport/elastic_pipes.h"
 #include "server/transport/lane_transport.h"
 #include "server/transport/regions.h"
 
@@ -21,6 +22,7 @@ struct ContributionSender {
   const std::shared_ptr<SendQueue>& queue;
   ChunkReader& chunks;
   LaneTransport* lanes;  // Null if the worker has none.
+  ElasticPipes* pipes;   // Null in a strict job.
   kernels::BufferPool& pool;
   const Regions& regions;
   Metrics& metrics;

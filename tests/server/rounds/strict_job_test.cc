@@ -67,7 +67,7 @@ TEST_F(StrictJobTest, ATimeoutComesAtTheDeadlineAndNamesTheAbsentRank) {
 }
 
 TEST_F(StrictJobTest, TheRankAtFaultGetsItsOwnCode) {
-  b_.member.job->FailUpload(b_.member.id, 1, absl::InvalidArgumentError("bad bytes"));
+  b_.member.job->ReportUpload(b_.member.id, 1, absl::InvalidArgumentError("bad bytes"));
   EXPECT_THAT(b_.channel->ending, Fails(Code::kInvalidArgument, "rank 1: bad bytes"));
   EXPECT_THAT(a_.channel->ending, Fails(Code::kAborted, "rank 1: bad bytes"));
 }

@@ -1,4 +1,4 @@
-#include "server/rounds/elastic/ties.h"
+#include "server/rounds/weights/ties.h"
 
 #include <cstring>
 #include <map>

@@ -1,4 +1,4 @@
-#include "server/rounds/elastic/finite.h"
+#include "server/rounds/weights/finite.h"
 
 #include <cstring>
 

@@ -1,7 +1,7 @@
 // Finds the tensors of an elastic result that need travel only once.
 
-#ifndef FANFOLD_SERVER_ROUNDS_ELASTIC_TIES_H_
-#define FANFOLD_SERVER_ROUNDS_ELASTIC_TIES_H_
+#ifndef FANFOLD_SERVER_ROUNDS_WEIGHTS_TIES_H_
+#define FANFOLD_SERVER_ROUNDS_WEIGHTS_TIES_H_
 
 #include <span>
 #include <vector>
@@ -16,4 +16,4 @@ std::vector<uint32_t> FindTies(std::span<const NamedTensor> items);
 
 }  // namespace fanfold::server
 
-#endif  // FANFOLD_SERVER_ROUNDS_ELASTIC_TIES_H_
+#endif  // FANFOLD_SERVER_ROUNDS_WEIGHTS_TIES_H_

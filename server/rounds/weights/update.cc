@@ -1,4 +1,4 @@
-#include "server/rounds/elastic/update.h"
+#include "server/rounds/weights/update.h"
 
 #include <cmath>
 #include <cstring>
@@ -6,7 +6,7 @@
 #include "base/compression/codec.h"
 #include "base/status.h"
 #include "kernels/core/scalar.h"
-#include "server/rounds/elastic/finite.h"
+#include "server/rounds/weights/finite.h"
 
 namespace fanfold::server {
 namespace {
@@ -27,10 +27,13 @@ class RunUpdater {
         context_(context),
         wide_(kernels::ComputeDType(update.weight.before.dtype)) {}
 
-  absl::Status Apply(const kernels::Node& optimizer, const kernels::Buffer& adam_step) const {
+  absl::Status Apply(const MergedTensors& deltas, const kernels::Node& optimizer,
+                     const kernels::Buffer& adam_step) const {
     const bool leaves_master = update_.master.after.data != nullptr;
     const bool adam = !update_.averaged && IsAdam(optimizer);
-    FANFOLD_ASSIGN_OR_RETURN(const kernels::Tensor mean, Widen(update_.mean));
+    FANFOLD_ASSIGN_OR_RETURN(const kernels::Tensor mean,
+                             context_.pool.AllocateTensor(wide_, {run_.count}));
+    FANFOLD_RETURN_IF_ERROR(deltas.Merge(run_, wide_, mean.data));
     FANFOLD_ASSIGN_OR_RETURN(const kernels::Tensor start, Master(mean));
     const kernels::Tensor end = Part(leaves_master ? update_.master.after : update_.weight.after);
     std::vector<Arithmetic::Change> operands = {{start.data, end.data}};
@@ -205,31 +208,23 @@ class RunUpdater {
 
 }  // namespace
 
-absl::Status ComputeUpdates(std::span<const WeightUpdate> updates, const kernels::Node& optimizer,
-                            const kernels::Tensor& adam_step, JobContext& context) {
-  std::vector<ItemRun> runs;
+absl::Status ComputeUpdates(std::span<const WeightUpdate> updates, const MergedTensors& deltas,
+                            const kernels::Node& optimizer, const kernels::Tensor& adam_step,
+                            JobContext& context) {
+  const std::vector<ItemRun> runs = deltas.Runs();
   int64_t zero_count = 1;
-  for (size_t i = 0; i < updates.size(); ++i) {
-    const size_t first_run = runs.size();
-    AppendRuns(i, updates[i].difference, runs);
+  for (const ItemRun& run : runs) {
     const bool fresh = std::ranges::any_of(
-        updates[i].state, [](const auto& state) { return state.before.data == nullptr; });
-    if (fresh && first_run < runs.size()) zero_count = std::max(zero_count, runs[first_run].count);
+        updates[run.item].state, [](const auto& state) { return state.before.data == nullptr; });
+    if (fresh) zero_count = std::max(zero_count, run.count);
   }
   FANFOLD_ASSIGN_OR_RETURN(const kernels::Tensor zeros,
                            context.pool.AllocateTensor(DType::kInt64, {zero_count}));
   std::memset(zeros.data.get(), 0, zeros.byte_count());
   return context.executor.ParallelFor(runs.size(), [&](size_t i) {
     return RunUpdater(updates[runs[i].item], runs[i], zeros.data, context)
-        .Apply(optimizer, adam_step.data != nullptr ? adam_step.data : zeros.data);
+        .Apply(deltas, optimizer, adam_step.data != nullptr ? adam_step.data : zeros.data);
   });
-}
-
-void AppendRuns(size_t item, const NamedTensor& tensor, std::vector<ItemRun>& runs) {
-  int64_t length = 1 << 18;
-  if (tensor.encoding != nullptr) length -= length % PageElements(tensor.encoding->format);
-  for (int64_t first = 0, size = tensor.layout().size(); first < size; first += length)
-    runs.push_back({item, first, std::min(length, size - first)});
 }
 
 }  // namespace fanfold::server

@@ -1,8 +1,8 @@
 // The arithmetic of one step: from the weights, the optimizer's state and the mean delta to the new
 // weights and state.
 
-#ifndef FANFOLD_SERVER_ROUNDS_ELASTIC_UPDATE_H_
-#define FANFOLD_SERVER_ROUNDS_ELASTIC_UPDATE_H_
+#ifndef FANFOLD_SERVER_ROUNDS_WEIGHTS_UPDATE_H_
+#define FANFOLD_SERVER_ROUNDS_WEIGHTS_UPDATE_H_
 
 #include <span>
 #include <string>
@@ -12,6 +12,29 @@
 
 namespace fanfold::server {
 
+// A run of elements of one of several tensors, few enough to stay in a core's cache.
+struct ItemRun {
+  size_t item;
+  int64_t first, count;
+};
+
+// The contributions of a round that has closed, merged a run at a time so that the whole result
+// need not exist.
+class MergedTensors {
+ public:
+  virtual ~MergedTensors() = default;
+
+  // Runs that cover all of the tensors. In a compressed round they are whole pages.
+  virtual std::vector<ItemRun> Runs() const = 0;
+
+  // Writes a run's elements as `dtype`. Several threads may call it at once.
+  virtual absl::Status Merge(const ItemRun& run, DType dtype, const kernels::Buffer& out) const = 0;
+
+  // Gives away memory that holds one contribution's tensor `item` and has the size of `like`, or
+  // returns null. A run's part of it may be written once that run has been merged.
+  virtual kernels::Buffer Recycle(size_t item, const kernels::Tensor& like) = 0;
+};
+
 // What a step does to one weight. All tensors have the weight's shape, and lie in host memory.
 struct WeightUpdate {
   struct Change {
@@ -19,8 +42,6 @@ struct WeightUpdate {
     kernels::Tensor before;  // It has no data if the step is the first to make it.
     kernels::Tensor after;
   };
-
-  kernels::Tensor mean;
 
   // Whether the mean is subtracted as it is, with no optimizer.
   bool averaged = false;
@@ -45,23 +66,16 @@ struct WeightUpdate {
   std::vector<Change> state;
 };
 
-// Fills every `after` and encoded difference. `adam_step` counts the earlier steps of apply_adam,
+// Fills every `after` and encoded difference. `deltas` has a tensor for each update, and
+// `adam_step` counts the earlier steps of apply_adam,
 // and has no data if there were none. Fails, naming the tensor, if any result is not finite, except
 // where a weight was infinite already and stays so, as the entries of an attention mask do.
-absl::Status ComputeUpdates(std::span<const WeightUpdate> updates, const kernels::Node& optimizer,
-                            const kernels::Tensor& adam_step, JobContext& context);
+absl::Status ComputeUpdates(std::span<const WeightUpdate> updates, const MergedTensors& deltas,
+                            const kernels::Node& optimizer, const kernels::Tensor& adam_step,
+                            JobContext& context);
 
 inline bool IsAdam(const kernels::Node& optimizer) { return optimizer.op == "apply_adam"; }
 
-// A run of elements of one of several tensors, few enough to stay in a core's cache.
-struct ItemRun {
-  size_t item;
-  int64_t first, count;
-};
-
-// Cuts a tensor into runs, which are whole pages if it is encoded.
-void AppendRuns(size_t item, const NamedTensor& tensor, std::vector<ItemRun>& runs);
-
 }  // namespace fanfold::server
 
-#endif  // FANFOLD_SERVER_ROUNDS_ELASTIC_UPDATE_H_
+#endif  // FANFOLD_SERVER_ROUNDS_WEIGHTS_UPDATE_H_

@@ -1,7 +1,7 @@
 // Reading the elements of host tensors, above all to find NaNs and infinities.
 
-#ifndef FANFOLD_SERVER_ROUNDS_ELASTIC_FINITE_H_
-#define FANFOLD_SERVER_ROUNDS_ELASTIC_FINITE_H_
+#ifndef FANFOLD_SERVER_ROUNDS_WEIGHTS_FINITE_H_
+#define FANFOLD_SERVER_ROUNDS_WEIGHTS_FINITE_H_
 
 #include "kernels/core/tensor.h"
 
@@ -18,4 +18,4 @@ kernels::Tensor FlatView(const kernels::Tensor& tensor, int64_t first, int64_t c
 
 }  // namespace fanfold::server
 
-#endif  // FANFOLD_SERVER_ROUNDS_ELASTIC_FINITE_H_
+#endif  // FANFOLD_SERVER_ROUNDS_WEIGHTS_FINITE_H_

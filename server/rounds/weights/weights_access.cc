@@ -1,22 +1,23 @@
-#include "server/rounds/elastic/weights_access.h"
+#include "server/rounds/weights/weights_access.h"
+
+#include <spdlog/spdlog.h>
 
 #include "absl/hash/hash.h"
 #include "base/status.h"
 #include "kernels/core/scalar.h"
-#include "server/rounds/elastic/ties.h"
+#include "server/rounds/weights/ties.h"
 
 namespace fanfold::server {
 namespace {
 
-bool IsAveraged(const Contribution& step, const NamedTensor& mean) {
-  return !IsFloat(mean.tensor.dtype) || std::ranges::binary_search(step.average, mean.name);
+bool IsAveraged(const Contribution& step, const NamedTensor& weight) {
+  return !IsFloat(weight.layout().dtype) || std::ranges::binary_search(step.average, weight.name);
 }
 
 // WeightUpdate::difference, without its data.
-NamedTensor DifferenceOf(const Contribution& step, const NamedTensor& mean,
-                         const kernels::Tensor& weight) {
-  NamedTensor difference{mean.name, {weight.dtype, weight.shape}};
-  if (!IsAveraged(step, mean)) difference.Compress(step.compression);
+NamedTensor DifferenceOf(const Contribution& step, const NamedTensor& weight) {
+  NamedTensor difference{weight.name, {weight.tensor.dtype, weight.tensor.shape}};
+  if (!IsAveraged(step, weight)) difference.Compress(step.compression);
   return difference;
 }
 
@@ -35,8 +36,19 @@ std::vector<std::string_view> StatePrefixes(const kernels::Node& optimizer) {
   return {};
 }
 
-std::vector<std::string_view> StatePrefixes(const Contribution& step, const NamedTensor& mean) {
-  return IsAveraged(step, mean) ? std::vector<std::string_view>() : StatePrefixes(step.optimizer);
+std::vector<std::string_view> StatePrefixes(const Contribution& step, const NamedTensor& weight) {
+  return IsAveraged(step, weight) ? std::vector<std::string_view>() : StatePrefixes(step.optimizer);
+}
+
+StepBytes BytesOfStep(const Contribution& step, const NamedTensor& weight) {
+  const NamedTensor difference = DifferenceOf(step, weight);
+  const int64_t own = weight.tensor.byte_count();
+  const int64_t wide =
+      weight.tensor.size() * ElementBytes(kernels::ComputeDType(weight.tensor.dtype));
+  const int64_t kept =
+      own + wide * (std::ssize(StatePrefixes(step, weight)) + (LeavesMaster(difference) ? 1 : 0));
+  if (difference.encoding == nullptr) return {kept};
+  return {kept, difference.tensor.byte_count(), own};
 }
 
 WeightsAccess::WeightsAccess(JobContext& context, const Key& prefix, bool writes,
@@ -53,6 +65,24 @@ WeightsAccess::~WeightsAccess() {
 absl::Status WeightsAccess::Commit() {
   committed_ = true;
   return context_.store.Commit(transaction_);
+}
+
+absl::Status WeightsAccess::SaveAndCommit(bool must_be_durable) {
+  if (context_.checkpointer == nullptr) return Commit();
+  FANFOLD_RETURN_IF_ERROR(context_.store.Prepare(transaction_));
+  StepState state{prefix_};
+  for (const std::string_view start : {kWeightsPrefix, kOptimizerPrefix})
+    state.replaced.push_back(KeyOf(start).name);
+  for (const auto& [key, claim] : transaction_.claims) {
+    const Resident next =
+        claim.replacement ? Resident{*claim.replacement, claim.next_version} : claim.resident;
+    if (next.version != 0 && !claim.erase && IsOwn(key)) state.tensors.emplace(key, next);
+  }
+  const absl::Status saved = context_.checkpointer->steps().Write(state, [&] { return Commit(); });
+  if (saved.ok()) return saved;
+  spdlog::error("the weights under {} were not saved: {}", base::Quote(prefix_.name),
+                std::string(saved.message()));
+  return must_be_durable ? base::Annotate(saved, "nothing has changed") : Commit();
 }
 
 Key WeightsAccess::KeyOf(std::string_view name) const {
@@ -133,52 +163,46 @@ absl::Status WeightsAccess::AddWeightsTo(RoundOutput& output) const {
   return absl::OkStatus();
 }
 
-int64_t WeightsAccess::RenewedBytes(const Contribution& step, const NamedTensor& mean) const {
-  const kernels::Tensor& weight = *Find(base::Cat(kWeightsPrefix, mean.name));
-  const NamedTensor difference = DifferenceOf(step, mean, weight);
-  const int64_t wide_tensors =
-      std::ssize(StatePrefixes(step, mean)) + (LeavesMaster(difference) ? 1 : 0);
-  return weight.byte_count() + wide_tensors * mean.tensor.byte_count() +
-         (difference.encoding != nullptr ? difference.tensor.byte_count() : 0);
-}
-
-absl::StatusOr<kernels::Tensor> WeightsAccess::Renew(std::string_view name,
-                                                     const kernels::Tensor& like) {
-  FANFOLD_ASSIGN_OR_RETURN(kernels::Tensor tensor,
-                           context_.pool.AllocateTensor(like.dtype, like.shape));
-  Replace(name, tensor);
-  return tensor;
-}
-
-absl::StatusOr<WeightUpdate> WeightsAccess::RenewWeight(const Contribution& step,
-                                                        const NamedTensor& mean) {
-  WeightUpdate update{mean.tensor, IsAveraged(step, mean)};
-  const std::string weight_name = base::Cat(kWeightsPrefix, mean.name);
-  const kernels::Tensor& weight = *Find(weight_name);
+absl::StatusOr<WeightUpdate> WeightsAccess::RenewWeight(const Contribution& step, size_t item,
+                                                        MergedTensors& deltas) {
+  const auto renew = [&](std::string_view name,
+                         const kernels::Tensor& like) -> absl::StatusOr<kernels::Tensor> {
+    kernels::Tensor tensor{like.dtype, like.shape, deltas.Recycle(item, like)};
+    if (tensor.data == nullptr) {
+      FANFOLD_ASSIGN_OR_RETURN(tensor.data, context_.pool.AllocateInsteadOfIdle(like.byte_count()));
+    }
+    Replace(name, tensor);
+    return tensor;
+  };
+  const std::string weight_name = base::Cat(kWeightsPrefix, step.items[item].name);
+  const NamedTensor named{step.items[item].name, *Find(weight_name)};
+  const kernels::Tensor& weight = named.tensor;
+  WeightUpdate update{IsAveraged(step, named)};
   update.weight.resident_name = KeyOf(weight_name).name;
   FANFOLD_ASSIGN_OR_RETURN(update.weight.before, Read(weight_name, weight));
-  FANFOLD_ASSIGN_OR_RETURN(update.weight.after, Renew(weight_name, weight));
-  update.difference = DifferenceOf(step, mean, weight);
+  FANFOLD_ASSIGN_OR_RETURN(update.weight.after, renew(weight_name, weight));
+  update.difference = DifferenceOf(step, named);
   if (kernels::Tensor& bytes = update.difference.tensor; update.difference.encoding != nullptr) {
     FANFOLD_ASSIGN_OR_RETURN(bytes.data, context_.pool.Allocate(bytes.byte_count()));
   }
-  FANFOLD_RETURN_IF_ERROR(RenewMaster(mean.name, update));
+  FANFOLD_RETURN_IF_ERROR(RenewMaster(named.name, renew, update));
 
   const kernels::Tensor wide{kernels::ComputeDType(weight.dtype), weight.shape};
-  for (std::string_view prefix : StatePrefixes(step, mean)) {
+  for (std::string_view prefix : StatePrefixes(step, named)) {
     // Checkpoints may hold 16-bit state.
-    const std::string name = base::Cat(prefix, mean.name);
+    const std::string name = base::Cat(prefix, named.name);
     const kernels::Tensor* found = Find(name);
     const DType stored = found != nullptr && IsFloat(found->dtype) ? found->dtype : wide.dtype;
     WeightUpdate::Change& state = update.state.emplace_back();
     state.resident_name = KeyOf(name).name;
     FANFOLD_ASSIGN_OR_RETURN(state.before, Read(name, {stored, wide.shape}));
-    FANFOLD_ASSIGN_OR_RETURN(state.after, Renew(name, wide));
+    FANFOLD_ASSIGN_OR_RETURN(state.after, renew(name, wide));
   }
   return update;
 }
 
-absl::Status WeightsAccess::RenewMaster(const std::string& weight_name, WeightUpdate& update) {
+absl::Status WeightsAccess::RenewMaster(const std::string& weight_name, Renewer renew,
+                                        WeightUpdate& update) {
   const kernels::Tensor& weight = update.weight.before;
   const kernels::Tensor wide{kernels::ComputeDType(weight.dtype), weight.shape};
   const std::string master = base::Cat(kMasterPrefix, weight_name);
@@ -191,7 +215,7 @@ absl::Status WeightsAccess::RenewMaster(const std::string& weight_name, WeightUp
     FANFOLD_ASSIGN_OR_RETURN(update.sent, Read(sent, weight));
   }
   if (LeavesMaster(update.difference)) {
-    FANFOLD_ASSIGN_OR_RETURN(update.master.after, Renew(master, wide));
+    FANFOLD_ASSIGN_OR_RETURN(update.master.after, renew(master, wide));
   } else {
     EraseIfAny(master);
   }
@@ -210,16 +234,26 @@ void WeightsAccess::EraseIfAny(std::string_view name) {
   if (Find(name) != nullptr) transaction_.claims.at(KeyOf(name)).erase = true;
 }
 
-bool WeightsAccess::EraseAll() {
+bool WeightsAccess::IsOwn(const Key& key) const {
+  const std::optional<JobTensorName> name = ParseJobTensorName(key.name);
+  return name && prefix_.name.size() + name->rest.size() == key.name.size();
+}
+
+bool WeightsAccess::EraseWhere(absl::FunctionRef<bool(const Key&)> wanted) {
   bool any = false;
   for (auto& [key, claim] : transaction_.claims) {
-    const std::string_view name = std::string_view(key.name).substr(prefix_.name.size());
-    const bool ours =
-        name == kStepName || name.starts_with(kWeightsPrefix) || name.starts_with(kOptimizerPrefix);
-    claim.erase = ours && claim.resident.version != 0;
+    claim.erase = claim.resident.version != 0 && wanted(key);
     any |= claim.erase;
   }
   return any;
+}
+
+bool WeightsAccess::EraseFragment() {
+  return EraseWhere([&](const Key& key) { return IsOwn(key); });
+}
+
+bool WeightsAccess::EraseJob() {
+  return EraseWhere([](const Key& key) { return ParseJobTensorName(key.name).has_value(); });
 }
 
 }  // namespace fanfold::server
