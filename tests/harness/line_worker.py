@@ -19,7 +19,8 @@ command gets one reply.
 Every reply has the call's `warnings`, the job's `rank` and `contributors` if there is a job, and
 `code` and `message` if the call failed. A strict job's options have no `min_workers`, and its
 rounds no `key`. `run` applies the op to each tensor in turn. `all_reduce` and `step` also take
-`compress`, and `all_reduce` takes `feedback`.
+`compress`, and `all_reduce` takes `feedback`. `init`, `latest` and `step` take `fragment`, the last
+two `out`, which is like `tensors`, and `step` also `clip_norm` and `merge`.
 
 `tensors` maps names to vectors that repeat a pattern. Each has a `dtype`, the pattern's bytes as
 `element`, and the number of repeats as `size`. In a reply the pattern is the first `period` values,
@@ -84,12 +85,16 @@ class _Worker:
             self.client.close()
         self.client = self.job = None
 
-    def init(self, tensors):
-        self.job.init(_read(tensors))
+    def init(self, tensors, **options):
+        self.job.init(_read(tensors), **options)
 
-    def latest(self):
-        step, weights = self.job.latest()
-        return _write(weights, self.period, step)
+    def latest(self, **options):
+        return self._weights_from(self.job.latest, **options)
+
+    def _weights_from(self, call, *arguments, out=None, **options):
+        out = out and {name: array.copy() for name, array in _read(out).items()}
+        step, weights = call(*arguments, out=out, **options)
+        return _write(out or weights, self.period, step)
 
     def all_reduce(self, tensors, **options):
         return _write(self.job.all_reduce(_read(tensors), **options), self.period)
@@ -110,8 +115,9 @@ class _Worker:
         return {"files": written}
 
     def step(self, tensors, sgd, **options):
-        step, weights = self.job.step(_read(tensors), update=fanfold.SGD(**sgd), **options)
-        return _write(weights, self.period, step)
+        return self._weights_from(
+            self.job.step, _read(tensors), update=fanfold.SGD(**sgd), **options
+        )
 
     def run(self, op, tensors):
         return _write({n: self.client.run(op, x) for n, x in _read(tensors).items()}, self.period)

@@ -44,6 +44,7 @@ from fanfold._protocol import pb, serialize
 from fanfold._rounds.job_member import close_members_of
 from fanfold._transport.address import parse_targets
 from fanfold._transport.credentials import Credentials, File, credentials_from_environment
+from fanfold._transport.fork import check_not_forked
 from fanfold._transport.service_thread import check_may_wait
 
 _Self = TypeVar("_Self", bound="Client")
@@ -342,6 +343,7 @@ class Client:
         min_workers: int | None = None,
         straggler_wait: float | None = None,
         timeout: float | None = 300,
+        durable: bool = False,
     ) -> Job:
         """Joins a job of this namespace as one of its workers, without waiting for the others.
 
@@ -349,32 +351,57 @@ class Client:
         striped over the client's servers. `min_workers` makes it elastic, and `rank` optional: a
         round then closes `straggler_wait` seconds (0 by default) after that many are in, or as
         soon as every connected rank is. `timeout` bounds each round, and each wait for a restart.
+
+        With `durable`, each step is on the server's disk before it is answered.
         """
         self._dispatcher.check_open()
-        settings = rank, world_size, min_workers, straggler_wait, timeout
+        settings = rank, world_size, min_workers, straggler_wait, timeout, durable
         return join(self, self._dispatcher, self.namespace, job, *settings)
 
-    def jobs(self, *, timeout: float | None = None) -> builtins.list[JobInfo]:
-        """The namespace's jobs on the first server, with their workers and open rounds."""
-        request = serialize(pb.ListJobsRequest, name_space=self.namespace)
-        response = pb.ListJobsResponse.FromString(self._ask_rounds("ListJobs", request, timeout))
+    def jobs(
+        self, *, idle: bool = False, history: bool = False, timeout: float | None = None
+    ) -> builtins.list[JobInfo]:
+        """The namespace's jobs on the first server, with their workers and open rounds.
+
+        `idle` adds the jobs that have weights and no workers, and `history` their last rounds.
+        """
+        request = serialize(
+            pb.ListJobsRequest, name_space=self.namespace, idle=bool(idle), history=bool(history)
+        )
+        response = pb.ListJobsResponse.FromString(
+            self._ask_rounds(0, "ListJobs", request, to_deadline(timeout))
+        )
         return [to_job_info(job) for job in response.jobs]
 
     def abort(
         self, job: str, *, remove_weights: bool = False, timeout: float | None = None
     ) -> None:
-        """Fails a job's workers with ABORTED. The weights of `Job.step` stay, unless removed."""
+        """Ends a job on every server, with ABORTED. Its weights stay, unless they are removed."""
         request = serialize(
             pb.AbortJobRequest,
             name_space=self.namespace,
             job=check_text(job, "a job's name"),
             remove_weights=bool(remove_weights),
         )
-        self._ask_rounds("AbortJob", request, timeout)
-
-    def _ask_rounds(self, method: str, request: bytes, timeout: float | None) -> bytes:
         deadline = to_deadline(timeout)
-        stream = self._dispatcher.stream(first=True, deadline=deadline)
+        servers = range(len(self._dispatcher.endpoints))
+        found = False
+        errors = []
+        for server in servers:
+            try:
+                self._ask_rounds(server, "AbortJob", request, deadline)
+                found = True
+            except Error as error:
+                # The first server alone can end a job, but any may have some of its weights.
+                if server == 0 or remove_weights:
+                    errors.append(error)
+        failures = [error for error in errors if error.code is not grpc.StatusCode.NOT_FOUND]
+        if failures or not found:
+            raise (failures or errors)[0]
+
+    def _ask_rounds(self, server: int, method: str, request: bytes, deadline: float) -> bytes:
+        check_not_forked()
+        stream = self._dispatcher.endpoints[server].open_stream(deadline)
         return stream.ask(f"/fanfold.v1.Rounds/{method}", request, deadline)
 
     def _list(self, after: str, timeout: float | None) -> Iterator[Any]:

@@ -7,30 +7,28 @@ import secrets
 import socket
 import warnings
 import weakref
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-from fanfold._api.optimizers import SGD, Adam, encode_update
 from fanfold._api.round_arguments import (
-    to_averaged_names,
     to_codec,
     to_feedback_key,
     to_integer,
     to_number,
     to_timeout,
 )
-from fanfold._api.round_requests import Caller, with_ties_once
+from fanfold._api.round_requests import Caller, encoding_of, leaves_remainder, with_ties_once
 from fanfold._api.strict_verbs import StrictVerbs
+from fanfold._api.weight_verbs import WeightVerbs
 from fanfold._calls.dispatcher import Dispatcher
 from fanfold._errors import check_text, invalid
 from fanfold._memory.cuda import Staging
 from fanfold._protocol import pb
 from fanfold._rounds.compression.codec import Codec
-from fanfold._rounds.compression.encoder import Encoding
+from fanfold._rounds.fragment_members import FragmentMembers
 from fanfold._rounds.job_member import JobMember, describe_cause
 from fanfold._rounds.round import RoundRequest
-from fanfold._rounds.tensors import Tensors, deliver, same_bytes, to_tensors, to_tensors_with_out
+from fanfold._rounds.tensors import to_tensors_with_out
 from fanfold._transport.fork import check_not_forked
 
 _Self = TypeVar("_Self", bound="Job")
@@ -46,6 +44,7 @@ def join(
     min_workers: int | None,
     straggler_wait: float | None,
     timeout: float | None,
+    durable: bool,
 ) -> "Job":
     """Implements `Client.join`."""
     check_not_forked()
@@ -59,7 +58,10 @@ def join(
         pid=os.getpid(),
         worker_id=secrets.randbits(64),
         outlasts_others=True,
+        durable=bool(durable),
     )
+    if durable and not request.min_workers:
+        raise invalid("durable= is for an elastic job; give min_workers= too")
     if straggler_wait is not None:
         if not request.min_workers:
             raise invalid("straggler_wait= is for an elastic job; give min_workers= too")
@@ -71,12 +73,12 @@ def join(
         raise invalid(
             "a strict job needs rank=; give that, or min_workers= of 1 or more for an elastic job"
         )
-    job = Job(request, JobMember(client, dispatcher, request, to_timeout(timeout)))
+    job = Job(request, FragmentMembers(client, dispatcher, request, to_timeout(timeout)))
     job._show_warnings()
     return job
 
 
-class Job(StrictVerbs):
+class Job(StrictVerbs, WeightVerbs):
     """One worker's place in a job, made by `Client.join`. A `with` block leaves at its end.
 
     A contribution is an array, a number, or a tree of them: any nesting of dicts, lists, tuples and
@@ -92,11 +94,12 @@ class Job(StrictVerbs):
 
     __module__ = "fanfold"
 
-    def __init__(self, request: Any, member: JobMember) -> None:
+    def __init__(self, request: Any, members: FragmentMembers) -> None:
         self._request = request
-        self._member = member
+        self._members = members
+        self._member = member = members.first
         self._elastic = bool(request.min_workers)
-        self._weight_form = Tensors()  # The weights as the caller knows them, without arrays.
+        self._forms = {}
         self._caller = Caller(
             member.rank,
             request.world_size,
@@ -104,7 +107,7 @@ class Job(StrictVerbs):
             self._elastic,
             member.has_feature("ties"),
         )
-        weakref.finalize(self, member.request_leave).atexit = False
+        weakref.finalize(self, members.request_leave).atexit = False
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -113,7 +116,8 @@ class Job(StrictVerbs):
         if cause is None:
             self.leave()
         else:
-            self._member.abort_and_leave(describe_cause(cause))
+            for member in self._members.all():
+                member.abort_and_leave(describe_cause(cause))
 
     def __reduce__(self) -> Any:
         raise TypeError("a fanfold.Job cannot be pickled or copied; join in each process")
@@ -141,7 +145,7 @@ class Job(StrictVerbs):
     @property
     def contributors(self) -> list[int]:
         """The sorted ranks that were counted in the round that ended last."""
-        return list(self._member.contributors)
+        return list(self._members.news.contributors)
 
     def all_reduce(
         self,
@@ -174,9 +178,9 @@ class Job(StrictVerbs):
             def encode(request: RoundRequest) -> None:
                 if codec:
                     remainders, arrays = self._member.remainders, request.tensors.arrays
-                    request.encoding = _encoding(codec, request)
+                    request.encoding = encoding_of(codec, request)
                     adds_up = op not in ("min", "max")
-                    if feedback_key is not None and adds_up and _leaves_remainder(request):
+                    if feedback_key is not None and adds_up and leaves_remainder(request):
                         request.encoding.remainder = remainders.of_all_reduce(feedback_key, arrays)
 
             return with_ties_once(
@@ -185,71 +189,10 @@ class Job(StrictVerbs):
 
         return self._run(prepare, timeout, wait)
 
-    def init(self, weights: Any, *, timeout: float | None = None) -> None:
-        """Gives an elastic job its weights, at step 0, unless it has some already.
-
-        It warns if the job's have other names, dtypes or shapes than these.
-        """
-
-        def prepare(staging: Staging) -> RoundRequest:
-            fields, tensors = self._fields("init"), to_tensors(weights, staging)
-            self._weight_form = replace(tensors, arrays={})
-            tied = tensors.ties if self._caller.can_share_ties else {}
-            return RoundRequest(fields, tensors, lambda arrays, step: None, tied=tied)
-
-        self._run(prepare, timeout, True)
-
-    def latest(self, *, timeout: float | None = None) -> tuple[int, Any]:
-        """The step and the weights of an elastic job, in the form that `init` was given."""
-        latest: tuple[int, Any] = self._run(
-            lambda _: _returning_weights(self._fields("latest"), self._weight_form), timeout, True
-        )
-        return latest
-
-    def step(
-        self,
-        deltas: Any,
-        *,
-        key: int | None = None,
-        update: SGD | Adam,
-        weight: float | None = None,
-        average: Collection[str] | None = None,
-        compress: str | None = None,
-        timeout: float | None = None,
-        wait: bool = True,
-    ) -> Any:
-        """Applies `update` to the mean of the ranks' deltas, once. Returns (key + 1, weights).
-
-        `key` is the step of the weights that the deltas belong to. If the server has restarted at
-        another step, this returns that step and its weights instead, with no contributors.
-
-        The weights named in `average` have the mean subtracted from them, with no optimizer, as
-        BatchNorm's statistics need. Deltas that are not finite are refused, unless `weight` is 0.
-
-        `compress` is as for `all_reduce`, with error feedback by each delta's name. The job then
-        keeps a copy of the weights, so that the server can send only how they have changed.
-        """
-
-        def prepare(staging: Staging) -> RoundRequest:
-            codec = to_codec(compress)
-            fields, tensors = self._fields("step", key, weight, codec), to_tensors(deltas, staging)
-            fields.MergeFromString(encode_update(update))
-            fields.average.extend(to_averaged_names(average))
-            self._weight_form = _form_after_step(self._weight_form, tensors)
-            request = _returning_weights(fields, replace(self._weight_form, arrays=tensors.arrays))
-            if self._caller.can_share_ties:
-                request.tied = _tied_deltas(request, tensors.ties, readable=not staging.pending)
-            if codec:
-                request.encoding = _encoding(codec, request)
-                if _leaves_remainder(request):
-                    request.encoding.remainder = self._member.remainders.of_steps
-            return request
-
-        return self._run(prepare, timeout, wait)
-
     def leave(self) -> None:
         """Waits for the open rounds, and leaves. It does not fail, and may be repeated."""
-        self._member.drain_and_leave()
+        for member in self._members.all():
+            member.drain_and_leave()
         self._show_warnings(stacklevel=3)
 
     def _forget_remainders(self) -> None:
@@ -258,9 +201,9 @@ class Job(StrictVerbs):
 
     def _show_warnings(self, stacklevel: int = 4) -> None:
         """Warns on the caller's thread, so that its filters apply and its line is named."""
-        while self._member.warnings:
+        while self._members.news.warnings:
             with contextlib.suppress(IndexError):  # Another thread took the last.
-                warnings.warn(self._member.warnings.popleft(), stacklevel=stacklevel)
+                warnings.warn(self._members.news.warnings.popleft(), stacklevel=stacklevel)
 
     def _fields(
         self,
@@ -291,12 +234,17 @@ class Job(StrictVerbs):
             fields["weight"] = to_number(weight, "weight")
         if codec:
             fields["compression"] = codec.number
-        if key is None and weight is None:
+        if key is None and weight is None and verb not in ("init", "latest"):
             return _constant_fields(verb, **fields)
         return pb.Contribution(kind=f"KIND_{verb.upper()}", **fields)
 
     def _run(
-        self, prepare: Callable[[Staging], RoundRequest], timeout: float | None, wait: bool
+        self,
+        prepare: Callable[[Staging], RoundRequest],
+        timeout: float | None,
+        wait: bool,
+        member: JobMember | None = None,
+        stacklevel: int = 4,
     ) -> Any:
         def checked(staging: Staging) -> tuple[RoundRequest, float | None]:
             seconds = None if timeout is None else to_timeout(timeout)
@@ -304,57 +252,12 @@ class Job(StrictVerbs):
 
         check_not_forked()
         try:
-            return self._member.perform(checked, wait)
+            return (member or self._member).perform(checked, wait)
         finally:
-            self._show_warnings()
+            self._show_warnings(stacklevel)
 
 
 @functools.lru_cache(maxsize=256)
 def _constant_fields(verb: str, **fields: Any) -> Any:
     """A Contribution that many rounds share, and so must not change. Making one is slow."""
     return pb.Contribution(kind=f"KIND_{verb.upper()}", **fields)
-
-
-def _returning_weights(fields: Any, tensors: Tensors) -> RoundRequest:
-    return RoundRequest(fields, tensors, lambda arrays, step: (step, deliver(tensors, arrays)))
-
-
-def _form_after_step(known: Tensors, deltas: Tensors) -> Tensors:
-    """The weights come back like the deltas. A tree whose deltas leave some out stays as it was."""
-    left_out = {name: kind for name, kind in known.kinds.items() if name not in deltas.kinds}
-    keeps_tree = left_out and known.structure and not known.structure.is_flat_dict
-    structure = known.structure if keeps_tree else deltas.structure
-    return Tensors(deltas.kinds | left_out, structure=structure, ties=known.ties)
-
-
-def _tied_deltas(step: RoundRequest, aliases: dict[str, str], readable: bool) -> dict[str, str]:
-    """The ties of the weights that hold for their deltas too.
-
-    `aliases` has the deltas that are one array. Most are separate arrays, so those that are
-    `readable` are compared.
-    """
-    deltas, averaged = step.tensors.arrays, set(step.fields.average)
-    return {
-        name: first
-        for name, first in step.tensors.ties.items()
-        if {name, first} <= deltas.keys()
-        and (name in averaged) == (first in averaged)
-        and (aliases.get(name) == first or (readable and same_bytes(deltas[name], deltas[first])))
-    }
-
-
-def _encoding(codec: Codec, request: RoundRequest) -> Encoding:
-    """The request's encoding, without error feedback."""
-    averaged = set(request.fields.average)
-    sizes = {
-        name: codec.encoded_bytes(array.size)
-        for name, array in request.tensors.arrays.items()
-        if codec.applies_to(array) and name not in averaged
-    }
-    return Encoding(codec, sizes)
-
-
-def _leaves_remainder(request: RoundRequest) -> bool:
-    """Whether the request has encoded tensors that the server will read."""
-    unread = request.fields.HasField("weight") and request.fields.weight == 0
-    return bool(request.encoding and request.encoding.sizes) and not unread

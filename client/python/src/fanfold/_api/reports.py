@@ -98,6 +98,17 @@ class JobInfo:
         pid: int
         connected: bool
 
+        # In an elastic job, totals for the rank.
+        counted: int = field(default=0, compare=False)
+        missed: int = field(default=0, compare=False)
+        refused: int = field(default=0, compare=False)
+        clipped: int = field(default=0, compare=False)
+        bytes: int = field(default=0, compare=False)
+        # As in its last round. `norm_ratio` is the norm over the median of that round's.
+        lateness_seconds: float = field(default=0.0, compare=False)
+        norm: float | None = field(default=None, compare=False)
+        norm_ratio: float | None = field(default=None, compare=False)
+
     @dataclass(frozen=True)
     class OpenRound:
         __module__ = "fanfold"
@@ -107,6 +118,27 @@ class JobInfo:
         age_seconds: float
         arrived: tuple[int, ...]
         missing: tuple[int, ...]
+        fragment: str = ""
+
+    @dataclass(frozen=True)
+    class PastRound:
+        __module__ = "fanfold"
+
+        @dataclass(frozen=True)
+        class Entry:
+            __module__ = "fanfold"
+
+            rank: int
+            outcome: str  # "counted", "clipped", "refused", "late" or "absent".
+            lateness_seconds: float
+            norm: float | None
+
+        kind: str
+        fragment: str
+        key: int
+        end_time: float  # As time.time() gives it.
+        duration_seconds: float
+        entries: tuple[Entry, ...]
 
     name: str
     epoch: int
@@ -115,6 +147,11 @@ class JobInfo:
     workers: tuple[Worker, ...]
     open_rounds: tuple[OpenRound, ...]
     completed_rounds: int
+    idle: bool = False
+    durable: bool = False
+    # The step of each fragment. Weights that are in no fragment have the name "".
+    steps: dict[str, int] = field(default_factory=dict, compare=False)
+    history: tuple[PastRound, ...] = field(default=(), repr=False, compare=False)
 
 
 def _copy(cls: Any, message: Any, **converted: Any) -> Any:
@@ -137,8 +174,24 @@ def to_server_info(response: Any, path: str) -> ServerInfo:
     return info
 
 
+def _measures(message: Any, *optional: str) -> dict[str, Any]:
+    given = {name: getattr(message, name) if message.HasField(name) else None for name in optional}
+    return given | {"lateness_seconds": message.lateness_micros / 1e6}
+
+
+def _to_past_round(past: Any) -> JobInfo.PastRound:
+    entries = tuple(_copy(JobInfo.PastRound.Entry, e, **_measures(e, "norm")) for e in past.entries)
+    end_time, seconds = past.end_unix_micros / 1e6, past.duration_micros / 1e6
+    return JobInfo.PastRound(past.kind_name, past.fragment, past.key, end_time, seconds, entries)
+
+
 def to_job_info(job: Any) -> JobInfo:
-    workers = tuple(_copy(JobInfo.Worker, worker) for worker in job.workers)
+    workers = tuple(
+        _copy(JobInfo.Worker, worker, **_measures(worker, "norm", "norm_ratio"))
+        for worker in job.workers
+    )
+    steps = {fragment.name: fragment.step for fragment in job.fragments}
+    history = tuple(map(_to_past_round, job.history))
     rounds = tuple(
         _copy(
             JobInfo.OpenRound,
@@ -149,5 +202,7 @@ def to_job_info(job: Any) -> JobInfo:
         )
         for entry in job.open_rounds
     )
-    info: JobInfo = _copy(JobInfo, job, workers=workers, open_rounds=rounds)
+    info: JobInfo = _copy(
+        JobInfo, job, workers=workers, open_rounds=rounds, steps=steps, history=history
+    )
     return info

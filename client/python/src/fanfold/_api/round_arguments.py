@@ -56,6 +56,24 @@ def to_averaged_names(average: Any) -> list[str]:
     return [check_text(name, "a name in average=") for name in average]
 
 
+def to_fragment(fragment: Any) -> str:
+    if fragment is not None and len(check_text(fragment, "fragment=").encode()) > 128:
+        raise invalid("a fragment's name is limited to 128 bytes")
+    return fragment or ""
+
+
+def to_merge_fields(clip_norm: Any, merge: object) -> dict[str, Any]:
+    """The fields of a Contribution that say how its round merges the deltas."""
+    if merge not in ("mean", "median"):
+        raise invalid(f'merge= takes "mean" or "median", not {merge!r:.80}')
+    fields: dict[str, Any] = {"merge": merge} if merge == "median" else {}
+    if clip_norm is not None:
+        fields["clip_norm"] = to_number(clip_norm, "clip_norm")
+        if not 0 < fields["clip_norm"] < math.inf:
+            raise invalid(f"clip_norm must be finite and above 0, not {clip_norm!r}")
+    return fields
+
+
 def to_integer(value: Any, what: str, allowed: range = range(-1 << 31, 1 << 31)) -> int:
     try:
         number = operator.index(value)

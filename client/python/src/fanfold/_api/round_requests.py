@@ -22,6 +22,8 @@ from fanfold._memory.arrays import (
 from fanfold._memory.cuda import Staging
 from fanfold._memory.pool import Pool, allocate
 from fanfold._protocol import pb, tied_names
+from fanfold._rounds.compression.codec import Codec
+from fanfold._rounds.compression.encoder import Encoding
 from fanfold._rounds.parts import Part, Parts, by_number, part_numbers
 from fanfold._rounds.round import Probe, RoundRequest
 from fanfold._rounds.tensors import (
@@ -72,6 +74,23 @@ def with_ties_once(
     return _probing(
         fields, Probe([tensors.arrays], tie_indices(tensors.arrays, tensors.ties), then)
     )
+
+
+def encoding_of(codec: Codec, request: RoundRequest) -> Encoding:
+    """The request's encoding, without error feedback."""
+    averaged = set(request.fields.average)
+    sizes = {
+        name: codec.encoded_bytes(array.size)
+        for name, array in request.tensors.arrays.items()
+        if codec.applies_to(array) and name not in averaged
+    }
+    return Encoding(codec, sizes)
+
+
+def leaves_remainder(request: RoundRequest) -> bool:
+    """Whether the request has encoded tensors that the server will read."""
+    unread = request.fields.HasField("weight") and request.fields.weight == 0
+    return bool(request.encoding and request.encoding.sizes) and not unread
 
 
 # How the parts that a rank receives make its result: the one part as it is, along a new first axis,

@@ -2,7 +2,6 @@
 
 import collections
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from fanfold._memory.arrays import DTYPES, Array
 from fanfold._memory.pool import Pool, allocate
@@ -19,34 +18,31 @@ from fanfold._rounds.server_shard import (
     encode_timeout,
     stripes_of,
 )
-from fanfold._rounds.tensors import Tensors, tie_indices, to_dense
+from fanfold._rounds.tensors import Tensors, any_overlap, tie_indices, to_dense
 
 _ALL_REDUCE = pb.Contribution.KIND_ALL_REDUCE
 _LATEST = pb.Contribution.KIND_LATEST
 _STEP = pb.Contribution.KIND_STEP
 
 
-@dataclass(slots=True)
-class ElasticRoundContext:
-    """What the rounds of an elastic worker pass on to each other."""
-
-    held: HeldWeights | None = None  # None until the first compressed step.
-
-
 class ElasticRound(Round):
     """A round that is sent again on each new stream, with the same bytes.
 
-    So its results go to new arrays, and only at the end to any `out`, which may be its input.
+    So if `out` overlaps its input, its results go to new arrays, and to `out` only at the end.
     """
 
     def __init__(
-        self, request: RoundRequest, promise: Promise, buffers: Pool, context: ElasticRoundContext
+        self, request: RoundRequest, promise: Promise, buffers: Pool, held: dict[str, HeldWeights]
     ) -> None:
+        """`held` is the worker's, and has a fragment from its first compressed step on."""
         super().__init__(request, promise, buffers)
         self._header: bytes = request.fields.SerializeToString()
         self._kind: int = request.fields.kind
-        self._context = context
+        self._fragment: str = request.fields.fragment
+        self._held = held
         self._sources = {name: to_dense(array) for name, array in request.tensors.arrays.items()}
+        destinations = request.tensors.destinations
+        self._destinations = {} if any_overlap(self._sources, destinations) else destinations
         self._encoding = request.encoding
         self._tied = request.tied
         if self._tied:
@@ -67,11 +63,11 @@ class ElasticRound(Round):
         if weights_epoch:
             header += serialize(pb.Contribution, weights_epoch=weights_epoch)
         if self._encoding and self._kind == _STEP:
-            self._context.held = self._context.held or HeldWeights()
-            header += serialize(pb.Contribution, held_version=self._context.held.version)
+            version = self._held.setdefault(self._fragment, HeldWeights()).version
+            header += serialize(pb.Contribution, held_version=version)
         shard = self._upload_shard(header, targets[0])
-        held = self._context.held if self._kind in (_LATEST, _STEP) else None
-        decoder = self._decoder = ElasticDecoder(self._buffers, held)
+        held = self._held.get(self._fragment) if self._kind in (_LATEST, _STEP) else None
+        decoder = self._decoder = ElasticDecoder(self._buffers, held, self._destinations)
         shard.make_download, shard.decode_through = decoder.make_download, decoder.decode_through
         return [shard]
 
@@ -112,7 +108,7 @@ class ElasticRound(Round):
             counted_tag = result.counted_tag if result.HasField("counted_tag") else None
             self._encoding.remainder.settle(self.id, counted_tag)
         if self._decoder and self._decoder.next_held:
-            self._context.held = self._decoder.next_held
+            self._held[self._fragment] = self._decoder.next_held
         return tuple(result.contributors) if self._kind in (_ALL_REDUCE, _STEP) else None
 
     def _take_results(self, tensors: Tensors) -> dict[str, Array]:
@@ -128,5 +124,5 @@ class ElasticRound(Round):
     def _abandon(self) -> None:
         if self._encoder:
             self._encoder.close()
-        self._sources = {}
+        self._sources = self._destinations = {}
         self._stripes = self._encoding = self._encoder = self._decoder = None

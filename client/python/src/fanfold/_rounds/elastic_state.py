@@ -50,7 +50,9 @@ class ElasticState(MemberState):
         self._remainder_holders: dict[object, int] = {}  # By remainder, the round that has it.
         # By round, oldest first, its weights' epoch. Some of the rounds may have finished since.
         self._held_back: dict[int, int] = {}
-        self._weights_epoch = 0  # The epoch in which the caller last got the job's weights.
+        self._first_epoch = 0
+        # By fragment, the epoch in which the caller last got its weights.
+        self._weights_epochs: dict[str, int] = {}
         self._loss: Error | None = None  # Why there is no stream, while there is none.
         self._dial_failed = False  # A dial has failed since the last one that succeeded.
         self._lost_at = 0.0  # When the last stream that had joined was lost.
@@ -75,8 +77,11 @@ class ElasticState(MemberState):
         self._features = frozenset(response.features)
         self._held_back.clear()
         self._loss, self._dialling, self._dial_failed = None, False, False
+        if self._config.join.durable and "durable" not in self._features:
+            self.on_abort(Error(grpc.StatusCode.UNIMPLEMENTED, self._lacks("the feature durable")))
+            return
         if not self._admitted:
-            self._weights_epoch = self.epoch
+            self._first_epoch = self.epoch
             if missing := ", ".join(sorted(_FEATURES - self._features)):
                 self._driver.warn(self._lacks(f"the features {missing}"))
             self._admit()
@@ -87,7 +92,7 @@ class ElasticState(MemberState):
                 message = f"{cause}; {self._lacks('the feature exactly_once')}"
                 self._finish(round_id, Error(grpc.StatusCode.ABORTED, message))
             else:
-                self._send(round_id, self._weights_epoch)
+                self._send(round_id, self._weights_epoch_of(round_id))
 
     def on_shard_done(self, server: int, round_id: int, error: Error | None, now: float) -> None:
         info = self._open.get(round_id)
@@ -95,7 +100,7 @@ class ElasticState(MemberState):
         if info is None or (error and error.code is _UNAVAILABLE):
             return
         if error is None and info.kind in (_LATEST, _STEP):
-            self._weights_epoch = self.epoch
+            self._weights_epochs[info.fragment] = self.epoch
         self._finish(round_id, error)
         self._send_held_back()
 
@@ -140,11 +145,14 @@ class ElasticState(MemberState):
 
     def _on_opened(self, round_id: int, now: float) -> None:
         if self._loss is None:
-            self._send(round_id, self._weights_epoch)
+            self._send(round_id, self._weights_epoch_of(round_id))
         elif len(self._open) == 1 and not self._dialling:
             # A short timeout could otherwise pass within one long pause.
             self._backoff.reset()
             self._dial()
+
+    def _weights_epoch_of(self, round_id: int) -> int:
+        return self._weights_epochs.get(self._open[round_id].fragment, self._first_epoch)
 
     def _dial(self) -> None:
         self._dialling, self._next_dial = True, math.inf

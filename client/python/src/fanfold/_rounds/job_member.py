@@ -10,6 +10,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
@@ -19,8 +20,9 @@ from fanfold._errors import Error, from_wire
 from fanfold._memory.cuda import Staging
 from fanfold._memory.pool import TRIM_INTERVAL_SECONDS, new_result_pool
 from fanfold._protocol import pb
+from fanfold._rounds.compression.decoder import HeldWeights
 from fanfold._rounds.compression.remainders import Remainders
-from fanfold._rounds.elastic_round import ElasticRound, ElasticRoundContext
+from fanfold._rounds.elastic_round import ElasticRound
 from fanfold._rounds.elastic_state import ElasticState
 from fanfold._rounds.job_stream import JobStream
 from fanfold._rounds.member_state import MemberConfig, MemberState, RoundInfo
@@ -37,6 +39,14 @@ from fanfold._transport.service_thread import ServiceThread, check_may_wait, on_
 _CLOSE_GRACE_SECONDS = 1.0
 
 
+@dataclass(slots=True)
+class JobNews:
+    """What the members of one worker report to its caller, whichever server they are on."""
+
+    contributors: Sequence[int] = ()
+    warnings: collections.deque[str] = field(default_factory=collections.deque)  # Not yet shown.
+
+
 class JobMember:
     """Drives a MemberState: it feeds the state events, and does the I/O that the state asks for.
 
@@ -46,14 +56,24 @@ class JobMember:
     callbacks.
     """
 
-    def __init__(self, client: object, dispatcher: Dispatcher, join: Any, timeout: float) -> None:
-        """Returns once every server has admitted the worker, or raises."""
-        self.contributors: Sequence[int] = ()
+    def __init__(
+        self,
+        client: object,
+        dispatcher: Dispatcher,
+        join: Any,
+        timeout: float,
+        news: JobNews,
+        server: int = 0,
+    ) -> None:
+        """Returns once every server has admitted the worker, or raises.
+
+        A member of an elastic job has only one of the dispatcher's servers, which is `server`.
+        """
+        self._news = news
         # Whether a call that is refused before it is sent ends a strict job. The other ranks would
         # otherwise wait for it, unless the caller makes it again.
         self.bad_calls_end_the_job = True
-        self.warnings: collections.deque[str] = collections.deque()  # Not yet shown to the caller.
-        self.remainders = Remainders(self.warnings.append)
+        self.remainders = Remainders(news.warnings.append)
         self._client = client  # Keeps the client connected, since rounds use its shared memory.
         self._dispatcher = dispatcher
         self._world_size: int = join.world_size
@@ -65,9 +85,10 @@ class JobMember:
         self._sender: StrictSender | None = None  # Set on admission to a strict job.
         # Starts the rounds that wait for copies from a GPU, and those that were called after them.
         self._starter = Starter(self._on_thread_failed)
-        self._elastic_context = ElasticRoundContext()
+        self._held: dict[str, HeldWeights] = {}  # By fragment.
 
-        endpoints = dispatcher.endpoints[:1] if self._elastic else dispatcher.endpoints
+        endpoints = dispatcher.endpoints
+        self._endpoints = endpoints = [endpoints[server]] if self._elastic else endpoints
         names = [endpoint.channels.target for endpoint in endpoints]
         if len(names) > 1:
             join.servers.extend(names)
@@ -105,6 +126,9 @@ class JobMember:
     @property
     def epoch(self) -> int:
         return self._state.epoch
+
+    def is_ending(self) -> bool:
+        return self._closing or self._leave_requested
 
     def has_feature(self, feature: str) -> bool:
         """Whether the first server has it."""
@@ -172,7 +196,7 @@ class JobMember:
         if self._sender:
             seconds = self._timeout if timeout is None else timeout
             return self._sender.new_round(request, promise, seconds)
-        return ElasticRound(request, promise, self.buffers, self._elastic_context)
+        return ElasticRound(request, promise, self.buffers, self._held)
 
     def _start_later(
         self, staging: Staging, request: RoundRequest, promise: Promise, timeout: float | None
@@ -201,7 +225,8 @@ class JobMember:
         self._rounds[opened.id] = opened
         remainder = request.encoding.remainder if request.encoding else None
         features = needed_features(request.fields) + ["ties"] * bool(request.tied)
-        info = RoundInfo(request.fields.kind, opened.deadline, features, remainder, timeout)
+        kind, fragment = request.fields.kind, request.fields.fragment
+        info = RoundInfo(kind, opened.deadline, features, remainder, timeout, fragment)
         self._state.on_round_started(opened.id, info, now)
 
     def _on_call_failed(self, opened: Round | None, cause: BaseException) -> None:
@@ -238,8 +263,9 @@ class JobMember:
     def connect(self, server: int) -> None:
         join = pb.JoinRequest(server_index=server)
         join.MergeFrom(self._state.join_request())
-        endpoint, timeout = self._dispatcher.endpoints[server], self._dispatcher.connect_timeout
-        self._streams[server] = JobStream(endpoint, join, timeout, self._timeout, self)
+        timeout, regions = self._dispatcher.connect_timeout, self._dispatcher.regions
+        endpoint = self._endpoints[server]
+        self._streams[server] = JobStream(endpoint, join, timeout, self._timeout, regions, self)
 
     def send(self, round_id: int, weights_epoch: int) -> None:
         opened = self._rounds[round_id]
@@ -261,7 +287,7 @@ class JobMember:
             self._sender.on_finished(round_id)
 
     def warn(self, text: str) -> None:
-        self.warnings.append(text)
+        self._news.warnings.append(text)
 
     def admit(self) -> None:
         if not self._elastic:
@@ -334,7 +360,9 @@ class JobMember:
         contributors = None if error else opened.on_shard_done(shard)
         self._state.on_shard_done(server, opened.id, error, time.monotonic())
         if contributors is not None and opened.id not in self._rounds:
-            self.contributors = contributors
+            self._news.contributors = contributors
+            if self._elastic and self.rank in contributors:
+                opened.on_counted()
 
     def _on_stream_ended(self, stream: JobStream, error: Error) -> None:
         if not self._closing:
@@ -357,7 +385,7 @@ class JobMember:
         self._feed(self._state.on_streams_closed)
         self.buffers.close()
         self.remainders.clear()
-        self._elastic_context.held = None
+        self._held.clear()
         _members.discard(self)
         self._ended.set()
 

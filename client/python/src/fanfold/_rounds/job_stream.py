@@ -12,9 +12,12 @@ import grpc
 
 from fanfold._calls.endpoint import Endpoint
 from fanfold._errors import Error, as_lost, stream_ending
+from fanfold._memory.arrays import Array
+from fanfold._memory.region import Regions
 from fanfold._protocol import parse_frame, pb, serialize
 from fanfold._rounds.server_shard import ServerShard, ShardTarget
 from fanfold._rounds.shard_queue import ShardQueue
+from fanfold._rounds.stream_pipes import StreamPipes
 from fanfold._transport.service_thread import ServiceThread
 from fanfold._transport.stream_lanes import FIRST_LANES_SECONDS, StreamLanes
 
@@ -42,8 +45,8 @@ class JobStream:
     """Carries a worker's shards to one server, and their results back.
 
     The stream has its own connection, so a round never queues behind the client's other calls. Its
-    reader thread dials and then reads, and gRPC's thread writes. Lanes have threads of their own.
-    No method waits for the network but `wait`.
+    reader thread dials and then reads, and gRPC's thread writes. Lanes and pipes have threads of
+    their own. No method waits for the network but `wait`.
     """
 
     target: ShardTarget  # Set once the worker has joined.
@@ -54,6 +57,7 @@ class JobStream:
         join: Any,
         timeout: float,
         job_timeout: float,
+        regions: Regions,
         listener: StreamListener,
     ) -> None:
         """Starts to dial. `timeout` bounds the dial and the join, and `job_timeout` each round."""
@@ -62,6 +66,8 @@ class JobStream:
         self.server: int = join.server_index
         self._endpoint = endpoint
         self._listener = listener
+        self._regions = regions
+        self._pipes: StreamPipes | None = None  # Set on joining an elastic job that offers them.
         self._join = join
         self._strict = not join.min_workers
         self._channel = endpoint.channels.dial()
@@ -89,6 +95,9 @@ class JobStream:
         self._reader.start()
 
     def send(self, shard: ServerShard) -> None:
+        if self._pipes and (fields := self._pipes.fields_for(sum(map(len, shard.upload)))):
+            shard.fields += fields
+            shard.on_pipes = True
         self._shards[shard.tag] = shard
         with self._upload_lock:
             self._queue.add(shard)
@@ -182,6 +191,8 @@ class JobStream:
             error = self._read()
         self._stop_writing(b"")
         error = self._lanes.close(error)
+        if self._pipes:
+            self._pipes.close()
         # A result that is whole has succeeded, even behind one that was cut off.
         while self._in_line:
             if (shard := self._in_line.popleft()).tag in self._arrived:
@@ -212,6 +223,8 @@ class JobStream:
         self.target = ShardTarget(shared, policy.max_inline_bytes, max_lead_bytes)
         with self._upload_lock:
             self._queue.set_policy(policy)
+        if not self._strict and policy.pipe_slots and (path := channels.region_socket_path):
+            self._pipes = StreamPipes(path, policy, self._regions, self.cancel)
         self._on_message(first, b"")
         if first.HasField("lanes") and self._last_message is None:
             self._lanes.settled.wait(self._first_lanes_seconds)
@@ -252,12 +265,18 @@ class JobStream:
                 self._queue.on_credit(message.credit_bytes, message.send_credit_bytes)
                 for tag in message.accepted:
                     if (shard := self._shards.get(tag)) and not shard.dropped:
-                        self._queue.on_accepted(shard)
+                        self._on_accepted(shard)
                 self._wake_writer()
         for result in message.results:
             self._on_result(result)
         if chunk:
             self._on_chunk(message.chunk_tag, chunk)
+
+    def _on_accepted(self, shard: ServerShard) -> None:
+        if self._pipes and shard.on_pipes:
+            self._pipes.send(sum(map(len, shard.upload)), functools.partial(self._fill_slot, shard))
+        else:
+            self._queue.on_accepted(shard)
 
     def _on_result(self, result: Any) -> None:
         with self._download_lock:
@@ -266,12 +285,24 @@ class JobStream:
         if shard and not shard.sent:
             with self._upload_lock:
                 self._queue.on_result(shard)
+        if self._pipes and result.ring_bytes:
+            self._receive_on_pipe(self._pipes, result.ring_bytes, shard)
+            return
         if result.lane_tag:
             if shard and self._receive_on_lanes(result.lane_tag, shard):
                 return
             self._lanes.group.discard(result.lane_tag)
         if shard and not shard.download:
             self._on_shard_done(shard)
+
+    def _receive_on_pipe(self, pipes: StreamPipes, size: int, shard: ServerShard | None) -> None:
+        if shard is None:
+            pipes.receive(size, lambda slot: None, lambda: None)
+            return
+        with self._line_lock:
+            self._in_line.append(shard)
+        take = functools.partial(self._take_slot, shard)
+        pipes.receive(size, take, functools.partial(self._on_download_done, shard.tag))
 
     def _receive_on_lanes(self, lane_tag: int, shard: ServerShard) -> bool:
         """Returns false if the shard wants no bytes."""
@@ -307,7 +338,15 @@ class JobStream:
                     return
         self._report_done(shard)
 
-    # The lanes' threads
+    # The threads of the lanes or of the pipes
+
+    def _fill_slot(self, shard: ServerShard, slot: Array) -> None:
+        with self._upload_lock:
+            shard.fill_slot(slot)
+
+    def _take_slot(self, shard: ServerShard, slot: Array) -> None:
+        with self._download_lock:
+            shard.on_chunk(slot.data)
 
     def _on_frames_arrived(self, shard: ServerShard, size: int) -> None:
         shard.downloaded_bytes = size

@@ -35,6 +35,7 @@ class RoundInfo:
     remainder: object = None  # Stands for the round's remainder, if it has error feedback.
     # Set if the round's deadline is its own: it was given a timeout, or is point-to-point.
     own_timeout: float | None = None
+    fragment: str = ""
 
 
 class Driver(Protocol):

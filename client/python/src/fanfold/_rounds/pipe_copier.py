@@ -9,10 +9,10 @@ from typing import Any
 
 from fanfold._errors import Error
 from fanfold._memory.arrays import Array
-from fanfold._memory.memfd import use_huge_pages
 from fanfold._memory.region import Regions
 from fanfold._memory.shared_memory import SharedMemory
-from fanfold._protocol import STRIPE_BYTES, pb, serialize
+from fanfold._protocol import pb, serialize
+from fanfold._rounds.stream_pipes import open_pipe
 from fanfold._transport.shm_pipe import ShmPipe
 
 
@@ -134,9 +134,7 @@ class PipeCopier:
         return self._pipes[0].exchange(copy.sources, self._pipes[1], copy.destinations)
 
     def _attach(self) -> None:
-        region = self._regions.create(self._slots * STRIPE_BYTES)
-        pipe = ShmPipe(self._path, region.fd, region, for_results=bool(self._pipes))
-        use_huge_pages(region.fd, len(region))
+        pipe = open_pipe(self._path, self._regions, self._slots, for_results=bool(self._pipes))
         if self._pipes:
             result_ring = serialize(pb.Contribution, result_ring=pipe.token)
             self.two_pipes_field = self.one_pipe_field + result_ring

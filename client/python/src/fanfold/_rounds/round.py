@@ -48,6 +48,12 @@ def needed_features(fields: Any) -> list[str]:
     features = ["average"] if fields.average else []
     if fields.compression:
         features.append("compression")
+    if fields.fragment or fields.needs_same_model:
+        features.append("fragments")
+    if fields.HasField("clip_norm"):
+        features.append("clip_norm")
+    if fields.merge:
+        features.append("median")
     if feature := _KIND_FEATURES.get(fields.kind):
         features.append(feature)
     if (op := fields.op.lower()) in ("product", "and", "or", "xor"):
@@ -77,6 +83,8 @@ class RoundRequest:
     probe: Probe | None = None  # If set, only `fields` counts besides.
     # Elastic: the tensors that are not uploaded, each with the earlier one that has its elements.
     tied: dict[str, str] = field(default_factory=dict)
+    # Elastic: called, before the call returns, if its round has counted this worker's rank.
+    on_counted: Callable[[], None] | None = None
 
 
 class Round(abc.ABC):
@@ -103,6 +111,10 @@ class Round(abc.ABC):
     @abc.abstractmethod
     def on_shard_done(self, shard: ServerShard) -> Sequence[int] | None:
         """Takes a successful shard. Returns the round's contributors, if its kind has any."""
+
+    def on_counted(self) -> None:
+        if self._request and self._request.on_counted:
+            self._request.on_counted()
 
     def complete(self, error: Error | None) -> None:
         """Keeps the promise, which runs the callbacks of a future. No lock may be held."""

@@ -29,8 +29,8 @@ _RAW = field_key(pb.Tensor, "raw")
 _SHARED = field_key(pb.Tensor, "shared")
 _CHUNKED = serialize(pb.Tensor, chunked=True)
 
-# The most that `ServerShard.message` adds to a shard's fields.
-_FRAMING_BYTES = 32
+# The most that `ServerShard.message`, and the names of two pipes, add to a shard's fields.
+_FRAMING_BYTES = 72
 
 Named = Iterable[tuple[str, Array]]
 
@@ -77,6 +77,7 @@ class ServerShard:
     sent: bool = False  # Nothing more will be read from the caller's arrays.
     dropped: bool = False  # Nobody wants the result any more.
     accepted: bool = False  # Elastic: the server has room for the upload.
+    on_pipes: bool = False  # Elastic: the upload goes through the stream's pipe.
     result: Any = None  # The RoundResult.
     lane_upload: Upload | None = None
     lane_download: Download | None = None
@@ -117,6 +118,17 @@ class ServerShard:
             self.encode_through(self.uploaded_bytes)
         return pieces
 
+    def fill_slot(self, slot: Array) -> None:
+        """Copies the next bytes of the upload to a pipe's slot, unless it has been answered."""
+        if self.result is not None:
+            return
+        if self.dropped:
+            raise ConnectionAbortedError  # The server must never take this slot for the tensors.
+        unfilled = collections.deque([slot])
+        for piece in self.take_chunk(len(slot)):
+            fill(unfilled, piece)
+        self.sent = not self.upload
+
     def on_result(self, result: Any) -> None:
         """Takes the RoundResult. The shard is done once `download` is empty."""
         self.result = result
@@ -125,7 +137,7 @@ class ServerShard:
             return
         if self.make_download:
             self.download.extend(span for span in self.make_download(result) if span.size)
-        if not (result.lane_tag or self.is_probe):
+        if not (result.lane_tag or result.ring_bytes or self.is_probe):
             for tensor in result.tensors:
                 self._fill(tensor.raw)
 

@@ -136,20 +136,34 @@ def safe_from_results(
     """
     if not destinations or arrays is destinations:
         return arrays
-    spans = sorted(
-        (destination.ctypes.data, destination.nbytes, key)
-        for key, destination in destinations.items()
-        if destination.size
-    )
+    spans = _spans_of(destinations)
     safe = {}
     for key, array in arrays.items():
         array = to_dense(array)
-        start = array.ctypes.data
-        before_end = bisect.bisect(spans, (start + array.nbytes,))
-        if before_end and (nearest := spans[before_end - 1]) != (start, array.nbytes, key):
-            array = array.copy() if nearest[0] + nearest[1] > start else array
-        safe[key] = array
+        overlapped = _last_overlapped(array, spans)
+        safe[key] = (
+            array if overlapped in (None, (array.ctypes.data, array.nbytes, key)) else array.copy()
+        )
     return safe
+
+
+def any_overlap(arrays: Mapping[str, Array], destinations: Mapping[str, Array]) -> bool:
+    """Whether a result would be written over any of the dense arrays."""
+    spans = _spans_of(destinations)
+    return any(_last_overlapped(array, spans) for array in arrays.values()) if spans else False
+
+
+def _spans_of(destinations: Mapping[_Key, Array]) -> list[tuple[int, int, _Key]]:
+    """The start, size and key of each, in the order of their addresses."""
+    return sorted((d.ctypes.data, d.nbytes, key) for key, d in destinations.items() if d.size)
+
+
+def _last_overlapped(
+    array: Array, spans: list[tuple[int, int, _Key]]
+) -> tuple[int, int, _Key] | None:
+    start = array.ctypes.data
+    before_end = bisect.bisect(spans, (start + array.nbytes,))
+    return spans[before_end - 1] if before_end and sum(spans[before_end - 1][:2]) > start else None
 
 
 def deliver(tensors: Tensors, results: Mapping[str, Array]) -> Any:

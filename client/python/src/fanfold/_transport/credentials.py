@@ -73,6 +73,8 @@ def credentials_from_environment() -> Credentials:
         token = next((line for line in lines if line.strip()), None)
         if token is None:
             raise invalid(f"FANFOLD_TOKEN_FILE: {path} holds no token")
+        # The file may be the server's, whose lines give each token's scope too.
+        token = re.sub(r"(\s+(namespace|role)=\S*)+\s*$", "", token)
     return Credentials(token, *(os.environ.get(variable) or None for variable in _TLS_VARIABLES))
 
 

@@ -8,7 +8,7 @@ import contextlib
 import mmap
 import select
 import socket
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,9 +25,9 @@ Transfer = tuple[_Bytes, _Bytes]
 
 
 class ShmPipe:
-    """One thread at a time may `carry` or `exchange`, in the order of the rounds.
+    """One thread at a time may move bytes, in the order of the rounds. Any thread may `stop`.
 
-    Any thread may `stop`.
+    A strict job calls `carry` or `exchange`, and an elastic one `write` or `read`.
     """
 
     def __init__(self, path: str, fd: int, memory: mmap.mmap, for_results: bool = False) -> None:
@@ -35,6 +35,7 @@ class ShmPipe:
         # The slot that the next stripe goes to is always the first.
         self._slots = collections.deque(np.frombuffer(memory, np.uint8).reshape(-1, STRIPE_BYTES))
         self._broken = False
+        self._written = 0  # The slots that `write` has filled, and has not had back.
         self._socket = connect(path)
         try:
             self._socket.settimeout(_ATTACH_SECONDS)
@@ -104,6 +105,27 @@ class ShmPipe:
             return False
         self._broken = False
         return True
+
+    def write(self, size: int, fill: Callable[[_Bytes], None]) -> None:
+        """Sends `size` bytes, which `fill` puts in each slot. A break is a ConnectionError."""
+        for start in range(0, size, STRIPE_BYTES):
+            if self._written == len(self._slots):
+                self._await_signal()
+                self._written -= 1
+            fill(self._slots[0][: size - start])
+            self._slots.rotate(-1)
+            self._written += 1
+            self._signal()
+
+    def read(self, size: int, take: Callable[[_Bytes], None]) -> None:
+        """Gives `take` each slot of the next `size` bytes. A break is a ConnectionError."""
+        for start in range(0, size, STRIPE_BYTES):
+            self._await_signal()
+            take(self._slots[0][: size - start])
+            self._slots.rotate(-1)
+            # A server that has stopped may have filled the last slots first.
+            with contextlib.suppress(ConnectionError):
+                self._signal()
 
     def stop(self) -> None:
         """Ends any wait for this pipe. The server does not notice, so the stream can say why."""

@@ -1,4 +1,4 @@
-"""Fanfold in PyTorch: programs inside autograd, and rounds under torch.distributed.
+"""Fanfold in PyTorch: programs inside autograd, rounds under torch.distributed, and DiLoCo.
 
 Importing this registers the back end:
 
@@ -12,10 +12,11 @@ from typing import Any as _Any
 import torch.distributed as _dist
 
 from fanfold.torch import _backend
+from fanfold.torch._diloco import DiLoCo
 from fanfold.torch._function import function
 from fanfold.torch._hook import HookState, all_reduce_hook
 
-__all__ = ["HookState", "all_reduce_hook", "function"]
+__all__ = ["DiLoCo", "HookState", "all_reduce_hook", "function"]
 
 
 def _new_process_group(store: _Any, rank: int, size: int, timeout: _datetime.timedelta) -> _Any:

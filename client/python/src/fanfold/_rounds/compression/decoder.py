@@ -1,6 +1,6 @@
 """Decodes one round's result as its bytes arrive."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,18 +32,24 @@ def decoding(codec: Codec, encoded: Array, result: Array) -> PieceWork:
 class ElasticDecoder:
     """Takes one attempt's result of an elastic round, whose tensors are not known in advance."""
 
-    def __init__(self, buffers: Pool, held: HeldWeights | None) -> None:
-        """With `held`, the result is weights: encoded tensors are differences to add to those."""
+    def __init__(
+        self, buffers: Pool, held: HeldWeights | None, destinations: Mapping[str, Array]
+    ) -> None:
+        """With `held`, the result is weights: encoded tensors are differences to add to those.
+
+        A tensor goes straight to the destination of its name, if there is one that fits.
+        """
         self.results: dict[str, Array] = {}
         self.ties: dict[str, str] = {}  # The tensors that `results` lacks, with their equals.
         self.next_held: HeldWeights | None = None  # With `held`, a copy of the result.
         self._buffers = buffers
         self._held = held
+        self._destinations = destinations
         self._queue = PieceQueue(())
 
     def make_download(self, result: Any) -> Iterable[Array]:
         """The memory for the bytes of a RoundResult."""
-        if self._held:
+        if self._held and result.tensors:
             self.next_held = HeldWeights(result.weights_version)
         self.ties = tied_names([tensor.name for tensor in result.tensors], result)
         tensors = [self._receive(t) for t in result.tensors if t.name not in self.ties]
@@ -59,7 +65,10 @@ class ElasticDecoder:
     def _receive(self, tensor: Any) -> tuple[Array, PieceWork | None]:
         """Where a tensor's bytes go, and what is then done to them."""
         shape, dtype = tuple(tensor.shape), DTYPES[tensor.dtype]
-        result = self.results[tensor.name] = allocate(shape, dtype, self._buffers)
+        result = self._destinations.get(tensor.name)
+        if result is None or (result.shape, result.dtype) != (shape, dtype):
+            result = allocate(shape, dtype, self._buffers)
+        self.results[tensor.name] = result
         copy = None
         if self.next_held:
             copy = self.next_held.arrays[tensor.name] = np.empty(shape, dtype)

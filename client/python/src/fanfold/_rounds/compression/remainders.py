@@ -72,11 +72,15 @@ class Remainders:
     """All the remainders of one worker in one job. Any thread may use them."""
 
     def __init__(self, warn: Callable[[str], None]) -> None:
-        self.of_steps = Remainder()
+        self._by_fragment: dict[str, Remainder] = {}
         self._warn: Callable[[str], None] | None = warn  # None once it has been called.
         self._lock = threading.Lock()
         self._by_key: collections.OrderedDict[_Key, Remainder] = collections.OrderedDict()
         self._used_once: set[_Key] = set()
+
+    def of_steps(self, fragment: str) -> Remainder:
+        with self._lock:
+            return self._by_fragment.setdefault(fragment, Remainder())
 
     def of_all_reduce(self, feedback: str, arrays: Mapping[str, Array]) -> Remainder:
         """The remainder of the calls that have this `feedback` key, names, dtypes and shapes."""
@@ -106,6 +110,6 @@ class Remainders:
     def clear(self) -> None:
         """Later calls start from zeros. Open rounds go on with the remainders that they have."""
         with self._lock:
-            self.of_steps = Remainder()
+            self._by_fragment.clear()
             self._by_key.clear()
             self._used_once.clear()
