@@ -2,9 +2,10 @@ fanfold_library(fanfold_client
   SOURCES error.cc
           api/client.cc api/job.cc api/program.cc api/result.cc api/shapes.cc api/tensor.cc
           api/unary.cc
-          rounds/elastic_state.cc rounds/job_member.cc rounds/job_stream.cc rounds/member_state.cc
-          rounds/parted_call.cc rounds/pipe_copier.cc rounds/remainders.cc rounds/round.cc
-          rounds/server_shard.cc rounds/shard_queue.cc rounds/strict_state.cc
+          rounds/elastic_state.cc rounds/fragment_members.cc rounds/job_member.cc
+          rounds/job_stream.cc rounds/member_state.cc rounds/parted_call.cc rounds/pipe_copier.cc
+          rounds/remainders.cc rounds/round.cc rounds/server_shard.cc rounds/shard_queue.cc
+          rounds/stream_pipes.cc rounds/strict_state.cc
           calls/call.cc calls/call_queue.cc calls/call_stream.cc calls/codec.cc calls/decode.cc
           calls/dispatcher.cc calls/encode.cc calls/endpoint.cc calls/graph.cc calls/outputs.cc
           calls/utf8.cc

@@ -12,7 +12,9 @@ PYTHON = ROOT / "client/python/src/fanfold"
 
 # The classes that both clients have, by unit.
 PARTS = {
-    "rounds/job_member": ["JobMember"],
+    "rounds/job_member": ["JobMember", "JobNews"],
+    "rounds/fragment_members": ["FragmentMembers"],
+    "rounds/stream_pipes": ["StreamPipes"],
     "rounds/member_state": ["MemberState", "MemberConfig", "RoundInfo", "Driver"],
     "rounds/strict_state": ["StrictState"],
     "rounds/elastic_state": ["ElasticState"],

@@ -104,7 +104,7 @@ auto PutEach(const Tensors& tensors, const CallOptions& options, Put put) {
   const internal::Clock::time_point deadline = internal::DeadlineAfter(options.timeout);
   std::vector<std::invoke_result_t<Put, std::string, Tensor, CallOptions>> results;
   for (const auto& [name, tensor] : tensors.items) {
-    CallOptions remaining;
+    CallOptions remaining{.on_upload = options.on_upload};
     if (deadline != internal::kNever) remaining.timeout = deadline - internal::Clock::now();
     try {
       results.push_back(put(name, tensor, std::move(remaining)));

@@ -1,7 +1,10 @@
 #include "fanfold/job.h"
 
+#include <cmath>
+
 #include "client/cpp/calls/codec.h"
-#include "client/cpp/rounds/job_member.h"
+#include "client/cpp/fail.h"
+#include "client/cpp/rounds/fragment_members.h"
 #include "fanfold/client.h"
 
 namespace fanfold {
@@ -87,9 +90,25 @@ std::pair<const char*, Attributes> OpOf(const Adam& adam) {
            {"convention", adam.convention}}};
 }
 
+void WriteMerge(const StepOptions& options, Contribution& out) {
+  if (options.merge == "median") {
+    out.set_merge(options.merge);
+  } else if (options.merge != "mean") {
+    internal::FailInvalid("merge must be mean or median, not ", base::Quote(options.merge));
+  }
+  if (!options.clip_norm) return;
+  if (!std::isfinite(*options.clip_norm) || *options.clip_norm <= 0) {
+    internal::FailInvalid("clip_norm must be finite and above 0, not ", *options.clip_norm);
+  }
+  out.set_clip_norm(*options.clip_norm);
+}
+
 RoundRequest StepRound(Tensors deltas, uint64_t key, const Optimizer& update,
                        const StepOptions& options) {
-  RoundRequest request = RoundOf(Contribution::KIND_STEP, options.timeout, std::move(deltas));
+  RoundRequest request =
+      RoundOf(Contribution::KIND_STEP, options.timeout, std::move(deltas), options.out);
+  request.header.set_fragment(options.fragment);
+  WriteMerge(options, request.header);
   request.header.set_op("mean");
   request.header.set_key(key);
   request.header.set_weight(options.weight);
@@ -113,87 +132,98 @@ Tensors::Tensors(const Result& result) {
 }
 
 Job Client::Join(const std::string& name, const JobOptions& options) {
-  return Job(internal::JobMember::Join(dispatcher_, name, options));
+  return Job(std::make_shared<internal::FragmentMembers>(dispatcher_, name, options));
 }
 
 Job& Job::operator=(Job&& other) noexcept {
   Job replaced(std::move(other));
-  std::swap(member_, replaced.member_);
+  std::swap(members_, replaced.members_);
   return *this;
 }
 
 Job::~Job() {
-  if (member_) member_->Quit();
+  if (members_) members_->Quit();
 }
 
-int Job::rank() const { return member_->rank(); }
-int Job::world_size() const { return member_->world_size(); }
-uint64_t Job::epoch() const { return member_->epoch(); }
-std::vector<int> Job::contributors() const { return member_->contributors(); }
+int Job::rank() const { return members_->first().rank(); }
+int Job::world_size() const { return members_->first().world_size(); }
+uint64_t Job::epoch() const { return members_->first().epoch(); }
+std::vector<int> Job::contributors() const { return members_->contributors(); }
 
 Result Job::AllReduce(Tensors tensors, ReduceOptions options) {
-  return member_->Perform(
+  return members_->Perform(
       ReduceRound(Contribution::KIND_ALL_REDUCE, std::move(tensors), std::move(options)));
 }
 
 Result Job::Broadcast(Tensors tensors, int root, std::vector<Tensor> out, RoundTimeout timeout) {
-  return member_->Perform(
+  return members_->Perform(
       RoundOf(Contribution::KIND_BROADCAST, timeout, std::move(tensors), std::move(out), root));
 }
 
 Result Job::AllGather(Tensors tensors, std::vector<Tensor> out, RoundTimeout timeout) {
-  return member_->Perform(
+  return members_->Perform(
       RoundOf(Contribution::KIND_ALL_GATHER, timeout, std::move(tensors), std::move(out)));
 }
 
 void Job::Barrier(RoundTimeout timeout) {
-  member_->Perform(RoundOf(Contribution::KIND_BARRIER, timeout));
+  members_->Perform(RoundOf(Contribution::KIND_BARRIER, timeout));
 }
 
 Result Job::Reduce(Tensors tensors, int root, ReduceOptions options) {
-  return member_->Perform(
+  return members_->Perform(
       ReduceRound(Contribution::KIND_REDUCE, std::move(tensors), std::move(options), root));
 }
 
 Result Job::Gather(Tensors tensors, int root, GatherOptions options) {
-  return member_->Perform(
+  return members_->Perform(
       GatherRound(Contribution::KIND_GATHER, std::move(tensors), std::move(options), root));
 }
 
 Result Job::UnevenAllGather(Tensors tensors, std::vector<Tensor> out, RoundTimeout timeout) {
-  return member_->Perform(GatherRound(Contribution::KIND_UNEVEN_ALL_GATHER, std::move(tensors),
-                                      {true, std::move(out), timeout}));
+  return members_->Perform(GatherRound(Contribution::KIND_UNEVEN_ALL_GATHER, std::move(tensors),
+                                       {true, std::move(out), timeout}));
 }
 
 Result Job::Scatter(Tensors tensors, int root, SplitOptions options) {
-  return member_->Perform(
+  return members_->Perform(
       SplitRound(Contribution::KIND_SCATTER, std::move(tensors), std::move(options), root));
 }
 
 Result Job::ReduceScatter(Tensors tensors, ReduceOptions options, std::vector<int64_t> sizes) {
-  return member_->Perform(
+  return members_->Perform(
       ReduceScatterRound(std::move(tensors), std::move(options), std::move(sizes)));
 }
 
 Result Job::AllToAll(Tensors tensors, SplitOptions options) {
-  return member_->Perform(
+  return members_->Perform(
       SplitRound(Contribution::KIND_ALL_TO_ALL, std::move(tensors), std::move(options)));
 }
 
 void Job::Send(Tensors tensors, int to, uint64_t tag, RoundTimeout timeout) {
-  member_->Perform(SendRound(std::move(tensors), to, tag, timeout));
+  members_->Perform(SendRound(std::move(tensors), to, tag, timeout));
 }
 
 Result Job::Recv(int source, uint64_t tag, std::vector<Tensor> out, RoundTimeout timeout) {
-  return member_->Perform(RecvRound(source, tag, std::move(out), timeout));
+  return members_->Perform(RecvRound(source, tag, std::move(out), timeout));
 }
 
 uint64_t Job::Init(Tensors weights, RoundTimeout timeout) {
-  return member_->Perform(RoundOf(Contribution::KIND_INIT, timeout, std::move(weights))).step;
+  return InitFragment(std::move(weights), {.timeout = timeout});
 }
 
-Result Job::Latest(RoundTimeout timeout) {
-  return member_->Perform(RoundOf(Contribution::KIND_LATEST, timeout));
+uint64_t Job::InitFragment(Tensors weights, const InitOptions& options) {
+  RoundRequest request = RoundOf(Contribution::KIND_INIT, options.timeout, std::move(weights));
+  request.header.set_fragment(options.fragment);
+  return members_->Perform(std::move(request)).step;
+}
+
+Result Job::Latest(RoundTimeout timeout) { return LatestOfFragment({.timeout = timeout}); }
+
+Result Job::LatestOfFragment(const LatestOptions& options) {
+  RoundRequest request = RoundOf(Contribution::KIND_LATEST, options.timeout);
+  request.header.set_fragment(options.fragment);
+  request.out = options.out;
+  return members_->Perform(std::move(request));
 }
 
 Result Job::Step(Tensors deltas, uint64_t key, const Optimizer& update, double weight) {
@@ -202,66 +232,66 @@ Result Job::Step(Tensors deltas, uint64_t key, const Optimizer& update, double w
 
 Result Job::Step(Tensors deltas, uint64_t key, const Optimizer& update,
                  const StepOptions& options) {
-  return member_->Perform(StepRound(std::move(deltas), key, update, options));
+  return members_->Perform(StepRound(std::move(deltas), key, update, options));
 }
 
 Future Job::SubmitAllReduce(Tensors tensors, ReduceOptions options) {
-  return member_->Submit(
+  return members_->Submit(
       ReduceRound(Contribution::KIND_ALL_REDUCE, std::move(tensors), std::move(options)));
 }
 
 Future Job::SubmitBroadcast(Tensors tensors, int root, std::vector<Tensor> out,
                             RoundTimeout timeout) {
-  return member_->Submit(
+  return members_->Submit(
       RoundOf(Contribution::KIND_BROADCAST, timeout, std::move(tensors), std::move(out), root));
 }
 
 Future Job::SubmitAllGather(Tensors tensors, std::vector<Tensor> out, RoundTimeout timeout) {
-  return member_->Submit(
+  return members_->Submit(
       RoundOf(Contribution::KIND_ALL_GATHER, timeout, std::move(tensors), std::move(out)));
 }
 
 Future Job::SubmitBarrier(RoundTimeout timeout) {
-  return member_->Submit(RoundOf(Contribution::KIND_BARRIER, timeout));
+  return members_->Submit(RoundOf(Contribution::KIND_BARRIER, timeout));
 }
 
 Future Job::SubmitReduce(Tensors tensors, int root, ReduceOptions options) {
-  return member_->Submit(
+  return members_->Submit(
       ReduceRound(Contribution::KIND_REDUCE, std::move(tensors), std::move(options), root));
 }
 
 Future Job::SubmitGather(Tensors tensors, int root, GatherOptions options) {
-  return member_->Submit(
+  return members_->Submit(
       GatherRound(Contribution::KIND_GATHER, std::move(tensors), std::move(options), root));
 }
 
 Future Job::SubmitUnevenAllGather(Tensors tensors, std::vector<Tensor> out, RoundTimeout timeout) {
-  return member_->Submit(GatherRound(Contribution::KIND_UNEVEN_ALL_GATHER, std::move(tensors),
-                                     {true, std::move(out), timeout}));
+  return members_->Submit(GatherRound(Contribution::KIND_UNEVEN_ALL_GATHER, std::move(tensors),
+                                      {true, std::move(out), timeout}));
 }
 
 Future Job::SubmitScatter(Tensors tensors, int root, SplitOptions options) {
-  return member_->Submit(
+  return members_->Submit(
       SplitRound(Contribution::KIND_SCATTER, std::move(tensors), std::move(options), root));
 }
 
 Future Job::SubmitReduceScatter(Tensors tensors, ReduceOptions options,
                                 std::vector<int64_t> sizes) {
-  return member_->Submit(
+  return members_->Submit(
       ReduceScatterRound(std::move(tensors), std::move(options), std::move(sizes)));
 }
 
 Future Job::SubmitAllToAll(Tensors tensors, SplitOptions options) {
-  return member_->Submit(
+  return members_->Submit(
       SplitRound(Contribution::KIND_ALL_TO_ALL, std::move(tensors), std::move(options)));
 }
 
 Future Job::SubmitSend(Tensors tensors, int to, uint64_t tag, RoundTimeout timeout) {
-  return member_->Submit(SendRound(std::move(tensors), to, tag, timeout));
+  return members_->Submit(SendRound(std::move(tensors), to, tag, timeout));
 }
 
 Future Job::SubmitRecv(int source, uint64_t tag, std::vector<Tensor> out, RoundTimeout timeout) {
-  return member_->Submit(RecvRound(source, tag, std::move(out), timeout));
+  return members_->Submit(RecvRound(source, tag, std::move(out), timeout));
 }
 
 Future Job::SubmitStep(Tensors deltas, uint64_t key, const Optimizer& update, double weight) {
@@ -270,9 +300,9 @@ Future Job::SubmitStep(Tensors deltas, uint64_t key, const Optimizer& update, do
 
 Future Job::SubmitStep(Tensors deltas, uint64_t key, const Optimizer& update,
                        const StepOptions& options) {
-  return member_->Submit(StepRound(std::move(deltas), key, update, options));
+  return members_->Submit(StepRound(std::move(deltas), key, update, options));
 }
 
-void Job::Leave() { member_->Leave(); }
+void Job::Leave() { members_->Leave(); }
 
 }  // namespace fanfold

@@ -12,24 +12,49 @@
 namespace fanfold {
 namespace {
 
+using Micros = std::chrono::microseconds;
+
+std::optional<double> IfGiven(bool given, double value) {
+  return given ? std::optional(value) : std::nullopt;
+}
+
+JobInfo::PastRound DecodePastRound(const v1::ListJobsResponse::PastRound& past) {
+  JobInfo::PastRound round{past.kind_name(), past.fragment(), past.key(),
+                           std::chrono::system_clock::time_point(Micros(past.end_unix_micros())),
+                           Micros(past.duration_micros())};
+  for (const auto& entry : past.entries()) {
+    round.entries.push_back({entry.rank(), entry.outcome(), Micros(entry.lateness_micros()),
+                             IfGiven(entry.has_norm(), entry.norm())});
+  }
+  return round;
+}
+
 JobInfo DecodeJob(const v1::ListJobsResponse::Job& job, const std::string& target) {
   JobInfo info{.name = job.name(),
                .target = target,
                .epoch = job.epoch(),
                .world_size = job.world_size(),
                .min_workers = job.min_workers(),
-               .completed_rounds = job.completed_rounds()};
+               .completed_rounds = job.completed_rounds(),
+               .idle = job.idle(),
+               .durable = job.durable()};
   for (const auto& worker : job.workers()) {
-    info.workers.push_back({worker.rank(), worker.host(), worker.pid(), worker.connected()});
+    info.workers.push_back({worker.rank(), worker.host(), worker.pid(), worker.connected(),
+                            worker.counted(), worker.missed(), worker.refused(), worker.clipped(),
+                            worker.bytes(), Micros(worker.lateness_micros()),
+                            IfGiven(worker.has_norm(), worker.norm()),
+                            IfGiven(worker.has_norm_ratio(), worker.norm_ratio())});
   }
   for (const auto& round : job.open_rounds()) {
     const std::string& kind =
         round.kind_name().empty() ? v1::Contribution::Kind_Name(round.kind()) : round.kind_name();
-    info.open_rounds.push_back(
-        {round.key(), absl::AsciiStrToLower(absl::StripPrefix(kind, "KIND_")),
-         std::chrono::microseconds(round.age_micros()), internal::ToVector(round.arrived()),
-         internal::ToVector(round.missing())});
+    info.open_rounds.push_back({round.key(),
+                                absl::AsciiStrToLower(absl::StripPrefix(kind, "KIND_")),
+                                Micros(round.age_micros()), internal::ToVector(round.arrived()),
+                                internal::ToVector(round.missing()), round.fragment()});
   }
+  for (const auto& fragment : job.fragments()) info.steps[fragment.name()] = fragment.step();
+  for (const auto& past : job.history()) info.history.push_back(DecodePastRound(past));
   return info;
 }
 
@@ -93,14 +118,21 @@ bool Client::Health(const CallOptions& options) {
 }
 
 std::vector<JobInfo> Client::Jobs(const CallOptions& options) {
+  return ListJobs({.timeout = options.timeout});
+}
+
+std::vector<JobInfo> Client::ListJobs(const ListJobsOptions& options) {
   v1::ListJobsRequest request;
+  request.set_idle(options.idle);
+  request.set_history(options.history);
   request.set_name_space(dispatcher_->options().name_space);
   std::vector<JobInfo> jobs;
   for (size_t i = 0; i < dispatcher_->endpoints().size(); ++i) {
     v1::ListJobsResponse response;
-    internal::ParseResponse(dispatcher_->CallUnary("/fanfold.v1.Rounds/ListJobs",
-                                                   request.SerializeAsString(), options, i),
-                            response);
+    internal::ParseResponse(
+        dispatcher_->CallUnary("/fanfold.v1.Rounds/ListJobs", request.SerializeAsString(),
+                               {.timeout = options.timeout}, i),
+        response);
     for (const auto& job : response.jobs()) {
       jobs.push_back(DecodeJob(job, dispatcher_->endpoints()[i].target()));
     }

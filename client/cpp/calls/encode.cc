@@ -161,6 +161,7 @@ class Encoder {
       out.set_chunked(true);
       attempt_.upload.Add(bytes, tensor.owner());
     }
+    if (out.has_shared() && request_.options.on_upload) request_.options.on_upload(bytes.size());
   }
 
   template <typename Message>
@@ -216,6 +217,7 @@ std::unique_ptr<CallAttempt> Encode(std::shared_ptr<Call> call, uint64_t tag,
   auto attempt = std::make_unique<CallAttempt>();
   attempt->call = std::move(call);
   attempt->tag = tag;
+  attempt->upload.Watch(attempt->call->request.options.on_upload);
 
   alignas(8) std::array<char, 4096> first_block;
   google::protobuf::Arena arena(first_block.data(), first_block.size());

@@ -16,7 +16,7 @@ void Endpoint::Start(const std::shared_ptr<BidiCall>& bidi_call) {
   if (closed_) throw ClosedError();
   // With a new socket, a restarted server is sent the regions again.
   if (shares_memory() && (!regions_ || regions_->Broken())) {
-    regions_ = std::make_shared<RegionSocket>(region_socket_path(), options_.connect_timeout);
+    regions_ = std::make_shared<RegionSocket>(factory_.path() + ".shm", options_.connect_timeout);
   }
   std::erase_if(bidi_calls_, [](const auto& other) { return other.expired(); });
   bidi_calls_.push_back(bidi_call);

@@ -23,9 +23,6 @@ class Endpoint {
   const std::string& target() const { return factory_.target(); }
   bool shares_memory() const { return options_.shared_memory && !factory_.path().empty(); }
 
-  // Where the server takes shared memory, if shares_memory().
-  std::string region_socket_path() const { return factory_.path() + ".shm"; }
-
   // Returns the current stream, or a new one if that has failed. Throws Error once the endpoint is
   // closed.
   std::shared_ptr<CallStream> OpenStream(const CallStream::Shared& shared);

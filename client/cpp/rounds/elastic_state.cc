@@ -30,13 +30,16 @@ ElasticState::ElasticState(MemberConfig config, Driver& driver)
     : MemberState(std::move(config), driver),
       backoff_(config_.join.worker_id()),
       dial_until_(config_.retry_join_until) {
-  config_.join.set_any_rank(!config_.join.has_rank());
+  config_.join.set_any_rank(config_.join.any_rank() || !config_.join.has_rank());
 }
 
 void ElasticState::OnJoined(int /*server*/, const v1::JoinResponse& response) {
   stream_ = StreamState::kJoined;
   dial_error_.reset();
   backoff_.Reset();
+  if (config_.join.durable() && std::ranges::count(response.features(), "durable") == 0) {
+    return OnAbort({Code::kUnimplemented, ServerLacks("the feature durable")});
+  }
   missing_features_ = {kElasticFeatures.begin(), kElasticFeatures.end()};
   for (const std::string& feature : response.features()) missing_features_.erase(feature);
   const bool may_count_twice = missing_features_.contains("exactly_once") &&
@@ -46,7 +49,7 @@ void ElasticState::OnJoined(int /*server*/, const v1::JoinResponse& response) {
   config_.join.set_rejoin(true);
 
   if (!std::exchange(admitted_, true)) {
-    weights_epoch_ = epoch_;
+    first_epoch_ = epoch_;
     if (!missing_features_.empty()) {
       driver_.Warn(ServerLacks("the features " + absl::StrJoin(missing_features_, ", ")));
     }
@@ -80,8 +83,10 @@ void ElasticState::Send(RoundId id) {
   if (info.has_average && missing_features_.contains("average")) {
     return Finish(id, Error(Code::kUnimplemented, ServerLacks("the feature average")));
   }
+  const auto known = weights_epochs_.find(info.fragment);
+  const uint64_t weights_epoch = known == weights_epochs_.end() ? first_epoch_ : known->second;
   try {
-    driver_.Send(id, info.kind == v1::Contribution::KIND_STEP ? weights_epoch_ : 0);
+    driver_.Send(id, info.kind == v1::Contribution::KIND_STEP ? weights_epoch : 0);
   } catch (const Error& error) {
     Finish(id, error);
   }
@@ -94,7 +99,8 @@ void ElasticState::OnShardDone(RoundId id, const std::optional<Error>& error,
     if (error->code() != Code::kUnavailable) FailRound(id, *error);
     return;
   }
-  if (ReturnsWeights(open_.at(id).info.kind)) weights_epoch_ = epoch_;
+  const RoundInfo& info = open_.at(id).info;
+  if (ReturnsWeights(info.kind)) weights_epochs_[info.fragment] = epoch_;
   Finish(id, std::nullopt);
 }
 

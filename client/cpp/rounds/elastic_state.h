@@ -4,6 +4,7 @@
 #ifndef FANFOLD_CLIENT_CPP_ROUNDS_ELASTIC_STATE_H_
 #define FANFOLD_CLIENT_CPP_ROUNDS_ELASTIC_STATE_H_
 
+#include <map>
 #include <set>
 #include <string>
 
@@ -56,8 +57,10 @@ class ElasticState final : public MemberState {
   bool admitted_ = false;
   std::set<std::string> missing_features_;
   uint64_t epoch_ = 0;
-  // The epoch in which the caller last got the job's weights. See Contribution.weights_epoch.
-  uint64_t weights_epoch_ = 0;
+  uint64_t first_epoch_ = 0;
+  // By fragment, the epoch in which the caller last got its weights. See
+  // Contribution.weights_epoch.
+  std::map<std::string, uint64_t> weights_epochs_;
 };
 
 }  // namespace fanfold::internal

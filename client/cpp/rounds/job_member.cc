@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdio>
 #include <random>
+#include <ranges>
 #include <utility>
 
 #include "client/cpp/calls/utf8.h"
@@ -21,18 +22,22 @@ namespace {
 constexpr auto kCloseGrace = std::chrono::seconds(2);
 
 v1::JoinRequest MakeJoinRequest(Dispatcher& dispatcher, const std::string& name,
-                                const JobOptions& options) {
+                                const JobOptions& options, JobMember::Seat seat) {
   RequireUtf8(name, "the job's name");
   if (options.timeout.count() <= 0) FailInvalid("a job's timeout must be positive");
+  if (options.durable && options.min_workers == 0)
+    FailInvalid("durable is for an elastic job; give min_workers too");
   v1::JoinRequest request;
   request.set_name_space(dispatcher.options().name_space);
   request.set_job(name);
   request.set_world_size(options.world_size);
-  if (options.rank) request.set_rank(*options.rank);
+  if (const auto rank = seat.rank ? seat.rank : options.rank) request.set_rank(*rank);
+  request.set_any_rank(options.min_workers != 0 && !options.rank);
+  request.set_durable(options.durable);
   request.set_min_workers(options.min_workers);
   request.set_straggler_wait_micros(
       std::chrono::ceil<std::chrono::microseconds>(options.straggler_wait).count());
-  for (const Endpoint& endpoint : dispatcher.endpoints()) {
+  for (const Endpoint& endpoint : dispatcher.endpoints() | std::views::drop(seat.server)) {
     RequireUtf8(endpoint.target(), "the target");
     request.add_servers(endpoint.target());
     if (options.min_workers != 0) break;
@@ -48,8 +53,9 @@ v1::JoinRequest MakeJoinRequest(Dispatcher& dispatcher, const std::string& name,
 }
 
 std::unique_ptr<MemberState> MakeState(Dispatcher& dispatcher, const std::string& name,
-                                       const JobOptions& options, MemberState::Driver& driver) {
-  MemberConfig config{.join = MakeJoinRequest(dispatcher, name, options),
+                                       const JobOptions& options, JobMember::Seat seat,
+                                       MemberState::Driver& driver) {
+  MemberConfig config{.join = MakeJoinRequest(dispatcher, name, options, seat),
                       .timeout = options.timeout};
   if (options.min_workers == 0) {
     config.retry_join_until = DeadlineAfter(dispatcher.options().retry_window);
@@ -62,11 +68,13 @@ std::unique_ptr<MemberState> MakeState(Dispatcher& dispatcher, const std::string
 }  // namespace
 
 JobMember::JobMember(std::shared_ptr<Dispatcher> dispatcher, const std::string& name,
-                     JobOptions options)
+                     JobOptions options, std::shared_ptr<JobNews> news, Seat seat)
     : dispatcher_(std::move(dispatcher)),
       options_(std::move(options)),
+      news_(std::move(news)),
+      first_server_(seat.server),
       shares_memory_(std::ranges::any_of(dispatcher_->endpoints(), &Endpoint::shares_memory)),
-      state_(MakeState(*dispatcher_, name, options_, *this)),
+      state_(MakeState(*dispatcher_, name, options_, seat, *this)),
       streams_(state_->join_request().servers_size()) {}
 
 template <typename Event>
@@ -86,9 +94,11 @@ void JobMember::PostEvent(Event event) {
 }
 
 std::shared_ptr<JobMember> JobMember::Join(std::shared_ptr<Dispatcher> dispatcher,
-                                           const std::string& name, const JobOptions& options) {
+                                           const std::string& name, const JobOptions& options,
+                                           std::shared_ptr<JobNews> news, Seat seat) {
   dispatcher->RefuseInCallback();
-  std::shared_ptr<JobMember> member(new JobMember(std::move(dispatcher), name, options));
+  std::shared_ptr<JobMember> member(
+      new JobMember(std::move(dispatcher), name, options, std::move(news), seat));
   const Clock::time_point deadline = DeadlineAfter(kServerGrace, DeadlineAfter(options.timeout));
   member->PostEvent([](MemberState& state) { state.Start(); });
   if (!member->loop().Await(member->join_answered_, deadline)) {
@@ -103,11 +113,6 @@ std::shared_ptr<JobMember> JobMember::Join(std::shared_ptr<Dispatcher> dispatche
   throw Error(*member->failure_);
 }
 
-std::vector<int> JobMember::contributors() const {
-  const std::lock_guard lock(mutex_);
-  return contributors_;
-}
-
 Result JobMember::Perform(RoundRequest request) {
   dispatcher_->RefuseInCallback();
   return std::move(dispatcher_->Wait(Start(std::move(request)))->result);
@@ -120,6 +125,7 @@ Future JobMember::Submit(RoundRequest request) {
 void JobMember::Leave() {
   dispatcher_->RefuseInCallback();
   if (dispatcher_->closed()) return;
+  ending_ = true;
   PostEvent([](MemberState& state) { state.OnLeave(); });
   loop().Await(ended_);
 }
@@ -166,10 +172,6 @@ void JobMember::Open(const std::shared_ptr<Round>& round) {
   const RoundId id = next_round_++;
   rounds_.emplace(id, round);
   if (const std::optional<std::string> warning = remainders_.Claim(id, *round)) Warn(*warning);
-  if (round->compressed() && round->header.kind() == v1::Contribution::KIND_STEP &&
-      !held_weights_) {
-    held_weights_ = std::make_shared<HeldWeights>();
-  }
   // The dispatcher calls this only while the round is open, and a member outlives its open rounds.
   round->call->cancel = [this, id] {
     shared_from_this()->Feed([id](MemberState& state) {
@@ -179,7 +181,8 @@ void JobMember::Open(const std::shared_ptr<Round>& round) {
   const RoundInfo info{.kind = round->header.kind(),
                        .has_average = !round->header.average().empty(),
                        .deadline = round->deadline,
-                       .has_own_deadline = round->has_own_deadline};
+                       .has_own_deadline = round->has_own_deadline,
+                       .fragment = round->header.fragment()};
   Feed([&](MemberState& state) { state.OnRoundStarted(id, info, Clock::now()); });
 }
 
@@ -211,7 +214,7 @@ void JobMember::OnJoined(int server, const v1::JoinResponse& response) {
   if (server == 0) {
     rank_ = response.rank();
     epoch_ = response.epoch();
-    if (!admitted_) MakePipe(response);
+    if (!admitted_ && !elastic()) MakePipe(response);
   }
   Feed([&](MemberState& state) { state.OnJoined(server, response); });
 }
@@ -222,8 +225,7 @@ void JobMember::OnLanesChanged() {
 
 void JobMember::MakePipe(const v1::JoinResponse& joined) {
   const v1::SendPolicy& policy = joined.policy();
-  const Endpoint& endpoint = dispatcher_->endpoints()[0];
-  if (policy.pipe_slots() <= 0 || !endpoint.shares_memory()) return;
+  if (policy.pipe_slots() <= 0 || !streams_[0]->regions()) return;
   pipe_policy_ = policy;
   // The copier's thread must not own the member, whose destructor waits for that thread.
   const auto on_copied = [&loop = loop(), weak = weak_from_this()](RoundId id, bool ok) {
@@ -232,8 +234,7 @@ void JobMember::MakePipe(const v1::JoinResponse& joined) {
     });
   };
   const size_t max_pipes = std::ranges::count(joined.features(), "result_ring") > 0 ? 2 : 1;
-  pipe_.emplace(endpoint.region_socket_path(), dispatcher_->options().connect_timeout,
-                policy.pipe_slots(), max_pipes, on_copied);
+  pipe_.emplace(streams_[0]->regions(), policy.pipe_slots(), max_pipes, on_copied);
 }
 
 void JobMember::OnCopiesDone(RoundId id, bool ok) {
@@ -300,10 +301,11 @@ void JobMember::OnStreamLost(int server, const Error& error, const std::vector<R
 void JobMember::Connect(int server) {
   v1::JoinRequest join = state_->join_request();
   join.set_server_index(server);
+  Endpoint& endpoint = dispatcher_->endpoints()[first_server_ + server];
   auto stream = std::make_shared<JobStream>(loop(), dispatcher_->memory(), shared_from_this(), join,
                                             options_.timeout);
   try {
-    dispatcher_->endpoints()[server].Open(stream);
+    endpoint.Open(stream);
     streams_[server] = std::move(stream);
   } catch (const Error& error) {
     PostEvent([error](MemberState& state) { state.OnAbort(error); });
@@ -350,8 +352,10 @@ void JobMember::SendNow(RoundId id) {
   const std::shared_ptr<Round>& round = rounds_.at(id);
   remainders_.Lend(id, *round, /*in_place=*/!elastic(), dispatcher_->memory());
   if (round->compressed() && round->header.kind() == v1::Contribution::KIND_STEP) {
-    round->held_weights = held_weights_;
-    round->header.set_held_version(held_weights_->version());
+    std::shared_ptr<const HeldWeights>& held = held_weights_[round->header.fragment()];
+    if (!held) held = std::make_shared<HeldWeights>();
+    round->held_weights = held;
+    round->header.set_held_version(held->version());
   }
   if (!round->point_to_point()) sent_collectives_.insert(sent_collectives_.end(), id);
   if (round->header.probe()) {
@@ -377,8 +381,8 @@ void JobMember::Finish(RoundId id, std::optional<Error> error) {
   const v1::Contribution::Kind kind = round->header.kind();
   if (!error &&
       (kind == v1::Contribution::KIND_ALL_REDUCE || kind == v1::Contribution::KIND_STEP)) {
-    const std::lock_guard lock(mutex_);
-    contributors_ = round->call->result.contributors;
+    const std::lock_guard lock(news_->mutex);
+    news_->contributors = round->call->result.contributors;
   }
   if (!error && round->parted) round->parted->CopyTiedResults();
   waiting_.erase(id);
@@ -392,9 +396,10 @@ void JobMember::Finish(RoundId id, std::optional<Error> error) {
 }
 
 void JobMember::EndCompression(RoundId id, const Round& round, bool succeeded) {
-  if (succeeded && held_weights_ && round.weights_version != 0) {
-    held_weights_ = std::make_shared<HeldWeights>(round.call->result, round.weights_version,
-                                                  dispatcher_->memory());
+  const auto held = held_weights_.find(round.header.fragment());
+  if (succeeded && held != held_weights_.end() && round.weights_version != 0) {
+    held->second = std::make_shared<HeldWeights>(round.call->result, round.weights_version,
+                                                 dispatcher_->memory());
   }
   remainders_.Release(id, round, succeeded, elastic() ? round.counted_tag : id);
   if (!waiting_.empty()) PostEvent([this](MemberState& state) { SendWaiting(state); });
@@ -408,7 +413,7 @@ void JobMember::Warn(const std::string& warning) {
 void JobMember::Admit() { admitted_ = true; }
 
 void JobMember::CloseStreams(const std::string& failure) {
-  closing_ = true;
+  closing_ = ending_ = true;
   if (pipe_) pipe_->Stop();
   for (const auto& stream : streams_) {
     if (stream) stream->Leave(failure);

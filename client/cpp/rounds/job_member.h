@@ -22,21 +22,35 @@
 
 namespace fanfold::internal {
 
+// What the members of one worker report to its caller, whichever server they are on.
+struct JobNews {
+  std::mutex mutex;
+  std::vector<int> contributors;
+};
+
 // The public methods are thread-safe. They hand their work to the event loop's poller, on which all
 // of the private ones run, apart from Start.
 class JobMember final : public MemberState::Driver,
                         public JobStream::Listener,
                         public std::enable_shared_from_this<JobMember> {
  public:
+  // For a member of an elastic job, which has only one of the dispatcher's servers.
+  struct Seat {
+    int server;
+    // The worker's rank on its first server, which it asks for on the others.
+    std::optional<int> rank;
+  };
+
   // Returns once every server has admitted the worker and the first lanes have been dialled, or
   // throws Error.
   static std::shared_ptr<JobMember> Join(std::shared_ptr<Dispatcher> dispatcher,
-                                         const std::string& name, const JobOptions& options);
+                                         const std::string& name, const JobOptions& options,
+                                         std::shared_ptr<JobNews> news, Seat seat);
 
   int rank() const { return rank_; }
   int world_size() const { return options_.world_size; }
   uint64_t epoch() const { return epoch_; }
-  std::vector<int> contributors() const;
+  bool ending() const { return ending_; }
 
   Result Perform(RoundRequest request);
   Future Submit(RoundRequest request);
@@ -53,7 +67,8 @@ class JobMember final : public MemberState::Driver,
     std::optional<Error> error;
   };
 
-  JobMember(std::shared_ptr<Dispatcher> dispatcher, const std::string& name, JobOptions options);
+  JobMember(std::shared_ptr<Dispatcher> dispatcher, const std::string& name, JobOptions options,
+            std::shared_ptr<JobNews> news, Seat seat);
 
   // Makes a round on the caller's thread, and has the poller open it.
   std::shared_ptr<Call> Start(RoundRequest request);
@@ -85,7 +100,7 @@ class JobMember final : public MemberState::Driver,
   // Updates what compression keeps from round to round.
   void EndCompression(RoundId id, const Round& round, bool succeeded);
 
-  // Gives the job a pipe, if the server's policy has one and its memory can be shared.
+  // Gives a strict job a pipe, if the server's policy has one and its memory can be shared.
   void MakePipe(const v1::JoinResponse& joined);
 
   // The copier has finished with a round. `ok` is false if the pipe broke.
@@ -117,6 +132,8 @@ class JobMember final : public MemberState::Driver,
 
   const std::shared_ptr<Dispatcher> dispatcher_;
   const JobOptions options_;
+  const std::shared_ptr<JobNews> news_;
+  const int first_server_;
   const bool shares_memory_;
 
   // Constant once the worker is admitted.
@@ -127,9 +144,8 @@ class JobMember final : public MemberState::Driver,
   std::atomic<int> rank_ = 0;
   std::atomic<uint64_t> epoch_ = 0;
   std::atomic<bool> admitted_ = false;
-  mutable std::mutex mutex_;
-  std::vector<int> contributors_;  // Guarded by mutex_.
-  std::optional<Error> failure_;   // Constant once ended_ is raised.
+  std::atomic<bool> ending_ = false;  // The streams are closing, or soon will be.
+  std::optional<Error> failure_;      // Constant once ended_ is raised.
 
   // Raised when the worker is admitted and no lanes are opening, or else when it has ended.
   EventLoop::Signal join_answered_;
@@ -147,8 +163,8 @@ class JobMember final : public MemberState::Driver,
   // The rounds whose probes are out, and the collectives that have been sent.
   std::set<RoundId> probing_, sent_collectives_;
   Remainders remainders_;
-  // Null until the first compressed step, and empty until weights have come after that.
-  std::shared_ptr<const HeldWeights> held_weights_;
+  // By fragment, from its first compressed step on. An entry is empty until weights have come.
+  std::unordered_map<std::string, std::shared_ptr<const HeldWeights>> held_weights_;
   // A piped round's result can arrive before its last copies are done. Its shard waits here for
   // them, and later shards wait behind it, so that rounds end in call order.
   std::deque<DoneShard> held_shards_;

@@ -104,6 +104,9 @@ void JobStream::Handle(const v1::JobMessage& message, wire::Chunk& chunk) {
     queue_.SetPolicy(policy);
     target_.regions = regions();
     target_.max_inline_bytes = policy.max_inline_bytes();
+    if (target_.elastic && regions() && policy.pipe_slots() > 0) {
+      target_.pipes_for = std::bind_front(&JobStream::PipesFor, this, policy);
+    }
     features_.assign(message.joined().features().begin(), message.joined().features().end());
     if (!message.has_lanes()) lanes().OnNoOffer();
     listener_->OnJoined(target_.server, message.joined());
@@ -114,13 +117,16 @@ void JobStream::Handle(const v1::JobMessage& message, wire::Chunk& chunk) {
     if (shard == nullptr) continue;
     queue_.OnAccepted(*shard);
     shard->StartLaneUpload();
+    if (pipes_) shard->StartPipeUpload(*pipes_);
   }
   for (const v1::RoundResult& result : message.results()) {
-    if (ServerShard* shard = FindSent(result.tag())) {
+    ServerShard* shard = FindSent(result.tag());
+    if (shard != nullptr) {
       shard->Receive(result, memory_);
       queue_.OnResult(*shard);
       answered_.push_back(result.tag());
     }
+    if (result.ring_bytes() > 0) ReceiveOnPipe(result, shard);
     lanes().DiscardUnlessReceived(result.lane_tag());
     FinishDoneShards();
   }
@@ -128,6 +134,31 @@ void JobStream::Handle(const v1::JobMessage& message, wire::Chunk& chunk) {
     shard->Receive(chunk);
     FinishDoneShards();
   }
+}
+
+StreamPipes* JobStream::PipesFor(const v1::SendPolicy& policy, size_t upload_bytes) {
+  if (std::cmp_greater_equal(upload_bytes, policy.min_pipe_bytes()) &&
+      std::exchange(may_open_pipes_, false)) {
+    try {
+      pipes_.emplace(*regions(), policy.pipe_slots(), [this] { CancelCall(); });
+    } catch (const Error&) {
+      // The pipes only save time, so the bytes go in chunks.
+      return nullptr;
+    }
+  }
+  return pipes_ ? &*pipes_ : nullptr;
+}
+
+void JobStream::ReceiveOnPipe(const v1::RoundResult& result, ServerShard* shard) {
+  if (!pipes_) FailMalformed("a result in a ring that this worker never named");
+  ShmPipe::OnSlot take = [](std::span<std::byte> /*slot*/) { return true; };
+  if (shard != nullptr) take = shard->SlotTaker(result.ring_bytes());
+  pipes_->Receive(result.ring_bytes(), std::move(take),
+                  [this, weak = weak_from_this(), id = result.tag()] {
+                    loop().Post([this, weak, id] {
+                      if (const auto self = weak.lock()) OnTransferDone(id);
+                    });
+                  });
 }
 
 void JobStream::FinishDoneShards() {
@@ -158,8 +189,10 @@ void JobStream::Write() {
 }
 
 void JobStream::OnEnded(const Error& error) {
-  // The lanes may have brought the last of a result just before the stream ended. A shard may then
-  // finish ahead of its upload, so the queue must forget it first.
+  may_open_pipes_ = false;
+  pipes_.reset();
+  // The lanes or a pipe may have brought the last of a result just before the stream ended. A shard
+  // may then finish ahead of its upload, so the queue must forget it first.
   queue_.Clear();
   for (const RoundId id : std::exchange(answered_, {})) {
     if (const ServerShard* shard = FindSent(id); shard != nullptr && shard->has_result())

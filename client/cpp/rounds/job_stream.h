@@ -56,6 +56,9 @@ class JobStream final : public BidiCall {
   void OnTransferDone(uint64_t tag) override;
 
   void Handle(const v1::JobMessage& message, wire::Chunk& chunk);
+  // As ShardTarget::pipes_for. The first large upload opens them.
+  StreamPipes* PipesFor(const v1::SendPolicy& policy, size_t upload_bytes);
+  void ReceiveOnPipe(const v1::RoundResult& result, ServerShard* shard);
   // Reports the answered shards, up to the first that is not done.
   void FinishDoneShards();
   void Finish(RoundId id);
@@ -78,6 +81,8 @@ class JobStream final : public BidiCall {
   // a small result on the stream can overtake a large one on the lanes.
   std::deque<RoundId> answered_;
   ShardQueue queue_;
+  bool may_open_pipes_ = true;
+  std::optional<StreamPipes> pipes_;
 };
 
 }  // namespace fanfold::internal

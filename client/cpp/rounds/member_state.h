@@ -43,6 +43,7 @@ struct RoundInfo {
   Clock::time_point deadline = kNever;
   // Whether the round was given a timeout of its own, or is point-to-point.
   bool has_own_deadline = false;
+  std::string fragment = {};
 };
 
 // Not thread-safe: events must come one at a time.

@@ -2,14 +2,11 @@
 
 #include <utility>
 
-#include "base/stripes.h"
-
 namespace fanfold::internal {
 
-PipeCopier::PipeCopier(std::string socket_path, std::chrono::milliseconds timeout, int slots,
-                       size_t max_pipes, OnCopied on_copied)
-    : socket_path_(std::move(socket_path)),
-      timeout_(timeout),
+PipeCopier::PipeCopier(std::shared_ptr<RegionSocket> socket, int slots, size_t max_pipes,
+                       OnCopied on_copied)
+    : socket_(std::move(socket)),
       slots_(slots),
       on_copied_(std::move(on_copied)),
       max_pipes_(max_pipes) {}
@@ -22,20 +19,15 @@ std::vector<std::string> PipeCopier::Open(size_t pipes) {
   const std::lock_guard lock(mutex_);
   std::vector<std::string> tokens;
   for (size_t i = 0; !stopped_ && pipes <= attached_ && i < pipes; ++i)
-    tokens.push_back(pipes_[i]->token());
+    tokens.push_back(pipes_[i]->pipe.token());
   return tokens;
 }
 
 bool PipeCopier::Attach() {
   if (const std::lock_guard lock(mutex_); stopped_) return false;
-  std::unique_ptr<Region> region;
-  std::unique_ptr<ShmPipe> pipe;
+  std::unique_ptr<MappedPipe> pipe;
   try {
-    region = std::make_unique<Region>(Region::Kind::kShared, slots_ * base::kStripeBytes);
-    pipe = std::make_unique<ShmPipe>(RegionSocket(socket_path_, timeout_), region->memfd(),
-                                     region->bytes());
-    region->UseHugePages();
-    if (attached_ == 1) pipe->OfferSlots();
+    pipe = std::make_unique<MappedPipe>(*socket_, slots_, /*for_results=*/attached_ == 1);
   } catch (const Error&) {
     // The pipe only saves time, so the rounds take another route.
     return false;
@@ -44,7 +36,6 @@ bool PipeCopier::Attach() {
   if (stopped_) return false;
   // The thread starts by taking the lock, so it finds the pipe in place.
   if (attached_ == 0) thread_ = std::thread(&PipeCopier::Run, this);
-  regions_[attached_] = std::move(region);
   pipes_[attached_++] = std::move(pipe);
   return true;
 }
@@ -64,8 +55,8 @@ void PipeCopier::Stop() {
     queue_.clear();
   }
   if (!thread_.joinable()) return;
-  for (const std::unique_ptr<ShmPipe>& pipe : pipes_) {
-    if (pipe) pipe->Stop();
+  for (const std::unique_ptr<MappedPipe>& mapped : pipes_) {
+    if (mapped) mapped->pipe.Stop();
   }
   changed_.notify_one();
   thread_.join();
@@ -74,7 +65,6 @@ void PipeCopier::Stop() {
 void PipeCopier::Close() {
   Stop();
   pipes_ = {};
-  regions_ = {};
 }
 
 void PipeCopier::Run() {
@@ -87,7 +77,7 @@ void PipeCopier::Run() {
     lock.unlock();
     const auto& [sources, destinations, in_place] = round.copies;
     on_copied_(round.id,
-               pipes_[0]->Carry(sources, destinations, in_place ? nullptr : pipes_[1].get()));
+               pipes_[0]->pipe.Carry(sources, destinations, in_place ? nullptr : &pipes_[1]->pipe));
   }
 }
 

@@ -1,10 +1,9 @@
-// A job's ShmPipes, and the thread that copies its rounds through them in their order.
+// A strict job's ShmPipes, and the thread that copies its rounds through them in their order.
 
 #ifndef FANFOLD_CLIENT_CPP_ROUNDS_PIPE_COPIER_H_
 #define FANFOLD_CLIENT_CPP_ROUNDS_PIPE_COPIER_H_
 
 #include <array>
-#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -14,9 +13,8 @@
 #include <thread>
 #include <vector>
 
-#include "client/cpp/memory/region.h"
 #include "client/cpp/rounds/member_state.h"
-#include "client/cpp/transport/shm_pipe.h"
+#include "client/cpp/rounds/stream_pipes.h"
 
 namespace fanfold::internal {
 
@@ -34,9 +32,7 @@ class PipeCopier {
     bool in_place = false;
   };
 
-  // `timeout` bounds the wait for the server to take a pipe.
-  PipeCopier(std::string socket_path, std::chrono::milliseconds timeout, int slots,
-             size_t max_pipes, OnCopied on_copied);
+  PipeCopier(std::shared_ptr<RegionSocket> socket, int slots, size_t max_pipes, OnCopied on_copied);
   ~PipeCopier() { Stop(); }
 
   // Makes that many pipes, and the thread, on first use. Returns the values of Contribution.ring
@@ -65,8 +61,7 @@ class PipeCopier {
   bool Attach();
   void Run();
 
-  const std::string socket_path_;
-  const std::chrono::milliseconds timeout_;
+  const std::shared_ptr<RegionSocket> socket_;
   const int slots_;
   const OnCopied on_copied_;
 
@@ -81,8 +76,7 @@ class PipeCopier {
   std::deque<QueuedRound> queue_;
   // For inputs, and for results. Attach sets each once, under the lock, unless the copier has
   // stopped. It is then used without the lock.
-  std::array<std::unique_ptr<Region>, 2> regions_;
-  std::array<std::unique_ptr<ShmPipe>, 2> pipes_;
+  std::array<std::unique_ptr<MappedPipe>, 2> pipes_;
   std::thread thread_;
 };
 

@@ -28,7 +28,8 @@ std::optional<std::string> Remainders::Claim(RoundId id, const Round& round) {
   if (!step && (round.header.weight() == 0 || std::ranges::none_of(round.items, IsEncoded))) {
     return std::nullopt;
   }
-  const std::shared_ptr<Entry> entry = step ? steps_ : EntryOf(round, *round.feedback);
+  const std::shared_ptr<Entry> entry =
+      step ? EntryOfSteps(round.header.fragment()) : EntryOf(round, *round.feedback);
   entry->line.push_back(id);
   claims_.emplace(id, entry);
   return step ? std::nullopt : WarningAbout(*entry);
@@ -50,6 +51,12 @@ std::shared_ptr<Remainders::Entry> Remainders::EntryOf(const Round& round,
     by_key_.emplace(all_reduces_.front().first, all_reduces_.begin());
   }
   return all_reduces_.front().second;
+}
+
+std::shared_ptr<Remainders::Entry> Remainders::EntryOfSteps(const std::string& fragment) {
+  std::shared_ptr<Entry>& entry = steps_[fragment];
+  if (!entry) entry = std::make_shared<Entry>();
+  return entry;
 }
 
 std::optional<std::string> Remainders::WarningAbout(const Entry& entry) {

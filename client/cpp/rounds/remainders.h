@@ -18,9 +18,9 @@
 
 namespace fanfold::internal {
 
-// All-reduces share remainders if they have the same feedback key, names, dtypes and shapes. All
-// steps share theirs, by name and shape. Rounds that share remainders take turns in call order, so
-// that what a round is fed never depends on timing. Not thread-safe.
+// All-reduces share remainders if they have the same feedback key, names, dtypes and shapes. A
+// fragment's steps share theirs, by name and shape. Rounds that share remainders take turns in call
+// order, so that what a round is fed never depends on timing. Not thread-safe.
 class Remainders {
  public:
   // The most keys of all-reduces to keep. The one that was claimed longest ago gives way.
@@ -60,9 +60,10 @@ class Remainders {
   using KeyedEntries = std::list<std::pair<std::string, std::shared_ptr<Entry>>>;
 
   std::shared_ptr<Entry> EntryOf(const Round& round, const std::string& feedback);
+  std::shared_ptr<Entry> EntryOfSteps(const std::string& fragment);
   std::optional<std::string> WarningAbout(const Entry& entry);
 
-  const std::shared_ptr<Entry> steps_ = std::make_shared<Entry>();
+  std::unordered_map<std::string, std::shared_ptr<Entry>> steps_;  // By fragment.
   KeyedEntries all_reduces_;  // The most recently claimed comes first.
   std::unordered_map<std::string_view, KeyedEntries::iterator> by_key_;
   std::unordered_map<RoundId, std::shared_ptr<Entry>> claims_;

@@ -72,6 +72,18 @@ void SeparateInputs(Round& round, const std::vector<Tensor>& out, bool elastic, 
   }
 }
 
+// The weights may outnumber the deltas, and have other dtypes. So the rest of the checks wait for
+// the result.
+void PrepareWeightsOut(Round& round, Memory& memory) {
+  const std::vector<Tensor>& out = round.weights_out;
+  Outputs::Validate(out, std::max(out.size(), round.items.size()));
+  for (const Item& item : round.items) {
+    if (const Tensor& place = out[item.position])
+      RequireFit(place, place.dtype(), item.input.shape());
+  }
+  SeparateInputs(round, out, /*elastic=*/true, memory);
+}
+
 // Gives every tensor a place in shared memory, or returns false if there is no room. An ordinary
 // input is staged where its result will be, so that the server has half as much memory to touch.
 bool PlaceInSharedMemory(Round& round, Memory& memory) {
@@ -188,8 +200,12 @@ Round::Round(RoundRequest request, const Context& context, Memory& memory)
     parted->needs_probe() ? header.set_probe(true) : TakeAnswer(context, memory);
     return;
   }
+  const bool returns_weights =
+      kind == v1::Contribution::KIND_LATEST || kind == v1::Contribution::KIND_STEP;
+  if (returns_weights) weights_out = std::exchange(request.out, {});
   Outputs::Validate(request.out, request.tensors.size());
   items = SortedItems(request, request.out);
+  if (!weights_out.empty()) PrepareWeightsOut(*this, memory);
   if (!request.compress.empty()) {
     ChooseCompression(*this, request.compress);
     if (header.op() != "min" && header.op() != "max") feedback = std::move(request.feedback);
@@ -237,6 +253,9 @@ void Round::TakeAnswer(const Context& context, Memory& memory) {
 std::vector<std::string> Round::NeededFeatures() const {
   std::vector<std::string> features;
   if (compressed()) features.emplace_back("compression");
+  if (!header.fragment().empty()) features.emplace_back("fragments");
+  if (header.has_clip_norm()) features.emplace_back("clip_norm");
+  if (!header.merge().empty()) features.emplace_back("median");
   if (parted) {
     const std::string& kind = v1::Contribution::Kind_Name(header.kind());
     features.push_back(absl::AsciiStrToLower(kind.substr(kind.find('_') + 1)));

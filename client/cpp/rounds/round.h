@@ -99,7 +99,7 @@ struct Round {
   const std::vector<Item>& outputs() const { return parted ? received : items; }
   std::vector<Item>& outputs() { return parted ? received : items; }
 
-  // The entries of JoinResponse.features that the round needs, apart from those for steps.
+  // The entries of JoinResponse.features that the round needs, apart from ElasticState's.
   std::vector<std::string> NeededFeatures() const;
 
   bool compressed() const { return header.compression() != v1::COMPRESSION_NONE; }
@@ -113,6 +113,8 @@ struct Round {
   // For a kind with parts, whose `items` have only inputs, and whose `received` only outputs.
   std::shared_ptr<PartedCall> parted;
   std::vector<Item> received;
+  // For a round whose results are the job's weights: the caller's `out`.
+  std::vector<Tensor> weights_out;
   // While header.probe(): the server's answer, once it has come.
   v1::RoundResult probe_answer;
   // False for the ranks of a broadcast other than its root, which send only shapes.

@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <mutex>
+#include <numeric>
 
 #include "base/compression/codec.h"
 #include "base/copy.h"
 #include "base/shape.h"
 #include "base/units.h"
 #include "client/cpp/calls/codec.h"
+#include "client/cpp/calls/outputs.h"
 #include "client/cpp/fail.h"
 #include "proto/wire/transport.h"
 
@@ -108,7 +111,49 @@ const Tensor& HeldWeightFor(const Round& round, const v1::Tensor& difference,
   return *held;
 }
 
+// The indices of a result's weights. Those that the caller gave deltas for come first, in the
+// caller's order.
+std::vector<int> OrderOfWeights(const v1::RoundResult& result,
+                                const std::vector<Round::Item>& items) {
+  std::vector<int> order(result.tensors_size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](int index) {
+    const std::string& name = result.tensors(index).name();
+    const auto given = std::ranges::lower_bound(items, name, {}, &Round::Item::name);
+    return given != items.end() && given->name == name ? given->position : items.size() + index;
+  });
+  return order;
+}
+
 }  // namespace
+
+struct ServerShard::Piped {
+  std::mutex mutex;
+  Upload upload;
+  // Null once the shard is gone.
+  Download* download = nullptr;
+  // Once the shard has its result, the rest of its upload's slots go as they are.
+  bool answered = false;
+
+  bool Fill(std::span<std::byte> slot) {
+    const std::lock_guard lock(mutex);
+    if (answered) return true;
+    if (download == nullptr) return false;
+    while (!slot.empty()) {
+      const lanes::Piece piece = upload.TakePiece(slot.size());
+      std::memcpy(slot.data(), piece.bytes.data(), piece.bytes.size());
+      slot = slot.subspan(piece.bytes.size());
+    }
+    return true;
+  }
+
+  bool Take(std::span<std::byte> slot) {
+    const std::lock_guard lock(mutex);
+    base::ContiguousChunk chunk(slot);
+    if (download != nullptr) download->Receive(chunk);
+    return true;
+  }
+};
 
 ServerShard::ServerShard(std::shared_ptr<Round> round, uint64_t tag, const ShardTarget& target)
     : round_(std::move(round)),
@@ -137,6 +182,13 @@ ServerShard::ServerShard(std::shared_ptr<Round> round, uint64_t tag, const Shard
          base::FormatBytes(wire::kMaxMessageBytes));
   }
   message_ = message.SerializeAsString();
+}
+
+ServerShard::~ServerShard() {
+  if (!piped_) return;
+  const std::lock_guard lock(piped_->mutex);
+  piped_->upload.Stop();
+  piped_->download = nullptr;
 }
 
 void ServerShard::WriteShapes(v1::Contribution& out) const {
@@ -184,6 +236,14 @@ void ServerShard::WriteElements(const ShardTarget& target, v1::Contribution& out
     if (chunked) tensor.set_chunked(true);
     WriteStripes(round_->items[i], stripes_[i], upload_, chunked ? nullptr : tensor.mutable_raw());
   }
+  if (StreamPipes* pipes =
+          target.pipes_for ? target.pipes_for(upload_.remaining_bytes()) : nullptr) {
+    pipes->WriteNames(out);
+    piped_ = std::make_shared<Piped>();
+    piped_->upload = std::exchange(upload_, {});
+    piped_->download = &download_;
+    pipe_upload_bytes_ = piped_->upload.remaining_bytes();
+  }
   if (!lanes_.Carries(upload_.remaining_bytes())) return;
   if (point_to_point() && target.has_open_collective) return;
   const bool windowed = !target.elastic && kind() == v1::Contribution::KIND_ALL_REDUCE;
@@ -194,6 +254,19 @@ void ServerShard::WriteElements(const ShardTarget& target, v1::Contribution& out
 void ServerShard::StopUpload() {
   upload_.Stop();
   lane_upload_.reset();
+  if (!piped_) return;
+  const std::lock_guard lock(piped_->mutex);
+  piped_->answered = true;
+}
+
+void ServerShard::StartPipeUpload(StreamPipes& pipes) {
+  if (piped_) pipes.Send(pipe_upload_bytes_, std::bind_front(&Piped::Fill, piped_));
+}
+
+ShmPipe::OnSlot ServerShard::SlotTaker(size_t ring_bytes) {
+  if (!piped_ || ring_bytes != download_.missing_bytes())
+    FailMalformed("bytes that do not fit a shape");
+  return std::bind_front(&Piped::Take, piped_);
 }
 
 void ServerShard::TakeChunk(size_t size, std::vector<grpc::Slice>& message) {
@@ -306,13 +379,35 @@ void ServerShard::ReceiveTensor(const v1::Tensor& tensor, size_t index) {
   }
 }
 
-// The weights that the caller gave deltas for come first, in the caller's order.
+// A misfit fails only the call, so the weights still have to be received.
+std::vector<Tensor> ServerShard::FittingOut(const v1::RoundResult& result,
+                                            const std::vector<int>& order) {
+  const std::vector<Tensor>& out = round_->weights_out;
+  std::vector<Tensor> by_index(order.size());
+  try {
+    Outputs::Validate(out, order.size());
+    for (size_t i = 0; i < out.size(); ++i) {
+      const v1::Tensor& weight = result.tensors(order[i]);
+      if (out[i])
+        RequireFit(out[i], OrThrow(base::ParseDType(weight.dtype())), ToVector(weight.shape()));
+      by_index[order[i]] = out[i];
+    }
+    return by_index;
+  } catch (const Error& error) {
+    error_.emplace(error.code(),
+                   base::Cat("the weights of step ", result.step(), " do not fit: ", error.what()));
+    return std::vector<Tensor>(order.size());
+  }
+}
+
 void ServerShard::ReceiveWeights(const v1::RoundResult& result, Memory& memory) {
-  const std::vector<Round::Item>& items = round_->items;
-  std::vector<Round::Item> weights;
-  for (const v1::Tensor& tensor : result.tensors()) {
-    const Tensor weight =
-        memory.Allocate(OrThrow(base::ParseDType(tensor.dtype())), ToVector(tensor.shape()));
+  const std::vector<int> order = OrderOfWeights(result, round_->items);
+  std::vector<Tensor> weights = FittingOut(result, order);
+  for (int i = 0; i < result.tensors_size(); ++i) {
+    const v1::Tensor& tensor = result.tensors(i);
+    Tensor& weight = weights[i];
+    if (!weight)
+      weight = memory.Allocate(OrThrow(base::ParseDType(tensor.dtype())), ToVector(tensor.shape()));
     if (tensor.compression() != v1::COMPRESSION_NONE) {
       const Tensor& held = HeldWeightFor(*round_, tensor, weight);
       const int64_t bytes =
@@ -325,19 +420,14 @@ void ServerShard::ReceiveWeights(const v1::RoundResult& result, Memory& memory) 
     } else {
       FailMalformed("bytes that do not fit a shape");
     }
-    const auto given = std::ranges::lower_bound(items, tensor.name(), {}, &Round::Item::name);
-    const bool named = given != items.end() && given->name == tensor.name();
-    weights.push_back({.name = tensor.name(),
-                       .position = named ? given->position : items.size() + weights.size(),
-                       .output = weight});
   }
-  std::ranges::sort(weights, {}, &Round::Item::position);
   Result& filled = round_->call->result;
   filled.names.clear();
   filled.outputs.clear();
-  for (Round::Item& weight : weights) {
-    if (weights.size() > 1 || !weight.name.empty()) filled.names.push_back(std::move(weight.name));
-    filled.outputs.push_back(std::move(weight.output));
+  for (const int index : order) {
+    const std::string& name = result.tensors(index).name();
+    if (order.size() > 1 || !name.empty()) filled.names.push_back(name);
+    filled.outputs.push_back(std::move(weights[index]));
   }
 }
 

@@ -4,6 +4,7 @@
 #ifndef FANFOLD_CLIENT_CPP_ROUNDS_SERVER_SHARD_H_
 #define FANFOLD_CLIENT_CPP_ROUNDS_SERVER_SHARD_H_
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -11,6 +12,7 @@
 
 #include "base/stripes.h"
 #include "client/cpp/rounds/round.h"
+#include "client/cpp/rounds/stream_pipes.h"
 #include "client/cpp/transport/stream_lanes.h"
 #include "proto/wire/frame.h"
 
@@ -31,13 +33,16 @@ struct ShardTarget {
   // Whether the stream has a collective open, which may have filled the lanes with bytes that wait
   // for another rank. A send then goes in chunks.
   bool has_open_collective = false;
+  // Elastic: gives the stream's pipes, or null, to a shard that uploads this many bytes.
+  std::function<StreamPipes*(size_t upload_bytes)> pipes_for = {};
 };
 
-// Not thread-safe. Once a shard is destroyed, no lane touches its round's memory.
+// Not thread-safe. Once a shard is destroyed, no lane or pipe touches its round's memory.
 class ServerShard {
  public:
   // Throws Error if the contribution would be over the message limit.
   ServerShard(std::shared_ptr<Round> round, uint64_t tag, const ShardTarget& target);
+  ~ServerShard();
 
   uint64_t tag() const { return tag_; }
   v1::Contribution::Kind kind() const { return round_->header.kind(); }
@@ -60,6 +65,11 @@ class ServerShard {
   void StartLaneUpload() {
     if (lane_upload_) lane_upload_->Start();
   }
+
+  // For a shard that names the stream's pipes. The first is for when it has been accepted, and the
+  // second for after Receive, which it matches in throwing.
+  void StartPipeUpload(StreamPipes& pipes);
+  ShmPipe::OnSlot SlotTaker(size_t ring_bytes);
 
   // As Upload::TakeChunk.
   void TakeChunk(size_t size, std::vector<grpc::Slice>& message);
@@ -85,11 +95,16 @@ class ServerShard {
   void RetireRegions() const;
 
  private:
+  // What the pipes' threads share with the shard, which they may outlast.
+  struct Piped;
+
   void WriteShapes(v1::Contribution& out) const;
   bool WriteSharedRanges(const std::shared_ptr<RegionSocket>& regions, v1::Contribution& out) const;
   void WriteElements(const ShardTarget& target, v1::Contribution& out);
   void ReceiveResults(const v1::RoundResult& result, Memory& memory);
   void ReceiveWeights(const v1::RoundResult& result, Memory& memory);
+  // The caller's `out` for each of the result's weights, or Tensor().
+  std::vector<Tensor> FittingOut(const v1::RoundResult& result, const std::vector<int>& order);
   void ReceiveTensor(const v1::Tensor& tensor, size_t index);
 
   // Decodes the stripes of an encoded tensor into `output`, at once if it is `raw`, and otherwise
@@ -107,6 +122,8 @@ class ServerShard {
   std::string message_;
   Upload upload_;
   std::unique_ptr<LaneUpload> lane_upload_;
+  std::shared_ptr<Piped> piped_;
+  size_t pipe_upload_bytes_ = 0;
   int64_t lead_bytes_ = 0;
   bool answered_ = false;
   // Where the encoded bytes of the result wait to be decoded. They must outlive download_.

@@ -24,6 +24,9 @@ class RegionSocket {
   RegionSocket(std::string path, std::chrono::milliseconds timeout)
       : path_(std::move(path)), timeout_(timeout) {}
 
+  // A socket to the same server.
+  RegionSocket Another() const { return {path_, timeout_}; }
+
   // Returns the token of the new region, or throws Error.
   std::string Attach(int memfd);
 

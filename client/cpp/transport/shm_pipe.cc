@@ -53,6 +53,29 @@ bool ShmPipe::Carry(const Sources& sources, const Destinations& destinations, Sh
   return !broken_;
 }
 
+bool ShmPipe::Write(size_t size, const OnSlot& fill) {
+  for (size_t start = 0; start < size; start += base::kStripeBytes) {
+    if (sent_ - received_ == slot_count()) {
+      if (!AwaitSignal()) return false;
+      ++received_;
+    }
+    if (!fill({SlotOf(sent_++), std::min<size_t>(base::kStripeBytes, size - start)}) || !Signal())
+      return false;
+  }
+  return true;
+}
+
+bool ShmPipe::Read(size_t size, const OnSlot& take) {
+  for (size_t start = 0; start < size; start += base::kStripeBytes) {
+    if (!AwaitSignal() ||
+        !take({SlotOf(received_++), std::min<size_t>(base::kStripeBytes, size - start)}))
+      return false;
+    // A server that has stopped may have filled the last slots first.
+    Signal();
+  }
+  return true;
+}
+
 void ShmPipe::Stop() { shutdown(socket_.get(), SHUT_RD); }
 
 bool ShmPipe::Signal() {

@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -16,13 +17,15 @@
 
 namespace fanfold::internal {
 
-// One thread at a time may call Carry, and any thread may call Stop.
+// One thread at a time may move bytes, and any thread may call Stop. A strict job calls Carry, and
+// an elastic one Write or Read.
 class ShmPipe {
  public:
   // The bytes of each tensor, and the places for the result's, in the order that they travel. No
   // place is larger than a stripe.
   using Sources = std::vector<std::span<const std::byte>>;
   using Destinations = std::vector<std::span<std::byte>>;
+  using OnSlot = std::function<bool(std::span<std::byte> slot)>;
 
   // `slots` is the mapping of `memfd`. It holds a whole number of stripes, and must outlive the
   // pipe. Throws Error if the server does not take it.
@@ -31,7 +34,7 @@ class ShmPipe {
   // The value of Contribution.ring.
   const std::string& token() const { return token_; }
 
-  // Makes this a pipe for results. Call it once, before any Carry.
+  // Makes this a pipe for results. Call it once, before any bytes move.
   void OfferSlots();
 
   // Sends the sources, and fills the destinations from `results`. If that is null, there is a
@@ -39,7 +42,15 @@ class ShmPipe {
   // false if a pipe stops or breaks first, and from then on.
   bool Carry(const Sources& sources, const Destinations& destinations, ShmPipe* results);
 
-  // Makes Carry return soon. The server does not notice, so the job's stream can still tell it why.
+  // Sends `size` bytes, which `fill` puts in each slot. Returns false if that does, or if the pipe
+  // stops or breaks.
+  bool Write(size_t size, const OnSlot& fill);
+
+  // Gives `take` each slot of the next `size` bytes. Returns as Write does.
+  bool Read(size_t size, const OnSlot& take);
+
+  // Ends any wait for the server. The server does not notice, so the job's stream can still tell it
+  // why.
   void Stop();
 
  private:

@@ -58,6 +58,7 @@ lanes::Piece Upload::TakePiece(size_t most) {
   const std::span<const std::byte> taken = rest.first(std::min(most, rest.size()));
   rest = rest.subspan(taken.size());
   remaining_bytes_ -= taken.size();
+  if (on_taken_) on_taken_(taken.size());
   if (!rest.empty()) return {taken, part.piece.owner};
   ++next_;
   return {taken, std::move(part.piece.owner)};

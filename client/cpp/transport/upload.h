@@ -28,6 +28,9 @@ class Upload {
   // Adds `size` bytes that do not exist yet. `fill` writes them when the first of them is taken.
   void Add(size_t size, Fill fill);
 
+  // `on_taken` gets the size of each piece as it is taken.
+  void Watch(std::function<void(size_t bytes)> on_taken) { on_taken_ = std::move(on_taken); }
+
   size_t remaining_bytes() const { return remaining_bytes_; }
 
   // Appends the fields `chunk_tag` and `chunk` of a serialized StreamRequest or WorkerMessage, with
@@ -55,6 +58,7 @@ class Upload {
   std::vector<Part> parts_;
   size_t next_ = 0;
   size_t remaining_bytes_ = 0;
+  std::function<void(size_t)> on_taken_;
 };
 
 }  // namespace fanfold::internal

@@ -120,10 +120,19 @@ class LineWorker {
   }
 
  private:
-  Json WriteResult(const Result& result) const {
+  std::vector<Tensor> ReadOut(const Json& command) {
+    out_.clear();
+    for (const Tensors given = ReadTensors(command.value("out", Json::object()));
+         const auto& [name, tensor] : given.items)
+      out_.push_back(tensor);
+    return out_;
+  }
+
+  Json WriteResult(const Result& result, const Json& command) const {
+    const std::vector<Tensor>& written = command.contains("out") ? out_ : result.outputs;
     Json tensors = Json::object();
     for (size_t i = 0; i < result.outputs.size(); ++i)
-      tensors[result.names[i]] = WriteTensor(result.outputs[i], period_);
+      tensors[result.names[i]] = WriteTensor(written[i], period_);
     return {{"tensors", tensors}, {"step", result.step}};
   }
 
@@ -151,7 +160,9 @@ class LineWorker {
     if (call == "run" || call == "put" || call == "get") return PerformWithoutJob(call, command);
     if (call == "collective")
       return WriteFiles(PerformCollective(*job_, command), command.at("folder"));
-    if (call == "latest") return WriteResult(job_->Latest());
+    const std::string fragment = command.value("fragment", "");
+    if (call == "latest")
+      return WriteResult(job_->Latest({.fragment = fragment, .out = ReadOut(command)}), command);
     if (call == "all_reduce") {
       ReduceOptions options{.op = command.value("op", "sum"),
                             .weight = command.value("weight", 1.0),
@@ -160,7 +171,7 @@ class LineWorker {
       if (feedback.is_string()) options.feedback = feedback.get<std::string>();
       if (feedback == false) options.feedback.reset();
       if (command.contains("key")) options.key = command.at("key").get<uint64_t>();
-      return WriteResult(job_->AllReduce(ReadTensors(command.at("tensors")), options));
+      return WriteResult(job_->AllReduce(ReadTensors(command.at("tensors")), options), command);
     }
     if (call == "step") {
       const Json& sgd = command.at("sgd");
@@ -169,10 +180,17 @@ class LineWorker {
                      Sgd{sgd.at("lr"), sgd.value("momentum", 0.0), sgd.value("nesterov", false)},
                      {.weight = command.value("weight", 1.0),
                       .average = command.value("average", std::vector<std::string>()),
-                      .compress = ReadCompress(command)}));
+                      .compress = ReadCompress(command),
+                      .fragment = fragment,
+                      .out = ReadOut(command),
+                      .clip_norm = command.contains("clip_norm")
+                                       ? std::optional<double>(command.at("clip_norm"))
+                                       : std::nullopt,
+                      .merge = command.value("merge", "mean")}),
+          command);
     }
     if (call == "init") {
-      job_->Init(ReadTensors(command.at("tensors")));
+      job_->Init(ReadTensors(command.at("tensors")), {.fragment = fragment});
     } else {
       job_.reset();
       client_.reset();
@@ -190,13 +208,15 @@ class LineWorker {
     JobOptions options{.world_size = given.at("world_size"),
                        .min_workers = given.value("min_workers", 0),
                        .straggler_wait = Seconds(given.value("straggler_wait", 0.0)),
-                       .timeout = Seconds(given.at("timeout"))};
+                       .timeout = Seconds(given.at("timeout")),
+                       .durable = given.value("durable", false)};
     if (given.contains("rank")) options.rank = given.at("rank").get<int>();
     options.on_warning = [this](const std::string& warning) { warnings_.push_back(warning); };
     job_ = client_->Join(command.at("job"), options);
   }
 
   int64_t period_ = 1;
+  std::vector<Tensor> out_;
   std::vector<std::string> warnings_;
   std::optional<Client> client_;
   std::optional<Job> job_;

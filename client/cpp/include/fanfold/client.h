@@ -8,6 +8,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -31,7 +32,7 @@ struct ClientWithoutInfo;
 }  // namespace internal
 
 struct ClientOptions {
-  // Separates resident names and jobs; not a security boundary.
+  // Separates resident names and jobs. Only a scoped token keeps a client out of the others.
   std::string name_space = {};
 
   // How long a host may stay silent while the client connects. A refusal fails at once.
@@ -70,6 +71,17 @@ struct CallOptions {
   // The version that each of these resident tensors must have, or 0 if it must not exist.
   // Otherwise the call fails with kFailedPrecondition.
   std::map<std::string, uint64_t> if_version = {};
+
+  // Gets the size of each piece of the call's large tensors, as it leaves for the server. It runs
+  // on any thread, and must not block. A call that is repeated sends its pieces again.
+  std::function<void(size_t bytes)> on_upload = {};
+};
+
+struct ListJobsOptions {
+  // Whether to add the jobs that have weights and no workers, and to fill in JobInfo::history.
+  bool idle = false;
+  bool history = false;
+  std::optional<std::chrono::nanoseconds> timeout = {};
 };
 
 struct AbortOptions {
@@ -133,7 +145,7 @@ class Client {
   std::pair<Resident, bool> PutIfAbsent(std::string name, Operand value, CallOptions options = {});
 
   // Puts each tensor under its name, in order. A failure names the tensor, and leaves the earlier
-  // ones stored. `timeout` bounds the whole call, and is the only option that these two accept.
+  // ones stored. `timeout` bounds the whole call. These two take no `out` or `if_version`.
   std::vector<Resident> PutAll(const Tensors& tensors, const CallOptions& options = {});
   std::vector<std::pair<Resident, bool>> PutAllIfAbsent(const Tensors& tensors,
                                                         const CallOptions& options = {});
@@ -157,11 +169,13 @@ class Client {
   bool Health(const CallOptions& options = {});
 
   // Returns without waiting for the other workers. A strict job stripes its rounds over all of the
-  // client's targets, which every rank must list alike. An elastic job uses the first.
+  // client's targets, which every rank must list alike. An elastic job spreads its fragments over
+  // them, and uses the first for all else.
   Job Join(const std::string& name, const JobOptions& options);
 
-  // The namespace's jobs on each target in turn. Takes only `timeout` from its options.
+  // The namespace's jobs on each target in turn. Jobs takes only `timeout` from its options.
   std::vector<JobInfo> Jobs(const CallOptions& options = {});
+  std::vector<JobInfo> ListJobs(const ListJobsOptions& options);
 
   // Ends a job on every target that can be reached; its rounds fail with kAborted. Then throws for
   // any other target, or kNotFound if none had the job.

@@ -24,7 +24,7 @@
 namespace fanfold {
 
 namespace internal {
-class JobMember;
+class FragmentMembers;
 }  // namespace internal
 
 // All of a job's workers must agree on world_size, min_workers and straggler_wait.
@@ -48,6 +48,9 @@ struct JobOptions {
   // Future's callback does, before the call that caused the warning ends. By default warnings go to
   // stderr.
   std::function<void(const std::string&)> on_warning = {};
+
+  // Elastic: each step is on the server's disk before it is answered.
+  bool durable = false;
 };
 
 // NOLINTBEGIN(google-explicit-constructor)
@@ -138,6 +141,21 @@ struct Adam {
 };
 using Optimizer = std::variant<Sgd, Adam>;
 
+struct InitOptions {
+  // A named part of the model, with weights, a step and rounds of its own. Fragments are spread
+  // over the client's targets.
+  std::string fragment = {};
+  RoundTimeout timeout = {};
+};
+
+struct LatestOptions {
+  std::string fragment = {};
+
+  // Where to write the weights, in the Result's order; Tensor() leaves one to the client.
+  std::vector<Tensor> out = {};
+  RoundTimeout timeout = {};
+};
+
 struct StepOptions {
   // The weight of this worker's deltas in the mean. With 0 they are not read.
   double weight = 1;
@@ -152,6 +170,17 @@ struct StepOptions {
   std::string compress = {};
 
   RoundTimeout timeout = {};
+
+  // As in LatestOptions. `out` may overlap the deltas.
+  std::string fragment = {};
+  std::vector<Tensor> out = {};
+
+  // Scales each worker's float deltas down to this L2 norm. All workers must give the same.
+  std::optional<double> clip_norm = {};
+
+  // "mean", or the "median" of each element, which ignores any weight but 0. All workers must give
+  // the same.
+  std::string merge = "mean";
 };
 
 // One worker's membership of a job, from Client::Join. Any number of threads may use it, though in
@@ -219,6 +248,16 @@ class Job {
   uint64_t Init(Tensors weights, RoundTimeout timeout = {});
   Result Latest(RoundTimeout timeout = {});
 
+  // These are templates so that `{}` still means a RoundTimeout.
+  template <typename = void>
+  uint64_t Init(Tensors weights, const InitOptions& options) {
+    return InitFragment(std::move(weights), options);
+  }
+  template <typename = void>
+  Result Latest(const LatestOptions& options) {
+    return LatestOfFragment(options);
+  }
+
   // Elastic only. Applies the optimizer to the mean of the deltas, once for each key, and returns
   // the new weights with the step key + 1. If the server has restarted from a checkpoint at another
   // step than `key`, it returns that step and its weights instead, with no contributors. Deltas
@@ -254,9 +293,12 @@ class Job {
 
  private:
   friend class Client;
-  explicit Job(std::shared_ptr<internal::JobMember> member) : member_(std::move(member)) {}
+  explicit Job(std::shared_ptr<internal::FragmentMembers> members) : members_(std::move(members)) {}
 
-  std::shared_ptr<internal::JobMember> member_;
+  uint64_t InitFragment(Tensors weights, const InitOptions& options);
+  Result LatestOfFragment(const LatestOptions& options);
+
+  std::shared_ptr<internal::FragmentMembers> members_;
 };
 
 }  // namespace fanfold

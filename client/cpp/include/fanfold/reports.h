@@ -5,6 +5,8 @@
 
 #include <chrono>
 #include <cstdint>
+#include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -83,6 +85,17 @@ struct JobInfo {
     std::string host;
     int64_t pid = 0;
     bool connected = false;
+
+    // In an elastic job, totals for the rank.
+    uint64_t counted = 0;
+    uint64_t missed = 0;
+    uint64_t refused = 0;
+    uint64_t clipped = 0;
+    uint64_t bytes = 0;
+    // As in its last round. `norm_ratio` is the norm over the median of that round's.
+    std::chrono::microseconds lateness{};
+    std::optional<double> norm = {};
+    std::optional<double> norm_ratio = {};
   };
 
   struct OpenRound {
@@ -93,6 +106,26 @@ struct JobInfo {
     std::chrono::microseconds age{};
     std::vector<int> arrived;
     std::vector<int> missing;
+    std::string fragment = {};
+  };
+
+  struct PastRound {
+    struct Entry {
+      int rank = 0;
+      // "counted", "clipped", "refused", "late" or "absent".
+      std::string outcome;
+      // How long after the round's first contribution this one came.
+      std::chrono::microseconds lateness{};
+      // The L2 norm of a step's float deltas, before any clipping.
+      std::optional<double> norm;
+    };
+
+    std::string kind;
+    std::string fragment;
+    uint64_t key = 0;
+    std::chrono::system_clock::time_point end_time;
+    std::chrono::microseconds duration{};
+    std::vector<Entry> entries;
   };
 
   std::string name;
@@ -106,6 +139,13 @@ struct JobInfo {
   // The ranks that have joined.
   std::vector<Worker> workers;
   std::vector<OpenRound> open_rounds;
+  // Whether the job has weights and no workers.
+  bool idle = false;
+  bool durable = false;
+  // The step of each fragment on this server. Weights that are in no fragment have the name "".
+  std::map<std::string, uint64_t> steps = {};
+  // The last rounds of an elastic job, oldest first.
+  std::vector<PastRound> history = {};
 };
 
 }  // namespace fanfold
