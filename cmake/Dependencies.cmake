@@ -14,6 +14,7 @@ if(FANFOLD_BUILD_TOOLS OR FANFOLD_BUILD_SERVER)
 endif()
 
 if(FANFOLD_BUILD_TOOLS)
+  find_package(civetweb CONFIG REQUIRED)
   # Debian's CMake package for libzip fails unless three unrelated programs are installed.
   find_library(FANFOLD_ZIP_LIBRARY zip REQUIRED)
   find_path(FANFOLD_ZIP_INCLUDE_DIR zip.h REQUIRED)

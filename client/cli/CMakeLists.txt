@@ -6,9 +6,19 @@ fanfold_library(fanfold_formats
   PUBLIC fanfold_client fanfold_base
   PRIVATE fanfold_safetensors fanfold_zip nlohmann_json::nlohmann_json)
 
-add_executable(fanfold_cli job_commands.cc main.cc server_commands.cc tensor_commands.cc)
+foreach(type html css js)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS dashboard/page.${type})
+  file(READ dashboard/page.${type} page_${type})
+endforeach()
+configure_file(dashboard/page.cc.in page.cc @ONLY)
+
+add_executable(fanfold_cli
+  main.cc progress.cc server_commands.cc tensor_commands.cc
+  jobs/describe.cc jobs/export.cc jobs/job_commands.cc jobs/survey.cc
+  dashboard/dashboard.cc ${CMAKE_CURRENT_BINARY_DIR}/page.cc)
 target_link_libraries(fanfold_cli PRIVATE
-  fanfold_formats fanfold_wire CLI11::CLI11 nlohmann_json::nlohmann_json OpenSSL::Crypto)
+  fanfold_formats fanfold_wire civetweb::civetweb CLI11::CLI11 nlohmann_json::nlohmann_json
+  OpenSSL::Crypto)
 # Flags and reports take no time to run, and CLI11 takes long to optimize.
 target_compile_options(fanfold_cli PRIVATE -O0)
 set_target_properties(fanfold_cli PROPERTIES OUTPUT_NAME fanfold)

@@ -3,6 +3,7 @@
 #ifndef FANFOLD_CLIENT_CLI_COMMANDS_H_
 #define FANFOLD_CLIENT_CLI_COMMANDS_H_
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -19,7 +20,7 @@ struct Command {
   // The first argument: the op for run and grad, the resident name for put and get, or the file for
   // put --all.
   std::string subject;
-  // Operands as typed, the names to remove, or the job to abort.
+  // Operands as typed, the names to remove, or the job to abort or export.
   std::vector<std::string> arguments;
   Attributes attributes;
   std::optional<std::string> upstream;
@@ -28,6 +29,8 @@ struct Command {
   bool all = false;
   bool if_absent = false;
   bool remove_weights = false;
+  bool watch = false;
+  uint16_t port = 0;
 };
 
 // In tensor_commands.cc.
@@ -43,9 +46,11 @@ int Checkpoint(const Command& command);
 int Info(const Command& command);
 int Health(const Command& command);
 
-// In job_commands.cc.
+// In jobs/ and dashboard/.
 int Jobs(const Command& command);
 int Abort(const Command& command);
+int Export(const Command& command);
+int Dashboard(const Command& command);
 
 }  // namespace fanfold::cli
 

@@ -23,7 +23,8 @@ constexpr char kExamples[] =
     "  fanfold run add '[[1,2],[3,4]]' '[10,20]'\n"
     "  fanfold run sum_to g.npy --shape 1,1,1,1280 -o db.npy\n"
     "  fanfold grad mul x.npy s.npy --upstream g.npy -o dx.npy -o ds.npy\n"
-    "  fanfold put --all model.safetensors";
+    "  fanfold put --all model.safetensors\n"
+    "  fanfold export my-job -o model.safetensors";
 
 // A flag that may be repeated, with one value each time.
 template <typename Take>
@@ -130,7 +131,16 @@ int Main(int argc, char** argv) {
   add("checkpoint", "Write a checkpoint, and wait until it is durable", Checkpoint);
   add("info", "Show the server's device, limits and ops", Info);
   add("health", "Exit with 0 if the server is serving", Health);
-  add("jobs", "Show each job's workers, and who its open rounds wait for", Jobs);
+  add("jobs", "Show each job's step and workers, and who its open rounds wait for", Jobs)
+      ->add_flag("--watch", command.watch, "Show them again every second, until Ctrl-C");
+  add("dashboard", "Serve a read-only page about the jobs, on 127.0.0.1", Dashboard)
+      ->add_option("--port", command.port, "By default any that is free")
+      ->type_name("PORT");
+  AddRepeated(*add("export", "Write an elastic job's weights to a file: export JOB -o FILE", Export)
+                   ->allow_extras(),
+              "-o,--output", "A .safetensors, .npz or .json file",
+              [&](const std::string& path) { command.outputs.push_back(path); })
+      ->type_name("FILE");
   CLI::App* abort = add("abort", "End a job, and fail its rounds: abort JOB", Abort);
 
   for (CLI::App* each : {run, grad}) {

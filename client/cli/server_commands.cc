@@ -9,6 +9,7 @@
 #include "base/shape.h"
 #include "base/units.h"
 #include "client/cli/inputs.h"
+#include "client/cli/progress.h"
 #include "client/cli/report.h"
 #include "client/cli/values/convert.h"
 #include "client/cpp/api/targets.h"
@@ -84,13 +85,15 @@ int PutAll(const Command& command) {
   const Tensors tensors =
       ReadAll(command.subject, command.connection.client.name_space, command.dtype);
   Client client = command.connection.Connect();
-  std::vector<PutResult> results;
-  if (command.if_absent) {
-    results = client.PutAllIfAbsent(tensors, command.call);
-  } else {
-    for (const Resident& put : client.PutAll(tensors, command.call))
-      results.emplace_back(put, true);
-  }
+  std::vector<Operand> values;
+  values.reserve(tensors.items.size());
+  for (const auto& [name, tensor] : tensors.items) values.emplace_back(tensor);
+  const auto results = WithProgress(values, command.call, [&](const CallOptions& options) {
+    if (command.if_absent) return client.PutAllIfAbsent(tensors, options);
+    std::vector<PutResult> stored;
+    for (const Resident& put : client.PutAll(tensors, options)) stored.emplace_back(put, true);
+    return stored;
+  });
   Json json = Json::array();
   std::vector<Resident> held;
   for (const PutResult& result : results) {
@@ -111,9 +114,10 @@ int Put(const Command& command) {
       ReadOperand(command.arguments[0], command.connection.client.name_space, command.dtype);
   if (const auto* plain = value.get_if<Plain>()) value = Convert(*plain, DefaultDType(*plain));
   Client client = command.connection.Connect();
-  const PutResult result = command.if_absent
-                               ? client.PutIfAbsent(command.subject, value, command.call)
-                               : PutResult(client.Put(command.subject, value, command.call), true);
+  const PutResult result = WithProgress({value}, command.call, [&](const CallOptions& options) {
+    return command.if_absent ? client.PutIfAbsent(command.subject, value, options)
+                             : PutResult(client.Put(command.subject, value, options), true);
+  });
   return Report(command, ReportOfPut(result), Table({result.first}));
 }
 

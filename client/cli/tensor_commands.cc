@@ -8,6 +8,7 @@
 #include "client/cli/formats/json.h"
 #include "client/cli/inputs.h"
 #include "client/cli/outputs.h"
+#include "client/cli/progress.h"
 #include "client/cli/values/print.h"
 #include "client/cpp/calls/graph.h"
 #include "client/cpp/fail.h"
@@ -100,22 +101,27 @@ std::vector<NamedTensor> Numbered(const char* stem, const std::vector<Tensor>& t
 int Run(const Command& command) {
   RequireFileForEach(command, internal::ResultCount(command.subject));
   CheckWritable(command.outputs);
-  std::vector<Operand> operands = ReadOperands(command);
-  const Result result = command.connection.Connect().Run(command.subject, std::move(operands),
-                                                         command.attributes, command.call);
+  const std::vector<Operand> operands = ReadOperands(command);
+  Client client = command.connection.Connect();
+  const Result result = WithProgress(operands, command.call, [&](const CallOptions& options) {
+    return client.Run(command.subject, operands, command.attributes, options);
+  });
   return Emit(command, Numbered("y", result.outputs));
 }
 
 int Grad(const Command& command) {
   CheckWritable(command.outputs);
   std::vector<Operand> operands = ReadOperands(command);
-  std::optional<Operand> upstream;
-  if (command.upstream) {
-    upstream = std::move(operands.back());
-    operands.pop_back();
-  }
-  const Result result = command.connection.Connect().Grad(
-      command.subject, std::move(operands), std::move(upstream), command.attributes, command.call);
+  Client client = command.connection.Connect();
+  const Result result = WithProgress(operands, command.call, [&](const CallOptions& options) {
+    std::optional<Operand> upstream;
+    if (command.upstream) {
+      upstream = std::move(operands.back());
+      operands.pop_back();
+    }
+    return client.Grad(command.subject, std::move(operands), std::move(upstream),
+                       command.attributes, options);
+  });
   if (std::ranges::none_of(result.outputs, &Tensor::operator bool)) {
     internal::FailInvalid(
         "no operand has a gradient: only floats do, so write a literal as 2.0 rather than 2");

@@ -67,7 +67,8 @@ FileContents ReadSafetensors(const Bytes& file) {
 }
 
 std::vector<Bytes> WriteSafetensors(const std::vector<NamedTensor>& tensors) {
-  safetensors::Header header;
+  // Older releases of transformers refuse a file that does not name a framework.
+  safetensors::Header header{.metadata = {{"format", "pt"}}};
   for (const auto& [name, tensor] : tensors) {
     header.entries.push_back({name, safetensors::StoredDType(tensor.dtype()), tensor.shape()});
   }
