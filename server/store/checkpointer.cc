@@ -98,7 +98,9 @@ absl::Status Checkpointer::Restore() {
     spdlog::info("restored {} tensors, {}, from {}{}", snapshot.size(),
                  base::FormatBytes(store_.totals().bytes),
                  base::Quote((exists ? path_ : settings_.directory).string()),
-                 steps > 0 ? base::Cat(", with the later steps of ", steps, " fragments") : "");
+                 steps > 0 ? base::Cat(", with the later steps of ", steps, " fragment",
+                                       steps > 1 ? "s" : "")
+                           : "");
   }
   return absl::OkStatus();
 }

@@ -1,6 +1,7 @@
 """A client says which feature an older server lacks."""
 
 import concurrent.futures
+import contextlib
 
 import grpc
 import numpy as np
@@ -50,14 +51,22 @@ class WithoutFeatures(grpc.GenericRpcHandler):
         return message.SerializeToString()
 
 
-@pytest.fixture
-def older(server):
+@contextlib.contextmanager
+def older_front(server):
     with raw.channel(server.tcp) as channel, concurrent.futures.ThreadPoolExecutor(16) as threads:
         front = grpc.server(threads, [WithoutFeatures(channel)])
         port = front.add_insecure_port("127.0.0.1:0")
         front.start()
-        yield f"127.0.0.1:{port}"
-        front.stop(0).wait()
+        try:
+            yield f"127.0.0.1:{port}"
+        finally:
+            front.stop(0).wait()
+
+
+@pytest.fixture
+def older(server):
+    with older_front(server) as target:
+        yield target
 
 
 def test_info_lists_the_features_and_a_worker_misses_none(
@@ -128,3 +137,26 @@ def test_a_newer_collective_or_op_is_refused_by_name(
     worker.begin_collective(verb, {"x": np.ones(2)}, tmp_path, **options)
     with refused(Code.UNIMPLEMENTED, older, f"the feature {feature}"):
         worker.result()
+
+
+@pytest.mark.parametrize(
+    ("option", "feature"),
+    [
+        ({"fragment": "a"}, "fragments"),
+        ({"clip_norm": 1}, "clip_norm"),
+        ({"merge": "median"}, "median"),
+    ],
+)
+def test_an_option_that_it_would_ignore_is_refused_by_name(
+    older, new_worker, language, job_name, option, feature
+):
+    worker = new_worker(language).join(older, job_name, world_size=1, min_workers=1)
+    worker.call("init", tensors={"w": filled(1)})
+    with refused(Code.UNIMPLEMENTED, older, f"the feature {feature}"):
+        worker.call("step", tensors={"w": filled(1)}, key=0, sgd={"lr": 1}, **option)
+
+
+def test_durable_is_refused(start_server, new_worker, language, tmp_path):
+    server = start_server(f"--state-dir={tmp_path}")
+    with older_front(server) as older, refused(Code.UNIMPLEMENTED, older, "the feature durable"):
+        new_worker(language).join(older, "job", world_size=1, min_workers=1, durable=True)

@@ -51,7 +51,7 @@ function openRound(round) {
 }
 
 function workerTable(job) {
-  const norm = (w) => number(w.norm) + (w.outlier ? ` (${number(w.norm_ratio)}× the median)` : "");
+  const norm = (w) => number(w.norm) + (w.outlier ? ` (${number(w.norm_ratio)} times the median)` : "");
   const counts = {
     Counted: (w) => w.counted,
     Missed: (w) => w.missed,

@@ -44,7 +44,7 @@ std::optional<JobTensorName> ParseJobTensorName(std::string_view resident_name);
 std::map<std::string, std::map<std::string, uint64_t>> FindSteps(const Store& store,
                                                                  const std::string& name_space);
 
-// "fragment 'a'", or "the unnamed fragment".
+// For messages: `fragment "a"`, or `the unnamed fragment`.
 std::string NameFragment(std::string_view fragment);
 
 }  // namespace fanfold::server

@@ -6,7 +6,9 @@ import socket
 import numpy as np
 import pytest
 
+import fanfold
 from harness.checks import Code, refused
+from harness.rounds import together
 from harness.server import PATIENCE, wait_until
 
 X = np.ones(3, "f4")
@@ -108,3 +110,48 @@ def test_a_server_that_is_down_hides_nothing_on_the_others(command, connect, ser
     assert servers[0].tcp in command("abort", "train", status=1).stderr
     with refused(Code.ABORTED, "abort"):
         job.barrier()
+
+
+def test_an_elastic_job_shows_its_step_and_its_outliers_even_once_all_have_gone(
+    command, connect, servers
+):
+    client = connect(servers[0].tcp, namespace="ours")
+    jobs = [client.join("outer", world_size=4, min_workers=3) for _ in range(4)]
+    jobs[0].init(np.zeros(4, "f4"))
+    deltas = [np.full(4, scale, "f4") for scale in (1, 1000, 1)]
+    for key in range(2):
+        step = {"key": key, "update": fanfold.SGD(), "clip_norm": 10}
+        together(jobs[:3], lambda job, step=step: job.step(deltas[job.rank], **step))
+    for job in jobs:
+        job.leave()
+    wait_until(lambda: not client.jobs())
+
+    text = command("jobs").stdout
+    assert "idle, 2 rounds completed\n  step 2\n" in text
+    assert re.search("COUNTED +MISSED +REFUSED +CLIPPED +LATE +SENT +NORM +HOST", text)
+    assert re.search(r" 1 +gone +\d+ +2 +0 +0 +2 +[\d.]+ s +32 B +2e\+03 ", text)
+    assert re.search(r" 3 +gone +\d+ +0 +2 +0 +0 +[\d.]+ s +0 B +- ", text)
+    assert re.findall(r"outlier: rank (\d), .* 1000 times", text) == ["1"]
+    (listed,) = json.loads(command("jobs", "--json").stdout)
+    assert (listed["idle"], listed["steps"]) == (True, {"": 2})
+    assert [worker["outlier"] for worker in listed["workers"]] == [False, True, False, False]
+
+
+def test_a_restarted_server_shows_the_steps_that_it_restored(
+    fanfold_command, start_server, connect, tmp_path
+):
+    server = start_server(f"--state-dir={tmp_path}")
+    client = connect(server.tcp)
+    client.put("train/step", 7)
+    with client.join("outer", world_size=1, min_workers=1) as job:
+        for fragment in ("a", "b", "\x1b"):
+            job.init(X, fragment=fragment)
+        job.step(X, key=0, update=fanfold.SGD(), fragment="\x1b")
+    assert server.stop() == 0
+    target = start_server(f"--state-dir={tmp_path}").tcp
+    assert fanfold_command("jobs", f"--target={target}", "--namespace", "").stdout.splitlines() == [
+        f'job "outer" on {target}',
+        "  idle since before the server started",
+        '  step 0 in fragments "a", "b"',
+        '  step 1 in fragment "\\033"',
+    ]

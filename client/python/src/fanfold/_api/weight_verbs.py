@@ -11,6 +11,7 @@ from fanfold._api.round_requests import Caller, encoding_of, layout_of, leaves_r
 from fanfold._memory.arrays import Array
 from fanfold._memory.cuda import Staging
 from fanfold._rounds.compression.codec import Codec
+from fanfold._rounds.compression.decoder import HeldWeights
 from fanfold._rounds.fragment_members import FragmentMembers, server_of
 from fanfold._rounds.job_member import JobMember
 from fanfold._rounds.round import RoundRequest
@@ -126,10 +127,14 @@ class WeightVerbs(abc.ABC):
 
         return prepare
 
-    def _latest_request(self, out: Any = None, **more: Any) -> _Prepare:
+    def _latest_request(self, out: Any = None, holds: bool = False, **more: Any) -> _Prepare:
+        """With `holds`, even the first compressed step gets a difference, and not whole weights."""
+
         def prepare(staging: Staging, place: dict[str, Any], member: JobMember) -> RoundRequest:
             fields = self._fields("latest", **place, **more)
             form = self._forms.setdefault(fields.fragment, _Form())
+            if holds:
+                member.held.setdefault(fields.fragment, HeldWeights())
             return _returning_weights(fields, form, out, staging)
 
         return prepare

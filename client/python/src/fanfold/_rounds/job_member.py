@@ -85,7 +85,7 @@ class JobMember:
         self._sender: StrictSender | None = None  # Set on admission to a strict job.
         # Starts the rounds that wait for copies from a GPU, and those that were called after them.
         self._starter = Starter(self._on_thread_failed)
-        self._held: dict[str, HeldWeights] = {}  # By fragment.
+        self.held: dict[str, HeldWeights] = {}  # By fragment.
 
         endpoints = dispatcher.endpoints
         self._endpoints = endpoints = [endpoints[server]] if self._elastic else endpoints
@@ -196,7 +196,7 @@ class JobMember:
         if self._sender:
             seconds = self._timeout if timeout is None else timeout
             return self._sender.new_round(request, promise, seconds)
-        return ElasticRound(request, promise, self.buffers, self._held)
+        return ElasticRound(request, promise, self.buffers, self.held)
 
     def _start_later(
         self, staging: Staging, request: RoundRequest, promise: Promise, timeout: float | None
@@ -385,7 +385,7 @@ class JobMember:
         self._feed(self._state.on_streams_closed)
         self.buffers.close()
         self.remainders.clear()
-        self._held.clear()
+        self.held.clear()
         _members.discard(self)
         self._ended.set()
 

@@ -121,7 +121,9 @@ class DiLoCo:
         for fragment in self._fragments:
             initial = {name: tensors[name].detach().cpu() for name in fragment.names}
             job._run_on(fragment.name, job._init_request(initial, needs_same_model=True), timeout)
-        self._load_latest()
+        for fragment in self._fragments:
+            self._adopt(fragment, *self._latest(fragment), {})
+        self._align()
         self._hook: Any = optimizer.register_step_post_hook(lambda *_: self._after_step())
 
     def __enter__(self) -> "DiLoCo":
@@ -140,9 +142,11 @@ class DiLoCo:
         """
         if self._unhook():
             for fragment in self._fragments:
-                if fragment.in_flight:
-                    self._await_result(fragment)
-            self._load_latest()
+                if fragment.in_flight and (result := self._await_result(fragment)):
+                    fragment.key, fragment.weights = result
+                key, weights = self._latest(fragment, unless_at_step=fragment.key)
+                self._adopt(fragment, key, fragment.weights if weights is None else weights, {})
+            self._align()
 
     def _unhook(self) -> bool:
         hook, self._hook = self._hook, None
@@ -217,19 +221,17 @@ class DiLoCo:
         """Takes the weights of the fragments that have moved without this worker."""
         for fragment in self._fragments:
             if not fragment.in_flight:
-                request = self._job._latest_request(unless_at_step=fragment.key)
-                key, weights = self._job._run_on(fragment.name, request, self._timeout)
+                key, weights = self._latest(fragment, unless_at_step=fragment.key)
                 if weights is not None:
                     self._adopt(fragment, key, weights, {})
                     has_jumped = True
         if has_jumped:
             self._align()
 
-    def _load_latest(self) -> None:
-        for fragment in self._fragments:
-            key, weights = self._job.latest(fragment=fragment.name, timeout=self._timeout)
-            self._adopt(fragment, key, weights, {})
-        self._align()
+    def _latest(self, fragment: _Fragment, **fields: Any) -> tuple[int, Any]:
+        request = self._job._latest_request(holds=bool(self._options["compress"]), **fields)
+        latest: tuple[int, Any] = self._job._run_on(fragment.name, request, self._timeout)
+        return latest
 
     def _align(self) -> None:
         """Moves `job_step` to where the job took its last step."""
