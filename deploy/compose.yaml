@@ -20,6 +20,7 @@ x-server-settings: &server-settings
   FANFOLD_INSECURE: "true"
   FANFOLD_STATE_DIR: /var/lib/fanfold
   FANFOLD_CHECKPOINT_INTERVAL: 5m
+  FANFOLD_SPILL_DIR: /var/lib/fanfold  # The rest of the container is read-only.
   FANFOLD_DRAIN_TIMEOUT: 30s
   FANFOLD_LOG_FORMAT: json
   # Lets in the containers that mount the sockets and have the group 10001.

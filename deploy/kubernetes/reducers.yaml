@@ -41,15 +41,19 @@ spec:
           env:
             - {name: FANFOLD_STATE_DIR, value: /var/lib/fanfold}
             - {name: FANFOLD_CHECKPOINT_INTERVAL, value: 5m}
+            - {name: FANFOLD_SPILL_DIR, value: /var/spool/fanfold}
           volumeMounts:
             - {name: state, mountPath: /var/lib/fanfold}
+            - {name: spill, mountPath: /var/spool/fanfold}
+      volumes:
+        - {name: spill, emptyDir: {}}  # The node's own disk, since no spilled byte has to last.
   volumeClaimTemplates:
     - metadata:
         name: state
       spec:
         accessModes: [ReadWriteOnce]
         resources:
-          requests: {storage: 10Gi}  # A new checkpoint is written beside the last.
+          requests: {storage: 10Gi}  # For the checkpoint, the next one, and durable steps.
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -1,6 +1,7 @@
 """The manifests: against the schemas, against each other, and as processes on this machine."""
 
 import copy
+import functools
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,7 @@ import pytest
 from deploy.stack import image_settings, manifests, relocated, seconds, unknown_settings
 from harness.certificates import Authority
 from harness.commands import output
-from harness.server import BIN_DIR
+from harness.server import BIN_DIR, wait_until
 
 OLDEST, NEWEST = "1.28", "1.37"
 
@@ -23,6 +24,11 @@ def pod_of(workload):
     pod = workload["spec"]["template"]["spec"]
     (container,) = pod["containers"]
     return pod, container, {entry["name"]: entry["value"] for entry in container["env"]}
+
+
+def named(name, kind="Job"):
+    (manifest,) = (m for m in of_kind(kind) if m["metadata"]["name"] == name)
+    return manifest
 
 
 def selected_by(labels):
@@ -61,9 +67,9 @@ def mount(tmp_path, new_root):
 
 @pytest.fixture
 def start_pod(mount, start_server):
-    def start(workload):
+    def start(workload, **overrides):
         pod, container, settings = pod_of(workload)
-        env = relocated(image_settings() | settings, mount(pod, container))
+        env = relocated(image_settings() | settings, mount(pod, container)) | overrides
         return start_server(listen=(), metrics=None, env=env), env
 
     return start
@@ -97,7 +103,7 @@ def test_each_service_and_budget_selects_its_own_pods():
 
 
 def test_the_job_names_every_reducer_and_its_own_first_pod():
-    (reducers,), (job,) = of_kind("StatefulSet"), of_kind("Job")
+    (reducers,), job = of_kind("StatefulSet"), named("fanfold-train")
     headless = [s["metadata"]["name"] for s in of_kind("Service") if s["spec"].get("clusterIP")]
     name, spec = reducers["metadata"]["name"], reducers["spec"]
     pod, container, settings = pod_of(job)
@@ -105,6 +111,7 @@ def test_the_job_names_every_reducer_and_its_own_first_pod():
     assert settings["FANFOLD_TARGET"].split(",") == [
         f"{name}-{i}.{spec['serviceName']}:50051" for i in range(spec["replicas"])
     ]
+    assert pod_of(named("fanfold-elastic"))[2].items() >= settings.items()
     assert f"--master-addr={job['metadata']['name']}-0.{pod['subdomain']}" in container["command"]
     assert f"--nnodes={job['spec']['completions']}" in container["command"]
     assert job["spec"]["parallelism"] == job["spec"]["completions"]
@@ -127,7 +134,7 @@ def test_a_server_passes_its_probes_and_has_time_to_drain(kind, start_pod):
 
 
 def test_the_example_job_trains_through_the_reducers(start_pod, mount, new_port):
-    (reducers,), (job,) = of_kind("StatefulSet"), of_kind("Job")
+    (reducers,), job = of_kind("StatefulSet"), named("fanfold-train")
     servers = [start_pod(reducers)[0] for _ in range(reducers["spec"]["replicas"])]
     pod, container, settings = pod_of(job)
     root = mount(pod, container)
@@ -146,3 +153,35 @@ def test_the_example_job_trains_through_the_reducers(start_pod, mount, new_port)
         errors = list(pool.map(worker, range(job["spec"]["completions"])))
     assert len(set(errors)) == 1 and errors[0] < 1e-3
     assert all(s.metric("fanfold_rounds_total", outcome="completed") >= 40 for s in servers)
+
+
+def test_the_elastic_job_loses_no_step_when_pods_are_killed(
+    start_pod, start_server, mount, new_port
+):
+    (reducers,), job = of_kind("StatefulSet"), named("fanfold-elastic")
+    pods = []
+    for _ in range(reducers["spec"]["replicas"]):
+        server, env = start_pod(reducers, FANFOLD_LISTEN=f"127.0.0.1:{new_port()}")
+        pods.append([server, env])
+    pod, container, settings = pod_of(job)
+    root = mount(pod, container)
+    env = relocated(settings, root) | {"SECONDS_PER_STEP": "0.004"}
+    env["FANFOLD_TARGET"] = ",".join(server.tcp for server, _ in pods)
+
+    def worker(rank):
+        script = root / container["command"][1][1:]
+        return output("python", script, env=env | {"JOB_COMPLETION_INDEX": str(rank)}, timeout=200)
+
+    with ThreadPoolExecutor() as pool:
+        runs = [pool.submit(worker, rank) for rank in range(job["spec"]["completions"])]
+        for index, entry in enumerate(pods):
+            server, settings = entry
+            rounds = functools.partial(server.metric, "fanfold_rounds_total", outcome="completed")
+            wait_until(lambda enough=2 + 3 * index, rounds=rounds: rounds() >= enough)
+            server.kill()
+            entry[0] = start_server(listen=(), metrics=None, env=settings)
+    for run in runs:
+        assert re.findall(r"step (\d+),", run.result()) == [str(n) for n in range(30, 601, 30)]
+        assert float(re.findall(r"loss (\S+)", run.result())[-1]) < 1
+        assert ": 0 steps were lost" in run.result()
+    assert all("with the later steps of 1 fragment" in server.log for server, _ in pods)

@@ -1,10 +1,10 @@
 # kubectl apply -k deploy/kubernetes/example
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [job.yaml]
+resources: [job.yaml, elastic.yaml]
 configMapGenerator:
   - name: fanfold-train
-    files: [train.py]
+    files: [train.py, elastic.py]
 images:
   - name: fanfold-worker
     newName: registry.example/fanfold-worker  # Where you pushed the image of ./Dockerfile.
