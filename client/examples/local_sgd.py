@@ -19,9 +19,9 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import fanfold
+import fanfold.torch
 
 WORKERS, INNER_STEPS, BATCH = 4, 50, 64
-OUTER = fanfold.SGD(lr=0.7, momentum=0.9, nesterov=True)
 
 
 def wait_for_everyone(client: fanfold.Client, job: str) -> None:
@@ -34,16 +34,15 @@ def work(args: argparse.Namespace, rank: int, doomed: bool) -> None:
     images, labels = (tensor[rank::WORKERS] for tensor in args.train)
     torch.manual_seed(rank)
     model, inner = args.model, args.inner
-    # This model has none, but BatchNorm's statistics, for one, must not get the outer momentum.
-    buffers = [name for name, x in model.state_dict(keep_vars=True).items() if not x.requires_grad]
     client = fanfold.connect()
-    with client.join(
-        args.job, rank=rank, world_size=WORKERS, min_workers=WORKERS - 1, straggler_wait=30
-    ) as job:
-        job.init(model.state_dict())  # Only the first call counts.
-        step, weights = job.latest()
-        print(f"rank {rank} joins at step {step}", flush=True)
-        while step < args.steps:
+    with (
+        client.join(
+            args.job, rank=rank, world_size=WORKERS, min_workers=WORKERS - 1, straggler_wait=30
+        ) as job,
+        fanfold.torch.DiLoCo(job, model, inner, INNER_STEPS, compress=args.compress) as diloco,
+    ):
+        print(f"rank {rank} joins at step {diloco.job_step // INNER_STEPS}", flush=True)
+        while (step := diloco.job_step // INNER_STEPS) < args.steps:
             if rank == 0 and step == args.steps // 2:
                 args.halfway.set()
             if rank == 0 and step in (0, args.steps // 2):
@@ -51,24 +50,13 @@ def work(args: argparse.Namespace, rank: int, doomed: bool) -> None:
             if doomed and step >= args.steps // 4:
                 print(f"rank {rank} is killed at step {step}", flush=True)
                 os.kill(os.getpid(), signal.SIGKILL)
-            model.load_state_dict(weights)
             for batch in torch.randint(len(labels), (INNER_STEPS, BATCH)):
                 inner.zero_grad()
                 torch.autograd.backward(cross_entropy(model(images[batch]), labels[batch]))
                 inner.step()
-            deltas = {name: weights[name] - now for name, now in model.state_dict().items()}
-            try:
-                step, weights = job.step(
-                    deltas, key=step, update=OUTER, average=buffers, compress=args.compress
-                )
-            except fanfold.Error as error:
-                if error.code.name != "OUT_OF_RANGE":
-                    raise
-                step, weights = job.latest()  # The others are more than 4 steps ahead.
             if rank == 0:
-                print(f"step {step} from ranks {job.contributors}", flush=True)
+                print(f"step {step + 1} from ranks {job.contributors}", flush=True)
     if rank == 0:
-        model.load_state_dict(weights)
         print(f"test accuracy {fashion_mnist.accuracy(model, args.data):.4f}", flush=True)
 
 

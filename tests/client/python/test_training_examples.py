@@ -1,19 +1,22 @@
 """The training examples in client/examples."""
 
+import os
 import re
 import subprocess
 import sys
 
 import pytest
+import tokenizers
+import transformers
 
-from harness.server import ROOT, environment
+from harness.server import BIN_DIR, ROOT, environment
 
 EXAMPLES = ROOT / "client" / "examples"
 
 
 def output_of(*arguments, target):
     command = [sys.executable, *map(str, arguments)]
-    env = environment(FANFOLD_TARGET=target)
+    env = environment(FANFOLD_TARGET=target, PATH=f"{BIN_DIR}:{os.environ['PATH']}")
     done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=240)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
@@ -41,4 +44,27 @@ def test_local_sgd_learns_through_a_kill_and_leaves_nothing_behind(start_server,
     assert "step 3 from ranks [0, 1, 2]\n" in output
     assert "step 8 from ranks [0, 1, 2, 3]\n" in output
     assert accuracy_in(output) > 0.75
+    assert connect(server.tcp).list() == []
+
+
+def test_fine_tuning_survives_kills_and_ends_in_a_folder_that_transformers_loads(
+    start_server, connect, tmp_path
+):
+    """A very small GPT-2, whose tokens are bytes, stands in for distilgpt2."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    transformers.GPT2Tokenizer({c: i for i, c in enumerate(alphabet)}, []).save_pretrained(tmp_path)
+    sizes = {"vocab_size": 257, "n_positions": 64, "n_embd": 32, "n_layer": 2, "n_head": 2}
+    config = transformers.GPT2Config(bos_token_id=256, eos_token_id=256, **sizes)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+
+    server, tuned = start_server(), tmp_path / "tuned"
+    flags = f"--model={tmp_path}", f"--output={tuned}", "--lr=1e-3"
+    output = output_of(EXAMPLES / "finetune_gpt2.py", *flags, target=server.unix)
+    assert re.search(r"(?s)rank (\d) is killed.*rank \1 joins at step [1-9]", output)
+    before, after = map(float, re.findall(r"held-out loss \w+: ([\d.]+)", output))
+    assert after < before - 1
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        tuned, output_loading_info=True
+    )
+    assert not any(report.values()) and model.lm_head.weight is model.transformer.wte.weight
     assert connect(server.tcp).list() == []
