@@ -23,7 +23,7 @@ def _crossing_ms(size):
 
 
 @contextlib.contextmanager
-def _network():
+def permitted_network():
     try:
         with Network() as network:
             yield network
@@ -55,7 +55,7 @@ def _python(workers, servers, compress=None):
 
 @contextlib.contextmanager
 def _equal_links(server_count):
-    with _network() as network:
+    with permitted_network() as network:
         servers = [network.add_server(megabits=MEGABITS) for _ in range(server_count)]
         prefixes = [network.add_host(MEGABITS).prefix for _ in range(WORLD)]
         with Workers(SIZE, prefixes, INTERFACE) as workers:
@@ -120,7 +120,7 @@ def _far(_options):
     def first_and_later(ranks):
         return max(times[0] for times in ranks), median_round(times[1:] for times in ranks)
 
-    with _network() as network:
+    with permitted_network() as network:
         servers = [network.add_server()]
         hosts = [network.add_host(MEGABITS, ROUND_TRIP_MS)]
         hosts += [network.add_host() for _ in range(WORLD - 1)]

@@ -1,4 +1,4 @@
-"""Four worker processes, of the C++ client, the Python client or Gloo."""
+"""Worker processes, four by default, of the C++ client, the Python client or Gloo."""
 
 import concurrent.futures
 import contextlib
@@ -25,12 +25,14 @@ class Workers(contextlib.ExitStack):
 
     `prefixes` has for each rank what puts a command on its host, and hosts talk by `interface`.
     The Python processes last from one contender to the next, since PyTorch takes long to import.
-    `settings` are added to their environment.
+    They run `module`, with `settings` added to their environment.
     """
 
-    def __init__(self, size, prefixes=((),) * WORLD, interface="lo", **settings):
+    def __init__(
+        self, size, prefixes=((),) * WORLD, interface="lo", module="bench.rounds.rank", **settings
+    ):
         super().__init__()
-        self._size, self._prefixes = size, prefixes
+        self._size, self._prefixes, self._module = size, prefixes, module
         self._pool = self.enter_context(concurrent.futures.ThreadPoolExecutor(WORLD))
         # One thread for each worker is what torchrun sets.
         self._settings = environment(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME=interface, **settings)
@@ -47,7 +49,7 @@ class Workers(contextlib.ExitStack):
     def python(self, through, **plan):
         """The seconds of each rank's rounds. The arguments are fields of bench.rounds.rank.Plan."""
         self._ranks = self._ranks or [self._start(prefix) for prefix in self._prefixes]
-        plan |= {"through": through, "world_size": WORLD, "elements": self._size // 4}
+        plan |= {"through": through, "world_size": len(self._ranks), "elements": self._size // 4}
         with tempfile.TemporaryDirectory(prefix="fanfold-bench-") as folder:
             for rank, process in enumerate(self._ranks):
                 line = json.dumps(plan | {"folder": folder, "rank": rank})
@@ -58,7 +60,7 @@ class Workers(contextlib.ExitStack):
         return [json.loads(answer.result()) for answer in answers]
 
     def _start(self, prefix):
-        command = [*prefix, sys.executable, "-P", "-m", "bench.rounds.rank"]
+        command = [*prefix, sys.executable, "-P", "-m", self._module]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         process = self.enter_context(
             subprocess.Popen(command, env=self._settings, text=True, **pipes)
