@@ -162,8 +162,10 @@ absl::Status Jobs::Abort(const Key& job, bool remove_weights) {
   bool aborted = false;
   for (const std::shared_ptr<Job>& named : found)
     aborted |= named->Abort(absl::StatusCode::kAborted, "it was aborted on request");
-  const bool removed = remove_weights && RemoveWeights(context_, job);
+  const absl::StatusOr<bool> outcome = remove_weights ? RemoveWeights(context_, job) : false;
+  const bool removed = outcome.value_or(true);
   if (const absl::MutexLock lock(&mutex_); removed) histories_.erase(job);
+  FANFOLD_RETURN_IF_ERROR(outcome.status());
   if (aborted || removed) return absl::OkStatus();
   return absl::NotFoundError(
       base::Cat("there is no job ", base::Quote(job.name),

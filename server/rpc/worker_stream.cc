@@ -50,7 +50,9 @@ absl::Status WorkerStream::Take(const grpc::ByteBuffer& frame, Clock::time_point
     FANFOLD_RETURN_IF_ERROR(OpenTag(given));
     if (given.lane_tag() != 0)
       FANFOLD_RETURN_IF_ERROR(CheckLaneTag(given.lane_tag(), lanes_.get()));
-    job->Contribute(id, given.tag(), DecodeContribution(given, sender, now));
+    absl::StatusOr<Contribution> contribution = DecodeContribution(given, sender, now);
+    if (contribution.ok()) contribution->may_delete = !scope_.worker;
+    job->Contribute(id, given.tag(), std::move(contribution));
     if (given.lane_tag() != 0) lanes_->FinishAnnouncing(given.lane_tag());
   }
   if (const uint64_t tag = message.chunk_tag(); chunk.size() > 0)

@@ -9,6 +9,9 @@
 #include <future>
 #include <set>
 
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "base/status.h"
 #include "base/units.h"
 #include "server/store/checkpoint_file.h"
@@ -26,6 +29,20 @@ constexpr const char* kKeptPattern = "checkpoint-[0-9]*T[0-9]*.[0-9]*Z.safetenso
 
 // Each checkpoint has a higher number than those before it.
 constexpr const char* kNumberKey = "fanfold_number";
+
+// The steps whose files a checkpoint makes obsolete, separated by commas. A crash may leave those
+// files, which would otherwise bring back a job that the checkpoint has removed.
+constexpr const char* kCoveredKey = "fanfold_covers";
+
+StepFiles::Steps CoveredSteps(const CheckpointSummary& checkpoint) {
+  StepFiles::Steps steps;
+  const auto found = checkpoint.metadata.find(kCoveredKey);
+  if (found == checkpoint.metadata.end()) return steps;
+  for (const auto text : absl::StrSplit(found->second, ',')) {
+    if (uint64_t step = 0; absl::SimpleAtoi(text, &step)) steps.insert(step);
+  }
+  return steps;
+}
 
 // Past this wait a checkpoint fails, so that an endless update in place cannot stall it silently.
 constexpr absl::Duration kLongestWaitForUpdate = absl::Seconds(20);
@@ -74,6 +91,7 @@ Checkpointer::Checkpointer(Settings settings, base::Fd folder, base::Fd lock, St
 absl::Status Checkpointer::Restore() {
   Snapshot snapshot;
   uint64_t number = 0;
+  StepFiles::Steps covered;
   std::error_code error;
   const bool exists =
       std::filesystem::symlink_status(path_, error).type() != std::filesystem::file_type::not_found;
@@ -84,15 +102,16 @@ absl::Status Checkpointer::Restore() {
     FANFOLD_RETURN_IF_ERROR(base::Annotate(read.status(), path_.string()));
     snapshot = *std::move(read);
     number = std::min<uint64_t>(summary->Number(kNumberKey), INT64_MAX / 2);
+    covered = CoveredSteps(*summary);
   }
-  FANFOLD_ASSIGN_OR_RETURN(const int steps, steps_.Restore(number, snapshot));
+  FANFOLD_ASSIGN_OR_RETURN(const int steps, steps_.Restore(number, covered, snapshot));
   store_.NextVersion(number);
   for (auto& [key, resident] : snapshot)
     FANFOLD_RETURN_IF_ERROR(
         base::Annotate(store_.Restore(key, std::move(resident)), path_.string()));
   if (exists && steps == 0) {
     saved_ = store_.totals();
-    steps_.Forget(steps_.committed_count(), number);
+    steps_.Forget(steps_.committed(), number);
   }
   if (exists || steps > 0) {
     spdlog::info("restored {} tensors, {}, from {}{}", snapshot.size(),
@@ -151,7 +170,8 @@ Checkpointer::Result Checkpointer::Write() {
     return *saved_;
 
   const Clock::time_point start = Clock::now();
-  const uint64_t steps = steps_.committed_count(), number = store_.NextVersion();
+  const StepFiles::Steps steps = steps_.committed();
+  const uint64_t number = store_.NextVersion();
   const absl::StatusOr<Snapshot> taken = store_.TakeSnapshot(kLongestWaitForUpdate);
   if (!taken.ok()) {
     metrics_.CountCheckpoint(false);
@@ -163,7 +183,8 @@ Checkpointer::Result Checkpointer::Write() {
 
   const std::filesystem::path partial = settings_.directory / kPartialName;
   absl::Status status =
-      WriteCheckpoint(partial, snapshot, resident_memory_, {{kNumberKey, base::Cat(number)}});
+      WriteCheckpoint(partial, snapshot, resident_memory_,
+                      {{kNumberKey, base::Cat(number)}, {kCoveredKey, absl::StrJoin(steps, ",")}});
   if (status.ok() && settings_.keep > 1) KeepCurrent();
   if (status.ok() && (rename(partial.c_str(), path_.c_str()) != 0 || fsync(folder_.get()) != 0))
     status = absl::ErrnoToStatus(errno, "cannot rename " + partial.string());

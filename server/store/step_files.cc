@@ -33,13 +33,18 @@ absl::Status SyncDirectory(const fs::path& directory) {
   return absl::ErrnoToStatus(errno, "cannot sync " + directory.string());
 }
 
+uint64_t HighestVersion(const CheckpointSummary& step) {
+  uint64_t highest = 0;
+  for (const auto& [key, version] : step.versions) highest = std::max(highest, version);
+  return highest;
+}
+
 // Takes the tensors that a step file replaces out of the snapshot, unless one of them is as new as
 // the step. Returns whether it did.
 bool RemoveIfOlder(const CheckpointSummary& step, Snapshot& snapshot) {
   std::vector<Key> replaced;
-  uint64_t newest = 0;
+  const uint64_t newest = HighestVersion(step);
   for (const auto& [key, version] : step.versions) {
-    newest = std::max(newest, version);
     if (snapshot.contains(key)) replaced.push_back(key);
   }
   for (const auto& [name, start] : step.metadata) {
@@ -58,7 +63,8 @@ bool RemoveIfOlder(const CheckpointSummary& step, Snapshot& snapshot) {
 
 }  // namespace
 
-absl::StatusOr<int> StepFiles::Restore(uint64_t checkpoint, Snapshot& snapshot) {
+absl::StatusOr<int> StepFiles::Restore(uint64_t checkpoint, const Steps& covered,
+                                       Snapshot& snapshot) {
   const absl::MutexLock lock(&mutex_);
   checkpoint_ = checkpoint;
   std::map<fs::path, CheckpointSummary> summaries;
@@ -79,8 +85,8 @@ absl::StatusOr<int> StepFiles::Restore(uint64_t checkpoint, Snapshot& snapshot) 
 
   int restored = 0;
   for (const auto& [path, summary] : summaries) {
-    files_[path] = {};
-    if (!RemoveIfOlder(summary, snapshot)) continue;
+    files_[path].step = HighestVersion(summary);
+    if (covered.contains(files_[path].step) || !RemoveIfOlder(summary, snapshot)) continue;
     absl::StatusOr<Snapshot> step = ReadCheckpoint(path, resident_memory_);
     FANFOLD_RETURN_IF_ERROR(base::Annotate(step.status(), path.string()));
     snapshot.merge(*step);
@@ -107,10 +113,15 @@ absl::Status StepFiles::Write(const StepState& step, absl::FunctionRef<absl::Sta
   starting.Release();
 
   absl::Status status = DiskFailure(Replace(path, step, checkpoint));
-  if (status.ok()) status = commit();
 
+  // Whoever hears of the commit must find the step among the committed ones.
   const absl::MutexLock lock(&mutex_);
-  files_[path] = {files_[path].writers - 1, ++committed_count_};
+  if (status.ok()) status = commit();
+  File& file = files_[path];
+  --file.writers;
+  if (!status.ok()) return status;
+  for (const auto& [key, resident] : step.tensors)
+    file.step = std::max(file.step, resident.version);
   return status;
 }
 
@@ -132,21 +143,23 @@ absl::Status StepFiles::Replace(const fs::path& path, const StepState& step,
   return status;
 }
 
-uint64_t StepFiles::committed_count() const {
+StepFiles::Steps StepFiles::committed() const {
   const absl::MutexLock lock(&mutex_);
-  return committed_count_;
+  Steps steps;
+  for (const auto& [path, file] : files_) steps.insert(file.step);
+  return steps;
 }
 
-void StepFiles::Forget(uint64_t count, uint64_t checkpoint) {
+void StepFiles::Forget(const Steps& covered, uint64_t checkpoint) {
   const absl::MutexLock lock(&mutex_);
   checkpoint_ = checkpoint;
-  const size_t removed = std::erase_if(files_, [&](const auto& entry) {
+  std::erase_if(files_, [&](const auto& entry) {
     const auto& [path, file] = entry;
-    return file.writers == 0 && file.count <= count &&
+    return file.writers == 0 && covered.contains(file.step) &&
            (unlink(path.c_str()) == 0 || errno == ENOENT);
   });
-  // A file that came back after a power cut could restore a job that has since been removed.
-  if (removed > 0) SyncDirectory(directory_).IgnoreError();
+  // The next checkpoint will not list the files, so a power cut must not bring them back.
+  if (!covered.empty()) SyncDirectory(directory_).IgnoreError();
 }
 
 }  // namespace fanfold::server

@@ -6,6 +6,7 @@
 
 #include <filesystem>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -30,23 +31,28 @@ class StepFiles {
   StepFiles(const std::filesystem::path& state_directory, const ResidentMemory& resident_memory)
       : directory_(state_directory / "steps"), resident_memory_(resident_memory) {}
 
-  // Brings the checkpoint's `snapshot` up to date, and returns how many steps that took. Call it
-  // once, first. `checkpoint` is that checkpoint's number. If the steps follow a later one, someone
-  // has put an earlier checkpoint back, and they are moved aside.
-  absl::StatusOr<int> Restore(uint64_t checkpoint, Snapshot& snapshot);
+  // A step is known by the highest version in its file.
+  using Steps = std::set<uint64_t>;
 
-  // Calls `commit` once the step is durable. A failure leaves the fragment's last step on disk.
+  // Brings the checkpoint's `snapshot` up to date, and returns how many steps that took. Call it
+  // once, first. `checkpoint` is that checkpoint's number, and `covered` has the steps that came
+  // before it. If the steps follow a later one, someone has put an earlier checkpoint back, and
+  // they are moved aside.
+  absl::StatusOr<int> Restore(uint64_t checkpoint, const Steps& covered, Snapshot& snapshot);
+
+  // Calls `commit` once the step is durable. After a failure the fragment's file is whole. It has
+  // the last step, or this one if only the sync of the folder failed.
   absl::Status Write(const StepState& step, absl::FunctionRef<absl::Status()> commit);
 
-  // A checkpoint reads the count before it takes its snapshot. Once that is durable, Forget removes
-  // the files of the steps that were in the count.
-  uint64_t committed_count() const;
-  void Forget(uint64_t count, uint64_t checkpoint);
+  // A checkpoint asks for the committed steps before it takes its snapshot. Once that is durable,
+  // Forget removes their files.
+  Steps committed() const;
+  void Forget(const Steps& covered, uint64_t checkpoint);
 
  private:
   struct File {
     int writers = 0;
-    uint64_t count = 0;  // committed_count, just after its last step.
+    uint64_t step = 0;  // The last to be committed.
   };
 
   absl::Status Replace(const std::filesystem::path& path, const StepState& step,
@@ -58,7 +64,6 @@ class StepFiles {
 
   mutable absl::Mutex mutex_;
   std::map<std::filesystem::path, File> files_ ABSL_GUARDED_BY(mutex_);
-  uint64_t committed_count_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t checkpoint_ ABSL_GUARDED_BY(mutex_) = 0;  // The number of the one on disk.
 };
 

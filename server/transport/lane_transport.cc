@@ -90,6 +90,7 @@ std::shared_ptr<SliceSource> LaneTransport::Expect(uint64_t tag, uint64_t lane_t
   flow.on_destroyed = [shared = shared_, lane_tag] { shared->group().CancelReceive(lane_tag); };
   if (elastic_) {
     flow.on_open = [queue = shared_->queue, tag] { queue->Accept(tag); };
+    flow.on_room = [shared = shared_] { shared->group().Flush(); };
   } else {
     flow.on_release = [shared = shared_](int64_t bytes) { shared->released_bytes += bytes; };
     // A stripe keeps its memory until all of it is released.
@@ -105,7 +106,8 @@ std::shared_ptr<SliceSource> LaneTransport::Expect(uint64_t tag, uint64_t lane_t
                     elastic = elastic_](int64_t offset) -> absl::StatusOr<std::span<std::byte>> {
     // The lead is negative if a later upload was released first, as a send's may be.
     const auto lead = static_cast<int64_t>(start + offset - shared->released_bytes);
-    if (!elastic && lead >= shared->lanes->window_bytes()) return std::span<std::byte>();
+    if (elastic ? !source->Admits(offset) : lead >= shared->lanes->window_bytes())
+      return std::span<std::byte>();
     return source->Place(offset);
   };
   receiver.on_arrived = std::bind_front(&StreamedSource::SetArrived, source.get());

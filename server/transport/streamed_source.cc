@@ -18,8 +18,16 @@ void StreamedSource::Open(const Receiver& receiver) {
   {
     const absl::MutexLock lock(&mutex_);
     destination_ = receiver.destination;
+    max_lead_bytes_ = receiver.max_lead_bytes;
   }
   if (total_bytes_ > 0) flow_.on_open();
+}
+
+bool StreamedSource::Admits(int64_t offset) {
+  const absl::MutexLock lock(&mutex_);
+  if (offset - taken_bytes_ < max_lead_bytes_) return true;
+  awaits_room_ = true;
+  return false;
 }
 
 absl::StatusOr<std::span<std::byte>> StreamedSource::Place(int64_t offset) {
@@ -66,6 +74,11 @@ Bytes StreamedSource::Take(const Slice& slice) {
   if (slice.ends_stripe) stripes_.pop_front();
   taken_bytes_ += slice.length;
   return bytes;
+}
+
+void StreamedSource::Release(const Slice& slice) {
+  flow_.on_release(slice.length);
+  if (awaits_room_.exchange(false)) flow_.on_room();
 }
 
 int64_t StreamedSource::owed_bytes() const {

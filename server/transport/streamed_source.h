@@ -3,6 +3,7 @@
 #ifndef FANFOLD_SERVER_TRANSPORT_STREAMED_SOURCE_H_
 #define FANFOLD_SERVER_TRANSPORT_STREAMED_SOURCE_H_
 
+#include <atomic>
 #include <deque>
 
 #include "absl/synchronization/mutex.h"
@@ -22,6 +23,7 @@ class StreamedSource final : public SliceSource {
   struct FlowControl {
     std::function<void()> on_open = [] {};
     std::function<void(int64_t bytes)> on_release = [](int64_t) {};
+    std::function<void()> on_room = [] {};  // After Admits has said no.
     std::function<void()> on_destroyed = [] {};
     int64_t window_bytes = std::numeric_limits<int64_t>::max();
   };
@@ -31,6 +33,9 @@ class StreamedSource final : public SliceSource {
   ~StreamedSource() override { flow_.on_destroyed(); }
 
   bool is_open() const;
+
+  // Whether `offset` is within Receiver::max_lead_bytes.
+  bool Admits(int64_t offset);
 
   // The memory from `offset`, which has not arrived, to the end of its stripe. It is empty until
   // the source is open. Fails if the job has no memory.
@@ -46,7 +51,7 @@ class StreamedSource final : public SliceSource {
   void Open(const Receiver& receiver) override;
   int64_t ArrivedBytes(const Slice& next) const override;
   Bytes Take(const Slice& slice) override;
-  void Release(const Slice& slice) override { flow_.on_release(slice.length); }
+  void Release(const Slice& slice) override;
   int64_t owed_bytes() const override;
   int64_t peak_bytes() const override { return std::min(total_bytes_, flow_.window_bytes); }
 
@@ -63,6 +68,8 @@ class StreamedSource final : public SliceSource {
   Destination destination_ ABSL_GUARDED_BY(mutex_);     // Null until the source is open.
   std::deque<Stripe> stripes_ ABSL_GUARDED_BY(mutex_);  // Those placed, and not yet taken whole.
   SliceCursor unplaced_ ABSL_GUARDED_BY(mutex_);
+  int64_t max_lead_bytes_ ABSL_GUARDED_BY(mutex_) = std::numeric_limits<int64_t>::max();
+  std::atomic<bool> awaits_room_ = false;
   int64_t placed_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t arrived_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t taken_bytes_ ABSL_GUARDED_BY(mutex_) = 0;

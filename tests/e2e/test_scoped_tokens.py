@@ -53,6 +53,16 @@ def test_a_worker_may_train_and_look_and_nothing_else(guarded, connect, transpor
         assert strict.all_reduce(np.ones(1 << 18)).all()
 
 
+def test_a_workers_init_replaces_nothing(guarded, connect):
+    admin = connect(guarded.tcp, token="team-admin", namespace="team")
+    admin.put("base/weights/w", 1.0)
+    worker = connect(guarded.tcp, token="team-worker", namespace="team")
+    with refused(Code.PERMISSION_DENIED, '"base/"'):
+        worker.join("base", world_size=1, min_workers=1).init({"w": np.zeros(1)})
+    assert admin.get("base/weights/w") == 1
+    worker.join("new", world_size=1, min_workers=1).init({"w": np.zeros(1)})
+
+
 @pytest.mark.parametrize("token", ["team-worker", "team-admin"])
 @pytest.mark.parametrize("namespace", ["", "other", "team/", "Team"])
 def test_no_other_namespace_can_be_seen_or_changed(guarded, connect, token, namespace):

@@ -1,6 +1,7 @@
 """fanfold.torch.DiLoCo, against the same algorithm written out with PyTorch's own optimizers."""
 
 import copy
+import time
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from torch import nn
 import fanfold
 from fanfold.torch import DiLoCo
 from harness.checks import Code, invalid, refused
-from harness.rounds import ranks_named, together
+from harness.rounds import begin, ranks_named, together
+from harness.server import PATIENCE, wait_until
 
 ALONE = {"world_size": 1, "min_workers": 1}
 
@@ -161,6 +163,73 @@ def test_it_goes_on_through_a_crash_of_the_server(
     assert_trained(trainer.model)
 
 
+def test_a_worker_that_is_out_of_phase_skips_ahead_by_its_lateness(client):
+    early, late = Trainer(new_model(), 0), Trainer(new_model(), 1)
+    jobs = [client.join("job", world_size=2, min_workers=1) for _ in range(2)]
+
+    def slowly(steps):
+        for _ in range(steps):
+            time.sleep(0.01)
+            late.train(1)
+
+    with late.diloco(jobs[1], 40, overlap=1) as diloco, early.diloco(jobs[0], 40):
+        slowly(20)
+        early.train(40)
+        slowly(21)
+        # It sent 20 of its own steps after the other. A busy machine blurs that.
+        assert 10 <= diloco.job_step - diloco.step <= 40
+
+
+def test_a_worker_that_waits_in_a_lost_future_goes_back_for_the_others(
+    start_server, new_port, connect, tmp_path
+):
+    listen, terms = [f"127.0.0.1:{new_port()}"], {"world_size": 2, "min_workers": 2}
+    server = start_server(f"--state-dir={tmp_path}", listen=listen)
+
+    def train(rank, last, at_step_8=None):
+        trainer, client = Trainer(new_model(), rank), connect(listen[0])
+        with client.join("job", rank=rank, **terms) as job, trainer.diloco(job, 8, 4) as diloco:
+            while diloco.job_step < last:
+                trainer.train(1)
+                if diloco.step == 8 and at_step_8:
+                    at_step_8()
+        return trainer.model
+
+    # The survivor waits in the second fragment, and the checkpoint lacks a step of the first.
+    survivor = begin(train, 0, 24)
+    train(1, 10, at_step_8=connect(server.tcp).checkpoint)
+    watcher = connect(server.tcp)
+    wait_until(lambda: [r.fragment for r in watcher.jobs()[0].open_rounds] == ["1"])
+    server.kill()
+    start_server(f"--state-dir={tmp_path}", listen=listen)
+    assert_same_model(begin(train, 1, 24).result(PATIENCE), survivor.result(PATIENCE))
+
+
+def test_an_optimizer_that_calls_its_base_class_counts_each_step_once(client):
+    class Derived(torch.optim.SGD):
+        def step(self):
+            return super().step()
+
+    trainer = Trainer(new_model())
+    trainer.optimizer = Derived(trainer.model.parameters(), lr=0.01)
+    with trainer.diloco(client.join("job", **ALONE), 5) as diloco:
+        trainer.train(5)
+    assert diloco.step == 5
+
+
+def test_what_would_be_lost_in_silence_is_not(client):
+    trainer, job = Trainer(new_model()), client.join("job", **ALONE)
+    with pytest.warns(UserWarning, match="after 3 steps"), trainer.diloco(job, 4):
+        trainer.train(3)
+    with pytest.warns(UserWarning, match="'2.running_var' is not finite"), trainer.diloco(job, 4):
+        trainer.model[2].running_var[0] = torch.nan
+        trainer.train(4)
+    assert (trainer.model[2].running_var == 1).all()
+    with invalid("'1.bias' was frozen"), trainer.diloco(job, 4):
+        trainer.model.requires_grad_()
+        trainer.train(4)
+
+
 @pytest.mark.parametrize("compress", [None, "int4"])
 @pytest.mark.parametrize("precision", ["autocast", "bfloat16 weights", "compiled"])
 def test_mixed_precision_and_compiled_models(server, join, precision, compress):
@@ -208,6 +277,7 @@ def test_leaving_removes_the_hook_even_after_an_error(client):
     assert diloco.step == 2 and job.latest()[0] == 2
 
 
+@pytest.mark.filterwarnings("ignore:the buffer")
 def test_a_model_that_has_diverged_is_an_error_and_spoils_nothing(client):
     trainer, job = Trainer(new_model()), client.join("job", **ALONE)
     with invalid("not finite"), trainer.diloco(job, 2):

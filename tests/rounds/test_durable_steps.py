@@ -189,13 +189,36 @@ def test_a_full_disk_fails_the_step_and_leaves_the_last_one_whole(start, connect
     assert step_of(connect(start().tcp)) == 3
 
 
-def test_removed_weights_stay_removed_after_a_crash(start, connect):
+def test_removed_weights_stay_removed_after_a_crash(start, connect, state):
     server = start()
     client = connect(server.tcp)
     take_steps(client, 2)
+    (file,) = state.glob("steps/*")
+    stale = file.read_bytes()
     client.abort("job", remove_weights=True)
+    assert not file.exists()
     server.kill()
+    file.write_bytes(stale)  # As if the crash had come before the file was removed.
     assert connect(start().tcp).list() == []
+    assert not file.exists()
+
+
+def test_an_abort_during_a_step_leaves_no_file(start, connect, state):
+    client = connect(start().tcp)
+    for _ in range(30):
+        stepping = begin(take_steps, client, 10**6)
+        wait_until(lambda: any(job.completed_rounds for job in client.jobs()))
+        client.abort("job", remove_weights=True)
+        assert stepping.exception(PATIENCE).code == Code.ABORTED
+        assert not list(state.glob("steps/*"))
+
+
+def test_an_abort_says_so_if_a_restart_would_undo_it(start, connect, state):
+    client = connect(start(prefix=["prlimit", "--fsize=100000"]).tcp)
+    take_steps(client, 1)
+    client.put("too large for a checkpoint", np.zeros(100_000))
+    with refused(Code.RESOURCE_EXHAUSTED, str(state), "a restart would bring them back"):
+        client.abort("job", remove_weights=True)
 
 
 def test_a_later_put_prevails_over_the_step_file_once_it_is_in_a_checkpoint(start, connect, state):

@@ -188,3 +188,12 @@ def test_a_refused_upload_leaves_the_pipe_in_step(server, new_worker, language, 
         assert worker.call("step", tensors={"w": filled(1, 4 * MIB)}, key=key, sgd=PLAIN) == {
             "w": 4 - key
         }
+
+
+def test_abort_warns_of_a_server_that_it_cannot_reach(start_server, connect):
+    servers = [start_server() for _ in range(2)]
+    client = connect(targets_of(servers))
+    with client.join("job", **ALONE):
+        servers[1].kill()
+        with pytest.warns(UserWarning, match=servers[1].tcp):
+            client.abort("job")

@@ -70,6 +70,13 @@ def test_clip_norm_scales_all_of_a_workers_floats_together(server, join, merge, 
         np.testing.assert_allclose(actual[name], exact, atol=np.abs(clipped).max() / levels)
 
 
+def test_averaged_tensors_are_scaled_by_the_norm_of_the_others(server, join):
+    deltas = [{"w": np.full(4, scale), "variance": np.full(1, 100 * scale)} for scale in (1.0, 1e3)]
+    jobs = join([server.tcp] * 2, min_workers=2)
+    actual = merged(jobs, deltas, clip_norm=6, average=["variance"])
+    np.testing.assert_allclose([actual["w"][0], actual["variance"][0]], [2, 200])
+
+
 def test_a_norm_past_the_range_of_its_dtype_is_still_clipped(server, join):
     deltas = [{"x": np.full(4, 1e300), "y": np.full(4, 3e38, "f4")}]
     actual = merged(join([server.tcp], min_workers=1), deltas, clip_norm=2)

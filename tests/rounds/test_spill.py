@@ -119,3 +119,39 @@ def test_fragments_that_cannot_all_fit_are_refused_at_the_first_step(start_serve
         job.step(part, key=0, update=NESTEROV, fragment="0")
     for fragment in "01234567":
         assert not job.step(part, key=0, update=fanfold.SGD(lr=1), fragment=fragment)[1].any()
+
+
+def test_a_worker_that_leaves_takes_no_room_from_the_others(start_server, join, tmp_path):
+    server = start_server("--memory-limit=94MiB", "--threads=2", f"--spill-dir={tmp_path}")
+    jobs, part = join([server.tcp] * 3, min_workers=2, straggler_wait=60), np.ones(4 * MIB, "f4")
+    for fragment in "abcd":
+        jobs[0].init(part, fragment=fragment)
+    for key in range(5):
+        if key == 2:
+            jobs.pop().leave()
+        step = {"key": key, "update": fanfold.SGD(lr=1), "wait": False}
+        calls = [job.step(part, fragment=fragment, **step) for fragment in "abcd" for job in jobs]
+        assert all((call.result()[1] == -key).all() for call in calls)
+
+
+def test_with_no_disk_to_spill_to_contributions_use_the_room_of_the_new_state(start_server, join):
+    server = start_server("--memory-limit=140MiB", "--threads=2", prefix=["prlimit", "--fsize=1"])
+    jobs, ones = join([server.tcp] * 4, min_workers=4), np.ones(4 * MIB, "f4")
+    jobs[0].init(ones)
+    for key in range(3):
+        calls = [job.step(ones, key=key, update=fanfold.Adam(lr=0.25), wait=False) for job in jobs]
+        np.testing.assert_allclose(calls[-1].result()[1][:3], 0.75 - key / 4, rtol=1e-5)
+
+
+def test_a_large_models_results_are_kept_only_for_workers_that_need_them(server, join):
+    fast, slow = join([server.tcp] * 2, min_workers=1)
+    ones, step = np.ones(5 * MIB, "f4"), {"update": fanfold.SGD(lr=1)}
+    for job in (fast, slow):
+        job.init(ones)
+    for key in range(3):
+        fast.step(ones, key=key, **step)
+    assert not slow.step(ones, key=0, **step)[1].any()
+    slow.latest()
+    fast.step(ones, key=3, **step)
+    with refused(Code.OUT_OF_RANGE):
+        slow.step(ones, key=1, **step)

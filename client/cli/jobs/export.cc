@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <map>
 #include <ranges>
+#include <set>
 #include <utility>
 
+#include "absl/strings/numbers.h"
 #include "base/fragments.h"
 #include "client/cli/outputs.h"
 #include "client/cli/report.h"
@@ -16,6 +18,8 @@ namespace {
 
 struct ExportedFragment {
   std::string target;
+  // The position of its server in the workers' list, and the list's length.
+  int server = 0, servers = 1;
   int64_t step = 0;
   std::vector<NamedTensor> weights;
 };
@@ -44,14 +48,31 @@ ExportedFragment FetchFragment(Client& client, const std::vector<Resident>& resi
   return fragment;
 }
 
-// Each named fragment records how many servers the job's workers list.
-void RequireAllServers(Client& client, const std::string& prefix, size_t given,
-                       const CallOptions& options) {
-  const int64_t count =
-      client.Get(base::Cat(prefix, base::kPositionName), options).values<int64_t>()[1];
-  if (std::cmp_less(given, count)) {
-    internal::Fail(Code::kFailedPrecondition, "the job's fragments are spread over ", count,
-                   " servers, and --target names ", given);
+// No server knows of another's fragments, so one that has lost its state looks like one that never
+// had any. Only a gap in their numbers tells the two apart.
+void CheckWhole(const std::map<std::string, ExportedFragment>& fragments, size_t targets,
+                const std::string& path) {
+  int servers = 1;
+  std::set<int> seen;
+  std::set<int64_t> numbers;
+  for (const auto& [name, fragment] : fragments) {
+    servers = std::max(servers, fragment.servers);
+    seen.insert(fragment.server);
+    if (int64_t number = 0; absl::SimpleAtoi(name, &number)) numbers.insert(number);
+  }
+  if (std::cmp_less(targets, servers)) {
+    internal::Fail(Code::kFailedPrecondition, "the job's fragments are spread over ", servers,
+                   " servers, and --target names ", targets);
+  }
+  for (int server = 0; server < servers; ++server) {
+    if (seen.contains(server)) continue;
+    const std::string lack = base::Cat("server ", server + 1, " of the workers' ", servers,
+                                       " has no fragment of the job");
+    if (numbers.size() == fragments.size() && server < *numbers.rbegin()) {
+      internal::Fail(Code::kDataLoss, lack, ", not even fragment ", server,
+                     "; check --target, and that server's --state-dir");
+    }
+    Note(path, lack + ", so if it ever had one, the model is not whole");
   }
 }
 
@@ -73,13 +94,19 @@ std::map<std::string, ExportedFragment> FetchJob(const Command& command, const s
                        "; name only the job's own servers");
       }
       const std::string prefix = base::NamePrefix(job, name);
-      if (!name.empty()) RequireAllServers(client, prefix, targets.size(), command.call);
-      fragments[name] = FetchFragment(client, residents, prefix, command.call);
-      fragments[name].target = target;
+      ExportedFragment& fragment = fragments[name] =
+          FetchFragment(client, residents, prefix, command.call);
+      fragment.target = target;
+      if (name.empty()) continue;
+      const std::vector<double> position =
+          client.Get(base::Cat(prefix, base::kPositionName), command.call).ToDoubles();
+      fragment.server = static_cast<int>(position.at(0));
+      fragment.servers = static_cast<int>(position.at(1));
     }
   }
   if (fragments.empty())
     internal::Fail(Code::kNotFound, "no job called ", base::Quote(job), " has weights");
+  CheckWhole(fragments, targets.size(), command.outputs[0]);
   return fragments;
 }
 

@@ -92,6 +92,7 @@ struct Contribution {
   std::string fragment;
   ServerPosition position;
   bool needs_same_model = false;
+  bool may_delete = true;  // False if the sender has a worker's token.
   std::optional<uint64_t> unless_at_step;
   std::optional<double> clip_norm;
   bool median = false;

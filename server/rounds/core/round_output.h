@@ -4,6 +4,7 @@
 #define FANFOLD_SERVER_ROUNDS_CORE_ROUND_OUTPUT_H_
 
 #include <algorithm>
+#include <chrono>
 #include <memory>
 #include <optional>
 #include <span>
@@ -83,7 +84,8 @@ struct RoundOutput {
   std::vector<int> contributors;
   uint64_t step = 0, weights_version = 0;
   std::optional<uint64_t> counted_tag;
-  std::string warning;  // For the worker's user, unless it is empty.
+  std::chrono::microseconds lateness{};  // Of a worker that the round did not count.
+  std::string warning;                   // For the worker's user, unless it is empty.
 
   // After a compressed step: what takes the place of `items` for a worker that holds the weights of
   // `start_version`. A weight that has no encoded difference is whole.

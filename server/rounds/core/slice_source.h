@@ -4,6 +4,7 @@
 #define FANFOLD_SERVER_ROUNDS_CORE_SLICE_SOURCE_H_
 
 #include <functional>
+#include <limits>
 
 #include "absl/status/statusor.h"
 #include "server/rounds/core/slice.h"
@@ -26,6 +27,10 @@ class SliceSource {
 
     // Tells the job that bytes have arrived, or that the source has been cut off.
     std::function<void()> on_progress;
+
+    // How far past what has been taken a source may ask for destinations, if its bytes can come
+    // out of order.
+    int64_t max_lead_bytes = std::numeric_limits<int64_t>::max();
   };
 
   virtual ~SliceSource() = default;

@@ -55,14 +55,17 @@ class ElasticJob final : public ElasticCalls {
   void AnswerFrom(const CallPtr& call, const ElasticRound& round, const Result& result) {
     if (!result.ok()) return Answer(call, result);
     const Contributor worker = Holder(call->rank());
-    if (!round.counts(worker)) {
-      history_->RecordLateCall(worker.rank, call->round,
-                               std::max(call->arrival, round.closed_at) - round.first_arrival);
-    }
-    Answer(call, round.OutputFor(worker, call->held_version, *result));
+    std::shared_ptr<const RoundOutput> output =
+        round.OutputFor(worker, call->held_version, *result);
+    if (round.counts(worker)) return Answer(call, output);
+    const auto late = std::make_shared<RoundOutput>(*output);
+    late->lateness = std::chrono::ceil<std::chrono::microseconds>(
+        std::max(call->arrival, round.closed_at) - round.first_arrival);
+    history_->RecordLateCall(worker.rank, call->round, late->lateness);
+    Answer(call, Result(late));
   }
 
-  void AnswerWithLatest(const CallPtr& call, absl::StatusOr<RoundOutput> latest) {
+  void AnswerWithStep(const CallPtr& call, absl::StatusOr<RoundOutput> latest) {
     if (latest.ok()) results_.RecordStep(call->rank(), call->round.fragment, latest->step);
     Answer(call, ToResult(std::move(latest)));
   }
@@ -83,7 +86,7 @@ class ElasticJob final : public ElasticCalls {
           if (!Unanswered(call)) return;
           const bool survived =
               latest.ok() && (latest->step == call->round.key || HasCounted(*call));
-          survived ? Serve(call) : AnswerWithLatest(call, std::move(latest));
+          survived ? Serve(call) : AnswerWithStep(call, std::move(latest));
         });
   }
 
@@ -105,7 +108,7 @@ class ElasticJob final : public ElasticCalls {
     const Contribution outline = call->contribution.Outline();
     if (kind == kLatest) {
       return RunBlocking([this, outline] { return fragments_.Latest(outline); },
-                         std::bind_front(&ElasticJob::AnswerWithLatest, this, call));
+                         std::bind_front(&ElasticJob::AnswerWithStep, this, call));
     }
     RunBlocking([this, outline] { return fragments_.CheckStep(outline); },
                 [this, call](const absl::StatusOr<Footprint>& footprint) {
@@ -123,7 +126,7 @@ class ElasticJob final : public ElasticCalls {
         [this, outline = call->contribution.Outline()] { return fragments_.Compare(outline); },
         [this, call](absl::StatusOr<std::optional<RoundOutput>> output) {
           if (!output.ok()) return Answer(call, output.status());
-          if (*output) return Answer(call, ToResult(**std::move(output)));
+          if (*output) return AnswerWithStep(call, **std::move(output));
           if (!Unanswered(call) || call->upload != nullptr || !call->contribution.source) return;
           // Workers that start together all upload, and only one of the uploads becomes the
           // weights.
@@ -162,7 +165,7 @@ class ElasticJob final : public ElasticCalls {
           if (!result.ok()) return Answer(call, result.status());
           // The cached steps belong to weights that have since been removed.
           if (result->first) results_.ForgetSteps(call->round.fragment);
-          Answer(call, ToResult(std::move(result->second)));
+          AnswerWithStep(call, std::move(result->second));
           for (const CallPtr& other : InitsOf(call->round.fragment)) ServeInit(other);
         });
   }
@@ -331,7 +334,10 @@ class ElasticJob final : public ElasticCalls {
     if (!result.ok()) return metrics().CountAbortedRounds(1);
     metrics().CountCompletedRound(now() - round.opened);
     ++completed_rounds_;
+    const int64_t step_bytes = round.footprint.needed - round.footprint.settled;
     results_.Insert(id, {std::move(round), *result});
+    // The rounds of other fragments that are open already count on this room.
+    MakeRoom(step_bytes, /*by_cancelling=*/false);
   }
 
   // Names a rank that the round lacks and that waits in another fragment, if there is one.

@@ -72,7 +72,8 @@ absl::StatusOr<HeldContribution> Hold(Contribution contribution, const HoldLimit
     if (spilled.ok()) return held;
     // A server that was given no spill directory may have no disk to write to, and need none.
     if (named) return spilled;
-    if (!has_room) {
+    const int64_t recycled = std::min(limits.recycled, *in_memory + bytes);
+    if (!context.pool.CheckRoom(bytes + std::max<int64_t>(limits.headroom - recycled, 0)).ok()) {
       return base::OutOfMemory("--memory-limit has no room for its tensors, and ",
                                spilled.message(), "; --spill-dir names another");
     }

@@ -32,7 +32,7 @@ struct HeldContribution {
   std::vector<int64_t> offsets;
 
   std::shared_ptr<void> memory_share;  // Of the job's ContributionMemory.
-  std::optional<long double> norm;     // Of a step's float deltas, unless their weight is 0.
+  std::optional<long double> norm;     // Of a step's deltas, unless their weight is 0.
   Clock::time_point arrival;           // When it was whole.
 };
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <numeric>
+#include <set>
 
 #include "base/compression/codec.h"
 #include "base/compression/reduce.h"
@@ -93,6 +94,24 @@ absl::Status AddSquaresOfWhole(const NamedTensor& delta, long double& sum) {
   return AddSquares(delta, 0, {delta.tensor.data, delta.tensor.byte_count()}, sum);
 }
 
+// Averaged tensors, such as BatchNorm's variances, have a scale of their own, which would drown the
+// parameters'.
+long double NormOf(const Contribution& step, std::span<const long double> squares) {
+  const std::set<std::string_view> average(step.average.begin(), step.average.end());
+  long double averaged = 0;
+  std::optional<long double> optimized;
+  for (size_t i = 0; i < squares.size(); ++i) {
+    if (!IsFloat(step.items[i].layout().dtype)) continue;
+    const long double sum = squares[IsTied(step.ties, i) ? step.ties[i] : i];
+    if (average.contains(step.items[i].name)) {
+      averaged += sum;
+    } else {
+      optimized = optimized.value_or(0) + sum;
+    }
+  }
+  return std::sqrt(optimized.value_or(averaged));
+}
+
 }  // namespace
 
 absl::Status AdoptWholeTensors(Contribution& contribution) {
@@ -130,7 +149,10 @@ Upload::Upload(HeldContribution held, kernels::BufferPool& pool, std::function<v
     FANFOLD_ASSIGN_OR_RETURN(kernels::Buffer on_its_way_to_disk, pool.Allocate(stripe.length));
     return Bytes{std::move(on_its_way_to_disk), stripe.length};
   };
-  contribution.source->Open({std::move(destination), std::move(on_progress)});
+  SliceSource::Receiver receiver{std::move(destination), std::move(on_progress)};
+  // Only bytes that are in order go to the file, so one stalled lane must hold the others back.
+  if (held_.file != nullptr) receiver.max_lead_bytes = 4 * base::kStripeBytes;
+  contribution.source->Open(receiver);
 }
 
 std::optional<absl::Status> Upload::TakeArrived() {
@@ -166,12 +188,7 @@ HeldContribution Upload::Finish() {
   const absl::MutexLock lock(&mutex_);
   Contribution& contribution = held_.contribution;
   contribution.source = nullptr;
-  if (IsMeasured(contribution)) {
-    long double sum = 0;
-    for (size_t i = 0; i < squares_.size(); ++i)
-      sum += squares_[IsTied(contribution.ties, i) ? contribution.ties[i] : i];
-    held_.norm = std::sqrt(sum);
-  }
+  if (IsMeasured(contribution)) held_.norm = NormOf(contribution, squares_);
   return std::move(held_);
 }
 

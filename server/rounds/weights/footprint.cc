@@ -30,7 +30,8 @@ std::map<std::string, FragmentBytes> MeasureFragments(JobContext& context, const
       fragment.has_stepped = tensor.dtype == DType::kInt64 && tensor.size() == 1 &&
                              !kernels::OnDevice(tensor.data) && tensor.elements<int64_t>()[0] != 0;
     }
-    if (name->rest.starts_with(kOptimizerPrefix) && !name->rest.starts_with(kSentPrefix))
+    if (name->rest.starts_with(kOptimizerPrefix) && !name->rest.starts_with(kSentPrefix) &&
+        name->rest != kLastRoundName)
       fragment.held += tensor.byte_count();
     if (!name->rest.starts_with(kWeightsPrefix)) continue;
     const StepBytes bytes = BytesOfStep(step, {name->rest.substr(kWeightsPrefix.size()), tensor});

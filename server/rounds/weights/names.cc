@@ -28,9 +28,8 @@ std::optional<JobTensorName> ParseJobTensorName(std::string_view resident_name) 
     rest.remove_prefix(kFragmentsPrefix.size());
     parsed.fragment = TakeEscaped(rest);
   }
-  const bool known = rest == kStepName || rest == kLastRoundName ||
-                     (named && rest == kPositionName) || rest.starts_with(kWeightsPrefix) ||
-                     rest.starts_with(kOptimizerPrefix);
+  const bool known = rest == kStepName || (named && rest == kPositionName) ||
+                     rest.starts_with(kWeightsPrefix) || rest.starts_with(kOptimizerPrefix);
   if (!known || parsed.job.empty() || (named && parsed.fragment.empty())) return std::nullopt;
   parsed.rest = rest;
   return parsed;

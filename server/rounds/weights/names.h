@@ -26,7 +26,7 @@ inline constexpr std::string_view kAdamMeanPrefix = "optimizer/adam_m/";
 inline constexpr std::string_view kAdamSquarePrefix = "optimizer/adam_v/";
 
 // After a durable step: an int64 row of rank, worker id and tag for each contribution that counted.
-inline constexpr std::string_view kLastRoundName = "last_round";
+inline constexpr std::string_view kLastRoundName = "optimizer/last_round";
 
 inline Key FragmentPrefix(const Key& job, std::string_view fragment) {
   return {job.name_space, base::NamePrefix(job.name, fragment)};

@@ -198,7 +198,11 @@ absl::StatusOr<bool> Weights::Init(const Contribution& initial) const {
   FANFOLD_RETURN_IF_ERROR(CheckWanted());
   if (access.Find(kStepName) != nullptr) return false;
   for (const NamedTensor& item : initial.items) FANFOLD_RETURN_IF_ERROR(CheckNoNan(item));
-  access.EraseFragment();
+  if (access.EraseFragment() && !initial.may_delete) {
+    return absl::PermissionDeniedError(base::Cat("init would replace the resident tensors under ",
+                                                 base::Quote(prefix_.name),
+                                                 ", and this token has role=worker"));
+  }
   FANFOLD_RETURN_IF_ERROR(SetIntegers(access, kStepName, context_.pool, {}, {0}));
   if (const auto [index, count] = initial.position; !initial.fragment.empty()) {
     FANFOLD_RETURN_IF_ERROR(
@@ -256,13 +260,14 @@ absl::StatusOr<RoundOutput> Weights::Step(const Contribution& step, MergedTensor
   return output;
 }
 
-bool RemoveWeights(JobContext& context, const Key& job) {
+absl::StatusOr<bool> RemoveWeights(JobContext& context, const Key& job) {
   const Key prefix = FragmentPrefix(job, "");
   WeightsAccess access(context, prefix, true);
   if (!access.EraseJob() || !access.Commit().ok()) return false;
-  // A crash must not bring the old run back. A failure is logged, and the next checkpoint tries
-  // again.
-  if (context.checkpointer != nullptr) context.checkpointer->Save().IgnoreError();
+  if (context.checkpointer == nullptr) return true;
+  FANFOLD_RETURN_IF_ERROR(base::Annotate(
+      context.checkpointer->Save().status(),
+      "the weights are removed, but until a checkpoint succeeds a restart would bring them back"));
   return true;
 }
 

@@ -76,7 +76,7 @@ class Weights {
 absl::Status CheckOptimizer(const kernels::Node& optimizer, JobContext& context);
 
 // Deletes the weights, state and step of all the job's fragments. Returns whether there were any.
-bool RemoveWeights(JobContext& context, const Key& job);
+absl::StatusOr<bool> RemoveWeights(JobContext& context, const Key& job);
 
 }  // namespace fanfold::server
 

@@ -82,7 +82,7 @@ absl::Status WeightsAccess::SaveAndCommit(bool must_be_durable) {
   if (saved.ok()) return saved;
   spdlog::error("the weights under {} were not saved: {}", base::Quote(prefix_.name),
                 std::string(saved.message()));
-  return must_be_durable ? base::Annotate(saved, "nothing has changed") : Commit();
+  return must_be_durable ? base::Annotate(saved, "the weights stay as they were") : Commit();
 }
 
 Key WeightsAccess::KeyOf(std::string_view name) const {

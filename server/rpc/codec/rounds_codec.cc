@@ -83,6 +83,7 @@ void WriteResult(SendQueue::Result result, std::span<const v1::SharedRange> dest
   out.set_step(output.step);
   out.set_weights_version(output.weights_version);
   if (output.counted_tag) out.set_counted_tag(*output.counted_tag);
+  out.set_lateness_micros(output.lateness.count());
   out.set_lane_tag(result.lane_tag);
   out.set_ring_bytes(result.piped_bytes);
   out.set_peer(output.peer);

@@ -104,3 +104,17 @@ def test_mistakes_write_nothing(fanfold_command, tmp_path):
     ]:
         assert cause in fanfold_command("export", *words, status=1).stderr
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("lost", "status"), [(0, 1), (1, 0)])
+def test_a_server_that_has_lost_its_fragments_is_pointed_out(
+    fanfold_command, start_server, connect, lost, status
+):
+    targets = [start_server().tcp for _ in range(2)]
+    job = connect(targets, namespace="ours").join("job", **ALONE)
+    for fragment in "01":
+        job.init(np.ones(1), fragment=fragment)
+    connect(targets[lost], namespace="ours").abort("job", remove_weights=True)
+    words = "export", "job", "-o", "m.npz", "--namespace=ours", f"--target={','.join(targets)}"
+    done = fanfold_command(*words, status=status)
+    assert f"server {lost + 1} of the workers' 2 has no fragment" in done.stderr

@@ -175,7 +175,8 @@ struct StepOptions {
   std::string fragment = {};
   std::vector<Tensor> out = {};
 
-  // Scales each worker's float deltas down to this L2 norm. All workers must give the same.
+  // Scales each worker's float deltas down, until those outside `average` have this L2 norm. All
+  // workers must give the same.
   std::optional<double> clip_norm = {};
 
   // "mean", or the "median" of each element, which ignores any weight but 0. All workers must give

@@ -116,7 +116,7 @@ struct JobInfo {
       std::string outcome;
       // How long after the round's first contribution this one came.
       std::chrono::microseconds lateness{};
-      // The L2 norm of a step's float deltas, before any clipping.
+      // The norm of a step's deltas, as StepOptions::clip_norm measures it.
       std::optional<double> norm;
     };
 

@@ -6,6 +6,7 @@ import operator
 import os
 import queue
 import time
+import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -392,9 +393,11 @@ class Client:
                 self._ask_rounds(server, "AbortJob", request, deadline)
                 found = True
             except Error as error:
-                # The first server alone can end a job, but any may have some of its weights.
                 if server == 0 or remove_weights:
                     errors.append(error)
+                elif error.code is not grpc.StatusCode.NOT_FOUND:
+                    # The first server alone can end a strict job, or one with no fragments.
+                    warnings.warn(f"any fragments on one server go on: {error}", stacklevel=2)
         failures = [error for error in errors if error.code is not grpc.StatusCode.NOT_FOUND]
         if failures or not found:
             raise (failures or errors)[0]

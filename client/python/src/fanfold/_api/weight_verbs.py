@@ -80,7 +80,7 @@ class WeightVerbs(abc.ABC):
         merge: str = "mean",
         timeout: float | None = None,
         wait: bool = True,
-        _on_counted: Callable[[], None] | None = None,
+        _on_missed: Callable[[float], None] | None = None,
     ) -> Any:
         """Applies `update` to the mean of the ranks' deltas, once. Returns (key + 1, weights).
 
@@ -90,8 +90,9 @@ class WeightVerbs(abc.ABC):
         The weights named in `average` have the mean subtracted from them, with no optimizer, as
         BatchNorm's statistics need. Deltas that are not finite are refused, unless `weight` is 0.
 
-        `clip_norm` scales each rank's float deltas down to that L2 norm. `merge="median"` takes the
-        median of each element in place of the mean, and ignores any `weight` but 0.
+        `clip_norm` scales each rank's float deltas down, until those outside `average` have that L2
+        norm. `merge="median"` takes the median of each element in place of the mean, and ignores
+        any `weight` but 0.
 
         `compress` is as for `all_reduce`, with error feedback by each delta's name. The job then
         keeps a copy of the weights, so that the server can send only how they have changed.
@@ -106,7 +107,7 @@ class WeightVerbs(abc.ABC):
             form = self._forms.setdefault(fields.fragment, _Form())
             form.tensors = _form_after_step(form.tensors, tensors)
             request = _returning_weights(fields, form, out, staging)
-            request.tensors.arrays, request.on_counted = tensors.arrays, _on_counted
+            request.tensors.arrays, request.on_missed = tensors.arrays, _on_missed
             if self._caller.can_share_ties:
                 request.tied = _tied_deltas(request, tensors.ties, readable=not staging.pending)
             if codec:

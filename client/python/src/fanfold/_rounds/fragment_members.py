@@ -23,17 +23,16 @@ class FragmentMembers:
         self.news = JobNews()
         self.server_count = len(dispatcher.endpoints)
         self.first = JobMember(client, dispatcher, join, timeout, self.news)
-        self._client, self._dispatcher, self._join, self._timeout = (
-            client,
-            dispatcher,
-            join,
-            timeout,
-        )
+        self._client, self._dispatcher = client, dispatcher
+        self._join, self._timeout = join, timeout
         self._lock = threading.Lock()  # Held while joining.
         self._by_server = {0: self.first}  # Replaced, never changed.
 
     def all(self) -> list[JobMember]:
         return list(self._by_server.values())
+
+    def epochs(self) -> list[int]:
+        return [member.epoch for member in self.all()]
 
     def on_server(self, server: int) -> JobMember:
         """Raises if that server has to be joined, and cannot be."""

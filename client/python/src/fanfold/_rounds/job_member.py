@@ -361,8 +361,8 @@ class JobMember:
         self._state.on_shard_done(server, opened.id, error, time.monotonic())
         if contributors is not None and opened.id not in self._rounds:
             self._news.contributors = contributors
-            if self._elastic and self.rank in contributors:
-                opened.on_counted()
+            if self._elastic and self.rank not in contributors:
+                opened.on_missed(shard.result.lateness_micros / 1e6)
 
     def _on_stream_ended(self, stream: JobStream, error: Error) -> None:
         if not self._closing:

@@ -83,8 +83,8 @@ class RoundRequest:
     probe: Probe | None = None  # If set, only `fields` counts besides.
     # Elastic: the tensors that are not uploaded, each with the earlier one that has its elements.
     tied: dict[str, str] = field(default_factory=dict)
-    # Elastic: called, before the call returns, if its round has counted this worker's rank.
-    on_counted: Callable[[], None] | None = None
+    # Elastic: called before the call returns, with its lateness in seconds, if it was not counted.
+    on_missed: Callable[[float], None] | None = None
 
 
 class Round(abc.ABC):
@@ -112,9 +112,9 @@ class Round(abc.ABC):
     def on_shard_done(self, shard: ServerShard) -> Sequence[int] | None:
         """Takes a successful shard. Returns the round's contributors, if its kind has any."""
 
-    def on_counted(self) -> None:
-        if self._request and self._request.on_counted:
-            self._request.on_counted()
+    def on_missed(self, lateness: float) -> None:
+        if self._request and self._request.on_missed:
+            self._request.on_missed(lateness)
 
     def complete(self, error: Error | None) -> None:
         """Keeps the promise, which runs the callbacks of a future. No lock may be held."""

@@ -1,8 +1,11 @@
 """Streaming DiLoCo around the user's own loop and optimizer."""
 
-import threading
+import collections
+import concurrent.futures
+import statistics
+import time
+import warnings
 from collections.abc import Collection
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,13 +28,16 @@ Weights = dict[str, torch.Tensor]
 
 _DEFAULT_OUTER = SGD(lr=0.7, momentum=0.9, nesterov=True)
 
+# How often a worker that waits for a result looks for a restart of a server.
+_RESTART_CHECK_SECONDS = 0.5
+
 
 @dataclass(slots=True)
 class _InFlight:
     """A fragment's step, from its sending until its result is taken."""
 
-    future: Future[Any]
-    counted: threading.Event
+    future: concurrent.futures.Future[Any]
+    lateness: list[float]  # It has the seconds by which the step missed its round, if it did.
     due: int  # The DiLoCo.step at which the result is taken.
     sent: Weights  # The parameters as they were, if training goes on meanwhile.
 
@@ -48,6 +54,27 @@ class _Fragment:
     key: int = 0
     weights: Weights = field(default_factory=dict)  # The job's at `key`, on the CPU.
     in_flight: _InFlight | None = None
+
+    @property
+    def next_key(self) -> int:
+        return self.key + bool(self.in_flight)
+
+
+class _Pace:
+    """How long the loop's steps take, without the time that DiLoCo adds."""
+
+    def __init__(self) -> None:
+        self._begun = time.monotonic()
+        self._seconds: collections.deque[float] = collections.deque(maxlen=32)
+
+    def on_step_begun(self) -> None:
+        self._begun = time.monotonic()
+
+    def on_step_ended(self) -> None:
+        self._seconds.append(time.monotonic() - self._begun)
+
+    def steps_in(self, seconds: float) -> int:
+        return max(0, round(seconds / max(statistics.median(self._seconds), 1e-6)))
 
 
 class DiLoCo:
@@ -67,7 +94,7 @@ class DiLoCo:
 
     `step` counts this loop's calls of `optimizer.step`. `job_step` is the job's position in the
     same unit, so it starts above 0 in a job that is under way, and jumps when this worker catches
-    up.
+    up. Workers that end their loops on `job_step` end together.
     """
 
     __module__ = "fanfold.torch"
@@ -124,7 +151,14 @@ class DiLoCo:
         for fragment in self._fragments:
             self._adopt(fragment, *self._latest(fragment), {})
         self._align()
-        self._hook: Any = optimizer.register_step_post_hook(lambda *_: self._after_step())
+        self._frozen = {n: x for n, x in model.named_parameters() if not x.requires_grad}
+        self._epochs = job._members.epochs()
+        self._has_sent = self._in_step = False
+        self._pace = _Pace()
+        self._hooks = [
+            optimizer.register_step_pre_hook(lambda *_: setattr(self, "_in_step", True)),
+            optimizer.register_step_post_hook(lambda *_: self._after_step()),
+        ]
 
     def __enter__(self) -> "DiLoCo":
         return self
@@ -140,37 +174,54 @@ class DiLoCo:
 
         What the model has learned since a fragment was last sent is dropped.
         """
-        if self._unhook():
-            for fragment in self._fragments:
-                if fragment.in_flight and (result := self._await_result(fragment)):
-                    fragment.key, fragment.weights = result
-                key, weights = self._latest(fragment, unless_at_step=fragment.key)
-                self._adopt(fragment, key, fragment.weights if weights is None else weights, {})
-            self._align()
+        if not self._unhook():
+            return
+        if self.step and not self._has_sent:
+            warnings.warn(
+                f"DiLoCo drops what the model has learned, since the loop ended after {self.step}"
+                f" steps, before anything was sent; sync_every is {self._period}",
+                stacklevel=3,
+            )
+        for fragment in self._fragments:
+            if fragment.in_flight and self._await(fragment) and (result := self._take(fragment)):
+                fragment.key, fragment.weights = result
+            fragment.in_flight = None
+            key, weights = self._latest(fragment, unless_at_step=fragment.key)
+            self._adopt(fragment, key, fragment.weights if weights is None else weights, {})
+        self._align()
 
     def _unhook(self) -> bool:
-        hook, self._hook = self._hook, None
-        if hook:
+        hooks, self._hooks = self._hooks, []
+        for hook in hooks:
             hook.remove()
-        return bool(hook)
+        return bool(hooks)
 
     def _after_step(self) -> None:
+        # PyTorch runs the hooks twice for an optimizer whose `step` calls its base class's.
+        if not self._in_step:
+            return
+        self._in_step = False
         self.step += 1
         self.job_step += 1
+        self._pace.on_step_ended()
         self._take_due_results()
         for fragment in self._fragments:
-            if (
-                not fragment.in_flight
-                and self.job_step >= self._period_start(fragment) + fragment.end
-            ):
+            if not fragment.in_flight and self.job_step >= self._sent_at(fragment):
                 self._send(fragment)
         self._take_due_results()
+        self._pace.on_step_begun()
 
-    def _period_start(self, fragment: _Fragment) -> int:
-        """The `job_step` at which the period of the fragment's next sending starts."""
-        return (fragment.key + bool(fragment.in_flight)) * self._period
+    def _sent_at(self, fragment: _Fragment) -> int:
+        """The `job_step` at which the deltas for the fragment's `key` go."""
+        return fragment.key * self._period + fragment.end
 
     def _send(self, fragment: _Fragment) -> None:
+        for name, parameter in self._frozen.items():
+            if parameter.requires_grad:
+                raise invalid(
+                    f"{name!r} was frozen when DiLoCo began, and so is not shared. To freeze it for"
+                    " a while, do that once DiLoCo has begun"
+                )
         tensors = live_tensors(self._model)
         sent, deltas = {}, {}
         for name, weight in fragment.weights.items():
@@ -180,7 +231,11 @@ class DiLoCo:
             deltas[name] = _distance(weight, now)
             if keeps:
                 sent[name] = now
-        counted = threading.Event()
+            # An overflow that a GradScaler skips still reaches BatchNorm's statistics.
+            if not isinstance(tensors[name], nn.Parameter) and not deltas[name].isfinite().all():
+                warnings.warn(f"the buffer {name!r} is not finite, and is reset", stacklevel=1)
+                deltas[name].zero_()
+        lateness: list[float] = []
         future = self._job.step(
             deltas,
             key=fragment.key,
@@ -189,21 +244,49 @@ class DiLoCo:
             weight=self.weight,
             timeout=self._timeout,
             wait=False,
-            _on_counted=counted.set,
+            _on_missed=lateness.append,
             **self._options,
         )
-        fragment.in_flight = _InFlight(future, counted, self.step + self._overlap, sent)
+        fragment.in_flight = _InFlight(future, lateness, self.step + self._overlap, sent)
+        self._has_sent = True
 
     def _take_due_results(self) -> None:
         for fragment in self._fragments:
-            if (call := fragment.in_flight) and self.step >= call.due:
-                expected = fragment.key + 1
-                if result := self._await_result(fragment):
-                    self._adopt(fragment, *result, call.sent)
-                if not call.counted.is_set():
-                    self._catch_up(has_jumped=fragment.key != expected)
+            if not (call := fragment.in_flight) or self.step < call.due:
+                continue
+            if not self._await(fragment):
+                call.due = self.step + self._sent_at(fragment) - self.job_step + self._overlap
+                continue
+            expected = fragment.next_key
+            if result := self._take(fragment):
+                self._adopt(fragment, *result, call.sent)
+            if call.lateness or not result:
+                self._catch_up(fragment.key != expected, sum(call.lateness))
 
-    def _await_result(self, fragment: _Fragment) -> tuple[int, Weights] | None:
+    def _await(self, fragment: _Fragment) -> bool:
+        """Returns false if the job has gone back, since the others may then need this worker."""
+        assert fragment.in_flight is not None
+        while concurrent.futures.wait([fragment.in_flight.future], _RESTART_CHECK_SECONDS).not_done:
+            if (epochs := self._job._members.epochs()) == self._epochs:
+                continue
+            settled = [f for f in self._fragments if not f.in_flight or f.in_flight.future.done()]
+            if len(settled) >= len(self._fragments) - 1:
+                self._epochs = epochs
+            if sum(self._go_back(other) for other in settled if other is not fragment):
+                self._align()
+                return False
+        return True
+
+    def _go_back(self, fragment: _Fragment) -> bool:
+        """Takes the fragment's weights if a restart has lost some of its steps."""
+        key, weights = self._latest(fragment, unless_at_step=fragment.next_key)
+        if key >= fragment.next_key:
+            return False
+        fragment.in_flight = None
+        self._adopt(fragment, key, weights, {})
+        return True
+
+    def _take(self, fragment: _Fragment) -> tuple[int, Weights] | None:
         """The step and the weights, or None if the job has left this worker far behind."""
         call, fragment.in_flight = fragment.in_flight, None
         assert call is not None
@@ -217,7 +300,7 @@ class DiLoCo:
             self._job._show_warnings()
         return result
 
-    def _catch_up(self, has_jumped: bool) -> None:
+    def _catch_up(self, has_jumped: bool, lateness: float) -> None:
         """Takes the weights of the fragments that have moved without this worker."""
         for fragment in self._fragments:
             if not fragment.in_flight:
@@ -227,6 +310,10 @@ class DiLoCo:
                     has_jumped = True
         if has_jumped:
             self._align()
+            return
+        # The worker is out of phase. It skips ahead, to the middle of the others' wait for it.
+        seconds = lateness - self._job._request.straggler_wait_micros / 2e6
+        self.job_step += min(self._pace.steps_in(seconds), self._period // len(self._fragments))
 
     def _latest(self, fragment: _Fragment, **fields: Any) -> tuple[int, Any]:
         request = self._job._latest_request(holds=bool(self._options["compress"]), **fields)
@@ -235,7 +322,7 @@ class DiLoCo:
 
     def _align(self) -> None:
         """Moves `job_step` to where the job took its last step."""
-        self.job_step = min(self._period_start(f) + f.start for f in self._fragments)
+        self.job_step = min(f.next_key * self._period + f.start for f in self._fragments)
 
     def _adopt(self, fragment: _Fragment, key: int, weights: Weights, sent: Weights) -> None:
         """A parameter keeps what it has learned since it was `sent`, which its next delta has."""
