@@ -1,4 +1,4 @@
-"""The training loop of docs/rounds.md, whose model has BatchNorm and tied weights."""
+"""The plain loop of docs/elastic.md, whose model has BatchNorm and tied weights."""
 
 import copy
 import re
@@ -10,8 +10,8 @@ from harness.server import ROOT
 
 
 def the_loop():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/rounds.md").read_text(), re.DOTALL)
-    (block,) = (block for block in blocks if "job.step(" in block)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/elastic.md").read_text(), re.DOTALL)
+    (block,) = (block for block in blocks if "job.step(deltas" in block)
     return block
 
 
@@ -36,7 +36,7 @@ def test_alone_it_runs_as_shown_and_follows_pytorch(start_server, connect, monke
     model = run(the_loop())
     assert_trained(model)
     client = connect(server.tcp)
-    assert (client.get("diloco/weights/0.weight") == client.get("diloco/weights/3.weight")).all()
+    assert (client.get("plain/weights/0.weight") == client.get("plain/weights/3.weight")).all()
 
     # The same training, with an outer optimizer of PyTorch's over the parameters alone.
     torch.manual_seed(0)

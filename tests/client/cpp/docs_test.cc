@@ -107,6 +107,7 @@ TEST(Docs, ElasticJobs) {
 #include "samples/elastic_jobs.inc"
     EXPECT_THAT(Values(mean), ElementsAre(2.5));
     EXPECT_NEAR(Values(job.Latest()["w"])[0], 10 - 0.7 * (1.9 + 2.71), 1e-5);
+    EXPECT_THAT(Values(head["w"]), ElementsAre(9));
   });
 }
 

@@ -1,4 +1,4 @@
-"""The examples in docs/python-client.md and docs/rounds.md run, in order."""
+"""The examples in docs/python-client.md, docs/rounds.md and docs/elastic.md run, in order."""
 
 import re
 
@@ -30,7 +30,18 @@ def test_the_examples_of_rounds_run(start_server, monkeypatch):
     names = {"rank": 0, "world_size": 1}
     exec(examples_in("rounds.md"), names)
     assert names["losses"].tolist() == [0.25] and names["mean"]["b"].tolist() == [1, 1]
-    assert names["step"] == 10
+
+
+def test_the_examples_of_elastic_jobs_run(start_server, monkeypatch):
+    monkeypatch.setenv("FANFOLD_TARGET", start_server().tcp)
+    diloco, the_rest = examples_in("elastic.md").split("import numpy")
+    names = {}
+    exec(diloco, names)
+    digits = torch.arange(10)
+    assert names["model"](digits).argmax(1).tolist() == ((digits + 1) % 10).tolist()
+    exec("import numpy" + the_rest, names)
+    assert names["mean"]["b"].tolist() == [1, 1] and names["step"] == 10
+    assert all((part == -0.5).all() for part in names["parts"].values())
 
 
 def test_the_ring_of_sends_runs(start_server, connect):
