@@ -20,6 +20,10 @@ namespace {
 constexpr int64_t kMinPooledBytes = 64 << 10;
 constexpr int64_t kHugePage = 2 << 20;
 
+// What AllocateInsteadOfIdle leaves idle. Without it, a small model's tensors of different sizes
+// would free each other's buffers at every step, and each would pay for new pages.
+constexpr int64_t kIdleBytesSpared = 32 << 20;
+
 // Rounds up by at most 1/64, to whole pages of any size in use, so that near sizes share buffers.
 int64_t SizeClass(int64_t bytes) {
   const auto step = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(bytes)) / 64);
@@ -102,7 +106,7 @@ absl::StatusOr<Buffer> BufferPool::AllocatePages(int64_t bytes, bool instead_of_
     }
   }
   if (pages == nullptr) {
-    for (const int64_t goal = idle_bytes_ - size;
+    for (const int64_t goal = std::max(idle_bytes_ - size, kIdleBytesSpared);
          instead_of_idle && idle_bytes_ > goal && UnmapOneIdle();) {
     }
     FANFOLD_RETURN_IF_ERROR(Charge(size));

@@ -44,8 +44,8 @@ class BufferPool {
   absl::StatusOr<Tensor> AllocateTensor(DType dtype, Shape shape);
   absl::StatusOr<Reservation> Reserve(int64_t bytes);
 
-  // As Allocate, but before it maps new pages it frees as many idle ones. It suits tensors that are
-  // large beside all else, whose many sizes would otherwise each keep their own idle buffers.
+  // As Allocate, but before it maps new pages it frees as many idle ones, if much is idle. It suits
+  // tensors that are large beside all else, whose many sizes would each keep their own buffers.
   absl::StatusOr<Buffer> AllocateInsteadOfIdle(int64_t bytes);
 
   // Fails as Allocate would if that many bytes are not free now.

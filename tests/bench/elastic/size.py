@@ -4,6 +4,7 @@ The workers are threads with connections of their own, and share one copy of the
 """
 
 import contextlib
+import itertools
 import statistics
 import time
 
@@ -16,8 +17,9 @@ from harness.rounds import MIB
 MODEL, SMALL_MODEL = 256 * MIB, 128 * MIB
 
 
-def _train(size, fragments, workers, count):
-    """The server's peak in bytes, and the seconds of each step of the whole model."""
+@contextlib.contextmanager
+def _training(size, fragments, workers):
+    """Gives the server, and a function that takes a step of the whole model and times it."""
     with serving() as server, contextlib.ExitStack() as stack, carried_by("lane", server):
         clients = [stack.enter_context(fanfold.connect(server.tcp)) for _ in range(workers)]
         jobs = [client.join("job", world_size=workers, min_workers=workers) for client in clients]
@@ -26,17 +28,28 @@ def _train(size, fragments, workers, count):
             jobs[0].init(steps.model(size // fragments, 0), fragment=name)
         deltas = {name: steps.model(size // fragments, 1) for name in names}
         outs = [{name: steps.model(size // fragments, 0) for name in names} for _ in jobs]
-        seconds = []
-        for key in range(count):
+        keys = itertools.count()
+
+        def step():
+            options = {"key": next(keys), "update": steps.NESTEROV, "wait": False}
             start = time.perf_counter()
             for name in names:
-                options = {"key": key, "update": steps.NESTEROV, "fragment": name, "wait": False}
+                options["fragment"] = name
                 for call in [j.step(deltas[name], out=outs[j.rank][name], **options) for j in jobs]:
                     call.result()
-            seconds.append(time.perf_counter() - start)
+            return time.perf_counter() - start
+
+        yield server, step
+        count = next(keys)
         for weights in outs[-1].values():
             steps.check(weights, count, 1)
-        return server.memory_bytes("VmHWM"), seconds
+
+
+def _peak(fragments, workers):
+    with _training(MODEL, fragments, workers) as (server, step):
+        for _ in range(6):
+            step()
+        return server.memory_bytes("VmHWM")
 
 
 def _memory(_options):
@@ -44,7 +57,7 @@ def _memory(_options):
         f"256 MiB {how}, {workers} workers: the server's peak in model sizes": peak / MODEL
         for how, fragments in [("whole", 1), ("in 8 fragments", 8)]
         for workers in (4, 16)
-        for peak, _ in [_train(MODEL, fragments, workers, count=6)]
+        for peak in [_peak(fragments, workers)]
     }
 
 
@@ -59,20 +72,33 @@ MEMORY = Check(
 )
 
 
+def _in_turns(fragments):
+    """The median seconds of a small model's step, and of one ten times as large.
+
+    The first two turns take the servers' memory from the system, and are left out.
+    """
+    with (
+        _training(SMALL_MODEL, 8, 4) as (_, small),
+        _training(10 * SMALL_MODEL, fragments, 4) as (_, large),
+    ):
+        turns = [(statistics.mean(small() for _ in range(10)), large()) for _ in range(9)]
+    return map(statistics.median, zip(*turns[2:], strict=True))
+
+
 def _scaling(_options):
-    """The first two steps take the server's memory from the system, and are left out."""
     figures = {}
-    for scale, fragments, count in [(1, 8, 32), (10, 80, 7), (10, 8, 7)]:
-        _, seconds = _train(scale * SMALL_MODEL, fragments, 4, count)
-        label = f"{scale * SMALL_MODEL // MIB} MiB in {fragments} fragments, 4 workers: ms"
-        figures[label] = 1e3 * statistics.median(seconds[2:])
+    for fragments in (80, 8):
+        label = f"1,280 MiB in {fragments} fragments"
+        small, large = _in_turns(fragments)
+        figures[f"{label}: ms"] = 1e3 * large
+        figures[f"128 MiB in 8 fragments, in turns with {label}: ms"] = 1e3 * small
     return figures
 
 
 SCALING = Check(
     _scaling,
-    lambda small, more, larger: [
-        Target("10 times the fragments: time", more / small, "<=", 10),
-        Target("fragments 10 times as large: time", larger / small, "<=", 10),
+    lambda more, beside_more, larger, beside_larger: [
+        Target("10 times the fragments: time", more / beside_more, "<=", 10),
+        Target("fragments 10 times as large: time", larger / beside_larger, "<=", 10),
     ],
 )

@@ -46,6 +46,16 @@ TEST(BufferPool, IdleBuffersGiveWay) {
   EXPECT_EQ(pool.idle_bytes(), 0);
 }
 
+TEST(BufferPool, NewPagesTakeThePlaceOfIdleOnesOnlyWhenMuchIsIdle) {
+  BufferPool pool(256 * kMiB);
+  OrThrow(pool.AllocateInsteadOfIdle(4 * kMiB));
+  OrThrow(pool.AllocateInsteadOfIdle(8 * kMiB));
+  OrThrow(pool.AllocateInsteadOfIdle(64 * kMiB));
+  EXPECT_EQ(pool.idle_bytes(), (4 + 8 + 64) * kMiB);
+  OrThrow(pool.AllocateInsteadOfIdle(48 * kMiB));
+  EXPECT_EQ(pool.idle_bytes(), (4 + 8 + 48) * kMiB);
+}
+
 TEST(BufferPool, RefusesPastItsLimitAndSaysHowToRaiseIt) {
   BufferPool pool(16 * kMiB);
   BufferPool::Reservation held = OrThrow(pool.Reserve(12 * kMiB));
