@@ -31,6 +31,7 @@ absl::StatusOr<std::vector<TokenLine>> ReadTokens(const std::string& path) {
        absl::StrSplit(text, absl::ByAnyChar("\r\n"), absl::SkipWhitespace())) {
     const std::vector<std::string> words =
         absl::StrSplit(line, absl::ByAnyChar(" \t\v\f"), absl::SkipEmpty());
+    if (words[0] == "#" || (words[0].starts_with('#') && words.size() > 1)) continue;
     TokenLine& read = lines.emplace_back(TokenLine{words[0]});
     bool valid = std::ranges::all_of(read.token, absl::ascii_isgraph);
     for (size_t i = 1; valid && i < words.size(); ++i) {

@@ -18,7 +18,8 @@ struct TokenLine {
   std::vector<std::pair<std::string, std::string>> settings;  // The NAME=VALUE words after it.
 };
 
-// Returns the lines that are not blank. Fails if there is none.
+// Returns the lines that are neither blank nor comments, and fails if there is none. A comment
+// starts with "#", and is that alone or has a space in it.
 absl::StatusOr<std::vector<TokenLine>> ReadTokens(const std::string& path);
 
 }  // namespace fanfold::base

@@ -2,7 +2,9 @@
 
 #include <openssl/crypto.h>
 #include <openssl/sha.h>
+#include <spdlog/spdlog.h>
 
+#include <algorithm>
 #include <map>
 #include <set>
 
@@ -15,8 +17,8 @@ namespace {
 
 // No error quotes a word of the line, which may be a piece of a token.
 absl::StatusOr<Scope> ParseScope(const base::TokenLine& line) {
-  if (line.token.starts_with("namespace=") || line.token.starts_with("role="))
-    return base::Invalid("the line must start with the token, and has a setting there");
+  if (absl::StrContains(line.token, "namespace=") || absl::StrContains(line.token, "role="))
+    return base::Invalid("the line must start with the token, and a space before each setting");
   Scope scope;
   std::set<std::string> given;
   for (const auto& [name, value] : line.settings) {
@@ -57,9 +59,17 @@ absl::StatusOr<Tokens> Tokens::Load(const std::string& path) {
   FANFOLD_ASSIGN_OR_RETURN(const std::vector<base::TokenLine> lines, base::ReadTokens(path));
   Tokens tokens;
   std::map<Digest, Scope> seen;
+  const bool scoped =
+      std::ranges::any_of(lines, [](const auto& line) { return !line.settings.empty(); });
   for (const base::TokenLine& line : lines) {
     const std::string which =
         base::Cat("token ", tokens.scopes_.size() + 1, " in ", base::Quote(path));
+    // The first release took such a line for a token, so a file that it could read keeps working.
+    if (line.token.starts_with('#')) {
+      const std::string doubt = which + " starts with #; for a comment, put a space after the #";
+      if (scoped) return base::Invalid(doubt);
+      spdlog::warn("{}. As it stands, it is a token that may do everything", doubt);
+    }
     const absl::StatusOr<Scope> scope = ParseScope(line);
     FANFOLD_RETURN_IF_ERROR(base::Annotate(scope.status(), which));
     const Digest digest = DigestOf(line.token);

@@ -103,7 +103,9 @@ def test_the_unary_methods_are_guarded_too(guarded, method, request_message):
 
 
 def test_a_client_may_be_given_the_servers_line(guarded, tmp_path, monkeypatch):
-    (path := tmp_path / "mine").write_text("team-worker namespace=team role=worker\n")
+    (path := tmp_path / "mine").write_text(
+        "#\n# ours\n#old role=worker\nteam-worker namespace=team role=worker\n"
+    )
     words = f"--target={guarded.tcp}", "--namespace=team", f"--token-file={path}"
     assert 'job "job"' in tools.run("fanfold", "jobs", *words).stdout
     assert "PERMISSION_DENIED" in tools.run("fanfold", "rm", "job/step", *words).stderr
@@ -111,6 +113,16 @@ def test_a_client_may_be_given_the_servers_line(guarded, tmp_path, monkeypatch):
     monkeypatch.setenv("FANFOLD_TARGET", guarded.tcp)
     with fanfold.connect(namespace="team") as client:
         assert client.get("job/step") == 0
+
+
+def test_a_comment_is_no_token_and_a_doubtful_one_is_reported(start_server, connect, tmp_path):
+    (tmp_path / "tokens").write_text("#\n# gone\n#gone role=worker\n#s3cret\n")
+    server = start_server(f"--token-file={tmp_path / 'tokens'}")
+    for token in ("#", "gone", "#gone"):
+        with refused(Code.UNAUTHENTICATED):
+            connect(server.tcp, token=token)
+    assert connect(server.tcp, token="#s3cret").list() == []
+    assert "token 1 in" in server.log and "starts with #" in server.log
 
 
 @pytest.mark.parametrize(
@@ -122,6 +134,9 @@ def test_a_client_may_be_given_the_servers_line(guarded, tmp_path, monkeypatch):
         ('s3cret namespace="team"', "no quotes"),
         ("s3cret role=worker role=admin", "twice"),
         ("role=worker s3cret=", "must start with the token"),
+        ("s3cret,role=worker", "a space before each setting"),
+        ("#s3cret\nother role=worker", "for a comment, put a space"),
+        ("# s3cret", "holds no token"),
         ("s3cret\ns3cret role=worker", "repeats an earlier one"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import copy
 import time
+import warnings
 
 import pytest
 import torch
@@ -157,9 +158,12 @@ def test_it_goes_on_through_a_crash_of_the_server(
         trainer.train(50)
         server.kill()
         start_server(f"--state-dir={tmp_path}", listen=listen)
-        while diloco.job_step < 200:
-            trainer.train(1)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            while diloco.job_step < 200:
+                trainer.train(1)
     assert diloco.step == (200 if durable else 255)
+    said = {str(warning.message).partition(",")[0] for warning in caught}
+    assert said == (set() if durable else {"the job has gone back from step 5 to step 0"})
     assert_trained(trainer.model)
 
 
@@ -180,6 +184,7 @@ def test_a_worker_that_is_out_of_phase_skips_ahead_by_its_lateness(client):
         assert 10 <= diloco.job_step - diloco.step <= 40
 
 
+@pytest.mark.filterwarnings("ignore:the job has gone back")
 def test_a_worker_that_waits_in_a_lost_future_goes_back_for_the_others(
     start_server, new_port, connect, tmp_path
 ):
@@ -228,6 +233,27 @@ def test_what_would_be_lost_in_silence_is_not(client):
     with invalid("'1.bias' was frozen"), trainer.diloco(job, 4):
         trainer.model.requires_grad_()
         trainer.train(4)
+
+
+def test_an_optimizer_that_is_not_the_models_or_not_dilocos_is_noticed(client):
+    trainer, job = Trainer(new_model()), client.join("job", **ALONE)
+    with invalid("none of the model's parameters"):
+        fanfold.torch.DiLoCo(job, new_model(), trainer.optimizer)
+    with pytest.warns(UserWarning, match="after 0 steps"), trainer.diloco(job, 4):
+        trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), lr=0.1)
+        trainer.train(8)
+    trainer.optimizer.add_param_group({"params": torch.nn.Linear(1, 1).parameters()})
+    with pytest.warns(UserWarning, match="2 of the optimizer's parameters"):
+        trainer.diloco(job, 4).close()
+
+
+def test_a_fragment_that_one_server_has_lost_is_noticed(start_server, connect):
+    targets, trainer = [start_server().tcp for _ in range(2)], Trainer(new_model())
+    with connect(targets).join("job", **ALONE) as job, trainer.diloco(job, 4, 2):
+        trainer.train(12)
+    connect(targets[1]).abort("job", remove_weights=True)
+    with pytest.warns(UserWarning, match="fragment 1 starts afresh, and others are at step 3"):
+        trainer.diloco(connect(targets).join("job", **ALONE), 4, 2).close()
 
 
 @pytest.mark.parametrize("compress", [None, "int4"])

@@ -7,8 +7,9 @@ import pytest
 import fanfold
 from harness import compression
 from harness.checks import assert_same, invalid
+from harness.raw_rounds import wait_for_arrivals
 from harness.rounds import noise, together
-from harness.server import wait_until
+from harness.server import PATIENCE, wait_until
 from harness.workers import filled
 
 PLAIN = fanfold.SGD(lr=1)
@@ -96,6 +97,29 @@ def test_both_clients_pass_the_options_on_and_refuse_bad_ones(
     for worker, value in zip(workers, [1, 1000, 2000], strict=True):
         worker.begin("step", tensors={"w": filled(value, 4)}, clip_norm=8, merge="median", **step)
     assert [worker.result() for worker in workers] == [{"w": -4}] * 3
+
+
+@pytest.mark.parametrize("first_is_new", [True, False])
+def test_a_newcomer_without_the_guard_cannot_turn_it_off(server, connect, job_name, first_is_new):
+    client = connect(server.tcp)
+    terms = {"world_size": 3, "min_workers": 2, "straggler_wait": PATIENCE}
+    old = [client.join(job_name, **terms) for _ in range(2)]
+    old[0].init(np.zeros(1))
+    delta, step = np.array([8.0]), {"update": fanfold.SGD(lr=1), "wait": False}
+    for call in [job.step(delta, key=0, clip_norm=1, **step) for job in old]:
+        call.result(PATIENCE)
+
+    # A worker that was in the last step may change the job's arguments, and then prevails.
+    odd, other = (client.join(job_name, **terms), old[0]) if first_is_new else old
+    early = odd.step(delta, key=1, **step)
+    wait_for_arrivals(server.tcp, job_name, [odd.rank])
+    late = other.step(delta, key=1, clip_norm=1, **step)
+    with invalid(f"rank {odd.rank} gave no clip_norm"):
+        (early if first_is_new else late).result(PATIENCE)
+    if first_is_new:
+        odd.leave()
+    last = old[1].step(delta, key=1, clip_norm=1 if first_is_new else None, **step)
+    assert last.result(PATIENCE)[1].tolist() == [-2 if first_is_new else -9]
 
 
 def test_the_server_remembers_what_each_worker_did(start_server, connect):

@@ -1,6 +1,7 @@
 """Contributions that go to disk, and the memory that an elastic job takes."""
 
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -119,6 +120,22 @@ def test_fragments_that_cannot_all_fit_are_refused_at_the_first_step(start_serve
         job.step(part, key=0, update=NESTEROV, fragment="0")
     for fragment in "01234567":
         assert not job.step(part, key=0, update=fanfold.SGD(lr=1), fragment=fragment)[1].any()
+
+
+@pytest.mark.parametrize("compress", [None, "int8", "bfloat16"])
+@pytest.mark.parametrize("transport", ["tcp", "unix"])
+def test_the_limit_that_a_refusal_asks_for_is_enough(start_server, connect, transport, compress):
+    def train(limit):
+        client = connect(getattr(start_server(f"--memory-limit={limit}"), transport))
+        job, weights = client.join("job", world_size=1, min_workers=1), np.ones(8 * MIB, "f4")
+        job.init(weights)
+        for key in range(6):
+            step, _ = job.step(weights, key=key, update=NESTEROV, compress=compress)
+        return step
+
+    with pytest.raises(fanfold.Error, match="must be at least") as refusal:
+        train("80MiB")
+    assert train(re.search(r"at least (\d+MiB)", refusal.value.message)[1]) == 6
 
 
 def test_a_worker_that_leaves_takes_no_room_from_the_others(start_server, join, tmp_path):

@@ -129,10 +129,11 @@ function logAxis(values) {
   return { ticks, place: (value) => (Math.log10(value) - low) / (count * step) };
 }
 
-// Each of `lines` has a `name`, a `style`, and for each round a value, or null to leave a gap.
+// Each of `lines` has a `name`, a `style`, and for each round a value, null to leave a gap, or
+// undefined for a round that is not the line's.
 function plot(title, rounds, lines, makeAxis, format) {
   const [width, height] = [528, 170];
-  const values = lines.flatMap((line) => line.values).filter((value) => value !== null);
+  const values = lines.flatMap((line) => line.values).filter(Number.isFinite);
   if (!values.length) return [];
   const { ticks, place } = makeAxis(values);
   const y = (value) => height - place(value) * (height - 8);
@@ -141,8 +142,9 @@ function plot(title, rounds, lines, makeAxis, format) {
     label(LEFT - 8, y(tick), "end", format(tick)),
   ]);
   const path = (x) => ({ name, style, values }) => {
-    const moves = values.map((value, index) =>
-      value === null ? "" : `${(values[index - 1] ?? null) === null ? "M" : "L"}${x(index)},${y(value)}h0`);
+    const own = [...values.entries()].filter(([, value]) => value !== undefined);
+    const moves = own.map(([index, value], at) =>
+      value === null ? "" : `${at && own[at - 1][1] !== null ? "L" : "M"}${x(index)},${y(value)}h0`);
     return svg("path", { class: `series ${style}`, d: moves.join("") }, svg("title", {}, name));
   };
   return chart(title, rounds, width, height, (x) => [grid, lines.map(path(x))]);
@@ -150,11 +152,14 @@ function plot(title, rounds, lines, makeAxis, format) {
 
 function normPlot(job) {
   const norms = job.history.map((round) => new Map(round.entries.map((e) => [e.rank, e.norm])));
-  const lines = job.workers.map((worker) => ({
-    name: `rank ${worker.rank}`,
+  const fragments = job.history.map((round) => (round.kind === "step" ? round.fragment : null));
+  const stepped = [...new Set(fragments)].filter((fragment) => fragment !== null);
+  const lines = job.workers.flatMap((worker) => stepped.map((fragment) => ({
+    name: `rank ${worker.rank}` + (stepped.length > 1 ? ` in "${fragment}"` : ""),
     style: worker.outlier ? "outlier" : "faint",
-    values: norms.map((byRank) => byRank.get(worker.rank) || null),
-  }));
+    values: norms.map((byRank, index) =>
+      fragments[index] === fragment ? byRank.get(worker.rank) || null : undefined),
+  })));
   const outliers = job.workers.filter((worker) => worker.outlier).map((worker) => worker.rank);
   const note = outliers.length ? ` (in red: ${outliers.map((r) => `rank ${r}`).join(", ")})` : "";
   return plot(`Each worker's delta norm${note}`, job.history, lines, logAxis, number);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <ranges>
 #include <set>
 #include <utility>
 
@@ -151,8 +150,9 @@ int Export(const Command& command) {
   SaveAll({{path, weights}});
   if (path == "-") return 0;
   std::map<std::string, int64_t> steps;
-  for (const auto& [name, fragment] : fragments) steps[name] = fragment.step;
-  const auto [first, last] = std::ranges::minmax(steps | std::views::values);
+  std::set<int64_t> sorted;
+  for (const auto& [name, fragment] : fragments) sorted.insert(steps[name] = fragment.step);
+  const int64_t first = *sorted.begin(), last = *sorted.rbegin();
   return Report(command, {{"tensors", weights.size()}, {"steps", steps}},
                 base::Cat(weights.size(), weights.size() == 1 ? " tensor" : " tensors",
                           ", at step ", first, first == last ? "" : base::Cat(" to ", last), "\n"));

@@ -6,7 +6,6 @@
 #include <array>
 #include <cstdio>
 #include <random>
-#include <ranges>
 #include <utility>
 
 #include "client/cpp/calls/utf8.h"
@@ -37,9 +36,10 @@ v1::JoinRequest MakeJoinRequest(Dispatcher& dispatcher, const std::string& name,
   request.set_min_workers(options.min_workers);
   request.set_straggler_wait_micros(
       std::chrono::ceil<std::chrono::microseconds>(options.straggler_wait).count());
-  for (const Endpoint& endpoint : dispatcher.endpoints() | std::views::drop(seat.server)) {
-    RequireUtf8(endpoint.target(), "the target");
-    request.add_servers(endpoint.target());
+  for (size_t server = seat.server; server < dispatcher.endpoints().size(); ++server) {
+    const std::string& target = dispatcher.endpoints()[server].target();
+    RequireUtf8(target, "the target");
+    request.add_servers(target);
     if (options.min_workers != 0) break;
   }
   std::array<char, 256> host{};

@@ -179,14 +179,19 @@ class ElasticJob final : public ElasticCalls {
     const int rank = call->rank();
     if (call->round.kind == kStep) results_.RecordStep(rank, call->round.fragment, call->round.key);
     if (const absl::Status agrees = round.CheckAgrees(rank, call->contribution); !agrees.ok()) {
-      // A wrong first contribution must not block the key once its worker has stopped waiting.
-      if (kept == nullptr && Abandoned(call->round)) {
+      const auto refuse = [&](const CallPtr& refused) {
+        history_->RecordRefusal(refused->rank());
+        Answer(refused, base::Annotate(agrees, base::Cat("key ", call->round.key)));
+      };
+      // A wrong first contribution must not block the key once its worker has stopped waiting, nor
+      // end the workers that were there before it.
+      if (kept == nullptr && (Abandoned(call->round) || OverrulesNewcomers(*call))) {
+        std::ranges::for_each(CallsIn(call->round), refuse);
         Cancel(call->round);
         return false;
       }
       if (kept == nullptr) open->second.last_refusal = std::string(agrees.message());
-      history_->RecordRefusal(rank);
-      Answer(call, base::Annotate(agrees, base::Cat("key ", call->round.key)));
+      refuse(call);
     } else if (kept != nullptr) {
       RecordWhetherCounted(rank, call->round, round.counts(Holder(rank)));
       AnswerFrom(call, round,
@@ -213,6 +218,19 @@ class ElasticJob final : public ElasticCalls {
 
   // Whether an open round has nobody waiting for it.
   bool Abandoned(const RoundId& id) const { return !rounds_.at(id).closed && CallsIn(id).empty(); }
+
+  // Whether the call goes on as its worker did in the last step, which counted none of the workers
+  // that are in the call's round.
+  bool OverrulesNewcomers(const PendingCall& call) const {
+    RoundId before = call.round;
+    --before.key;
+    const ResultCache::Entry* last = before.kind == kStep ? results_.Find(before) : nullptr;
+    if (last == nullptr || rounds_.at(call.round).closed) return false;
+    const auto was_counted = [&](int rank) { return last->round.counts(Holder(rank)); };
+    return was_counted(call.rank()) &&
+           last->round.CheckAgrees(call.rank(), call.contribution).ok() &&
+           std::ranges::none_of(CallsIn(call.round), was_counted, &PendingCall::rank);
+  }
 
   // Whether the call's round lacks a quorum, even with its uploads, while the job has gone on
   // without the call's worker. After a restart, a worker that was behind can open a round before

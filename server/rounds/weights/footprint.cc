@@ -44,14 +44,13 @@ std::map<std::string, FragmentBytes> MeasureFragments(JobContext& context, const
   return fragments;
 }
 
-absl::Status TooLarge(std::string_view needs, int64_t held, const kernels::BufferPool& pool) {
-  const int64_t others = pool.used_bytes() - held;
+// `more` is what the job needs beyond the memory that is in use now.
+absl::Status TooLarge(std::string_view needs, int64_t more, const kernels::BufferPool& pool) {
+  const int64_t least_mib = kernels::CeilDiv(pool.used_bytes() + more, 1 << 20);
   return base::OutOfMemory("the job needs ", needs, ", and --memory-limit is ",
                            base::FormatBytes(pool.limit_bytes()),
-                           others > pool.limit_bytes() / 100
-                               ? base::Cat(", with ", base::FormatBytes(others), " in other use")
-                               : "",
-                           "; raise it, or use more fragments or more servers");
+                           ". With all else that is in use now, that must be at least ", least_mib,
+                           "MiB. A new job could instead have more fragments or more servers");
 }
 
 }  // namespace
@@ -61,7 +60,7 @@ absl::Status Footprint::CheckRoom(const kernels::BufferPool& pool) const {
   return TooLarge(base::Cat(base::FormatBytes(needed), " of memory on this server (",
                             base::FormatBytes(settled), " for its weights and state, and ",
                             base::FormatBytes(needed - settled), " more during a step)"),
-                  held, pool);
+                  headroom(), pool);
 }
 
 Footprint MeasureFootprint(JobContext& context, const Key& job, const Contribution& step) {
@@ -101,7 +100,7 @@ absl::Status CheckRoomForWeights(JobContext& context, const Key& job, const Cont
   return TooLarge(base::Cat(base::FormatBytes(held + bytes),
                             " of memory on this server for its weights, and at least ",
                             base::FormatBytes(bytes), " more for a step"),
-                  held, context.pool);
+                  2 * bytes, context.pool);
 }
 
 }  // namespace fanfold::server

@@ -78,7 +78,7 @@ absl::Status WeightsAccess::SaveAndCommit(bool must_be_durable) {
         claim.replacement ? Resident{*claim.replacement, claim.next_version} : claim.resident;
     if (next.version != 0 && !claim.erase && IsOwn(key)) state.tensors.emplace(key, next);
   }
-  const absl::Status saved = context_.checkpointer->steps().Write(state, [&] { return Commit(); });
+  absl::Status saved = context_.checkpointer->steps().Write(state, [&] { return Commit(); });
   if (saved.ok()) return saved;
   spdlog::error("the weights under {} were not saved: {}", base::Quote(prefix_.name),
                 std::string(saved.message()));

@@ -5,6 +5,7 @@ import contextlib
 import html.parser
 import http.client
 import json
+import re
 import socket
 import subprocess
 import urllib.parse
@@ -125,6 +126,18 @@ def test_the_page_shows_who_made_which_round_and_names_stay_text(
 
     server.kill()
     assert server.tcp in render(url).texts("li")[0]
+
+
+def test_each_fragments_norms_are_a_line_of_their_own(start_server, connect, dashboard, render):
+    server = start_server()
+    job = connect(server.tcp).join("job", world_size=1, min_workers=1)
+    for key in range(3):
+        for fragment, norm in {"a": 1.0, "b": 10.0}.items():
+            job.init(np.zeros(1), fragment=fragment)
+            job.step(np.full(1, norm), key=key, update=fanfold.SGD(), fragment=fragment)
+    paths = render(dashboard(f"--target={server.tcp}")).elements["path"]
+    heights = [re.findall(r",(\d+)h0", path["d"]) for path in paths if "faint" in path["class"]]
+    assert heights == [["170"] * 3, ["8"] * 3]
 
 
 def test_it_is_read_only_and_only_for_this_machine(server, dashboard):

@@ -69,8 +69,9 @@ def credentials_from_environment() -> Credentials:
     """The credentials in the variables that the command-line tools also read."""
     token = None
     if path := os.environ.get("FANFOLD_TOKEN_FILE"):
-        lines = _read("FANFOLD_TOKEN_FILE", path).decode(errors="replace").splitlines()
-        token = next((line for line in lines if line.strip()), None)
+        lines = _read("FANFOLD_TOKEN_FILE", path).decode("utf-8-sig", "replace").splitlines()
+        # A word that starts with # and is alone on its line is a token, and not a comment.
+        token = next((x for x in lines if not re.fullmatch(r"#?|#\S*\s.*", x.strip())), None)
         if token is None:
             raise invalid(f"FANFOLD_TOKEN_FILE: {path} holds no token")
         # The file may be the server's, whose lines give each token's scope too.

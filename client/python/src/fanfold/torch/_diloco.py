@@ -22,7 +22,7 @@ from fanfold._api.round_arguments import (
     to_merge_fields,
 )
 from fanfold._errors import Error, invalid
-from fanfold.torch._model_fragments import cut_evenly, live_tensors, shared_tensors
+from fanfold.torch._model_fragments import check_optimizer, cut_evenly, live_tensors, shared_tensors
 
 Weights = dict[str, torch.Tensor]
 
@@ -144,12 +144,14 @@ class DiLoCo:
             "merge": merge,
         }
         tensors = shared_tensors(model)
+        check_optimizer(optimizer, model)
         self._fragments = _plan(tensors, count, self._period, to_averaged_names(average))
         for fragment in self._fragments:
             initial = {name: tensors[name].detach().cpu() for name in fragment.names}
             job._run_on(fragment.name, job._init_request(initial, needs_same_model=True), timeout)
         for fragment in self._fragments:
             self._adopt(fragment, *self._latest(fragment), {})
+        self._warn_of_lost_fragments()
         self._align()
         self._frozen = {n: x for n, x in model.named_parameters() if not x.requires_grad}
         self._epochs = job._members.epochs()
@@ -176,10 +178,11 @@ class DiLoCo:
         """
         if not self._unhook():
             return
-        if self.step and not self._has_sent:
+        if not self._has_sent and (self.step or self._has_changed()):
             warnings.warn(
                 f"DiLoCo drops what the model has learned, since the loop ended after {self.step}"
-                f" steps, before anything was sent; sync_every is {self._period}",
+                " steps of the optimizer that DiLoCo was given, before anything was sent;"
+                f" sync_every is {self._period}",
                 stacklevel=3,
             )
         for fragment in self._fragments:
@@ -189,6 +192,26 @@ class DiLoCo:
             key, weights = self._latest(fragment, unless_at_step=fragment.key)
             self._adopt(fragment, key, fragment.weights if weights is None else weights, {})
         self._align()
+
+    def _has_changed(self) -> bool:
+        tensors = live_tensors(self._model)
+        return any(
+            not torch.equal(tensors[name].cpu(), weight)
+            for fragment in self._fragments
+            for name, weight in fragment.weights.items()
+            if name not in fragment.averaged
+        )
+
+    def _warn_of_lost_fragments(self) -> None:
+        """Fragments take their steps in turn, so none is two steps behind unless it was lost."""
+        newest = max(fragment.key for fragment in self._fragments)
+        for fragment in self._fragments:
+            if newest > 1 and fragment.key == 0 == self._latest(fragment, unless_at_step=0)[0]:
+                warnings.warn(
+                    f"fragment {fragment.name} starts afresh, and others are at step {newest}; its"
+                    " server has lost its weights, or they were removed",
+                    stacklevel=3,
+                )
 
     def _unhook(self) -> bool:
         hooks, self._hooks = self._hooks, []
@@ -326,6 +349,12 @@ class DiLoCo:
 
     def _adopt(self, fragment: _Fragment, key: int, weights: Weights, sent: Weights) -> None:
         """A parameter keeps what it has learned since it was `sent`, which its next delta has."""
+        if key < fragment.key:
+            warnings.warn(
+                f"the job has gone back from step {fragment.key} to step {key}, and the model with"
+                " it. A server keeps every step only with --state-dir and join(durable=True)",
+                stacklevel=1,
+            )
         fragment.key, fragment.weights = key, weights
         tensors = live_tensors(self._model)
         for name, weight in weights.items():

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -41,6 +42,20 @@ def shared_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     if not any(isinstance(tensor, nn.Parameter) for _, tensor in shared.values()):
         raise invalid("DiLoCo needs a model with a parameter that is not frozen")
     return dict(shared.values())
+
+
+def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
+    """What the optimizer trains outside the model would never reach the other workers."""
+    trained = {id(x) for group in optimizer.param_groups for x in group["params"]}
+    outside = trained - {id(parameter) for parameter in model.parameters()}
+    if outside == trained:
+        raise invalid("DiLoCo's optimizer has none of the model's parameters")
+    if outside:
+        warnings.warn(
+            f"{len(outside)} of the optimizer's parameters are not the model's, and DiLoCo does not"
+            " share them; to share them, give it a module that holds them all",
+            stacklevel=3,
+        )
 
 
 def cut_evenly(sizes: Sequence[int], count: int) -> list[range]:
