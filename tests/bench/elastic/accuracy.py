@@ -16,27 +16,28 @@ from bench.rounds.workers import Workers
 from harness import tools
 
 MEGABITS, WORKERS, WILD = 100, 10, [3, 7]
+MEASURES = ["of the time computing", "of the time not blocked", "accuracy"]
 
 
 def _slow_links(_options):
     """There are two workers, so that each has a core, and none computes in another's wait."""
     plan = {"widths": [1024, 1024], "sync_every": 200, "periods": 15}
-    plan["diloco"] = {"fragments": 4, "overlap": 25, "compress": "int4"}
+    plan["diloco"] = {"fragments": 4, "overlap": 50, "compress": "int4"}
     figures = {}
     with permitted_network() as network:
         target = network.add_server(megabits=MEGABITS).tcp
         prefixes = [network.add_host(MEGABITS).prefix for _ in range(2)]
         with Workers(0, prefixes, module="bench.elastic.learner") as workers:
-            for loop in ("the plain loop", "DiLoCo"):
-                shares, accuracies = zip(*workers.python(loop, target=target, **plan), strict=True)
-                figures[f"{MEGABITS} Mbit/s, {loop}: % of the time computing"] = 100 * min(shares)
-                figures[f"{MEGABITS} Mbit/s, {loop}: % accuracy"] = 100 * min(accuracies)
+            for loop in ("the plain loop", "DiLoCo", "sending nothing"):
+                by_measure = zip(*workers.python(loop, target=target, **plan), strict=True)
+                for name, values in zip(MEASURES, by_measure, strict=True):
+                    figures[f"{MEGABITS} Mbit/s, {loop}: % {name}"] = 100 * min(values)
     return figures
 
 
 SLOW_LINKS = Check(
     _slow_links,
-    lambda plain_share, plain_accuracy, share, accuracy: [
+    lambda plain_share, _plain_free, plain_accuracy, share, _free, accuracy, *_alone: [
         Target("the plain loop: % of the time computing", plain_share, "<", 60),
         Target("DiLoCo: % of the time computing", share, ">=", 95),
         Target("DiLoCo: points of accuracy lost", plain_accuracy - accuracy, "<=", 1),

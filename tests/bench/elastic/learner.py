@@ -24,28 +24,36 @@ def load(part):
 
 
 class Learner:
-    """`computed` adds up the thread's CPU seconds in the model and the optimizer, without hooks."""
+    """It times `train` without DiLoCo's hook: `computed` in CPU time, and `elapsed` by the wall."""
 
     def __init__(self, widths, data, rank, world_size):
         torch.manual_seed(0)
         layers = [nn.Linear(*pair) for pair in zip([784, *widths], [*widths, 10], strict=True)]
         self.model = nn.Sequential(*[m for layer in layers for m in (layer, nn.ReLU())][:-1])
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=5e-4)
-        self.optimizer.register_step_post_hook(lambda *_: self._count())
-        self.computed = self._start = 0
+        self.optimizer.register_step_post_hook(self._stop_clock)
+        self.computed = self.elapsed = 0
         self._images, self._labels = (tensor[rank::world_size] for tensor in data)
         self._random = torch.Generator().manual_seed(rank)
 
-    def _count(self):
-        self.computed += time.thread_time() - self._start
+    def _start_clock(self, *_):
+        self.computed -= time.thread_time()
+        self.elapsed -= time.perf_counter()
+
+    def _stop_clock(self, *_):
+        self.computed += time.thread_time()
+        self.elapsed += time.perf_counter()
 
     def train(self, steps):
-        for batch in torch.randint(len(self._labels), (steps, 64), generator=self._random):
-            self._start = time.thread_time()
-            self.optimizer.zero_grad()
-            logits = self.model(self._images[batch].flatten(1) / 255)
-            nn.functional.cross_entropy(logits, self._labels[batch]).backward()
-            self.optimizer.step()
+        """Hooks run in the order of their registration, so DiLoCo's lies between the clock's."""
+        with self.optimizer.register_step_post_hook(self._start_clock):
+            self._start_clock()
+            for batch in torch.randint(len(self._labels), (steps, 64), generator=self._random):
+                self.optimizer.zero_grad()
+                logits = self.model(self._images[batch].flatten(1) / 255)
+                nn.functional.cross_entropy(logits, self._labels[batch]).backward()
+                self.optimizer.step()
+            self._stop_clock()
 
     def deltas_after(self, weights, steps):
         self.model.load_state_dict(weights)
@@ -59,7 +67,7 @@ class Learner:
 
 
 def measure(through, folder, rank, world_size, target, widths, sync_every, periods, **options):
-    """The share of the time that the worker computed, from its first step, and its accuracy."""
+    """The shares of the time that the worker computed and was not blocked, and its accuracy."""
     learner = Learner(widths, load("train"), rank, world_size)
     terms = {"rank": rank, "world_size": world_size, "min_workers": world_size}
     with fanfold.connect(target) as client, client.join(Path(folder).name, **terms) as job:
@@ -69,6 +77,10 @@ def measure(through, folder, rank, world_size, target, widths, sync_every, perio
                 job.all_reduce(0, key=0)
                 start = time.perf_counter()
                 learner.train(sync_every * periods)
+        elif through == "sending nothing":
+            job.all_reduce(0, key=0)
+            start = time.perf_counter()
+            learner.train(sync_every * periods)
         else:
             job.init(learner.model.state_dict())
             step, weights = job.latest()
@@ -78,8 +90,8 @@ def measure(through, folder, rank, world_size, target, widths, sync_every, perio
                 deltas = learner.deltas_after(weights, sync_every)
                 step, weights = job.step(deltas, key=step, update=NESTEROV)
             learner.model.load_state_dict(weights)
-        share = learner.computed / (time.perf_counter() - start)
-    return share, learner.accuracy()
+        seconds = time.perf_counter() - start
+    return learner.computed / seconds, learner.elapsed / seconds, learner.accuracy()
 
 
 if __name__ == "__main__":
