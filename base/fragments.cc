@@ -19,6 +19,10 @@ std::string EscapeName(std::string_view name) {
   return absl::StrReplaceAll(std::string(name), {{"%", "%25"}, {"/", "%2F"}});
 }
 
+std::string UnescapeName(std::string_view escaped) {
+  return absl::StrReplaceAll(std::string(escaped), {{"%25", "%"}, {"%2F", "/"}});
+}
+
 std::string NamePrefix(std::string_view job, std::string_view fragment) {
   if (fragment.empty()) return EscapeName(job) + "/";
   return Cat(EscapeName(job), "/", kFragmentsPrefix, EscapeName(fragment), "/");

@@ -22,8 +22,10 @@ inline constexpr std::string_view kWeightsPrefix = "weights/";
 // In a named fragment: the int64 index of its server in the workers' list, and the list's length.
 inline constexpr std::string_view kPositionName = "position";
 
-// A job's or a fragment's name, as a part of a resident name.
+// A name with no "/", so that it can be one part of a longer name. Resident names have a job's and
+// a fragment's in this form, and a checkpoint's keys have a namespace.
 std::string EscapeName(std::string_view name);
+std::string UnescapeName(std::string_view escaped);
 
 // "JOB/" for the fragment with no name, and "JOB/fragments/FRAGMENT/" for any other.
 std::string NamePrefix(std::string_view job, std::string_view fragment);

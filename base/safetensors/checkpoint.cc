@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <tuple>
 
-#include "absl/strings/str_replace.h"
+#include "base/fragments.h"
 #include "base/shape.h"
 #include "base/status.h"
 
@@ -33,7 +33,7 @@ uint64_t VersionOf(const nlohmann::json& versions, const std::string& key) {
 }  // namespace
 
 std::string CheckpointTensor::Key() const {
-  return base::Cat(absl::StrReplaceAll(name_space, {{"%", "%25"}, {"/", "%2F"}}), "/", name);
+  return base::Cat(base::EscapeName(name_space), "/", name);
 }
 
 void Checksum::Add(const CheckpointTensor& tensor) {
@@ -72,14 +72,13 @@ absl::StatusOr<std::vector<CheckpointTensor>> CheckpointTensors(const Header& he
     const std::optional<DType> dtype = FindDType(entry.dtype);
     if (!dtype) return Damaged(base::Cat(base::Quote(entry.name), " has an unknown dtype"));
     const size_t slash = entry.name.find('/');
-    CheckpointTensor tensor{
-        absl::StrReplaceAll(entry.name.substr(0, slash), {{"%25", "%"}, {"%2F", "/"}}),
-        entry.name.substr(slash + 1),
-        *dtype,
-        entry.shape,
-        VersionOf(versions, entry.name),
-        entry.begin,
-        entry.end};
+    CheckpointTensor tensor{base::UnescapeName(entry.name.substr(0, slash)),
+                            entry.name.substr(slash + 1),
+                            *dtype,
+                            entry.shape,
+                            VersionOf(versions, entry.name),
+                            entry.begin,
+                            entry.end};
     if (tensor.name.empty() || tensor.Key() != entry.name || tensor.version == 0)
       return Damaged(base::Cat(base::Quote(entry.name), " has no valid name or version"));
     tensors.push_back(std::move(tensor));

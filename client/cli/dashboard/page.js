@@ -15,8 +15,8 @@ const html = (tag, attributes, ...children) =>
   build(document.createElement(tag), attributes, children);
 const svg = (tag, attributes, ...children) =>
   build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-const label = (x, y, anchor, text, attributes = {}) =>
-  svg("text", { x, y, "text-anchor": anchor, "dominant-baseline": "middle", ...attributes }, text);
+const label = (x, y, anchor, text) =>
+  svg("text", { x, y, "text-anchor": anchor, "dominant-baseline": "middle" }, text);
 
 const number = (value) => (value === null ? "-" : String(Number(value.toPrecision(3))));
 const seconds = (value) => (value < 1 ? `${number(value * 1000)} ms` : `${number(value)} s`);
@@ -107,7 +107,7 @@ function timeline(job) {
     html("span", {}, svg("svg", { viewBox: "0 0 14 14" }, mark(outcome, 0, 0, 14, 14)), outcome));
   const drawn = chart("Who made which round", job.history, 1080, rows.size * pitch,
     (x, slot) => [ranks, marks(x, slot).flat()]);
-  return html("div", { class: "timeline" }, drawn, html("div", { class: "legend" }, legend));
+  return html("div", {}, drawn, html("div", { class: "legend" }, legend));
 }
 
 // An axis whose `place` goes from 0 to 1 over the `ticks`.

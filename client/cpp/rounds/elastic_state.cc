@@ -20,10 +20,6 @@ bool IsReduction(v1::Contribution::Kind kind) {
   return kind == v1::Contribution::KIND_ALL_REDUCE || kind == v1::Contribution::KIND_STEP;
 }
 
-bool ReturnsWeights(v1::Contribution::Kind kind) {
-  return kind == v1::Contribution::KIND_LATEST || kind == v1::Contribution::KIND_STEP;
-}
-
 }  // namespace
 
 ElasticState::ElasticState(MemberConfig config, Driver& driver)

@@ -27,6 +27,10 @@ using RoundId = uint64_t;
 // longer than the timeout before it gives up on the server.
 inline constexpr auto kServerGrace = std::chrono::seconds(2);
 
+inline bool ReturnsWeights(v1::Contribution::Kind kind) {
+  return kind == v1::Contribution::KIND_LATEST || kind == v1::Contribution::KIND_STEP;
+}
+
 struct MemberConfig {
   v1::JoinRequest join;
   // JobOptions::timeout.

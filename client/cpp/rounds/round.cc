@@ -200,9 +200,7 @@ Round::Round(RoundRequest request, const Context& context, Memory& memory)
     parted->needs_probe() ? header.set_probe(true) : TakeAnswer(context, memory);
     return;
   }
-  const bool returns_weights =
-      kind == v1::Contribution::KIND_LATEST || kind == v1::Contribution::KIND_STEP;
-  if (returns_weights) weights_out = std::exchange(request.out, {});
+  if (ReturnsWeights(kind)) weights_out = std::exchange(request.out, {});
   Outputs::Validate(request.out, request.tensors.size());
   items = SortedItems(request, request.out);
   if (!weights_out.empty()) PrepareWeightsOut(*this, memory);

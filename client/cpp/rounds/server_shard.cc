@@ -292,7 +292,7 @@ void ServerShard::Receive(const v1::RoundResult& result, Memory& memory) {
   filled.step = result.step();
   if (result.has_counted_tag()) round_->counted_tag = result.counted_tag();
   round_->weights_version = result.weights_version();
-  if (kind() == v1::Contribution::KIND_LATEST || kind() == v1::Contribution::KIND_STEP) {
+  if (ReturnsWeights(kind())) {
     ReceiveWeights(result, memory);
   } else if (kind() != v1::Contribution::KIND_INIT) {
     ReceiveResults(result, memory);

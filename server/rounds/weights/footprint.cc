@@ -83,10 +83,10 @@ Footprint MeasureFootprint(JobContext& context, const Key& job, const Contributi
     first_step_only +=
         fragment.step.difference + (context.checkpointer != nullptr ? fragment.step.sent : 0);
   }
-  // The pool rounds a buffer up by as much as 1/64.
   const int64_t scratch =
       std::min(2 * largest, kScratchBytesPerThread * context.executor.threads());
   const int64_t growth = footprint.settled - footprint.held + largest;
+  // The pool rounds a buffer up by as much as 1/64.
   footprint.needed = footprint.held + growth + growth / 64 + first_step_only + scratch;
   return footprint;
 }

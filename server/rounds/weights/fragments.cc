@@ -105,29 +105,29 @@ absl::StatusOr<Footprint> Fragments::CheckStep(const Contribution& step) {
   FANFOLD_RETURN_IF_ERROR(CheckPosition(step));
   FANFOLD_RETURN_IF_ERROR(NameOtherRank(WeightsOf(step).CheckStep(step), step));
   FANFOLD_RETURN_IF_ERROR(CheckOptimizer(step.optimizer, context_));
-  const auto known = measured_.find(step.fragment);
-  const bool measured =
-      known != measured_.end() && CheckSameArguments(0, step, 0, known->second.step).ok();
-  const Footprint footprint =
-      measured ? known->second.footprint : MeasureFootprint(context_, job_, step);
-  if (!measured) {
-    Contribution arguments = step;
-    arguments.items.clear();
-    arguments.header_memory = nullptr;
-    measured_.insert_or_assign(step.fragment, Measured{std::move(arguments), footprint});
-  }
+  const Footprint footprint = FootprintOf(step);
   AwaitCheckpointUnlessFree(footprint.headroom());
   return footprint;
 }
 
 absl::StatusOr<RoundOutput> Fragments::Step(const Contribution& step, MergedTensors& deltas,
                                             std::span<const Counted> counted) {
-  const auto known = measured_.find(step.fragment);
-  const Footprint footprint =
-      known != measured_.end() ? known->second.footprint : MeasureFootprint(context_, job_, step);
+  const Footprint footprint = FootprintOf(step);
   AwaitCheckpointUnlessFree(footprint.headroom());
   if (step.key == 0 || footprint.grows) measured_.clear();
   return WeightsOf(step).Step(step, deltas, counted);
+}
+
+Footprint Fragments::FootprintOf(const Contribution& step) {
+  const auto known = measured_.find(step.fragment);
+  if (known != measured_.end() && CheckSameArguments(0, step, 0, known->second.step).ok())
+    return known->second.footprint;
+  const Footprint footprint = MeasureFootprint(context_, job_, step);
+  Contribution arguments = step;
+  arguments.items.clear();
+  arguments.header_memory = nullptr;
+  measured_.insert_or_assign(step.fragment, Measured{std::move(arguments), footprint});
+  return footprint;
 }
 
 void Fragments::AwaitCheckpointUnlessFree(int64_t bytes) const {

@@ -46,6 +46,9 @@ class Fragments {
   // Adds to an error about a fragment which rank has set it, or has set another.
   absl::Status NameOtherRank(const absl::Status& status, const Contribution& call) const;
 
+  // Measures only if the fragment has not been measured with these arguments.
+  Footprint FootprintOf(const Contribution& step);
+
   // A checkpoint holds on to the tensors that steps have since replaced.
   void AwaitCheckpointUnlessFree(int64_t bytes) const;
 

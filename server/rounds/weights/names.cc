@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "absl/strings/str_replace.h"
 #include "base/status.h"
 #include "kernels/core/device_memory.h"
 
@@ -14,7 +13,7 @@ std::string TakeEscaped(std::string_view& text) {
   const size_t slash = text.find('/');
   if (slash == std::string_view::npos) return "";
   const std::string_view escaped = std::exchange(text, text.substr(slash + 1)).substr(0, slash);
-  std::string name = absl::StrReplaceAll(std::string(escaped), {{"%25", "%"}, {"%2F", "/"}});
+  std::string name = base::UnescapeName(escaped);
   return base::EscapeName(name) == escaped ? name : "";
 }
 

@@ -67,9 +67,9 @@ struct WeightUpdate {
 };
 
 // Fills every `after` and encoded difference. `deltas` has a tensor for each update, and
-// `adam_step` counts the earlier steps of apply_adam,
-// and has no data if there were none. Fails, naming the tensor, if any result is not finite, except
-// where a weight was infinite already and stays so, as the entries of an attention mask do.
+// `adam_step` counts the earlier steps of apply_adam, and has no data if there were none. Fails,
+// naming the tensor, if any result is not finite, except where a weight was infinite already and
+// stays so, as the entries of an attention mask do.
 absl::Status ComputeUpdates(std::span<const WeightUpdate> updates, const MergedTensors& deltas,
                             const kernels::Node& optimizer, const kernels::Tensor& adam_step,
                             JobContext& context);
