@@ -24,7 +24,6 @@ if(FANFOLD_BUILD_TOOLS)
 endif()
 
 if(FANFOLD_BUILD_SERVER)
-  find_package(Eigen3 3.4 CONFIG REQUIRED)
   find_package(hwy CONFIG REQUIRED)
   find_package(TBB CONFIG REQUIRED)
   find_package(spdlog CONFIG REQUIRED)

@@ -1,34 +1,36 @@
 fanfold_library(fanfold_core
-  SOURCES core/buffer_pool.cc core/invocation.cc core/numbers.cc core/shape.cc
-          common/compile_meter.cc common/fault.cc common/heap_bytes.cc common/prune_outputs.cc
+  SOURCES core/buffer_pool.cc core/invocation.cc core/node_status.cc core/numbers.cc
+          core/shape.cc common/compile_meter.cc common/fault.cc common/heap_bytes.cc
+          common/prune_outputs.cc
   PUBLIC fanfold_base absl::inlined_vector absl::synchronization)
 
 fanfold_library(fanfold_ops
   SOURCES ops/attributes.cc ops/constant_fold.cc ops/graph.cc ops/op.cc ops/op_call.cc ops/trace.cc
-          ops/value.cc ops/table/binary_ops.cc ops/table/mask_ops.cc ops/table/reduction_ops.cc
-          ops/table/shape_ops.cc ops/table/sparse_ops.cc ops/table/training_ops.cc
-          ops/table/unary_ops.cc ops/table/update_ops.cc
+          ops/sparse_sums.cc ops/value.cc ops/table/binary_ops.cc ops/table/layout_ops.cc
+          ops/table/mask_ops.cc ops/table/random_ops.cc ops/table/reduction_ops.cc
+          ops/table/row_ops.cc ops/table/shape_ops.cc ops/table/sparse_ops.cc
+          ops/table/training_ops.cc ops/table/unary_ops.cc ops/table/update_ops.cc
   PUBLIC fanfold_core absl::flat_hash_map absl::hash)
 
 fanfold_library(fanfold_compiler
   SOURCES compiler/compile.cc compiler/explain.cc compiler/expression.cc compiler/fusion.cc
-          compiler/gradient.cc compiler/memory.cc compiler/plan_cache.cc compiler/storage.cc
-          compiler/structure.cc compiler/update_order.cc
+          compiler/gradient.cc compiler/memory.cc compiler/plan_cache.cc compiler/plan_key.cc
+          compiler/merge.cc compiler/storage.cc compiler/structure.cc compiler/update_order.cc
   PUBLIC fanfold_ops)
 
 # These use vectors of at most 256 bits, so a machine with AVX-512 runs their AVX2 build.
-set(narrow_simd_sources
-  cpu/chain/interpreter.cc cpu/matmul/gemv.cc cpu/simd/moves.cc cpu/simd/reductions.cc)
-set(simd_sources ${narrow_simd_sources} cpu/simd/steps.cc)
+set(narrow_simd_sources cpu/matmul/gemv.cc cpu/simd/moves.cc)
+set(simd_sources ${narrow_simd_sources}
+  cpu/chain/interpreter.cc cpu/matmul/gemm.cc cpu/simd/functions.cc cpu/simd/reductions.cc
+  cpu/simd/steps.cc)
 fanfold_library(fanfold_cpu
-  SOURCES cpu/cpu_device.cc cpu/sparse_phases.cc
-          cpu/chain/chain_writer.cc cpu/chain/x86/assembler.cc
-          cpu/matmul/gemm_dispatch.cc cpu/matmul/matmul_phases.cc
+  SOURCES cpu/cpu_device.cc cpu/scan_phases.cc cpu/sparse_phases.cc
+          cpu/chain/chain_writer.cc cpu/chain/x86/assembler.cc cpu/matmul/matmul_phases.cc
           cpu/parallel/executor.cc cpu/parallel/phase.cc
           cpu/simd/tile_layout.cc
           cpu/tiling/box_runner.cc cpu/tiling/fused_phases.cc cpu/tiling/grid.cc cpu/tiling/lower.cc
-          cpu/tiling/prefetch_plan.cc cpu/tiling/rewrite.cc cpu/tiling/tile_program.cc
-          cpu/tiling/wrap_repeats.cc
+          cpu/tiling/prefetch_plan.cc cpu/tiling/rewrite.cc cpu/tiling/row_stages.cc
+          cpu/tiling/tile_program.cc cpu/tiling/wrap_repeats.cc
           ${simd_sources}
   PUBLIC fanfold_core
   PRIVATE hwy::hwy TBB::tbb)
@@ -45,23 +47,9 @@ set_source_files_properties(${simd_sources} PROPERTIES
 set_source_files_properties(${narrow_simd_sources} PROPERTIES
   COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=(${unbuilt_targets}|HWY_AVX3)")
 
-function(fanfold_add_gemm name)
-  string(TOLOWER fanfold_gemm_${name} target)
-  add_library(${target} OBJECT cpu/matmul/gemm.cc)
-  target_link_libraries(${target} PRIVATE Eigen3::Eigen)
-  target_compile_options(${target} PRIVATE -Wno-uninitialized ${ARGN})
-  target_compile_definitions(${target} PRIVATE
-    FANFOLD_GEMM=${name}Gemm Eigen=Eigen${name} EIGEN_DONT_PARALLELIZE)
-  set_target_properties(${target} PROPERTIES UNITY_BUILD OFF)
-  target_sources(fanfold_cpu PRIVATE $<TARGET_OBJECTS:${target}>)
-endfunction()
-
-fanfold_add_gemm(Baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   find_package(xbyak CONFIG REQUIRED)
   target_link_libraries(fanfold_cpu PRIVATE xbyak::xbyak)
-  fanfold_add_gemm(Avx2 -mavx2 -mfma)
-  fanfold_add_gemm(Avx512 -mavx512f -mavx512dq -mavx512vl -mfma)
 endif()
 
 add_subdirectory(cuda)

@@ -108,6 +108,19 @@ inline T Power(T a, T b) {
   }
 }
 
+// The output function of Steele, Lea and Flood's SplitMix64.
+inline uint64_t MixBits(uint64_t z) {
+  z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9;
+  z = (z ^ z >> 27) * 0x94D049BB133111EB;
+  return z ^ z >> 31;
+}
+
+// The top 53 bits of that generator's output number `counter`. The seed is mixed first, so that
+// nearby seeds give unrelated streams.
+inline int64_t RandomBits(uint64_t seed, uint64_t counter) {
+  return static_cast<int64_t>(MixBits(MixBits(seed) + (counter + 1) * 0x9E3779B97F4A7C15) >> 11);
+}
+
 // Requires InDomain. A comparison gives a bool.
 template <Primitive P, typename T>
 inline auto EvaluateBinary(T a, T b) {
@@ -121,6 +134,8 @@ inline auto EvaluateBinary(T a, T b) {
   if constexpr (P == kPow) return Power(a, b);
   if constexpr (P == kMaximum) return a != a ? a : (a > b ? a : b);  // NOLINT(misc-redundant-*)
   if constexpr (P == kMinimum) return a != a ? a : (a < b ? a : b);  // NOLINT(misc-redundant-*)
+  if constexpr (P == kRandom)
+    return static_cast<T>(RandomBits(static_cast<int64_t>(a), static_cast<int64_t>(b)));
   if constexpr (P == kCheckIndex) return a;
   if constexpr (P == kLess) return a < b;
   if constexpr (P == kLessEqual) return a <= b;

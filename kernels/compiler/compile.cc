@@ -7,6 +7,7 @@
 #include "kernels/compiler/gradient.h"
 #include "kernels/compiler/memory.h"
 #include "kernels/compiler/structure.h"
+#include "kernels/core/node_status.h"
 #include "kernels/ops/attributes.h"
 
 namespace fanfold::kernels {
@@ -43,7 +44,10 @@ class Tracer {
     }
     std::vector<Attribute> attributes;
     for (const Attribute& given : node.attributes) {
-      FANFOLD_ASSIGN_OR_RETURN(attributes.emplace_back(), NormalizeAttribute(given));
+      FANFOLD_ASSIGN_OR_RETURN(
+          attributes.emplace_back(),
+          NormalizeAttribute(
+              {std::string(AttributeName(checked.op->attributes, given.name)), given.value}));
     }
     if (!checked.operand_attribute.empty()) {
       const Value list = trace_.Typed(operands.back(), DType::kInt64);
@@ -55,15 +59,15 @@ class Tracer {
       attributes.push_back({std::string(checked.operand_attribute), *integers});
       operands.pop_back();
     }
-    std::ranges::copy(trace_.Apply(*checked.op, std::move(operands), std::move(attributes)),
+    std::ranges::copy(trace_.Apply(*checked.op, std::move(operands), std::move(attributes),
+                                   static_cast<int>(node.outputs.size())),
                       values_.begin() + checked.first_result);
     return trace_.status();
   }
 
   // For a node that takes indices, returns the shapes to mention when an index is bad.
   std::string IndexContext(const Structure::CheckedNode& checked) {
-    if (checked.op == nullptr ||
-        (checked.op->kind != "sparse" && checked.op->operands[0].role != Operand::Role::kIndex))
+    if (!checked.index_rank || checked.op->kind == "update" || checked.op->kind == "random")
       return "";
     std::string context = " from";
     for (int operand : checked.operands)
@@ -129,7 +133,7 @@ absl::Status TraceProgram(const Program& program, std::span<const Input> inputs,
     graph.set_origin(node);
     std::string& label = structure.labels[node];
     FANFOLD_RETURN_IF_ERROR(
-        base::Annotate(tracer.AddNode(program.nodes[node], structure.nodes[node]), label));
+        AtNode(tracer.AddNode(program.nodes[node], structure.nodes[node]), node, label));
     structure.nodes[node].index_rank = tracer.IndexRank(structure.nodes[node]);
     const int64_t before = HeapBytes(label);
     label += tracer.IndexContext(structure.nodes[node]);

@@ -60,6 +60,9 @@ std::vector<std::string> DescribeSlots(const Plan& plan, const Program& program,
 }
 
 Explanation::Kernel Outline(const FusedKernel& kernel) { return {"fused", kernel.extents}; }
+Explanation::Kernel Outline(const ScanKernel& kernel) {
+  return {"scan", {kernel.outer, kernel.length, kernel.inner}};
+}
 Explanation::Kernel Outline(const GatherKernel& kernel) { return {"gather", {kernel.count}}; }
 Explanation::Kernel Outline(const ScatterKernel& kernel) {
   return {"scatter", {kernel.count, kernel.width}};
@@ -87,10 +90,21 @@ Explanation Explain(const Executable& executable, const Program& program,
                     std::span<const Input> inputs) {
   const Plan& plan = executable.plan;
   const std::vector<std::string> slots = DescribeSlots(plan, program, inputs);
-  Explanation result{.peak_bytes = PeakBytes(executable)};
+  // The server holds an input that no kernel reads, too.
+  int64_t unread_bytes = 0;
+  std::vector<bool> is_read(inputs.size());
+  for (const Slot& slot : plan.slots) {
+    if (slot.kind == Slot::Kind::kInput) is_read[slot.position] = true;
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!is_read[i] && inputs[i].kind != Input::Kind::kPlain)
+      unread_bytes = AddBytes(unread_bytes, inputs[i].tensor.byte_count());
+  }
+  Explanation result{.peak_bytes = AddBytes(PeakBytes(executable), unread_bytes)};
+  const int64_t intermediate_bytes = AddBytes(plan.workspace_bytes, executable.scratch_bytes);
   result.text = Cat(plan.kernels.size(), plan.kernels.size() == 1 ? " kernel" : " kernels",
                     ", peak memory ", base::FormatBytes(result.peak_bytes), " (inputs and results ",
-                    base::FormatBytes(InputAndResultBytes(plan)), ")\n");
+                    base::FormatBytes(result.peak_bytes - intermediate_bytes), ")\n");
   result.dot = "digraph plan {\n";
   for (size_t i = 0; i < slots.size(); ++i) {
     result.dot += Cat("  s", i, " [", DotLabel(slots[i]),
@@ -115,7 +129,9 @@ Explanation Explain(const Executable& executable, const Program& program,
     });
     outline.summary = Cat("reads ", reads.empty() ? "nothing" : absl::StrJoin(reads, ", "),
                           "; writes ", absl::StrJoin(writes, ", "));
-    const std::string title = Cat(k + 1, ". ", outline.kind, " over ", FormatShape(outline.shape));
+    const auto* fused = std::get_if<FusedKernel>(&kernel.work);
+    const std::string title = Cat(k + 1, ". ", outline.kind, " over ", FormatShape(outline.shape),
+                                  fused != nullptr && IsRowKernel(*fused) ? ", row by row" : "");
     result.text +=
         Cat(title, "\n   nodes: ", JoinNames(outline.nodes), "\n   ", outline.summary, "\n");
     result.dot += Cat("  k", k, " [shape=box, ",

@@ -5,17 +5,16 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "base/status.h"
+#include "kernels/common/prune_outputs.h"
 #include "kernels/compiler/expression.h"
+#include "kernels/compiler/merge.h"
 
 namespace fanfold::kernels {
 namespace {
 
-constexpr size_t kMaxInstructions = 128;
-constexpr size_t kMaxOutputs = 24;
-
 // Orders the stored terms so that those which can share a kernel are neighbours. They are sorted by
-// how many reductions and opaque kernels come before them, and then small before large, since a
-// broadcast only grows.
+// how many reductions, slices and opaque kernels come before them, and then small before large,
+// since a broadcast only grows.
 absl::StatusOr<std::vector<TermId>> ScheduleTerms(const Graph& graph,
                                                   const std::vector<bool>& stored) {
   std::map<std::pair<int, int64_t>, std::vector<TermId>> groups;
@@ -24,10 +23,12 @@ absl::StatusOr<std::vector<TermId>> ScheduleTerms(const Graph& graph,
   std::vector<int> stages(graph.size());
   size_t count = 0;
   for (TermId id = 0; id < graph.size(); ++id) {
-    FANFOLD_RETURN_IF_ERROR(graph.meter().Work());
+    FANFOLD_RETURN_IF_ERROR(graph.meter().Work(1 + std::ssize(graph[id].operands) / 16));
     for (TermId operand : graph[id].operands) {
       const bool waits =
-          IsReduction(graph[operand].op) || IsOpaque(graph[operand].op) || IsOpaque(graph[id].op);
+          IsReduction(graph[operand].op) || IsOpaque(graph[operand].op) ||
+          (IsOpaque(graph[id].op) && graph[id].op != Primitive::kConcat) ||
+          (graph[id].op == Primitive::kSlice && graph[operand].op != Primitive::kLoad);
       stages[id] = std::max(stages[id], stages[operand] + (waits ? 1 : 0));
     }
     if (!stored[id] || IsInputOrConstant(graph[id])) continue;
@@ -53,32 +54,6 @@ int64_t StepsOf(const Kernel& kernel) {
   return 1 + (fused != nullptr ? std::ssize(fused->code) * std::ssize(fused->extents) / 4 : 0);
 }
 
-// Returns the value in `kernel` that already holds, at each point, what `input` would read there.
-std::optional<int> ForwardedValue(const FusedKernel& kernel, const Access& input) {
-  for (const FusedKernel::Output& output : kernel.outputs) {
-    if (output.access.slot == input.slot && !output.reduces() &&
-        output.access.strides == input.strides)
-      return output.value;
-  }
-  return std::nullopt;
-}
-
-void MergeInto(FusedKernel& kernel, const FusedKernel& part) {
-  std::vector<int> values;
-  for (Instruction instruction : part.code) {
-    std::optional<int> forwarded;
-    if (instruction.op == Primitive::kLoad || instruction.op == Primitive::kIota) {
-      const Access& input = part.inputs[instruction.input];
-      forwarded = ForwardedValue(kernel, input);
-      if (!forwarded) instruction.input = Intern(kernel, input);
-    }
-    for (int& operand : instruction.operands) operand = values[operand];
-    values.push_back(forwarded ? *forwarded : Intern(kernel, instruction));
-  }
-  kernel.outputs.push_back(part.outputs[0]);
-  kernel.outputs.back().value = values[part.outputs[0].value];
-}
-
 // Merges neighbouring axes that every access treats as one.
 void MergeAxes(FusedKernel& kernel) {
   std::vector<Shape*> all;
@@ -86,7 +61,7 @@ void MergeAxes(FusedKernel& kernel) {
   for (Access& input : kernel.inputs) all.push_back(&input.strides);
   for (FusedKernel::Output& output : kernel.outputs) all.push_back(&output.access.strides);
   Shape& extents = kernel.extents;
-  for (size_t axis = extents.size() - 1; axis-- > 0;) {
+  for (size_t axis = extents.size() - (IsRowKernel(kernel) ? 2 : 1); axis-- > 0;) {
     if (!std::ranges::all_of(all, [&](Shape* strides) {
           return (*strides)[axis] == (*strides)[axis + 1] * extents[axis + 1];
         }))
@@ -100,23 +75,24 @@ void MergeAxes(FusedKernel& kernel) {
 // Drops the stores that no other kernel or result needs, and merges each kernel's axes.
 absl::Status FinishKernels(std::vector<Kernel>& kernels, std::vector<bool> needed,
                            CompileMeter& meter) {
-  for (Kernel& kernel : kernels) {
-    FANFOLD_RETURN_IF_ERROR(meter.Work(StepsOf(kernel)));
-    VisitSlots(kernel, [&](int slot, bool written) {
-      if (!written) needed[slot] = true;
-    });
-  }
-  for (Kernel& kernel : kernels) {
-    FANFOLD_RETURN_IF_ERROR(meter.Work(StepsOf(kernel)));
+  for (size_t k = kernels.size(); k-- > 0;) {
+    Kernel& kernel = kernels[k];
+    FANFOLD_RETURN_IF_ERROR(meter.Work(2 * StepsOf(kernel)));
     if (auto* fused = std::get_if<FusedKernel>(&kernel.work)) {
-      std::erase_if(fused->outputs,
-                    [&](const FusedKernel::Output& output) { return !needed[output.access.slot]; });
+      const auto unneeded = [&](const FusedKernel::Output& output) {
+        return !needed[output.access.slot];
+      };
+      if (std::erase_if(fused->outputs, unneeded) > 0)
+        *fused = PruneOutputs(*fused, fused->outputs);
       MergeAxes(*fused);
       // A cached plan would otherwise keep the spare capacity for as long as it lives.
       fused->inputs.shrink_to_fit();
       fused->code.shrink_to_fit();
       fused->outputs.shrink_to_fit();
     }
+    VisitSlots(kernel, [&](int slot, bool written) {
+      if (!written) needed[slot] = true;
+    });
     std::erase(kernel.origins, -1);
     std::ranges::sort(kernel.origins);
     kernel.origins.erase(std::unique(kernel.origins.begin(), kernel.origins.end()),
@@ -130,55 +106,103 @@ absl::Status FinishKernels(std::vector<Kernel>& kernels, std::vector<bool> neede
   return absl::OkStatus();
 }
 
+// Takes kernels in order, and merges each fused one into an earlier kernel where it can.
+class KernelList {
+ public:
+  KernelList(const Graph& graph, const Storage& storage, ScopedHeap& temporaries)
+      : graph_(graph), storage_(storage), temporaries_(temporaries), writers_(graph.size(), -1) {}
+
+  // Unless `merges`, the kernel stays as it is, and takes no later one either.
+  absl::Status Add(Kernel kernel, bool merges) {
+    CompileMeter& meter = graph_.meter();
+    FANFOLD_RETURN_IF_ERROR(meter.Work(4 * StepsOf(kernel)));
+    int index = static_cast<int>(kernels_.size());
+    const auto* part = merges ? std::get_if<FusedKernel>(&kernel.work) : nullptr;
+    if (part != nullptr) {
+      const auto [found, first] = latest_.try_emplace(part->extents);
+      if (first) {
+        FANFOLD_RETURN_IF_ERROR(temporaries_.Hold(kHashEntryBytes<decltype(latest_)::value_type> +
+                                                  HeapBytes(part->extents)));
+      }
+      Latest& latest = found->second;
+      if (latest.with_rows != latest.any && TryMerge(latest.with_rows, kernel)) {
+        index = latest.with_rows;
+      } else if (TryMerge(latest.any, kernel)) {
+        index = latest.any;
+      } else {
+        latest.any = index;
+      }
+      if (ReducesRows(*part, part->outputs[0])) latest.with_rows = index;
+    }
+    VisitSlots(kernel, [&](int slot, bool written) {
+      if (written) writers_[slot] = std::max(writers_[slot], index);
+    });
+    if (index < kernels_.size()) return meter.status();
+    FANFOLD_RETURN_IF_ERROR(meter.Hold(kVectorEntryBytes<Kernel> + HeapBytes(kernel)));
+    kernels_.push_back(std::move(kernel));
+    return absl::OkStatus();
+  }
+
+  std::vector<Kernel> Take() && { return std::move(kernels_); }
+
+ private:
+  // The last fused kernel over one shape, and the last that reduces its rows.
+  struct Latest {
+    int any = -1, with_rows = -1;
+  };
+
+  bool TryMerge(int index, const Kernel& part) {
+    if (index < 0) return false;
+    const int64_t before = HeapBytes(kernels_[index]);
+    if (!Merge({graph_, storage_, writers_, index}, part, kernels_[index])) return false;
+    graph_.meter().Hold(HeapBytes(kernels_[index]) - before).IgnoreError();
+    return true;
+  }
+
+  const Graph& graph_;
+  const Storage& storage_;
+  ScopedHeap& temporaries_;
+  std::vector<Kernel> kernels_;
+  std::vector<int> writers_;
+  absl::flat_hash_map<Shape, Latest> latest_;
+};
+
+// The copy of a table that a scatter then adds to stays a kernel of its own, so that a run which
+// updates the table in place can skip it.
+absl::Status AddPieces(const Graph& graph, const Storage& storage, TermId id, bool fuse,
+                       KernelList& kernels) {
+  absl::Status status;
+  ForEachPiece(graph, graph[id], [&](TermId piece, int64_t offset) {
+    const TermId source = StorageOf(graph, piece);
+    if (!status.ok() || storage.homes[source].slot != source) return;
+    const bool copies_table =
+        graph[id].op == Primitive::kScatterAdd && graph[source].op == Primitive::kLoad;
+    status = kernels.Add(KernelOfPiece(graph, storage, id, piece, offset), fuse && !copies_table);
+  });
+  return status;
+}
+
 }  // namespace
 
 absl::StatusOr<std::vector<Kernel>> Fuse(const Graph& graph, std::span<const TermId> wanted,
                                          bool fuse) {
-  CompileMeter& meter = graph.meter();
-  ScopedHeap temporaries(meter);
-  // This covers `order`, `writer` and the flags.
-  FANFOLD_RETURN_IF_ERROR(temporaries.Hold(graph.size() * (1 + 2 * sizeof(int))));
-  FANFOLD_ASSIGN_OR_RETURN(const std::vector<bool> stored, ChooseStored(graph, wanted, fuse));
-  FANFOLD_ASSIGN_OR_RETURN(const std::vector<TermId> order, ScheduleTerms(graph, stored));
-  std::vector<Kernel> kernels;
-  std::vector<int> writer(graph.size(), -1);
-  absl::flat_hash_map<Shape, int> latest;  // The last fused kernel over each shape.
-
-  const auto can_merge = [&](int index, const FusedKernel& part) {
-    const auto& kernel = std::get<FusedKernel>(kernels[index].work);
-    return kernel.code.size() + part.code.size() <= kMaxInstructions &&
-           kernel.outputs.size() < kMaxOutputs &&
-           std::ranges::all_of(part.inputs, [&](const Access& input) {
-             return input.slot == Access::kNoSlot || writer[input.slot] < index ||
-                    ForwardedValue(kernel, input);
-           });
-  };
+  ScopedHeap temporaries(graph.meter());
+  // This covers `storage`, `order`, the list's writers and the flags.
+  FANFOLD_RETURN_IF_ERROR(
+      temporaries.Hold(graph.size() * (1 + 2 * sizeof(int) + sizeof(Storage::Home))));
+  FANFOLD_ASSIGN_OR_RETURN(const Storage storage, ChooseStorage(graph, wanted, fuse));
+  FANFOLD_ASSIGN_OR_RETURN(const std::vector<TermId> order, ScheduleTerms(graph, storage.stored));
+  KernelList list(graph, storage, temporaries);
   for (TermId term : order) {
-    Kernel kernel = KernelOf(graph, stored, term);
-    FANFOLD_RETURN_IF_ERROR(meter.Work(4 * StepsOf(kernel)));
-    writer[term] = static_cast<int>(kernels.size());
-    if (const auto* part = std::get_if<FusedKernel>(&kernel.work); part != nullptr && fuse) {
-      const auto [target, first] = latest.try_emplace(part->extents, writer[term]);
-      if (first) {
-        FANFOLD_RETURN_IF_ERROR(temporaries.Hold(kHashEntryBytes<decltype(latest)::value_type> +
-                                                 HeapBytes(part->extents)));
-      } else if (can_merge(target->second, *part)) {
-        Kernel& merged = kernels[writer[term] = target->second];
-        const int64_t before = HeapBytes(merged);
-        MergeInto(std::get<FusedKernel>(merged.work), *part);
-        merged.origins.insert(merged.origins.end(), kernel.origins.begin(), kernel.origins.end());
-        FANFOLD_RETURN_IF_ERROR(meter.Hold(HeapBytes(merged) - before));
-        continue;
-      }
-      target->second = writer[term];
-    }
-    FANFOLD_RETURN_IF_ERROR(meter.Hold(kVectorEntryBytes<Kernel> + HeapBytes(kernel)));
-    kernels.push_back(std::move(kernel));
+    if (IsAssembled(graph[term].op))
+      FANFOLD_RETURN_IF_ERROR(AddPieces(graph, storage, term, fuse, list));
+    if (graph[term].op != Primitive::kConcat)
+      FANFOLD_RETURN_IF_ERROR(list.Add(KernelOf(graph, storage, term), fuse));
   }
-
+  std::vector<Kernel> kernels = std::move(list).Take();
   std::vector<bool> needed(graph.size());
   for (TermId term : wanted) needed[term] = true;
-  FANFOLD_RETURN_IF_ERROR(FinishKernels(kernels, std::move(needed), meter));
+  FANFOLD_RETURN_IF_ERROR(FinishKernels(kernels, std::move(needed), graph.meter()));
   return kernels;
 }
 

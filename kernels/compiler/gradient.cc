@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <map>
 
+#include "kernels/ops/sparse_sums.h"
+
 namespace fanfold::kernels {
 namespace {
 
@@ -13,7 +15,16 @@ std::span<const Value> SourcesOf(const Trace::Entry& entry) {
   return {&entry.same_as, entry.same_as ? 1U : 0U};
 }
 
-Value Total(const Values& parts) { return parts.size() == 1 ? parts[0] : Apply("add_n", parts); }
+Value Total(const Values& parts) {
+  if (parts.size() == 1) return parts[0];
+  const Value sum = Apply("add_n", parts);
+  Trace& trace = sum.trace();
+  if (!trace.status().ok()) return sum;
+  TermIds terms;
+  for (Value part : parts) terms.push_back(part.term());
+  const std::optional<TermId> sparse = AddSparsely(trace.graph(), terms);
+  return sparse ? DifferentiatedAs(trace.Wrap(*sparse, sum.dtype()), sum) : sum;
+}
 
 }  // namespace
 

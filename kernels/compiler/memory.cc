@@ -24,6 +24,7 @@ absl::Status NumberSlots(const Graph& graph, Plan& plan) {
     const Term& term = graph[id];
     const size_t arguments = plan.arguments.size();
     Slot& slot = plan.slots.emplace_back(Slot{Slot::Kind::kWorkspace, term.dtype, term.shape});
+    slot.assembled = IsAssembled(term.op);
     if (term.op == Primitive::kLoad && term.data[0] >= 0) {
       slot.kind = Slot::Kind::kInput;
       slot.position = term.data[0];
@@ -80,11 +81,13 @@ absl::Status LayOutWorkspace(Plan& plan, const std::vector<int>& last_use, Compi
     if (size > padded(slot)) free.emplace(size - padded(slot), offset + padded(slot));
   };
   for (const Argument& argument : plan.arguments) place(plan.slots[argument.slot]);
-  std::vector<bool> freed(plan.slots.size());
+  std::vector<bool> placed(plan.slots.size()), freed(plan.slots.size());
   for (int k = 0; k < plan.kernels.size(); ++k) {
     const int64_t blocks = std::ssize(free);
     VisitSlots(plan.kernels[k], [&](int slot, bool written) {
-      if (written) place(plan.slots[slot]);
+      if (!written || placed[slot]) return;
+      placed[slot] = true;
+      place(plan.slots[slot]);
     });
     VisitSlots(plan.kernels[k], [&](int index, bool /*written*/) {
       const Slot& slot = plan.slots[index];
@@ -105,10 +108,12 @@ bool ReadsBeforeWriting(const FusedKernel& kernel, int slot, const FusedKernel::
     return kernel.code[value].op == Primitive::kLoad &&
            kernel.inputs[kernel.code[value].input].slot == slot;
   };
-  return std::ranges::none_of(kernel.inputs,
-                              [&](const Access& input) {
-                                return input.slot == slot && input.strides != output.access.strides;
-                              }) &&
+  return std::ranges::none_of(
+             kernel.inputs,
+             [&](const Access& input) {
+               return input.slot == slot &&
+                      (input.strides != output.access.strides || input.offset != 0);
+             }) &&
          std::ranges::none_of(kernel.outputs, loads_slot, &FusedKernel::Output::value) &&
          std::none_of(kernel.code.begin() + output.value + 1, kernel.code.end(),
                       [&](const Instruction& later) {
@@ -127,15 +132,19 @@ absl::Status FindOverwrites(Plan& plan, const std::vector<int>& last_use, int ta
     const auto* kernel = std::get_if<FusedKernel>(&plan.kernels[k].work);
     if (kernel == nullptr) continue;
     if (CanFail(*kernel)) break;
+    if (IsRowKernel(*kernel)) continue;  // It reads each row several times.
     for (const FusedKernel::Output& output : kernel->outputs) {
       Slot& result = plan.slots[output.access.slot];
       const bool updates = is_update[output.access.slot];
-      if (result.kind != Slot::Kind::kResult || output.reduces() || (updates && k < tail)) continue;
+      const bool whole =
+          !output.reduces() && ElementCount(kernel->extents) == ElementCount(result.shape);
+      if (result.kind != Slot::Kind::kResult || !whole || (updates && k < tail)) continue;
       for (const Access& input : kernel->inputs) {
         if (input.slot == Access::kNoSlot) continue;
         const Slot& source = plan.slots[input.slot];
         if (source.kind == Slot::Kind::kInput && source.bytes() == result.bytes() &&
-            last_use[input.slot] == k && ReadsBeforeWriting(*kernel, input.slot, output)) {
+            ElementBytes(source.dtype) == ElementBytes(result.dtype) && last_use[input.slot] == k &&
+            ReadsBeforeWriting(*kernel, input.slot, output)) {
           result.may_overwrite.push_back(static_cast<int>(source.position));
           if (updates) plan.first_update_kernel = k;
         }

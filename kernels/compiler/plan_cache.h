@@ -13,6 +13,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "kernels/compiler/plan_key.h"
 #include "kernels/core/buffer_pool.h"
 #include "kernels/core/device.h"
 #include "kernels/core/program.h"
@@ -32,7 +33,7 @@ class PlanCache {
       : device_(device), pool_(pool), capacity_(capacity_bytes) {}
 
   // Returns null on a miss.
-  std::shared_ptr<const Executable> Find(const Program& program, std::span<const Input> inputs);
+  std::shared_ptr<const Executable> Find(const ProgramKey& program, std::span<const Input> inputs);
 
   // Compiles the program, which can take seconds, and caches the result. Threads that add the same
   // program at once get the same executable, so that their requests can share a batch. Fails with
@@ -50,15 +51,18 @@ class PlanCache {
   };
 
   struct Entry {
-    int64_t bytes() const { return cached->executable->bytes + std::ssize(key); }
+    int64_t bytes() const { return cached->executable->bytes + program.size() + inputs.size(); }
+    PlanKey key() const { return {program, program_hash, inputs}; }
 
-    std::string key;
+    std::string program;
+    size_t program_hash;
+    std::string inputs;
     std::shared_ptr<Cached> cached;
   };
   using Entries = std::list<Entry>;
 
-  std::shared_ptr<Cached> Touch(std::string_view key) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  std::shared_ptr<Cached> Insert(std::string_view key, const std::shared_ptr<Cached>& cached)
+  std::shared_ptr<Cached> Touch(const PlanKey& key) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::shared_ptr<Cached> Insert(const PlanKey& key, const std::shared_ptr<Cached>& cached)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Erase(Entries::iterator entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status FitCapacity(size_t kept) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -69,7 +73,7 @@ class PlanCache {
   const int64_t capacity_;
   absl::Mutex mutex_;
   Entries entries_ ABSL_GUARDED_BY(mutex_);  // Most recent first.
-  absl::flat_hash_map<std::string_view, Entries::iterator> by_key_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<PlanKey, Entries::iterator> by_key_ ABSL_GUARDED_BY(mutex_);
   int64_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 

@@ -16,10 +16,11 @@ constexpr int kMaxRecomputedScalarSize = 16;
 // A slow function is stored first if a broadcast would repeat it this many times.
 constexpr int64_t kSlowRepeats = 32;
 
-bool IsSlow(Primitive op) {
+bool IsSlow(const Graph& graph, const Term& term) {
   using enum Primitive;
-  return op == kExp || op == kLog || op == kTanh || op == kPow || op == kFloorDiv ||
-         op == kFloorMod;
+  const Primitive op = term.op;
+  return IsTranscendental(op) || op == kPow || op == kFloorDiv || op == kFloorMod ||
+         op == kRandom || (op == kCast && graph[term.operands[0]].op == kIota);
 }
 
 // A summary of the code that a term would add to a user's kernel.
@@ -54,7 +55,8 @@ absl::StatusOr<std::vector<int>> MarkRequired(const Graph& graph, std::span<cons
     for (int i = 0; i < term.operands.size(); ++i) {
       TermId operand = term.operands[i];
       ++uses[operand];
-      if (IsReadStrided(term.op, i)) {
+      if (IsPiece(term.op, i)) continue;
+      if (term.op == Primitive::kMatmul) {  // It reads its operands through strides.
         while (IsView(graph[operand].op) && !RegroupsAxes(graph, operand))
           operand = graph[operand].operands[0];
       }
@@ -62,6 +64,29 @@ absl::StatusOr<std::vector<int>> MarkRequired(const Graph& graph, std::span<cons
     }
   }
   return uses;
+}
+
+absl::StatusOr<std::vector<Storage::Home>> ChooseHomes(const Graph& graph,
+                                                       const std::vector<int>& uses) {
+  std::vector<Storage::Home> homes(graph.size());
+  for (TermId id = 0; id < graph.size(); ++id) homes[id] = {id};
+  for (TermId id = graph.size() - 1; id >= 0; --id) {
+    const Term& term = graph[id];
+    FANFOLD_RETURN_IF_ERROR(graph.meter().Work(1 + std::ssize(term.operands) / 16));
+    if (uses[id] == 0 || !IsAssembled(term.op)) continue;
+    const bool contiguous = term.op != Primitive::kConcat ||
+                            ElementCount(std::span(term.shape).first(term.data[0])) == 1;
+    if (!contiguous) continue;
+    ForEachPiece(graph, term, [&](TermId piece, int64_t offset) {
+      const TermId source = StorageOf(graph, piece);
+      const Primitive op = graph[source].op;
+      const bool stored =
+          IsOpaque(op) || (IsElementwise(op) && !IsLeaf(op) && RegroupsAxes(graph, piece));
+      if (stored && uses[piece] == 1 && uses[source] == 1)
+        homes[source] = {homes[id].slot, homes[id].offset + offset};
+    });
+  }
+  return homes;
 }
 
 }  // namespace
@@ -75,8 +100,8 @@ bool RegroupsAxes(const Graph& graph, TermId term) {
          Squeeze(graph[term].shape) != Squeeze(graph[graph[term].operands[0]].shape);
 }
 
-absl::StatusOr<std::vector<bool>> ChooseStored(const Graph& graph, std::span<const TermId> wanted,
-                                               bool fuse) {
+absl::StatusOr<Storage> ChooseStorage(const Graph& graph, std::span<const TermId> wanted,
+                                      bool fuse) {
   ScopedHeap temporaries(graph.meter());
   FANFOLD_RETURN_IF_ERROR(temporaries.Hold(graph.size() * (1 + sizeof(int) + sizeof(Expression))));
   std::vector<bool> stored(graph.size());
@@ -90,14 +115,14 @@ absl::StatusOr<std::vector<bool>> ChooseStored(const Graph& graph, std::span<con
   for (TermId id = 0; id < graph.size(); ++id) {
     const Term& term = graph[id];
     FANFOLD_RETURN_IF_ERROR(graph.meter().Work());
-    if (uses[id] == 0 || IsLeaf(term.op)) continue;
+    if (uses[id] == 0 || IsLeaf(term.op) || IsAssembled(term.op)) continue;
     int size = 1;
     for (TermId operand : term.operands) {
       if (fused(operand).slow && term.size() / graph[operand].size() >= kSlowRepeats)
         stored[source(operand)] = true;
       size += fused(operand).size;
     }
-    Expression& own = expressions[id] = {1, IsSlow(term.op)};
+    Expression& own = expressions[id] = {1, IsSlow(graph, term)};
     for (TermId operand : term.operands) {
       if (size > kMaxExpressionSize && fused(operand).size > 1) stored[source(operand)] = true;
       own.size += fused(operand).size;
@@ -108,7 +133,8 @@ absl::StatusOr<std::vector<bool>> ChooseStored(const Graph& graph, std::span<con
         fused(id).size > (term.size() == 1 ? kMaxRecomputedScalarSize : kMaxRecomputedSize);
     if ((uses[id] > 1 && costly) || (!fuse && IsElementwise(term.op))) stored[source(id)] = true;
   }
-  return stored;
+  FANFOLD_ASSIGN_OR_RETURN(std::vector<Storage::Home> homes, ChooseHomes(graph, uses));
+  return Storage{std::move(stored), std::move(homes)};
 }
 
 }  // namespace fanfold::kernels

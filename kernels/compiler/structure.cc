@@ -5,6 +5,8 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/match.h"
 #include "base/status.h"
+#include "kernels/core/node_status.h"
+#include "kernels/ops/attributes.h"
 
 namespace fanfold::kernels {
 namespace {
@@ -21,13 +23,14 @@ std::string LabelOf(const Node& node, size_t index) {
 
 absl::Status CheckAttributeNames(const Node& node, std::span<const std::string_view> known) {
   for (auto attribute = node.attributes.begin(); attribute != node.attributes.end(); ++attribute) {
-    if (std::ranges::find(known, attribute->name) == known.end()) {
+    const auto name_of = [&](const Attribute& given) { return AttributeName(known, given.name); };
+    if (std::ranges::find(known, name_of(*attribute)) == known.end()) {
       std::string names;
       for (std::string_view name : known) names += base::Cat(names.empty() ? "" : ", ", name);
       return Invalid("unknown attribute ", Quote(attribute->name), "; it takes ",
                      names.empty() ? "none" : names);
     }
-    if (std::ranges::find(node.attributes.begin(), attribute, attribute->name, &Attribute::name) !=
+    if (std::ranges::find(node.attributes.begin(), attribute, name_of(*attribute), name_of) !=
         attribute) {
       return Invalid("attribute ", attribute->name, " is given twice");
     }
@@ -46,12 +49,15 @@ absl::Status CheckSignature(const Node& node, Structure::CheckedNode& checked) {
   if (checked.op == nullptr)
     return Invalid("unknown op ", Quote(node.op), "; `fanfold info` lists the ops");
   const Op& op = *checked.op;
-  if (node.outputs.size() != op.results) {
+  if (op.results == 0 && node.outputs.empty()) return Invalid("names no result");
+  if (op.results != 0 && node.outputs.size() != op.results) {
     return Invalid("has ", op.results, " result(s), but names ", node.outputs.size());
   }
   for (std::string_view name : op.attributes) {
     if ((name == "shape" || name == "axes") && node.inputs.size() == op.operands.size() + 1) {
-      if (std::ranges::find(node.attributes, name, &Attribute::name) != node.attributes.end()) {
+      if (std::ranges::any_of(node.attributes, [&](const Attribute& given) {
+            return AttributeName(op.attributes, given.name) == name;
+          })) {
         return Invalid(
             name,
             " is given both as an attribute and as an operand; a list is one value, such as 3,2");
@@ -177,7 +183,7 @@ absl::StatusOr<Structure> CheckStructure(const Program& program, std::span<const
     for (const std::string& name : program.nodes[i].outputs) {
       if (status.ok()) status = define(name, i);
     }
-    FANFOLD_RETURN_IF_ERROR(base::Annotate(status, structure.labels[i]));
+    FANFOLD_RETURN_IF_ERROR(AtNode(status, i, structure.labels[i]));
   }
   structure.value_count = static_cast<int>(producers.size());
 

@@ -36,10 +36,11 @@ absl::StatusOr<std::vector<Relation>> FindRelations(const Graph& graph, const Pl
     Relation& relation = relations[k];
     if (fused != nullptr && ReadsWhatItUpdates(graph, *fused, targets))
       relation = Relation::kUpdates;
+    const bool adds_to_result = std::holds_alternative<ScatterKernel>(plan.kernels[k].work);
     VisitSlots(plan.kernels[k], [&](int slot, bool written) {
-      if (written) follows_update[slot] = relation != Relation::kNone;
-      if (!written && follows_update[slot] && relation == Relation::kNone)
+      if ((!written || adds_to_result) && follows_update[slot] && relation == Relation::kNone)
         relation = Relation::kDependsOnUpdate;
+      if (written && relation != Relation::kNone) follows_update[slot] = true;
     });
   }
   return relations;
@@ -64,18 +65,21 @@ absl::StatusOr<int> MoveUpdatesLast(const Graph& graph, Plan& plan) {
   for (size_t k = kernels.size(); k-- > 0;) {
     FANFOLD_RETURN_IF_ERROR(graph.meter().Work(4));
     const auto* fused = std::get_if<FusedKernel>(&kernels[k].work);
-    if (fused != nullptr && relations[k] != Relation::kNone && !CanFail(*fused)) {
+    const auto* scatter = std::get_if<ScatterKernel>(&kernels[k].work);
+    if (relations[k] != Relation::kNone &&
+        (scatter != nullptr || (fused != nullptr && !CanFail(*fused)))) {
+      int64_t points =
+          scatter != nullptr ? scatter->count * scatter->width : ElementCount(fused->extents);
       // An update's kernel has a point for each element that it stores.
-      const int64_t points = relations[k] == Relation::kUpdates ? 0 : ElementCount(fused->extents);
-      moves[k] =
-          points <= spare_points &&
-          std::ranges::none_of(fused->outputs, [&](const FusedKernel::Output& output) -> bool {
-            return read_ahead_of_tail[output.access.slot];
-          });
+      if (relations[k] == Relation::kUpdates) points = 0;
+      moves[k] = points <= spare_points;
+      VisitSlots(kernels[k], [&](int slot, bool written) {
+        if (written && read_ahead_of_tail[slot]) moves[k] = false;
+      });
       if (moves[k]) spare_points -= points;
     }
     VisitSlots(kernels[k], [&](int slot, bool written) {
-      if (!written && !moves[k]) read_ahead_of_tail[slot] = true;
+      if ((!written || scatter != nullptr) && !moves[k]) read_ahead_of_tail[slot] = true;
     });
   }
 

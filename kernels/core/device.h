@@ -27,6 +27,7 @@ struct Executable {
   // Two slots, of which `to` only receives a copy of `from`.
   struct Copy {
     int from, to;
+    double cost = 0;  // What a run saves by skipping the copy.
   };
 
   virtual ~Executable() = default;
@@ -34,7 +35,7 @@ struct Executable {
   Plan plan;
   int64_t scratch_bytes = 0;
 
-  // An upper estimate of the executable's host memory, including its plan and its generated code.
+  // An upper estimate of the executable's host memory, including its plan.
   int64_t bytes = 0;
 
   // Whether runs use the device's own memory. The host's workspace then holds only arguments.
@@ -49,6 +50,12 @@ struct Executable {
 
 // One run of an executable: its memory, and how it ended.
 struct Launch {
+  // The address of an access's first point.
+  template <typename T = std::byte>
+  T* At(const Access& access) const {
+    return reinterpret_cast<T*>(slots[access.slot] + access.offset * ElementBytes(access.dtype));
+  }
+
   absl::InlinedVector<std::byte*, 6> slots;
   std::byte* scratch = nullptr;
 
@@ -93,7 +100,7 @@ class Device {
   // Returns at once. Batches in progress share the device evenly, whatever their sizes.
   virtual void Submit(Batch batch) = 0;
 
-  // Like Submit, but the calling thread also runs tasks for as long as any are left to start. If
+  // Like Submit, but the calling thread also runs tasks while the device has no other work. If
   // the batch costs less than waking a thread, it is finished and `done` is called before this
   // returns.
   virtual void RunInline(Batch batch) = 0;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/status.h"
+#include "kernels/core/node_status.h"
 #include "kernels/core/numbers.h"
 
 namespace fanfold::kernels {
@@ -53,7 +54,7 @@ int64_t ArgumentBytes(const Plan& plan) {
 }  // namespace
 
 Invocation::Invocation(std::shared_ptr<const Executable> executable)
-    : executable_(std::move(executable)), results_(plan().slots.size()) {}
+    : executable_(std::move(executable)), results_(plan().slots.size()), cost_(executable_->cost) {}
 
 absl::Status Invocation::Bind(const Program& program, std::span<const Input> inputs,
                               BufferPool& pool) {
@@ -98,7 +99,11 @@ absl::Status Invocation::Bind(const Program& program, std::span<const Input> inp
     const absl::Status status =
         StoreArgument(argument, program, inputs, launch_.slots[argument.slot]);
     if (!status.ok())
-      return argument.origin < 0 ? status : base::Annotate(status, plan().labels[argument.origin]);
+      return argument.origin < 0 ? status
+                                 : AtNode(status, argument.origin, plan().labels[argument.origin]);
+  }
+  for (const auto [from, to, cost] : executable_->optional_copies) {
+    if (launch_.slots[from] == launch_.slots[to]) cost_ -= cost;
   }
   return on_device ? BindDeviceSlots(inputs, pool) : absl::OkStatus();
 }
@@ -108,9 +113,10 @@ void Invocation::TakeInputsForCopies(std::span<const Input> inputs) {
   // An update never shares an input's memory, since a resident tensor must be in the server's own.
   absl::InlinedVector<bool, 16> is_update(plan().slots.size());
   for (const Result& update : plan().updates) is_update[update.slot] = true;
-  for (const auto [from, to] : executable_->optional_copies) {
+  for (const auto [from, to, cost] : executable_->optional_copies) {
     if (plan().slots[from].kind == Slot::Kind::kInput &&
-        plan().slots[to].kind == Slot::Kind::kResult && !is_update[to]) {
+        plan().slots[to].kind == Slot::Kind::kResult && !is_update[to] &&
+        !plan().slots[to].assembled) {
       results_[to] = inputs[plan().slots[from].position].tensor.data;
     }
   }
@@ -142,8 +148,16 @@ int64_t InputAndResultBytes(const Plan& plan) {
 }
 
 int64_t PeakBytes(const Executable& executable) {
-  return AddBytes(InputAndResultBytes(executable.plan),
-                  AddBytes(executable.plan.workspace_bytes, executable.scratch_bytes));
+  const Plan& plan = executable.plan;
+  int64_t bytes =
+      AddBytes(InputAndResultBytes(plan), AddBytes(plan.workspace_bytes, executable.scratch_bytes));
+  std::vector<bool> counted(plan.slots.size());
+  for (const Result& update : plan.updates) {
+    if (bytes == kTooManyBytes || counted[update.slot] || !MayUpdateInPlace(plan, update)) continue;
+    counted[update.slot] = true;
+    bytes -= plan.slots[update.slot].bytes();
+  }
+  return bytes;
 }
 
 }  // namespace fanfold::kernels

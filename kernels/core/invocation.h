@@ -34,6 +34,9 @@ class Invocation {
   // run.
   absl::Status Bind(const Program& program, std::span<const Input> inputs, BufferPool& pool);
 
+  // Executable::cost, without the copies that Bind has found this run to skip.
+  double cost() const { return cost_; }
+
   Launch& launch() { return launch_; }
   const std::shared_ptr<const Executable>& executable() const { return executable_; }
   const Plan& plan() const { return executable_->plan; }
@@ -57,10 +60,16 @@ class Invocation {
 
   Buffer workspace_;
   Launch launch_;
+  double cost_;
   bool shares_inputs_ = false;
 };
 
-// The bytes of one run's inputs and results. PeakBytes adds its workspace and scratch.
+inline bool MayUpdateInPlace(const Plan& plan, const Result& update) {
+  return std::ranges::count(plan.slots[update.slot].may_overwrite, update.updated_input) > 0;
+}
+
+// The bytes of one run's inputs and results. PeakBytes adds its workspace and scratch, and leaves
+// out the updates that may be made in place.
 int64_t InputAndResultBytes(const Plan& plan);
 int64_t PeakBytes(const Executable& executable);
 

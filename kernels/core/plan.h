@@ -22,14 +22,19 @@ namespace fanfold::kernels {
 struct Access {
   static constexpr int kNoSlot = -1;  // The slot of kIota's access, which reads no memory.
 
+  bool operator==(const Access&) const = default;
+
   int slot = 0;
   DType dtype = DType::kFloat32;
-  Shape strides;
+  Shape strides;       // None is negative.
+  int64_t offset = 0;  // Of the first point, in elements.
 };
 
 // One value of a fused kernel's expression.
 struct Instruction {
-  Primitive op = Primitive::kLoad;  // A leaf, or elementwise.
+  // A leaf, an elementwise primitive, or a reduction. A reduction takes its operand along the
+  // kernel's last axis, and every point of that row gets the result.
+  Primitive op = Primitive::kLoad;
   DType dtype = DType::kFloat32;
   absl::InlinedVector<int, 4> operands;  // Earlier instructions.
 
@@ -48,12 +53,13 @@ struct FusedKernel {
   struct Output {
     bool reduces() const { return IsReduction(store_op); }
 
-    Access access;  // Dense over the axes that it keeps.
+    Access access;  // A reduction's is dense over the axes that it keeps, and has no offset.
     int value = 0;
     Primitive store_op = Primitive::kCast;  // A reduction, or kCast for a plain store.
   };
 
-  // Never empty, and no extent is 0. Neighbouring axes that every access treats as one are merged.
+  // Never empty, and no extent is 0. Neighbouring axes that every access treats as one are merged,
+  // except for the last two of a row kernel.
   Shape extents;
 
   std::vector<Access> inputs;
@@ -67,35 +73,74 @@ inline bool CanFail(const FusedKernel& kernel) {
   });
 }
 
-// c[batch..., m, n] = a[batch..., m, k] b[batch..., k, n], in float32, float64 or int64. c is
-// dense.
+// Whether the kernel uses the results of its own reductions along rows. Such a kernel has at least
+// two axes and cannot fail, its rows are at most kMaxRowWidth long, and each of its outputs that
+// reduces takes either the last axis or all the others.
+inline bool IsRowKernel(const FusedKernel& kernel) {
+  return std::ranges::any_of(kernel.code, IsReduction, &Instruction::op);
+}
+inline constexpr int64_t kMaxRowWidth = 1 << 17;
+
+// The strides of a dense tensor that has one element for each row of `extents`.
+inline Shape RowStrides(const Shape& extents) {
+  Shape strides = DenseStrides({extents.begin(), extents.end() - 1});
+  strides.push_back(0);
+  return strides;
+}
+
+// The kernels below write a dense result, so its access has no strides.
+
+// c[batch..., m, n] = a[batch..., m, k] b[batch..., k, n], in float32, float64 or int64.
 struct MatmulKernel {
   Shape batch;
   int64_t m = 0, n = 0, k = 0;
-  Access a, b;
-  int c = 0;
+  Access a, b, c;
 };
 
 // out[i, :] = table[indices[i], :]. The int64 indices are in range, and in private memory.
 struct GatherKernel {
   int64_t count = 0, row_bytes = 0;
-  int table = 0, indices = 0, out = 0;
+  int table = 0, indices = 0;
+  Access out;
 };
 
-// out = table, plus updates[i, :] at row indices[i], added in order of i in WideDType.
+// Adds updates[i, :] to out[indices[i], :], in order of i and in WideDType. An earlier kernel has
+// filled `out`, and its other rows are not touched.
 struct ScatterKernel {
-  DType dtype = DType::kFloat32, out_dtype = DType::kFloat32;
+  DType dtype = DType::kFloat32;  // Of the updates.
   int64_t rows = 0, count = 0, width = 0;
-  Access table;  // Over [rows, width].
-  int indices = 0, updates = 0, out = 0;
+  int indices = 0, updates = 0;
+  Access out;
+};
+
+// Running sums in WideDType, along the middle axis of x[outer, length, inner]. They start afresh in
+// each chunk of that axis: from starts[outer, chunks, inner], or from 0 if there is no such slot.
+struct ScanKernel {
+  static constexpr int64_t kChunk = 1024;
+
+  enum class Mode : uint8_t {
+    kInclusive,
+    kExclusive,
+    kTotals,  // `out` has only each chunk's last sum, in the shape of `starts`.
+  };
+
+  int64_t chunks() const { return CeilDiv(length, kChunk); }
+
+  DType dtype = DType::kFloat32;  // Of x: float32, float64, int32 or int64.
+  int64_t outer = 0, length = 0, inner = 0;
+  Mode mode = Mode::kInclusive;
+  bool reverse = false;
+  int x = 0, starts = Access::kNoSlot;
+  Access out;
 };
 
 struct Kernel {
-  std::variant<FusedKernel, MatmulKernel, GatherKernel, ScatterKernel> work;
+  std::variant<FusedKernel, MatmulKernel, GatherKernel, ScatterKernel, ScanKernel> work;
   std::vector<int> origins;  // The program's nodes that have work here, ascending.
 };
 
-// Calls visit(slot, written) for each slot that a Kernel or const Kernel touches, reads first.
+// Calls visit(slot, written) for each slot that a Kernel or const Kernel touches, reads first. A
+// scatter's `out` counts only as written.
 template <typename AnyKernel, typename Visitor>
 void VisitSlots(AnyKernel& kernel, Visitor visit) {
   if (auto* fused = std::get_if<FusedKernel>(&kernel.work)) {
@@ -105,14 +150,17 @@ void VisitSlots(AnyKernel& kernel, Visitor visit) {
     for (auto& output : fused->outputs) visit(output.access.slot, true);
   } else if (auto* matmul = std::get_if<MatmulKernel>(&kernel.work)) {
     for (auto* slot : {&matmul->a.slot, &matmul->b.slot}) visit(*slot, false);
-    visit(matmul->c, true);
+    visit(matmul->c.slot, true);
   } else if (auto* gather = std::get_if<GatherKernel>(&kernel.work)) {
     for (auto* slot : {&gather->table, &gather->indices}) visit(*slot, false);
-    visit(gather->out, true);
+    visit(gather->out.slot, true);
   } else if (auto* scatter = std::get_if<ScatterKernel>(&kernel.work)) {
-    for (auto* slot : {&scatter->table.slot, &scatter->indices, &scatter->updates})
-      visit(*slot, false);
-    visit(scatter->out, true);
+    for (auto* slot : {&scatter->indices, &scatter->updates}) visit(*slot, false);
+    visit(scatter->out.slot, true);
+  } else if (auto* scan = std::get_if<ScanKernel>(&kernel.work)) {
+    visit(scan->x, false);
+    if (scan->starts != Access::kNoSlot) visit(scan->starts, false);
+    visit(scan->out.slot, true);
   }
 }
 
@@ -142,6 +190,8 @@ struct Slot {
   DType dtype = DType::kFloat32;
   Shape shape;
   int64_t position = 0;  // An input's index, or an offset in the workspace.
+
+  bool assembled = false;  // Whether several kernels may write to it.
 
   // For a result: the inputs whose memory it may exactly replace. Nothing reads those inputs
   // afterwards, and nothing can fail once the result has been written to.

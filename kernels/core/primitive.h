@@ -22,10 +22,16 @@ enum class Primitive : uint8_t {
   kCast,  // Also a copy. Never to bool from another dtype.
   kNeg,
   kAbs,
+  kFloor,  // This and the functions up to kCos take floats.
   kSqrt,
   kExp,
   kLog,
   kTanh,
+  kErf,
+  kLog1p,
+  kExpm1,
+  kSin,
+  kCos,
   kAdd,
   kSub,
   kMul,
@@ -35,6 +41,7 @@ enum class Primitive : uint8_t {
   kPow,
   kMaximum,
   kMinimum,
+  kRandom,      // (seed, counter), in int64: 53 bits that depend on those two alone.
   kCheckIndex,  // (index, size): the index, or a failure if it is outside [0, size).
   kLess,
   kLessEqual,
@@ -46,6 +53,7 @@ enum class Primitive : uint8_t {
   // Views.
   kBroadcast,
   kReshape,
+  kSlice,
   kTranspose,
 
   // Reductions, over the axes where the result has size 1. They accumulate in WideDType, and round
@@ -58,6 +66,10 @@ enum class Primitive : uint8_t {
   // Opaque primitives, which are never fused: each is a kernel of its own.
   kMatmul,
   kGather,
+  kScan,
+
+  // These two are assembled: fused kernels write their first operands straight into the result.
+  kConcat,
   kScatterAdd,
 };
 
@@ -65,6 +77,10 @@ inline constexpr int kMaxAddends = 16;
 
 constexpr bool IsLeaf(Primitive p) { return p <= Primitive::kIota; }
 constexpr bool IsElementwise(Primitive p) { return p >= Primitive::kCast && p <= Primitive::kAddN; }
+// The functions of one float that take many instructions.
+constexpr bool IsTranscendental(Primitive p) {
+  return p >= Primitive::kExp && p <= Primitive::kCos;
+}
 constexpr bool IsComparison(Primitive p) {
   return p >= Primitive::kLess && p <= Primitive::kNotEqual;
 }
@@ -73,6 +89,7 @@ constexpr bool IsView(Primitive p) {
 }
 constexpr bool IsReduction(Primitive p) { return p >= Primitive::kSum && p <= Primitive::kMin; }
 constexpr bool IsOpaque(Primitive p) { return p >= Primitive::kMatmul; }
+constexpr bool IsAssembled(Primitive p) { return p >= Primitive::kConcat; }
 
 // Returns the error message for operands outside a primitive's domain, or nothing if it cannot
 // fail.
@@ -94,12 +111,13 @@ constexpr std::string_view FailureOf(Primitive p, DType dtype) {
 
 constexpr std::string_view PrimitiveName(Primitive p) {
   constexpr std::array<std::string_view, static_cast<size_t>(Primitive::kScatterAdd) + 1> kNames = {
-      "load",    "constant",    "iota",      "cast",       "neg",       "abs",
-      "sqrt",    "exp",         "log",       "tanh",       "add",       "sub",
-      "mul",     "div",         "floor_div", "floor_mod",  "pow",       "maximum",
-      "minimum", "check_index", "less",      "less_equal", "equal",     "not_equal",
-      "select",  "add_n",       "broadcast", "reshape",    "transpose", "sum",
-      "mean",    "max",         "min",       "matmul",     "gather",    "scatter"};
+      "load",       "constant",  "iota",      "cast",    "neg",    "abs",         "floor",
+      "sqrt",       "exp",       "log",       "tanh",    "erf",    "log1p",       "expm1",
+      "sin",        "cos",       "add",       "sub",     "mul",    "div",         "floor_div",
+      "floor_mod",  "pow",       "maximum",   "minimum", "random", "check_index", "less",
+      "less_equal", "equal",     "not_equal", "select",  "add_n",  "broadcast",   "reshape",
+      "slice",      "transpose", "sum",       "mean",    "max",    "min",         "matmul",
+      "gather",     "scan",      "concat",    "scatter"};
   return kNames[static_cast<size_t>(p)];
 }
 

@@ -4,9 +4,10 @@
 
 #include "base/status.h"
 #include "kernels/common/compile_meter.h"
-#include "kernels/cpu/matmul/gemm_dispatch.h"
 #include "kernels/cpu/matmul/matmul_phases.h"
 #include "kernels/cpu/parallel/executor.h"
+#include "kernels/cpu/scan_phases.h"
+#include "kernels/cpu/simd/simd.h"
 #include "kernels/cpu/sparse_phases.h"
 #include "kernels/cpu/tiling/fused_phases.h"
 
@@ -24,7 +25,7 @@ class CpuDevice final : public Device {
   explicit CpuDevice(int threads) : executor_(threads, TbbThreadLimit(threads)) {}
 
   Description Describe() const override {
-    return {"cpu", cpu::WidestInstructionSet(), executor_.threads()};
+    return {"cpu", cpu::InstructionSet(), executor_.threads()};
   }
 
   absl::StatusOr<std::shared_ptr<const Executable>> Prepare(

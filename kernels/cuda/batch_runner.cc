@@ -87,6 +87,7 @@ absl::Status BatchRunner::QueueSteps(const CudaExecutable& executable,
       continue;
     }
     const auto& launch = std::get<KernelLaunch>(executable.lowered.steps[i]);
+    if (launch.IsNeedless(addresses)) continue;
     FANFOLD_ASSIGN_OR_RETURN(CUfunction function,
                              std::get<std::shared_ptr<Module>>(executable.runners[i])->Function());
     std::vector<uint64_t> parameter = launch.Parameter(addresses);

@@ -21,7 +21,7 @@ absl::Status QueueGemms(Function function, cublasHandle_t handle, const GemmPlan
   const auto& [dtype, m, n, k, count, calls, a, b, c] = gemm;
   for (int64_t call = 0; call < ElementCount(calls); ++call) {
     const auto at = [&](const GemmPlan::Matrix& matrix) {
-      return reinterpret_cast<T*>(slots[matrix.slot]) +
+      return reinterpret_cast<T*>(slots[matrix.slot]) + matrix.offset +
              OffsetOf(call, gemm.calls, matrix.call_strides);
     };
     FANFOLD_RETURN_IF_ERROR(CallStatus(

@@ -8,19 +8,18 @@ namespace {
 // Beyond this many calls, their overhead makes one launch of the generated kernel faster.
 constexpr int64_t kMaxGemmCalls = 1024;
 
-std::optional<GemmPlan::Matrix> DescribeMatrix(int slot, int64_t rows, int64_t columns,
+std::optional<GemmPlan::Matrix> DescribeMatrix(const Access& access, int64_t rows, int64_t columns,
                                                int64_t row_stride, int64_t column_stride) {
   if ((columns == 1 || column_stride == 1) && (rows == 1 || row_stride >= columns))
-    return GemmPlan::Matrix{slot, false, rows == 1 ? columns : row_stride};
+    return GemmPlan::Matrix{access.slot, access.offset, false, rows == 1 ? columns : row_stride};
   if ((rows == 1 || row_stride == 1) && (columns == 1 || column_stride >= rows))
-    return GemmPlan::Matrix{slot, true, columns == 1 ? rows : column_stride};
+    return GemmPlan::Matrix{access.slot, access.offset, true, columns == 1 ? rows : column_stride};
   return std::nullopt;
 }
 
 std::optional<GemmPlan::Matrix> DescribeMatrix(const Access& access, int64_t rows,
                                                int64_t columns) {
-  return DescribeMatrix(access.slot, rows, columns, access.strides.end()[-2],
-                        access.strides.back());
+  return DescribeMatrix(access, rows, columns, access.strides.end()[-2], access.strides.back());
 }
 
 struct BatchAxis {
@@ -48,15 +47,22 @@ std::optional<GemmPlan> PlanGemm(const MatmulKernel& kernel) {
   const auto a = DescribeMatrix(kernel.a, kernel.m, kernel.k);
   const auto b = DescribeMatrix(kernel.b, kernel.k, kernel.n);
   if (!IsFloat(kernel.a.dtype) || !a || !b) return std::nullopt;
-  GemmPlan gemm{
-      kernel.a.dtype, kernel.m, kernel.n, kernel.k, 1, {}, *a, *b, {kernel.c, false, kernel.n}};
+  GemmPlan gemm{kernel.a.dtype,
+                kernel.m,
+                kernel.n,
+                kernel.k,
+                1,
+                {},
+                *a,
+                *b,
+                {kernel.c.slot, kernel.c.offset, false, kernel.n}};
   std::vector<BatchAxis> axes = MergeBatchAxes(kernel);
 
   // [B,M,K] times one shared [K,N] is [B*M,K] times [K,N].
   if (!axes.empty() && axes.back().b == 0 &&
       (gemm.m == 1 || axes.back().a == gemm.m * kernel.a.strides.end()[-2])) {
     const int64_t rows = gemm.m * axes.back().size;
-    if (auto tall = DescribeMatrix(a->slot, rows, gemm.k, axes.back().a / gemm.m,
+    if (auto tall = DescribeMatrix(kernel.a, rows, gemm.k, axes.back().a / gemm.m,
                                    kernel.a.strides.back())) {
       gemm.m = rows;
       gemm.a = *std::move(tall);
@@ -83,7 +89,8 @@ std::optional<GemmPlan> PlanGemm(const MatmulKernel& kernel) {
 }
 
 FusedKernel DenseCopy(const Shape& extents, const Access& from, int to) {
-  FusedKernel copy{{}, {{from.slot, from.dtype}}, {{Primitive::kLoad, from.dtype}}};
+  FusedKernel copy{
+      {}, {{from.slot, from.dtype, {}, from.offset}}, {{Primitive::kLoad, from.dtype}}};
   Shape& strides = copy.inputs[0].strides;
   for (size_t i = 0; i < extents.size(); ++i) {
     if (extents[i] == 1) continue;

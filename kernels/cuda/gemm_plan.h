@@ -14,6 +14,7 @@ namespace fanfold::kernels::cuda {
 struct GemmPlan {
   struct Matrix {
     int slot = 0;
+    int64_t offset = 0;
     bool transposed = false;  // Whether its columns are contiguous, and not its rows.
     int64_t leading = 0;      // From one contiguous row or column to the next.
     int64_t stride = 0;       // From one matrix of a call to the next.

@@ -16,11 +16,14 @@ AttributeType TypeOfAttribute(std::string_view name) {
   const auto among = [&](std::initializer_list<std::string_view> names) {
     return std::find(names.begin(), names.end(), name) != names.end();
   };
-  if (among({"shape", "axes", "perm", "multiples"})) return AttributeType::kList;
-  if (among({"axis", "depth", "num_segments"})) return AttributeType::kInteger;
-  if (among({"lr", "momentum", "beta1", "beta2", "epsilon", "weight_decay"}))
+  if (among({"shape", "axes", "perm", "multiples", "sizes", "starts", "stops", "steps"}))
+    return AttributeType::kList;
+  if (among({"axis", "depth", "num_segments", "num"})) return AttributeType::kInteger;
+  if (among({"lr", "momentum", "beta1", "beta2", "epsilon", "weight_decay", "rate"}))
     return AttributeType::kNumber;
-  if (among({"keepdims", "transpose_a", "transpose_b", "nesterov"})) return AttributeType::kFlag;
+  if (among(
+          {"keepdims", "transpose_a", "transpose_b", "nesterov", "exclusive", "reverse", "clamp"}))
+    return AttributeType::kFlag;
   return AttributeType::kText;
 }
 
@@ -36,8 +39,15 @@ std::optional<int64_t> AsInteger(const Attribute::Value& value) {
 
 }  // namespace
 
+std::string_view AttributeName(std::span<const std::string_view> known, std::string_view given) {
+  const std::string_view other = given == "axis" ? "axes" : (given == "axes" ? "axis" : given);
+  return std::ranges::count(known, other) > 0 ? other : given;
+}
+
 absl::StatusOr<Attribute> NormalizeAttribute(const Attribute& attribute) {
   const auto& [name, value] = attribute;
+  if (const auto* flag = std::get_if<bool>(&value); flag != nullptr && name == "approximate")
+    return Attribute{name, std::string(*flag ? "tanh" : "none")};
   const std::optional<int64_t> integer = AsInteger(value);
   const auto must_be = [&](const char* what) {
     return base::Invalid("attribute ", attribute.name, " must be ", what);

@@ -39,6 +39,17 @@ int64_t FoldReduction(const Term& term, const Term& x, int64_t index) {
   return result;
 }
 
+int64_t FoldConcat(const Graph& graph, const Term& term, int64_t index) {
+  const int64_t outer = ElementCount(std::span(term.shape).first(term.data[0]));
+  const int64_t row = index / (term.size() / outer);
+  int64_t column = index % (term.size() / outer);
+  for (const TermId* piece = term.operands.data();; ++piece) {
+    const int64_t width = graph[*piece].size() / outer;
+    if (column < width) return graph[*piece].data[row * width + column];
+    column -= width;
+  }
+}
+
 std::optional<int64_t> FoldElement(const Graph& graph, const Term& term, int64_t index) {
   using enum Primitive;
   const Term& x = graph[term.operands[0]];
@@ -56,6 +67,18 @@ std::optional<int64_t> FoldElement(const Graph& graph, const Term& term, int64_t
       for (int64_t axis : term.data) strides.push_back(dense[axis]);
       return x.data[OffsetOf(index, term.shape, strides)];
     }
+    case kSlice: {
+      const Shape dense = DenseStrides(x.shape);
+      Shape strides;
+      int64_t first = 0;
+      for (size_t axis = 0; axis < dense.size(); ++axis) {
+        first += term.data[axis] * dense[axis];
+        strides.push_back(term.data[dense.size() + axis] * dense[axis]);
+      }
+      return x.data[first + OffsetOf(index, term.shape, strides)];
+    }
+    case kConcat:
+      return FoldConcat(graph, term, index);
     case kGather: {
       const int64_t width = term.shape[1];
       return x.data[graph[term.operands[1]].data[index / width] * width + index % width];
@@ -70,6 +93,7 @@ std::optional<int64_t> FoldElement(const Graph& graph, const Term& term, int64_t
     case kSelect:
       return operand(operand(0) != 0 ? 1 : 2);
     case kMatmul:
+    case kScan:
     case kScatterAdd:
       return std::nullopt;
     default:

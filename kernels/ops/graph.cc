@@ -81,7 +81,13 @@ TermId Graph::Integers(Shape values, DType dtype, const Shape& shape) {
   return Add({Primitive::kConstant, dtype, shape, {}, std::move(values)});
 }
 
-TermId Graph::Iota(int64_t count) { return Add({Primitive::kIota, DType::kInt64, {count}}); }
+TermId Graph::Iota(const Shape& shape) { return Add({Primitive::kIota, DType::kInt64, shape}); }
+
+bool Graph::IsZero(TermId x) const {
+  const Term& source = terms_[SkipViews(x)];
+  return source.op == Primitive::kConstant &&
+         std::ranges::all_of(source.data, [](int64_t bits) { return bits == 0; });
+}
 
 std::optional<Shape> Graph::ConstantIntegers(TermId x) const {
   if (terms_[x].size() == 0) return Shape();
@@ -124,10 +130,7 @@ TermId Graph::AddN(std::span<const TermId> addends) {
   for (TermId addend : addends) {
     meter_.Work().IgnoreError();
     shape = *BroadcastShapes(shape, terms_[addend].shape);
-    const Term& source = terms_[SkipViews(addend)];
-    const bool zero = source.op == Primitive::kConstant &&
-                      std::ranges::all_of(source.data, [](int64_t bits) { return bits == 0; });
-    if (!zero || !simplify_) level.push_back(addend);
+    if (!simplify_ || !IsZero(addend)) level.push_back(addend);
   }
   if (level.empty() || ElementCount(shape) == 0) return Filled(0, dtype, shape);
   if (!IsFloat(dtype)) {
@@ -149,31 +152,51 @@ TermId Graph::AddN(std::span<const TermId> addends) {
   return Broadcast(Elementwise(Primitive::kAddN, dtype, level), shape);
 }
 
+// Returns `source` under the same views as `view` has over its own source.
+TermId Graph::ViewLike(TermId view, TermId source) {
+  const Term& term = terms_[view];
+  if (!IsView(term.op)) return source;
+  const TermId inner = ViewLike(term.operands[0], source);
+  if (term.op == Primitive::kTranspose) return Transpose(inner, term.data);
+  if (term.op == Primitive::kReshape) return Reshape(inner, term.shape);
+  if (term.op == Primitive::kBroadcast) return Broadcast(inner, term.shape);
+  return Add({Primitive::kSlice, terms_[inner].dtype, term.shape, {inner}, term.data});
+}
+
+// Returns `x` in 16 bits if it is zero, or was widened from them.
+std::optional<TermId> Graph::NarrowExactly(TermId x, DType dtype) {
+  if (IsZero(x)) return Cast(x, dtype);
+  const Term& source = terms_[SkipViews(x)];
+  if (source.op != Primitive::kCast || terms_[source.operands[0]].dtype != dtype)
+    return std::nullopt;
+  return ViewLike(x, source.operands[0]);
+}
+
+// A scatter starts from its table in the result's dtype. A table that 16 bits cannot hold is summed
+// in float64 instead, so that the result still rounds once.
+TermId Graph::NarrowScatter(const Term& scatter, DType dtype) {
+  const TermIds& x = scatter.operands;
+  if (const std::optional<TermId> table = NarrowExactly(x[0], dtype))
+    return ScatterAdd(*table, x[1], x[2]);
+  return Cast(ScatterAdd(Cast(x[0], DType::kFloat64), x[1], x[2]), dtype);
+}
+
 TermId Graph::Narrow(TermId x, DType dtype) {
   if (!IsHalf(dtype)) return x;
-  std::vector<TermId> views;
-  TermId source = x;
-  for (; IsView(terms_[source].op); source = terms_[source].operands[0]) views.push_back(source);
-  Term term = terms_[source];
-  if (term.op == Primitive::kCast && terms_[term.operands[0]].dtype == dtype) {
-    source = term.operands[0];
-  } else if (IsReduction(term.op) || term.op == Primitive::kAddN ||
-             term.op == Primitive::kScatterAdd) {
-    term.dtype = dtype;
-    source = Add(term);
-  } else {
+  if (const std::optional<TermId> exact = NarrowExactly(x, dtype)) return *exact;
+  Term term = terms_[SkipViews(x)];
+  if (term.op == Primitive::kScatterAdd) return ViewLike(x, NarrowScatter(term, dtype));
+  if (term.op == Primitive::kConcat) {
+    for (TermId& piece : term.operands) {
+      // Nested concats are not followed, since they may be thousands deep.
+      piece = terms_[SkipViews(piece)].op == Primitive::kConcat ? Cast(piece, dtype)
+                                                                : Narrow(piece, dtype);
+    }
+  } else if (!IsReduction(term.op) && term.op != Primitive::kAddN && term.op != Primitive::kScan) {
     return Cast(x, dtype);
   }
-  for (auto view = views.rbegin(); view != views.rend(); ++view) {
-    const Term& step = terms_[*view];
-    if (step.op == Primitive::kTranspose) {
-      source = Transpose(source, step.data);
-    } else {
-      source = step.op == Primitive::kReshape ? Reshape(source, step.shape)
-                                              : Broadcast(source, step.shape);
-    }
-  }
-  return source;
+  term.dtype = dtype;
+  return ViewLike(x, Add(std::move(term)));
 }
 
 TermId Graph::Broadcast(TermId x, const Shape& shape) {
@@ -188,6 +211,7 @@ TermId Graph::Reshape(TermId x, const Shape& shape) {
   const Term& term = terms_[x];
   if (term.shape == shape) return x;
   if (term.op == Primitive::kReshape) return Reshape(term.operands[0], shape);
+  if (term.op == Primitive::kIota) return Iota(shape);
   if (term.op == Primitive::kBroadcast && terms_[term.operands[0]].size() == 1) {
     return Broadcast(Reshape(term.operands[0], {}), shape);
   }
@@ -208,6 +232,47 @@ TermId Graph::Transpose(TermId x, const Shape& permutation) {
   Shape composed;
   for (int64_t axis : permutation) composed.push_back(term.data[axis]);
   return Transpose(term.operands[0], composed);
+}
+
+TermId Graph::Slice(TermId x, const Shape& starts, const Shape& steps, const Shape& shape) {
+  const Term& term = terms_[x];
+  if (term.shape == shape) return x;
+  if (ElementCount(shape) > 0 && terms_[SkipViews(x)].size() == 1)
+    return Broadcast(Reshape(SkipViews(x), {}), shape);
+  Shape data = starts;
+  data.insert(data.end(), steps.begin(), steps.end());
+  return Add({Primitive::kSlice, term.dtype, shape, {x}, std::move(data)});
+}
+
+TermId Graph::Concat(const TermIds& pieces, int axis) {
+  Term term{Primitive::kConcat, terms_[pieces[0]].dtype, terms_[pieces[0]].shape, {}, {axis}};
+  term.shape[axis] = 0;
+  for (TermId piece : pieces) {
+    term.shape[axis] += terms_[piece].shape[axis];
+    if (terms_[piece].size() > 0) term.operands.push_back(piece);
+  }
+  meter_.Work(std::ssize(pieces) / 16).IgnoreError();
+  return term.operands.size() == 1 ? term.operands[0] : Add(std::move(term));
+}
+
+// Each chunk starts from the sum of those before it, which is a shorter scan of the chunks' totals.
+TermId Graph::Scan(TermId x, bool exclusive, bool reverse) {
+  const Term& term = terms_[x];
+  if (term.size() == 0) return x;
+  if (ElementBytes(term.dtype) == 1)
+    return Cast(Scan(Cast(x, DType::kInt32), exclusive, reverse), term.dtype);
+  using enum ScanKernel::Mode;
+  const auto data = [&](ScanKernel::Mode mode) {
+    return Shape{static_cast<int64_t>(mode), reverse ? 1 : 0};
+  };
+  TermIds operands = {x};
+  if (term.shape[1] > ScanKernel::kChunk) {
+    const Shape shape = {term.shape[0], CeilDiv(term.shape[1], ScanKernel::kChunk), term.shape[2]};
+    const TermId totals = Add({Primitive::kScan, WideDType(term.dtype), shape, {x}, data(kTotals)});
+    operands.push_back(Scan(totals, /*exclusive=*/true, reverse));
+  }
+  return Add({Primitive::kScan, term.dtype, term.shape, operands,
+              data(exclusive ? kExclusive : kInclusive)});
 }
 
 TermId Graph::Reduce(Primitive op, TermId x, const Shape& shape) {

@@ -28,7 +28,8 @@ struct Term {
   TermIds operands;
 
   // For kLoad, {input} or {-1 - argument}. For kConstant, its integers or the bits of one double.
-  // For kTranspose, the permutation.
+  // For kTranspose, the permutation. For kSlice, each axis's start and then each one's step. For
+  // kConcat, {axis}. For kScan, {mode, reverse}.
   Shape data;
 
   int origin = -1;  // The first of the program's nodes that needed it.
@@ -59,7 +60,8 @@ class Graph {
   TermId AddArgument(Argument argument, const Shape& shape);
   TermId Scalar(double value, DType dtype);
   TermId Integers(Shape values, DType dtype, const Shape& shape);
-  TermId Iota(int64_t count);
+  TermId Iota(const Shape& shape);  // Each element is its own position, in row-major order.
+  TermId Filled(double value, DType dtype, const Shape& shape);
 
   // `dtype` is the result's.
   TermId Elementwise(Primitive op, DType dtype, const TermIds& operands);
@@ -79,6 +81,13 @@ class Graph {
   TermId Reshape(TermId x, const Shape& shape);
   TermId Transpose(TermId x, const Shape& permutation);
 
+  // The result has `shape`. The steps are positive, and every element lies within x.
+  TermId Slice(TermId x, const Shape& starts, const Shape& steps, const Shape& shape);
+  TermId Concat(const TermIds& pieces, int axis);
+
+  // Running sums along the middle one of x's three axes.
+  TermId Scan(TermId x, bool exclusive, bool reverse);
+
   // `shape` has x's rank, and 1 on each reduced axis.
   TermId Reduce(Primitive op, TermId x, const Shape& shape);
 
@@ -91,10 +100,15 @@ class Graph {
   // Returns the elements of `x`, if it is an integer constant.
   std::optional<Shape> ConstantIntegers(TermId x) const;
 
+  // Whether `x` is a constant whose elements are all +0.
+  bool IsZero(TermId x) const;
+
  private:
   TermId Add(Term term);
   TermId Append(Term term);
-  TermId Filled(double value, DType dtype, const Shape& shape);
+  std::optional<TermId> NarrowExactly(TermId x, DType dtype);
+  TermId NarrowScatter(const Term& scatter, DType dtype);
+  TermId ViewLike(TermId view, TermId source);
   TermId SkipViews(TermId x) const;
   int CountViews(TermId x) const;
 

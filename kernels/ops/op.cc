@@ -9,12 +9,15 @@ std::span<const Op> AllOps() {
   static const std::vector<Op> kOps = [] {
     std::vector<Op> ops;
     for (auto [kind, group] : {std::pair{"shape", &ShapeOps},
+                               {"layout", &LayoutOps},
                                {"binary", &BinaryOps},
                                {"mask", &MaskOps},
                                {"unary", &UnaryOps},
                                {"reduction", &ReductionOps},
                                {"training", &TrainingOps},
+                               {"row", &RowOps},
                                {"sparse", &SparseOps},
+                               {"random", &RandomOps},
                                {"update", &UpdateOps}}) {
       for (Op& op : group()) {
         op.kind = kind;

@@ -50,7 +50,7 @@ struct Op {
   // differentiated through its formula, in which bare primitives have no gradient.
   Value (*derivative)(const OpCall& call, Value g, Value y, int i) = nullptr;
 
-  int results = 1;
+  int results = 1;        // Or 0 if the node's attributes decide.
   std::string_view kind;  // The group of the table that it is in, such as "sparse".
 };
 
@@ -62,12 +62,15 @@ const Op* FindOp(std::string_view name);
 
 // The groups of the table. Each is in the file of its name, in table/.
 std::vector<Op> ShapeOps();
+std::vector<Op> LayoutOps();
 std::vector<Op> BinaryOps();
 std::vector<Op> MaskOps();
 std::vector<Op> UnaryOps();
 std::vector<Op> ReductionOps();
 std::vector<Op> TrainingOps();
+std::vector<Op> RowOps();
 std::vector<Op> SparseOps();
+std::vector<Op> RandomOps();
 std::vector<Op> UpdateOps();
 
 }  // namespace fanfold::kernels

@@ -10,7 +10,7 @@ Value OpCall::FailWith(absl::Status status) const { return trace().Fail(std::mov
 bool OpCall::failed() const { return !trace().status().ok(); }
 
 int64_t OpCall::OwnedBytes() const {
-  int64_t bytes = HeapBytes(operands_) + HeapBytes(attributes_);
+  int64_t bytes = HeapBytes(operands_) + HeapBytes(attributes_) + HeapBytes(offsets);
   for (const Attribute& attribute : attributes_) {
     if (const auto* list = std::get_if<Shape>(&attribute.value)) bytes += HeapBytes(*list);
     if (const auto* text = std::get_if<std::string>(&attribute.value)) bytes += HeapBytes(*text);
@@ -55,6 +55,18 @@ int OpCall::Axis(int64_t axis, int rank) const {
   return 0;
 }
 
+Shape OpCall::Axes(const Shape& axes, int rank) const {
+  Shape counted;
+  for (int64_t given : axes) {
+    const int axis = Axis(given, rank);
+    if (!failed() && std::ranges::count(counted, axis) > 0)
+      Fail("axes ", FormatShape(axes), " name axis ", axis, " twice");
+    if (failed()) return {};
+    counted.push_back(axis);
+  }
+  return counted;
+}
+
 bool OpCall::CheckShape(const Shape& shape) const {
   if (const auto count = base::CheckedElementCount(shape); !count.ok()) FailWith(count.status());
   return !failed();
@@ -69,6 +81,24 @@ Shape OpCall::BroadcastShape() const {
     shape = std::move(wider).value_or(Shape());
   }
   return CheckShape(shape) ? shape : Shape();
+}
+
+Value CheckedIndices(const OpCall& c, Value indices, int64_t size) {
+  if (size == 0 && ElementCount(indices.shape()) > 0)
+    return c.Fail("an index is out of range: the axis has size 0");
+  return c.Elementwise(Primitive::kCheckIndex,
+                       {Cast(indices, DType::kInt64), Reshape(c.List({size}), {})});
+}
+
+// Positions are compared as float32 where that is exact, so the mask stays in a loop of floats.
+Value MaskOfIndices(const OpCall& c, Value indices, int64_t depth) {
+  const DType dtype = depth <= 1 << 24 ? DType::kFloat32 : DType::kInt64;
+  const Value column = ExpandDims(CheckedIndices(c, indices, depth), -1);
+  return Equal(Cast(column, dtype), Cast(c.Wrap(c.graph().Iota({depth}), DType::kInt64), dtype));
+}
+
+Value Coefficient(const OpCall& c, Value setting) {
+  return c.Wrap(c.graph().Cast(setting.term(), ComputeDType(c[0].dtype())));
 }
 
 Value OpCall::Elementwise(Primitive primitive, const Values& operands) const {

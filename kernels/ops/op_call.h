@@ -3,6 +3,7 @@
 #ifndef FANFOLD_KERNELS_OPS_OP_CALL_H_
 #define FANFOLD_KERNELS_OPS_OP_CALL_H_
 
+#include <limits>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -44,7 +45,8 @@ class OpCall {
     return Get(name, T());
   }
 
-  // Returns an optimizer setting as a float64 scalar. Its value is checked at each run.
+  // Returns a numeric attribute, such as an optimizer's setting, as a float64 scalar. Its value is
+  // checked at each run.
   Value Setting(std::string_view name, double fallback, Argument::Setting allowed) const;
 
   // Returns the `dtype` attribute.
@@ -52,6 +54,9 @@ class OpCall {
 
   // Returns a required attribute that is the size of an axis.
   int64_t RequireSize(std::string_view name) const;
+
+  // Returns the axes counted from the front. None may be named twice.
+  Shape Axes(const Shape& axes, int rank) const;
 
   // Returns `axis` counted from the front. A negative one counts from the back.
   int Axis(int64_t axis, int rank) const;
@@ -82,13 +87,31 @@ class OpCall {
   // The heap that the call's operands and attributes take.
   int64_t OwnedBytes() const;
 
-  Value second_result;  // The formula of an op with two results sets this.
+  // The formula of an op with several results returns the first, and puts the others here.
+  Values more_results;
+  int named_results = 1;  // How many results the node names.
+
+  Shape offsets;  // Where each operand of a concat starts, which its formula leaves for its
+                  // derivative.
 
  private:
   const Op* op_;
   Values operands_;
   std::vector<Attribute> attributes_;
 };
+
+inline Argument::Setting NotNegative() {
+  return {0, 0, std::numeric_limits<double>::max(), "finite and not negative"};
+}
+
+// Settings combine in float64, and round once to the precision that the first operand computes in.
+Value Coefficient(const OpCall& c, Value setting);
+
+// Returns the indices as int64. A run fails unless all are positions along an axis of `size`.
+Value CheckedIndices(const OpCall& c, Value indices, int64_t size);
+
+// Returns a mask with a new last axis of `depth`, which is true at each of the checked indices.
+Value MaskOfIndices(const OpCall& c, Value indices, int64_t depth);
 
 // The formula of an op that is one primitive.
 template <Primitive P>

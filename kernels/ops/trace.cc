@@ -4,6 +4,7 @@
 
 #include "kernels/core/numbers.h"
 #include "kernels/core/scalar.h"
+#include "kernels/ops/sparse_sums.h"
 
 namespace fanfold::kernels {
 namespace {
@@ -173,14 +174,15 @@ void Trace::TypeOperands(const Op& op, Values& operands, const std::vector<Attri
   }
 }
 
-Values Trace::Apply(const Op& op, Values operands, std::vector<Attribute> attributes) {
+Values Trace::Apply(const Op& op, Values operands, std::vector<Attribute> attributes, int results) {
   status_.Update(CheckOperandCount(op, operands.size()));
   if (status_.ok()) TypeOperands(op, operands, attributes);
-  if (!status_.ok()) return Values(op.results, Value(this, 0));
+  if (!status_.ok()) return Values(results, Value(this, 0));
 
   OpCall call(op, std::move(operands), std::move(attributes));
+  call.named_results = results;
   Value result = op.formula(call);
-  const Value second = call.second_result;
+  Values all = std::exchange(call.more_results, {});
   const auto activation = call.Get<std::string>("activation", "none");
   if (op.derivative == nullptr) {
     result = Alias(result);
@@ -197,8 +199,9 @@ Values Trace::Apply(const Op& op, Values operands, std::vector<Attribute> attrib
     Fail(base::Invalid("unknown activation ", base::Quote(activation),
                        "; use none, relu, relu6, relu_n1_to_1 or tanh"));
   }
-  if (!status_.ok()) return Values(op.results, Value(this, 0));
-  return second ? Values{result, second} : Values{result};
+  if (!status_.ok()) return Values(results, Value(this, 0));
+  all.insert(all.begin(), result);
+  return all;
 }
 
 Value Trace::AddUpdate(Value target, std::string_view operand, Value value) {
@@ -210,19 +213,28 @@ Value Trace::AddUpdate(Value target, std::string_view operand, Value value) {
                       operand, " is not"));
   }
   const std::string& name = inputs_[index].resident_name;
-  if (!updated_names_.insert(name).second) {
+  if (!updated_.try_emplace(name).second) {
     return Fail(base::Invalid("resident tensor ", base::Quote(name), " is updated twice"));
   }
   if (!BroadcastsTo(value.shape(), target.shape())) {
     return Fail(base::Invalid("a value of shape ", FormatShape(value.shape()), " does not fit ",
                               base::Quote(name), ", of shape ", FormatShape(target.shape())));
   }
-  const TermId stored =
-      graph_.Broadcast(graph_.Narrow(value.term(), target.dtype()), target.shape());
-  status_.Update(
-      heap_.Hold(kVectorEntryBytes<Update> + kHashEntryBytes<std::string> + HeapBytes(name)));
+  const TermId sparse = ScatterChange(graph_, value.term());
+  const TermId stored = graph_.Broadcast(graph_.Narrow(sparse, target.dtype()), target.shape());
+  status_.Update(heap_.Hold(kVectorEntryBytes<Update> +
+                            kHashEntryBytes<decltype(updated_)::value_type> + HeapBytes(name)));
   updates_.push_back({index, stored});
   return Wrap(graph_.Cast(stored, ComputeDType(target.dtype())), target.dtype());
+}
+
+Value Trace::CountStep(Value step) {
+  const int index = entries_[step.id()].input;
+  const auto earlier = index < 0 ? updated_.end() : updated_.find(inputs_[index].resident_name);
+  if (earlier != updated_.end() && earlier->second) return earlier->second;
+  const Value counted = AddUpdate(step, "step", step + 1);
+  if (status_.ok()) updated_[inputs_[index].resident_name] = counted;
+  return counted;
 }
 
 }  // namespace fanfold::kernels

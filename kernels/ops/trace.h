@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
 #include "kernels/ops/op_call.h"
 
@@ -62,7 +61,8 @@ class Trace {
   Value Alias(Value value) { return Alias(value, value); }
 
   // Checks the number of operands and their dtypes, gives plain ones a dtype, and runs the formula.
-  Values Apply(const Op& op, Values operands, std::vector<Attribute> attributes);
+  // `results` is how many the caller expects.
+  Values Apply(const Op& op, Values operands, std::vector<Attribute> attributes, int results = 1);
 
   // Gives a plain input the dtype `dtype`, or by default the one that its kind of number suggests.
   // Other values are returned unchanged.
@@ -74,6 +74,10 @@ class Trace {
 
   // Makes `value` the new content of `target`, a resident input. Returns it as it will be stored.
   Value AddUpdate(Value target, std::string_view operand, Value value);
+
+  // Adds 1 to a resident counter and returns its new value. Any number of nodes may share one
+  // counter, which still rises only once.
+  Value CountStep(Value step);
 
   Value Fail(absl::Status status);
 
@@ -89,7 +93,8 @@ class Trace {
   std::deque<OpCall> calls_;
   absl::Status status_;
   absl::flat_hash_map<int, Values> uses_;  // By plain input: its typed values.
-  absl::flat_hash_set<std::string> updated_names_;
+  // By updated resident tensor: its new value if CountStep gave it, and otherwise no value.
+  absl::flat_hash_map<std::string, Value> updated_;
   std::vector<Update> updates_;
   std::vector<int> zero_tested_;
 };

@@ -84,6 +84,18 @@ inline Value BroadcastTo(Value x, const Shape& shape) {
 }
 inline Value SumTo(Value x, const Shape& shape) { return Apply("sum_to", {x}, {{"shape", shape}}); }
 
+inline Value ExpandDims(Value x, int64_t axis) {
+  return Apply("expand_dims", {x}, {{"axis", axis}});
+}
+
+inline Value SliceAlong(Value x, int64_t axis, int64_t start, int64_t stop) {
+  return Apply("slice", {x},
+               {{"starts", Shape{start}}, {"stops", Shape{stop}}, {"axes", Shape{axis}}});
+}
+
+// Zeros of x's dtype.
+inline Value Zeros(Value x, const Shape& shape) { return BroadcastTo(x.Like(0), shape); }
+
 // A reduction that keeps its axes.
 inline Value ReduceOver(std::string_view op, Value x, const Shape& axes) {
   return Apply(op, {x}, {{"axes", axes}, {"keepdims", true}});

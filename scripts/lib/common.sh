@@ -11,7 +11,7 @@ cache=${XDG_CACHE_HOME:-$HOME/.cache}/fanfold
 # The toolchain, and what cmake/Dependencies.cmake looks for.
 build_packages=(
   ccache cmake g++ ninja-build
-  libabsl-dev libasio-dev libcli11-dev libeigen3-dev libgrpc++-dev libhwy-dev libprotobuf-dev
+  libabsl-dev libasio-dev libcli11-dev libgrpc++-dev libhwy-dev libprotobuf-dev
   libtbb-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc
   grpc-proto libcivetweb-dev libspdlog-dev libssl-dev libzip-dev zlib1g-dev
 )

@@ -22,6 +22,8 @@ v1::Tensor Listed(std::string_view name, const std::string& dtype, const kernels
 v1::Tensor ExampleOperand(const Op& op, const kernels::Operand& operand) {
   const std::string_view name = operand.name.substr(0, operand.name.find_first_of("?."));
   if (name == "step") return Listed(name, "int64", {}, 0, 1);
+  if (name == "seed" || name == "bounds") return Listed(name, "int64", {}, 3, 1);
+  if (name == "labels") return Listed(name, "int32", {2}, 0, 2);
   if (operand.role == Role::kCondition || op.domain == kernels::Domain::kBools)
     return Listed(name, "bool", {2, 2}, 0, 2);
   if (operand.role == Role::kIndex) return Listed(name, "int32", {2, 2}, 0, 2);
@@ -39,6 +41,9 @@ void SetExample(std::string_view name, v1::Attribute& attribute) {
   };
   if (name == "shape" || name == "multiples") return list({2, 2});
   if (name == "perm") return list({1, 0});
+  if (name == "sizes") return list({1, 1});
+  if (name == "stops" || name == "steps" || name == "num") return attribute.set_integer(2);
+  if (name == "approximate") return attribute.set_text("tanh");
   if (name == "depth" || name == "num_segments") return attribute.set_integer(3);
   if (name == "dtype") return attribute.set_text("float32");
   if (name == "activation") return attribute.set_text("relu");
@@ -59,7 +64,7 @@ v1::Node& NewNode(v1::Program& program, std::string_view op, int results) {
 
 v1::RunRequest ExampleRequest(const Op& op) {
   v1::RunRequest request;
-  v1::Node& node = NewNode(*request.mutable_program(), op.name, op.results);
+  v1::Node& node = NewNode(*request.mutable_program(), op.name, op.results > 0 ? op.results : 2);
   for (const kernels::Operand& operand : op.operands) {
     v1::Tensor& input = *request.add_inputs() = ExampleOperand(op, operand);
     if (op.kind == "update" && input.name() != "x" && input.name() != "g") {
@@ -68,6 +73,8 @@ v1::RunRequest ExampleRequest(const Op& op) {
     }
     node.add_inputs(input.name());
   }
+  // No axis of the example operands could be squeezed.
+  if (op.name == "squeeze") return request;
   for (const std::string_view name : op.attributes) SetExample(name, *node.add_attributes());
   return request;
 }
@@ -114,7 +121,7 @@ void AddNode(v1::RunRequest& request, Dice& dice) {
       grad.add_inputs(name);
     return;
   }
-  v1::Node& node = NewNode(program, op.name, op.results);
+  v1::Node& node = NewNode(program, op.name, op.results > 0 ? op.results : 2);
   for (const kernels::Operand& operand : op.operands) {
     if (dice.OneIn(operand.role == Role::kData ? 8 : 2)) {
       v1::Tensor& input = *request.add_inputs() = ExampleOperand(op, operand);

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "fanfold/dtype.h"
+#include "kernels/cpu/simd/functions.h"
 
 namespace fanfold::kernels::cpu {
 
@@ -44,6 +45,10 @@ struct ChainInstruction {
     kSqrt,
     kTwice,
     kSquare,
+    kPlusZero,  // Turns -0 into +0, as a sum that starts from +0 does.
+    kExp,
+    kTanh,
+    kCall,  // a = function(a, x), where x is an exponent if there is a place.
 
     // a = op(a, x). Each kReversed op follows its plain one, and computes op(x, a).
     kAdd,
@@ -75,8 +80,9 @@ struct ChainInstruction {
   // there.
   struct Place {
     uint16_t index = kNowhere;
-    uint8_t scale = 0;   // The bytes from one element to the next; 0 for a strip.
-    bool wraps = false;  // Whether the place repeats after each of the chain's periods.
+    uint8_t scale = 0;       // The bytes from one element to the next; 0 for a strip.
+    bool wraps = false;      // Whether the place repeats after each of the chain's periods.
+    bool broadcast = false;  // Whether the chain reads only one element there, for all lanes.
   };
 
   Op op = Op::kLoad;
@@ -87,6 +93,8 @@ struct ChainInstruction {
   // attached to any other instruction.
   Place load_before;
   Place save_after;  // This place is always a strip.
+
+  MathFunction function = nullptr;
 };
 
 struct Chain {
@@ -104,6 +112,7 @@ struct Chain {
   Function function = nullptr;
   DType dtype = DType::kFloat32;  // float32 or float64.
   std::vector<ChainInstruction> instructions;
+  std::vector<int> row_sums;  // The position of the first of each pair of kAddToRow instructions.
 
   // Whether the chain must stop exactly at the tile's end. Otherwise it writes only to the
   // workspace, and may run in whole strips.
@@ -114,18 +123,10 @@ struct Chain {
   int64_t period = 0;
 
   std::vector<Prefetched> prefetched;
+
   std::shared_ptr<void> code;  // Owns the machine code, if `function` was assembled.
   int64_t code_bytes = 0;
 };
-
-// Calls `visit` with the first of each pair of kAddToRow instructions.
-template <typename Visit>
-void ForEachRowSum(const Chain& chain, Visit visit) {
-  for (size_t i = 0; i < chain.instructions.size(); ++i) {
-    if (chain.instructions[i].op == ChainInstruction::Op::kAddToRow)
-      visit(&chain.instructions[i++]);
-  }
-}
 
 }  // namespace fanfold::kernels::cpu
 

@@ -16,6 +16,8 @@ std::optional<std::pair<ChainOp, ChainOp>> ChainOpsOf(Primitive primitive) {
       {Primitive::kNeg, {ChainOp::kNeg, {}}},
       {Primitive::kAbs, {ChainOp::kAbs, {}}},
       {Primitive::kSqrt, {ChainOp::kSqrt, {}}},
+      {Primitive::kExp, {ChainOp::kExp, {}}},
+      {Primitive::kTanh, {ChainOp::kTanh, {}}},
       {Primitive::kAdd, {ChainOp::kAdd, ChainOp::kAdd}},
       {Primitive::kMul, {ChainOp::kMul, ChainOp::kMul}},
       {Primitive::kSub, {ChainOp::kSub, ChainOp::kSubReversed}},
@@ -74,7 +76,9 @@ class ChainWriter {
         chain.instructions.push_back(instructions_[i]);
       }
     }
-
+    for (int i = 0; i < chain.instructions.size(); ++i) {
+      if (chain.instructions[i].op == ChainOp::kAddToRow) chain.row_sums.push_back(i++);
+    }
     return chain;
   }
 
@@ -83,11 +87,14 @@ class ChainWriter {
 
   void Emit(ChainOp op, int value) {
     const bool moves = strips_[value] == kNone && values_[value].varies;
+    const bool can_broadcast =
+        op == ChainOp::kLoad || (op >= ChainOp::kCall && op < ChainOp::kSelect);
     instructions_.push_back(
         {op,
          0,
          {static_cast<uint16_t>(strips_[value] == kNone ? value : strips_[value]),
-          static_cast<uint8_t>(moves ? ElementBytes(code_[value].dtype) : 0)}});
+          static_cast<uint8_t>(moves ? ElementBytes(code_[value].dtype) : 0), false,
+          can_broadcast && !values_[value].varies}});
   }
 
   // Saves the running value to a strip if it has further uses. Call it before that value is
@@ -118,7 +125,17 @@ class ChainWriter {
 
   void Compute(const Instruction& instruction) {
     const auto& x = instruction.operands;
-    if (instruction.op == Primitive::kAddN) {
+    const bool narrows = instruction.dtype != dtype_;
+    if (instruction.op == Primitive::kAddN && x.size() <= 2 && !narrows) {
+      // Two floats add up to the same bits as they do by way of float64.
+      Compute({x.size() == 2 ? Primitive::kAdd : Primitive::kCast, dtype_, x});
+      instructions_.push_back({ChainOp::kPlusZero});
+    } else if (const MathFunction function = ChooseFunction(instruction.op, dtype_);
+               function != nullptr && (dtype_ != DType::kFloat32 || !ChainOpsOf(instruction.op))) {
+      MakeRunning(x[0]);
+      x.size() == 2 ? Use(ChainOp::kCall, x[1]) : instructions_.push_back({ChainOp::kCall});
+      instructions_.back().function = function;
+    } else if (instruction.op == Primitive::kAddN) {
       SaveIfNeeded();
       for (int operand : x) Use(ChainOp::kAddN, operand);
       (instructions_.end() - std::ssize(x))->extra = x.size() - 1;
@@ -170,7 +187,8 @@ class ChainWriter {
 
 }  // namespace
 
-std::optional<DType> ChainDType(const FusedKernel& kernel, const Instruction& instruction) {
+std::optional<DType> ChainDType(const FusedKernel& kernel, const Instruction& instruction,
+                                bool last_varies) {
   if (IsLeaf(instruction.op)) return std::nullopt;
   const DType from = kernel.code[instruction.operands.back()].dtype;
   const DType to = instruction.dtype;
@@ -180,9 +198,11 @@ std::optional<DType> ChainDType(const FusedKernel& kernel, const Instruction& in
     if (!IsFloat(to) || (IsHalf(to) && to == from)) return std::nullopt;
     return to == DType::kFloat64 ? to : ComputeDType(from);
   }
+  if (instruction.op == Primitive::kPow && last_varies) return std::nullopt;
   const bool runs = instruction.op == Primitive::kAddN
                         ? to == from || from == DType::kFloat64
-                        : instruction.op == Primitive::kSelect || ChainOpsOf(instruction.op);
+                        : instruction.op == Primitive::kSelect || ChainOpsOf(instruction.op) ||
+                              ChooseFunction(instruction.op, from) != nullptr;
   return runs && !IsHalf(from) ? std::optional(from) : std::nullopt;
 }
 
@@ -194,7 +214,7 @@ ChainInstruction StoreInstruction(DType chain, DType dtype, int place) {
 
 Chain WriteChain(const FusedKernel& kernel, std::span<const int> segment,
                  std::span<const ChainedValue> values, const std::function<int()>& new_strip) {
-  const DType dtype = ChainDType(kernel, kernel.code[segment[0]]).value_or(DType::kFloat32);
+  const DType dtype = ChainDType(kernel, kernel.code[segment[0]], false).value_or(DType::kFloat32);
   return ChainWriter(kernel, dtype, values, new_strip).Write(segment);
 }
 

@@ -13,7 +13,9 @@
 namespace fanfold::kernels::cpu {
 
 // Returns the dtype of the chains that can run an instruction, or nothing if no chain can.
-std::optional<DType> ChainDType(const FusedKernel& kernel, const Instruction& instruction);
+// `last_varies` is whether the last operand varies within a tile, which an exponent must not.
+std::optional<DType> ChainDType(const FusedKernel& kernel, const Instruction& instruction,
+                                bool last_varies);
 
 // Returns the instruction that stores a chain's running value to `place`, as `dtype`.
 ChainInstruction StoreInstruction(DType chain, DType dtype, int place);

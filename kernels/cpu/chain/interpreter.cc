@@ -17,6 +17,9 @@
 HWY_BEFORE_NAMESPACE();
 namespace fanfold::kernels::cpu::HWY_NAMESPACE {
 
+// Elsewhere, Highway's BlendedStore may also write the lanes that its mask leaves out.
+inline constexpr bool kHasMaskedStore = HWY_ARCH_X86 != 0 && HWY_TARGET <= HWY_AVX3;
+
 // Keeps the compiler from sharing loads and addresses among the ops' branches, which would take
 // more registers than there are.
 template <typename U>
@@ -30,12 +33,12 @@ HWY_INLINE U* Opaque(U* pointer) {
 template <typename T, bool kShort>
 class VectorGroup {
   using Op = ChainInstruction::Op;
-  using D = Tag<T>;
+  using D = FullTag<T>;
   using V = hn::Vec<D>;
-  using Wide = hn::Vec<Tag<double>>;
+  using Wide = hn::Vec<FullTag<double>>;
   static constexpr int kVectors = 8;
   static constexpr int64_t kLanes = hn::MaxLanes(D());
-  static constexpr int64_t kWideLanes = hn::MaxLanes(Tag<double>());
+  static constexpr int64_t kWideLanes = hn::MaxLanes(FullTag<double>());
   static constexpr int kParts = kLanes / kWideLanes;  // The wide vectors that one vector becomes.
 
  public:
@@ -50,19 +53,34 @@ class VectorGroup {
         count_(count),
         stream_(stream) {}
 
-  HWY_INLINE void Interpret(const std::vector<ChainInstruction>& instructions) {
-    const ChainInstruction* instruction = instructions.data();
-    const ChainInstruction* const end = instruction + instructions.size();
+  // A burst of prefetches would stall, and then leave memory idle. So each instruction makes a few.
+  HWY_INLINE void Interpret(const Chain& chain) {
+    const ChainInstruction* instruction = chain.instructions.data();
+    const ChainInstruction* const end = instruction + chain.instructions.size();
+    int64_t prefetched = kShort || chain.prefetched.empty() ? kLength : 0;
     for (V& a : a_) a = hn::Zero(D());
     do {
+      if (prefetched < kLength) PrefetchPart(chain, prefetched);
       if (instruction->load_before.index != ChainInstruction::kNowhere)
         Load<T>(instruction->load_before);
       Dispatch<0, static_cast<int>(Op::kAddN) + 1>(instruction);
       Save(instruction);
     } while (++instruction != end);
+    while (prefetched < kLength) PrefetchPart(chain, prefetched);
   }
 
  private:
+  // Prefetches for the group's next two cache lines, and counts their elements in `done`.
+  HWY_INLINE void PrefetchPart(const Chain& chain, int64_t& done) const {
+    constexpr int64_t kLine = kCacheLine / sizeof(T);
+    for (const auto& [place, distance] : chain.prefetched) {
+      const std::byte* ahead = places_[place.index] + (position_ + done) * place.scale + distance;
+      __builtin_prefetch(ahead);
+      __builtin_prefetch(ahead + kLine * place.scale);
+    }
+    done += 2 * kLine;
+  }
+
   // Dispatches by binary search, since processors predict these branches far better than a jump
   // through a table.
   template <int kFirst, int kEnd>
@@ -97,6 +115,10 @@ class VectorGroup {
     if constexpr (kOp == Op::kSqrt) for (V& a : a_) a = hn::Sqrt(a);
     if constexpr (kOp == Op::kTwice) for (V& a : a_) a = hn::Add(a, a);
     if constexpr (kOp == Op::kSquare) for (V& a : a_) a = hn::Mul(a, a);
+    if constexpr (kOp == Op::kPlusZero) for (V& a : a_) a = hn::Add(a, hn::Zero(D()));
+    if constexpr (kOp == Op::kExp) Transcendental<kExp>();
+    if constexpr (kOp == Op::kTanh) Transcendental<kTanh>();
+    if constexpr (kOp == Op::kCall) Call(instruction);
     if constexpr (kOp == Op::kAdd) Binary<kAdd>(instruction);
     if constexpr (kOp == Op::kMul) Binary<kMul>(instruction);
     if constexpr (kOp == Op::kSub) Binary<kSub>(instruction);
@@ -140,14 +162,58 @@ class VectorGroup {
 
   template <typename U>
   HWY_INLINE void Load(ChainInstruction::Place place) {
-    const U* x = At<U>(place);
-    for (int k = 0; k < kVectors; ++k) a_[k] = LoadAs(D(), x + k * kLanes);
+    if constexpr (std::is_same_v<U, T>) {
+      Combine(place, [](V /*a*/, V x) HWY_ATTR { return x; });
+    } else {
+      const U* x = At<U>(place);
+      for (int k = 0; k < kVectors; ++k) a_[k] = LoadAs(D(), x + k * kLanes);
+    }
+  }
+
+  // a = function(a, x)
+  template <typename Function>
+  HWY_INLINE void Combine(ChainInstruction::Place place, Function function) {
+    if (place.broadcast) {
+      const V x = hn::Set(D(), *reinterpret_cast<const T*>(places_[place.index]));
+      for (V& a : a_) a = function(a, x);
+    } else {
+      const T* at = At<T>(place);
+      for (int k = 0; k < kVectors; ++k) a_[k] = function(a_[k], hn::LoadU(D(), at + k * kLanes));
+    }
+  }
+
+  // A float64 chain calls these functions instead, since they are long.
+  template <Primitive P>
+  HWY_INLINE void Transcendental() {
+    if constexpr (sizeof(T) == 4) {
+#pragma GCC unroll 8
+      for (V& a : a_) a = P == Primitive::kExp ? FullRangeExp(D(), a) : FullRangeTanh(D(), a);
+    }
+  }
+
+  // The running value passes through memory, so no register has to outlive the call.
+  HWY_INLINE void Call(const ChainInstruction* instruction) {
+    const auto* exponent = instruction->place.index == ChainInstruction::kNowhere
+                               ? nullptr
+                               : reinterpret_cast<const T*>(places_[instruction->place.index]);
+    if (exponent != nullptr && *exponent == 2) {
+      for (V& a : a_) a = hn::Mul(a, a);
+      return;
+    }
+    alignas(kCacheLine) T held[kLength];
+    StoreAs<false>(D(), a_, held);
+    instruction->function(held, exponent, kLength, held);
+    for (int k = 0; k < kVectors; ++k) a_[k] = hn::Load(D(), held + k * kLanes);
   }
 
   template <typename U>
   HWY_INLINE void Store(const ChainInstruction* instruction) {
     const bool stream = stream_ && instruction->extra != 0;
-    if constexpr (kShort) {
+    if constexpr (kShort && kHasMaskedStore && std::is_same_v<U, T>) {
+      T* at = At<T>(instruction);
+      for (int k = 0; k < kVectors; ++k)
+        hn::BlendedStore(a_[k], FirstLanes(D(), count_ - k * kLanes), D(), at + k * kLanes);
+    } else if constexpr (kShort) {
       alignas(kCacheLine) U whole[kLength];
       StoreAs<false>(D(), a_, whole);
       CopyOut(reinterpret_cast<std::byte*>(whole), count_ * sizeof(U), At<std::byte>(instruction),
@@ -161,20 +227,15 @@ class VectorGroup {
 
   template <Primitive P, bool kReversed = false>
   HWY_INLINE void Binary(const ChainInstruction* instruction) {
-    const T* at = At<T>(instruction);
-    for (int k = 0; k < kVectors; ++k) {
-      const V x = hn::LoadU(D(), at + k * kLanes);
-      a_[k] = kReversed ? Evaluate<P>(D(), x, a_[k]) : Evaluate<P>(D(), a_[k], x);
-    }
+    Combine(instruction->place, [](V a, V x) HWY_ATTR {
+      return kReversed ? Evaluate<P>(D(), x, a) : Evaluate<P>(D(), a, x);
+    });
   }
 
   template <bool kZeroUnless>
   HWY_INLINE void Mask(const ChainInstruction* instruction) {
-    const T* at = At<T>(instruction);
-    for (int k = 0; k < kVectors; ++k) {
-      const V x = hn::LoadU(D(), at + k * kLanes);
-      a_[k] = kZeroUnless ? hn::And(a_[k], x) : hn::AndNot(a_[k], x);
-    }
+    Combine(instruction->place,
+            [](V a, V x) HWY_ATTR { return kZeroUnless ? hn::And(a, x) : hn::AndNot(a, x); });
   }
 
   HWY_INLINE void Select(const ChainInstruction* instruction) {
@@ -187,7 +248,7 @@ class VectorGroup {
   }
 
   HWY_INLINE void AddN(const ChainInstruction* instruction) {
-    const Tag<double> wide;
+    const FullTag<double> wide;
     alignas(kCacheLine) T rounded[kLength];
     for (int64_t start = 0; start < kLength; start += kVectors * kWideLanes) {
       Wide sums[kVectors];
@@ -209,8 +270,8 @@ class VectorGroup {
   }
 
   HWY_INLINE void AddToColumns(const ChainInstruction* instruction) {
-    const Tag<double> wide;
-    const FmaAdder add;
+    const FullTag<double> wide;
+    const FmaAdder<FullTag<double>> add;
     double* sums = At<double>(instruction);
 #pragma GCC unroll 16
     for (int i = 0; i < kVectors * kParts; ++i, sums += kWideLanes)
@@ -218,14 +279,14 @@ class VectorGroup {
   }
 
   HWY_INLINE void AddToRow(const ChainInstruction* instruction) {
-    const Tag<double> wide;
-    const FmaAdder add;
+    const FullTag<double> wide;
+    const FmaAdder<FullTag<double>> add;
     double* so_far = At<double>(instruction + 1);
     Wide sums[2] = {hn::Load(wide, so_far), hn::Load(wide, so_far + kWideLanes)};
 #pragma GCC unroll 16
     for (int i = 0; i < kVectors * kParts; ++i)
       sums[i % 2] = add(sums[i % 2], Widened(i / kParts, i % kParts));
-    for (int i = 0; i < 2; ++i) hn::Store(sums[i], wide, so_far + i * kWideLanes);
+    StoreAs<false>(wide, sums, so_far);
   }
 
   std::byte* const* const places_;
@@ -234,48 +295,36 @@ class VectorGroup {
   V a_[kVectors];
 };
 
-double RowTotal(const double* sums) {
-  const Tag<double> d;
-  return hn::GetLane(
-      hn::SumOfLanes(d, hn::Add(hn::Load(d, sums), hn::Load(d, sums + hn::Lanes(d)))));
-}
-
 // This is out of line, since its calls would force the running value out of registers in whole
 // groups too.
 template <typename T>
 HWY_NOINLINE void RunShortGroup(const Chain& chain, std::byte* const* places, int64_t position,
                                 int64_t period_position, int64_t end, bool stream) {
-  VectorGroup<T, true>(places, position, period_position, end - position, stream)
-      .Interpret(chain.instructions);
+  VectorGroup<T, true>(places, position, period_position, end - position, stream).Interpret(chain);
 }
 
 template <typename T>
 void RunChain(const Chain& chain, std::byte* const* places, int64_t position, int64_t end,
               bool stream) {
   constexpr int64_t kLength = VectorGroup<T, false>::kLength;
-  constexpr int64_t kRowSums = 2 * hn::MaxLanes(Tag<double>());
-  const auto sums = [&](const ChainInstruction& instruction) {
-    return reinterpret_cast<double*>(places[instruction.place.index]);
+  constexpr size_t kPartialSums = 2 * hn::MaxLanes(FullTag<double>());
+  const auto sums = [&](int instruction) {
+    return reinterpret_cast<double*>(places[chain.instructions[instruction].place.index]);
   };
-  ForEachRowSum(chain, [&](const ChainInstruction* instruction) {
-    std::fill_n(sums(instruction[1]), kRowSums, 0);
-  });
+  for (int i : chain.row_sums) std::fill_n(sums(i + 1), kPartialSums, 0);
   int64_t period_position = 0;
   for (; position + kLength <= end; position += kLength) {
-    for (const auto& [place, distance] : chain.prefetched) {
-      const std::byte* ahead = places[place.index] + position * place.scale + distance;
-      constexpr int64_t kLines = CeilDiv(kLength * sizeof(T), kCacheLine);
-      for (int64_t i = 0; i < kLines; ++i)
-        __builtin_prefetch(ahead + i * (kLength / kLines * place.scale));
-    }
-    VectorGroup<T, false>(places, position, period_position, kLength, stream)
-        .Interpret(chain.instructions);
+    VectorGroup<T, false>(places, position, period_position, kLength, stream).Interpret(chain);
     period_position = period_position + kLength == chain.period ? 0 : period_position + kLength;
   }
   if (position < end) RunShortGroup<T>(chain, places, position, period_position, end, stream);
-  ForEachRowSum(chain, [&](const ChainInstruction* instruction) {
-    *sums(*instruction) += RowTotal(sums(instruction[1]));
-  });
+  for (int i : chain.row_sums) {
+    double* const partial = sums(i + 1);
+    for (size_t half = kPartialSums / 2; half > 0; half /= 2) {
+      for (size_t k = 0; k < half; ++k) partial[k] += partial[k + half];
+    }
+    *sums(i) += partial[0];
+  }
 }
 
 Chain::Function ChooseInterpreter(DType dtype) {

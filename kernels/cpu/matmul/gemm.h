@@ -1,9 +1,8 @@
-// Eigen's matrix product on one block, built once for each instruction set.
+// The matrix product on one block.
 
 #ifndef FANFOLD_KERNELS_CPU_MATMUL_GEMM_H_
 #define FANFOLD_KERNELS_CPU_MATMUL_GEMM_H_
 
-#include <cstddef>
 #include <cstdint>
 
 namespace fanfold::kernels::cpu {
@@ -12,11 +11,12 @@ namespace fanfold::kernels::cpu {
 inline constexpr int64_t kGemmBlock = 512;
 inline constexpr int64_t kGemmDepth = 256;
 
-// Eigen packs this many columns of b at a time, and all of a.
-inline constexpr int64_t kGemmPanel = 144;
-inline constexpr int64_t kGemmWorkspace = (kGemmBlock + kGemmPanel) * kGemmDepth;
+// This many columns of b are packed at a time, so that they stay in L2. The workspace also has room
+// for all of a, padded.
+inline constexpr int64_t kGemmPanel = 256;
+inline constexpr int64_t kGemmWorkspace = (kGemmPanel + 2 * kGemmBlock) * kGemmDepth;
 
-// The arguments of c += a b. Each operand has a row stride and a column stride, of which one is 1.
+// The arguments of c = a b, or of c += a b. Each operand has a row stride and a column stride.
 template <typename T>
 struct Gemm {
   int64_t m, n, k;
@@ -26,6 +26,7 @@ struct Gemm {
   int64_t b_row, b_column;
   T* c;
   int64_t c_row;
+  bool accumulate;
   T* workspace;  // kGemmWorkspace elements, aligned to 64 bytes.
 };
 
@@ -34,10 +35,7 @@ struct GemmFunctions {
   void (*f64)(const Gemm<double>&);
 };
 
-// The AVX builds exist on x86-64 only. Call one only if the machine has its instructions.
-GemmFunctions BaselineGemm();
-GemmFunctions Avx2Gemm();
-GemmFunctions Avx512Gemm();
+GemmFunctions ChooseGemm();
 
 }  // namespace fanfold::kernels::cpu
 

@@ -5,7 +5,6 @@
 #include "kernels/common/arithmetic.h"
 #include "kernels/common/heap_bytes.h"
 #include "kernels/cpu/matmul/gemm.h"
-#include "kernels/cpu/matmul/gemm_dispatch.h"
 #include "kernels/cpu/matmul/gemv.h"
 
 namespace fanfold::kernels::cpu {
@@ -13,25 +12,13 @@ namespace {
 
 void MultiplyIntegers(const Gemm<int64_t>& g) {
   for (int64_t i = 0; i < g.m; ++i) {
+    if (!g.accumulate) std::fill_n(g.c + i * g.c_row, g.n, 0);
     for (int64_t p = 0; p < g.k; ++p) {
       const auto a = AsUnsigned(g.a[i * g.a_row + p * g.a_column]);
       for (int64_t j = 0; j < g.n; ++j)
         g.c[i * g.c_row + j] += a * g.b[p * g.b_row + j * g.b_column];
     }
   }
-}
-
-// If neither stride is 1, as under a broadcast, points the operand at a dense copy.
-template <typename T>
-void MakeUnitStride(const T*& data, int64_t& row, int64_t& column, int64_t rows, int64_t columns,
-                    T* copy) {
-  if (row == 1 || column == 1) return;
-  for (int64_t i = 0; i < rows; ++i) {
-    for (int64_t j = 0; j < columns; ++j) copy[i * columns + j] = data[i * row + j * column];
-  }
-  data = copy;
-  row = columns;
-  column = 1;
 }
 
 // Rewrites [B,M,K] times one shared [K,N] as [B*M,K] times [K,N], where the strides allow.
@@ -71,9 +58,9 @@ class MatmulPhase final : public Phase {
                         : blocks() < 64 && longest > 384 && rows_ * columns_ > 256 * 512);
       if (longest <= kGemmBlock && !scarce) break;
       if (rows_ >= columns_) {
-        rows_ = RoundUp(CeilDiv(rows_, 2), 4);
+        rows_ = RoundUp(CeilDiv(rows_, 2), 2);
       } else {
-        columns_ = RoundUp(CeilDiv(columns_, 2), 8);
+        columns_ = RoundUp(CeilDiv(columns_, 2), columns_ > 128 ? 64 : 16);
       }
     }
     blocks_ = blocks();
@@ -107,31 +94,26 @@ class MatmulPhase final : public Phase {
     const int64_t matrix = block / across / down;
     const int64_t rows = std::min(rows_, m - row);
     const int64_t columns = std::min(columns_, n - column);
-    const auto* left = reinterpret_cast<const T*>(launch.slots[a.slot]) +
-                       OffsetOf(matrix, batch, a.strides) + row * a.strides.end()[-2];
-    const auto* right = reinterpret_cast<const T*>(launch.slots[b.slot]) +
-                        OffsetOf(matrix, batch, b.strides) + column * b.strides.back();
-    T* out = reinterpret_cast<T*>(launch.slots[c]) + (matrix * m + row) * n + column;
-    for (int64_t i = 0; i < rows && pass == 0; ++i) std::fill_n(out + i * n, columns, T{0});
-
-    auto* workspace = reinterpret_cast<T*>(
-        ThreadWorkspace((kGemmWorkspace + (rows + columns) * depth_) * sizeof(T)));
+    const auto* left =
+        launch.At<const T>(a) + OffsetOf(matrix, batch, a.strides) + row * a.strides.end()[-2];
+    const auto* right =
+        launch.At<const T>(b) + OffsetOf(matrix, batch, b.strides) + column * b.strides.back();
+    T* out = launch.At<T>(c) + (matrix * m + row) * n + column;
+    auto* workspace = reinterpret_cast<T*>(ThreadWorkspace(kGemmWorkspace * sizeof(T)));
     for (int64_t p = pass * pass_depth_; p < std::min(k, (pass + 1) * pass_depth_); p += depth_) {
-      Gemm<T> g{rows,
-                columns,
-                std::min(depth_, k - p),
-                left + p * a.strides.back(),
-                a.strides.end()[-2],
-                a.strides.back(),
-                right + p * b.strides.end()[-2],
-                b.strides.end()[-2],
-                b.strides.back(),
-                out,
-                n,
-                workspace};
-      MakeUnitStride(g.a, g.a_row, g.a_column, g.m, g.k, workspace + kGemmWorkspace);
-      MakeUnitStride(g.b, g.b_row, g.b_column, g.k, g.n,
-                     workspace + kGemmWorkspace + rows * depth_);
+      const Gemm<T> g{rows,
+                      columns,
+                      std::min(depth_, k - p),
+                      left + p * a.strides.back(),
+                      a.strides.end()[-2],
+                      a.strides.back(),
+                      right + p * b.strides.end()[-2],
+                      b.strides.end()[-2],
+                      b.strides.back(),
+                      out,
+                      n,
+                      p > 0,
+                      workspace};
       multiply_(g);
     }
   }
@@ -169,11 +151,10 @@ class GemvPhase final : public Phase {
     const int64_t matrix = task / CeilDiv(m, rows_);
     const int64_t row = task % CeilDiv(m, rows_) * rows_;
     const auto at = [&, &batch = batch](const Access& operand) {
-      return reinterpret_cast<const T*>(launch.slots[operand.slot]) +
-             OffsetOf(matrix, batch, operand.strides);
+      return launch.At<const T>(operand) + OffsetOf(matrix, batch, operand.strides);
     };
     const int64_t rows = std::min(rows_, m - row), p = pass * pass_depth_;
-    T* out = reinterpret_cast<T*>(launch.slots[y]) + matrix * m + row;
+    T* out = launch.At<T>(y) + matrix * m + row;
     T* part = pass == 0 ? out : reinterpret_cast<T*>(ThreadWorkspace(rows * sizeof(T)));
     multiply_({rows, std::min(pass_depth_, k - p),
                at(a) + row * a.strides.end()[-2] + p * a.strides.back(), a.strides.end()[-2],

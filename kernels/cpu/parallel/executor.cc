@@ -88,6 +88,14 @@ struct Executor::BatchRun {
     return any_left;
   }
 
+  // Whether the open phase only copies a tensor, and every launch has that tensor in place already.
+  bool PhaseIsNeedless() const {
+    const std::optional<Executable::Copy>& copy = open_phase().optional_copy;
+    return copy && copy->cost > 0 && std::ranges::all_of(batch.launches, [&](const Launch* launch) {
+             return launch->slots[copy->from] == launch->slots[copy->to];
+           });
+  }
+
   // Returns false if the task was skipped, in which case the launch's later tasks must be skipped
   // too.
   bool RunTask(int64_t launch, int64_t task) {
@@ -106,36 +114,63 @@ struct Executor::BatchRun {
   int64_t first = 0, end = 0;  // The numbers of the open pass's tasks.
   absl::FixedArray<TaskRange, 4> ranges;
   std::atomic<int> queued_helpers = 0;
-  std::atomic<int64_t> ended = 0;
+  std::atomic<int64_t> ended = 0, opened_passes = 0;
+  std::atomic<bool> has_guest = false, finished = false;
 };
 
 // The arena reserves no slot for a caller, so it has `threads` threads of its own.
 Executor::Executor(int threads, int process_thread_limit)
     : threads_(threads),
       limit_(std::in_place, tbb::global_control::max_allowed_parallelism, process_thread_limit),
-      arena_(threads, 0) {}
+      arena_(threads, 0),
+      guests_arena_(std::max(1, threads - 1), 0) {}
 
 // With one thread, RunInline queues no helper. oneTBB's limit is process-wide, so this sets none.
-Executor::Executor() : threads_(1), arena_(1, 0) {}
+Executor::Executor() : threads_(1), arena_(1, 0), guests_arena_(1, 0) {}
 
 Executor::~Executor() {
   while (enqueued_ > 0) std::this_thread::yield();
 }
 
 void Executor::Submit(Batch batch) {
-  Enqueue([this, run = NewRun(std::move(batch))] { Start(run); });
+  Enqueue(arena_, [this, run = NewRun(std::move(batch))] {
+    if (OpenNextPass(run, 0)) RunTasks(run, 0, /*guest=*/false);
+  });
 }
 
-void Executor::RunInline(Batch batch) { Start(NewRun(std::move(batch))); }
+// The guest stays between passes, since a thread that took its place would have to be woken.
+void Executor::RunInline(Batch batch) {
+  const std::shared_ptr<BatchRun> run = NewRun(std::move(batch));
+  run->has_guest = true;
+  if (!OpenNextPass(run, 0)) return;
+  while (true) {
+    const int64_t passes = run->opened_passes;
+    if (!RunTasks(run, 0, /*guest=*/true)) return;
+    ++run->queued_helpers;
+    while (run->opened_passes == passes && !run->finished && in_arena_ == 0)
+      std::this_thread::yield();
+    --run->queued_helpers;
+    if (run->finished) return;
+    if (in_arena_ > 0) return Leave(run, 0);
+  }
+}
+
+void Executor::Leave(const std::shared_ptr<BatchRun>& run, size_t home) {
+  run->has_guest = false;
+  AddHelper(run, home);
+}
 
 template <typename Work>
-void Executor::Enqueue(Work work) {
+void Executor::Enqueue(tbb::task_arena& arena, Work work) {
+  const int64_t own = &arena == &arena_ ? 1 : 0;
   ++enqueued_;
-  ++waiting_;
-  arena_.enqueue([this, work = std::make_shared<std::optional<Work>>(std::move(work))] {
-    --waiting_;
+  in_arena_ += own;
+  waiting_ += own;
+  arena.enqueue([this, own, work = std::make_shared<std::optional<Work>>(std::move(work))] {
+    waiting_ -= own;
     (**work)();
     work->reset();
+    in_arena_ -= own;
     --enqueued_;
   });
 }
@@ -145,15 +180,14 @@ std::shared_ptr<Executor::BatchRun> Executor::NewRun(Batch batch) const {
   return std::make_shared<BatchRun>(std::move(batch), cost <= kInlineCost ? 1 : threads_);
 }
 
-void Executor::Start(const std::shared_ptr<BatchRun>& run) {
-  if (OpenNextPass(run, 0)) RunTasks(run, 0);
-}
-
 bool Executor::OpenNextPass(const std::shared_ptr<BatchRun>& run, size_t home) {
-  if (!run->Advance()) {
-    std::exchange(run->batch.done, nullptr)();
-    return false;
-  }
+  do {
+    if (!run->Advance()) {
+      run->finished = true;
+      std::exchange(run->batch.done, nullptr)();
+      return false;
+    }
+  } while (run->PhaseIsNeedless());
   const Phase& phase = run->open_phase();
   const auto launches = static_cast<int64_t>(run->batch.launches.size());
   const int64_t tasks = phase.tasks * launches;
@@ -166,19 +200,22 @@ bool Executor::OpenNextPass(const std::shared_ptr<BatchRun>& run, size_t home) {
     run->ranges[i].next = first + tasks * i / ranges;
     run->ranges[i].end = first + tasks * (i + 1) / ranges;
   }
-  for (int64_t i = run->queued_helpers + 1; i < ranges; ++i) AddHelper(run, (home + i) % ranges);
+  const int64_t first_helper = run->queued_helpers + 1;
+  ++run->opened_passes;
+  for (int64_t i = first_helper; i < ranges; ++i) AddHelper(run, (home + i) % ranges);
   return true;
 }
 
 void Executor::AddHelper(const std::shared_ptr<BatchRun>& run, size_t home) {
   ++run->queued_helpers;
-  Enqueue([this, run, home] {
+  Enqueue(run->has_guest ? guests_arena_ : arena_, [this, run, home] {
     --run->queued_helpers;
-    RunTasks(run, home);
+    RunTasks(run, home, /*guest=*/false);
   });
 }
 
-void Executor::RunTasks(const std::shared_ptr<BatchRun>& run, size_t home) {
+bool Executor::RunTasks(const std::shared_ptr<BatchRun>& run, size_t home, bool guest) {
+  const bool with_guest = run->has_guest;
   double spent = 0;
   for (size_t exhausted = 0; exhausted < run->ranges.size();) {
     TaskRange& range = run->ranges[(home + exhausted) % run->ranges.size()];
@@ -187,7 +224,14 @@ void Executor::RunTasks(const std::shared_ptr<BatchRun>& run, size_t home) {
       ++exhausted;
       continue;
     }
-    if (spent > kTimeSliceCost && waiting_ > run->queued_helpers) return AddHelper(run, home);
+    // A guest and its helpers move to the arena once that has work, so that no more threads run
+    // than the arena has.
+    if (spent > kTimeSliceCost &&
+        (guest ? in_arena_ > 0
+               : waiting_ > run->queued_helpers || (with_guest && !run->has_guest))) {
+      guest ? Leave(run, home) : AddHelper(run, home);
+      return false;
+    }
     if (!range.next.compare_exchange_weak(task, task + 1)) continue;
     const int64_t end = run->end;
     const Phase& phase = run->open_phase();
@@ -200,9 +244,10 @@ void Executor::RunTasks(const std::shared_ptr<BatchRun>& run, size_t home) {
       taken += range.TakeUpTo(launch_first + phase.tasks);
     }
     if ((run->ended += taken) != end) continue;
-    if (!OpenNextPass(run, home)) return;
+    if (!OpenNextPass(run, home)) return false;
     exhausted = 0;
   }
+  return true;
 }
 
 }  // namespace fanfold::kernels::cpu

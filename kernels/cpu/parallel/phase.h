@@ -35,7 +35,7 @@ class Phase {
   int64_t scratch_bytes = 0;
 
   double cost = 0;          // The cost of all passes, in the unit of Executable::cost.
-  int64_t owned_bytes = 0;  // The phase's heap and generated code, beyond kPhaseBytes.
+  int64_t owned_bytes = 0;  // The phase's heap, beyond kPhaseBytes.
   std::optional<Executable::Copy> optional_copy;
 };
 
@@ -45,7 +45,7 @@ inline constexpr int64_t kPhaseBytes = 384;
 using Phases = std::vector<std::unique_ptr<const Phase>>;
 
 // Returns memory that belongs to the calling thread, aligned to a cache line and valid until the
-// thread's next call. Tasks ask for at most about a megabyte, whatever the tensors' sizes.
+// thread's next call. Tasks ask for at most a few megabytes, whatever the tensors' sizes.
 std::byte* ThreadWorkspace(int64_t bytes);
 
 }  // namespace fanfold::kernels::cpu

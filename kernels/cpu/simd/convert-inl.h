@@ -22,8 +22,10 @@ namespace fanfold::kernels::cpu::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// Vectors are at most 256 bits. Wider ones gain nothing where memory is the limit, and waste more
-// lanes on short runs.
+// FullTag's vectors are as wide as the target's. Tag's are at most 256 bits, for short runs, on
+// which wider ones would waste lanes.
+template <typename T>
+using FullTag = hn::CappedTag<T, 64 / sizeof(T)>;
 template <typename T>
 using Tag = hn::CappedTag<T, 32 / sizeof(T)>;
 
@@ -99,17 +101,17 @@ HWY_INLINE void LoadTwoAs(D d, const From* at, hn::Vec<D>& first, hn::Vec<D>& se
   }
 }
 
-// Returns the lower (0) or upper (1) half of a float32 vector as float64. A float64 vector is
+// Returns the lower (0) or upper (1) half of a full float32 vector as float64. A float64 vector is
 // returned whole.
 template <class D>
-HWY_INLINE hn::Vec<Tag<double>> WidePart(D /*d*/, hn::Vec<D> v, [[maybe_unused]] int part) {
+HWY_INLINE hn::Vec<FullTag<double>> WidePart(D /*d*/, hn::Vec<D> v, [[maybe_unused]] int part) {
   if constexpr (sizeof(hn::TFromD<D>) == 8) {
     return v;
   } else if constexpr (kHasVectors) {
     const hn::Half<D> half;
-    return hn::PromoteTo(Tag<double>(), part == 0 ? LowerHalf(half, v) : UpperHalf(half, v));
+    return hn::PromoteTo(FullTag<double>(), part == 0 ? LowerHalf(half, v) : UpperHalf(half, v));
   } else {
-    return hn::PromoteTo(Tag<double>(), v);
+    return hn::PromoteTo(FullTag<double>(), v);
   }
 }
 

@@ -28,7 +28,7 @@ HWY_BEFORE_NAMESPACE();
 namespace fanfold::kernels::cpu::HWY_NAMESPACE {
 
 // A group is two vectors of float32.
-inline constexpr int64_t kGroup = 2 * hn::MaxLanes(Tag<float>());
+inline constexpr int64_t kGroup = 2 * hn::MaxLanes(FullTag<float>());
 
 // Returns whether any arithmetic has rounded since the last call. On x86 this avoids the C library,
 // which would also read the slow x87 unit.
@@ -50,11 +50,12 @@ inline constexpr bool kEvenAndOdd = (kHasVectors && std::is_same_v<T, BFloat16>)
 // Loads a group as two float32 vectors: its two halves or, if kEvenAndOdd, its even and its odd
 // elements.
 template <typename T>
-HWY_INLINE void LoadGroup(const T* in, hn::Vec<Tag<float>>& first, hn::Vec<Tag<float>>& second) {
-  const Tag<float> d;
+HWY_INLINE void LoadGroup(const T* in, hn::Vec<FullTag<float>>& first,
+                          hn::Vec<FullTag<float>>& second) {
+  const FullTag<float> d;
   if constexpr (kEvenAndOdd<T>) {
     const hn::RebindToUnsigned<decltype(d)> du;
-    const auto pairs = hn::BitCast(du, hn::LoadU(Tag<uint16_t>(), &in->bits));
+    const auto pairs = hn::BitCast(du, hn::LoadU(FullTag<uint16_t>(), &in->bits));
     first = hn::BitCast(d, hn::ShiftLeft<16>(pairs));
     second = hn::BitCast(d, hn::And(pairs, hn::Set(du, 0xFFFF0000)));
   } else {
@@ -63,15 +64,15 @@ HWY_INLINE void LoadGroup(const T* in, hn::Vec<Tag<float>>& first, hn::Vec<Tag<f
 }
 
 template <Primitive P>
-HWY_INLINE hn::Vec<Tag<float>> CombineFour(const hn::Vec<Tag<float>> (&x)[4]) {
-  const Tag<float> d;
+HWY_INLINE hn::Vec<FullTag<float>> CombineFour(const hn::Vec<FullTag<float>> (&x)[4]) {
+  const FullTag<float> d;
   return Evaluate<P>(d, Evaluate<P>(d, x[0], x[1]), Evaluate<P>(d, x[2], x[3]));
 }
 
 // Writes a group of results, each of which combines four elements that lie `gap` apart.
 template <Primitive P, typename T>
 HWY_INLINE void CombineGroups(const T* in, int64_t gap, float* out) {
-  const Tag<float> d;
+  const FullTag<float> d;
   hn::Vec<decltype(d)> first[4], second[4];
 #pragma GCC unroll 4
   for (int s = 0; s < 4; ++s) LoadGroup(in + s * gap, first[s], second[s]);
@@ -87,10 +88,12 @@ HWY_INLINE void CombineGroups(const T* in, int64_t gap, float* out) {
 template <Primitive P, typename T>
 HWY_NOINLINE void CombineTiles(const T* in, int64_t count, int64_t gap, int64_t lookahead,
                                float* out) {
-  constexpr int64_t kLength = kCacheLine / sizeof(T);
+  constexpr int64_t kLine = kCacheLine / sizeof(T), kLength = std::max(kLine, kGroup);
   int64_t i = 0;
   for (; i + kLength + kGroup <= count || i + kLength == count; i += kLength) {
-    for (int s = 0; s < 4; ++s) __builtin_prefetch(in + s * gap + i + lookahead);
+    for (int64_t k = i; k < i + kLength; k += kLine) {
+      for (int s = 0; s < 4; ++s) __builtin_prefetch(in + s * gap + k + lookahead);
+    }
     for (int64_t k = i; k < i + kLength; k += kGroup) CombineGroups<P>(in + k, gap, out + k);
   }
 #pragma GCC unroll 1
@@ -104,19 +107,22 @@ HWY_NOINLINE void CombineTiles(const T* in, int64_t count, int64_t gap, int64_t 
 // Combines all elements of a row, which must be at least two groups long.
 template <Primitive P, typename T>
 HWY_INLINE double CombineRow(const T* row, int64_t length, int64_t lookahead) {
-  const Tag<float> d;
-  const Tag<double> wide;
+  const FullTag<float> d;
+  using Wide = std::conditional_t<P == Primitive::kAdd, double, float>;
+  const FullTag<Wide> wide;
   constexpr int64_t kLanes = kGroup / 2, kParts = kLanes / hn::MaxLanes(wide);
-  const FmaAdder add;
-  hn::Vec<Tag<double>> sums[2][kParts];
+  const FmaAdder<FullTag<double>> add;
+  hn::Vec<FullTag<Wide>> sums[2][kParts];
   for (int part = 0; part < kParts; ++part)
-    sums[0][part] = sums[1][part] = hn::Set(wide, Identity<double>(P));
+    sums[0][part] = sums[1][part] = hn::Set(wide, Identity<Wide>(P));
   const auto accumulate = [&](const hn::Vec<decltype(d)>(&x)[4], auto& parts) HWY_ATTR {
     const auto combined = CombineFour<P>(x);
     for (int part = 0; part < kParts; ++part) {
-      const auto widened = WidePart(d, combined, part);
-      parts[part] = P == Primitive::kAdd ? add(parts[part], widened)
-                                         : Evaluate<P>(wide, parts[part], widened);
+      if constexpr (P == Primitive::kAdd) {
+        parts[part] = add(parts[part], WidePart(d, combined, part));
+      } else {
+        parts[part] = Evaluate<P>(d, parts[part], combined);
+      }
     }
   };
   const auto accumulate_groups = [&](const T* at, auto& parts) HWY_ATTR {
@@ -148,12 +154,13 @@ HWY_INLINE double CombineRow(const T* row, int64_t length, int64_t lookahead) {
   auto total = Evaluate<P>(wide, sums[0][0], sums[1][0]);
   if constexpr (kParts == 2)
     total = Evaluate<P>(wide, total, Evaluate<P>(wide, sums[0][1], sums[1][1]));
-  double lanes[hn::MaxLanes(wide)];
-  hn::StoreU(total, wide, lanes);
-  for (size_t half = std::size(lanes) / 2; half > 0; half /= 2) {
-    for (size_t k = 0; k < half; ++k) lanes[k] = EvaluateBinary<P>(lanes[k], lanes[k + half]);
+  if constexpr (P == Primitive::kAdd) {
+    return hn::GetLane(hn::SumOfLanes(wide, total));
+  } else {
+    if (!hn::AllFalse(d, hn::IsNaN(total))) return std::numeric_limits<double>::quiet_NaN();
+    return hn::GetLane(P == Primitive::kMaximum ? hn::MaxOfLanes(d, total)
+                                                : hn::MinOfLanes(d, total));
   }
-  return lanes[0];
 }
 
 // Calls `combine`, which fills `out`, and returns whether all of its arithmetic was exact.

@@ -14,6 +14,7 @@
 #include <limits>
 
 #include "kernels/core/primitive.h"
+#include "kernels/cpu/simd/exp_constants.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace fanfold::kernels::cpu::HWY_NAMESPACE {
@@ -27,10 +28,59 @@ HWY_INLINE V WithoutNaN(V x) {
   return hn::IfThenZeroElse(hn::IsNaN(x), x);
 }
 
+// Evaluates a polynomial. The coefficient of the highest power comes first.
+template <class D, typename... Rest>
+HWY_INLINE hn::Vec<D> Polynomial(D d, hn::Vec<D> x, float first, Rest... rest) {
+  auto sum = hn::Set(d, first);
+  ((sum = hn::MulAdd(sum, x, hn::Set(d, rest))), ...);
+  return sum;
+}
+
+// Whether a vector type has the float32 functions below, which need a fused multiply-add. They take
+// about half as long as Highway's.
+template <class D>
+inline constexpr bool kHasFastMath = HWY_NATIVE_FMA != 0 && sizeof(hn::TFromD<D>) == 4;
+
+// Splits exp(x) into 2^n (1 + fraction). Requires |x| < 2^21.
+template <class D>
+struct ExpParts {
+  HWY_INLINE ExpParts(D d, hn::Vec<D> x) {
+    constexpr ExpConstants c = kExpConstants;
+    biased = hn::MulAdd(x, hn::Set(d, c.log2_e), hn::Set(d, c.rounder));
+    n = hn::Sub(biased, hn::Set(d, c.rounder));
+    const auto r =
+        hn::MulAdd(n, hn::Set(d, c.minus_ln2_low), hn::NegMulAdd(n, hn::Set(d, c.ln2_high), x));
+    const auto& s = c.series;
+    fraction = hn::MulAdd(hn::Mul(r, r), Polynomial(d, r, s[0], s[1], s[2], s[3], s[4]), r);
+  }
+
+  // Returns 2^n, which must be a normal number.
+  HWY_INLINE hn::Vec<D> Scale(D d) const {
+    return hn::BitCast(d, hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<D>(), biased)));
+  }
+
+  hn::Vec<D> biased, n, fraction;
+};
+
+// Limits x from above, and keeps a NaN.
+template <class D>
+HWY_INLINE hn::Vec<D> AtMost(D d, hn::Vec<D> x, float limit) {
+  return hn::IfThenElse(hn::Gt(x, hn::Set(d, limit)), hn::Set(d, limit), x);
+}
+
 // Highway's Exp is right only between underflow and overflow, and loses NaN.
 template <class D>
 HWY_INLINE hn::Vec<D> FullRangeExp(D d, hn::Vec<D> x) {
   using T = hn::TFromD<D>;
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  if constexpr (sizeof(T) == 4) {
+    // Min and Max return their second operand if it is NaN. scalef overflows and underflows
+    // rightly.
+    const ExpParts<D> parts(d, hn::Min(hn::Set(d, kExpConstants.highest),
+                                       hn::Max(hn::Set(d, kExpConstants.lowest), x)));
+    return {_mm512_scalef_ps(hn::Add(parts.fraction, hn::Set(d, 1)).raw, parts.n.raw)};
+  }
+#endif
   const auto overflows = hn::Gt(x, hn::Set(d, static_cast<T>(sizeof(T) == 4 ? 89 : 710)));
   const auto result = hn::IfThenElse(overflows, hn::Set(d, std::numeric_limits<T>::infinity()),
                                      hn::Exp(d, WithoutNaN(x)));
@@ -48,10 +98,18 @@ HWY_INLINE hn::Vec<D> FullRangeLog(D d, hn::Vec<D> x) {
   return hn::IfThenElse(hn::Gt(x, hn::Zero(d)), positive, not_positive);
 }
 
-// Highway's Tanh clamps with Min, which loses NaN on some targets.
+// tanh |x| is t / (t + 2), for t = exp(2|x|) - 1. Highway's Tanh clamps with Min, which loses NaN
+// on some targets.
 template <class D>
 HWY_INLINE hn::Vec<D> FullRangeTanh(D d, hn::Vec<D> x) {
-  return hn::IfThenElse(hn::IsNaN(x), x, hn::Tanh(d, WithoutNaN(x)));
+  if constexpr (kHasFastMath<D>) {
+    const ExpParts<D> parts(d, AtMost(d, hn::Abs(hn::Add(x, x)), kExpConstants.highest_for_tanh));
+    const auto scale = parts.Scale(d);
+    const auto t = hn::MulAdd(scale, parts.fraction, hn::Sub(scale, hn::Set(d, 1)));
+    return hn::CopySignToAbs(hn::Div(t, hn::Add(t, hn::Set(d, 2))), x);
+  } else {
+    return hn::IfThenElse(hn::IsNaN(x), x, hn::Tanh(d, WithoutNaN(x)));
+  }
 }
 
 // Computes std::fmod on each lane. Below 2^22 in float32, or 2^51 in float64, the rounded quotient
@@ -99,10 +157,9 @@ HWY_INLINE hn::Vec<D> Evaluate(D d, hn::Vec<D> a, hn::Vec<D> b) {
 
 // Adds float64 vectors as x * 1 + sum. That has the bits of x + sum, and leaves the processor's
 // adders free for the conversions, which run on them.
+template <class D>
 class FmaAdder {
  public:
-  using D = hn::CappedTag<double, 4>;
-
   HWY_INLINE FmaAdder() : one_(hn::Set(D(), kOne)) {}
 
   HWY_INLINE hn::Vec<D> operator()(hn::Vec<D> sum, hn::Vec<D> x) const {

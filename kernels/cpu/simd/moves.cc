@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "kernels/common/arithmetic.h"
 #include "kernels/core/scalar.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -95,6 +96,45 @@ GatherFunction ChooseGather(int64_t element_bytes) {
   return element_bytes == 4 ? Gather<uint32_t> : Gather<uint64_t>;
 }
 
+template <typename T>
+void Scatter(const std::byte* tile, int64_t count, const GatherLayout& layout,
+             std::byte* destination) {
+  const auto* HWY_RESTRICT in = reinterpret_cast<const T*>(tile);
+  auto* HWY_RESTRICT out = reinterpret_cast<T*>(destination);
+  const int64_t* start = layout.starts.data();
+  const int64_t stride = layout.stride, length = layout.length == 0 ? count : layout.length;
+  const T* const end = in + count;
+  if (length == 1) {
+    for (; in < end; ++in) out[*start++] = *in;
+  } else if (stride == 1) {
+    for (; in < end; in += length) std::memcpy(out + *start++, in, length * sizeof(T));
+  } else {
+    for (; in < end; in += length, ++start) {
+      for (int64_t i = 0; i < length; ++i) out[*start + i * stride] = in[i];
+    }
+  }
+}
+
+ScatterFunction ChooseScatter(int64_t element_bytes) {
+  if (element_bytes == 1) return Scatter<uint8_t>;
+  if (element_bytes == 2) return Scatter<uint16_t>;
+  return element_bytes == 4 ? Scatter<uint32_t> : Scatter<uint64_t>;
+}
+
+template <typename T>
+void AddRow(const std::byte* row, int64_t count, bool replace, std::byte* accumulators) {
+  using Wide = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
+  const auto* HWY_RESTRICT in = reinterpret_cast<const T*>(row);
+  auto* HWY_RESTRICT sums = reinterpret_cast<Wide*>(accumulators);
+  if (replace) return ConvertAll(in, count, sums);
+  for (int64_t i = 0; i < count; ++i)
+    sums[i] = static_cast<Wide>(AsUnsigned(sums[i]) + AsUnsigned(Convert<Wide>(in[i])));
+}
+
+AddRowFunction ChooseAddRow(DType dtype) {
+  return VisitDType(dtype, []<typename T>(T) -> AddRowFunction { return AddRow<T>; });
+}
+
 void Stream(const std::byte* source, int64_t bytes, std::byte* destination, Prefetch prefetch) {
   StreamLines(source, bytes, destination, prefetch);
 }
@@ -114,8 +154,6 @@ RoundFunction ChooseRound(DType dtype) {
   return VisitDType(dtype, []<typename T>(T) -> RoundFunction { return Round<T>; });
 }
 
-const char* TargetName() { return hwy::TargetName(HWY_TARGET); }
-
 }  // namespace fanfold::kernels::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -125,7 +163,8 @@ namespace fanfold::kernels::cpu {
 HWY_EXPORT(ChooseGather);
 HWY_EXPORT(ChooseStream);
 HWY_EXPORT(ChooseRound);
-HWY_EXPORT(TargetName);
+HWY_EXPORT(ChooseScatter);
+HWY_EXPORT(ChooseAddRow);
 
 GatherFunction ChooseGather(int64_t element_bytes) {
   return HWY_DYNAMIC_DISPATCH(ChooseGather)(element_bytes);
@@ -133,7 +172,10 @@ GatherFunction ChooseGather(int64_t element_bytes) {
 StreamFunction ChooseStream() { return HWY_DYNAMIC_DISPATCH(ChooseStream)(); }
 void FinishStreaming() { hwy::FlushStream(); }
 RoundFunction ChooseRound(DType dtype) { return HWY_DYNAMIC_DISPATCH(ChooseRound)(dtype); }
-std::string InstructionSet() { return HWY_DYNAMIC_DISPATCH(TargetName)(); }
+ScatterFunction ChooseScatter(int64_t element_bytes) {
+  return HWY_DYNAMIC_DISPATCH(ChooseScatter)(element_bytes);
+}
+AddRowFunction ChooseAddRow(DType dtype) { return HWY_DYNAMIC_DISPATCH(ChooseAddRow)(dtype); }
 
 }  // namespace fanfold::kernels::cpu
 #endif

@@ -18,6 +18,16 @@ using GatherFunction = void (*)(const std::byte* source, int64_t available,
                                 const GatherLayout& layout, int64_t count, std::byte* tile);
 GatherFunction ChooseGather(int64_t element_bytes);
 
+// The reverse of a gather. It writes exactly `count` elements.
+using ScatterFunction = void (*)(const std::byte* tile, int64_t count, const GatherLayout& layout,
+                                 std::byte* destination);
+ScatterFunction ChooseScatter(int64_t element_bytes);
+
+// Adds exactly `count` elements of `dtype` to as many accumulators of its WideDType, or replaces
+// them.
+using AddRowFunction = void (*)(const std::byte* row, int64_t count, bool replace, std::byte* sums);
+AddRowFunction ChooseAddRow(DType dtype);
+
 // A streaming copy, which uses non-temporal stores to bypass the caches. Call FinishStreaming
 // before another thread reads the result. `prefetch` advances once for each cache line.
 using StreamFunction = void (*)(const std::byte* source, int64_t bytes, std::byte* destination,

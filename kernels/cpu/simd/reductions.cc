@@ -1,6 +1,7 @@
 #include "kernels/cpu/simd/reductions.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "kernels/common/arithmetic.h"
 #include "kernels/core/scalar.h"
@@ -31,13 +32,51 @@ ReduceFunction ChooseReduceOf(Primitive reduction) {
   return ReduceFunctionOf<Primitive::kAdd, T>();
 }
 
+// A ShortSumFunction. Each lane takes a row, so no sum runs across lanes.
+template <int kLength, typename T>
+void SumShortRows(const std::byte* tile, int64_t rows, const Interleave& interleave, bool stream,
+                  std::byte* result) {
+  const FullTag<T> d;
+  const FullTag<double> wide;
+  const FmaAdder<FullTag<double>> add;
+  constexpr int64_t kLanes = hn::MaxLanes(d), kParts = kLanes / hn::MaxLanes(wide);
+  const auto [ways, gap, sum_gap, lookahead] = interleave;
+  const auto* in = reinterpret_cast<const T*>(tile);
+  auto* out = reinterpret_cast<T*>(result);
+  stream = stream && (reinterpret_cast<uintptr_t>(out) | sum_gap * sizeof(T)) % kCacheLine == 0;
+  int64_t k = 0;
+  for (; k + kLanes <= rows; k += kLanes) {
+    for (int s = 0; s < ways; ++s) {
+      const T* row = in + s * gap + k * kLength;
+      for (int64_t i = 0; i < kLength * kLanes; i += kCacheLine / sizeof(T))
+        __builtin_prefetch(row + i + lookahead);
+      if (!stream) __builtin_prefetch(out + s * sum_gap + k + lookahead / kLength);
+      hn::Vec<FullTag<T>> x[4];
+      if constexpr (kLength == 2) hn::LoadInterleaved2(d, row, x[0], x[1]);
+      if constexpr (kLength == 3) hn::LoadInterleaved3(d, row, x[0], x[1], x[2]);
+      if constexpr (kLength == 4) hn::LoadInterleaved4(d, row, x[0], x[1], x[2], x[3]);
+      hn::Vec<FullTag<double>> sums[kParts];
+      for (int part = 0; part < kParts; ++part) {
+        sums[part] = hn::Zero(wide);
+        for (int i = 0; i < kLength; ++i) sums[part] = add(sums[part], WidePart(d, x[i], part));
+      }
+      T* const at = out + s * sum_gap + k;
+      stream ? StoreAs<true>(wide, sums, at) : StoreAs<false>(wide, sums, at);
+    }
+  }
+  for (; k < rows; ++k) {
+    for (int s = 0; s < ways; ++s) {
+      const T* row = in + s * gap + k * kLength;
+      out[s * sum_gap + k] = static_cast<T>(std::accumulate(row, row + kLength, 0.0));
+    }
+  }
+}
+
 template <typename T>
 ShortSumFunction ChooseShortSumOf(int64_t length) {
-  using Sum = TileReducer<Primitive::kAdd, T>;
-  constexpr int64_t kLanes = hn::MaxLanes(Tag<double>());
-  if (length == kLanes) return Sum::template SumShortRows<1, true>;
-  if (length < kLanes) return Sum::template SumShortRows<1, false>;
-  return length <= 2 * kLanes ? Sum::template SumShortRows<2, false> : nullptr;
+  if (length == 2) return SumShortRows<2, T>;
+  if (length == 3) return SumShortRows<3, T>;
+  return length == 4 ? SumShortRows<4, T> : nullptr;
 }
 
 ShortSumFunction ChooseShortSum(DType dtype, int64_t length) {

@@ -38,11 +38,11 @@ using ReduceFunction = void (*)(const std::byte* tile, int64_t count, const Redu
 ReduceFunction ChooseReduce(Primitive reduction, DType dtype);
 
 // Sums consecutive rows straight into the result, which has the rows' dtype. The results of
-// interleaved tiles lie `sum_gap` apart.
-using ShortSumFunction = void (*)(const std::byte* tile, int64_t rows, int64_t length,
-                                  const Interleave& interleave, std::byte* result);
+// interleaved tiles lie `sum_gap` apart. With `stream`, they bypass the caches if they are aligned.
+using ShortSumFunction = void (*)(const std::byte* tile, int64_t rows, const Interleave& interleave,
+                                  bool stream, std::byte* result);
 
-// Returns null unless the rows are float32 or float64, and at most two vectors long.
+// Returns null unless the rows are float32 or float64, and 2 to 4 elements long.
 ShortSumFunction ChooseShortSum(DType dtype, int64_t length);
 
 // The identity of `combine`, which is kAdd, kMaximum or kMinimum.

@@ -10,19 +10,19 @@
 
 namespace fanfold::kernels::cpu {
 
-// Highway's name for the target of the loops that are at most 256 bits wide, such as "AVX2".
+// The name of the instruction set that the loops use, such as "AVX2" or "AVX-512".
 std::string InstructionSet();
 
 inline constexpr int64_t kCacheLine = 64;  // In bytes.
 
 // A strip is this many elements. Elementwise loops work in whole strips, so they read and write up
 // to the end of the last one.
-inline constexpr int64_t kStrip = 64;
+inline constexpr int64_t kStrip = 128;
 
 // A cursor through the memory that a loop prefetches for a later tile. Prefetches that are spread
 // evenly over a tile's loops keep memory busy, while bursts of them only stall.
 struct Prefetch {
-  static constexpr int64_t kMaxBytes = 256;
+  static constexpr int64_t kMaxBytes = 512;
 
   void Next() {
     for (uintptr_t part = 0; part < kMaxBytes / kCacheLine; ++part)

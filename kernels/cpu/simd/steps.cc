@@ -69,6 +69,18 @@ bool UnaryStep(const Step& step, std::byte* const* values, int64_t count, Prefet
       OperandOf<T>(step, values, 0));
 }
 
+template <typename T>
+bool MathStep(const Step& step, std::byte* const* values, int64_t count, Prefetch prefetch) {
+  Cursor<T> in = OperandOf<T>(step, values, 0);
+  const T* exponent = OperandOf<T>(step, values, step.arity - 1).at;
+  auto* out = reinterpret_cast<T*>(values[step.result]);
+  for (const T* end = out + count; out < end; out += kStrip, in.at += in.advance) {
+    prefetch.Next();
+    step.math(in.at, exponent, kStrip, out);
+  }
+  return true;
+}
+
 template <Primitive P, typename T>
 HWY_INLINE bool FloorStep(Cursor<T> a, Cursor<T> b, int64_t count, Prefetch prefetch, T* out) {
   const Tag<T> d;
@@ -90,6 +102,9 @@ template <Primitive P, typename T>
 bool BinaryStep(const Step& step, std::byte* const* values, int64_t count, Prefetch prefetch) {
   const Cursor<T> a = OperandOf<T>(step, values, 0);
   const Cursor<T> b = OperandOf<T>(step, values, 1);
+  if constexpr (std::is_floating_point_v<T> && P == Primitive::kPow) {
+    if (b.advance == 0) return MathStep<T>(step, values, count, prefetch);
+  }
   if constexpr (std::is_floating_point_v<T> &&
                 (P == Primitive::kFloorDiv || P == Primitive::kFloorMod)) {
     return FloorStep<P>(a, b, count, prefetch, reinterpret_cast<T*>(values[step.result]));
@@ -121,23 +136,6 @@ bool SelectStep(const Step& step, std::byte* const* values, int64_t count, Prefe
       values[step.result], count, prefetch,
       [](uint8_t mask, T x, T y) { return mask != 0 ? x : y; }, OperandOf<uint8_t>(step, values, 0),
       OperandOf<T>(step, values, 1), OperandOf<T>(step, values, 2));
-}
-
-template <Primitive P, typename T>
-bool MathStep(const Step& step, std::byte* const* values, int64_t count, Prefetch prefetch) {
-  const hn::CappedTag<T, kStrip> d;
-  Cursor<T> in = OperandOf<T>(step, values, 0);
-  auto* out = reinterpret_cast<T*>(values[step.result]);
-  for (const T* end = out + count; out < end; out += kStrip, in.at += in.advance) {
-    prefetch.Next();
-    for (size_t i = 0; i < kStrip; i += hn::Lanes(d)) {
-      const auto x = hn::LoadU(d, in.at + i);
-      if constexpr (P == Primitive::kExp) hn::StoreU(FullRangeExp(d, x), d, out + i);
-      if constexpr (P == Primitive::kLog) hn::StoreU(FullRangeLog(d, x), d, out + i);
-      if constexpr (P == Primitive::kTanh) hn::StoreU(FullRangeTanh(d, x), d, out + i);
-    }
-  }
-  return true;
 }
 
 template <typename T, typename Result>
@@ -172,9 +170,7 @@ Step::Function ChooseArithmetic(Primitive op, DType result) {
   using enum Primitive;
   if constexpr (std::is_floating_point_v<T>) {
     if (op == kSqrt) return UnaryStep<kSqrt, T>;
-    if (op == kExp) return MathStep<kExp, T>;
-    if (op == kLog) return MathStep<kLog, T>;
-    if (op == kTanh) return MathStep<kTanh, T>;
+    if (op == kFloor || IsTranscendental(op)) return MathStep<T>;
     if (op == kAddN) {
       return VisitDType(result, []<typename Result>(Result) -> Step::Function {
         if constexpr (!std::is_integral_v<Result>) return AddNStep<T, Result>;
@@ -185,7 +181,10 @@ Step::Function ChooseArithmetic(Primitive op, DType result) {
   if (op == kNeg) return UnaryStep<kNeg, T>;
   if (op == kAbs) return UnaryStep<kAbs, T>;
   if (op == kSelect) return SelectStep<T>;
-  return VisitBinary(op, []<Primitive P>() -> Step::Function { return BinaryStep<P, T>; });
+  return VisitBinary(op, []<Primitive P>() -> Step::Function {
+    if constexpr (P != kRandom || std::is_same_v<T, int64_t>) return BinaryStep<P, T>;
+    return nullptr;
+  });
 }
 
 Step::Function ChooseStep(Primitive op, DType operand, DType result) {
@@ -198,6 +197,10 @@ Step::Function ChooseStep(Primitive op, DType operand, DType result) {
   });
 }
 
+const char* TargetName() {
+  return HWY_ARCH_X86 != 0 && HWY_TARGET <= HWY_AVX3 ? "AVX-512" : hwy::TargetName(HWY_TARGET);
+}
+
 }  // namespace fanfold::kernels::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -205,6 +208,9 @@ HWY_AFTER_NAMESPACE();
 namespace fanfold::kernels::cpu {
 
 HWY_EXPORT(ChooseStep);
+HWY_EXPORT(TargetName);
+
+std::string InstructionSet() { return HWY_DYNAMIC_DISPATCH(TargetName)(); }
 
 Step::Function ChooseStep(Primitive op, DType operand, DType result) {
   return HWY_DYNAMIC_DISPATCH(ChooseStep)(op, operand, result);

@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #include "kernels/core/primitive.h"
+#include "kernels/cpu/simd/functions.h"
 #include "kernels/cpu/simd/simd.h"
 
 namespace fanfold::kernels::cpu {
@@ -20,6 +21,7 @@ struct Step {
                             Prefetch prefetch);
 
   Function function = nullptr;
+  MathFunction math = nullptr;  // What `function` calls, if the primitive has one.
   uint16_t result = 0;
   uint16_t arity = 0;
   std::array<uint16_t, kMaxAddends> operands{};

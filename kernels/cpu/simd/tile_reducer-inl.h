@@ -41,6 +41,12 @@ class TileReducer {
   using V = hn::Vec<D>;
   static constexpr int64_t kLanes = hn::MaxLanes(D());
   static constexpr int64_t kLineLength = kCacheLine / sizeof(T);
+
+  // Whole cache lines are read in vectors of the target's full width.
+  using LineD = FullTag<Wide>;
+  using LineV = hn::Vec<LineD>;
+  static constexpr int64_t kLineLanes = hn::MaxLanes(LineD());
+  static constexpr int64_t kLineVectors = kLineLength / kLineLanes;
   static_assert(kLanes <= kReduceOverrun && kInterleaveWays == 4);
 
   // From this length on, it is faster to read a row in quarters than together with its neighbours.
@@ -76,49 +82,6 @@ class TileReducer {
     }
   }
 
-  // A ShortSumFunction.
-  template <int64_t kVectors, bool kWhole>
-  static void SumShortRows(const std::byte* tile, int64_t rows, int64_t length,
-                           const Interleave& interleave, std::byte* result) {
-    const D d;
-    const TileReducer reducer(interleave.lookahead);
-    const auto used = FirstLanes(d, length - (kVectors - 1) * kLanes);
-    const auto totals = [&](const T* row, int64_t pitch) HWY_ATTR {
-      V sums[kLanes];
-#pragma GCC unroll 4
-      for (int j = 0; j < kLanes; ++j, row += pitch) {
-        sums[j] = LoadAs(d, row + (kVectors - 1) * kLanes);
-        if (!kWhole) sums[j] = hn::IfThenElseZero(used, sums[j]);
-        for (int i = 0; i + 1 < kVectors; ++i)
-          sums[j] = reducer.Accumulate(sums[j], LoadAs(d, row + i * kLanes));
-      }
-      return reducer.Accumulate(hn::Zero(d), HorizontalTotals(sums));
-    };
-    const int64_t gap = interleave.tile_gap, sum_gap = interleave.sum_gap, ways = interleave.ways;
-    const auto* in = reinterpret_cast<const T*>(tile);
-    auto* out = reinterpret_cast<T*>(result);
-    int64_t k = 0;
-    for (; k + 4 * kLanes <= rows; k += 4 * kLanes) {
-      for (int s = 0; s < ways; ++s) {
-        const T* row = in + s * gap + k * length;
-        __builtin_prefetch(out + s * sum_gap + k + 4 * kLineLength);
-        V sums[4];
-#pragma GCC unroll 4
-        for (V& sum : sums) {
-          for (int64_t i = 0; i < kVectors * kLanes * kLanes; i += kLineLength)
-            __builtin_prefetch(row + i + reducer.lookahead_);
-          sum = totals(row, length);
-          row += kLanes * length;
-        }
-        StoreAs<false>(d, sums, out + s * sum_gap + k);
-      }
-    }
-    for (; k < rows; ++k) {
-      for (int s = 0; s < ways; ++s)
-        out[s * sum_gap + k] = Convert<T>(hn::GetLane(totals(in + s * gap + k * length, 0)));
-    }
-  }
-
  private:
   HWY_INLINE explicit TileReducer(int64_t lookahead)
       : identity_(hn::Set(D(), Identity<Wide>(P))), lookahead_(lookahead) {}
@@ -131,6 +94,32 @@ class TileReducer {
       return add_(sum, x);
     } else {
       return Combine(sum, x);
+    }
+  }
+
+  HWY_INLINE LineV AccumulateFull(LineV sum, LineV x) const {
+    if constexpr (P == Primitive::kAdd && sizeof(T) < 8 && !std::is_integral_v<T>) {
+      return add_full_(sum, x);
+    } else {
+      return Evaluate<P>(LineD(), sum, x);
+    }
+  }
+
+  static HWY_INLINE V Halved(LineV x) {
+    if constexpr (kLineLanes == kLanes) {
+      return x;
+    } else {
+      return Combine(LowerHalf(D(), x), UpperHalf(D(), x));
+    }
+  }
+
+  HWY_INLINE void LoadLine(const T* at, LineV (&line)[kLineVectors]) const {
+    __builtin_prefetch(at + lookahead_);
+    if constexpr (kLineVectors == 1) {
+      line[0] = LoadAs(LineD(), at);
+    } else {
+      for (int64_t k = 0; k < kLineVectors; k += 2)
+        LoadTwoAs(LineD(), at + k * kLineLanes, line[k], line[k + 1]);
     }
   }
 
@@ -170,19 +159,19 @@ class TileReducer {
     const D d;
     const int64_t end = start + length;
     int64_t i = start;
-    for (; i + kLineLength <= end; i += kLineLength) {
+    if (length >= kLineLength) {
+      const LineV identity = hn::Set(LineD(), Identity<Wide>(P));
+      LineV sums[4] = {identity, identity, identity, identity};
+      for (; i + kLineLength <= end; i += kLineLength) {
 #pragma GCC unroll 4
-      for (int j = 0; j < 4; ++j) {
-        __builtin_prefetch(at[j] + i + lookahead_);
-        V x, y;
-        LoadTwoAs(d, at[j] + i, x, y);
-        V line = Accumulate(x, y);
-        for (int64_t k = 2 * kLanes; k < kLineLength; k += 2 * kLanes) {
-          LoadTwoAs(d, at[j] + i + k, x, y);
-          line = Accumulate(line, Accumulate(x, y));
+        for (int j = 0; j < 4; ++j) {
+          LineV line[kLineVectors];
+          LoadLine(at[j] + i, line);
+          for (int64_t k = 1; k < kLineVectors; ++k) line[0] = AccumulateFull(line[0], line[k]);
+          sums[j] = AccumulateFull(sums[j], line[0]);
         }
-        rows[j] = Accumulate(rows[j], line);
       }
+      for (int j = 0; j < 4; ++j) rows[j] = Combine(rows[j], Halved(sums[j]));
     }
 #pragma GCC unroll 1
     for (; i + kLanes <= end; i += kLanes) {
@@ -274,14 +263,10 @@ class TileReducer {
   }
 
   // Accumulates one cache line of elements, each into a lane of its own.
-  HWY_INLINE void AccumulateLine(const T* at, V (&sums)[kLineLength / kLanes]) const {
-    __builtin_prefetch(at + lookahead_);
-    for (int64_t k = 0; k < kLineLength / kLanes; k += 2) {
-      V x, y;
-      LoadTwoAs(D(), at + k * kLanes, x, y);
-      sums[k] = Accumulate(sums[k], x);
-      sums[k + 1] = Accumulate(sums[k + 1], y);
-    }
+  HWY_INLINE void AccumulateLine(const T* at, LineV (&sums)[kLineVectors]) const {
+    LineV line[kLineVectors];
+    LoadLine(at, line);
+    for (int64_t k = 0; k < kLineVectors; ++k) sums[k] = AccumulateFull(sums[k], line[k]);
   }
 
   // Reduces S tiles of `length` elements, which lie `gap` apart, into `length` sums.
@@ -292,13 +277,13 @@ class TileReducer {
     const TileReducer reducer(lookahead);
     int64_t i = 0;
     for (; i + kLineLength <= length; i += kLineLength) {
-      V line[kLineLength / kLanes];
-      for (int64_t k = 0; k < kLineLength; k += kLanes)
-        line[k / kLanes] = hn::LoadU(d, sums + i + k);
+      LineV line[kLineVectors];
+      for (int64_t k = 0; k < kLineVectors; ++k)
+        line[k] = hn::LoadU(LineD(), sums + i + k * kLineLanes);
 #pragma GCC unroll 4
       for (int s = 0; s < S; ++s) reducer.AccumulateLine(in + s * gap + i, line);
-      for (int64_t k = 0; k < kLineLength; k += kLanes)
-        hn::StoreU(line[k / kLanes], d, sums + i + k);
+      for (int64_t k = 0; k < kLineVectors; ++k)
+        hn::StoreU(line[k], LineD(), sums + i + k * kLineLanes);
     }
 #pragma GCC unroll 1
     for (; i < length; i += kLanes) {
@@ -320,12 +305,12 @@ class TileReducer {
       const T* run = in + p.kept[k];
       int64_t i = 0;
       for (; i + kLineLength <= p.length; i += kLineLength) {
-        V line[kLineLength / kLanes];
-        for (V& sum : line) sum = reducer.identity_;
+        LineV line[kLineVectors];
+        for (LineV& sum : line) sum = hn::Set(LineD(), Identity<Wide>(P));
         for (int64_t r = 0; r < p.reduced_count; ++r)
           reducer.AccumulateLine(run + i + p.reduced[r], line);
-        for (int64_t j = 0; j < kLineLength; j += kLanes)
-          hn::StoreU(line[j / kLanes], d, out + i + j);
+        for (int64_t j = 0; j < kLineVectors; ++j)
+          hn::StoreU(line[j], LineD(), out + i + j * kLineLanes);
       }
 #pragma GCC unroll 1
       for (; i < p.length; i += kLanes) hn::StoreU(reducer.ColumnVector(run + i, p), d, out + i);
@@ -356,7 +341,8 @@ class TileReducer {
     return sum;
   }
 
-  const FmaAdder add_;
+  const FmaAdder<Tag<double>> add_;
+  const FmaAdder<FullTag<double>> add_full_;
   const V identity_;
   const int64_t lookahead_;
 };

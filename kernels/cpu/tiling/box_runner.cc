@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "absl/container/fixed_array.h"
 #include "kernels/cpu/tiling/tile_runner.h"
 
 namespace fanfold::kernels::cpu {
@@ -10,17 +11,45 @@ namespace {
 
 class BoxRunner : TileRunner {
  public:
-  BoxRunner(const TileProgram& program, int64_t pass, int64_t task, const Launch& launch)
-      : TileRunner(program, launch),
+  BoxRunner(const TileProgram& program, const Launch& launch, std::byte* workspace)
+      : TileRunner(program, launch, workspace),
         tiling_(program.grid.tiling),
         launch_(launch),
+        box_memory_(workspace),
         origin_(program.extents.size()),
         extents_(program.extents.size()),
-        sum_strides_(program.reductions.size()) {
-    const Grid& grid = program.grid;
-    for (size_t axis = extents_.size(); axis-- > 0; task /= grid.counts[axis]) {
-      origin_[axis] = task % grid.counts[axis] * grid.box[axis];
-      extents_[axis] = std::min(grid.box[axis], program.extents[axis] - origin_[axis]);
+        sum_strides_(program.reductions.size()) {}
+
+  // Runs a box's slice for `pass`. `first` and `last` tell its place among the task's boxes.
+  std::optional<Fault> Run(int64_t pass, int64_t box, bool first, bool last) {
+    if (!Enter(pass, box) ||
+        (stores_.empty() && program_.output_pointers.empty() && program_.reductions.empty()))
+      return std::nullopt;
+    const auto of_one_box = [&](const TileProgram::Reduction& reduction) {
+      return program_.accesses[reduction.operand].strides[0] != 0;
+    };
+    for (size_t i = 0; i < program_.reductions.size(); ++i) {
+      const TileProgram::Reduction& reduction = program_.reductions[i];
+      if (reduction.points_in_tile != 0) continue;
+      operands_[reduction.operand].offset = 0;
+      if (first || of_one_box(reduction)) StartSums(reduction, sum_strides_[i]);
+    }
+    if ((first && !ComputeInvariants()) || !WalkBox()) return fault_;
+    for (const TileProgram::Reduction& reduction : program_.reductions) {
+      if (reduction.points_in_tile == 0 && (last || of_one_box(reduction))) WriteSums(reduction);
+    }
+    if ((stream_ || program_.streams_short_sums) && last) FinishStreaming();
+    return std::nullopt;
+  }
+
+ private:
+  // Moves the operands to a box. Returns false if the box is short, and has no slice for this pass.
+  bool Enter(int64_t pass, int64_t box) {
+    const Grid& grid = program_.grid;
+    for (size_t axis = extents_.size(); axis-- > 0;) {
+      const int64_t count = grid.counts[axis];
+      origin_[axis] = count == 1 ? 0 : std::exchange(box, box / count) % count * grid.box[axis];
+      extents_[axis] = std::min(grid.box[axis], program_.extents[axis] - origin_[axis]);
     }
     for (size_t axis = grid.slice.size(); axis-- > 0;) {
       const int64_t slices = CeilDiv(grid.box[axis], grid.slice[axis]);
@@ -28,23 +57,17 @@ class BoxRunner : TileRunner {
       pass /= slices;
       origin_[axis] += done;
       extents_[axis] = std::min(grid.slice[axis], extents_[axis] - done);
-      past_edge_ = past_edge_ || extents_[axis] <= 0;
+      if (extents_[axis] <= 0) return false;
     }
-    for (size_t i = 0; i < operands_.size(); ++i)
-      operands_[i].offset += Dot(origin_, program.accesses[i].strides);
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      const Access& access = program_.accesses[i];
+      const bool in_box = access.slot == TileProgram::kBoxSlot;
+      operands_[i].offset = in_box ? 0 : Dot(origin_, access.strides);
+      if (in_box) operands_[i].held_count = 0;
+    }
+    return true;
   }
 
-  std::optional<Fault> Run() {
-    if (past_edge_ || (stored_.empty() && program_.reductions.empty())) return std::nullopt;
-    for (size_t i = 0; i < program_.reductions.size(); ++i)
-      StartSums(program_.reductions[i], sum_strides_[i]);
-    if (!ComputeInvariants() || !WalkBox()) return fault_;
-    for (const TileProgram::Reduction& reduction : program_.reductions) WriteSums(reduction);
-    if (stream_) FinishStreaming();
-    return std::nullopt;
-  }
-
- private:
   static int64_t Dot(const Shape& a, const Shape& b) {
     int64_t sum = 0;
     for (size_t axis = 0; axis < a.size(); ++axis) sum += a[axis] * b[axis];
@@ -56,7 +79,6 @@ class BoxRunner : TileRunner {
   }
 
   void StartSums(const TileProgram::Reduction& reduction, Shape& strides) {
-    if (reduction.points_in_tile != 0) return;
     strides = program_.accesses[reduction.operand].strides;
     int64_t count = 1;
     for (size_t axis = strides.size(); axis-- > 0;) {
@@ -173,7 +195,6 @@ class BoxRunner : TileRunner {
   }
 
   void WriteSums(const TileProgram::Reduction& reduction) {
-    if (reduction.points_in_tile != 0) return;
     ForEachRunOfSums(reduction, [&](const std::byte* sums, int64_t length, std::byte* destination) {
       reduction.round(sums, length, reduction.partial ? 1 : reduction.divisor, destination);
     });
@@ -198,6 +219,10 @@ class BoxRunner : TileRunner {
         runs[axis] = extents_[axis];
       }
     }
+    if (output.slot == TileProgram::kBoxSlot)
+      return visit(workspace_ + reduction.sums_offset, length,
+                   box_memory_ + output.offset * ElementBytes(output.dtype));
+    split /= program_.grid.boxes_per_task;
     const bool partial = reduction.partial;
     const int64_t bytes = partial ? 8 : ElementBytes(output.dtype);
     std::byte* base = partial
@@ -212,8 +237,8 @@ class BoxRunner : TileRunner {
 
   const Tiling tiling_;
   const Launch& launch_;
+  std::byte* const box_memory_;
   Shape origin_, extents_;
-  bool past_edge_ = false;  // Whether this box is short, and has no slice for this pass.
   // The operands whose offsets change along a row of tiles.
   absl::InlinedVector<Operand*, 12> moving_;
   absl::InlinedVector<Shape, 2> sum_strides_;
@@ -222,9 +247,22 @@ class BoxRunner : TileRunner {
 
 }  // namespace
 
-std::optional<Fault> RunBox(const TileProgram& program, int64_t pass, int64_t task,
-                            const Launch& launch) {
-  return BoxRunner(program, pass, task, launch).Run();
+std::optional<Fault> RunBoxes(std::span<const TileProgram> stages, int64_t pass, int64_t task,
+                              const Launch& launch) {
+  std::byte* workspace =
+      ThreadWorkspace(stages.back().workspace_offset + stages.back().workspace_bytes);
+  // A runner points into itself, so it must not move.
+  absl::FixedArray<std::optional<BoxRunner>, 4> runners(stages.size());
+  for (size_t i = 0; i < stages.size(); ++i) runners[i].emplace(stages[i], launch, workspace);
+  const Grid& grid = stages[0].grid;
+  const int64_t first = task * grid.boxes_per_task;
+  const int64_t end = std::min(grid.boxes(), first + grid.boxes_per_task);
+  for (int64_t box = first; box < end; ++box) {
+    for (std::optional<BoxRunner>& runner : runners) {
+      if (auto fault = runner->Run(pass, box, box == first, box + 1 == end)) return fault;
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace fanfold::kernels::cpu

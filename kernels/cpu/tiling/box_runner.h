@@ -1,4 +1,4 @@
-// Runs one task of a fused kernel: walks its box tile by tile, and keeps the box's sums.
+// Runs one task of a fused kernel: walks its boxes tile by tile, and keeps their sums.
 
 #ifndef FANFOLD_KERNELS_CPU_TILING_BOX_RUNNER_H_
 #define FANFOLD_KERNELS_CPU_TILING_BOX_RUNNER_H_
@@ -10,9 +10,10 @@
 
 namespace fanfold::kernels::cpu {
 
-// Runs box number `task` of the grid or, if boxes are sliced, its slice for `pass`.
-std::optional<Fault> RunBox(const TileProgram& program, int64_t pass, int64_t task,
-                            const Launch& launch);
+// Takes each of a task's boxes through all the stages. If boxes are sliced, it runs their slice for
+// `pass`.
+std::optional<Fault> RunBoxes(std::span<const TileProgram> stages, int64_t pass, int64_t task,
+                              const Launch& launch);
 
 }  // namespace fanfold::kernels::cpu
 

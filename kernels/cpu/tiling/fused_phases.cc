@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/common/heap_bytes.h"
 #include "kernels/common/prune_outputs.h"
 #include "kernels/core/scalar.h"
 #include "kernels/cpu/tiling/box_runner.h"
@@ -19,21 +20,26 @@ constexpr int64_t kCombineGroup = 16;
 
 class BoxPhase final : public Phase {
  public:
-  explicit BoxPhase(TileProgram program) : program_(std::move(program)) {
-    passes = program_.grid.passes();
-    tasks = program_.grid.tasks();
-    scratch_bytes = program_.scratch_bytes;
-    optional_copy = program_.optional_copy;
-    owned_bytes = sizeof(program_) + OwnedBytes(program_);
-    cost = program_.cost_per_element * static_cast<double>(ElementCount(program_.extents));
+  explicit BoxPhase(std::vector<TileProgram> stages) : stages_(std::move(stages)) {
+    const TileProgram& last = stages_.back();
+    passes = last.grid.passes();
+    tasks = last.grid.tasks();
+    scratch_bytes = last.scratch_bytes;
+    owned_bytes = HeapBytes(stages_);
+    for (const TileProgram& stage : stages_) {
+      owned_bytes += OwnedBytes(stage);
+      cost += stage.cost_per_element * static_cast<double>(ElementCount(stage.extents));
+    }
+    optional_copy = last.optional_copy;
+    if (optional_copy && last.reductions.empty()) optional_copy->cost = cost;
   }
 
   std::optional<Fault> Run(int64_t pass, int64_t task, const Launch& launch) const override {
-    return RunBox(program_, pass, task, launch);
+    return RunBoxes(stages_, pass, task, launch);
   }
 
  private:
-  const TileProgram program_;
+  const std::vector<TileProgram> stages_;
 };
 
 // Combines the splits of one reduction pairwise, a block of elements in each task. It reads every
@@ -86,24 +92,7 @@ class CombinePhase final : public Phase {
   const RoundFunction round_;
 };
 
-}  // namespace
-
-void AppendPhases(const FusedKernel& kernel, Phases& phases) {
-  TileProgram program = LowerToTiles(kernel);
-  if (!program.grid.economical && !program.reductions.empty()) {
-    // The reductions along one set of axes become a kernel of their own, which runs first. Stores
-    // go last, since one may overwrite an input.
-    const Shape& strides = program.accesses[program.reductions[0].operand].strides;
-    std::vector<FusedKernel::Output> first;
-    std::vector<FusedKernel::Output> rest;
-    for (const FusedKernel::Output& output : kernel.outputs)
-      (output.access.strides == strides ? first : rest).push_back(output);
-    if (first.size() < program.reductions.size()) {
-      AppendPhases(PruneOutputs(kernel, std::move(first)), phases);
-      return AppendPhases(PruneOutputs(kernel, std::move(rest)), phases);
-    }
-  }
-  Phases combines;
+void AppendCombines(const TileProgram& program, Phases& combines) {
   for (const TileProgram::Reduction& reduction : program.reductions) {
     if (!reduction.partial) continue;
     const int slot = program.accesses[reduction.operand].slot;
@@ -122,7 +111,29 @@ void AppendPhases(const FusedKernel& kernel, Phases& phases) {
       combines.push_back(std::make_unique<CombinePhase>(reduction, slot, stride, kCombineGroup));
     combines.push_back(std::make_unique<CombinePhase>(reduction, slot, stride, reduction.splits));
   }
-  phases.push_back(std::make_unique<BoxPhase>(std::move(program)));
+}
+
+}  // namespace
+
+void AppendPhases(const FusedKernel& kernel, Phases& phases) {
+  std::vector<TileProgram> stages = LowerToTiles(kernel);
+  if (const TileProgram& program = stages[0];
+      !program.grid.economical && !program.reductions.empty()) {
+    // The reductions along one set of axes become a kernel of their own, which runs first. Stores
+    // go last, since one may overwrite an input.
+    const Shape& strides = program.accesses[program.reductions[0].operand].strides;
+    std::vector<FusedKernel::Output> first;
+    std::vector<FusedKernel::Output> rest;
+    for (const FusedKernel::Output& output : kernel.outputs)
+      (output.access.strides == strides ? first : rest).push_back(output);
+    if (first.size() < program.reductions.size()) {
+      AppendPhases(PruneOutputs(kernel, std::move(first)), phases);
+      return AppendPhases(PruneOutputs(kernel, std::move(rest)), phases);
+    }
+  }
+  Phases combines;
+  for (const TileProgram& stage : stages) AppendCombines(stage, combines);
+  phases.push_back(std::make_unique<BoxPhase>(std::move(stages)));
   std::ranges::move(combines, std::back_inserter(phases));
 }
 

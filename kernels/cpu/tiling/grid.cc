@@ -36,6 +36,16 @@ constexpr double kMaxPartialShare = 0.045;
 // A transposed input is read in narrow boxes, so that each cache line serves several rows.
 constexpr int64_t kTransposedTile = 64;
 
+// A row kernel's box has about this many points, and at most this many rows.
+constexpr int64_t kRowBoxSize = 1 << 13;
+constexpr int64_t kMaxBoxRows = 1024;
+
+// With this many rows to a task, a sum of columns has partial sums of 2 to 3% of the tensors.
+constexpr int64_t kMinRowsPerSplit = 32;
+
+// From this width on a tile has only one row, so its sums and its row's values stay in registers.
+constexpr int64_t kMinLoneRow = 192;
+
 Tiling PlanTiling(const Shape& extents, int64_t tile_size) {
   Tiling tiling{static_cast<int>(extents.size()) - 1};
   for (; tiling.cut > 0 && tiling.inner * extents[tiling.cut] <= tile_size; --tiling.cut)
@@ -204,7 +214,7 @@ bool Grid::Resumes(const Output& output) const {
 }
 
 int64_t Grid::Splits(const Output& output) const {
-  return ProductWhere(false, output.access, counts);
+  return CeilDiv(ProductWhere(false, output.access, counts), boxes_per_task);
 }
 int64_t Grid::Footprint(const Output& output) const {
   return ProductWhere(true, output.access, box);
@@ -255,6 +265,43 @@ bool UsesTileSums(const FusedKernel& kernel, const Tiling& tiling, const Output&
   const int64_t min_tiles = layout.length < 8 ? 4 : (kernel.code.size() > 1 ? 8 : 32);
   return !layout.keeps_first_axis && layout.length != 0 &&
          kernel.extents[tiling.cut] >= min_tiles * tiling.chunk;
+}
+
+Grid PlanRowGrid(const FusedKernel& kernel) {
+  const Shape& extents = kernel.extents;
+  const int64_t width = extents.back();
+  const int64_t most_rows = std::clamp<int64_t>(kRowBoxSize / width, 1, kMaxBoxRows);
+  Grid grid{.box = extents, .counts = Shape(extents.size(), 1)};
+  int64_t rows = 1;
+  bool whole = true;  // Whether a box covers all of each later axis.
+  for (size_t axis = extents.size() - 1; axis-- > 0;) {
+    grid.counts[axis] = CeilDiv(extents[axis], whole ? most_rows / rows : 1);
+    grid.box[axis] = CeilDiv(extents[axis], grid.counts[axis]);
+    rows *= grid.box[axis];
+    whole = whole && grid.counts[axis] == 1;
+  }
+  const bool sums_columns = std::ranges::any_of(kernel.outputs, [](const Output& output) {
+    return output.reduces() && output.access.strides.back() != 0;
+  });
+  const int64_t volume = std::clamp(ElementCount(extents) / kWantedTasks, kMinBoxSize, kMaxBoxSize);
+  grid.boxes_per_task =
+      CeilDiv(std::max(volume / width, sums_columns ? kMinRowsPerSplit : 1), rows);
+  return grid;
+}
+
+Grid PlanStageGrid(const FusedKernel& stage, Grid grid, int64_t tile_size) {
+  const int last = static_cast<int>(stage.extents.size()) - 1;
+  const bool has_rows = stage.extents.size() == grid.box.size();
+  grid.box.resize(last + 1);
+  grid.counts.resize(last + 1);
+  if (has_rows && stage.extents[last] >= kMinLoneRow) {
+    grid.tiling = PlanTiling({stage.extents[last]}, tile_size);
+    grid.tiling.cut = last;
+  } else {
+    grid.tiling = PlanTiling(stage.extents, std::min(tile_size, ElementCount(grid.box)));
+    grid.tiling.chunk = std::min(grid.tiling.chunk, grid.box[grid.tiling.cut]);
+  }
+  return grid;
 }
 
 Grid PlanGrid(const FusedKernel& kernel, int64_t tile_size) {

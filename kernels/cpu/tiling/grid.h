@@ -27,7 +27,8 @@ struct Tiling {
 };
 
 struct Grid {
-  int64_t tasks() const { return ElementCount(counts); }
+  int64_t boxes() const { return ElementCount(counts); }
+  int64_t tasks() const { return CeilDiv(boxes(), boxes_per_task); }
 
   // The number of slices in a box. The box's task runs one slice in each pass.
   int64_t passes() const;
@@ -36,7 +37,7 @@ struct Grid {
   // among the partial sums between passes.
   bool Resumes(const FusedKernel::Output& output) const;
 
-  // The number of boxes that contribute to each element of a reduction. If there are several, each
+  // The number of tasks that contribute to each element of a reduction. If there are several, each
   // writes a set of partial sums, which is called a split.
   int64_t Splits(const FusedKernel::Output& output) const;
 
@@ -48,12 +49,22 @@ struct Grid {
   Shape counts;  // The number of boxes along each axis.
   Shape slice;   // A slice's extents, or empty if each box runs whole.
 
+  // Above 1 only in a row kernel, whose boxes are small enough to stay in the cache from stage to
+  // stage. A task's boxes share their sums of columns.
+  int64_t boxes_per_task = 1;
+
   // Whether partial sums stay a small share of the tensors, with enough tasks for the threads. If
   // not, reductions along different axes are better run as separate kernels.
   bool economical = true;
 };
 
 Grid PlanGrid(const FusedKernel& kernel, int64_t tile_size);
+
+// Returns the grid of a row kernel, whose boxes hold whole rows. It has no tiling yet.
+Grid PlanRowGrid(const FusedKernel& kernel);
+
+// Returns that grid for one of the kernel's stages, which may lack the last axis.
+Grid PlanStageGrid(const FusedKernel& stage, Grid grid, int64_t tile_size);
 
 // Cuts boxes that cost too much for one task into slices. PlanGrid leaves boxes that large where
 // partial sums would outweigh the tensors, as in the sum of a broadcast.

@@ -9,6 +9,7 @@
 #include "kernels/cpu/chain/x86/assembler.h"
 #include "kernels/cpu/tiling/prefetch_plan.h"
 #include "kernels/cpu/tiling/rewrite.h"
+#include "kernels/cpu/tiling/row_stages.h"
 #include "kernels/cpu/tiling/wrap_repeats.h"
 
 namespace fanfold::kernels::cpu {
@@ -38,7 +39,8 @@ int64_t TileSize(const FusedKernel& kernel) {
         loads ? std::ranges::max(kernel.inputs[instruction.input].strides) > 0
               : std::ranges::any_of(instruction.operands, [&](int i) { return varies[i]; }));
     if (!varies.back()) continue;
-    steps = steps || (!loads && !ChainDType(kernel, instruction));
+    steps =
+        steps || (!loads && !ChainDType(kernel, instruction, varies[instruction.operands.back()]));
     wide = wide || ElementBytes(instruction.dtype) == 8;
   }
   const int64_t size = steps ? 512 : std::clamp<int64_t>(kernel.extents.back(), 1024, 2048);
@@ -50,9 +52,11 @@ double WidthOf(DType dtype) { return ElementBytes(dtype) == 8 ? 2 : 1; }
 double CostOf(const Instruction& instruction) {
   using enum Primitive;
   const Primitive op = instruction.op;
-  if (op == kPow || !FailureOf(op, instruction.dtype).empty()) return 64;
+  if (op == kPow || op == kSin || op == kCos || op == kErf ||
+      !FailureOf(op, instruction.dtype).empty())
+    return 64;
   if (op == kDiv || op == kSqrt) return 2 * WidthOf(instruction.dtype);
-  if (op == kFloorDiv || op == kFloorMod || op == kExp || op == kLog || op == kTanh)
+  if (op == kFloorDiv || op == kFloorMod || op == kRandom || IsTranscendental(op))
     return 2.0 * ElementBytes(instruction.dtype);
   return op == kConstant
              ? 0
@@ -61,25 +65,24 @@ double CostOf(const Instruction& instruction) {
 
 class TileLowering {
  public:
-  explicit TileLowering(FusedKernel kernel) : kernel_(std::move(kernel)) {
-    program_.optional_copy = StoreLoadedValue(kernel_);
-    DropCastBeforeSum(kernel_);
-    traffic_ = TrafficBytes(kernel_);
-    starts_ = SumSlicesAsAddN(kernel_);
+  TileLowering(FusedKernel kernel, Grid grid) : kernel_(std::move(kernel)) {
     program_.reduces_in_place = IsPureReduction(kernel_);
     program_.extents = kernel_.extents;
-    program_.grid = PlanGrid(kernel_, TileSize(kernel_));
+    program_.grid = std::move(grid);
     program_.accesses = kernel_.inputs;
     tile_ = tiling().Extents(kernel_.extents);
   }
 
-  TileProgram Lower() && {
+  // The program does not prefetch yet. With `slices`, boxes that cost too much are cut up.
+  TileProgram Lower(bool slices) && {
     for (int value = 0; value < kernel_.code.size(); ++value) AddValue(value);
     for (FusedKernel::Output& output : kernel_.outputs) {
-      if (variation_[output.value] != Variation::kElement) output.value = Expand(output.value);
+      if (variation_[output.value] != Variation::kElement ||
+          (!slices && SumsInputBesideOtherWork(output)))
+        output.value = Expand(output.value);
       program_.cost_per_element += WidthOf(kernel_.code[output.value].dtype);
     }
-    SliceBoxes(program_.cost_per_element, program_.grid);
+    if (slices) SliceBoxes(program_.cost_per_element, program_.grid);
     AssignRegisters();
     for (const FusedKernel::Output& output : kernel_.outputs) {
       program_.accesses.push_back(output.access);
@@ -91,13 +94,10 @@ class TileLowering {
     }
     ProtectReducedValues();
     AddComputes();
-    PlanPrefetch(traffic_, program_);
-    WrapRepeats(program_);
-    for (TileProgram::Compute& compute : program_.computes) {
-      if (compute.chain.function != nullptr && ElementCount(kernel_.extents) >= kMinAssembledPoints)
-        Assemble(compute.chain);
+    for (TileProgram::Load& load : program_.loads) {
+      if (load.mode == TileProgram::Load::Mode::kUniform && IsOnlyBroadcast(load.value))
+        load.mode = TileProgram::Load::Mode::kBroadcast;
     }
-    ShrinkToFit(program_);
     return std::move(program_);
   }
 
@@ -125,7 +125,21 @@ class TileLowering {
   }
 
   std::optional<DType> ChainOf(int value) const {
-    return values_[value].varies ? ChainDType(kernel_, kernel_.code[value]) : std::nullopt;
+    const Instruction& instruction = kernel_.code[value];
+    if (!values_[value].varies || IsLeaf(instruction.op)) return std::nullopt;
+    return ChainDType(kernel_, instruction, values_[instruction.operands.back()].varies);
+  }
+
+  // Whether every use of a value is by a chain instruction that reads one element of it.
+  bool IsOnlyBroadcast(int value) const {
+    int uses = 0;
+    for (const TileProgram::Compute& compute : program_.computes) {
+      for (const ChainInstruction& instruction : compute.chain.instructions) {
+        for (const ChainInstruction::Place place : {instruction.load_before, instruction.place})
+          uses += place.index == value && place.broadcast ? 1 : 0;
+      }
+    }
+    return uses == values_[value].uses;
   }
 
   void AddValue(int value, Variation variation = Variation::kNothing) {
@@ -167,8 +181,7 @@ class TileLowering {
                            instruction.input,
                            value,
                            bytes,
-                           starts_[instruction.input],
-                           starts_[instruction.input] + size,
+                           size,
                            false,
                            GatherLayoutOf(tile_, tiling().Strides(input), bytes),
                            ChooseGather(bytes)};
@@ -181,7 +194,15 @@ class TileLowering {
     return load.mode == Mode::kUniform ? Variation::kTile : Variation::kElement;
   }
 
-  // Adds a copy of a uniform value that fills the whole tile, and returns the copy.
+  // In a row kernel, a chain does such a sum faster than a reducer does.
+  bool SumsInputBesideOtherWork(const FusedKernel::Output& output) const {
+    const Instruction& value = kernel_.code[output.value];
+    return !program_.reduces_in_place && tile_.size() == 1 && value.op == Primitive::kLoad &&
+           value.dtype == DType::kFloat32 &&
+           (output.store_op == Primitive::kSum || output.store_op == Primitive::kMean);
+  }
+
+  // Adds a copy of a value that fills the whole tile, and returns the copy.
   int Expand(int value) {
     kernel_.code.push_back({Primitive::kCast, kernel_.code[value].dtype, {value}});
     const int copy = static_cast<int>(kernel_.code.size()) - 1;
@@ -192,7 +213,8 @@ class TileLowering {
   void AddStep(int value, std::vector<TileProgram::Compute>& computes) const {
     const Instruction& instruction = kernel_.code[value];
     const DType from = kernel_.code[instruction.operands.back()].dtype;
-    Step step{ChooseStep(instruction.op, from, instruction.dtype), static_cast<uint16_t>(value)};
+    Step step{ChooseStep(instruction.op, from, instruction.dtype),
+              ChooseFunction(instruction.op, from), static_cast<uint16_t>(value)};
     for (int operand : instruction.operands) {
       step.operands[step.arity] = operand;
       step.advance[step.arity++] = values_[operand].varies ? kStrip : 0;
@@ -224,16 +246,26 @@ class TileLowering {
   }
 
   void AddStore(const FusedKernel::Output& output) {
-    program_.stored.push_back(last_operand());
-    if (const std::optional<DType> chain = ChainOf(output.value)) {
-      ChainInstruction store = StoreInstruction(*chain, output.access.dtype, NewOutputPointer());
-      store.extra = 1;
-      return values_[output.value].output_instructions.push_back(store);
+    const bool in_tensor = output.access.slot != TileProgram::kBoxSlot;
+    if (in_tensor) program_.stored.push_back(last_operand());
+    const int64_t bytes = ElementBytes(output.access.dtype);
+    TileProgram::Store store{last_operand(), output.value, bytes, false, in_tensor};
+    GatherLayout layout = GatherLayoutOf(tile_, tiling().Strides(output.access), bytes);
+    if (layout.length != 0 || layout.stride > 1) {
+      store.scatter = ChooseScatter(bytes);
+      store.layout = std::move(layout);
+      ++values_[output.value].uses;
+    } else if (const std::optional<DType> chain = ChainOf(output.value)) {
+      ChainInstruction instruction =
+          StoreInstruction(*chain, output.access.dtype, NewOutputPointer());
+      instruction.extra = in_tensor ? 1 : 0;
+      return values_[output.value].output_instructions.push_back(instruction);
+    } else {
+      store.direct =
+          !IsLeaf(kernel_.code[output.value].op) &&
+          std::ranges::count(program_.stores, output.value, &TileProgram::Store::value) == 0;
     }
-    const bool taken =
-        std::ranges::count(program_.stores, output.value, &TileProgram::Store::value) > 0;
-    program_.stores.push_back({last_operand(), output.value, ElementBytes(output.access.dtype),
-                               !taken && !IsLeaf(kernel_.code[output.value].op)});
+    program_.stores.push_back(std::move(store));
   }
 
   // Adds the reduction to its value's chain, if that chain can do it. Returns whether it did.
@@ -298,11 +330,6 @@ class TileLowering {
       reduction.reduce = ChooseReduce(output.store_op, dtype);
       ++values_[output.value].uses;
     }
-    if (reduction.partial) {
-      reduction.scratch_offset = program_.scratch_bytes;
-      program_.scratch_bytes =
-          AddBytes(program_.scratch_bytes, RoundUp(8 * reduction.splits * reduction.pitch, 64));
-    }
     program_.reductions.push_back(std::move(reduction));
   }
 
@@ -339,8 +366,6 @@ class TileLowering {
   }
 
   FusedKernel kernel_;
-  int64_t traffic_ = 0;
-  std::vector<int64_t> starts_;  // By input.
   Shape tile_;
   std::vector<ChainedValue> values_;
   std::vector<Variation> variation_;
@@ -349,6 +374,46 @@ class TileLowering {
 
 }  // namespace
 
-TileProgram LowerToTiles(FusedKernel kernel) { return TileLowering(std::move(kernel)).Lower(); }
+std::vector<TileProgram> LowerToTiles(FusedKernel kernel) {
+  std::vector<TileProgram> programs;
+  const int64_t traffic = TrafficBytes(kernel);
+  if (IsRowKernel(kernel)) {
+    const Grid grid = PlanRowGrid(kernel);
+    RowStages split = SplitIntoStages(kernel, grid.box);
+    int64_t workspace_bytes = split.box_bytes;
+    for (FusedKernel& stage : split.stages) {
+      DropCastBeforeSum(stage);
+      Grid own = PlanStageGrid(stage, grid, TileSize(stage));
+      programs.push_back(TileLowering(std::move(stage), std::move(own)).Lower(/*slices=*/false));
+      programs.back().workspace_offset = workspace_bytes;
+      workspace_bytes += programs.back().workspace_bytes;
+    }
+    PlanRowPrefetch(kernel, traffic, programs);
+  } else {
+    const std::optional<Executable::Copy> copy = StoreLoadedValue(kernel);
+    DropCastBeforeSum(kernel);
+    SumSlicesAsAddN(kernel);
+    Grid grid = PlanGrid(kernel, TileSize(kernel));
+    programs.push_back(TileLowering(std::move(kernel), std::move(grid)).Lower(/*slices=*/true));
+    programs[0].optional_copy = copy;
+    PlanPrefetch(traffic, programs[0]);
+  }
+  int64_t scratch_bytes = 0;
+  for (TileProgram& program : programs) {
+    for (TileProgram::Reduction& reduction : program.reductions) {
+      if (!reduction.partial) continue;
+      reduction.scratch_offset = scratch_bytes;
+      scratch_bytes = AddBytes(scratch_bytes, RoundUp(8 * reduction.splits * reduction.pitch, 64));
+    }
+    program.scratch_bytes = scratch_bytes;
+    WrapRepeats(program);
+    ShrinkToFit(program);
+    for (TileProgram::Compute& compute : program.computes) {
+      if (compute.chain.function != nullptr && ElementCount(program.extents) >= kMinAssembledPoints)
+        Assemble(compute.chain);
+    }
+  }
+  return programs;
+}
 
 }  // namespace fanfold::kernels::cpu

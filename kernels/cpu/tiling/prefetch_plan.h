@@ -13,6 +13,10 @@ namespace fanfold::kernels::cpu {
 // total `bytes`.
 void PlanPrefetch(int64_t bytes, TileProgram& program);
 
+// The same for the stages of a row kernel. Only the first stage to touch a box would wait for
+// memory, so the stages share the work of prefetching the next box.
+void PlanRowPrefetch(const FusedKernel& kernel, int64_t bytes, std::span<TileProgram> stages);
+
 }  // namespace fanfold::kernels::cpu
 
 #endif  // FANFOLD_KERNELS_CPU_TILING_PREFETCH_PLAN_H_

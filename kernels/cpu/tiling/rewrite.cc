@@ -30,14 +30,14 @@ void DropCastBeforeSum(FusedKernel& kernel) {
   for (FusedKernel::Output& output : kernel.outputs) output.value = 0;
 }
 
-std::vector<int64_t> SumSlicesAsAddN(FusedKernel& kernel) {
+void SumSlicesAsAddN(FusedKernel& kernel) {
   const FusedKernel::Output& sum = kernel.outputs[0];
   const DType dtype = sum.access.dtype;
   const int64_t slices = ElementCount(kernel.extents) / OutputSize(kernel, sum);
   if (!IsPureReduction(kernel) || kernel.outputs.size() > 1 || sum.store_op != Primitive::kSum ||
       !IsFloat(dtype) || IsHalf(dtype) || dtype != kernel.code[0].dtype || slices > kMaxSlices ||
       sum.access.strides.back() == 0 || kernel.extents.back() < kMinSliceLength) {
-    return std::vector<int64_t>(kernel.inputs.size());
+    return;
   }
   const Access& whole = kernel.inputs[kernel.code[0].input];
   FusedKernel added{.outputs = {{{sum.access.slot, dtype}, static_cast<int>(slices)}}};
@@ -49,17 +49,15 @@ std::vector<int64_t> SumSlicesAsAddN(FusedKernel& kernel) {
     added.outputs[0].access.strides.push_back(sum.access.strides[axis]);
     slice.strides.push_back(whole.strides[axis]);
   }
-  std::vector<int64_t> starts;
   Instruction total{Primitive::kAddN, dtype};
   for (int i = 0; i < slices; ++i) {
-    starts.push_back(OffsetOf(i, reduced, whole.strides));
+    slice.offset = whole.offset + OffsetOf(i, reduced, whole.strides);
     added.inputs.push_back(slice);
     added.code.push_back({Primitive::kLoad, dtype, {}, i});
     total.operands.push_back(i);
   }
   added.code.push_back(std::move(total));
   kernel = std::move(added);
-  return starts;
 }
 
 std::optional<Executable::Copy> StoreLoadedValue(FusedKernel& kernel) {
@@ -71,7 +69,8 @@ std::optional<Executable::Copy> StoreLoadedValue(FusedKernel& kernel) {
   if (cast.op != Primitive::kCast) return std::nullopt;
   const Instruction& load = kernel.code[cast.operands[0]];
   if (load.op != Primitive::kLoad || load.dtype != cast.dtype ||
-      kernel.inputs[load.input].strides != store.access.strides) {
+      kernel.inputs[load.input].strides != store.access.strides ||
+      kernel.inputs[load.input].offset != 0 || store.access.offset != 0) {
     return std::nullopt;
   }
   const Executable::Copy copy{kernel.inputs[load.input].slot, store.access.slot};

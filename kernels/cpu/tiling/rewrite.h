@@ -14,9 +14,8 @@ namespace fanfold::kernels::cpu {
 void DropCastBeforeSum(FusedKernel& kernel);
 
 // Turns a sum over a few long slices, as in [3,N] to [N], into an add_n, which needs no
-// accumulators. Returns, for each of the kernel's inputs, the element of its slot at which it
-// starts.
-std::vector<int64_t> SumSlicesAsAddN(FusedKernel& kernel);
+// accumulators.
+void SumSlicesAsAddN(FusedKernel& kernel);
 
 // If the kernel's only store copies an input, makes it store the loaded value with no cast, and
 // returns that copy.

@@ -31,9 +31,11 @@ int64_t OwnedBytes(const TileProgram& p) {
   }
   for (const TileProgram::Compute& compute : p.computes) {
     const Chain& chain = compute.chain;
-    bytes += BlocksOf(chain.instructions, chain.prefetched) + chain.code_bytes +
+    bytes += BlocksOf(chain.instructions, chain.row_sums, chain.prefetched) + chain.code_bytes +
              (chain.code ? BlockBytes(32) : 0);
   }
+  for (const TileProgram::Store& store : p.stores)
+    bytes += BlocksOf(store.layout.starts, store.layout.shuffles);
   for (const TileProgram::Reduction& reduction : p.reductions)
     bytes += BlocksOf(reduction.layout.kept, reduction.layout.reduced);
   return bytes;

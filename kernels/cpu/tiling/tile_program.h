@@ -20,10 +20,15 @@ namespace fanfold::kernels::cpu {
 // into the table of pointers that loops read: the values come first, and then the extra pointers
 // that chains use.
 struct TileProgram {
+  // The slot of a value that the stages of a row kernel pass on. Such a value is held for one box,
+  // at its access's offset in memory that the stages share.
+  static constexpr int kBoxSlot = -2;
+
   struct Load {
     enum class Mode : uint8_t {
-      kInPlace,  // The tile is contiguous in the tensor, and is read there.
-      kUniform,  // One element serves the whole tile.
+      kInPlace,    // The tile is contiguous in the tensor, and is read there.
+      kUniform,    // One element serves the whole tile.
+      kBroadcast,  // The same, and only chains read it, straight from the tensor.
       kGathered,
       kIota,
     };
@@ -31,8 +36,7 @@ struct TileProgram {
     Mode mode = Mode::kInPlace;
     int operand = 0, value = 0;
     int64_t element_bytes = 0;
-    int64_t start = 0;  // The first element that the kernel reads in the slot.
-    int64_t end = 0;    // One past the last element that the kernel reads there.
+    int64_t end = 0;  // One past the last element that the kernel reads, counted from its first.
     // Whether a ReduceFunction reads this value, and so reads past the tile.
     bool reduced = false;
     GatherLayout layout;
@@ -65,11 +69,14 @@ struct TileProgram {
     int operand = 0, place = 0;
   };
 
-  // The store of a value that no chain computes.
+  // The store of a value that no chain computes, or whose tile is not contiguous in the tensor.
   struct Store {
     int operand = 0, value = 0;
     int64_t element_bytes = 0;
     bool direct = false;  // Whether the value's step may write whole strips straight to the tensor.
+    bool may_stream = false;
+    ScatterFunction scatter = nullptr;  // Null for a contiguous tile.
+    GatherLayout layout;
     Lookahead lookahead;
   };
 
@@ -103,7 +110,7 @@ struct TileProgram {
 
   Shape extents;
   Grid grid;
-  std::vector<Access> accesses;  // Inputs, then outputs, then the operand `points` if there is one.
+  std::vector<Access> accesses;  // Inputs, then outputs, then `points` or tensors to prefetch.
   std::vector<int64_t> register_offsets;  // By place: an offset in the workspace.
   std::vector<Constant> constants;
   std::vector<Load> scalars;  // Tensors of one element, loaded once.
@@ -114,7 +121,7 @@ struct TileProgram {
   std::vector<OutputPointer> output_pointers;
   std::vector<Store> stores;
   std::vector<Reduction> reductions;
-  std::vector<int> stored;  // The outputs that are not reductions, as operands.
+  std::vector<int> stored;  // The operands that are outputs, but not reductions or in kBoxSlot.
   std::optional<Executable::Copy> optional_copy;  // If set, it is the only store.
 
   // If the kernel checks indices, this is an operand with no memory, whose offset is the position
@@ -125,6 +132,7 @@ struct TileProgram {
   // of `line_length` elements.
   StreamFunction stream = nullptr;
   int64_t line_length = 1;
+  bool streams_short_sums = false;  // Whether the results of a ShortSumFunction bypass them.
 
   // Whether the kernel only reduces one dense tensor, and perhaps copies it. Its tiles are then
   // read where they lie, and all interleaved ones in a single call.
@@ -135,7 +143,8 @@ struct TileProgram {
   int64_t ways = 1;
   int64_t reduce_lookahead = 0;  // See Interleave::lookahead.
 
-  int64_t workspace_bytes = 0;
+  // The program's part of the thread's workspace.
+  int64_t workspace_offset = 0, workspace_bytes = 0;
   int64_t scratch_bytes = 0;
   double cost_per_element = 0;
 };
@@ -143,7 +152,7 @@ struct TileProgram {
 // Frees the spare capacity of the program's vectors, since a cached executable lives long.
 void ShrinkToFit(TileProgram& program);
 
-// The heap and generated code that a program owns.
+// The heap that a program owns.
 int64_t OwnedBytes(const TileProgram& program);
 
 }  // namespace fanfold::kernels::cpu

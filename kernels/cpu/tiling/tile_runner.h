@@ -27,19 +27,21 @@ class TileRunner {
     int64_t held_offset = -1, held_count = 0;
   };
 
-  TileRunner(const TileProgram& program, const Launch& launch)
+  // `workspace` is the thread's, and starts with the memory of kBoxSlot.
+  TileRunner(const TileProgram& program, const Launch& launch, std::byte* workspace)
       : program_(program),
-        workspace_(ThreadWorkspace(program.workspace_bytes)),
+        workspace_(workspace + program.workspace_offset),
         operand_storage_(program.accesses.size()),
         value_storage_(program.register_offsets.size()) {
     for (size_t value = 0; value < values_.size(); ++value) values_[value] = Register(value);
     for (size_t i = 0; i < operands_.size(); ++i) {
       const Access& access = program.accesses[i];
-      operands_[i] = {access.slot == Access::kNoSlot ? nullptr : launch.slots[access.slot],
-                      access.strides.data(), ElementBytes(access.dtype)};
+      const int64_t bytes = ElementBytes(access.dtype);
+      operands_[i] = {nullptr, access.strides.data(), bytes};
+      if (access.slot == TileProgram::kBoxSlot)
+        operands_[i].base = workspace + access.offset * bytes;
+      if (access.slot >= 0) operands_[i].base = launch.At(access);
     }
-    for (const TileProgram::Load& load : program.loads)
-      operands_[load.operand].offset += load.start;
     if (const auto& copy = program.optional_copy;
         copy && launch.slots[copy->from] == launch.slots[copy->to]) {
       stores_ = {};
@@ -91,7 +93,7 @@ class TileRunner {
     for (const TileProgram::OutputPointer& pointer : program_.output_pointers)
       values_[pointer.place] = At(pointer.operand);
     for (const TileProgram::Store& store : stores_) {
-      if (!store.direct || stream_) continue;
+      if (!store.direct || (stream_ && store.may_stream)) continue;
       const bool whole = count % kStrip == 0 && head_ == 0;
       values_[store.value] = whole ? At(store.operand) : Register(store.value);
     }
@@ -107,7 +109,9 @@ class TileRunner {
   void Store(const TileProgram::Store& store, const std::byte* tile, int64_t count, int64_t way) {
     std::byte* destination =
         At(store.operand) + way * operands_[store.operand].gap * store.element_bytes;
-    if (stream_) {
+    if (store.scatter != nullptr) {
+      store.scatter(tile, count, store.layout, destination);
+    } else if (stream_ && store.may_stream) {
       program_.stream(tile, count * store.element_bytes, destination, PrefetchOf(store.lookahead));
     } else if (destination != tile) {
       std::memcpy(destination, tile, count * store.element_bytes);
@@ -159,7 +163,7 @@ class TileRunner {
     if (r.points_in_tile == 0) return r.reduce(tile, count, r.layout, interleave, destination);
     const int64_t results = count / r.points_in_tile;
     if (r.short_sum != nullptr)
-      return r.short_sum(tile, results, r.points_in_tile, interleave, destination);
+      return r.short_sum(tile, results, interleave, program_.streams_short_sums, destination);
     std::byte* sums = workspace_ + r.sums_offset;
     interleave.sum_gap = RoundUp(results, kReduceOverrun);
     for (int64_t s = 0; s < interleave.ways; ++s) {
@@ -181,6 +185,10 @@ class TileRunner {
   [[gnu::always_inline]] void LoadTile(const TileProgram::Load& load, int64_t count) {
     using Mode = TileProgram::Load::Mode;
     Operand& input = operands_[load.operand];
+    if (load.mode == Mode::kBroadcast) {
+      values_[load.value] = At(load.operand);
+      return;
+    }
     if (load.mode == Mode::kInPlace) {
       // Loops read past a tile, so the tile is copied where that would leave the tensor.
       const int64_t reach =
@@ -207,7 +215,8 @@ class TileRunner {
     const int64_t length = load.layout.length == 0 ? count : load.layout.length;
     const int64_t stride = load.layout.stride;
     for (int64_t run = 0; run * length < count; ++run) {
-      const int64_t first = input.offset + load.layout.starts[run];
+      const int64_t first =
+          program_.accesses[load.operand].offset + input.offset + load.layout.starts[run];
 #pragma GCC unroll 4
       for (int64_t i = 0; i < length; ++i) *out++ = first + i * stride;
     }

@@ -6,6 +6,7 @@
 #include "kernels/common/prune_outputs.h"
 #include "kernels/core/scalar.h"
 #include "kernels/cuda/codegen/pass_printer.h"
+#include "kernels/cuda/codegen/row_printer.h"
 
 namespace fanfold::kernels::cuda {
 namespace {
@@ -93,9 +94,44 @@ void AppendPasses(const FusedKernel& kernel, const MeanCounts& counts, Lowering&
   }
 }
 
+// A row's threads cannot sum columns. So the row launch also leaves its reductions in the scratch,
+// and this returns a kernel that sums the columns from those and the inputs.
+FusedKernel AppendRowLaunch(FusedKernel kernel, Lowering& lowering) {
+  const auto sums_columns = [](const FusedKernel::Output& output) {
+    return output.reduces() && output.access.strides.back() != 0;
+  };
+  Outputs column_sums;
+  std::ranges::copy_if(kernel.outputs, std::back_inserter(column_sums), sums_columns);
+  std::erase_if(kernel.outputs, sums_columns);
+  FusedKernel columns = kernel;
+  const int64_t rows = ElementCount(kernel.extents) / kernel.extents.back();
+  for (Instruction& instruction : columns.code) {
+    if (!IsReduction(instruction.op) || column_sums.empty()) continue;
+    const Access kept{lowering.AddScratch(rows * ElementBytes(instruction.dtype)),
+                      instruction.dtype, RowStrides(kernel.extents)};
+    kernel.outputs.push_back({kept, instruction.operands[0], instruction.op});
+    instruction = {Primitive::kLoad, kept.dtype, {}, static_cast<int>(columns.inputs.size())};
+    columns.inputs.push_back(kept);
+  }
+  PrintRows(PruneOutputs(kernel, kernel.outputs), lowering);
+  return PruneOutputs(columns, std::move(column_sums));
+}
+
+// Returns the slots of a kernel that only copies one to the same place in the other.
+std::optional<std::pair<int, int>> CopiedSlots(const FusedKernel& kernel) {
+  if (kernel.code.size() != 2 || kernel.code[0].op != Primitive::kLoad ||
+      kernel.code[1].op != Primitive::kCast || kernel.outputs.size() != 1)
+    return std::nullopt;
+  Access source = kernel.inputs[0];
+  const int from = std::exchange(source.slot, kernel.outputs[0].access.slot);
+  if (source != kernel.outputs[0].access) return std::nullopt;
+  return std::pair(from, source.slot);
+}
+
 }  // namespace
 
 void AppendLaunches(const FusedKernel& kernel, Lowering& lowering) {
+  if (IsRowKernel(kernel)) return AppendLaunches(AppendRowLaunch(kernel, lowering), lowering);
   MeanCounts counts;
   for (const FusedKernel::Output& output : kernel.outputs) {
     if (output.store_op != Primitive::kMean) continue;
@@ -103,6 +139,8 @@ void AppendLaunches(const FusedKernel& kernel, Lowering& lowering) {
         ElementCount(kernel.extents) / (MaxOffset(kernel.extents, output.access.strides) + 1);
   }
   AppendPasses(kernel, counts, lowering);
+  if (const auto copy = CopiedSlots(kernel))
+    std::get<KernelLaunch>(lowering.lowered.steps.back()).copy = copy;
 }
 
 }  // namespace fanfold::kernels::cuda

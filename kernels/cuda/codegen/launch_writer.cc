@@ -56,11 +56,13 @@ void LaunchWriter::Axis(std::string_view name, int64_t size) {
   Field("Axis<Index>", name, {size, divider});
 }
 
-void LaunchWriter::Pointer(std::string_view element, std::string_view name, int slot) {
+void LaunchWriter::Pointer(std::string_view element, std::string_view name, int slot,
+                           int64_t offset_bytes) {
   const int64_t scratch = slot - std::ssize(lowering_.plan.slots);
   launch_.relocations.push_back({static_cast<int>(launch_.words.size()),
                                  scratch < 0 ? slot : KernelLaunch::Relocation::kScratch});
-  Field(base::Cat(element, "*"), name, {scratch < 0 ? 0 : lowering_.scratch_bounds[scratch]});
+  Field(base::Cat(element, "*"), name,
+        {offset_bytes + (scratch < 0 ? 0 : lowering_.scratch_bounds[scratch])});
 }
 
 int LaunchWriter::AddFault(const Instruction& instruction) {

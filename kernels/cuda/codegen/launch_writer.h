@@ -43,7 +43,10 @@ class LaunchWriter {
   void Field(std::string_view type, std::string_view name, std::initializer_list<int64_t> words);
   void Index(std::string_view name, int64_t value) { Field("Index", name, {value}); }
   void Axis(std::string_view name, int64_t size);
-  void Pointer(std::string_view element, std::string_view name, int slot);
+  void Pointer(std::string_view element, std::string_view name, int slot, int64_t offset_bytes = 0);
+  void Pointer(std::string_view element, std::string_view name, const Access& access) {
+    Pointer(element, name, access.slot, access.offset * ElementBytes(access.dtype));
+  }
 
   // Adds a line after the fields.
   template <typename... Pieces>
@@ -69,6 +72,7 @@ class LaunchWriter {
 void AppendLaunches(const FusedKernel& kernel, Lowering& lowering);
 void AppendLaunches(const MatmulKernel& kernel, Lowering& lowering);
 void AppendLaunches(const GatherKernel& kernel, Lowering& lowering);
+void AppendLaunches(const ScanKernel& kernel, Lowering& lowering);
 void AppendLaunches(const ScatterKernel& kernel, Lowering& lowering);
 
 }  // namespace fanfold::kernels::cuda

@@ -29,7 +29,7 @@ int64_t CodeWeight(const FusedKernel& kernel) {
   for (const Instruction& instruction : kernel.code) {
     using enum Primitive;
     const Primitive op = instruction.op;
-    const bool is_long = (op >= kSqrt && op <= kTanh) || (op >= kDiv && op <= kPow);
+    const bool is_long = (op >= kSqrt && op <= kCos) || (op >= kDiv && op <= kPow) || op == kRandom;
     weight += is_long ? 12 : 1;
   }
   return weight;

@@ -52,11 +52,17 @@ struct KernelLaunch {
   // Returns the kernel's parameter for one run.
   std::vector<uint64_t> Parameter(const RunAddresses& addresses) const;
 
+  // Whether the launch would only copy a tensor onto itself, as before an update in place.
+  bool IsNeedless(const RunAddresses& addresses) const {
+    return copy && addresses.slots[copy->first] == addresses.slots[copy->second];
+  }
+
   // The source holds no size, stride or constant, so many launches share one compilation.
   std::string source;
   uint32_t blocks = 0;
   std::vector<uint64_t> words;
   std::vector<Relocation> relocations;
+  std::optional<std::pair<int, int>> copy;  // The two slots, if the launch is a plain copy.
 };
 
 struct LoweredPlan {

@@ -35,7 +35,7 @@ void AppendLaunches(const MatmulKernel& kernel, Lowering& lowering) {
   writer.Axis("row_tiles", row_tiles);
   writer.Axis("column_tiles", column_tiles);
   for (const auto& [name, operand] : {std::pair{"a", &kernel.a}, {"b", &kernel.b}}) {
-    writer.Pointer(base::Cat("const ", type), name, operand->slot);
+    writer.Pointer(base::Cat("const ", type), name, *operand);
     writer.Index(base::Cat(name, "_row"), operand->strides.end()[-2]);
     writer.Index(base::Cat(name, "_column"), operand->strides.back());
   }

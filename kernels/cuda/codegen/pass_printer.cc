@@ -2,57 +2,17 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstring>
 #include <numeric>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/str_join.h"
-#include "kernels/core/scalar.h"
+#include "kernels/cuda/codegen/operations.h"
 
 namespace fanfold::kernels::cuda {
 namespace {
 
 using base::Cat;
 
-// Returns a primitive's name in source, such as "Primitive::kFloorDiv".
-std::string Enumerator(Primitive op) {
-  std::string name = "Primitive::k";
-  char previous = '_';
-  for (char c : PrimitiveName(op)) {
-    if (c != '_') name += previous == '_' ? absl::ascii_toupper(c) : c;
-    previous = c;
-  }
-  return name;
-}
-
-std::string AccumulatorType(const FusedKernel::Output& output, int lanes) {
-  Primitive combine = Primitive::kAdd;
-  if (output.store_op == Primitive::kMax) combine = Primitive::kMaximum;
-  if (output.store_op == Primitive::kMin) combine = Primitive::kMinimum;
-  return Cat("Accumulator<", Enumerator(combine), ", ", TypeName(WideDType(output.access.dtype)),
-             ", ", lanes, ">");
-}
-
 std::string PackType(const Access& access) {
   return Cat("Pack<", TypeName(access.dtype), ", kLanes>");
-}
-
-int64_t ConstantWord(const Instruction& constant) {
-  return VisitDType(constant.dtype, [&]<typename T>(T) {
-    const T value = IsFloat(constant.dtype) ? Convert<T>(std::bit_cast<double>(constant.bits))
-                                            : Convert<T>(constant.bits);
-    int64_t word = 0;
-    std::memcpy(&word, &value, sizeof(value));
-    return word;
-  });
-}
-
-int64_t LargestIndex(const FusedKernel& kernel, const Layout& layout) {
-  // An output is dense, so its offsets are below the number of points.
-  int64_t largest = std::max(ElementCount(kernel.extents), ElementCount(layout.packs));
-  for (const Access& input : kernel.inputs)
-    largest = std::max(largest, MaxOffset(kernel.extents, input.strides));
-  return largest;
 }
 
 // In the source, in3 and out3 are tensors, x3 and y3 their values for one pack, and v3 an
@@ -63,7 +23,8 @@ class PassPrinter {
       : pass_(pass),
         kernel_(pass.kernel),
         layout_(layout),
-        out_(lowering, layout.is_map ? "map.h" : "reduce.h", LargestIndex(kernel_, layout)) {}
+        out_(lowering, layout.is_map ? "map.h" : "reduce.h",
+             std::max(LargestIndex(kernel_), ElementCount(layout.packs))) {}
 
   void Print(const MeanCounts& counts) {
     PrintFields();
@@ -113,12 +74,12 @@ class PassPrinter {
       const Access& input = kernel_.inputs[i];
       AddOffset(input);
       if (input.slot != Access::kNoSlot)
-        out_.Pointer(Cat("const ", TypeName(input.dtype)), Cat("in", i), input.slot);
+        out_.Pointer(Cat("const ", TypeName(input.dtype)), Cat("in", i), input);
     }
     for (size_t i = 0; i < kernel_.outputs.size(); ++i) {
       const Access& access = kernel_.outputs[i].access;
       if (!kernel_.outputs[i].reduces()) AddOffset(access);
-      out_.Pointer(TypeName(access.dtype), Cat("out", i), access.slot);
+      out_.Pointer(TypeName(access.dtype), Cat("out", i), access);
     }
     if (ChecksIndices(kernel_)) AddOffset(Points());
   }
@@ -152,7 +113,7 @@ class PassPrinter {
     out_.Line("struct Sums {");
     ForEachSum([&](size_t i, const FusedKernel::Output& output) {
       const int lanes = layout_.KeepsLanes() ? layout_.lanes : 1;
-      out_.Line("  ", AccumulatorType(output, lanes), " y", i, ";");
+      out_.Line("  ", AccumulatorType(output.store_op, output.access.dtype, lanes), " y", i, ";");
     });
     out_.Line("};");
   }
@@ -251,7 +212,7 @@ class PassPrinter {
       lane_updates += Cat("\n        if (j < point.count) ", Crosses(output) ? "y" : "sums.y", i,
                           ".Add(j, v", output.value, ");");
       if (!Crosses(output)) continue;
-      out_.Line("  ", AccumulatorType(output, 1), " y", i, ";");
+      out_.Line("  ", AccumulatorType(output.store_op, output.access.dtype, 1), " y", i, ";");
       crossings += Cat("\n    y", i, ".CombineInWarp(kWarpThreads);",
                        "\n    if (threadIdx.x % kWarpThreads == 0) y", i, ".Store(out", i,
                        " + point.warp, 0, 1);");
@@ -273,43 +234,15 @@ class PassPrinter {
 
   std::string Value(size_t index) {
     const Instruction& instruction = kernel_.code[index];
-    const Primitive op = instruction.op;
-    const std::string_view type = TypeName(instruction.dtype);
-    std::vector<std::string> operands;
-    for (int operand : instruction.operands) operands.push_back(Cat("v", operand));
-    const std::string all = absl::StrJoin(operands, ", ");
-    switch (op) {
-      case Primitive::kLoad:
-        return Uniform(kernel_.inputs[instruction.input]) ? Cat("point.x", instruction.input)
-                                                          : Cat("x", instruction.input, ".lane[j]");
-      case Primitive::kConstant:
-        out_.Field(type, Cat("constant", index), {ConstantWord(instruction)});
-        return Cat("constant", index);
-      case Primitive::kIota:
-        return LaneAt(kernel_.inputs[instruction.input]);
-      case Primitive::kCheckIndex:
-        return Cat("faults.CheckedIndex(", all, ", ", out_.AddFault(instruction), ", ",
-                   LaneAt(Points()), ")");
-      case Primitive::kCast:
-        return Cat("Convert<", type, ">(", all, ")");
-      case Primitive::kNeg:
-      case Primitive::kAbs:
-      case Primitive::kSqrt:
-        return Cat("EvaluateUnary<", Enumerator(op), ">(", all, ")");
-      case Primitive::kExp:
-      case Primitive::kLog:
-      case Primitive::kTanh:
-        return Cat("std::", PrimitiveName(op), "(", all, ")");
-      case Primitive::kSelect:
-        return Cat(operands[0], " != 0 ? ", operands[1], " : ", operands[2]);
-      case Primitive::kAddN:
-        return Cat("Convert<", type, ">(0.0 + ", absl::StrJoin(operands, " + "), ")");
-      default:
-        if (FailureOf(op, instruction.dtype).empty())
-          return Cat("EvaluateBinary<", Enumerator(op), ">(", all, ")");
-        return Cat("faults.Checked<", Enumerator(op), ">(", all, ", ", out_.AddFault(instruction),
-                   ")");
+    if (instruction.op == Primitive::kLoad) {
+      return Uniform(kernel_.inputs[instruction.input]) ? Cat("point.x", instruction.input)
+                                                        : Cat("x", instruction.input, ".lane[j]");
     }
+    if (instruction.op == Primitive::kIota)
+      return IotaText(kernel_, index, LaneAt(kernel_.inputs[instruction.input]), out_);
+    if (instruction.op != Primitive::kCheckIndex) return OperationText(kernel_, index, out_);
+    return Cat("faults.CheckedIndex(v", instruction.operands[0], ", v", instruction.operands[1],
+               ", ", out_.AddFault(instruction), ", ", LaneAt(Points()), ")");
   }
 
   void PrintTiles() {

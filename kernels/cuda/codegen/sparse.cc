@@ -51,31 +51,15 @@ void AppendLaunches(const GatherKernel& kernel, Lowering& lowering) {
 
 void AppendLaunches(const ScatterKernel& kernel, Lowering& lowering) {
   const int sorted = SortUpdates(kernel, lowering);
-  const int starts = lowering.AddScratch(8 * (kernel.rows + 1));
-  LaunchWriter find(lowering, "sparse.h", std::max(kernel.rows, kernel.count));
-  find.Index("rows", kernel.rows);
-  find.Index("count", kernel.count);
-  find.Pointer("const Update", "sorted", sorted);
-  find.Pointer("int64_t", "starts", starts);
-  find.Finish("FindStarts", CeilDiv(kernel.rows + 1, kBlockThreads));
-
-  const int64_t elements = kernel.rows * kernel.width;
-  const Shape& strides = kernel.table.strides;
-  const std::string element = base::Cat("const ", TypeName(kernel.dtype));
-  LaunchWriter add(
-      lowering, "sparse.h",
-      std::max({elements, kernel.count, MaxOffset({kernel.rows, kernel.width}, strides)}));
-  add.Line("using Element = ", TypeName(kernel.dtype), ";");
-  add.Line("using Result = ", TypeName(kernel.out_dtype), ";");
+  const int64_t elements = kernel.count * kernel.width;
+  LaunchWriter add(lowering, "sparse.h", elements);
+  add.Line("using Result = ", TypeName(kernel.out.dtype), ";");
+  add.Index("count", kernel.count);
   add.Index("elements", elements);
   add.Axis("width", kernel.width);
-  add.Index("row_stride", strides[0]);
-  add.Index("column_stride", strides[1]);
-  add.Pointer(element, "table", kernel.table.slot);
-  add.Pointer(element, "updates", kernel.updates);
+  add.Pointer(base::Cat("const ", TypeName(kernel.dtype)), "updates", kernel.updates);
   add.Pointer("const Update", "sorted", sorted);
-  add.Pointer("const int64_t", "starts", starts);
-  add.Pointer(TypeName(kernel.out_dtype), "out", kernel.out);
+  add.Pointer(TypeName(kernel.out.dtype), "out", kernel.out);
   add.Finish("AddUpdates", CeilDiv(elements, kBlockThreads));
 }
 

@@ -1,8 +1,9 @@
-// Ops that reduce axes, or add several tensors.
+// Ops that reduce or scan axes, or add several tensors.
 
 #include <cmath>
 #include <numeric>
 
+#include "kernels/core/scalar.h"
 #include "kernels/ops/op_call.h"
 
 namespace fanfold::kernels {
@@ -21,11 +22,7 @@ Reduction DescribeReduction(const OpCall& c) {
   std::iota(all.begin(), all.end(), 0);
   Reduction reduction{c.Get("axes", all), shape};
   std::vector<bool> reduced(shape.size());
-  for (int64_t given : reduction.axes) {
-    const int axis = c.Axis(given, c[0].rank());
-    if (!c.failed() && reduced[axis])
-      c.Fail("axes ", FormatShape(reduction.axes), " name axis ", axis, " twice");
-    if (c.failed()) break;
+  for (int64_t axis : c.Axes(reduction.axes, c[0].rank())) {
     reduced[axis] = true;
     reduction.count *= std::exchange(reduction.kept[axis], 1);
   }
@@ -78,6 +75,50 @@ Value SplitAmongTies(const OpCall& c, Value g, Value y, int /*i*/) {
                ZeroUnless(IsZero(ties), g.Like(std::nan(""))));
 }
 
+// Multiplies the two halves of the axis until one element is left. The gradient then needs no
+// division, and so is right at a zero.
+Value ProductAlong(Value x, int64_t axis) {
+  if (x.shape()[axis] == 0) return ReduceOver("sum", x, {axis}) + 1;
+  Values odd_ends;
+  for (int64_t size = x.shape()[axis]; size > 1; size /= 2) {
+    if (size % 2 != 0) odd_ends.push_back(SliceAlong(x, axis, size - 1, size));
+    x = SliceAlong(x, axis, 0, size / 2) * SliceAlong(x, axis, size / 2, size / 2 * 2);
+  }
+  for (Value end : odd_ends) x = x * end;
+  return x;
+}
+
+Value Product(OpCall& c) {
+  const Reduction reduction = DescribeReduction(c);
+  const DType dtype = c[0].dtype();
+  Value product = IsFloat(dtype) ? Cast(c[0], DType::kFloat64) : c[0];
+  for (int64_t axis : c.Axes(reduction.axes, c[0].rank())) {
+    if (!c.failed()) product = ProductAlong(product, axis);
+  }
+  product = Reshape(product, reduction.result);
+  // Unlike a cast to 16 bits, this leaves the result unrounded for the nodes that use it.
+  return DifferentiatedAs(c.Wrap(c.graph().Cast(product.term(), ComputeDType(dtype))),
+                          Cast(product, dtype));
+}
+
+Value Cumsum(OpCall& c) {
+  const int axis = c.Axis(c.Get<int64_t>("axis", 0), c[0].rank());
+  if (c.failed()) return c[0];
+  const std::span<const int64_t> shape = c[0].shape();
+  Graph& graph = c.graph();
+  const TermId lines = graph.Reshape(c[0].term(), {ElementCount(shape.first(axis)), shape[axis],
+                                                   ElementCount(shape.subspan(axis + 1))});
+  const TermId sums = graph.Scan(lines, c.Get("exclusive", false), c.Get("reverse", false));
+  return c.Wrap(graph.Reshape(sums, c[0].shape()));
+}
+
+Value CumsumDerivative(const OpCall& c, Value g, Value /*y*/, int /*i*/) {
+  return Apply("cumsum", {g},
+               {{"axis", c.Get<int64_t>("axis", 0)},
+                {"exclusive", c.Get("exclusive", false)},
+                {"reverse", !c.Get("reverse", false)}});
+}
+
 Value AddN(OpCall& c) {
   c.BroadcastShape();
   if (c.failed()) return c[0];
@@ -101,11 +142,18 @@ std::vector<Op> ReductionOps() {
        [](const OpCall& c, Value g, Value y, int i) {
          return SpreadEvenly(c, g / g.Like(DescribeReduction(c).count), y, i);
        }},
+      {"prod", {"x"}, Domain::kNumbers, axes, Product},
       {"max", {"x"}, Domain::kAny, axes, Reduce<kMax>, SplitAmongTies},
       {"min", {"x"}, Domain::kAny, axes, Reduce<kMin>, SplitAmongTies},
       {"all", {"x"}, Domain::kBools, axes, Reduce<kMin>},
       {"any", {"x"}, Domain::kBools, axes, Reduce<kMax>},
       {"add_n", {"x..."}, Domain::kNumbers, {}, AddN, PassGradient},
+      {"cumsum",
+       {"x"},
+       Domain::kNumbers,
+       {"axis", "exclusive", "reverse"},
+       Cumsum,
+       CumsumDerivative},
   };
 }
 

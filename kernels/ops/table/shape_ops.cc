@@ -39,7 +39,7 @@ Value BroadcastGradientArgs(OpCall& c) {
     }
     return c.List(axes);
   };
-  c.second_result = unit_axes(1);
+  c.more_results = {unit_axes(1)};
   return unit_axes(0);
 }
 
@@ -83,7 +83,7 @@ Value ReshapeFormula(OpCall& c) {
   return c.Wrap(c.graph().Reshape(c[0].term(), shape));
 }
 
-Value ExpandDims(OpCall& c) {
+Value ExpandDimsFormula(OpCall& c) {
   Shape shape = c[0].shape();
   shape.insert(shape.begin() + c.Axis(c.Require<int64_t>("axis"), c[0].rank() + 1), 1);
   return Reshape(c[0], shape);
@@ -169,7 +169,7 @@ std::vector<Op> ShapeOps() {
        {"shape"},
        ReshapeFormula,
        [](const OpCall& c, Value g, Value, int) { return Reshape(g, c[0].shape()); }},
-      {"expand_dims", {"x"}, Domain::kAny, {"axis"}, ExpandDims},
+      {"expand_dims", {"x"}, Domain::kAny, {"axis"}, ExpandDimsFormula},
       {"transpose",
        {"x"},
        Domain::kAny,

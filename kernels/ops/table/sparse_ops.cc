@@ -65,7 +65,28 @@ Value ScatterNdAdd(OpCall& c) {
 }
 
 Value ScatterIntoZeros(const Shape& shape, Value indices, Value updates) {
-  return Apply("scatter_nd_add", {BroadcastTo(updates.Like(0), shape), indices, updates});
+  return Apply("scatter_nd_add", {Zeros(updates, shape), indices, updates});
+}
+
+// Takes x as a table whose rows are the axes after `axis`. The indices are repeated for each
+// position along the axes before it.
+Value Gather(OpCall& c) {
+  const int axis = c.Axis(c.Get<int64_t>("axis", 0), c[0].rank());
+  if (c.failed()) return c[0];
+  const Shape& shape = c[0].shape();
+  Shape result(shape.begin(), shape.begin() + axis);
+  const int64_t outer = ElementCount(result), count = ElementCount(c[1].shape());
+  result.insert(result.end(), c[1].shape().begin(), c[1].shape().end());
+  result.insert(result.end(), shape.begin() + axis + 1, shape.end());
+  if (!c.CheckShape(result)) return c[0];
+  Value rows = CheckedIndices(c, c[1], shape[axis]);
+  if (outer != 1) {
+    const Value first = c.Wrap(c.graph().Iota({outer, 1}), DType::kInt64);
+    rows = first * c.List({shape[axis]}) + Reshape(rows, {count});
+  }
+  const Shape table = {outer * shape[axis], ElementCount(std::span(shape).subspan(axis + 1))};
+  return Reshape(Apply("gather_nd", {Reshape(c[0], table), Reshape(rows, {outer * count, 1})}),
+                 result);
 }
 
 // The ids need not be sorted.
@@ -78,7 +99,7 @@ Value SegmentSum(OpCall& c) {
   }
   Shape result = {c.RequireSize("num_segments")};
   result.insert(result.end(), shape.begin() + ids.size(), shape.end());
-  return ScatterIntoZeros(result, Apply("expand_dims", {c[1]}, {{"axis", int64_t{-1}}}), c[0]);
+  return ScatterIntoZeros(result, ExpandDims(c[1], -1), c[0]);
 }
 
 }  // namespace
@@ -86,6 +107,7 @@ Value SegmentSum(OpCall& c) {
 std::vector<Op> SparseOps() {
   const Operand indices = {"indices", Operand::Role::kIndex};
   return {
+      {"gather", {"x", indices}, Domain::kAny, {"axis"}, Gather},
       {"gather_nd",
        {"x", indices},
        Domain::kAny,

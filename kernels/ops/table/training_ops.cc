@@ -90,7 +90,7 @@ Value Argmax(OpCall& c) {
   if (size == 0) return c.Fail("axis ", axis, " of shape ", FormatShape(x.shape()), " is empty");
   Shape along(x.rank() - axis, 1);
   along[0] = size;
-  const Value index = Reshape(c.Wrap(c.graph().Iota(size), DType::kInt64), along);
+  const Value index = c.Wrap(c.graph().Iota(along), DType::kInt64);
   const Value best = Equal(x, ReduceOver("max", x, {axis})) | Apply("not_equal", {x, x});
   return Apply("min", {Where(best, index, index.Like(size))}, {{"axes", Shape{axis}}});
 }
@@ -137,11 +137,9 @@ Value OneHot(OpCall& c) {
   if (!c.CheckShape({depth})) return c[0];
   if (depth == 0 && ElementCount(c[0].shape()) > 0)
     return c.Fail("an index is out of range: depth is 0");
-  const Value index = c.Elementwise(Primitive::kCheckIndex,
-                                    {Cast(c[0], DType::kInt64), Reshape(c.List({depth}), {})});
-  const Value column = Apply("expand_dims", {index}, {{"axis", int64_t{-1}}});
-  return Cast(Equal(column, c.Wrap(c.graph().Iota(depth), DType::kInt64)),
-              c.GetDType(DType::kFloat32));
+  const DType dtype = c.GetDType(DType::kFloat32);
+  const Value one = c.Wrap(c.graph().Scalar(1, ComputeDType(dtype)), dtype);
+  return ZeroUnless(MaskOfIndices(c, c[0], depth), one);
 }
 
 }  // namespace

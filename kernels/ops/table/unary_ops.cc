@@ -1,5 +1,7 @@
 // Elementwise ops of one operand.
 
+#include <numbers>
+
 #include "kernels/core/scalar.h"
 #include "kernels/ops/op_call.h"
 
@@ -33,6 +35,31 @@ Value TanhDerivative(const OpCall& c, Value g, Value y, int /*i*/) {
 Value SigmoidDerivative(const OpCall& c, Value g, Value y, int /*i*/) {
   const Value centred = DifferentiatedAs(0.5 * Apply("tanh", {0.5 * c[0]}), y + -0.5);
   return g * DifferentiatedAs(SigmoidSlope(c[0]), 0.25 - Apply("square", {centred}));
+}
+
+Value ZeroGradient(const OpCall& /*c*/, Value g, Value /*y*/, int /*i*/) {
+  return Zeros(g, g.shape());
+}
+
+// A zero or a NaN is its own sign.
+Value Sign(OpCall& c) {
+  return Where(0 < c[0], c[0].Like(1), Where(c[0] < 0, c[0].Like(-1), c[0]));
+}
+
+Value Softplus(OpCall& c) {
+  return Apply("relu", {c[0]}) + Apply("log1p", {Apply("exp", {-Apply("abs", {c[0]})})});
+}
+
+// The approximation's (1 + tanh(u)) / 2 is written as sigmoid(2u), which does not cancel where u is
+// negative.
+Value Gelu(OpCall& c) {
+  const auto approximate = c.Get<std::string>("approximate", "none");
+  const Value x = c[0];
+  if (approximate == "none") return 0.5 * x * (Apply("erf", {std::numbers::sqrt2 / 2 * x}) + 1);
+  if (approximate != "tanh")
+    return c.Fail("approximate must be none or tanh, not ", base::Quote(approximate));
+  constexpr double kScale = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  return x * Apply("sigmoid", {x * (0.044715 * kScale * Apply("square", {x}) + kScale)});
 }
 
 Value CastFormula(OpCall& c) {
@@ -93,6 +120,45 @@ std::vector<Op> UnaryOps() {
        {},
        SinglePrimitive<kLog>,
        [](const OpCall& c, Value g, Value, int) { return g / c[0]; }},
+      {"log1p",
+       {"x"},
+       kFloats,
+       {},
+       SinglePrimitive<kLog1p>,
+       [](const OpCall& c, Value g, Value, int) { return g / (c[0] + 1); }},
+      {"expm1",
+       {"x"},
+       kFloats,
+       {},
+       SinglePrimitive<kExpm1>,
+       [](const OpCall& c, Value g, Value, int) { return g * Apply("exp", {c[0]}); }},
+      {"sin",
+       {"x"},
+       kFloats,
+       {},
+       SinglePrimitive<kSin>,
+       [](const OpCall& c, Value g, Value, int) { return g * Apply("cos", {c[0]}); }},
+      {"cos",
+       {"x"},
+       kFloats,
+       {},
+       SinglePrimitive<kCos>,
+       [](const OpCall& c, Value g, Value, int) { return -(g * Apply("sin", {c[0]})); }},
+      {"erf",
+       {"x"},
+       kFloats,
+       {},
+       SinglePrimitive<kErf>,
+       [](const OpCall& c, Value g, Value, int) {
+         return g * (2 * std::numbers::inv_sqrtpi * Apply("exp", {-Apply("square", {c[0]})}));
+       }},
+      {"floor",
+       {"x"},
+       kNumbers,
+       {},
+       [](OpCall& c) { return IsFloat(c[0].dtype()) ? c.Elementwise(kFloor) : c[0]; },
+       ZeroGradient},
+      {"sign", {"x"}, kNumbers, {}, Sign, ZeroGradient},
       {"tanh", {"x"}, kFloats, {}, SinglePrimitive<kTanh>, TanhDerivative},
       {"sigmoid",
        {"x"},
@@ -100,6 +166,14 @@ std::vector<Op> UnaryOps() {
        {},
        [](OpCall& c) { return 1 / (Apply("exp", {-c[0]}) + 1); },
        SigmoidDerivative},
+      {"softplus",
+       {"x"},
+       kFloats,
+       {},
+       Softplus,
+       [](const OpCall& c, Value g, Value, int) { return g * Apply("sigmoid", {c[0]}); }},
+      {"silu", {"x"}, kFloats, {}, [](OpCall& c) { return c[0] * Apply("sigmoid", {c[0]}); }},
+      {"gelu", {"x"}, kFloats, {"approximate"}, Gelu},
       {"relu",
        {"x"},
        kNumbers,

@@ -16,16 +16,8 @@ Value Update(const OpCall& c, int operand, Value value) {
   return c.trace().AddUpdate(c[operand], name.substr(0, name.find('?')), value);
 }
 
-Argument::Setting NotNegative() {
-  return {0, 0, std::numeric_limits<double>::max(), "finite and not negative"};
-}
 Argument::Setting Fraction() {
   return {0, 0, std::nextafter(1.0, 0.0), "at least 0 and less than 1"};
-}
-
-// Settings combine in float64, and round once to the precision that the weights compute in.
-Value Coefficient(const OpCall& c, Value setting) {
-  return c.Wrap(c.graph().Cast(setting.term(), ComputeDType(c[0].dtype())));
 }
 
 // State may be float32 beside 16-bit weights. Both compute in float32, so no conversion is needed.
@@ -107,7 +99,7 @@ Value ApplyAdam(OpCall& c) {
   const Value decay = c.Setting("weight_decay", 0, NotNegative());
   const auto k = [&](Value setting) { return Coefficient(c, setting); };
 
-  const Value step = Cast(Reshape(Update(c, 4, c[4] + 1), {}), DType::kFloat64);
+  const Value step = Cast(Reshape(c.trace().CountStep(c[4]), {}), DType::kFloat64);
   const Value correction1 = 1 - Apply("pow", {beta1, step});
   const Value root_correction2 = Apply("sqrt", {1 - Apply("pow", {beta2, step})});
   const Value g = c[1];

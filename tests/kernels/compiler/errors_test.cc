@@ -162,7 +162,7 @@ TEST(Errors, InShapes) {
 
 TEST(Errors, InAttributes) {
   ExpectRefused({
-      {"sum", {"x"}, {{"axis", 0.0}}, R"(unknown attribute "axis"; it takes axes, keepdims)"},
+      {"sum", {"x"}, {{"dim", 0.0}}, R"(unknown attribute "dim"; it takes axes, keepdims)"},
       {"neg", {"x"}, {{"axis", 0.0}}, R"(unknown attribute "axis"; it takes none)"},
       {"sum", {"x"}, {{"keepdims", true}, {"keepdims", true}}, "attribute keepdims is given twice"},
       {"reshape",
@@ -220,6 +220,7 @@ Attribute::Value PickAttributeValue(std::string_view name) {
   if (name == "dtype") return std::string(DTypeName(PickFrom(kAllDTypes)));
   if (name == "activation" || name == "convention")
     return std::string(PickFrom({"tanh", "pytorch"}));
+  if (name == "approximate") return std::string("tanh");
   if (OneIn(2)) return integer();
   Shape list(Pick(0, 3));
   std::ranges::generate(list, integer);
@@ -244,14 +245,16 @@ TEST(Errors, AnyNodeGivesAResultOrAStatusThatNamesIt) {
     for (std::string_view name : op.attributes) {
       if (!OneIn(3)) attributes.push_back({std::string(name), PickAttributeValue(name)});
     }
-    const Names results = r.OpWithResults(op.results, std::string(op.name), operands, attributes);
+    const Names results = r.OpWithResults(op.results > 0 ? op.results : Pick(1, 2),
+                                          std::string(op.name), operands, attributes);
     r.Output({r.Op("shape", {results[0]})});
     if (!operands.empty()) r.Output({r.Op("shape", {r.Grad(results[0], operands)[0]})});
     absl::StatusOr<Outcome> outcome = TryRun(r);
     const auto small = [](Number size) { return size < 100; };
     if (outcome.ok() && std::ranges::all_of((*outcome)[0].values, small))
       outcome = TryRun(r.Output(results));
-    const std::string status = outcome.status().ToString();
+    const std::string status =
+        outcome.status().ToString(absl::StatusToStringMode::kWithNoExtraData);
     Verify(outcome.ok() || status.starts_with("INVALID_ARGUMENT: node \"n0\"") ? "" : status, r);
   });
 }

@@ -60,8 +60,7 @@ TEST_F(InPlace, NothingWhileALaterKernelCanFail) {
   const Name mask =
       r_.Op("cast", {r_.Op("max", {r_.Op("assign_sub", {a_, a_})})}, {DTypeAttribute(kI32)});
   r_.Output({r_.Op("div", {mask, mask})});
-  EXPECT_THAT(TryRun(r_, {.in_place = true}).status().ToString(),
-              testing::EndsWith("integer division by zero"));
+  EXPECT_THAT(StatusOf(r_, {.in_place = true}), testing::EndsWith("integer division by zero"));
 }
 
 TEST_F(InPlace, CrossingReductionsReadAnInputBeforeItIsReplaced) {

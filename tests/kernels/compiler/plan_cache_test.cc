@@ -19,7 +19,7 @@ class Cache : public testing::Test {
     return OrThrow(cache_.Add(r.program, r.inputs));
   }
   std::shared_ptr<const Executable> Find(const Request& r) {
-    return cache_.Find(r.program, r.inputs);
+    return cache_.Find(ProgramKey(r.program), r.inputs);
   }
 
   // Runs a small request on the plan that the cache has for it.

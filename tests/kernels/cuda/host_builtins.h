@@ -43,14 +43,22 @@ inline void atomicMax(unsigned long long* word, unsigned long long value) {
   inline float name(float x, float y) { return __builtin_##name##f(x, y); } \
   inline double name(double x, double y) { return __builtin_##name(x, y); }
 
+FANFOLD_UNARY(cos)
+FANFOLD_UNARY(erf)
 FANFOLD_UNARY(exp)
+FANFOLD_UNARY(expm1)
 FANFOLD_UNARY(fabs)
 FANFOLD_UNARY(floor)
 FANFOLD_UNARY(log)
+FANFOLD_UNARY(log1p)
+FANFOLD_UNARY(sin)
 FANFOLD_UNARY(sqrt)
 FANFOLD_UNARY(tanh)
 FANFOLD_BINARY(copysign)
 FANFOLD_BINARY(fmod)
 FANFOLD_BINARY(pow)
+
+inline float fma(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
+inline double fma(double x, double y, double z) { return __builtin_fma(x, y, z); }
 
 #endif  // FANFOLD_TESTS_KERNELS_CUDA_HOST_BUILTINS_H_

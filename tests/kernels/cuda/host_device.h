@@ -51,6 +51,7 @@ class HostDevice final : public Device {
                                        plan.faults.empty() ? 0 : address(&fault)};
     for (const auto& step : plan.steps) {
       const auto& kernel = std::get<cuda::KernelLaunch>(step);
+      if (kernel.IsNeedless(addresses)) continue;
       FANFOLD_ASSIGN_OR_RETURN(const HostKernel* loaded, HostKernel::Load(kernel.source));
       FANFOLD_RETURN_IF_ERROR(loaded->Run(kernel.blocks, kernel.Parameter(addresses).data()));
     }

@@ -84,6 +84,16 @@ TEST_F(Nvrtc, CompilesEveryOpAndGradientWithoutSpills) {
   ExpectAllCompileCleanly();
 }
 
+TEST_F(Nvrtc, CompilesRowKernelsOfEveryWidthWithoutSpills) {
+  for (const int64_t width : {8, 1024, 50'257}) {
+    Request r;
+    const Names operands = {r.Declared({4096, width}), r.Declared({width}), r.Declared({width})};
+    const Name y = r.Op("softmax", {r.Op("layer_norm", operands)});
+    Add("rows", r.Output({y}).Output(r.Grad(y, operands, r.Declared({4096, width}))), {});
+  }
+  ExpectAllCompileCleanly();
+}
+
 TEST_F(Nvrtc, CompilesThePrimitivesInEveryDTypeWithoutSpills) {
   for (DType dtype : kAllDTypes) {
     Request r;

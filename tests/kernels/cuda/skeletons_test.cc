@@ -7,6 +7,7 @@
 
 #include "tests/kernels/cuda/host_device.h"
 #include "tests/kernels/reference/model.h"
+#include "tests/kernels/support/row_programs.h"
 
 namespace fanfold::kernels::test {
 namespace {
@@ -97,6 +98,32 @@ TEST(Skeletons, ReduceInEveryLayout) {
   }
 }
 
+TEST(Skeletons, RowsOfEveryWidthAgreeWithTheCpu) {
+  for (const int64_t width : {3, 33, 700, 9'001}) {
+    CheckProperty(2, [&] {
+      const Request r = RandomRowProgram(kF64, {Pick(1, 3), width < 100 ? 37 : 2, width});
+      const Outcome expected = Execute(r, {.optimize = false});
+      Verify(RowMismatch(Execute(r, OnHost({.before_guard_page = true})), expected), r);
+      if (width == 33) Verify(RowMismatch(Execute(r, OnHostAsIfHuge()), expected), r);
+    });
+  }
+}
+
+TEST(Skeletons, ScansSlicesRowsAndRandomNumbersMatchTheirModels) {
+  for (const OpModel& model : AllModels()) {
+    const Names chosen = {"cumsum",  "slice", "concat",     "gather",
+                          "dropout", "gelu",  "layer_norm", "cross_entropy"};
+    if (std::ranges::count(chosen, model.name) == 0) continue;
+    CheckProperty(2, [&] {
+      const OpCase use = model.draw({kF32, Style::kCoarse, 3'000});
+      Request r;
+      const Outcome outcome =
+          Execute(r.Output(AddCase(r, model.name, use)), OnHost({.before_guard_page = true}));
+      Verify(Mismatch(outcome[0], use.reference(use.operands)[0], use.tolerance), r);
+    });
+  }
+}
+
 TEST(Skeletons, CrossingReductionsBesideAStoreInPlace) {
   const std::vector<std::pair<DType, Shape>> cases = {
       {kF32, {5, 70, 128}}, {kF64, {3, 40, 259}}, {kBF16, {2, 9, 1'160}}, {kI32, {30, 20, 7}}};
@@ -141,7 +168,7 @@ TEST(Skeletons, ReportTheFirstFaultAndThenWriteNothing) {
   const Name total = r.Op("sum", {r.Op("pow", {quotients, r.Given(exponents)})});
   r.Op("assign_add", {weights, total});
   for (int run = 0; run < 8; ++run) {
-    EXPECT_THAT(TryRun(r, OnHost({.in_place = true})).status().ToString(),
+    EXPECT_THAT(StatusOf(r, OnHost({.in_place = true})),
                 testing::AllOf(testing::StartsWith("INVALID_ARGUMENT"),
                                testing::HasSubstr("integer division by zero")));
   }

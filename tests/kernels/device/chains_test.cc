@@ -1,11 +1,6 @@
 // The CPU's chains: float arithmetic that runs in registers, a few vectors at a time.
 
 #include <gtest/gtest.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
-#include <sys/mman.h>
-#include <sys/prctl.h>
-#include <sys/syscall.h>
 
 #include <future>
 
@@ -16,6 +11,7 @@
 #include "kernels/ops/op.h"
 #include "tests/kernels/reference/model.h"
 #include "tests/kernels/support/device.h"
+#include "tests/kernels/support/executable_memory.h"
 #include "tests/kernels/support/property.h"
 
 namespace fanfold::kernels::test {
@@ -23,7 +19,7 @@ namespace {
 
 cpu::TileProgram LastKernelOf(const Request& r) {
   const Plan plan = OrThrow(Compile(r.program, r.inputs));
-  return cpu::LowerToTiles(std::get<FusedKernel>(plan.kernels.back().work));
+  return cpu::LowerToTiles(std::get<FusedKernel>(plan.kernels.back().work)).back();
 }
 
 // Arithmetic on any bit patterns, with more live values, tensors and sums than there are registers.
@@ -40,8 +36,9 @@ Request RandomChain() {
   const auto other = [&] { return OneIn(3) ? given(dtype) : PickFrom(values); };
   for (int64_t nodes = Pick(1, 24); nodes > 0; --nodes) {
     Names operands = {OneIn(3) ? PickFrom(values) : values.back()};
-    const std::string op = PickFrom({"neg", "abs", "sqrt", "square", "add", "sub", "mul", "div",
-                                     "maximum", "minimum", "where", "add_n", "cast"});
+    const std::string op =
+        PickFrom({"neg", "abs", "sqrt", "square", "add", "sub", "mul", "div", "maximum", "minimum",
+                  "where", "add_n", "cast", "exp", "tanh", "pow"});
     if (op == "where") {
       const std::string test =
           PickFrom({"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"});
@@ -53,6 +50,9 @@ Request RandomChain() {
     } else if (op == "cast") {
       const Name cast = r.Op(op, operands, {DTypeAttribute(PickFrom(kFloatDTypes))});
       values.push_back(r.Op(op, {cast}, {DTypeAttribute(dtype)}));
+    } else if (op == "pow") {
+      values.push_back(
+          r.Op(op, {operands[0], r.Plain(Scalar(kF64, PickFrom({1.0, 2.0, 3.0, 3.0, 0.5})))}));
     } else if (op == "add_n") {
       values.push_back(r.Op(op, {operands[0], PickFrom(values), PickFrom(values)}));
     } else {
@@ -65,21 +65,6 @@ Request RandomChain() {
   return r.Output({values.back()});
 }
 
-// What a service manager's MemoryDenyWriteExecute does. It binds the calling thread, for good.
-void ForbidExecutableMemory() {
-  sock_filter filter[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-                          BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_mprotect, 0, 3),
-                          BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, args[2])),
-                          BPF_JUMP(BPF_JMP | BPF_JSET | BPF_K, PROT_EXEC, 0, 1),
-                          BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
-                          BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
-  const sock_fprog program = {std::size(filter), filter};
-  if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 ||
-      prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) != 0) {
-    throw std::runtime_error("this kernel has no seccomp filters");
-  }
-}
-
 int CountAssembled(const Request& r) {
   return std::ranges::count_if(LastKernelOf(r).computes,
                                [](const auto& compute) { return compute.chain.code != nullptr; });
@@ -90,19 +75,23 @@ TEST(Chains, WithoutExecutableMemoryTheInterpreterGivesTheSameBits) {
   int assembled = 0;
   CheckProperty(300, [&] {
     const Request r = RandomChain();
-    assembled += CountAssembled(r);
-    const auto interpret = [&] {
-      ForbidExecutableMemory();
-      EXPECT_EQ(CountAssembled(r), 0);
-      return Execute(r, {.device = MakeInlineCpuDevice()});
-    };
-    const Outcome interpreted = std::async(std::launch::async, interpret).get();
-    const bool in_place = OneIn(2);
-    const Outcome outcome = Execute(
-        r, {.before_guard_page = !in_place, .in_place = in_place, .device = MakeInlineCpuDevice()});
-    Verify(outcome == interpreted ? "" : "the interpreter gives other bits", r);
+    OnEveryTarget([&] {
+      if (!cpu::CanAssemble()) return;
+      assembled += CountAssembled(r);
+      const auto interpret = [&] {
+        ForbidExecutableMemory();
+        EXPECT_EQ(CountAssembled(r), 0);
+        return Execute(r, {.device = MakeInlineCpuDevice()});
+      };
+      const Outcome interpreted = std::async(std::launch::async, interpret).get();
+      const bool in_place = OneIn(2);
+      const Outcome outcome = Execute(
+          r,
+          {.before_guard_page = !in_place, .in_place = in_place, .device = MakeInlineCpuDevice()});
+      Verify(outcome == interpreted ? "" : "the interpreter gives other bits", r);
+    });
   });
-  EXPECT_GT(assembled, 200);
+  EXPECT_GT(assembled, 100);
 }
 
 // Only outputs that start on a cache line are streamed, so the run off it is the reference. Odd

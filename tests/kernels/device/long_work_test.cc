@@ -5,6 +5,7 @@
 #include "absl/synchronization/notification.h"
 #include "kernels/core/invocation.h"
 #include "kernels/cpu/matmul/matmul_phases.h"
+#include "kernels/cpu/scan_phases.h"
 #include "kernels/cpu/sparse_phases.h"
 #include "kernels/cpu/tiling/fused_phases.h"
 #include "tests/kernels/support/device.h"

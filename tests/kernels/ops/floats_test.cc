@@ -283,6 +283,33 @@ void ExpectLikeLibm(const char* op, Number (*function)(Number), Number ulps) {
 TEST(Libm, Exp) { ExpectLikeLibm("exp", expl, TestsCuda() ? 2.5 : 1.5); }
 TEST(Libm, Log) { ExpectLikeLibm("log", logl, 4); }
 TEST(Libm, Tanh) { ExpectLikeLibm("tanh", tanhl, 4); }
+TEST(Libm, Log1p) { ExpectLikeLibm("log1p", log1pl, 4); }
+TEST(Libm, Expm1) { ExpectLikeLibm("expm1", expm1l, 4); }
+TEST(Libm, Erf) { ExpectLikeLibm("erf", erfl, 4); }
+TEST(Libm, Sin) { ExpectLikeLibm("sin", sinl, 4); }
+TEST(Libm, Cos) { ExpectLikeLibm("cos", cosl, 4); }
+TEST(Libm, Floor) { ExpectLikeLibm("floor", floorl, 0); }
+
+TEST(Libm, Softplus) {
+  ExpectLikeLibm(
+      "softplus", [](Number x) { return x > 99 ? x : std::log1p(std::exp(x)); }, 6);
+}
+
+TEST(Libm, WholeAndHalfPowersAreWithinAnUlp) {
+  for (DType dtype : {kF32, kF64}) {
+    Array x = Sweep(dtype, {{-3, 3}});
+    x.values.insert(x.values.end(), {0.0, -0.0, kInf, -kInf, kNan});
+    x.shape = {x.size()};
+    for (int halves = -9; halves <= 9; ++halves) {
+      SCOPED_TRACE(halves);
+      const Number y = halves / 2.0L;
+      ExpectWithin(OneOp("pow", {x, Scalar(dtype, y)}),
+                   ReferenceMap({x}, dtype, [&](const Number* e) { return std::pow(*e, y); }),
+                   {TestsCuda() ? 4.5 : 1});
+    }
+  }
+}
+
 TEST(Libm, Sqrt) { ExpectLikeLibm("sqrt", sqrtl, 0.501); }
 
 }  // namespace

@@ -63,8 +63,7 @@ TEST(BadIndex, TheFirstIsReportedWhateverTheThreads) {
   const Request r = OneOp("gather_nd", {List(kF32, {1, 2}), indices});
   for (const RunOptions& options :
        {RunOptions{.threads = 1}, {.threads = 3}, {.threads = 7}, {.threads = 2, .batch = 3}}) {
-    EXPECT_THAT(TryRun(r, options).status().ToString(),
-                Reports(2 * kCount - kFirstBad, {kFirstBad, 0}, 2));
+    EXPECT_THAT(StatusOf(r, options), Reports(2 * kCount - kFirstBad, {kFirstBad, 0}, 2));
   }
 }
 

@@ -53,7 +53,7 @@ TEST(Integers, OneBadElementAnywhereFailsTheRequest) {
     Array y = Full(dtype, {Pick(1, OneIn(4) ? 70'000 : 70)}, 1);
     y.values[OneIn(2) ? y.size() - 1 : Pick(0, y.size() - 1)] = op == "pow" ? -1 : 0;
     const Request request = OneOp(op, {Full(dtype, OneIn(2) ? y.shape : Shape{2, 1}, 5), y});
-    EXPECT_EQ(TryRun(request, {.in_place = true}).status().ToString(),
+    EXPECT_EQ(StatusOf(request, {.in_place = true}),
               "INVALID_ARGUMENT: node \"n0\" (" + op + "): " +
                   (op == "pow" ? "an integer cannot be raised to a negative exponent"
                                : "integer division by zero"));

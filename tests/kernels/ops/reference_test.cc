@@ -166,12 +166,14 @@ void CheckSecondDerivatives(const OpModel& model) {
     constexpr Number kStep = 0x1p-26;
     const Array direction = PickArray(kF64, use.operands[i].shape, Style::kSmooth);
     const auto height = [&](Number step) {
-      const OpCase moved{Nudged(use.operands, i, direction, step), use.attributes};
+      OpCase moved = use;
+      moved.operands = Nudged(use.operands, i, direction, step);
       return Execute(SecondDerivatives(model.name, moved, weights))[use.operands.size()].values[0];
     };
     const Number slope = (height(kStep) - height(-kStep)) / (2 * kStep);
     const Number slack = 1e-4 * (1 + std::fabs(slope)) + 1e-6 * std::fabs(height(0));
-    VerifyNear(Dot(second[i], direction), slope, slack, i, request);
+    // The gradient of a step function is a constant, which has no gradient.
+    VerifyNear(second.outputs[i] ? Dot(second[i], direction) : 0, slope, slack, i, request);
   }
 }
 
@@ -180,7 +182,7 @@ void CheckNarrowGradients(const OpModel& model) {
   const DType dtype = PickFrom({kF32, kF16, kBF16});
   const OpCase use = model.draw({dtype, Style::kCoarse, 100});
   const Array y = use.reference(use.operands)[0];
-  if (model.name == "cast" || y.dtype != dtype) return;
+  if (model.name == "cast" || y.dtype != dtype || use.results > 1) return;
   const Array upstream = PickArray(dtype, y.shape, Style::kCoarse);
   Arrays wide = use.operands;
   for (Array& operand : wide) operand.dtype = operand.dtype == dtype ? kF64 : operand.dtype;

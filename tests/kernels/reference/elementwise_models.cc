@@ -54,7 +54,8 @@ void RestrictToDomain(const std::string& op, const Draw& draw, Arrays& operands)
   if (IsInteger(draw.dtype) && op == "pow") {
     for (Number& exponent : operands[1].values) exponent = std::fmod(std::fabs(exponent), 70);
   }
-  if (draw.style == Style::kSmooth && (op == "pow" || op == "log" || op.ends_with("sqrt"))) {
+  if (draw.style == Style::kSmooth &&
+      (op == "pow" || op.starts_with("log") || op.ends_with("sqrt"))) {
     for (Number& x : operands[0].values) x = std::fabs(x);
   }
 }
@@ -69,6 +70,12 @@ Tolerance ToleranceOf(const std::string& op, DType dtype) {
                                                       {"exp", TestsCuda() ? 2.5 : 2},
                                                       {"log", 4},
                                                       {"tanh", 5},
+                                                      {"log1p", 4},
+                                                      {"expm1", 4},
+                                                      {"sin", 4},
+                                                      {"cos", 4},
+                                                      {"erf", 4},
+                                                      {"softplus", 6},
                                                       {"sigmoid", 4}};
   if (!kUlps.contains(op)) return {};
   // Where a sigmoid is subnormal, exp(-x) overflows and it gives 0.
@@ -101,6 +108,26 @@ OpModel Pointwise(const std::string& op, int arity, Takes takes, Formula formula
     return use;
   };
   return {op, takes, draw_case, !compares && op != "floor_div" && op != "stop_gradient"};
+}
+
+OpCase DrawSilu(const Draw& draw) {
+  const auto silu = [](const Number* x) { return *x / (1 + std::exp(-*x)); };
+  return {{draw.Addends(draw.AnyShape())},
+          {},
+          [=](const Arrays& x) { return Arrays{ReferenceMap(x, x[0].dtype, silu)}; },
+          {5}};
+}
+
+OpCase DrawGelu(const Draw& draw) {
+  const bool approximate = OneIn(2);
+  const auto gelu = [=](const Number* x) {
+    const Number inner = std::sqrt(2 / std::acos(-1.0L)) * (*x + 0.044715L * *x * *x * *x);
+    return *x / 2 * (1 + (approximate ? std::tanh(inner) : std::erf(*x / std::sqrt(2.0L))));
+  };
+  return {{draw.Addends(draw.AnyShape())},
+          {{"approximate", std::string(approximate ? "tanh" : "none")}},
+          [=](const Arrays& x) { return Arrays{ReferenceMap(x, x[0].dtype, gelu)}; },
+          {4, 1}};
 }
 
 OpCase DrawCast(const Draw& draw) {
@@ -160,6 +187,17 @@ std::vector<OpModel> ElementwiseModels() {
       Pointwise("log", 1, kFloats, [](DType, X x) { return std::log(*x); }),
       Pointwise("tanh", 1, kFloats, [](DType, X x) { return std::tanh(*x); }),
       Pointwise("sigmoid", 1, kFloats, [](DType, X x) { return 1 / (1 + std::exp(-*x)); }),
+      Pointwise("log1p", 1, kFloats, [](DType, X x) { return std::log1p(*x); }),
+      Pointwise("expm1", 1, kFloats, [](DType, X x) { return std::expm1(*x); }),
+      Pointwise("sin", 1, kFloats, [](DType, X x) { return std::sin(*x); }),
+      Pointwise("cos", 1, kFloats, [](DType, X x) { return std::cos(*x); }),
+      Pointwise("erf", 1, kFloats, [](DType, X x) { return std::erf(*x); }),
+      Pointwise("floor", 1, kNumbers, [](DType, X x) { return std::floor(*x); }),
+      Pointwise("sign", 1, kNumbers, [](DType, X x) { return *x > 0 ? 1 : (*x < 0 ? -1 : *x); }),
+      Pointwise("softplus", 1, kFloats,
+                [](DType, X x) { return *x > 99 ? *x : std::log1p(std::exp(*x)); }),
+      {"silu", kFloats, DrawSilu},
+      {"gelu", kFloats, DrawGelu},
       Pointwise("relu", 1, kNumbers, [](DType, X x) { return Activate("relu", *x); }),
       Pointwise("relu6", 1, kNumbers, [](DType, X x) { return Activate("relu6", *x); }),
       Pointwise("relu_n1_to_1", 1, kNumbers,

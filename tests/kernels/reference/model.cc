@@ -1,6 +1,7 @@
 #include "tests/kernels/reference/model.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace fanfold::kernels::test {
 
@@ -13,8 +14,8 @@ bool OpModel::Accepts(DType dtype) const {
 const std::vector<OpModel>& AllModels() {
   static const std::vector<OpModel> kModels = [] {
     std::vector<OpModel> models;
-    for (auto* group :
-         {ElementwiseModels, ShapeModels, ReductionModels, TrainingModels, UpdateModels}) {
+    for (auto* group : {ElementwiseModels, ShapeModels, LayoutModels, ReductionModels,
+                        TrainingModels, RowModels, UpdateModels}) {
       std::ranges::copy(group(), std::back_inserter(models));
     }
     return models;
@@ -28,8 +29,37 @@ Names AddCase(Request& request, const std::string& op, const OpCase& use) {
     operands.push_back(std::ranges::count(use.resident, i) > 0 ? request.Resident(use.operands[i])
                                                                : request.Given(use.operands[i]));
   }
-  return request.OpWithResults(op == "broadcast_gradient_args" ? 2 : 1, op, operands,
+  return request.OpWithResults(op == "broadcast_gradient_args" ? 2 : use.results, op, operands,
                                use.attributes);
+}
+
+Shape Joined(Shape front, std::span<const int64_t> back) {
+  front.insert(front.end(), back.begin(), back.end());
+  return front;
+}
+
+Shape ShapeOfRank(const Draw& draw, size_t least) {
+  Shape shape = draw.AnyShape();
+  while (shape.size() < least) shape.push_back(Pick(1, 3));
+  return shape;
+}
+
+Array PickIndices(const Shape& shape, const Shape& limits, DType dtype) {
+  Array indices = PickArray(kI32, shape, Style::kWild);
+  indices.dtype = dtype;
+  for (int64_t i = 0; i < indices.size(); ++i) {
+    const auto limit = std::min<Number>(limits[i % limits.size()], Highest(dtype));
+    indices.values[i] = std::fmod(std::fabs(indices.values[i]), limit);
+  }
+  return indices;
+}
+
+int PickAxis(OpCase& use, int64_t usual) {
+  const int rank = use.operands[0].rank();
+  const int64_t axis = Pick(0, rank - 1);
+  if (axis != (usual < 0 ? usual + rank : usual) || OneIn(2))
+    use.attributes.push_back({"axis", axis - (OneIn(2) ? rank : 0)});
+  return static_cast<int>(axis);
 }
 
 Number Plus(DType dtype, Number a, Number b) {

@@ -38,6 +38,7 @@ struct OpCase {
   Tolerance tolerance;
   std::vector<int> resident;
   std::vector<Tolerance> update_tolerances;  // For each of `resident`, if they have their own.
+  int results = 1;
 };
 
 enum class Takes : uint8_t { kAll, kNumbers, kFloats, kIntegers, kBools };
@@ -57,6 +58,15 @@ const std::vector<OpModel>& AllModels();
 
 // Adds the case's inputs and node, and gives the node's results.
 Names AddCase(Request& request, const std::string& op, const OpCase& use);
+
+Shape Joined(Shape front, std::span<const int64_t> back);
+Shape ShapeOfRank(const Draw& draw, size_t least);
+
+// Indices with `limits` repeating along the last axis.
+Array PickIndices(const Shape& shape, const Shape& limits, DType dtype = kI64);
+
+// An axis of the first operand. The attributes name it, unless it is the op's `usual` one.
+int PickAxis(OpCase& use, int64_t usual = -1);
 
 // References that tests also use directly. `kept` has 1 on each reduced axis; `op` is sum, mean,
 // max or min.
@@ -79,8 +89,10 @@ Shape ReferenceBroadcastShape(const Shape& a, const Shape& b);
 // The models, each in the file of its name.
 std::vector<OpModel> ElementwiseModels();
 std::vector<OpModel> ShapeModels();
+std::vector<OpModel> LayoutModels();
 std::vector<OpModel> ReductionModels();
 std::vector<OpModel> TrainingModels();
+std::vector<OpModel> RowModels();
 std::vector<OpModel> UpdateModels();
 
 }  // namespace fanfold::kernels::test

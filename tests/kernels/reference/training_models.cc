@@ -9,33 +9,11 @@
 namespace fanfold::kernels::test {
 namespace {
 
-Shape Joined(Shape front, std::span<const int64_t> back) {
-  front.insert(front.end(), back.begin(), back.end());
-  return front;
-}
-
 Array SwapLastTwo(const Array& x) {
   Shape permutation(x.rank());
   std::iota(permutation.begin(), permutation.end(), 0);
   std::swap(permutation[x.rank() - 2], permutation[x.rank() - 1]);
   return ReferenceTranspose(x, permutation);
-}
-
-Shape ShapeOfRank(const Draw& draw, size_t least) {
-  Shape shape = draw.AnyShape();
-  while (shape.size() < least) shape.push_back(Pick(1, 3));
-  return shape;
-}
-
-// Indices of a random dtype, with `limits` repeating along the last axis.
-Array PickIndices(const Shape& shape, const Shape& limits, DType dtype = kI64) {
-  Array indices = PickArray(kI32, shape, Style::kWild);
-  indices.dtype = dtype;
-  for (int64_t i = 0; i < indices.size(); ++i) {
-    const auto limit = std::min<Number>(limits[i % limits.size()], Highest(dtype));
-    indices.values[i] = std::fmod(std::fabs(indices.values[i]), limit);
-  }
-  return indices;
 }
 
 OpCase DrawMatmul(const Draw& draw) {
@@ -50,14 +28,6 @@ OpCase DrawMatmul(const Draw& draw) {
             return Arrays{ReferenceMatmul(flip_a ? SwapLastTwo(x[0]) : x[0],
                                           flip_b ? SwapLastTwo(x[1]) : x[1])};
           }};
-}
-
-// The axis, which the attributes name unless it is the last.
-int PickAxis(OpCase& use) {
-  const int rank = use.operands[0].rank();
-  const int64_t axis = Pick(0, rank - 1);
-  if (axis < rank - 1 || OneIn(2)) use.attributes.push_back({"axis", axis - (OneIn(2) ? rank : 0)});
-  return static_cast<int>(axis);
 }
 
 OpCase DrawArgmax(const Draw& draw) {

@@ -84,7 +84,9 @@ std::shared_ptr<const Executable> Prepare(const Request& request) {
   return OrThrow(MakeTestDevice()->Prepare(OrThrow(Compile(request.program, request.inputs))));
 }
 
-std::string StatusOf(const Request& request) { return TryRun(request).status().ToString(); }
+std::string StatusOf(const Request& request, const RunOptions& options) {
+  return TryRun(request, options).status().ToString(absl::StatusToStringMode::kWithNoExtraData);
+}
 
 Request OneOp(const std::string& op, const Arrays& operands, Attributes attributes) {
   Request request;

@@ -87,7 +87,7 @@ Outcome Execute(const Request& request, const RunOptions& options = {});
 std::shared_ptr<const Executable> Prepare(const Request& request);
 
 // The status as text, such as "INVALID_ARGUMENT: ..." or "OK".
-std::string StatusOf(const Request& request);
+std::string StatusOf(const Request& request, const RunOptions& options = {});
 
 // A program of one op on tensors; its result; and its gradient for each operand.
 Request OneOp(const std::string& op, const Arrays& operands, Attributes attributes = {});

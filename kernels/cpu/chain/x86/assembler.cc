@@ -10,12 +10,13 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
 #include <map>
 #include <utility>
 
 #include "kernels/core/shape.h"
-#include "kernels/cpu/chain/x86/avx2_writer.h"
+#include "kernels/cpu/chain/x86/vector_writer.h"
 #include "kernels/cpu/simd/simd.h"
 
 namespace fanfold::kernels::cpu {
@@ -23,17 +24,20 @@ namespace {
 
 // Writes a Chain::Function that takes a group of two vectors at a time through the instructions.
 //
-// ymm6-13 hold strips, and ymm14 holds 1.0. rsi points to the table of places. rdx is the position
-// in the tile, r9 the position within the period, and rcx the end. rax and r8 are temporaries. The
-// other general registers hold pointers to places.
-class Assembler : Avx2Writer {
+// Vectors 6-13 and, with AVX-512, 16-31 hold strips, and vector 14 holds 1.0. k2 and k3 mask a
+// short group. rsi points to the table of places. rdx is the position in the tile, r9 the position
+// within the period, and rcx the end. rax and r8 are temporaries. The other general registers hold
+// pointers to places.
+class Assembler : VectorWriter {
   using Place = ChainInstruction::Place;
 
   enum class Group : uint8_t { kWhole, kStreamed, kShort };
 
  public:
-  Assembler(const Chain& chain, std::span<uint8_t> memory)
-      : Avx2Writer(chain.dtype, memory), chain_(chain), length_(single_ ? 16 : 8) {
+  Assembler(const Chain& chain, bool wide, std::span<uint8_t> memory)
+      : VectorWriter(chain.dtype, wide, memory),
+        chain_(chain),
+        length_(2 * bytes_ / (single_ ? 4 : 8)) {
     for (const ChainInstruction& instruction : chain.instructions) {
       for (const Place place : {instruction.load_before, instruction.place})
         last_reader_[place.index] = &instruction;
@@ -42,13 +46,14 @@ class Assembler : Avx2Writer {
 
   // Returns the code's size.
   size_t Write() {
+    InterpretOtherPowers();
     const std::array<Reg64, 6> preserved = {rbx, rbp, r12, r13, r14, r15};
     const size_t borrowed = std::max<size_t>(AssignPointers(), 2) - 2;
     for (size_t i = 0; i < borrowed; ++i) push(preserved[i]);
     for (const auto& [place, pointer] : pointers_) mov(pointer, ptr[rsi + 8 * place]);
     mov(rdi, reinterpret_cast<uintptr_t>(&kLiterals));
-    vmovupd(ymm14, Literal(kLiterals.one));
-    ForEachRowSum(chain_, [&](const ChainInstruction* row) { StartRow(row[1].place); });
+    vmovupd(Vector(14), Literal(kLiterals.one));
+    for (int row : chain_.row_sums) StartRow(chain_.instructions[row + 1].place);
 
     Xbyak::Label rest, done;
     xor_(r9d, r9d);
@@ -65,10 +70,11 @@ class Assembler : Avx2Writer {
     add(rcx, length_);
     sub(rcx, rdx);
     jz(done);
+    if (wide_) MaskShortGroup();
     WriteGroup(Group::kShort);
     L(done);
 
-    ForEachRowSum(chain_, [&](const ChainInstruction* row) { EndRow(row); });
+    for (int row : chain_.row_sums) EndRow(&chain_.instructions[row]);
     vzeroupper();
     for (size_t i = borrowed; i-- > 0;) pop(preserved[i]);
     ret();
@@ -80,6 +86,45 @@ class Assembler : Avx2Writer {
     return instruction.op >= Op::kStore && instruction.op <= Op::kStoreBool &&
            instruction.extra != 0;
   }
+
+  // An exponent is known only when the chain runs. Unless each is 1, 2 or 3, this jumps to the
+  // interpreter, whose arguments are still in place.
+  void InterpretOtherPowers() {
+    for (const ChainInstruction& instruction : chain_.instructions) {
+      if (instruction.op != Op::kCall) continue;
+      Xbyak::Label known;
+      mov(rax, ptr[rsi + 8 * instruction.place.index]);
+      for (const float exponent : {2.0F, 3.0F, 1.0F}) JumpIfEqual(rax, exponent, known);
+      mov(rax, reinterpret_cast<uintptr_t>(chain_.function));
+      jmp(rax);
+      L(known);
+    }
+  }
+
+  void JumpIfEqual(const RegExp& at, float number, const Xbyak::Label& target) {
+    cmp(dword[at], std::bit_cast<uint32_t>(number));
+    je(target);
+  }
+
+  void Power(Place exponent) {
+    Xbyak::Label square, done;
+    const RegExp at = At(exponent);
+    JumpIfEqual(at, 2, square);
+    JumpIfEqual(at, 1, done);
+    for (int k = 0; k < 2; ++k) Cube(Running(k));
+    jmp(done);
+    L(square);
+    for (int k = 0; k < 2; ++k) Unary(Op::kSquare, Running(k));
+    L(done);
+  }
+
+  void MaskShortGroup() {
+    mov(eax, -1);
+    bzhi(eax, eax, ecx);
+    kmovd(k2, eax);
+    kshiftrd(k3, k2, length_ / 2);
+  }
+  const Xbyak::Opmask& ShortMask(int k) const { return k == 0 ? k2 : k3; }
 
   // Tensors get the registers first, since most strips are never in memory.
   size_t AssignPointers() {
@@ -114,16 +159,18 @@ class Assembler : Avx2Writer {
   template <typename Use>
   void ForEachVector(Place place, Use use) {
     if (const auto held = strips_.find(place.index); held != strips_.end()) {
-      for (int k = 0; k < 2; ++k) use(k, Ymm(held->second + k));
+      for (int k = 0; k < 2; ++k) use(k, Vector(held->second + k));
       return;
     }
     const RegExp at = At(place);
-    for (int k = 0; k < 2; ++k) use(k, ptr[at + 32 * k]);
+    if (place.broadcast) Broadcast(Temporary(3), ptr[at]);
+    for (int k = 0; k < 2; ++k)
+      place.broadcast ? use(k, Temporary(3)) : use(k, ptr[at + bytes_ * k]);
   }
 
   // Assigns two vector registers to a strip. The strip stays in memory if none are free.
   void HoldStrip(Place strip) {
-    for (int first = 6; first < 14; first += 2) {
+    for (int first = 6; first < (wide_ ? 32 : 14); first += first == 12 ? 4 : 2) {
       if (std::ranges::none_of(strips_, [&](const auto& held) { return held.second == first; })) {
         strips_[strip.index] = first;
         return;
@@ -138,7 +185,10 @@ class Assembler : Avx2Writer {
     nop(-getSize() % 32);
     L(again);
     for (const auto& [place, distance] : chain_.prefetched) {
-      if (std::in_range<int32_t>(distance)) prefetcht0(ptr[At(place) + distance]);
+      if (!std::in_range<int32_t>(2 * distance)) continue;
+      const RegExp at = At(place) + distance;
+      for (int line = 0; line < length_ * place.scale; line += kCacheLine)
+        prefetcht0(ptr[at + line]);
     }
     WriteGroup(group);
     if (chain_.period != 0) {
@@ -188,7 +238,9 @@ class Assembler : Avx2Writer {
       AddToSums(op == Op::kAddToRow ? ++instruction : instruction);
     } else if (op <= Op::kStoreBool) {
       Store(*instruction);
-    } else if (op <= Op::kSquare) {
+    } else if (op == Op::kCall) {
+      Power(instruction->place);
+    } else if (op < Op::kCall) {
       for (int k = 0; k < 2; ++k) Unary(op, Running(k));
     } else if (op <= Op::kZeroWhere) {
       ForEachVector(instruction->place,
@@ -196,9 +248,8 @@ class Assembler : Avx2Writer {
     } else if (op == Op::kSelect) {
       ForEachVector(instruction[1].place,
                     [&](int k, const Operand& no) { vmovups(Temporary(k), no); });
-      ForEachVector(instruction++->place, [&](int k, const Operand& yes) {
-        vblendvps(Running(k), Temporary(k), yes, Running(k));
-      });
+      ForEachVector(instruction++->place,
+                    [&](int k, const Operand& yes) { Select(Running(k), yes, Temporary(k)); });
     } else {
       AddN({instruction, instruction->extra + size_t{1}});
       instruction += instruction->extra;
@@ -218,28 +269,28 @@ class Assembler : Avx2Writer {
       ForEachVector(addend.place, [&](int k, const Operand& x) {
         if (!single_) return vaddpd(Temporary(k), Temporary(k), x);
         for (int part = 0; part < 2; ++part) {
-          Widen(ymm15, x, part);
-          vfmadd231pd(Temporary(2 * k + part), ymm15, ymm14);
+          Widen(Spare(), x, part);
+          vfmadd231pd(Temporary(2 * k + part), Spare(), Vector(14));
         }
       });
     }
     for (int k = 0; k < 2; ++k) {
-      if (!single_) {
-        vmovaps(Running(k), Temporary(k));
-        continue;
-      }
-      vcvtpd2ps(Lower(Running(k)), Temporary(2 * k));
-      vcvtpd2ps(xmm15, Temporary(2 * k + 1));
-      vinsertf128(Running(k), Running(k), xmm15, 1);
+      single_ ? NarrowPair(Running(k), Temporary(2 * k), Temporary(2 * k + 1))
+              : vmovaps(Running(k), Temporary(k));
     }
   }
 
   // Leaves the running value in the temporaries as float64, with zeros past a short group's end.
   void WidenRunning() {
-    if (group_ == Group::kShort) imul(r8, rcx, single_ ? -4 : -8);
+    if (group_ == Group::kShort && !wide_) imul(r8, rcx, single_ ? -4 : -8);
     for (int k = 0; k < 2; ++k) {
-      const Ymm kept = group_ == Group::kShort ? ymm15 : Running(k);
-      if (group_ == Group::kShort) vandps(kept, Running(k), Literal(kLiterals.zeros, r8 + 32 * k));
+      const Xmm kept = group_ == Group::kShort ? Spare() : Running(k);
+      if (group_ == Group::kShort && wide_) {
+        single_ ? vmovaps(kept | ShortMask(k) | T_z, Running(k))
+                : vmovapd(kept | ShortMask(k) | T_z, Running(k));
+      } else if (group_ == Group::kShort) {
+        vandps(kept, Running(k), Literal(kLiterals.zeros, r8 + 32 * k));
+      }
       if (!single_) vmovaps(Temporary(k), kept);
       for (int part = 0; single_ && part < 2; ++part) Widen(Temporary(2 * k + part), kept, part);
     }
@@ -250,29 +301,34 @@ class Assembler : Avx2Writer {
   void AddToSums(const ChainInstruction* instruction) {
     if (widened_ == 0) WidenRunning();
     const auto add = [&](const Operand& sum, int i) {
-      const Ymm total(sum.isMEM() ? 15 : sum.getIdx());
+      const Xmm total = sum.isMEM() ? Spare() : Vector(sum.getIdx());
       if (sum.isMEM()) vmovupd(total, sum);
-      widened_ > 0 ? vfmadd231pd(total, Temporary(i), ymm14)
-                   : vfnmadd231pd(total, Temporary(i), ymm14);
+      widened_ > 0 ? vfmadd231pd(total, Temporary(i), Vector(14))
+                   : vfnmadd231pd(total, Temporary(i), Vector(14));
       if (sum.isMEM()) MoveVector(sum, total);
     };
     if (instruction->op == Op::kAddToColumns) {
       const RegExp at = At(instruction->place);
-      for (int i = 0; i < length_ / 4; ++i) add(ptr[at + 32 * i], i);
+      for (int i = 0; i < (single_ ? 4 : 2); ++i) add(ptr[at + bytes_ * i], i);
       return;
     }
-    for (int i = 0; i < length_ / 4; i += 2)
+    for (int i = 0; i < (single_ ? 4 : 2); i += 2)
       ForEachVector(instruction->place, [&](int k, const Operand& sum) { add(sum, i + k); });
   }
 
   void StartRow(Place strip) {
     HoldStrip(strip);
     vxorps(ymm0, ymm0, ymm0);
-    ForEachVector(strip, [&](int /*k*/, const Operand& sum) { MoveVector(sum, ymm0); });
+    ForEachVector(strip, [&](int /*k*/, const Operand& sum) { MoveVector(sum, Running(0)); });
   }
 
   void EndRow(const ChainInstruction* instruction) {
-    ForEachVector(instruction[1].place, [&](int k, const Operand& sum) { vmovupd(Ymm(k), sum); });
+    ForEachVector(instruction[1].place,
+                  [&](int k, const Operand& sum) { vmovupd(Vector(k), sum); });
+    if (wide_) {
+      vaddpd(zmm0, zmm0, zmm1);
+      ExtractUpper(zmm1, zmm0);
+    }
     vaddpd(ymm0, ymm0, ymm1);
     vextractf128(xmm1, ymm0, 1);
     vaddpd(xmm0, xmm0, xmm1);
@@ -282,10 +338,22 @@ class Assembler : Avx2Writer {
     vmovsd(total, xmm0);
   }
 
+  void StoreMasked(Place place, std::span<const Xmm> vectors) {
+    const RegExp at = At(place);
+    for (int k = 0; k < 2; ++k) {
+      const Address to = ptr[at + vectors[k].getBit() / 8 * k] | ShortMask(k);
+      if (place.scale == 1) vmovdqu8(to, vectors[k]);
+      if (place.scale == 2) vmovdqu16(to, vectors[k]);
+      if (place.scale == 4) vmovdqu32(to, vectors[k]);
+      if (place.scale == 8) vmovdqu64(to, vectors[k]);
+    }
+  }
+
   void Store(const ChainInstruction& instruction) {
-    // A short group is staged in the red zone, the 128 bytes below the stack pointer.
-    const RegExp staging = rsp - 64;
     const std::vector<Xmm> vectors = Narrow(instruction.op);
+    if (group_ == Group::kShort && wide_) return StoreMasked(instruction.place, vectors);
+    // With AVX2, a short group is staged in the red zone, the 128 bytes below the stack pointer.
+    const RegExp staging = rsp - 64;
     RegExp at = group_ == Group::kShort ? staging : At(instruction.place);
     for (const Xmm& vector : vectors) {
       const bool streams = group_ == Group::kStreamed && MayStream(instruction);
@@ -315,15 +383,18 @@ class Assembler : Avx2Writer {
   int widened_ = 0;
 };
 
-// A float64 chain seldom meets 16-bit floats or stores a bool, so such chains are left to the
-// interpreter.
-bool HasInstructionsFor(const Chain& chain) {
-  return chain.dtype == DType::kFloat32 ||
-         std::ranges::none_of(chain.instructions, [](const ChainInstruction& instruction) {
-           using enum ChainInstruction::Op;
-           return instruction.op == kLoadFloat16 || instruction.op == kLoadBFloat16 ||
-                  (instruction.op >= kStoreFloat16 && instruction.op <= kStoreBool);
-         });
+// The interpreter keeps the chains that spend their time in a function's own loop, and the rare
+// float64 ones that meet 16-bit floats or store a bool.
+bool HasInstructionsFor(const Chain& chain, bool wide) {
+  const bool single = chain.dtype == DType::kFloat32;
+  return std::ranges::all_of(chain.instructions, [&](const ChainInstruction& instruction) {
+    using enum ChainInstruction::Op;
+    const ChainInstruction::Op op = instruction.op;
+    if (op == kExp || op == kTanh) return wide;
+    if (op == kCall) return single && instruction.place.index != ChainInstruction::kNowhere;
+    return single ||
+           (op != kLoadFloat16 && op != kLoadBFloat16 && (op < kStoreFloat16 || op > kStoreBool));
+  });
 }
 
 }  // namespace
@@ -331,10 +402,11 @@ bool HasInstructionsFor(const Chain& chain) {
 bool CanAssemble() { return InstructionSet().starts_with("AVX"); }
 
 void Assemble(Chain& chain) {
-  if (!CanAssemble() || !HasInstructionsFor(chain)) return;
-  constexpr size_t kMaxInstructionBytes = 1024;  // For all three kinds of group together.
+  const bool wide = InstructionSet() == "AVX-512";
+  if (!CanAssemble() || !HasInstructionsFor(chain, wide)) return;
+  constexpr size_t kMaxInstructionBytes = 2048;  // For all three kinds of group together.
   std::vector<uint8_t> code(kMaxInstructionBytes * (chain.instructions.size() + 1));
-  const size_t size = Assembler(chain, code).Write();
+  const size_t size = Assembler(chain, wide, code).Write();
 
   // The pages are never writable and executable at once.
   void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -1,5 +1,5 @@
-// Turns a chain into AVX2 machine code. Unlike the interpreter, the code dispatches no op at run
-// time, and keeps saved values in registers.
+// Turns a chain into AVX2 or AVX-512 machine code. Unlike the interpreter, the code dispatches no
+// op at run time, and keeps saved values in registers.
 
 #ifndef FANFOLD_KERNELS_CPU_CHAIN_X86_ASSEMBLER_H_
 #define FANFOLD_KERNELS_CPU_CHAIN_X86_ASSEMBLER_H_

@@ -44,6 +44,33 @@ constexpr uint32_t kWarpThreads = 32;
 template <typename T>
 using Wide = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
 
+// pow for floats. Whole and half exponents up to 4 take a few products, whose rounding errors are
+// carried along in `low`. That fails only near underflow and overflow.
+template <typename T>
+__forceinline__ T RaiseTo(T x, T y) {
+  if (y == 2) return x * x;
+  const T halves = std::fabs(2 * y);
+  if (halves > 0 && halves <= 8 && halves == std::floor(halves)) {
+    T high = x, low = 0;
+    if (static_cast<int>(halves) % 2 != 0) {
+      high = std::sqrt(x);
+      low = std::fma(-high, high, x) / (high + high);
+    }
+    for (int i = 0; i < (static_cast<int>(halves) - 1) / 2; ++i) {
+      const T product = high * x;
+      low = std::fma(low, x, std::fma(high, x, -product));
+      high = product;
+    }
+    constexpr auto kLeast = static_cast<T>(sizeof(T) == 4 ? 1e-24 : 1e-270);
+    if (std::fabs(x) > kLeast && std::fabs(high) > kLeast && std::fabs(high) < 1 / kLeast) {
+      if (y > 0) return high + low;
+      const T inverse = 1 / high;
+      return inverse + inverse * std::fma(-inverse, low, std::fma(-inverse, high, T{1}));
+    }
+  }
+  return std::pow(x, y);
+}
+
 // A thread takes item FirstItem(), and then every GridThreads()-th.
 inline uint32_t FirstItem() { return blockIdx.x * kBlockThreads + threadIdx.x; }
 inline uint32_t GridThreads() { return gridDim.x * kBlockThreads; }

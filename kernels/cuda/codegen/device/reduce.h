@@ -78,6 +78,21 @@ class Accumulator {
     __syncthreads();
   }
 
+  // As CombineRow for one lane, but returns the result in every thread.
+  __forceinline__ W ShareRow(const ThreadPosition& position) {
+    CombineInWarp(position.depth < kWarpThreads ? position.depth : kWarpThreads);
+    if (position.depth <= kWarpThreads) return sums_[0];
+    uint64_t* const cells = SharedCells<kBlockThreads / kWarpThreads>();
+    if (threadIdx.x % kWarpThreads == 0) StoreShared(cells + threadIdx.x / kWarpThreads, 0);
+    __syncthreads();
+    Accumulator total;
+    const uint32_t first = (threadIdx.x - position.depth_index) / kWarpThreads;
+    for (uint32_t warp = 0; warp < position.depth / kWarpThreads; ++warp)
+      total.AddShared(cells + first + warp, 0);
+    __syncthreads();
+    return total.sums_[0];
+  }
+
   __forceinline__ void CombineColumn(const ThreadPosition& position) {
     if (position.depth == 1) return;
     uint64_t* const cells = SharedCells<kBlockThreads * kLanes>() + threadIdx.x;

@@ -83,29 +83,24 @@ __forceinline__ void MergeRuns(const P& p) {
   }
 }
 
-// Sets `starts` to where each of the `rows` begins in `sorted`, followed by the end of the list.
-template <typename P>
-__forceinline__ void FindStarts(const P& p) {
-  for (typename P::Index row = FirstItem(); row <= p.rows; row += GridThreads())
-    p.starts[row] = CountBefore(p.sorted, p.count, {static_cast<int64_t>(row), 0});
-}
-
-// Writes the `elements` of `out`: those of `table`, under its two strides, plus their `updates`.
+// Adds the `elements` of the `count` updates to their rows of `out`. The first update of a row in
+// `sorted` adds all those of that row.
 template <typename P>
 __forceinline__ void AddUpdates(const P& p) {
   using Index = typename P::Index;
-  using W = Wide<typename P::Element>;
+  using W = Wide<typename P::Result>;
   for (Index element = FirstItem(); element < p.elements; element += GridThreads()) {
-    Index row = element;
-    const Index column = p.width.PopCoordinate(row);
-    W sum = Convert<W>(p.table[row * p.row_stride + column * p.column_stride]);
-    const Index end = p.starts[row + 1];
-#pragma unroll 4
-    for (Index i = p.starts[row]; i < end; ++i) {
+    Index i = element;
+    const Index column = p.width.PopCoordinate(i);
+    const int64_t row = p.sorted[i].row;
+    if (i > 0 && p.sorted[i - 1].row == row) continue;
+    auto& result = p.out[row * p.width.size + column];
+    W sum = Convert<W>(result);
+    for (; i < p.count && p.sorted[i].row == row; ++i) {
       const auto update = p.updates[p.sorted[i].position * p.width.size + column];
       sum = EvaluateBinary<Primitive::kAdd>(sum, Convert<W>(update));
     }
-    p.out[element] = Convert<typename P::Result>(sum);
+    result = Convert<typename P::Result>(sum);
   }
 }
 

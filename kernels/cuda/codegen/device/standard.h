@@ -16,12 +16,18 @@ using size_t = decltype(sizeof(0));
 namespace std {
 
 using ::copysign;
+using ::cos;
+using ::erf;
 using ::exp;
+using ::expm1;
 using ::fabs;
 using ::floor;
+using ::fma;
 using ::fmod;
 using ::log;
+using ::log1p;
 using ::pow;
+using ::sin;
 using ::sqrt;
 using ::tanh;
 
