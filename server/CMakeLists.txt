@@ -35,8 +35,8 @@ fanfold_library(fanfold_regions
   PUBLIC fanfold_services)
 
 fanfold_library(fanfold_runtime
-  SOURCES runtime/inbox.cc runtime/placement.cc runtime/reply_size.cc runtime/request.cc
-          runtime/run_request.cc runtime/runtime.cc runtime/store_requests.cc
+  SOURCES runtime/inbox.cc runtime/kept_programs.cc runtime/placement.cc runtime/reply_size.cc
+          runtime/request.cc runtime/run_request.cc runtime/runtime.cc runtime/store_requests.cc
           runtime/tensor_input.cc
   PUBLIC fanfold_compiler fanfold_regions fanfold_services)
 
@@ -74,7 +74,8 @@ fanfold_library(fanfold_rpc
   SOURCES rpc/codec/call_codec.cc rpc/codec/contribution_codec.cc rpc/codec/lanes_codec.cc
           rpc/codec/program_codec.cc rpc/codec/reply_codec.cc rpc/codec/rounds_codec.cc
           rpc/codec/tensor_codec.cc rpc/codec/transport_codec.cc
-          rpc/address.cc rpc/call_lanes.cc rpc/health_session.cc rpc/listener.cc rpc/outbox.cc
+          rpc/address.cc rpc/call_lanes.cc rpc/call_socket.cc rpc/health_session.cc
+          rpc/listener.cc rpc/outbox.cc
           rpc/poller.cc rpc/region_listener.cc rpc/rounds_session.cc rpc/rpc_server.cc
           rpc/runtime_session.cc rpc/session.cc rpc/worker_stream.cc
   PUBLIC fanfold_runtime fanfold_transport

@@ -20,17 +20,23 @@ constexpr int kSpareForFiles = 12;
 // One client's socket, and the regions that end with it.
 class RegionOwner {
  public:
-  RegionOwner(base::Fd socket, Regions& regions) : socket_(std::move(socket)), regions_(regions) {}
+  RegionOwner(base::Fd socket, Regions& regions, CallSockets& calls)
+      : socket_(std::move(socket)), regions_(regions), calls_(calls) {}
   ~RegionOwner() {
+    if (close_calls_) close_calls_();
     if (pipe_ != nullptr) pipe_->Close();
     for (const std::string& token : tokens_) regions_.Release(token);
   }
 
   int fd() const { return socket_.get(); }
 
+  // A call socket has a thread of its own to read it, so only its end is awaited here.
+  int16_t events() const { return close_calls_ ? POLLRDHUP : POLLIN; }
+
   // False if the client has gone, does not read its answers, or misuses its pipe.
   bool AnswerPacket() {
-    std::array<char, 256> packet{};
+    if (close_calls_) return false;
+    std::array<char, 16 << 10> packet;  // It may hold a token.
     iovec buffer{packet.data(), packet.size()};
     // The kernel closes any descriptors that do not fit.
     alignas(cmsghdr) std::array<char, CMSG_LEN(sizeof(int))> control{};
@@ -56,16 +62,21 @@ class RegionOwner {
         whole ? Answer(request, memory, response)
               : base::Invalid("a packet must be one RegionRequest, with at most one descriptor");
     response.set_code(static_cast<int>(status.code()));
-    response.set_message(std::string(status.message()));
+    if (!status.ok()) response.set_message(std::string(status.message()));
     // An empty packet would read as the end of the connection.
     if (response.ByteSizeLong() == 0) response.set_region(request.release());
     const std::string bytes = response.SerializeAsString();
-    return send(fd(), bytes.data(), bytes.size(), MSG_NOSIGNAL) == bytes.size();
+    return send(fd(), bytes.data(), bytes.size(), MSG_NOSIGNAL | MSG_DONTWAIT) == bytes.size();
   }
 
  private:
   absl::Status Answer(const v1::RegionRequest& request, const base::Fd& memory,
                       v1::RegionResponse& response) {
+    if (request.has_open_calls()) {
+      FANFOLD_ASSIGN_OR_RETURN(close_calls_, calls_.Open(fd(), request.open_calls()));
+      response.set_message("open");
+      return absl::OkStatus();
+    }
     if (request.has_release()) {
       if (tokens_.erase(request.release()) == 0)
         return absl::NotFoundError("this socket registered no such region");
@@ -86,6 +97,8 @@ class RegionOwner {
 
   const base::Fd socket_;
   Regions& regions_;
+  CallSockets& calls_;
+  std::function<void()> close_calls_;  // Set once this is a call socket.
   std::set<std::string> tokens_;
   std::shared_ptr<ShmPipe> pipe_;
 };
@@ -93,18 +106,20 @@ class RegionOwner {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<RegionListener>> RegionListener::Start(const std::string& address,
-                                                                      Regions& regions) {
+                                                                      Regions& regions,
+                                                                      CallSockets& calls) {
   FANFOLD_ASSIGN_OR_RETURN(auto listener, Listener::Open(address, SOCK_SEQPACKET));
   base::Fd wakeup(eventfd(0, EFD_CLOEXEC));
   if (!wakeup.valid()) return absl::ErrnoToStatus(errno, "cannot listen on " + address);
-  return std::make_unique<RegionListener>(std::move(listener), std::move(wakeup), regions);
+  return std::make_unique<RegionListener>(std::move(listener), std::move(wakeup), regions, calls);
 }
 
 RegionListener::RegionListener(std::unique_ptr<Listener> listener, base::Fd wakeup,
-                               Regions& regions)
+                               Regions& regions, CallSockets& calls)
     : listener_(std::move(listener)),
       wakeup_(std::move(wakeup)),
       regions_(regions),
+      calls_(calls),
       thread_([this](const std::stop_token& stop) { Serve(stop); }) {
   listener_->Start(kSpareForFiles, [this](base::Fd client) {
     absl::MutexLock lock(&mutex_);
@@ -123,7 +138,7 @@ void RegionListener::Serve(const std::stop_token& stop) {
   std::list<RegionOwner> owners;
   while (!stop.stop_requested()) {
     std::vector<pollfd> fds = {{wakeup_.get(), POLLIN}};
-    for (const RegionOwner& owner : owners) fds.push_back({owner.fd(), POLLIN});
+    for (const RegionOwner& owner : owners) fds.push_back({owner.fd(), owner.events()});
     if (poll(fds.data(), fds.size(), -1) < 0) continue;
     auto polled = fds.begin();
     owners.remove_if(
@@ -132,7 +147,7 @@ void RegionListener::Serve(const std::stop_token& stop) {
       continue;
     absl::MutexLock lock(&mutex_);
     for (base::Fd& client : std::exchange(accepted_, {}))
-      owners.emplace_back(std::move(client), regions_);
+      owners.emplace_back(std::move(client), regions_, calls_);
   }
 }
 

@@ -96,7 +96,9 @@ class GrpcServer final : public RpcServer {
         regions_(parts.regions),
         rounds_{parts.jobs, parts.pool, parts.regions, parts.metrics},
         tokens_(settings.tokens),
-        session_context_{parts.metrics, tokens_ ? &*tokens_ : nullptr, runtime_.draining()} {}
+        session_context_{parts.metrics, tokens_ ? &*tokens_ : nullptr, runtime_.draining(),
+                         socket_calls_},
+        call_sockets_(runtime_, session_context_) {}
 
   absl::Status Listen(const Settings& settings) {
     for (const std::string& address : settings.addresses) {
@@ -104,7 +106,7 @@ class GrpcServer final : public RpcServer {
       addresses_.push_back(listeners_.back()->address());
       if (const std::optional<std::string> path = UnixPathOf(address)) {
         FANFOLD_ASSIGN_OR_RETURN(region_listeners_.emplace_back(),
-                                 RegionListener::Start(address + ".shm", regions_));
+                                 RegionListener::Start(address + ".shm", regions_, call_sockets_));
         FANFOLD_RETURN_IF_ERROR(SetSocketMode(*path, settings.socket_mode));
       }
     }
@@ -158,7 +160,8 @@ class GrpcServer final : public RpcServer {
     rounds_.jobs.Drain();
     // The sockets stay open meanwhile, so that health checks see NOT_SERVING.
     absl::Time deadline = absl::Now() + timeout;
-    while (absl::Now() < deadline && std::ranges::any_of(pollers_, &Poller::rpcs))
+    while (absl::Now() < deadline &&
+           (socket_calls_ > 0 || std::ranges::any_of(pollers_, &Poller::rpcs)))
       absl::SleepFor(absl::Milliseconds(1));
     // If jobs had to be ended, their workers get a moment to hear why.
     if (rounds_.jobs.EndDrain()) deadline = absl::Now() + absl::Milliseconds(200);
@@ -175,6 +178,8 @@ class GrpcServer final : public RpcServer {
     }
     shutdown.wait();
     for (Poller& poller : pollers_) poller.Join();
+    region_listeners_.clear();
+    call_sockets_.AwaitEnd();
   }
 
  private:
@@ -202,7 +207,9 @@ class GrpcServer final : public RpcServer {
   Regions& regions_;
   RoundsServices rounds_;
   const std::optional<Tokens> tokens_;
+  std::atomic<int> socket_calls_ = 0;
   const SessionContext session_context_;
+  CallSockets call_sockets_;
   RawService<v1::Runtime> runtime_service_;
   RawService<v1::Rounds> rounds_service_;
   RawService<grpc::health::v1::Health> health_service_;

@@ -51,10 +51,15 @@ class RuntimeSession final : public Session, public Caller {
         method_(method),
         connections_(std::move(connections)),
         upload_window_(UploadWindow(runtime.info().memory_limit_bytes)),
+        programs_(runtime.programs()),
         inbox_(runtime, session_context.metrics),
         outbox_(session_context.metrics) {
     is_stream = !method;
     if (is_stream) usage = std::make_shared<ClientUsage>();
+  }
+
+  ~RuntimeSession() override {
+    if (is_stream) programs_.ForgetAll(*usage);
   }
 
  private:
@@ -75,6 +80,7 @@ class RuntimeSession final : public Session, public Caller {
     if (message.paced()) RaiseChunkLimit();
     if (chunk.size() > 0) inbox_.Receive(message.chunk_tag(), chunk);
     for (uint64_t tag : message.cancel()) inbox_.Cancel(tag);
+    for (const std::string& token : message.forget_programs()) programs_.Forget(*usage, token);
     return message.calls_size();
   }
 
@@ -151,6 +157,9 @@ class RuntimeSession final : public Session, public Caller {
   std::optional<absl::Status> Ending(bool half_closed) const override {
     if (!(half_closed || (is_stream && session_context_.draining)) || working())
       return std::nullopt;
+    // A client gives up on its call socket when its stream ends.
+    if (is_stream && session_context_.draining && session_context_.socket_calls > 0)
+      return std::nullopt;
     if (lanes_ != nullptr && lanes_->group().open_sends() > 0) return std::nullopt;
     return half_closed ? absl::OkStatus() : absl::UnavailableError("the server is stopping");
   }
@@ -169,6 +178,7 @@ class RuntimeSession final : public Session, public Caller {
   const std::optional<Method> method_;
   const std::shared_ptr<Connections> connections_;
   const int64_t upload_window_;
+  KeptPrograms& programs_;
   std::shared_ptr<StreamLanes> lanes_;  // Null until the client asks. Set with mutex_ held.
   MessageArena arena_;
   Inbox inbox_;

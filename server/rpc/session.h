@@ -25,6 +25,7 @@ struct SessionContext {
   Metrics& metrics;
   const Tokens* tokens;  // Null if clients need none.
   const std::atomic<bool>& draining;
+  std::atomic<int>& socket_calls;  // The open runs on call sockets.
 };
 
 // The state machine of one RPC. It belongs to one Poller, whose thread calls all public methods. It

@@ -45,8 +45,9 @@ class Caller {
   // Called once for each request, on any thread.
   virtual void OnFinished(std::shared_ptr<Request> request) = 0;
 
-  bool is_stream = false;              // Only a stream can carry chunks.
-  std::shared_ptr<ClientUsage> usage;  // Must be set before the caller's first request.
+  bool is_stream = false;               // Only a stream can carry chunks.
+  std::shared_ptr<ClientUsage> usage;   // Must be set before the caller's first request.
+  int64_t max_reply_bytes = INT64_MAX;  // A call socket has a limit below that of a message.
 };
 
 }  // namespace fanfold::server

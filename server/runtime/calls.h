@@ -66,6 +66,10 @@ struct RunArgs {
   std::string_view name_space;
   kernels::Program program;
   size_t program_message_bytes = 0;  // Its size on the wire, which stands for its strings' memory.
+  bool keep_program = false;
+  std::string_view kept_program;
+  std::vector<std::pair<size_t, kernels::Attribute>>
+      changes;                               // Each with the position of its node.
   absl::InlinedVector<TensorArg, 3> inputs;  // Every request clears this space, so it is small.
   std::vector<TensorArg> destinations;
   std::optional<RegionRange> output_space;
@@ -78,6 +82,7 @@ struct PutArgs {
   TensorArg tensor;
   bool if_absent = false;
   VersionGuards guards;
+  bool zeros = false;
 };
 
 struct GetArgs {
@@ -126,6 +131,7 @@ struct RunResult {
   bool as_lists = false;
   std::vector<ResidentInfo> updated;
   Scheduler::Timing timing;
+  std::string kept_program;
 };
 
 struct ExplainResult {

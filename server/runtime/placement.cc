@@ -16,16 +16,13 @@ bool Overlap(std::span<const std::byte> a, std::span<const std::byte> b) {
          before(a.data(), b.data() + b.size()) && before(b.data(), a.data() + a.size());
 }
 
-bool MayOverwrite(const kernels::Slot& slot, int input) {
-  return std::ranges::count(slot.may_overwrite, input) > 0;
-}
-
 // Whether kernels can write to `target` while the inputs are still being read.
 bool IsSafeTarget(std::span<const std::byte> target, const kernels::Slot& slot,
                   std::span<const kernels::Input> inputs) {
   for (int i = 0; i < inputs.size(); ++i) {
     const std::span<const std::byte> input = inputs[i].tensor.bytes();
-    if (Overlap(target, input) && (target.data() != input.data() || !MayOverwrite(slot, i)))
+    if (Overlap(target, input) &&
+        (target.data() != input.data() || std::ranges::count(slot.may_overwrite, i) == 0))
       return false;
   }
   return true;
@@ -170,7 +167,7 @@ bool PlaceUpdates(std::span<const kernels::Input> inputs, kernels::Invocation& i
   for (const kernels::Result& update : invocation.plan().updates) {
     const kernels::Buffer& memory = inputs[update.updated_input].tensor.data;
     if (invocation.placed(update.slot) || memory.use_count() != 2 ||
-        !MayOverwrite(invocation.plan().slots[update.slot], update.updated_input))
+        !kernels::MayUpdateInPlace(invocation.plan(), update))
       continue;
     // Pairs with the release in the shared_ptr that the last reader destroyed.
     std::atomic_thread_fence(std::memory_order_acquire);

@@ -93,7 +93,9 @@ void Request::Finish(absl::Status status) {
   }
   if (absl::IsResourceExhausted(status) && origin_.method != Method::kCheckpoint)
     context_.metrics.CountRefusal(base::RefusalOf(status));
-  context_.metrics.CountRequest(origin_.method, status.code(), Clock::now() - origin_.arrival);
+  // An aborted run comes again by another way, and counts then.
+  if (!absl::IsAborted(status))
+    context_.metrics.CountRequest(origin_.method, status.code(), Clock::now() - origin_.arrival);
   if (!status.ok()) {
     EndHold();
     reply_memory_.reset();

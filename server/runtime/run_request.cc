@@ -5,7 +5,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "base/status.h"
-#include "kernels/ops/op.h"
+#include "kernels/ops/attributes.h"
 #include "server/runtime/placement.h"
 #include "server/runtime/reply_size.h"
 #include "server/runtime/tensor_input.h"
@@ -14,16 +14,6 @@ namespace fanfold::server {
 namespace {
 
 using kernels::Input;
-
-// The names of all operands of updates. Only compiling tells which of them are written.
-absl::flat_hash_set<std::string_view> MaybeUpdated(const kernels::Program& program) {
-  absl::flat_hash_set<std::string_view> names;
-  for (const kernels::Node& node : program.nodes) {
-    const kernels::Op* op = kernels::FindOp(node.op);
-    if (op != nullptr && op->kind == "update") names.insert(node.inputs.begin(), node.inputs.end());
-  }
-  return names;
-}
 
 bool WantsLists(const RunArgs& args) {
   if (args.encoding != RunArgs::Encoding::kAsInputs)
@@ -50,17 +40,15 @@ class RunRequest final : public Request, public CompileQueue::Task, public Sched
 
   absl::Status Prepare(CallArgs& call) override {
     RunArgs& args = std::get<RunArgs>(call);
-    FANFOLD_RETURN_IF_ERROR(ReserveForProgram(args));
-    program_ = std::move(args.program);
+    FANFOLD_RETURN_IF_ERROR(TakeProgram(args));
     inputs_.reserve(args.inputs.size());
     for (const TensorArg& given : args.inputs) {
       if (const absl::Status status = AddInput(given, args.name_space); !status.ok())
         return base::Annotate(status, "input " + base::Quote(given.name));
     }
     if (!residents_.empty() && !explains()) {
-      const auto updated = MaybeUpdated(program_);
       for (const auto& [input, claim] : residents_)
-        claim->writes |= updated.contains(inputs_[input].name);
+        claim->writes |= keyed_->maybe_updated.contains(inputs_[input].name);
     }
     result_.as_lists = WantsLists(args);
     FANFOLD_RETURN_IF_ERROR(AddGuards(args.name_space, args.guards));
@@ -78,19 +66,53 @@ class RunRequest final : public Request, public CompileQueue::Task, public Sched
           kernels::CanFold(inputs_[i].tensor))
         return absl::OkStatus();
     }
-    auto executable = run_.plans.Find(program_, inputs_);
+    auto executable = run_.plans.Find(keyed_->key, inputs_);
     if (executable == nullptr) return absl::OkStatus();
     context_.metrics.CountPlanLookup(true);
     return TakeMemory(std::move(executable));
   }
 
+  const kernels::Program& program() const { return changed_ ? *changed_ : keyed_->program; }
+
   // Programs count against the budget, since a queue of large ones takes as much memory as tensors.
-  absl::Status ReserveForProgram(const RunArgs& args) {
-    size_t bytes = args.program_message_bytes + args.program.nodes.size() * sizeof(kernels::Node);
+  absl::Status TakeProgram(RunArgs& args) {
+    int64_t bytes = args.program_message_bytes + args.program.nodes.size() * sizeof(kernels::Node);
+    if (!args.kept_program.empty()) {
+      if (bytes > 0) return base::Invalid("a request takes program or kept_program, not both");
+      KeptPrograms::Entry kept = run_.programs.Find(args.kept_program);
+      if (kept.program == nullptr)
+        return absl::AbortedError("the server does not keep that program; send it again");
+      keyed_ = std::move(kept.program);
+      bytes = kept.bytes;
+    } else if (!args.changes.empty()) {
+      return base::Invalid("changes need a kept_program");
+    } else if (args.keep_program && on_stream()) {
+      bytes_to_keep_ = bytes;
+    }
     for (const TensorArg& input : args.inputs) bytes += sizeof(Input) + input.name.size();
     absl::StatusOr<kernels::BufferPool::Reservation> reservation = context_.pool.Reserve(bytes);
     FANFOLD_RETURN_IF_ERROR(base::Annotate(reservation.status(), "the program"));
     program_memory_ = *std::move(reservation);
+    if (keyed_ == nullptr) keyed_ = std::make_shared<KeyedProgram>(std::move(args.program));
+    return args.changes.empty() ? absl::OkStatus() : ChangeAttributes(args);
+  }
+
+  absl::Status ChangeAttributes(RunArgs& args) {
+    changed_ = keyed_->program;
+    bool same_key = true;
+    for (auto& [node, attribute] : args.changes) {
+      const std::span<kernels::Attribute> attributes = node < changed_->nodes.size()
+                                                           ? changed_->nodes[node].attributes
+                                                           : std::span<kernels::Attribute>();
+      const auto old = std::ranges::find(attributes, attribute.name, &kernels::Attribute::name);
+      if (old == attributes.end()) {
+        return base::Invalid("the kept program has no attribute ", base::Quote(attribute.name),
+                             " at node ", node);
+      }
+      same_key &= old->value == attribute.value || (IsSetting(*old) && IsSetting(attribute));
+      *old = std::move(attribute);
+    }
+    if (!same_key) keyed_ = std::make_shared<KeyedProgram>(*std::exchange(changed_, std::nullopt));
     return absl::OkStatus();
   }
 
@@ -133,7 +155,7 @@ class RunRequest final : public Request, public CompileQueue::Task, public Sched
     }
     // An update is made in place only if the store and its input are the tensor's sole holders.
     for (const auto& [input, claim] : residents_) claim->resident.tensor.data.reset();
-    if (auto executable = explains() ? nullptr : run_.plans.Find(program_, inputs_)) {
+    if (auto executable = explains() ? nullptr : run_.plans.Find(keyed_->key, inputs_)) {
       context_.metrics.CountPlanLookup(true);
       return Schedule(std::move(executable));
     }
@@ -143,12 +165,12 @@ class RunRequest final : public Request, public CompileQueue::Task, public Sched
 
   absl::Status Compile(const kernels::CompilePoll& poll) override {
     // A request just ahead may have compiled the same program meanwhile.
-    compiled_ = run_.plans.Find(program_, inputs_);
+    compiled_ = run_.plans.Find(keyed_->key, inputs_);
     if (!std::exchange(lookup_counted_, true))
       context_.metrics.CountPlanLookup(compiled_ != nullptr);
     if (compiled_ == nullptr) {
       const Clock::time_point start = Clock::now();
-      auto compiled = run_.plans.Add(program_, inputs_, poll);
+      auto compiled = run_.plans.Add(program(), inputs_, poll);
       context_.metrics.CountStage(Stage::kCompile, Clock::now() - start);
       FANFOLD_ASSIGN_OR_RETURN(compiled_, std::move(compiled));
     }
@@ -166,11 +188,12 @@ class RunRequest final : public Request, public CompileQueue::Task, public Sched
     invocation_ = std::make_unique<kernels::Invocation>(std::move(executable));
     const kernels::Plan& plan = invocation().plan();
     FANFOLD_ASSIGN_OR_RETURN(result_.outputs,
-                             placement_.PlaceOutputs(program_, inputs_, invocation()));
+                             placement_.PlaceOutputs(program(), inputs_, invocation()));
     int64_t sent_bytes = 0;
     for (const OutputTensor& output : result_.outputs) {
       if (!output.shared) sent_bytes = kernels::AddBytes(sent_bytes, output.tensor.byte_count());
     }
+    FANFOLD_RETURN_IF_ERROR(CheckReplyFits(sent_bytes));
     if (MayUpdateInPlace()) UpdateInPlace();
     invocation().launch().stop = &stopped_;
     FANFOLD_RETURN_IF_ERROR(base::Annotate(Hold(sent_bytes), "the result"));
@@ -181,9 +204,15 @@ class RunRequest final : public Request, public CompileQueue::Task, public Sched
       const Input& target = inputs_[update.updated_input];
       FANFOLD_RETURN_IF_ERROR(reply_size.AddHeader(target.resident_name, target.tensor));
     }
+    FANFOLD_RETURN_IF_ERROR(CheckReplyFits(reply_size.bytes()));
     FANFOLD_RETURN_IF_ERROR(ReserveReply(reply_size.bytes()));
     FANFOLD_RETURN_IF_ERROR(KeepUpdatesOnDevice(run_.resident_memory, invocation()));
-    return invocation().Bind(program_, inputs_, context_.pool);
+    return invocation().Bind(program(), inputs_, context_.pool);
+  }
+
+  absl::Status CheckReplyFits(int64_t bytes) const {
+    if (bytes <= origin_.caller->max_reply_bytes) return absl::OkStatus();
+    return absl::AbortedError("the reply does not fit in a packet; send the run on a stream");
   }
 
   // A checkpoint must wait for a request that overwrites its tensors. So a request that will run or
@@ -196,9 +225,9 @@ class RunRequest final : public Request, public CompileQueue::Task, public Sched
     if (executable.cost < kLongCost &&
         !context_.scheduler.MayWaitLong(usage().queue, executable.cost))
       return true;
-    int64_t bytes = kernels::PeakBytes(executable);
+    int64_t bytes = kernels::AddBytes(executable.plan.workspace_bytes, executable.scratch_bytes);
     for (const kernels::Slot& slot : executable.plan.slots) {
-      if (slot.kind == kernels::Slot::Kind::kInput) bytes -= slot.bytes();
+      if (slot.kind == kernels::Slot::Kind::kResult) bytes = kernels::AddBytes(bytes, slot.bytes());
     }
     // The pool rounds each buffer up.
     return !context_.pool.CheckRoom(kernels::AddBytes(bytes, bytes / 8)).ok();
@@ -238,6 +267,8 @@ class RunRequest final : public Request, public CompileQueue::Task, public Sched
       claim->replacement = invocation().tensor(update);
       result_.updated.push_back({claim->key.name, &claim->resident});
     }
+    if (bytes_to_keep_ > 0)
+      result_.kept_program = run_.programs.Keep(usage(), {keyed_, bytes_to_keep_});
     Finish(absl::OkStatus());
   }
 
@@ -245,14 +276,15 @@ class RunRequest final : public Request, public CompileQueue::Task, public Sched
     invocation_.reset();
     compiled_.reset();
     inputs_ = std::vector<Input>();
-    program_ = {};
+    keyed_.reset();
+    changed_.reset();
     program_memory_ = {};
     placement_ = {};
   }
 
   absl::Status Explain(const kernels::Executable& executable) {
     auto explanation =
-        std::make_unique<kernels::Explanation>(kernels::Explain(executable, program_, inputs_));
+        std::make_unique<kernels::Explanation>(kernels::Explain(executable, program(), inputs_));
     FANFOLD_ASSIGN_OR_RETURN(const int64_t reply_bytes, ExplanationReplyBytes(*explanation));
     FANFOLD_RETURN_IF_ERROR(ReserveReply(reply_bytes));
     explanation_ = std::move(explanation);
@@ -263,7 +295,9 @@ class RunRequest final : public Request, public CompileQueue::Task, public Sched
   using ResidentInput = std::pair<int, Store::Claim*>;
 
   const RunContext& run_;
-  kernels::Program program_;
+  std::shared_ptr<const KeyedProgram> keyed_;
+  std::optional<kernels::Program> changed_;  // A kept program with this run's settings.
+  int64_t bytes_to_keep_ = 0;
   kernels::BufferPool::Reservation program_memory_;
   std::shared_ptr<const kernels::Executable> compiled_;
   bool lookup_counted_ = false;

@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "kernels/compiler/plan_cache.h"
+#include "server/runtime/kept_programs.h"
 #include "server/runtime/request.h"
 #include "server/scheduler/compile_queue.h"
 #include "server/store/resident_memory.h"
@@ -16,6 +17,7 @@ namespace fanfold::server {
 // What a run uses beyond its RequestContext.
 struct RunContext {
   kernels::PlanCache& plans;
+  KeptPrograms& programs;
   CompileQueue& compiles;
   const Regions& regions;
   const ResidentMemory& resident_memory;

@@ -27,11 +27,17 @@ Runtime::Runtime(const Parts& parts, const Settings& settings)
             .has_checkpoints = parts.checkpointer != nullptr,
             .has_lanes = settings.has_lanes},
       plans_(parts.device, parts.pool, settings.plan_cache_bytes),
+      programs_(settings.kept_program_bytes),
       scheduler_(parts.device, parts.metrics, settings.limits),
       copy_threads_(settings.background_threads),
       compiles_(parts.pool, settings.background_threads),
       request_context_{parts.pool, parts.store, scheduler_, parts.metrics, draining_},
-      run_context_{plans_, compiles_, parts.regions, parts.resident_memory, info_.has_checkpoints},
+      run_context_{plans_,
+                   programs_,
+                   compiles_,
+                   parts.regions,
+                   parts.resident_memory,
+                   info_.has_checkpoints},
       store_context_{parts.regions, parts.resident_memory, copy_threads_, parts.checkpointer} {}
 
 std::shared_ptr<Request> Runtime::MakeRequest(Request::Origin origin) {

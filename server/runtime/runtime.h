@@ -31,6 +31,7 @@ class Runtime {
     bool shares_memory = false;  // Whether clients have a socket on which to register regions.
     bool has_lanes = false;      // Whether streams are offered lanes.
     int64_t plan_cache_bytes = 48 << 20;
+    int64_t kept_program_bytes = 32 << 20;
 
     // The number of threads for compiles, and again for copies. With 0, both wait for RunOne.
     int background_threads = 2;
@@ -49,12 +50,14 @@ class Runtime {
 
   const std::atomic<bool>& draining() const { return draining_; }
   const ServerInfo& info() const { return info_; }
+  KeptPrograms& programs() { return programs_; }
   Scheduler& scheduler() { return scheduler_; }
 
  private:
   const ServerInfo info_;
   std::atomic<bool> draining_ = false;
   kernels::PlanCache plans_;
+  KeptPrograms programs_;
   Scheduler scheduler_;
 
   // These two finish their work when they are destroyed, and that work uses the members above.

@@ -37,6 +37,7 @@ class PutRequest final : public StoreRequest {
   absl::Status Prepare(CallArgs& call) override {
     const PutArgs& args = std::get<PutArgs>(call);
     if_absent_ = args.if_absent;
+    zeros_ = args.zeros;
     FANFOLD_ASSIGN_OR_RETURN(claim_, AddClaim(args.name_space, args.tensor.name, /*writes=*/true));
     if (const absl::Status status = PrepareTensor(args.tensor); !status.ok())
       return base::Annotate(status, "tensor " + base::Quote(claim_->key.name));
@@ -49,6 +50,8 @@ class PutRequest final : public StoreRequest {
           "cannot be put from a resident tensor; a program can assign one to another");
     FANFOLD_ASSIGN_OR_RETURN(tensor_, DescribeTensor(given));
     if (given.dtype.empty() && IsFloat(tensor_.dtype)) tensor_.dtype = DType::kFloat32;
+    if (zeros_)
+      return given.has_elements() ? base::Invalid("zeros takes no elements") : absl::OkStatus();
     if (given.source == TensorArg::Source::kChunked)
       FANFOLD_RETURN_IF_ERROR(Hold(tensor_.byte_count()));
     FANFOLD_RETURN_IF_ERROR(
@@ -63,6 +66,7 @@ class PutRequest final : public StoreRequest {
 
   void Execute() override {
     stores_ = !if_absent_ || claim_->resident.version == 0;
+    if (stores_ && zeros_) return FinishAfterCopy([this] { return MakeZeros(); });
     if (stores_) claim_->replacement = tensor_;
     if (!stores_ || !source_) return Finish(absl::OkStatus());
     FinishAfterCopy([this] {
@@ -71,12 +75,24 @@ class PutRequest final : public StoreRequest {
     });
   }
 
+  absl::Status MakeZeros() {
+    absl::StatusOr<kernels::Buffer> memory = store_.resident_memory.Allocate(tensor_);
+    FANFOLD_RETURN_IF_ERROR(
+        base::Annotate(memory.status(), "tensor " + base::Quote(claim_->key.name)));
+    tensor_.data = *std::move(memory);
+    claim_->replacement = tensor_;
+    return store_.resident_memory.Fill(tensor_, [](std::span<std::byte> piece) {
+      std::ranges::fill(piece, std::byte{0});
+      return absl::OkStatus();
+    });
+  }
+
   void Release() override { tensor_.data = source_ = nullptr; }
 
   Store::Claim* claim_ = nullptr;
   kernels::Tensor tensor_;
   kernels::Buffer source_;  // Where the elements arrive, if they must be copied to `tensor_`.
-  bool from_region_ = false, if_absent_ = false, stores_ = false;
+  bool from_region_ = false, if_absent_ = false, zeros_ = false, stores_ = false;
 };
 
 class GetRequest final : public StoreRequest {

@@ -18,10 +18,24 @@ const kernels::Executable& ExecutableOf(Scheduler::Task& task) {
 }
 
 size_t TierOf(Scheduler::Task& task) {
-  return std::ranges::lower_bound(kTierCosts, ExecutableOf(task).cost) - kTierCosts.begin();
+  return std::ranges::lower_bound(kTierCosts, task.invocation().cost()) - kTierCosts.begin();
 }
 
+thread_local Scheduler::Volunteer* volunteer = nullptr;
+
 }  // namespace
+
+Scheduler::Volunteer::Volunteer(Scheduler& scheduler, const ClientQueue& client)
+    : scheduler_(scheduler), client_(client) {
+  volunteer = this;
+}
+
+bool Scheduler::Volunteer::Run() {
+  volunteer = nullptr;
+  if (!batch_) return false;
+  scheduler_.device_.RunInline(*std::move(batch_));
+  return true;
+}
 
 Scheduler::Scheduler(kernels::Device& device, Metrics& metrics, Limits limits)
     : device_(device),
@@ -127,8 +141,10 @@ Scheduler::Tasks Scheduler::TakeBatch(size_t tier) {
     Task& first = *turns.front()->queues_[tier].front();
     const kernels::Executable& executable = ExecutableOf(first);
     const bool merges = !last && executable.plan.updates.empty();
-    const auto most = static_cast<size_t>(
-        merges ? std::min<double>(limits_.max_batch_size, kTierCosts[tier] / executable.cost) : 1);
+    const auto most =
+        static_cast<size_t>(merges ? std::min<double>(limits_.max_batch_size,
+                                                      kTierCosts[tier] / first.invocation().cost())
+                                   : 1);
 
     // Take every client's first task, then every second one and so on, so that no client fills the
     // batch ahead of the others.
@@ -183,6 +199,7 @@ void Scheduler::Launch(size_t tier, Tasks tasks) {
     return !status.ok();
   });
   if (tasks.empty()) return LeaveTier(tier, *first);
+  const bool volunteered = volunteer != nullptr && &volunteer->client_ == tasks[0]->client_;
   kernels::Batch batch{tasks[0]->invocation().executable()};
   batch.launches.reserve(tasks.size());
   for (const auto& task : tasks) batch.launches.push_back(&task->invocation().launch());
@@ -201,8 +218,11 @@ void Scheduler::Launch(size_t tier, Tasks tasks) {
     --running_;
   };
   if (tier == 0) return device_.RunInline(std::move(batch));
-  ++running_;
-  device_.Submit(std::move(batch));
+  if (running_++ == 0 && volunteered) {
+    volunteer->batch_ = std::move(batch);
+  } else {
+    device_.Submit(std::move(batch));
+  }
 }
 
 void Scheduler::LeaveTier(size_t tier, Task& first) {

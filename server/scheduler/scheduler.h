@@ -6,6 +6,7 @@
 #include <array>
 #include <deque>
 #include <memory>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -89,6 +90,23 @@ class Scheduler {
 
    private:
     Scheduler& scheduler_;
+  };
+
+  // Offers this thread for one of the client's own batches. If the thread starts such a batch while
+  // the device is idle, that batch is set aside for Run, which saves waking a device thread.
+  class Volunteer {
+   public:
+    Volunteer(Scheduler& scheduler, const ClientQueue& client);
+    Volunteer(const Volunteer&) = delete;
+
+    // Must be called once, with no lock held. Returns whether there was a batch.
+    bool Run();
+
+   private:
+    friend class Scheduler;
+    Scheduler& scheduler_;
+    const ClientQueue& client_;
+    std::optional<kernels::Batch> batch_;
   };
 
   Scheduler(kernels::Device& device, Metrics& metrics, Limits limits);

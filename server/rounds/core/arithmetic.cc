@@ -249,7 +249,8 @@ absl::Status Arithmetic::Update(kernels::Node update, DType dtype, int64_t count
 absl::Status Arithmetic::Run(const kernels::Program& program,
                              std::span<const kernels::Input> inputs,
                              std::span<const Buffer> results) {
-  std::shared_ptr<const kernels::Executable> executable = plans_.Find(program, inputs);
+  std::shared_ptr<const kernels::Executable> executable =
+      plans_.Find(kernels::ProgramKey(program), inputs);
   if (executable == nullptr) {
     FANFOLD_ASSIGN_OR_RETURN(executable, plans_.Add(program, inputs));
   }

@@ -28,10 +28,12 @@ absl::Status CheckCounts(const v1::RunRequest& request) {
     DecodeNode(program.nodes(kernels::kMaxNodes), first_excess);
     return kernels::TooManyNodes(first_excess, program.nodes_size());
   }
-  if (std::max(request.inputs_size(), program.outputs_size()) <= 2 * kernels::kMaxNodes)
+  if (std::max({request.inputs_size(), program.outputs_size(), request.changes_size()}) <=
+      2 * kernels::kMaxNodes)
     return absl::OkStatus();
-  return absl::ResourceExhaustedError(base::Cat(
-      "a program may have at most ", 2 * kernels::kMaxNodes, " inputs, and as many outputs"));
+  return absl::ResourceExhaustedError(base::Cat("a program may have at most ",
+                                                2 * kernels::kMaxNodes,
+                                                " inputs, and as many outputs and changes"));
 }
 
 absl::Status DecodeRun(const v1::RunRequest& request, RunArgs& args) {
@@ -39,6 +41,10 @@ absl::Status DecodeRun(const v1::RunRequest& request, RunArgs& args) {
   args.name_space = request.name_space();
   DecodeProgram(request.program(), args.program);
   args.program_message_bytes = request.program().ByteSizeLong();
+  args.keep_program = request.keep_program();
+  args.kept_program = request.kept_program();
+  for (const v1::AttributeChange& change : request.changes())
+    args.changes.emplace_back(change.node(), DecodeAttribute(change.attribute()));
   args.inputs.reserve(request.inputs_size());
   for (const v1::Tensor& input : request.inputs()) args.inputs.push_back(DecodeTensor(input));
   // One destination past the limit is enough for the request to be refused.
@@ -53,6 +59,7 @@ absl::Status DecodeRun(const v1::RunRequest& request, RunArgs& args) {
 
 PutArgs DecodePut(const v1::PutRequest& request) {
   PutArgs args{request.name_space(), DecodeTensor(request.tensor()), request.if_absent()};
+  args.zeros = request.zeros();
   DecodeGuards(request.if_version(), args.guards);
   return args;
 }

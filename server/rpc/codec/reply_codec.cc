@@ -1,6 +1,7 @@
 #include "server/rpc/codec/reply_codec.h"
 
 #include "base/shape.h"
+#include "kernels/core/node_status.h"
 #include "kernels/ops/op.h"
 #include "proto/wire/transport.h"
 #include "server/rpc/codec/rounds_codec.h"
@@ -36,6 +37,7 @@ struct ResultWriter {
     response.set_kernel_nanos(std::chrono::nanoseconds(result.timing.kernel).count());
     response.set_queue_nanos(std::chrono::nanoseconds(result.timing.queued).count());
     response.set_batch_size(result.timing.batch_size);
+    if (!result.kept_program.empty()) response.set_kept_program(std::move(result.kept_program));
   }
 
   void operator()(ExplainResult& result) const {
@@ -98,8 +100,10 @@ struct ResultWriter {
     for (const char* feature : {"stream", "explain", "store", "put_all", "rounds"})
       response.add_features(feature);
     for (const char* feature : kRoundsFeatures) response.add_features(feature);
-    response.add_features("float32_state");
+    for (const char* feature : {"float32_state", "kept_programs", "zeros"})
+      response.add_features(feature);
     if (info.shares_memory) response.add_features("shared_memory");
+    if (info.shares_memory) response.add_features("call_socket");
     if (info.has_lanes) response.add_features("lanes");
     if (info.has_checkpoints) response.add_features("checkpoints");
 
@@ -124,6 +128,7 @@ void WriteReply(Request& request, v1::Reply& reply, wire::ChunkSender& chunks) {
   if (const absl::Status& status = request.status(); !status.ok()) {
     reply.set_code(static_cast<int>(status.code()));
     reply.set_message(std::string(status.message()));
+    reply.set_failed_node(kernels::NodeOf(status).value_or(-1) + 1);
     return;
   }
   CallResult result = request.TakeResult();
