@@ -17,8 +17,8 @@ struct Command {
   CallOptions call;
   bool json = false;
 
-  // The first argument: the op for run and grad, the resident name for put and get, or the file for
-  // put --all.
+  // The first argument: the op for run, grad and help, the resident name for put and get, or the
+  // file for put --all.
   std::string subject;
   // Operands as typed, the names to remove, or the job to abort or export.
   std::vector<std::string> arguments;
@@ -26,6 +26,7 @@ struct Command {
   std::optional<std::string> upstream;
   std::vector<std::string> outputs;
   std::optional<DType> dtype;
+  std::optional<Shape> zeros;
   bool all = false;
   bool if_absent = false;
   bool remove_weights = false;
@@ -45,6 +46,9 @@ int Remove(const Command& command);
 int Checkpoint(const Command& command);
 int Info(const Command& command);
 int Health(const Command& command);
+
+// In help.cc.
+int Help(const Command& command);
 
 // In jobs/ and dashboard/.
 int Jobs(const Command& command);

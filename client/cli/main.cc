@@ -47,7 +47,9 @@ void AddAttributes(CLI::App& app, Attributes& attributes) {
       {"num_segments", "INT"}, {"dtype", "NAME"},      {"activation", "NAME"},
       {"lr", "NUMBER"},        {"momentum", "NUMBER"}, {"beta1", "NUMBER"},
       {"beta2", "NUMBER"},     {"epsilon", "NUMBER"},  {"weight_decay", "NUMBER"},
-      {"convention", "NAME"}};
+      {"convention", "NAME"},  {"starts", "LIST"},     {"stops", "LIST"},
+      {"steps", "LIST"},       {"sizes", "LIST"},      {"num", "INT"},
+      {"rate", "NUMBER"},      {"approximate", "NAME"}};
   for (const auto& [name, type] : kValued) {
     const bool list = std::string_view(type) == "LIST";
     const auto add = [&attributes, key = name, list](const std::string& value) {
@@ -56,7 +58,8 @@ void AddAttributes(CLI::App& app, Attributes& attributes) {
     };
     app.add_option_function<std::string>(FlagsFor(name), add)->type_name(type)->group(kGroup);
   }
-  for (const char* name : {"keepdims", "transpose_a", "transpose_b", "nesterov"}) {
+  for (const char* name :
+       {"keepdims", "transpose_a", "transpose_b", "nesterov", "exclusive", "reverse", "clamp"}) {
     const auto add = [&attributes, name](int64_t count) {
       attributes.emplace_back(name, count > 0);
     };
@@ -130,6 +133,8 @@ int Main(int argc, char** argv) {
   CLI::App* rm = add("rm", "Remove resident tensors: rm NAME...", Remove)->allow_extras();
   add("checkpoint", "Write a checkpoint, and wait until it is durable", Checkpoint);
   add("info", "Show the server's device, limits and ops", Info);
+  CLI::App* help = add("help", "Describe an op, or list them all: help OP", Help);
+  help->add_option("op", command.subject);
   add("health", "Exit with 0 if the server is serving", Health);
   add("jobs", "Show each job's step and workers, and who its open rounds wait for", Jobs)
       ->add_flag("--watch", command.watch, "Show them again every second, until Ctrl-C");
@@ -144,7 +149,7 @@ int Main(int argc, char** argv) {
   CLI::App* abort = add("abort", "End a job, and fail its rounds: abort JOB", Abort);
 
   for (CLI::App* each : {run, grad}) {
-    each->add_option("op", command.subject, "One of those that `fanfold info` lists")->required();
+    each->add_option("op", command.subject, "One of those that `fanfold help` lists")->required();
     AddAttributes(*each, command.attributes);
   }
   for (CLI::App* each : {put, get}) each->add_option("name", command.subject)->required();
@@ -163,6 +168,11 @@ int Main(int argc, char** argv) {
          },
          "Convert to this dtype; with --all, only the floats or only the integers")
       ->type_name("NAME");
+  put->add_option_function<std::string>(
+         "--zeros", [&](const std::string& shape) { command.zeros = ParseIntegers(shape); },
+         "In place of an operand: zeros of this shape, which the server makes")
+      ->type_name("SHAPE")
+      ->excludes("--all");
   put->add_flag("--if-absent", command.if_absent, "Keep a tensor that already has the name");
   abort->allow_extras()->add_flag("--remove-weights", command.remove_weights,
                                   "Also delete the weights and optimizer state that the job keeps");
@@ -180,6 +190,12 @@ int Main(int argc, char** argv) {
     if (const auto timeout = command.call.timeout) {
       command.connection.client.connect_timeout =
           std::chrono::ceil<std::chrono::milliseconds>(*timeout);
+    }
+    if (chosen == help && app.get_subcommands([&](CLI::App* one) {
+                               return one->check_name(command.subject);
+                             }).size() == 1) {
+      std::cout << app.get_subcommand(command.subject)->help(app.get_name());
+      return 0;
     }
     return bodies.at(chosen)(command);
   });

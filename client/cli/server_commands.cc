@@ -103,10 +103,22 @@ int PutAll(const Command& command) {
   return Report(command, json, Table(held));
 }
 
+int PutZeros(const Command& command) {
+  if (!command.arguments.empty()) internal::FailInvalid("put --zeros takes a name, and no value");
+  const DType dtype = command.dtype.value_or(DType::kFloat32);
+  Client client = command.connection.Connect();
+  const PutResult result =
+      command.if_absent
+          ? client.PutZerosIfAbsent(command.subject, dtype, *command.zeros, command.call)
+          : PutResult(client.PutZeros(command.subject, dtype, *command.zeros, command.call), true);
+  return Report(command, ReportOfPut(result), Table({result.first}));
+}
+
 }  // namespace
 
 int Put(const Command& command) {
   if (command.all) return PutAll(command);
+  if (command.zeros) return PutZeros(command);
   if (command.arguments.size() != 1) {
     internal::FailInvalid("put takes a name and one value, or --all and a file");
   }

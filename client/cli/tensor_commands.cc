@@ -3,13 +3,11 @@
 #include <algorithm>
 #include <iostream>
 
-#include "base/shape.h"
 #include "client/cli/commands.h"
 #include "client/cli/formats/json.h"
 #include "client/cli/inputs.h"
 #include "client/cli/outputs.h"
 #include "client/cli/progress.h"
-#include "client/cli/values/print.h"
 #include "client/cpp/calls/graph.h"
 #include "client/cpp/fail.h"
 
@@ -47,8 +45,7 @@ void PrintResults(const std::vector<NamedTensor>& results, bool json) {
   }
   for (const auto& [name, result] : results) {
     if (result) {
-      std::cout << DTypeName(result.dtype()) << ' ' << base::FormatShape(result.shape()) << '\n'
-                << FormatTensor(result) << '\n';
+      std::cout << result << '\n';
     } else {
       std::cout << "no gradient\n";
     }
@@ -99,7 +96,7 @@ std::vector<NamedTensor> Numbered(const char* stem, const std::vector<Tensor>& t
 }  // namespace
 
 int Run(const Command& command) {
-  RequireFileForEach(command, internal::ResultCount(command.subject));
+  RequireFileForEach(command, internal::ResultCount(command.subject, command.attributes));
   CheckWritable(command.outputs);
   const std::vector<Operand> operands = ReadOperands(command);
   Client client = command.connection.Connect();

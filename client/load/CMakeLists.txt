@@ -1,6 +1,8 @@
 fanfold_library(fanfold_measure
-  SOURCES all_reduce.cc measure.cc named_workloads.cc report.cc sums.cc workload.cc
-  PUBLIC fanfold_client fanfold_base)
+  SOURCES all_reduce.cc measure.cc named_workloads.cc report.cc saved_program.cc sums.cc
+          workload.cc
+  PUBLIC fanfold_client fanfold_base
+  PRIVATE fanfold_wire)
 # Below this, GCC does not vectorize the loops that fill and check buffers.
 target_compile_options(fanfold_measure PRIVATE -O3)
 

@@ -14,6 +14,7 @@
 #include "client/cpp/fail.h"
 #include "client/load/all_reduce.h"
 #include "client/load/report.h"
+#include "client/load/saved_program.h"
 
 namespace fanfold::load {
 namespace {
@@ -25,6 +26,7 @@ struct Flags {
   cli::Connection connection = cli::Connection::FromEnvironment();
   std::string workload = "small";
   std::string op;
+  std::optional<std::string> program;
   std::vector<std::string> inputs;
   std::string dtype = "float32";
   Attributes attributes;
@@ -83,6 +85,7 @@ std::vector<LoadLevel> LevelsOf(const Flags& flags) {
 }
 
 WorkloadSpec SpecOf(const Flags& flags) {
+  if (flags.program) return SavedWorkload(*flags.program);
   if (flags.op.empty()) return NamedWorkload(flags.workload);
   WorkloadSpec spec{absl::AsciiStrToLower(flags.op), flags.op, {}, flags.attributes, flags.grad};
   for (const std::string& input : flags.inputs) {
@@ -132,7 +135,9 @@ std::vector<Client> Connect(const cli::Connection& connection, int count) {
 int SweepRequests(const Flags& flags) {
   const std::vector<LoadLevel> levels = LevelsOf(flags);
   const WorkloadSpec spec = SpecOf(flags);
-  std::vector<Client> clients = Connect(flags.connection, flags.connections);
+  cli::Connection connection = flags.connection;
+  if (!spec.name_space.empty()) connection.client.name_space = spec.name_space;
+  std::vector<Client> clients = Connect(connection, flags.connections);
   std::deque<Workload> workloads;
   std::vector<const Workload*> connections;
   connections.reserve(clients.size());
@@ -186,6 +191,11 @@ void AddWorkloadFlags(CLI::App& app, Flags& flags) {
   app.option_defaults()->group("What to send");
   CLI::Option* named = app.add_option("--workload", flags.workload, "See below; by default small");
   CLI::Option* op = app.add_option("--op", flags.op, "Any op instead")->excludes(named);
+  app.add_option_function<std::string>(
+         "--program", [&](const std::string& path) { flags.program = path; },
+         "Or a program, as Python's Program.save writes it")
+      ->type_name("FILE")
+      ->excludes(named, op);
   app.add_option("--input", "One for each operand, such as 8,8 or int32:8")
       ->take_all()
       ->each([&](const std::string& input) { flags.inputs.push_back(input); })

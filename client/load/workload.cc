@@ -47,8 +47,12 @@ void FillRandomly(const Tensor& tensor, std::minstd_rand& random) {
   }
 }
 
+bool SameLayout(const Tensor& a, const Tensor& b) {
+  return a.dtype() == b.dtype() && a.shape() == b.shape() && a.size() == b.size();
+}
+
 bool SameBits(const Tensor& a, const Tensor& b) {
-  if (a.dtype() != b.dtype() || a.shape() != b.shape() || a.size() != b.size()) return false;
+  if (!SameLayout(a, b)) return false;
   return a.size() == 0 || std::memcmp(a.bytes().data(), b.bytes().data(), a.bytes().size()) == 0;
 }
 
@@ -66,6 +70,10 @@ int64_t MemoryLimit(Client& client) {
 
 Workload::Workload(WorkloadSpec spec, Client& client, bool shared_buffers)
     : spec_(std::move(spec)), client_(client) {
+  if (spec_.program != nullptr) {
+    AddSavedCase(shared_buffers);
+    return;
+  }
   for (const auto& [dtype, shape] : spec_.inputs) {
     bytes_ += internal::OrThrow(base::CheckedByteCount(dtype, shape));
   }
@@ -93,7 +101,27 @@ Workload::Workload(WorkloadSpec spec, Client& client, bool shared_buffers)
   }
 }
 
+void Workload::AddSavedCase(bool shared_buffers) {
+  for (auto& [name, input] : spec_.saved_inputs) {
+    const auto* tensor = input.get_if<Tensor>();
+    if (tensor == nullptr) continue;
+    bytes_ += tensor->bytes().size();
+    if (!shared_buffers) continue;
+    const Tensor shared = client_.SharedEmpty(tensor->dtype(), tensor->shape());
+    std::ranges::copy(tensor->bytes(), shared.bytes().data());
+    input = shared;
+  }
+  const Result first = Submit(0, {}).Get();
+  updates_ = !first.updated.empty();
+  Case& added = cases_.emplace_back();
+  for (const Tensor& output : first.outputs) {
+    added.answer.push_back(output.Clone());
+    bytes_ += output.bytes().size();
+  }
+}
+
 Future Workload::Submit(size_t number, const CallOptions& options) const {
+  if (spec_.program != nullptr) return client_.Submit(*spec_.program, spec_.saved_inputs, options);
   const std::vector<Tensor>& inputs = cases_[number % cases_.size()].inputs;
   std::vector<Operand> operands(inputs.begin(), inputs.end());
   if (!spec_.grad) return client_.Submit(spec_.op, std::move(operands), spec_.attributes, options);
@@ -107,7 +135,8 @@ Future Workload::Submit(size_t number, const CallOptions& options) const {
 }
 
 bool Workload::IsRight(size_t number, const Result& result) const {
-  return std::ranges::equal(result.outputs, cases_[number % cases_.size()].answer, SameBits);
+  return std::ranges::equal(result.outputs, cases_[number % cases_.size()].answer,
+                            updates_ ? SameLayout : SameBits);
 }
 
 }  // namespace fanfold::load

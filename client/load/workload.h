@@ -26,6 +26,11 @@ struct WorkloadSpec {
   // Computes the right answer in the client. Without it, the answer is what the server gives to a
   // lone request.
   std::vector<Tensor> (*reference)(const std::vector<Tensor>& inputs) = nullptr;
+
+  // In place of the op: a saved program, its inputs, and the namespace of its resident tensors.
+  std::shared_ptr<const Program> program = nullptr;
+  Inputs saved_inputs = {};
+  std::string name_space = {};
 };
 
 // For an unknown name, throws an Error that lists the known ones.
@@ -35,7 +40,8 @@ WorkloadSpec NamedWorkload(const std::string& name);
 std::string DescribeWorkloads();
 
 // Requests with the same shapes and different elements, so that an answer which reaches the wrong
-// request is seen to be wrong.
+// request is seen to be wrong. A saved program has only its saved inputs. If it updates resident
+// tensors, its answers change from run to run, so only their dtypes and shapes are checked.
 class Workload {
  public:
   // With `shared_buffers` the inputs lie in the client's shared memory. Throws Error if a request
@@ -55,10 +61,13 @@ class Workload {
     std::vector<Tensor> answer;
   };
 
-  const WorkloadSpec spec_;
+  void AddSavedCase(bool shared_buffers);
+
+  WorkloadSpec spec_;
   Client& client_;
   std::vector<Case> cases_;
   size_t bytes_ = 0;
+  bool updates_ = false;
 };
 
 }  // namespace fanfold::load

@@ -30,6 +30,8 @@ PARTS = {
     "calls/endpoint": ["Endpoint"],
     "calls/dispatcher": ["Dispatcher"],
     "calls/graph": ["Graph"],
+    "calls/kept_programs": ["KeptPrograms"],
+    "transport/call_socket": ["CallSocket"],
     "memory/region": ["Region"],
     "memory/pool": ["Pool"],
     "transport/address": ["Address"],
@@ -90,4 +92,6 @@ def test_both_clients_have_the_unit_and_its_classes(unit):
 
 @pytest.mark.parametrize(("unit", "name"), ONLY_IN_CPP)
 def test_the_classes_with_no_io_have_the_same_methods(unit, name):
-    assert cpp_methods(unit, name) == python_methods(unit, name) | ONLY_IN_CPP[unit, name]
+    # C++ has no finalizers, so it gives up a program in the message of a later call.
+    in_python = python_methods(unit, name) - {"add_forget"}
+    assert cpp_methods(unit, name) == in_python | ONLY_IN_CPP[unit, name]

@@ -5,7 +5,7 @@
 
 #include "base/shape.h"
 #include "client/cli/values/convert.h"
-#include "client/cli/values/print.h"
+#include "client/cpp/api/print.h"
 #include "client/cpp/fail.h"
 
 namespace fanfold::cli {
@@ -94,7 +94,7 @@ FileContents ReadJson(std::string_view text) {
 std::vector<Bytes> WriteJson(const std::vector<NamedTensor>& tensors) {
   std::string text = R"({"outputs":[)";
   for (const NamedTensor& each : tensors) {
-    absl::StrAppend(&text, &each == tensors.data() ? "" : ",", TensorToJson(each.tensor));
+    absl::StrAppend(&text, &each == tensors.data() ? "" : ",", internal::TensorToJson(each.tensor));
   }
   text += "]}\n";
   return {Bytes::Of(std::move(text))};

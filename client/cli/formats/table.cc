@@ -6,7 +6,7 @@
 #include "base/shape.h"
 #include "client/cli/formats/cell.h"
 #include "client/cli/values/convert.h"
-#include "client/cli/values/print.h"
+#include "client/cpp/api/print.h"
 #include "client/cpp/fail.h"
 
 namespace fanfold::cli {
@@ -313,7 +313,7 @@ std::string FormatTable(const Tensor& tensor, char delimiter) {
   const Tensor numbers = tensor.dtype() == DType::kBool ? Convert(tensor, DType::kUInt8) : tensor;
   std::string text;
   for (int64_t i = 0; i < numbers.size(); ++i) {
-    text += FormatElement(numbers, i);
+    text += internal::FormatElement(numbers, i);
     text += (i + 1) % width == 0 ? '\n' : delimiter;
   }
   return text;

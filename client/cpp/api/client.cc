@@ -30,7 +30,7 @@ std::shared_ptr<Graph> OpGraph(std::string op, std::vector<Operand> operands, At
     node.inputs.push_back(base::Cat("x", i));
     request.inputs.emplace_back(node.inputs.back(), std::move(operands[i]));
   }
-  const size_t results = internal::ResultCount(op);
+  const size_t results = internal::ResultCount(op, attributes);
   for (size_t i = 0; i < results; ++i) node.outputs.push_back(i == 0 ? "y" : base::Cat("y", i));
   node.op = std::move(op);
   node.attributes = std::move(attributes);
@@ -86,6 +86,14 @@ Request PutRequest(Request::Verb verb, std::string name, Operand value, CallOpti
   Request request{.verb = verb, .options = std::move(options)};
   request.inputs.emplace_back(std::move(name), std::move(value));
   return request;
+}
+
+Request ZerosRequest(Request::Verb verb, std::string name, DType dtype, Shape shape,
+                     CallOptions options) {
+  return {.verb = verb,
+          .name = std::move(name),
+          .zeros = std::pair(dtype, std::move(shape)),
+          .options = std::move(options)};
 }
 
 // Calls `put` on each tensor, once all of them have passed the checks that need no server.
@@ -208,6 +216,19 @@ std::pair<Resident, bool> Client::PutIfAbsent(std::string name, Operand value,
                                               CallOptions options) {
   const auto call = dispatcher_->Perform(PutRequest(Request::Verb::kPutIfAbsent, std::move(name),
                                                     std::move(value), std::move(options)));
+  return {std::move(call->result.updated[0]), call->stored};
+}
+
+Resident Client::PutZeros(std::string name, DType dtype, Shape shape, CallOptions options) {
+  const auto call = dispatcher_->Perform(ZerosRequest(Request::Verb::kPut, std::move(name), dtype,
+                                                      std::move(shape), std::move(options)));
+  return std::move(call->result.updated[0]);
+}
+
+std::pair<Resident, bool> Client::PutZerosIfAbsent(std::string name, DType dtype, Shape shape,
+                                                   CallOptions options) {
+  const auto call = dispatcher_->Perform(ZerosRequest(Request::Verb::kPutIfAbsent, std::move(name),
+                                                      dtype, std::move(shape), std::move(options)));
   return {std::move(call->result.updated[0]), call->stored};
 }
 

@@ -19,7 +19,38 @@ ProgramState& ProgramState::Of(const std::vector<Argument>& operands) {
   FailInvalid("an operator needs a Value of a Program on one side; Client::Run takes tensors");
 }
 
+Program ProgramState::Load(Graph graph) {
+  Program program;
+  *program.state_->graph_ = std::move(graph);
+  program.state_->Edit();
+  return program;
+}
+
 Graph& ProgramState::Edit() {
+  Graph& graph = Unshare();
+  graph.identity = std::make_shared<char>();
+  return graph;
+}
+
+void ProgramState::SetAttribute(const std::string& value, Attribute attribute) {
+  Graph& graph = Unshare();
+  const auto node = std::ranges::find_if(graph.nodes, [&](const Graph::Node& one) {
+    return std::ranges::count(one.outputs, value) > 0;
+  });
+  if (node == graph.nodes.end())
+    FailInvalid(base::Quote(value), " is an input, and has no attributes");
+  const auto old = std::ranges::find(node->attributes, attribute.name, &Attribute::name);
+  if (old == node->attributes.end()) {
+    node->attributes.push_back(std::move(attribute));
+    Edit();
+  } else {
+    *old = std::move(attribute);
+    if (graph.varying.emplace(node - graph.nodes.begin(), old - node->attributes.begin()).second)
+      Edit();
+  }
+}
+
+Graph& ProgramState::Unshare() {
   if (graph_.use_count() > 1) graph_ = std::make_shared<Graph>(*graph_);
   return *graph_;
 }
@@ -52,27 +83,35 @@ std::vector<Value> ProgramState::AddNode(Graph::Node node, size_t results) {
 
 std::vector<Value> ProgramState::AddOp(std::string op, const std::vector<Argument>& operands,
                                        Attributes attributes) {
-  const size_t results = ResultCount(op);
+  const size_t results = ResultCount(op, attributes);
   Graph::Node node{.op = std::move(op), .attributes = std::move(attributes)};
+  if (!operands.empty()) node.source = operands.front().source_;
   for (const Argument& operand : operands) node.inputs.push_back(NameOf(operand));
   return AddNode(std::move(node), results);
 }
 
-}  // namespace internal
-
-namespace {
-
-Value ApplyOperator(const char* op, const std::vector<Argument>& operands) {
-  return internal::ProgramState::Of(operands).AddOp(op, operands, {}).front();
+Value ApplyOperator(const char* op, const Argument& a, const Argument& b) {
+  return ProgramState::Of({a, b}).AddOp(op, {a, b}, {}).front();
 }
 
-}  // namespace
+}  // namespace internal
 
-Value operator+(const Argument& a, const Argument& b) { return ApplyOperator("add", {a, b}); }
-Value operator-(const Argument& a, const Argument& b) { return ApplyOperator("sub", {a, b}); }
-Value operator*(const Argument& a, const Argument& b) { return ApplyOperator("mul", {a, b}); }
-Value operator/(const Argument& a, const Argument& b) { return ApplyOperator("div", {a, b}); }
-Value operator-(const Value& a) { return ApplyOperator("neg", {a}); }
+Value operator+(const Argument& a, const Argument& b) {
+  return internal::ApplyOperator("add", a, b);
+}
+Value operator-(const Argument& a, const Argument& b) {
+  return internal::ApplyOperator("sub", a, b);
+}
+Value operator*(const Argument& a, const Argument& b) {
+  return internal::ApplyOperator("mul", a, b);
+}
+Value operator/(const Argument& a, const Argument& b) {
+  return internal::ApplyOperator("div", a, b);
+}
+Value operator-(const Value& a) {
+  const std::vector<Argument> operands = {Argument(a, {})};
+  return internal::ProgramState::Of(operands).AddOp("neg", operands, {}).front();
+}
 
 Program::Program() : state_(std::make_shared<internal::ProgramState>()) {}
 
@@ -88,7 +127,7 @@ Value Program::Input(const std::string& name) {
 }
 
 Value Program::Op(std::string op, const std::vector<Argument>& operands, Attributes attributes) {
-  if (internal::ResultCount(op) != 1) {
+  if (internal::ResultCount(op, attributes) != 1) {
     internal::FailInvalid(op, " has more than one result: add it with MultiOp");
   }
   return MultiOp(std::move(op), operands, std::move(attributes)).front();
@@ -100,9 +139,10 @@ std::vector<Value> Program::MultiOp(std::string op, const std::vector<Argument>&
 }
 
 std::vector<Value> Program::Grad(const Value& y, const std::vector<Value>& xs,
-                                 const std::optional<Argument>& upstream) {
+                                 const std::optional<Argument>& upstream,
+                                 internal::SourceLine source) {
   if (xs.empty()) return {};
-  internal::Graph::Node node{.op = "grad"};
+  internal::Graph::Node node{.op = "grad", .source = source};
   node.inputs = {state_->NameOf(y), upstream ? state_->NameOf(*upstream) : ""};
   for (const Value& x : xs) node.inputs.push_back(state_->NameOf(x));
   return state_->AddNode(std::move(node), xs.size());
@@ -123,15 +163,7 @@ void Program::Output(const std::string& name, const Value& value) {
 }
 
 void Program::SetAttribute(const Value& value, Attribute attribute) {
-  const std::string name = state_->NameOf(value);
-  for (internal::Graph::Node& node : state_->Edit().nodes) {
-    if (std::ranges::find(node.outputs, name) == node.outputs.end()) continue;
-    std::erase_if(node.attributes, [&](const Attribute& a) { return a.name == attribute.name; });
-    node.attributes.push_back(std::move(attribute));
-    std::ranges::sort(node.attributes, {}, &Attribute::name);
-    return;
-  }
-  internal::FailInvalid(base::Quote(name), " is an input, and has no attributes");
+  state_->SetAttribute(state_->NameOf(value), std::move(attribute));
 }
 
 }  // namespace fanfold

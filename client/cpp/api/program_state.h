@@ -22,7 +22,11 @@ class ProgramState : public std::enable_shared_from_this<ProgramState> {
   // The program of the first Value among the operands.
   static ProgramState& Of(const std::vector<Argument>& operands);
 
+  // A program that runs `graph`.
+  static Program Load(Graph graph);
+
   Graph& Edit();
+  void SetAttribute(const std::string& value, Attribute attribute);
   Value MakeValue(std::string name);
 
   // Adds a constant to the graph if the argument is one. Refuses a Value of another program.
@@ -33,6 +37,9 @@ class ProgramState : public std::enable_shared_from_this<ProgramState> {
                            Attributes attributes);
 
  private:
+  // Copies the graph first if a call still has it.
+  Graph& Unshare();
+
   std::shared_ptr<Graph> graph_ = std::make_shared<Graph>();
   // Each Value points at its name here.
   std::deque<std::string> names_;

@@ -41,8 +41,9 @@ struct Request {
   std::shared_ptr<const Graph> graph;
   // The operands, including the graph's constants. A put has one, named after the resident tensor.
   NamedOperands inputs;
-  // The resident tensor to get or delete.
+  // The resident tensor to get, delete, or make of `zeros`.
   std::string name;
+  std::optional<std::pair<DType, Shape>> zeros;
   CallOptions options;
 };
 

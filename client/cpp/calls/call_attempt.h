@@ -11,6 +11,7 @@
 
 #include "client/cpp/calls/call.h"
 #include "client/cpp/calls/codec.h"
+#include "client/cpp/calls/kept_programs.h"
 #include "client/cpp/memory/memory.h"
 #include "client/cpp/transport/download.h"
 #include "client/cpp/transport/lane_upload.h"
@@ -39,6 +40,9 @@ struct CallAttempt {
   std::optional<size_t> hash;
   size_t expected_space = 0;
 
+  // Whether the message has the server keep or forget a program, which only a stream can do.
+  bool needs_stream = false;
+
   bool sent = false;
   bool replied = false;
 };
@@ -47,14 +51,15 @@ struct CallAttempt {
 // be over the limit.
 std::unique_ptr<CallAttempt> Encode(std::shared_ptr<Call> call, uint64_t tag,
                                     const std::string& name_space, Memory& memory,
-                                    const std::shared_ptr<RegionSocket>& socket);
+                                    const std::shared_ptr<RegionSocket>& socket,
+                                    KeptPrograms& programs);
 
 // Adds Call.lane_tag to the message of an attempt that has a `lane_upload`.
 void AnnounceLaneUpload(CallAttempt& attempt);
 
 // Fills in the call's outcome, apart from the bytes that attempt.download then expects. Throws the
 // Error that the reply holds, or one of its own if the reply does not fit the call.
-void Decode(const v1::Reply& reply, CallAttempt& attempt, Memory& memory);
+void Decode(const v1::Reply& reply, CallAttempt& attempt, Memory& memory, KeptPrograms& programs);
 
 }  // namespace fanfold::internal
 

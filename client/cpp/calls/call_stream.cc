@@ -7,10 +7,37 @@
 
 namespace fanfold::internal {
 
-CallStream::CallStream(const Shared& shared)
+CallStream::CallStream(const Shared& shared, std::unique_ptr<CallSocket> call_socket)
     : BidiCall(shared.loop, "/fanfold.v1.Runtime/Stream", {.wanted = shared.wants_lanes}),
       shared_(shared),
+      call_socket_(std::move(call_socket)),
       queue_(shared.calls_per_message) {}
+
+std::optional<AttemptOutcome> CallStream::RunHere(CallAttempt& attempt) {
+  const Call& call = *attempt.call;
+  if (call_socket_ == nullptr || call.request.verb != Request::Verb::kRun ||
+      call.deadline != kNever || attempt.needs_stream || attempt.upload.remaining_bytes() > 0)
+    return std::nullopt;
+  // The run must not overtake an open call.
+  if (const Lock lock = TakeLock(); failed() || !attempts_.empty()) return std::nullopt;
+  v1::Reply reply;
+  const CallSocket::Outcome outcome = call_socket_->Exchange(attempt.message, reply);
+  if (outcome == CallSocket::Outcome::kNotSent || CodeFromWire(reply.code()) == Code::kAborted)
+    return std::nullopt;
+  if (outcome == CallSocket::Outcome::kLost) {
+    for (const AttachedRegion& region : attempt.regions) region.memory->Retire();
+    Drain();
+    return AttemptOutcome{Error(Code::kUnavailable, "the connection to the server was lost"), true,
+                          false};
+  }
+  try {
+    Decode(reply, attempt, shared_.memory, programs_);
+  } catch (const Error& error) {
+    if (error.code() == Code::kUnavailable) Drain();
+    return AttemptOutcome{error};
+  }
+  return AttemptOutcome();
+}
 
 bool CallStream::Send(std::unique_ptr<CallAttempt> attempt) {
   Lock lock = TakeLock();
@@ -116,6 +143,7 @@ bool CallStream::Withdraw(uint64_t tag) {
 
 void CallStream::OnEnded(const Error& error) {
   failed_at_ = Clock::now();
+  if (call_socket_ != nullptr) call_socket_->Close();
   // Sorted by tag, so that calls which are sent again keep their order.
   std::map<uint64_t, std::unique_ptr<CallAttempt>> orphans;
   {
@@ -142,7 +170,7 @@ void CallStream::Deliver(const grpc::ByteBuffer& frame) {
     for (const v1::Reply& reply : response.replies()) {
       Advance(reply.tag(), [&](CallAttempt& attempt) {
         if (std::exchange(attempt.replied, true)) FailMalformed("a tag that was answered before");
-        Decode(reply, attempt, shared_.memory);
+        Decode(reply, attempt, shared_.memory, programs_);
         if (reply.lane_tag() != 0) lanes().Receive(reply.tag(), reply.lane_tag(), attempt.download);
       });
       lanes().DiscardUnlessReceived(reply.lane_tag());

@@ -13,6 +13,7 @@
 #include "client/cpp/calls/call_attempt.h"
 #include "client/cpp/calls/call_queue.h"
 #include "client/cpp/transport/bidi_call.h"
+#include "client/cpp/transport/call_socket.h"
 
 namespace fanfold::internal {
 
@@ -38,13 +39,20 @@ class CallStream final : public BidiCall {
     std::function<void(const std::shared_ptr<Call>&, AttemptOutcome)> settle;
   };
 
-  explicit CallStream(const Shared& shared);
+  // `call_socket` is null unless the server is on this host.
+  CallStream(const Shared& shared, std::unique_ptr<CallSocket> call_socket);
 
   // When the stream ended, or its server said that it is stopping. Zero if neither has happened.
   Clock::time_point failed_at() const { return failed_at_; }
 
   // Whether the stream has ended or its server is stopping. It then takes no more calls.
   bool failed() const { return ended() || failed_at() != Clock::time_point(); }
+
+  KeptPrograms& programs() { return programs_; }
+
+  // Makes the attempt on this thread, through the call socket. Returns nothing if it should be sent
+  // on the stream.
+  std::optional<AttemptOutcome> RunHere(CallAttempt& attempt);
 
   // Returns false, having done nothing, if the stream has failed.
   bool Send(std::unique_ptr<CallAttempt> attempt);
@@ -83,6 +91,8 @@ class CallStream final : public BidiCall {
 
   const Shared& shared_;
   std::atomic<Clock::time_point> failed_at_;
+  KeptPrograms programs_;
+  const std::unique_ptr<CallSocket> call_socket_;
 
   // Guarded by BidiCall's lock. Only the poller removes an attempt, so the poller may use one
   // without the lock.

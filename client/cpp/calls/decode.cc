@@ -21,6 +21,17 @@ Explanation DecodeExplanation(const v1::ExplainResponse& response) {
   return explanation;
 }
 
+// Adds the line of the user's code that made the failing node, if one is known.
+Error FailureOf(const v1::Reply& reply, const Graph* graph) {
+  const size_t node = size_t{reply.failed_node()} - 1;
+  const SourceLine source =
+      graph != nullptr && node < graph->nodes.size() ? graph->nodes[node].source : SourceLine();
+  return {CodeFromWire(reply.code()),
+          source.file == nullptr
+              ? reply.message()
+              : base::Cat(reply.message(), " (at ", source.file, ":", source.line, ")")};
+}
+
 class Decoder {
  public:
   Decoder(CallAttempt& attempt, Memory& memory)
@@ -106,11 +117,13 @@ class Decoder {
 
 }  // namespace
 
-void Decode(const v1::Reply& reply, CallAttempt& attempt, Memory& memory) {
-  if (reply.code() != 0) throw Error(CodeFromWire(reply.code()), reply.message());
+void Decode(const v1::Reply& reply, CallAttempt& attempt, Memory& memory, KeptPrograms& programs) {
   Call& call = *attempt.call;
+  if (reply.code() != 0) throw FailureOf(reply, call.request.graph.get());
   switch (call.request.verb) {
     case Request::Verb::kRun:
+      if (!reply.run().kept_program().empty())
+        programs.Add(*call.request.graph, reply.run().kept_program());
       return Decoder(attempt, memory).ReadRun(reply.run());
     case Request::Verb::kGet:
       return Decoder(attempt, memory).ReadGet(reply.get());

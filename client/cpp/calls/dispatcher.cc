@@ -130,11 +130,11 @@ void Dispatcher::RefuseInCallback() const {
 
 std::shared_ptr<Call> Dispatcher::Perform(Request request) {
   RefuseInCallback();
-  return Wait(Start(std::move(request)));
+  return Wait(Start(std::move(request), /*waits=*/true));
 }
 
 std::shared_ptr<Call> Dispatcher::Wait(std::shared_ptr<Call> call) {
-  loop_.Await(call->done);
+  if (!call->done.raised()) loop_.Await(call->done);
   if (call->error) throw Error(*call->error);
   return call;
 }
@@ -162,13 +162,18 @@ void Dispatcher::Cancel(const std::shared_ptr<Call>& call) {
   });
 }
 
-std::shared_ptr<Call> Dispatcher::Start(Request request) {
+std::shared_ptr<Call> Dispatcher::Start(Request request, bool waits) {
   request.Validate();
   auto call = std::make_shared<Call>();
   call->deadline = DeadlineAfter(request.options.timeout);
   call->request = std::move(request);
-  Dispatch(call);
+  const std::optional<AttemptOutcome> outcome = Dispatch(call, waits);
   loop_.Expect();
+  if (outcome && outcome->error) {
+    loop_.Enqueue([this, call, outcome] { Settle(call, *outcome); });
+  } else if (outcome) {
+    Finish(*call, std::nullopt);  // No other thread knows of the call.
+  }
   if (call->deadline != kNever) {
     loop_.Schedule(call->deadline, call.get(), [this, weak = std::weak_ptr(call)] {
       if (const auto expired = weak.lock()) Expire(*expired);
@@ -194,13 +199,16 @@ std::shared_ptr<CallStream> Dispatcher::ChooseStream(const Request& request) {
   return least_recently_failed->OpenStream(stream_shared_);
 }
 
-void Dispatcher::Dispatch(const std::shared_ptr<Call>& call) {
-  std::shared_ptr<CallStream> stream;
-  do {
-    stream = ChooseStream(call->request);
+std::optional<AttemptOutcome> Dispatcher::Dispatch(const std::shared_ptr<Call>& call, bool waits) {
+  while (true) {
+    const std::shared_ptr<CallStream> stream = ChooseStream(call->request);
     call->stream = stream;
     call->tag = next_tag_++;
-  } while (!stream->Send(Encode(call, call->tag, options_.name_space, memory_, stream->regions())));
+    std::unique_ptr<CallAttempt> attempt = Encode(call, call->tag, options_.name_space, memory_,
+                                                  stream->regions(), stream->programs());
+    if (auto outcome = waits ? stream->RunHere(*attempt) : std::nullopt) return outcome;
+    if (stream->Send(std::move(attempt))) return std::nullopt;
+  }
 }
 
 void Dispatcher::Settle(const std::shared_ptr<Call>& call, AttemptOutcome outcome) {

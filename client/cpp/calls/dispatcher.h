@@ -85,9 +85,11 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
 
   std::string CallUnaryOnAny(size_t begin, size_t end, const std::string& method,
                              const std::string& request, Clock::time_point deadline);
-  std::shared_ptr<Call> Start(Request request);
+  std::shared_ptr<Call> Start(Request request, bool waits = false);
   std::shared_ptr<CallStream> ChooseStream(const Request& request);
-  void Dispatch(const std::shared_ptr<Call>& call);
+
+  // If the caller `waits` for the call, this may make the attempt itself, and return its outcome.
+  std::optional<AttemptOutcome> Dispatch(const std::shared_ptr<Call>& call, bool waits = false);
 
   // These run on the poller.
   void Settle(const std::shared_ptr<Call>& call, AttemptOutcome outcome);

@@ -18,7 +18,9 @@ constexpr size_t kMaxInlineBytes = wire::kChunkBytes;
 // The most that AnnounceLaneUpload adds to a message.
 constexpr size_t kLaneTagBytes = 12;
 
-void WriteProgram(const Graph& graph, v1::Program& out) {
+void WriteProgram(const Graph& graph, v1::RunRequest& request) {
+  request.set_keep_program(graph.identity != nullptr);
+  v1::Program& out = *request.mutable_program();
   for (const Graph::Node& node : graph.nodes) {
     v1::Node& written = *out.add_nodes();
     written.set_op(node.op);
@@ -27,6 +29,15 @@ void WriteProgram(const Graph& graph, v1::Program& out) {
     for (const Attribute& a : node.attributes) WriteAttribute(a, *written.add_attributes());
   }
   for (const std::string& name : graph.outputs) out.add_outputs(name);
+}
+
+void WriteKept(const Graph& graph, const std::string& token, v1::RunRequest& out) {
+  out.set_kept_program(token);
+  for (const auto [node, attribute] : graph.varying) {
+    v1::AttributeChange& change = *out.add_changes();
+    change.set_node(node);
+    WriteAttribute(graph.nodes[node].attributes[attribute], *change.mutable_attribute());
+  }
 }
 
 void WritePlain(const Plain& plain, v1::Tensor& out) {
@@ -51,6 +62,7 @@ size_t HashOf(const Request& request) {
     }
   }
   if (request.graph == nullptr) return hash;
+  if (request.graph->identity != nullptr) return absl::HashOf(hash, request.graph->identity.get());
   for (const Graph::Node& node : request.graph->nodes) {
     hash = absl::HashOf(hash, node.op);
     for (const Attribute& attribute : node.attributes) {
@@ -70,14 +82,15 @@ class Encoder {
         memory_(memory),
         socket_(socket) {}
 
-  void Write(v1::Call& out) {
+  // `token` is that of the request's graph, if the server keeps it.
+  void Write(const std::string& token, v1::Call& out) {
     out.set_tag(attempt_.tag);
     out.set_timeout_micros(MicrosUntil(attempt_.call->deadline));
     switch (request_.verb) {
       case Verb::kRun:
-        return WriteRun(*out.mutable_run());
+        return WriteRun(token, *out.mutable_run());
       case Verb::kExplain:
-        return WriteRun(*out.mutable_explain());
+        return WriteRun(token, *out.mutable_explain());
       case Verb::kPut:
       case Verb::kPutIfAbsent:
         return WritePut(*out.mutable_put());
@@ -100,9 +113,9 @@ class Encoder {
     }
   }
 
-  void WriteRun(v1::RunRequest& out) {
+  void WriteRun(const std::string& token, v1::RunRequest& out) {
     WriteScope(out);
-    WriteProgram(*request_.graph, *out.mutable_program());
+    token.empty() ? WriteProgram(*request_.graph, out) : WriteKept(*request_.graph, token, out);
     out.set_encoding(v1::ENCODING_RAW);
     for (const auto& [name, operand] : request_.inputs) {
       WriteOperand(name, operand, *out.add_inputs());
@@ -128,7 +141,14 @@ class Encoder {
   void WritePut(v1::PutRequest& out) {
     WriteScope(out);
     out.set_if_absent(request_.verb == Verb::kPutIfAbsent);
-    WriteOperand(request_.inputs[0].first, request_.inputs[0].second, *out.mutable_tensor());
+    v1::Tensor& tensor = *out.mutable_tensor();
+    if (!request_.zeros)
+      return WriteOperand(request_.inputs[0].first, request_.inputs[0].second, tensor);
+    const auto& [dtype, shape] = *request_.zeros;
+    out.set_zeros(true);
+    tensor.set_name(request_.name);
+    tensor.mutable_dtype()->assign(DTypeName(dtype));
+    tensor.mutable_shape()->Add(shape.begin(), shape.end());
   }
 
   void WriteGet(v1::GetRequest& out) {
@@ -213,7 +233,8 @@ class Encoder {
 
 std::unique_ptr<CallAttempt> Encode(std::shared_ptr<Call> call, uint64_t tag,
                                     const std::string& name_space, Memory& memory,
-                                    const std::shared_ptr<RegionSocket>& socket) {
+                                    const std::shared_ptr<RegionSocket>& socket,
+                                    KeptPrograms& programs) {
   auto attempt = std::make_unique<CallAttempt>();
   attempt->call = std::move(call);
   attempt->tag = tag;
@@ -222,7 +243,12 @@ std::unique_ptr<CallAttempt> Encode(std::shared_ptr<Call> call, uint64_t tag,
   alignas(8) std::array<char, 4096> first_block;
   google::protobuf::Arena arena(first_block.data(), first_block.size());
   auto& message = *google::protobuf::Arena::CreateMessage<v1::StreamRequest>(&arena);
-  Encoder(*attempt, name_space, memory, socket).Write(*message.add_calls());
+  const Graph* graph = attempt->call->request.graph.get();
+  const std::string token =
+      graph != nullptr && graph->identity != nullptr ? programs.Find(*graph, message) : "";
+  Encoder(*attempt, name_space, memory, socket).Write(token, *message.add_calls());
+  attempt->needs_stream =
+      message.calls(0).run().keep_program() || message.forget_programs_size() > 0;
 
   const size_t size = message.ByteSizeLong();
   if (size + (attempt->upload.remaining_bytes() > 0 ? kLaneTagBytes : 0) > wire::kMaxMessageBytes) {

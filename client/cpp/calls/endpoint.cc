@@ -12,15 +12,19 @@ const std::shared_ptr<grpc::Channel>& Endpoint::Channel() {
   return channel_;
 }
 
-void Endpoint::Start(const std::shared_ptr<BidiCall>& bidi_call) {
-  if (closed_) throw ClosedError();
-  // With a new socket, a restarted server is sent the regions again.
+// With a new socket, a restarted server is sent the regions again.
+const std::shared_ptr<RegionSocket>& Endpoint::Regions() {
   if (shares_memory() && (!regions_ || regions_->Broken())) {
     regions_ = std::make_shared<RegionSocket>(factory_.path() + ".shm", options_.connect_timeout);
   }
+  return regions_;
+}
+
+void Endpoint::Start(const std::shared_ptr<BidiCall>& bidi_call) {
+  if (closed_) throw ClosedError();
   std::erase_if(bidi_calls_, [](const auto& other) { return other.expired(); });
   bidi_calls_.push_back(bidi_call);
-  bidi_call->Start({&factory_, Channel(), regions_});
+  bidi_call->Start({&factory_, Channel(), Regions()});
 }
 
 void Endpoint::Open(const std::shared_ptr<BidiCall>& bidi_call) {
@@ -39,7 +43,9 @@ std::shared_ptr<CallStream> Endpoint::OpenStream(const CallStream::Shared& share
     channel_.reset();
     regions_.reset();
   }
-  auto stream = std::make_shared<CallStream>(shared);
+  auto stream = std::make_shared<CallStream>(
+      shared, shares_memory() ? std::make_unique<CallSocket>(Regions(), factory_.authorization())
+                              : nullptr);
   Start(stream);
   stream->lanes().StopWaitingAt(Clock::now() + kLanePatience);
   old = std::exchange(stream_, stream);

@@ -41,7 +41,8 @@ class Endpoint {
   void Close();
 
  private:
-  // These two require mutex_.
+  // These three require mutex_.
+  const std::shared_ptr<RegionSocket>& Regions();
   const std::shared_ptr<grpc::Channel>& Channel();
   void Start(const std::shared_ptr<BidiCall>& bidi_call);
 

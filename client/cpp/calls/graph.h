@@ -3,11 +3,13 @@
 #ifndef FANFOLD_CLIENT_CPP_CALLS_GRAPH_H_
 #define FANFOLD_CLIENT_CPP_CALLS_GRAPH_H_
 
+#include <memory>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "fanfold/operand.h"
+#include "fanfold/program.h"
 
 namespace fanfold::internal {
 
@@ -19,6 +21,7 @@ struct Graph {
     std::vector<std::string> inputs;
     std::vector<std::string> outputs;
     Attributes attributes;
+    SourceLine source;
   };
 
   std::vector<Node> nodes;
@@ -28,11 +31,18 @@ struct Graph {
   // The values to return, and what the user calls them.
   std::vector<std::string> outputs;
   std::vector<std::string> output_names;
+
+  // Graphs with the same identity differ only in the values of their `varying` attributes, so a
+  // server that keeps one can run them all. It is null for a single op, which is shorter to send
+  // than to look up.
+  std::shared_ptr<const void> identity;
+  // Each is the position of a node, and that of an attribute in it.
+  std::set<std::pair<size_t, size_t>> varying;
 };
 
 // How many results this op has. It cannot come from a server's Info, since a Program is built with
 // no client, and the command line checks its arguments before it connects.
-size_t ResultCount(const std::string& op);
+size_t ResultCount(const std::string& op, const Attributes& attributes);
 
 }  // namespace fanfold::internal
 

@@ -35,6 +35,7 @@ class ChannelFactory {
   // Returns a channel with a connection of its own.
   std::shared_ptr<grpc::Channel> Dial() const;
 
+  const std::string& authorization() const { return authorization_; }
   void Authorize(grpc::ClientContext& context) const;
 
   // Why no stream to this target can have lanes, or nothing if one can.

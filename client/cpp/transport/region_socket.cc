@@ -44,6 +44,12 @@ std::string RegionSocket::AttachPipe(int memfd) {
   return RequestToken(request, memfd);
 }
 
+void RegionSocket::OpenCalls(const std::string& authorization) {
+  v1::RegionRequest request;
+  request.set_open_calls(authorization);
+  RequestToken(request, -1);
+}
+
 base::Fd RegionSocket::TakeSocket() {
   const std::lock_guard lock(mutex_);
   SetTimeouts(std::chrono::milliseconds(0));

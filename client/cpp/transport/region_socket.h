@@ -34,6 +34,9 @@ class RegionSocket {
   // pipe takes it with TakeSocket.
   std::string AttachPipe(int memfd);
 
+  // Makes this a call socket, for a CallSocket to take with TakeSocket, or throws Error.
+  void OpenCalls(const std::string& authorization);
+
   // Gives up the connected socket, with its timeouts turned off.
   base::Fd TakeSocket();
 

@@ -176,3 +176,29 @@ def test_no_server(fanfold_command, new_unix_target, tmp_path, line):
     done = fanfold_command(*line.split(), "--target", target, status=1)
     assert f"UNAVAILABLE: no Fanfold server answers at {target}" in done.stderr
     assert not any(tmp_path.iterdir())
+
+
+def test_help_describes_every_op_of_the_server_without_asking_it(fanfold_command):
+    def described(*words):
+        return fanfold_command("help", *words, "--target=unix:/nowhere").stdout
+
+    ops = [
+        op
+        for op in json.loads(fanfold_command("info", "--json").stdout)["ops"]
+        if op["name"] != "grad"
+    ]
+    assert {op["name"] for op in ops} <= set(described().split())
+    for op in ops:
+        text = described(op["name"].upper())
+        assert text.startswith(f"{op['name']}({', '.join(op['operands'])})\n")
+        assert ", ".join(op["attributes"]) in text
+    assert "keepdims to false" in described("sum") and "--upstream" in described("grad")
+    assert 'unknown op "sofmax"' in fanfold_command("help", "sofmax", status=1).stderr
+
+
+def test_zeros_are_made_on_the_server_and_a_split_prints_each_piece(fanfold_command):
+    fanfold_command("put", "z", "--zeros", "3", "--dtype", "int8")
+    assert (
+        fanfold_command("run", "split", "@z", "--sizes", "1,2").stdout
+        == "int8 [1]\n[0]\nint8 [2]\n[0, 0]\n"
+    )

@@ -23,7 +23,8 @@ TEST(Docs, FirstCall) {
   const std::string target = CommonServer().tcp();
   ::testing::internal::CaptureStdout();
 #include "samples/the_c___client.inc"
-  EXPECT_EQ(::testing::internal::GetCapturedStdout(), "11\n22\n13\n24\n");
+  EXPECT_EQ(::testing::internal::GetCapturedStdout(),
+            "float32 [2,2]\n[[11.0, 22.0],\n [13.0, 24.0]]\n");
 }
 
 TEST(Docs, Calls) {

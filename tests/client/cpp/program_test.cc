@@ -19,6 +19,65 @@ TEST_P(Programs, OperatorsTakeValuesNumbersAndTensors) {
   EXPECT_FAILS(result["z"], kInvalidArgument, "[y, x]");
 }
 
+TEST_P(Programs, ValuesCompareWithNumbersOnEitherSide) {
+  Program p;
+  const Value x = p.Input("x");
+  int count = 0;
+  for (const Value& mask : {x < 2, x <= 2, 2 < x, x >= 2, x == 2, 2 != x})
+    p.Output(std::to_string(count++), mask);
+  std::vector<std::vector<double>> masks;
+  for (const Tensor& mask : client_.Run(p, {{"x", Tensor({3}, {1.F, 2.F, 3.F})}}).outputs)
+    masks.push_back(Values(mask));
+  const std::vector<std::vector<double>> expected = {{1, 0, 0}, {1, 1, 0}, {0, 0, 1},
+                                                     {0, 1, 1}, {0, 1, 0}, {1, 0, 1}};
+  EXPECT_EQ(masks, expected);
+}
+
+TEST_P(Programs, ANodesErrorEndsWithItsSourceLine) {
+  Program p;
+  const Value x = p.Input("x");
+  const int line = __LINE__;
+  p.Output("sum", x + Tensor({2}, {1.F, 2.F}));
+  p.Output("picked", p.Op("gather", {x, p.Input("i")}));
+  const auto at = [](int number) { return "program_test.cc:" + std::to_string(number) + ")"; };
+  EXPECT_FAILS(client_.Run(p, {{"x", Ramp(3)}, {"i", 0}}), kInvalidArgument, at(line + 1));
+  EXPECT_THAT(Values(client_.Run(p, {{"x", Ramp(2)}, {"i", 1}})["picked"]), ElementsAre(1));
+  EXPECT_FAILS(client_.Run(p, {{"x", Ramp(2)}, {"i", 7}}), kInvalidArgument, at(line + 2));
+}
+
+TEST_P(Programs, SplitAndUnstackGiveAResultForEachPiece) {
+  const Result pieces = client_.Run("split", {Ramp(5)}, {{"sizes", {2, -1}}});
+  EXPECT_THAT(Values(pieces[1]), ElementsAre(2, 3, 4));
+  Program p;
+  p.Output("last", p.MultiOp("unstack", {Ramp(3)}, {{"num", 3}}).back());
+  EXPECT_THAT(Values(client_.Run(p)), ElementsAre(2));
+  EXPECT_FAILS(p.MultiOp("unstack", {Ramp(3)}), kInvalidArgument, "needs the attribute num");
+}
+
+TEST_P(Programs, AKeptProgramFollowsItsAttributesAndItsEdits) {
+  const Resident w = client_.PutZeros("w", DType::kFloat32, {2, 1});
+  Program p;
+  const Value step = p.Op("apply_sgd", {w, Tensor({2, 1}, {-1.F, -2.F})}, {{"lr", 1}});
+  const Value sum = p.Op("sum", {step}, {{"axes", {0}}});
+  p.Output("sum", sum);
+  float total = 0;
+  for (const float rate : {1.F, 1.F, 2.F, 2.F, 4.F, 1.F}) {
+    if (total > 1) p.SetAttribute(step, {"lr", rate});
+    total += rate;
+    EXPECT_THAT(Values(client_.Run(p)), ElementsAre(3 * total));
+  }
+  for (const int64_t axis : {1, 0, 1}) {
+    p.SetAttribute(sum, {"axes", {axis}});
+    EXPECT_EQ(client_.Run(p)[0].size(), axis + 1);
+  }
+  p.Output("step", step);
+  EXPECT_EQ(client_.Run(p).outputs.size(), 2);
+  EXPECT_THAT(Values(client_.Get(w)), ElementsAre(total + 4, 2 * (total + 4)));
+  EXPECT_FALSE(client_.PutZerosIfAbsent(w, DType::kInt32, {9}).second);
+  client_.Delete(w);
+  EXPECT_FAILS(client_.Run(p), kNotFound, "no resident tensor");
+}
+
 TEST_P(Programs, GradientsMatchTheirFormulas) {
   Program p;
   const Value b = p.Input("b");

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <sstream>
 
 #include "tests/client/cpp/helpers.h"
 
@@ -38,6 +39,16 @@ TEST(Tensor, RefusesWhatDoesNotFit) {
   EXPECT_FAILS(Ramp(4).Reshape({5}), kInvalidArgument, "[5]");
   EXPECT_FAILS(Ramp(4).Slice(2, 5), kInvalidArgument, "no slice");
   EXPECT_FAILS(Tensor().values<float>(), kInvalidArgument, "no tensor");
+}
+
+TEST(Tensors, AreMadeFromBracedValuesAndPrintThem) {
+  const auto text = [](const Tensor& tensor) { return (std::ostringstream() << tensor).str(); };
+  EXPECT_EQ(text(Tensor({2, 2}, {1.F, 2.5F, 3.F, 4.F})),
+            "float32 [2,2]\n[[1.0, 2.5],\n [3.0, 4.0]]");
+  EXPECT_EQ(text(Tensor({2}, {true, false})), "bool [2]\n[true, false]");
+  EXPECT_EQ(text(Tensor({}, {7})), "int32 []\n7");
+  EXPECT_EQ(text(Tensor()), "no tensor");
+  EXPECT_FAILS(Tensor({3}, {1.0, 2.0}), kInvalidArgument, "has 3 elements, not 2");
 }
 
 }  // namespace

@@ -7,8 +7,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import numpy as np
 import pytest
 
+import fanfold
 from fanfold._protocol import pb
 from harness import tools
 from harness.server import PATIENCE
@@ -189,3 +191,22 @@ def test_the_run_ends_with_its_server(bin_dir, start_server):
 )
 def test_a_mistake_is_named(load, line, status, cause):
     assert cause in load(line, status=status).stderr
+
+
+@pytest.mark.parametrize("updates", [False, True])
+def test_a_saved_program_runs_on_its_resident_tensors(load, server, client, tmp_path, updates):
+    w = client.put_zeros("w", 50_000)
+    p = fanfold.Program()
+    g = p.input("g") * 2
+    p.output(y=p.sum(p.apply_sgd(w, g, lr=p.input("lr")) if updates else w + g))
+    p.save(tmp_path / "step.pb", {"g": np.full(100_000, -1, "f4")[::2], "lr": 0.5})
+    for flags in ("", "--shared-buffers"):
+        row = json.loads(load(f"--program {tmp_path}/step.pb --json {flags}", server.unix).stdout)
+        assert row["workload"] == "step"
+    assert (client.get(w) >= 4).all() if updates else not client.get(w).any()
+
+
+def test_a_file_that_is_no_saved_program_is_named(load, tmp_path):
+    (tmp_path / "text").write_text("not a program")
+    assert "is not a saved program" in load(f"--program {tmp_path}/text", status=1).stderr
+    assert "No such file" in load(f"--program {tmp_path}/missing", status=1).stderr

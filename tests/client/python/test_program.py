@@ -15,7 +15,8 @@ def test_each_op_has_a_method_with_the_servers_operands_and_attributes(client):
         if name == "grad":
             continue
         parameters = list(inspect.signature(getattr(fanfold.Program(), name)).parameters)
-        assert set(parameters[len(op.operands) :]) == set(op.attributes), name
+        axes = {"axis", "axes"} if {"axis", "axes"} & set(op.attributes) else set()
+        assert set(parameters[len(op.operands) :]) == set(op.attributes) | axes, name
 
 
 @pytest.mark.parametrize(
@@ -58,12 +59,14 @@ def test_each_method_runs_the_op_of_its_name(client):
     p = fanfold.Program()
     p._node = lambda op, operands, results, **attributes: [(op, operands, attributes)] * results
     for name, op in client.info().ops.items():
-        if name not in ("grad", "add_n"):
-            words = {word: word for word in inspect.signature(getattr(p, name)).parameters}
-            result = getattr(p, name)(**words)
-            sent, operands, attributes = result if op.results == 1 else result[0]
-            assert (sent, list(operands)) == (name, list(words)[: len(op.operands)])
-            assert attributes == {attribute: attribute for attribute in op.attributes}
+        if name == "grad":
+            continue
+        operands = [operand.strip("?.") for operand in op.operands]
+        attributes = {key: {"sizes": [1], "num": 1}.get(key, key) for key in op.attributes}
+        result = getattr(p, name)(*operands, **attributes)
+        assert (result if op.results == 1 else result[0]) in [
+            (name, sequence(operands), attributes) for sequence in (list, tuple)
+        ]
 
 
 def test_one_program_takes_inputs_of_any_shape_and_dtype(each_client):

@@ -144,6 +144,11 @@ class Client {
   // Returns the tensor that the name holds afterwards, and whether this call stored it.
   std::pair<Resident, bool> PutIfAbsent(std::string name, Operand value, CallOptions options = {});
 
+  // As Put and PutIfAbsent, of zeros that the server makes, such as an optimizer's state.
+  Resident PutZeros(std::string name, DType dtype, Shape shape, CallOptions options = {});
+  std::pair<Resident, bool> PutZerosIfAbsent(std::string name, DType dtype, Shape shape,
+                                             CallOptions options = {});
+
   // Puts each tensor under its name, in order. A failure names the tensor, and leaves the earlier
   // ones stored. `timeout` bounds the whole call. These two take no `out` or `if_version`.
   std::vector<Resident> PutAll(const Tensors& tensors, const CallOptions& options = {});

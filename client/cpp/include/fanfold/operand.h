@@ -20,6 +20,9 @@ namespace fanfold {
 // A tensor that the server keeps. As an operand only the name counts, so Resident{"w"} will do,
 // and it means whatever that name holds when the request runs.
 struct Resident {
+  // A handle goes wherever a name does, as in client.Get(w).
+  operator const std::string&() const { return name; }  // NOLINT(google-explicit-constructor)
+
   std::string name;
   DType dtype = DType::kFloat32;
   Shape shape = {};

@@ -23,9 +23,25 @@
 
 namespace fanfold {
 
+class Argument;
+class Value;
+
 namespace internal {
 struct Graph;
 class ProgramState;
+
+// Where the user's code added a node, for that node's errors. As a default argument, Here() gives
+// the line of the call.
+struct SourceLine {
+  static SourceLine Here(const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
+    return {file, line};
+  }
+
+  const char* file = nullptr;
+  int line = 0;
+};
+
+Value ApplyOperator(const char* op, const Argument& a, const Argument& b);
 }  // namespace internal
 
 // An input of a Program, or a result of one of its nodes.
@@ -34,6 +50,26 @@ class Value {
   // What the server calls it in messages and plans: an input's name, or such as "tanh:3". The text
   // lasts as long as the program.
   const std::string& name() const { return *name_; }
+
+  // Each adds a node that gives a bool mask, as in x > 0.
+  friend Value operator<(const Argument& a, const Argument& b) {
+    return internal::ApplyOperator("less", a, b);
+  }
+  friend Value operator<=(const Argument& a, const Argument& b) {
+    return internal::ApplyOperator("less_equal", a, b);
+  }
+  friend Value operator>(const Argument& a, const Argument& b) {
+    return internal::ApplyOperator("greater", a, b);
+  }
+  friend Value operator>=(const Argument& a, const Argument& b) {
+    return internal::ApplyOperator("greater_equal", a, b);
+  }
+  friend Value operator==(const Argument& a, const Argument& b) {
+    return internal::ApplyOperator("equal", a, b);
+  }
+  friend Value operator!=(const Argument& a, const Argument& b) {
+    return internal::ApplyOperator("not_equal", a, b);
+  }
 
  private:
   friend class internal::ProgramState;
@@ -48,16 +84,21 @@ class Value {
 class Argument {
  public:
   // NOLINTBEGIN(google-explicit-constructor)
-  Argument(Value value) : value_(std::move(value)) {}
+  Argument(Value value, internal::SourceLine source = internal::SourceLine::Here())
+      : value_(std::move(value)), source_(source) {}
   template <std::convertible_to<Operand> T>
-  Argument(T constant) : value_(Operand(std::move(constant))) {}
+  Argument(T constant, internal::SourceLine source = internal::SourceLine::Here())
+      : value_(Operand(std::move(constant))), source_(source) {}
   template <internal::Number T>
-  Argument(std::initializer_list<T> list) : value_(Operand(list)) {}
+  Argument(std::initializer_list<T> list,
+           internal::SourceLine source = internal::SourceLine::Here())
+      : value_(Operand(list)), source_(source) {}
   // NOLINTEND(google-explicit-constructor)
 
  private:
   friend class internal::ProgramState;
   std::variant<Value, Operand> value_;
+  internal::SourceLine source_;
 };
 
 // Each adds a node to the program of its operands, at least one of which must be a Value.
@@ -87,7 +128,8 @@ class Program {
   // The gradient of `y` with respect to each of `xs`. `upstream` broadcasts to y's shape, and is
   // ones by default.
   std::vector<Value> Grad(const Value& y, const std::vector<Value>& xs,
-                          const std::optional<Argument>& upstream = std::nullopt);
+                          const std::optional<Argument>& upstream = std::nullopt,
+                          internal::SourceLine source = internal::SourceLine::Here());
 
   // Makes `value` the next result of each run.
   void Output(const std::string& name, const Value& value);

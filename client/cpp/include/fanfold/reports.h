@@ -54,7 +54,7 @@ struct ServerInfo {
 
 struct Explanation {
   struct Kernel {
-    // "fused", "matmul", "gather" or "scatter".
+    // "fused", "matmul", "gather", "scatter" or "scan".
     std::string kind;
     Shape shape;
     // The nodes that have work in it, by Value::name.
@@ -67,6 +67,8 @@ struct Explanation {
   // Nodes that cost nothing, and nodes that lead to no output and no update.
   std::vector<std::string> folded;
   std::vector<std::string> dead;
+  // The tensor bytes that a run has at once: all inputs, resident ones too, and its outputs,
+  // intermediates and scratch. An update that can be made in place adds nothing.
   int64_t peak_bytes = 0;
   // All of the above as text, and as a Graphviz graph.
   std::string text;

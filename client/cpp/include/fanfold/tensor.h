@@ -3,8 +3,11 @@
 #ifndef FANFOLD_TENSOR_H_
 #define FANFOLD_TENSOR_H_
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
+#include <iosfwd>
 #include <memory>
 #include <span>
 #include <type_traits>
@@ -54,6 +57,13 @@ class Tensor {
     auto owner = std::make_shared<std::vector<T>>(std::move(values));
     *this = Wrap(DTypeOf<T>(), shape, owner->data(), owner);
     RequireSize(owner->size());
+  }
+
+  // As in Tensor({2, 2}, {1.f, 2.f, 3.f, 4.f}). The type of the values gives the dtype.
+  template <typename T>
+  Tensor(const Shape& shape, std::initializer_list<T> values) {
+    *this = Empty(DTypeOf<T>(), {std::ssize(values)}).Reshape(shape);
+    std::ranges::copy(values, reinterpret_cast<T*>(data_));
   }
 
   // New elements, aligned to 64 bytes. Those of Empty are uninitialized.
@@ -117,6 +127,10 @@ class Tensor {
   std::byte* data_ = nullptr;
   std::shared_ptr<const void> owner_;
 };
+
+// Writes the dtype and shape, and then nested lists with a row on each line. Past 1,000 elements,
+// it shows only the ends of each axis.
+std::ostream& operator<<(std::ostream& out, const Tensor& tensor);
 
 }  // namespace fanfold
 

@@ -17,6 +17,9 @@ MAX_MESSAGE_BYTES = 16 << 20
 # The most that one chunk may hold, on either kind of stream.
 MAX_CHUNK_BYTES = 1 << 20
 
+# The most that a packet on a call socket holds, in either direction.
+MAX_PACKET_BYTES = 128 << 10
+
 # The unit in which a round is divided among servers, and passes through a pipe.
 STRIPE_BYTES = 1 << 20
 

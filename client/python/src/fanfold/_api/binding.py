@@ -7,7 +7,13 @@ from typing import Any, Literal
 
 from fanfold._api.program import Program
 from fanfold._calls.call import Request, Results
-from fanfold._calls.graph import Graph, single_gradient, single_op
+from fanfold._calls.graph import (
+    WITH_VARYING_RESULTS,
+    Graph,
+    result_count,
+    single_gradient,
+    single_op,
+)
 from fanfold._calls.op_table import OpTable
 from fanfold._calls.operands import (
     Handle,
@@ -25,11 +31,18 @@ Finish = Callable[[Results], Any]
 
 
 class Outputs(dict[str, Any]):
-    """A program's outputs by name. `updated` has a new handle for each tensor that it changed."""
+    """A program's outputs by name. `updated` has a new handle for each tensor that it changed.
+
+    `kernel_time` is how many seconds the device took over the batch that held the run, `queue_time`
+    how long the run waited for the device, and `batch_size` how many runs that batch held.
+    """
 
     __module__ = "fanfold"
 
     updated: dict[str, Handle]
+    kernel_time: float
+    queue_time: float
+    batch_size: int
 
 
 class Binder:
@@ -80,6 +93,9 @@ class Binder:
         if inputs is not None:
             raise invalid(f"inputs= is for a Program; {op} takes its operands by position")
         traits = self.ops.traits(op)
+        varying = op.lower() in WITH_VARYING_RESULTS
+        if varying:
+            traits = traits._replace(results=result_count(op, attributes))
         encoded = encode_attributes(attributes) if attributes else b""
         graph = single_op(op, traits, len(operands), encoded)
         if traits.is_update and out is not None:
@@ -95,7 +111,7 @@ class Binder:
                     self.handle(t, kind) for t in results.response.updated if t.name == name
                 )
             values = _deliver(results, outs, kind)
-            return values[0] if len(values) == 1 else tuple(values)
+            return values[0] if len(values) == 1 and not varying else tuple(values)
 
         return request, finish
 
@@ -147,7 +163,11 @@ class Binder:
                 else:
                     outputs[name] = from_numpy(array.copy() if value in taken else array, kind)
                     taken.add(value)
-            outputs.updated = {t.name: self.handle(t, kind) for t in results.response.updated}
+            response = results.response
+            outputs.updated = {t.name: self.handle(t, kind) for t in response.updated}
+            outputs.kernel_time = response.kernel_nanos / 1e9
+            outputs.queue_time = response.queue_nanos / 1e9
+            outputs.batch_size = response.batch_size
             return outputs
 
         return request, finish
@@ -181,7 +201,8 @@ class Binder:
                 kind = own_kind
         inputs += graph.constants
 
-        head = graph.to_field(attribute_inputs) + self._settings
+        attributes = graph.attributes_from(attribute_inputs)
+        head = self._settings
         resident = False
         if versions is not None:
             head += serialize(pb.RunRequest, if_version=self.guards(versions))
@@ -193,7 +214,9 @@ class Binder:
         updates = resident and method == "run" and self.ops.may_update(graph.ops)
         outputs = graph.outputs if method == "run" else ()
         destinations = to_destinations(outs) if outs else {}
-        request = Request(method, head, inputs, outputs, destinations, resident, updates)
+        request = Request(
+            method, head, inputs, outputs, destinations, resident, updates, graph, attributes
+        )
         return request, kind or handle_kind or "numpy"
 
     def _check_namespace(self, name: str, namespace: str | None) -> None:

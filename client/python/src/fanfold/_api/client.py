@@ -247,13 +247,32 @@ class Client:
         operand, kind = to_operand(value)
         if isinstance(operand, Resident):
             raise invalid("put takes an array; to copy a resident tensor, get it first")
-        guards = self._binder.guards(if_version)
-        head = serialize(
-            pb.PutRequest, name_space=self.namespace, if_absent=bool(if_absent), if_version=guards
-        )
+        head = self._put_head(if_absent, if_version)
         inputs = [(self._binder.name_of(name), operand)]
         results = self._wait(Request("put", head, inputs, resident=True, updates=True), timeout)
         return self._binder.handle(results.response.info, kind or "numpy")
+
+    def put_zeros(
+        self,
+        name: Handle | str,
+        shape: int | Sequence[int],
+        dtype: Any = "float32",
+        *,
+        if_absent: bool = False,
+        if_version: Versions | None = None,
+        timeout: float | None = None,
+    ) -> Handle:
+        """As `put`, of zeros that the server makes, such as an optimizer's state."""
+        tensor = pb.Tensor(
+            name=self._binder.name_of(name), dtype=dtype_name(dtype), shape=_to_shape(shape)
+        )
+        head = self._put_head(if_absent, if_version) + serialize(
+            pb.PutRequest, tensor=tensor, zeros=True
+        )
+        results = self._wait(Request("put", head, resident=True, updates=True), timeout)
+        return self._binder.handle(
+            results.response.info, "torch" if is_torch_dtype(dtype) else "numpy"
+        )
 
     def put_all(
         self,
@@ -402,6 +421,12 @@ class Client:
         if failures or not found:
             raise (failures or errors)[0]
 
+    def _put_head(self, if_absent: bool, if_version: Versions | None) -> bytes:
+        guards = self._binder.guards(if_version)
+        return serialize(
+            pb.PutRequest, name_space=self.namespace, if_absent=bool(if_absent), if_version=guards
+        )
+
     def _ask_rounds(self, server: int, method: str, request: bytes, deadline: float) -> bytes:
         check_not_forked()
         stream = self._dispatcher.endpoints[server].open_stream(deadline)
@@ -423,7 +448,7 @@ class Client:
         mailbox: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
         call = Call(request, timeout, mailbox.put)
         try:
-            self._dispatcher.start(call)
+            self._dispatcher.start(call, waits=timeout is None and request.method == "run")
             outcome = mailbox.get()
         except BaseException:
             call.cancel()
@@ -443,4 +468,6 @@ def _to_shape(shape: Any) -> tuple[int, ...]:
         raise invalid(f"shape {shape!r} is not a list of integers") from None
     if any(size < 0 for size in sizes):
         raise invalid(f"shape {list(sizes)} has a negative size")
+    if any(size >= 1 << 63 for size in sizes):
+        raise invalid(f"shape {list(sizes)} has a size that int64 cannot hold")
     return sizes

@@ -4,12 +4,24 @@ import abc
 from collections.abc import Sequence
 from typing import Any
 
-from fanfold._api.value import NodeBuilder, Value
+from fanfold._api.value import NodeBuilder, Value, either
+from fanfold._calls.graph import result_count
+from fanfold._calls.operands import Handle
 
 # An operand is a Value, a Handle, an array, or a plain number or list.
-Axes = int | Sequence[int] | Value
-Shape = int | Sequence[int] | Value
+Axes = int | Sequence[int | Value] | Value
+Shape = int | Sequence[int | Value] | Value
 Setting = float | Value
+
+
+def _listed(operands: tuple[Any, ...]) -> Sequence[Any]:
+    """The operands, which may have come as one list. A list of plain numbers is one operand."""
+    first = operands[0] if len(operands) == 1 else None
+    if isinstance(first, list | tuple) and any(
+        isinstance(item, Value | Handle) or getattr(item, "ndim", 0) for item in first
+    ):
+        return first
+    return operands
 
 
 class Ops(NodeBuilder):
@@ -45,8 +57,8 @@ class Ops(NodeBuilder):
     def reshape(self, x: Any, shape: Shape) -> Value:
         return self._op("reshape", x, shape=shape)
 
-    def expand_dims(self, x: Any, axis: int) -> Value:
-        return self._op("expand_dims", x, axis=axis)
+    def expand_dims(self, x: Any, axis: int | None = None, *, axes: Axes | None = None) -> Value:
+        return self._op("expand_dims", x, axis=either(axis, axes))
 
     def transpose(self, x: Any, perm: Sequence[int] | None = None) -> Value:
         return self._op("transpose", x, perm=perm)
@@ -59,6 +71,58 @@ class Ops(NodeBuilder):
 
     def shape(self, x: Any) -> Value:
         return self._op("shape", x)
+
+    # Layout
+
+    def slice(
+        self,
+        x: Any,
+        starts: Sequence[int] | int,
+        stops: Sequence[int] | int,
+        steps: Sequence[int] | int | None = None,
+        axes: Sequence[int] | int | None = None,
+        *,
+        axis: int | None = None,
+        clamp: bool | None = None,
+    ) -> Value:
+        """A bound past an axis's end is an error, unless `clamp` moves it there as x[a:b] does."""
+        return self._op(
+            "slice",
+            x,
+            starts=starts,
+            stops=stops,
+            steps=steps,
+            axes=either(axes, axis),
+            clamp=clamp,
+        )
+
+    def concat(self, *pieces: Any, axis: int | None = None, axes: Axes | None = None) -> Value:
+        """Takes the pieces one by one, or as one list."""
+        return self._op("concat", *_listed(pieces), axis=either(axis, axes))
+
+    def stack(self, *pieces: Any, axis: int | None = None, axes: Axes | None = None) -> Value:
+        """Takes the pieces one by one, or as one list."""
+        return self._op("stack", *_listed(pieces), axis=either(axis, axes))
+
+    def split(
+        self, x: Any, sizes: Sequence[int], axis: int | None = None, *, axes: Axes | None = None
+    ) -> tuple[Value, ...]:
+        count = result_count("split", {"sizes": sizes})
+        return tuple(self._node("split", [x], count, sizes=sizes, axis=either(axis, axes)))
+
+    def unstack(
+        self, x: Any, axis: int | None = None, *, num: int, axes: Axes | None = None
+    ) -> tuple[Value, ...]:
+        """`num` is the size of the axis, which a program cannot know before it runs."""
+        count = result_count("unstack", {"num": num})
+        return tuple(self._node("unstack", [x], count, num=num, axis=either(axis, axes)))
+
+    def squeeze(self, x: Any, axes: Axes | None = None, *, axis: Axes | None = None) -> Value:
+        return self._op("squeeze", x, axes=either(axes, axis))
+
+    def range(self, *bounds: Any, dtype: Any = None) -> Value:
+        """Takes what Python's range does. A bound may be a value that folds to a constant."""
+        return self._op("range", *bounds, dtype=dtype)
 
     # Binary
 
@@ -168,6 +232,36 @@ class Ops(NodeBuilder):
     def relu_n1_to_1(self, x: Any) -> Value:
         return self._op("relu_n1_to_1", x)
 
+    def log1p(self, x: Any) -> Value:
+        return self._op("log1p", x)
+
+    def expm1(self, x: Any) -> Value:
+        return self._op("expm1", x)
+
+    def erf(self, x: Any) -> Value:
+        return self._op("erf", x)
+
+    def sin(self, x: Any) -> Value:
+        return self._op("sin", x)
+
+    def cos(self, x: Any) -> Value:
+        return self._op("cos", x)
+
+    def floor(self, x: Any) -> Value:
+        return self._op("floor", x)
+
+    def sign(self, x: Any) -> Value:
+        return self._op("sign", x)
+
+    def softplus(self, x: Any) -> Value:
+        return self._op("softplus", x)
+
+    def silu(self, x: Any) -> Value:
+        return self._op("silu", x)
+
+    def gelu(self, x: Any, *, approximate: str | bool | None = None) -> Value:
+        return self._op("gelu", x, approximate=approximate)
+
     def cast(self, x: Any, dtype: Any) -> Value:
         return self._op("cast", x, dtype=dtype)
 
@@ -176,30 +270,90 @@ class Ops(NodeBuilder):
 
     # Reductions
 
-    def sum(self, x: Any, axes: Axes | None = None, *, keepdims: bool | None = None) -> Value:
-        return self._op("sum", x, axes=axes, keepdims=keepdims)
+    def sum(
+        self,
+        x: Any,
+        axes: Axes | None = None,
+        *,
+        axis: Axes | None = None,
+        keepdims: bool | None = None,
+    ) -> Value:
+        return self._op("sum", x, axes=either(axes, axis), keepdims=keepdims)
 
-    def mean(self, x: Any, axes: Axes | None = None, *, keepdims: bool | None = None) -> Value:
-        return self._op("mean", x, axes=axes, keepdims=keepdims)
+    def mean(
+        self,
+        x: Any,
+        axes: Axes | None = None,
+        *,
+        axis: Axes | None = None,
+        keepdims: bool | None = None,
+    ) -> Value:
+        return self._op("mean", x, axes=either(axes, axis), keepdims=keepdims)
 
-    def max(self, x: Any, axes: Axes | None = None, *, keepdims: bool | None = None) -> Value:
-        return self._op("max", x, axes=axes, keepdims=keepdims)
+    def prod(
+        self,
+        x: Any,
+        axes: Axes | None = None,
+        *,
+        axis: Axes | None = None,
+        keepdims: bool | None = None,
+    ) -> Value:
+        return self._op("prod", x, axes=either(axes, axis), keepdims=keepdims)
 
-    def min(self, x: Any, axes: Axes | None = None, *, keepdims: bool | None = None) -> Value:
-        return self._op("min", x, axes=axes, keepdims=keepdims)
+    def max(
+        self,
+        x: Any,
+        axes: Axes | None = None,
+        *,
+        axis: Axes | None = None,
+        keepdims: bool | None = None,
+    ) -> Value:
+        return self._op("max", x, axes=either(axes, axis), keepdims=keepdims)
 
-    def all(self, x: Any, axes: Axes | None = None, *, keepdims: bool | None = None) -> Value:
-        return self._op("all", x, axes=axes, keepdims=keepdims)
+    def min(
+        self,
+        x: Any,
+        axes: Axes | None = None,
+        *,
+        axis: Axes | None = None,
+        keepdims: bool | None = None,
+    ) -> Value:
+        return self._op("min", x, axes=either(axes, axis), keepdims=keepdims)
 
-    def any(self, x: Any, axes: Axes | None = None, *, keepdims: bool | None = None) -> Value:
-        return self._op("any", x, axes=axes, keepdims=keepdims)
+    def all(
+        self,
+        x: Any,
+        axes: Axes | None = None,
+        *,
+        axis: Axes | None = None,
+        keepdims: bool | None = None,
+    ) -> Value:
+        return self._op("all", x, axes=either(axes, axis), keepdims=keepdims)
+
+    def any(
+        self,
+        x: Any,
+        axes: Axes | None = None,
+        *,
+        axis: Axes | None = None,
+        keepdims: bool | None = None,
+    ) -> Value:
+        return self._op("any", x, axes=either(axes, axis), keepdims=keepdims)
 
     def add_n(self, *terms: Any) -> Value:
         """Takes the terms one by one, or as one list of values."""
-        first = terms[0] if len(terms) == 1 else None
-        if isinstance(first, list | tuple) and any(isinstance(term, Value) for term in first):
-            terms = tuple(first)
-        return self._op("add_n", *terms)
+        return self._op("add_n", *_listed(terms))
+
+    def cumsum(
+        self,
+        x: Any,
+        axis: int | None = None,
+        *,
+        axes: Axes | None = None,
+        exclusive: bool | None = None,
+        reverse: bool | None = None,
+    ) -> Value:
+        return self._op("cumsum", x, axis=either(axis, axes), exclusive=exclusive, reverse=reverse)
 
     # Training
 
@@ -208,16 +362,46 @@ class Ops(NodeBuilder):
     ) -> Value:
         return self._op("matmul", a, b, transpose_a=transpose_a, transpose_b=transpose_b)
 
-    def argmax(self, x: Any, axis: int | None = None) -> Value:
-        return self._op("argmax", x, axis=axis)
+    def argmax(self, x: Any, axis: int | None = None, *, axes: Axes | None = None) -> Value:
+        return self._op("argmax", x, axis=either(axis, axes))
 
-    def log_softmax(self, x: Any, axis: int | None = None) -> Value:
-        return self._op("log_softmax", x, axis=axis)
+    def log_softmax(self, x: Any, axis: int | None = None, *, axes: Axes | None = None) -> Value:
+        return self._op("log_softmax", x, axis=either(axis, axes))
 
     def one_hot(self, indices: Any, depth: int, dtype: Any = None) -> Value:
         return self._op("one_hot", indices, depth=depth, dtype=dtype)
 
+    # Rows
+
+    def softmax(self, x: Any, axis: int | None = None, *, axes: Axes | None = None) -> Value:
+        return self._op("softmax", x, axis=either(axis, axes))
+
+    def layer_norm(
+        self, x: Any, weight: Any, bias: Any, *, epsilon: Setting | None = None
+    ) -> Value:
+        return self._op("layer_norm", x, weight, bias, epsilon=epsilon)
+
+    def rms_norm(self, x: Any, weight: Any, *, epsilon: Setting | None = None) -> Value:
+        return self._op("rms_norm", x, weight, epsilon=epsilon)
+
+    def cross_entropy(self, logits: Any, labels: Any) -> Value:
+        """One loss for each row."""
+        return self._op("cross_entropy", logits, labels)
+
+    # Random
+
+    def random_uniform(self, seed: Any, shape: Shape, dtype: Any = None) -> Value:
+        return self._op("random_uniform", seed, shape=shape, dtype=dtype)
+
+    def dropout(self, x: Any, seed: Any, rate: Setting | None = None) -> Value:
+        return self._op("dropout", x, seed, rate=rate)
+
     # Sparse
+
+    def gather(
+        self, x: Any, indices: Any, axis: int | None = None, *, axes: Axes | None = None
+    ) -> Value:
+        return self._op("gather", x, indices, axis=either(axis, axes))
 
     def gather_nd(self, x: Any, indices: Any) -> Value:
         return self._op("gather_nd", x, indices)

@@ -1,14 +1,18 @@
 """Program, the builder of a graph of ops."""
 
 import copy
+import os
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fanfold._api.ops import Ops
 from fanfold._api.value import Value
+from fanfold._calls.encode import encode_whole
 from fanfold._calls.graph import Graph, encode_node, node_field
 from fanfold._calls.operands import (
     Handle,
@@ -17,10 +21,12 @@ from fanfold._calls.operands import (
     encode_attributes,
     to_operand,
 )
-from fanfold._errors import check_text, invalid
+from fanfold._errors import Error, check_text, invalid
 from fanfold._protocol import pb, serialize
 
 _NO_VALUE = -1  # The position of an operand that is left out.
+
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
 
 
 @dataclass(frozen=True)
@@ -30,14 +36,24 @@ class _Node:
     results: range
     attributes: bytes
     attribute_inputs: Mapping[str, str]  # By attribute, the input that gives it at each run.
+    source_line: str = ""
+
+
+def _user_line() -> str:
+    """The file and line of the innermost caller outside this package."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 class Program(Ops):
     """A graph of ops, which a client runs in one call, with inputs of any shape and dtype.
 
     Each op is a method. Its operands are values of this program, handles, arrays, or plain numbers
-    and lists. `shape=` and `axes=` also take a value that folds to a constant, and any other
-    attribute takes an input, so that `lr=p.input("lr")` can change from run to run.
+    and lists. `shape=` and `axes=` also take a value that folds to a constant, or a list that
+    mixes such values with numbers. Any other attribute takes an input, so that `lr=p.input("lr")`
+    can change from run to run.
 
     One thread builds a program; any number may then run it.
     """
@@ -117,11 +133,41 @@ class Program(Ops):
         self._outputs |= {name: self._index_of(value) for name, value in values.items()}
         self._graph = None
 
+    def save(self, path: str | os.PathLike[str], inputs: Mapping[str, Any] | None = None) -> None:
+        """Writes one run of the program on `inputs`, for `fanfold-load --program` to repeat.
+
+        The file is a serialized RunRequest. It has the names of resident tensors, not their data.
+        """
+        graph, inputs = self._to_graph(), inputs or {}
+        if wrong := sorted(inputs.keys() ^ set(graph.inputs)):
+            raise invalid(f"input {wrong[0]!r} is {'unknown' if wrong[0] in inputs else 'missing'}")
+        operands = list(graph.constants)
+        for name, value in inputs.items():
+            try:
+                operands.append((name, to_operand(value)[0]))
+            except Error as error:
+                raise invalid(f"{name}: {error.message}") from None
+        namespaces = {o.namespace for _, o in operands if isinstance(o, Resident)} - {None}
+        if len(namespaces) > 1:
+            raise invalid("the program and its inputs have handles from two namespaces")
+        head = serialize(pb.RunRequest, name_space=next(iter(namespaces), None))
+        program = graph.to_field(graph.attributes_from(inputs))
+        Path(path).write_bytes(head + program + encode_whole(operands))
+
     def _node(
         self, op: str, operands: Sequence[Any], results: int, **attributes: Any
     ) -> list[Value]:
         indices = [self._index_of(operand) for operand in operands]
         attribute_inputs = {}
+        for name in ("shape", "axes"):
+            items = attributes.get(name)
+            if isinstance(items, list | tuple) and any(isinstance(item, Value) for item in items):
+                attributes[name] = self.concat(
+                    [
+                        self.reshape(item, [1]) if isinstance(item, Value) else [item]
+                        for item in items
+                    ]
+                )
         for name in [name for name, value in attributes.items() if isinstance(value, Value)]:
             index = self._index_of(attributes.pop(name))
             if name in ("shape", "axes"):
@@ -136,7 +182,7 @@ class Program(Ops):
         self, op: str, operands: list[int], count: int, attributes: bytes, inputs: dict[str, str]
     ) -> list[Value]:
         results = range(len(self._labels), len(self._labels) + count)
-        self._nodes.append(_Node(op, operands, results, attributes, inputs))
+        self._nodes.append(_Node(op, operands, results, attributes, inputs, _user_line()))
         return [Value(self, self._new_value(f"{op}#{index}")) for index in results]
 
     def _label(self, index: int) -> str:
@@ -198,5 +244,10 @@ class Program(Ops):
                 constants=[(names[index], value) for index, value in self._constants.items()],
                 incomplete_nodes=incomplete_nodes,
                 aliases=aliases,
+                is_worth_keeping=True,
+                source_lines=[
+                    node.source_line
+                    for node in sorted(self._nodes, key=lambda n: bool(n.attribute_inputs))
+                ],
             )
         return self._graph

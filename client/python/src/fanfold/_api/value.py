@@ -3,9 +3,17 @@
 from __future__ import annotations
 
 import abc
-from typing import Any
+from typing import Any, NoReturn
 
+from fanfold._api.indexing import steps_of_index
 from fanfold._errors import invalid
+
+
+def either(one: Any, other: Any) -> Any:
+    """Whichever of `axis` and `axes` was given."""
+    if one is not None and other is not None:
+        raise invalid("axis and axes mean the same; give one of them")
+    return other if one is None else one
 
 
 class NodeBuilder(abc.ABC):
@@ -41,6 +49,28 @@ class Value:
 
     def __hash__(self) -> int:
         return id(self)
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(f"{self!r} has no length until its program runs; use Program.unstack")
+
+    def __getitem__(self, index: Any) -> Value:
+        """NumPy's basic indexing: integers, slices, None and an ellipsis."""
+        value = self
+        for op, attributes in steps_of_index(index):
+            value = self._program._op(op, value, **attributes)
+        return value
+
+    @property
+    def T(self) -> Value:
+        """The axes in reverse order."""
+        return self._program._op("transpose", self)
+
+    def reshape(self, *shape: Any) -> Value:
+        """Takes the sizes one by one, or as one list."""
+        return self._program._op("reshape", self, shape=shape[0] if len(shape) == 1 else shape)
+
+    def sum(self, axis: Any = None, *, axes: Any = None, keepdims: bool | None = None) -> Value:
+        return self._program._op("sum", self, axes=either(axis, axes), keepdims=keepdims)
 
     def __add__(self, other: Any) -> Value:
         return self._program._op("add", self, other)

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import grpc
 import numpy as np
 
+from fanfold._calls.graph import GivenAttributes, Graph
 from fanfold._calls.operands import Operand
 from fanfold._errors import Error, invalid
 from fanfold._memory.arrays import Array
@@ -41,12 +42,29 @@ class Request:
     """What a call asks for, in a form that can be sent to any server, and more than once."""
 
     method: Method
-    head: bytes  # The request's message, serialized without tensors.
+    head: bytes  # The request's message, serialized without tensors or a program.
     inputs: Sequence[tuple[str, Operand]] = ()
     outputs: Sequence[str] = ()
     out: Mapping[str, Array] = field(default_factory=dict)  # By output name.
     resident: bool = False  # It must go to the first server, and keep its place in the order.
     updates: bool = False  # It may change a resident tensor.
+    graph: Graph | None = None
+    attributes: GivenAttributes = field(default_factory=dict)
+
+    def is_repeatable(self) -> bool:
+        """Whether sending it again gives the same result, wherever the last attempt stopped."""
+        inputs = [operand for _, operand in self.inputs if isinstance(operand, np.ndarray)]
+        overlaps = any(np.may_share_memory(a, b) for a in self.out.values() for b in inputs)
+        return not (self.updates or overlaps)
+
+    def failure(self, error: Error, failed_node: int) -> Error:
+        """The server's error, with the source line of its node."""
+        return self.graph.locate(error, failed_node) if self.graph else error
+
+    def cut_off(self, error: Error) -> Error:
+        """The error of a lost connection, for a request that the server may have run."""
+        unknown = "; the call's updates may or may not have been made" if self.updates else ""
+        return Error(grpc.StatusCode.UNAVAILABLE, error.message + unknown)
 
 
 @dataclass(slots=True)
@@ -106,13 +124,6 @@ class Call:
         unknown = "; its updates may or may not have been made" if self.request.updates else ""
         message = f"the call did not finish within timeout={self._timeout} s{unknown}"
         self.fail(Error(grpc.StatusCode.DEADLINE_EXCEEDED, message))
-
-    def is_safe_to_retry(self) -> bool:
-        """Whether sending it again gives the same result, wherever the last attempt stopped."""
-        request = self.request
-        inputs = [operand for _, operand in request.inputs if isinstance(operand, np.ndarray)]
-        overlaps = any(np.may_share_memory(a, b) for a in request.out.values() for b in inputs)
-        return not (self.ended or request.updates or overlaps)
 
     def _end(self) -> Callable[[Outcome], object] | None:
         with self.lock:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from fanfold._calls.call import Method
 from fanfold._calls.call_attempt import CallAttempt
 from fanfold._memory.arrays import Array, wire_slabs
-from fanfold._protocol import MAX_CHUNK_BYTES, field_key, pb, serialize, varint
+from fanfold._protocol import MAX_CHUNK_BYTES, field, field_key, pb, serialize, varint
 from fanfold._transport.stream_lanes import StreamLanes
 
 # The server reserves memory when it sees a call, so large ones are sent only a few at a time.
@@ -17,6 +17,7 @@ _MAX_UPLOADS = 2
 
 _CALLS = field_key(pb.StreamRequest, "calls")
 _CANCEL = field_key(pb.StreamRequest, "cancel")
+_FORGET = field_key(pb.StreamRequest, "forget_programs")
 _CHUNK_TAG = field_key(pb.StreamRequest, "chunk_tag")
 _CHUNK = field_key(pb.StreamRequest, "chunk")
 _PACED = serialize(pb.StreamRequest, paced=True)
@@ -24,6 +25,11 @@ _TAG = field_key(pb.Call, "tag")
 _LANE_TAG = field_key(pb.Call, "lane_tag")
 _TIMEOUT = field_key(pb.Call, "timeout_micros")
 _METHODS = {name: field_key(pb.Call, name) for name in typing.get_args(Method)}
+
+
+def lone_run(body: bytes) -> bytes:
+    """A serialized StreamRequest that holds this serialized RunRequest alone."""
+    return field(_CALLS, field(_METHODS["run"], body))
 
 
 class CallQueue:
@@ -41,7 +47,7 @@ class CallQueue:
         self._ready: collections.deque[CallAttempt] = collections.deque()
         self._held: dict[int, CallAttempt] = {}  # Large calls that wait for their turn to upload.
         self._uploads: dict[int, tuple[CallAttempt, Iterator[list[memoryview]]]] = {}
-        self._cancels: list[int] = []
+        self._notices: list[bytes] = []  # Serialized fields that cancel a call or forget a program.
         self._chunk_bytes = 0  # The total of all chunks so far.
         self._chunk_limit = math.inf
         self._paced = True
@@ -63,7 +69,11 @@ class CallQueue:
 
     def add_cancel(self, tag: int) -> None:
         """Asks the server to drop a call that has been sent."""
-        self._cancels.append(tag)
+        self._notices.append(_CANCEL + varint(tag))
+
+    def add_forget(self, token: bytes) -> None:
+        """Asks the server to drop a program that it keeps."""
+        self._notices.append(field(_FORGET, token))
 
     def set_chunk_limit(self, limit: int) -> None:
         """Takes StreamResponse.chunk_limit."""
@@ -74,7 +84,7 @@ class CallQueue:
         self._paced = False
 
     def has_message(self) -> bool:
-        if self._ready or self._cancels:
+        if self._ready or self._notices:
             return True
         if not (self._held or self._uploads):
             return False
@@ -90,9 +100,8 @@ class CallQueue:
             not parts or size + len(self._ready[0].payload.body) <= MAX_CHUNK_BYTES
         ):
             size += self._write_call(self._ready.popleft(), now, parts)
-        if self._cancels:
-            parts += [_CANCEL + varint(tag) for tag in self._cancels]
-            self._cancels.clear()
+        parts += self._notices
+        self._notices.clear()
         # A call of nearly the largest size leaves no room for a chunk.
         if self._uploads and size <= 2 * MAX_CHUNK_BYTES and self._can_send_chunk():
             self._write_chunk(parts)

@@ -16,14 +16,16 @@ import grpc
 
 from fanfold._calls.call import Call
 from fanfold._calls.call_attempt import CallAttempt
-from fanfold._calls.call_queue import CallQueue
-from fanfold._calls.encode import encode
+from fanfold._calls.call_queue import CallQueue, lone_run
+from fanfold._calls.encode import Payload, encode
+from fanfold._calls.kept_programs import KeptPrograms
 from fanfold._calls.lane_wait import LaneWait
 from fanfold._errors import Error, from_rpc, from_wire, stream_ending
 from fanfold._memory.pool import TRIM_INTERVAL_SECONDS, new_result_pool
 from fanfold._memory.region import Regions
 from fanfold._memory.shared_memory import SharedMemory
 from fanfold._protocol import parse_frame, pb, serialize
+from fanfold._transport.call_socket import CallSocket
 from fanfold._transport.channel_factory import ChannelFactory
 from fanfold._transport.service_thread import ServiceThread, on_service_thread
 from fanfold._transport.stream_lanes import FIRST_LANES_SECONDS, StreamLanes
@@ -80,12 +82,20 @@ class CallStream:
             # A proxy, or a container that is given only the gRPC socket, has no PATH.shm.
             with contextlib.suppress(OSError):
                 self.shared = SharedMemory(path, regions, self.info.limits.memory_limit_bytes)
+        self._call_socket: CallSocket | None = None
+        if self.shared and "call_socket" in self.info.features:
+            authorization = dict(self._metadata).get("authorization", "")
+            self._call_socket = CallSocket(self.shared.path, authorization)
+        self._aborted = False
 
         # Unlike a lock, a SimpleQueue is safe in a finalizer. None asks the writer to half-close.
         self._commands: queue.SimpleQueue[_Command | None] = queue.SimpleQueue()
         wake_writer = functools.partial(self._commands.put, (lambda _: None, None))
         self._lanes = StreamLanes(self.target, wake_writer, lambda: self._rpc.cancel())
         self._queue = CallQueue(self._lanes, self._free_upload)
+        self._programs = KeptPrograms(
+            lambda token: self._commands.put((self._queue.add_forget, token))
+        )
         lanes = self._lanes.ask(channels.lane_address(), self.info)
         self._lanes_due = time.monotonic() + FIRST_LANES_SECONDS
         self._lane_wait = LaneWait(self._lanes_due) if lanes else None
@@ -96,9 +106,15 @@ class CallStream:
         self._reader.start()
         ServiceThread(target=self._run_timer, name="fanfold-timer", daemon=True).start()
 
-    def start(self, call: Call) -> bool:
-        """Queues the call. Returns false, with nothing sent, if the stream has become unusable."""
-        payload = encode(call.request, self.shared)
+    def start(self, call: Call, waits: bool = False) -> bool:
+        """Queues the call. Returns false, with nothing sent, if the stream has become unusable.
+
+        If the caller `waits` for the call with no timeout, this may complete it before returning.
+        """
+        graph = call.request.graph
+        payload = encode(call.request, self.shared, graph and self._programs.field(graph))
+        if waits and self._run_here(call, payload):
+            return True
         if len(payload.body) > self._max_body_bytes:
             raise Error(
                 grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -151,11 +167,43 @@ class CallStream:
         with self._lock:
             self.usable = False
             attempts = list(self._attempts.values())
+        self._aborted = True
+        if self._call_socket:
+            self._call_socket.close()
         for attempt in attempts:
             attempt.call.fail(Error(grpc.StatusCode.CANCELLED, "the client was closed"))
         self._rpc.cancel()
         if not on_service_thread():
             self._reader.join(_CLOSE_GRACE_SECONDS)
+
+    def _run_here(self, call: Call, payload: Payload) -> bool:
+        """Makes a run through the call socket. Returns false if it should go on the stream."""
+        # The run must not overtake an open call.
+        if not self._call_socket or self._attempts or payload.chunked or payload.asks_to_keep:
+            return False
+        packet: bytes | None = b""
+        try:
+            packet = self._call_socket.exchange(lone_run(payload.body))
+        finally:
+            if packet == b"" and self.shared:  # The server may still be using that memory.
+                for space in filter(None, (payload.staging, payload.output_space)):
+                    self.shared.pool.disown(space.memory)
+        if packet is None:
+            return False
+        attempt, reply = CallAttempt(call, 0, payload), pb.Reply.FromString(packet)
+        if not packet and self._aborted:
+            call.fail(Error(grpc.StatusCode.CANCELLED, "the client was closed"))
+        elif not packet:
+            lost = Error(grpc.StatusCode.UNAVAILABLE, f"{self.target}: connection lost")
+            self._on_refusal(attempt, call.request.cut_off(lost))
+        elif not reply.code:
+            attempt.on_reply(reply, self._buffers, self.shared)
+            attempt.finish()
+        elif (error := from_wire(reply.code, reply.message)).code is grpc.StatusCode.ABORTED:
+            return False
+        else:
+            self._on_refusal(attempt, call.request.failure(error, reply.failed_node))
+        return True
 
     def _withdraw(self, tag: int) -> None:
         self._commands.put((self._cancel, tag))
@@ -248,7 +296,8 @@ class CallStream:
             if attempt and not reply.code:
                 self._on_reply(attempt, reply)
             elif attempt:
-                self._on_refusal(attempt, from_wire(reply.code, reply.message))
+                error = from_wire(reply.code, reply.message)
+                self._on_refusal(attempt, attempt.call.request.failure(error, reply.failed_node))
             elif reply.lane_tag:
                 self._lanes.group.discard(reply.lane_tag)
             if attempt and attempt.lane_upload:
@@ -267,6 +316,8 @@ class CallStream:
             call.fail(error)
 
     def _on_reply(self, attempt: CallAttempt, reply: Any) -> None:
+        if (graph := attempt.call.request.graph) and (token := reply.run.kept_program):
+            self._programs.add(graph, token)
         try:
             over = attempt.on_reply(reply, self._buffers, self.shared)
         except Exception as error:
@@ -302,6 +353,9 @@ class CallStream:
             self.ended = True
             cut_off = list(self._attempts.values())
             self._attempts.clear()
+        if self._call_socket:
+            self._call_socket.close()
+        self._programs.clear()
         self._buffers.close()
         if self.shared:
             self.shared.close()
@@ -310,9 +364,7 @@ class CallStream:
         self._timer_wakeups.put(None)
         for call in calls:
             if error.code is grpc.StatusCode.UNAVAILABLE:
-                unknown = "; the call's updates may or may not have been made"
-                message = error.message + (unknown if call.request.updates else "")
-                self._on_unavailable(call, Error(grpc.StatusCode.UNAVAILABLE, message))
+                self._on_unavailable(call, call.request.cut_off(error))
             else:
                 call.fail(Error(error.code, error.message))
         self._channel.close()

@@ -55,11 +55,13 @@ class Dispatcher:
                 failures.append(error.message)
         raise Error(grpc.StatusCode.UNAVAILABLE, "; ".join(failures))
 
-    def start(self, call: Call) -> None:
-        """Sends the call. It does not raise: any failure becomes the call's outcome."""
+    def start(self, call: Call, waits: bool = False) -> None:
+        """As `CallStream.start`. It does not raise: any failure becomes the call's outcome."""
         call.attempts += 1
         try:
-            while not self.stream(first=call.request.resident, deadline=call.deadline).start(call):
+            while not self.stream(first=call.request.resident, deadline=call.deadline).start(
+                call, waits
+            ):
                 pass
         except Exception as error:
             call.fail(error)
@@ -87,7 +89,8 @@ class Dispatcher:
         return sorted(rotated, key=lambda endpoint: endpoint.avoid_until > now)
 
     def _on_unavailable(self, call: Call, error: Error) -> None:
-        if not self._closed and call.attempts <= len(self.endpoints) and call.is_safe_to_retry():
+        may_retry = not (self._closed or call.ended) and call.attempts <= len(self.endpoints)
+        if may_retry and call.request.is_repeatable():
             self.start(call)
         else:
             call.fail(error)

@@ -9,15 +9,17 @@ import numpy as np
 
 from fanfold import _protocol
 from fanfold._calls.call import Request
-from fanfold._calls.operands import Plain, Resident
+from fanfold._calls.operands import Operand, Plain, Resident
 from fanfold._memory.arrays import DTYPE_NAMES, DTYPES, Array, wire_dtype
-from fanfold._memory.shared_memory import SMALLEST_STAGED, SharedMemory, Space, align
+from fanfold._memory.shared_memory import SMALLEST_STAGED, Range, SharedMemory, Space, align
 from fanfold._protocol import field_key, pb, serialize, varint
 
 # Up to these sizes, the copies that protobuf makes cost less than another message.
 _MAX_INLINE_TENSOR = 128 << 10
 _MAX_INLINE_TOTAL = 1 << 20
 
+_KEEP_PROGRAM = serialize(pb.RunRequest, keep_program=True)
+_NAME = field_key(pb.Tensor, "name")
 _RAW = field_key(pb.Tensor, "raw")
 _DESTINATIONS = field_key(pb.RunRequest, "destinations")
 _INPUT_KEYS = {
@@ -38,6 +40,22 @@ class Payload:
     staging: Space | None = None  # Holds copies of the large inputs.
     output_space: Space | None = None  # Where the server may put large outputs.
     signature: Hashable = None  # Equal for requests whose outputs probably have equal sizes.
+    asks_to_keep: bool = False  # It asks the server to keep its program.
+
+
+@functools.lru_cache(maxsize=4096)
+def _shared_tensor(
+    key: bytes, name: str, dtype: np.dtype[Any], shape: tuple[int, ...], where: Range
+) -> bytes:
+    tensor = serialize(
+        pb.Tensor, name=name, dtype=DTYPE_NAMES[dtype], shape=shape, shared=where.to_message()
+    )
+    return _protocol.field(key, tensor)
+
+
+@functools.lru_cache(maxsize=4096)
+def _resident_tensor(key: bytes, name: str, resident: str) -> bytes:
+    return _protocol.field(key, serialize(pb.Tensor, name=name, resident=resident))
 
 
 def _tensor(key: bytes, name: str, array: Array, **source: Any) -> bytes:
@@ -58,7 +76,7 @@ def _inline_prefix(
 
 def _place_inputs(
     arrays: Sequence[tuple[str, Array]], shared: SharedMemory, payload: Payload
-) -> dict[str, Any]:
+) -> dict[str, Range]:
     """Finds the inputs that lie in shared memory, and copies the other large ones there."""
     ranges = {}
     staged = []
@@ -85,13 +103,13 @@ def _place_outputs(
     if request.method == "run":
         for name, array in request.out.items():
             if (found := shared.locate(array)) is not None:
-                parts.append(_tensor(_DESTINATIONS, name, array, shared=found))
+                parts.append(_shared_tensor(_DESTINATIONS, name, array.dtype, array.shape, found))
                 payload.in_place |= {name}
     if len(payload.in_place) == len(request.outputs):
         return parts
     operands = [o if type(o) is Resident else o.shape for _, o in request.inputs]  # type: ignore[union-attr]
     sizes = [array.nbytes for _, array in arrays]
-    payload.signature = hash((request.head, payload.in_place, *operands, *sizes))
+    payload.signature = hash((request.head, request.graph, payload.in_place, *operands, *sizes))
     # An elementwise result is as large as an input, and each gradient is as large as its own.
     sizes += [a.nbytes for name, a in request.out.items() if name not in payload.in_place]
     largest = sorted(sizes, reverse=True)[: len(request.outputs)]
@@ -99,15 +117,23 @@ def _place_outputs(
     size = shared.expected_output_bytes(payload.signature, guess)
     if size and (space := shared.borrow(size)):
         payload.output_space = space
-        whole = space.range(0, space.memory.size)
+        whole = space.range(0, space.memory.size).to_message()
         parts.append(serialize(_WITH_OUTPUT_SPACE[request.method], output_space=whole))
     return parts
 
 
-def encode(request: Request, shared: SharedMemory | None) -> Payload:
-    """Chunked arrays are read later, as they are uploaded. All others are read now."""
+def encode(request: Request, shared: SharedMemory | None, kept: bytes | None = None) -> Payload:
+    """Chunked arrays are read later, as they are uploaded. All others are read now.
+
+    `kept` is the field that names the request's program, if the server keeps it.
+    """
     payload = Payload()
     parts = [request.head]
+    if (graph := request.graph) and kept:
+        parts += (kept, graph.to_changes(request.attributes) if request.attributes else b"")
+    elif graph:
+        payload.asks_to_keep = graph.is_worth_keeping
+        parts += (graph.to_field(request.attributes), _KEEP_PROGRAM * payload.asks_to_keep)
     ranges = {}
     explaining = request.method == "explain"
     if shared and not explaining:
@@ -116,7 +142,7 @@ def encode(request: Request, shared: SharedMemory | None) -> Payload:
         if request.outputs:
             parts += _place_outputs(request, arrays, shared, payload)
 
-    if request.out and request.method == "run":
+    if len(request.out) > len(payload.in_place) and request.method == "run":
         # The server checks a destination that has no memory, and does so before any update.
         unplaced = request.out.keys() - payload.in_place
         parts += [_tensor(_DESTINATIONS, name, request.out[name]) for name in unplaced]
@@ -125,12 +151,13 @@ def encode(request: Request, shared: SharedMemory | None) -> Payload:
     room = _MAX_INLINE_TOTAL
     for name, operand in request.inputs:
         if isinstance(operand, Plain):
-            parts.append(_protocol.field(key, serialize(pb.Tensor, name=name) + operand.tensor))
+            parts.append(
+                _protocol.field(key, _protocol.field(_NAME, name.encode()) + operand.tensor)
+            )
         elif isinstance(operand, Resident):
-            tensor = serialize(pb.Tensor, name=name, resident=operand.name)
-            parts.append(_protocol.field(key, tensor))
+            parts.append(_resident_tensor(key, name, operand.name))
         elif name in ranges:
-            parts.append(_tensor(key, name, operand, shared=ranges[name]))
+            parts.append(_shared_tensor(key, name, operand.dtype, operand.shape, ranges[name]))
         elif explaining and (operand.dtype.kind not in "iu" or operand.size > 1024):
             parts.append(_tensor(key, name, operand))  # It cannot be a shape or a list of axes.
         elif (size := operand.nbytes) <= _MAX_INLINE_TENSOR and (size <= room or size <= 1024):
@@ -142,3 +169,13 @@ def encode(request: Request, shared: SharedMemory | None) -> Payload:
             payload.chunked.append(operand)
     payload.body = b"".join(parts)
     return payload
+
+
+def encode_whole(inputs: Sequence[tuple[str, Operand]]) -> bytes:
+    """The inputs as part of a serialized RunRequest that holds all of their bytes."""
+    payload = encode(Request("run", b"", inputs), None)
+    request = pb.RunRequest.FromString(payload.body)
+    chunked = [tensor for tensor in request.inputs if tensor.chunked]
+    for tensor, array in zip(chunked, payload.chunked, strict=True):
+        tensor.raw = np.asarray(array, wire_dtype(array)).tobytes()
+    return bytes(request.SerializeToString())

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -27,6 +27,17 @@ def align(size: int) -> int:
     return (size + 63) & ~63
 
 
+class Range(NamedTuple):
+    """Bytes of the region that has this token."""
+
+    token: bytes
+    offset: int
+    length: int
+
+    def to_message(self) -> Any:
+        return pb.SharedRange(region=self.token, offset=self.offset, length=self.length)
+
+
 @dataclass(slots=True)
 class Space:
     """A whole region, on loan from the pool for as long as `memory` or a view of it lives."""
@@ -34,8 +45,8 @@ class Space:
     memory: Array
     token: bytes
 
-    def range(self, offset: int, length: int) -> Any:
-        return pb.SharedRange(region=self.token, offset=offset, length=length)
+    def range(self, offset: int, length: int) -> Range:
+        return Range(self.token, offset, length)
 
 
 class SharedMemory:
@@ -50,8 +61,8 @@ class SharedMemory:
         self.pool = Pool(self._attach_new, memory_limit // 4)
         self._output_bytes: dict[Hashable, int] = {}
 
-    def locate(self, array: Array) -> Any:
-        """The SharedRange that an array already occupies, or None."""
+    def locate(self, array: Array) -> Range | None:
+        """The range that an array already occupies, or None."""
         found = self._regions.find(array)
         if found is None or found[1] % array.itemsize:
             return None
@@ -59,7 +70,7 @@ class SharedMemory:
             token = self._region_socket.token(found[0], _OPTIONAL_WAIT_SECONDS)
         except Error:
             return None
-        return pb.SharedRange(region=token, offset=found[1], length=array.nbytes)
+        return Range(token, found[1], array.nbytes)
 
     def attach(self, region: Region) -> None:
         """Attaches a region that the user asked for, or raises."""

@@ -226,7 +226,7 @@ def encode_shared(
         if found is None and array.size:
             return None
         # An empty array lies in no region, so it is given an empty range of another array's.
-        place = pb.SharedRange(region=any_range.region) if found is None else found
+        place = pb.SharedRange(region=any_range.token) if found is None else found.to_message()
         source = _protocol.field(_SHARED, place.SerializeToString())
         tensors.append(_tensor(key, name, originals[name] if originals else array, source))
     return b"".join(tensors)

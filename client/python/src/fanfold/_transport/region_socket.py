@@ -100,8 +100,7 @@ class RegionSocket:
         weakref.finalize(region, self._tasks.put, release).atexit = False
 
     def _release(self, token: bytes) -> None:
-        self._socket.send(serialize(pb.RegionRequest, release=token))
-        _receive(self._socket)
+        ask(self._socket, serialize(pb.RegionRequest, release=token))
 
 
 def connect(path: str) -> socket.socket:
@@ -121,6 +120,12 @@ def attach(connection: socket.socket, fd: int, request: bytes) -> bytes:
     """Sends a memfd with a serialized RegionRequest, and returns its token."""
     socket.send_fds(connection, [request], [fd])
     return _receive(connection)
+
+
+def ask(connection: socket.socket, request: bytes) -> None:
+    """Sends a serialized RegionRequest that has no descriptor, and raises if it is refused."""
+    connection.send(request)
+    _receive(connection)
 
 
 def _receive(connection: socket.socket) -> bytes:

@@ -1,14 +1,15 @@
-#include "client/cli/values/print.h"
+#include "client/cpp/api/print.h"
 
 #include <array>
 #include <charconv>
 #include <cmath>
 #include <cstring>
+#include <ostream>
 
 #include "base/shape.h"
 #include "base/status.h"
 
-namespace fanfold::cli {
+namespace fanfold::internal {
 namespace {
 
 constexpr int64_t kMostShownInFull = 1000;
@@ -85,8 +86,6 @@ std::string FormatElement(const Tensor& tensor, int64_t index) {
   return dtype == DType::kFloat64 ? FormatFloat(value) : FormatFloat(static_cast<float>(value));
 }
 
-std::string FormatTensor(const Tensor& tensor) { return Printer(tensor, false).Print(); }
-
 std::string TensorToJson(const Tensor& tensor) {
   if (!tensor) return "null";
   return base::Cat(R"({"dtype":")", DTypeName(tensor.dtype()), R"(","shape":)",
@@ -94,4 +93,10 @@ std::string TensorToJson(const Tensor& tensor) {
                    Printer(tensor, true).Print(), "}");
 }
 
-}  // namespace fanfold::cli
+}  // namespace fanfold::internal
+
+std::ostream& fanfold::operator<<(std::ostream& out, const Tensor& tensor) {
+  if (!tensor) return out << "no tensor";
+  return out << DTypeName(tensor.dtype()) << ' ' << base::FormatShape(tensor.shape()) << '\n'
+             << internal::Printer(tensor, false).Print();
+}
