@@ -7,6 +7,8 @@ that no peer pays for a forward pass or a tape. `xp` is the framework's namespac
 import functools
 import operator
 
+from bench import model_formulas
+
 
 def reduced_axes(shape, target):
     lead = len(shape) - len(target)
@@ -80,18 +82,21 @@ FORMULAS = {
     "mul sub mul sum_to": _grad_bias_tanh,
     "matmul": _matmul,
     "apply_adam": _apply_adam,
+    **model_formulas.FORMULAS,
 }
 
 
 def kind(workload):
-    """The key of the workload's formula: its ops, each followed by its activation if it has one."""
+    """The key of the workload's formula. By default it is its ops, each with any activation."""
+    if "formula" in workload:
+        return workload["formula"]
     words = [(n["op"], n["attributes"].get("activation")) for n in workload["nodes"]]
     return " ".join(word for pair in words for word in pair if word)
 
 
 def bind(function, workload):
     """Gives the function the first node's attributes, so that it takes just the inputs."""
-    attributes = workload["nodes"][0]["attributes"]
+    attributes = {} if "formula" in workload else workload["nodes"][0]["attributes"]
     settings = {name: value for name, value in attributes.items() if name != "activation"}
     return lambda *inputs: function(*inputs, **settings)
 

@@ -1,15 +1,17 @@
-"""Seeded random workloads beside PyTorch and JAX, to find the shapes on which a kernel is slow.
+"""Seeded random workloads, and row kernels of odd widths, beside PyTorch and JAX.
 
-The peers' times include their Python dispatch, which is most of the smallest cases.
+This finds the shapes on which a kernel is slow. The peers' times include their Python dispatch,
+which is most of the smallest cases.
 """
 
 import argparse
+import itertools
 import json
 import math
 import random
 import statistics
 
-from bench import contest, report
+from bench import contest, model_kernels, report
 from bench.report import Target
 from bench.workloads import node, tensor
 
@@ -17,6 +19,8 @@ DTYPES = ["float32", "float64", "float16", "bfloat16"]
 PRIMES = [2, 3, 5, 7, 11, 13, 17, 31, 61, 127]
 FEWEST, MOST = 1_000, 64_000_000
 FLOOR = 0.8
+WIDTHS = [3, 7, 17, 61, 129, 333, 1_001, 4_097, 20_011, 99_999]
+ROW_KERNELS = ["softmax", "layer_norm", "rms_norm"]
 
 # One turn on a shared machine can be off twofold, and so cannot settle a case near the floor.
 CLOSE = (1.25, 12)
@@ -40,6 +44,25 @@ def _broadcast_from(rng, shape):
     while (smaller := [rng.choice([1, n]) for n in shape]) == shape:
         pass
     return smaller
+
+
+def row_cases(seed):
+    """Softmax and the norms, written from primitives, on 0.1 to 8 million elements."""
+    cases = []
+    for width, kernel, grad in itertools.product(WIDTHS, ROW_KERNELS, (False, True)):
+        rng = random.Random(f"{seed}.{width}.{kernel}.{grad}")
+        rows = max(2, int(100_000 * 80 ** rng.random() / width))
+        case = model_kernels.workload(kernel, rows, width, grad)
+        title = f"{case['formula']} float32 [{rows},{width}]"
+        cases.append(case | {"title": title, "kind": f"{'backward' if grad else 'forward'} rows"})
+    return cases
+
+
+def all_cases(seed, count):
+    cases = [make_case(seed, index) for index in range(count)]
+    for index, case in enumerate(row_cases(seed), count):
+        cases.append(case | {"name": f"case{index}", "title": f"{index}: {case['title']}"})
+    return cases
 
 
 def make_case(seed, index):
@@ -72,7 +95,12 @@ def make_case(seed, index):
 
 def main():
     parser = report.make_parser("sweep", __doc__, seconds=0.04)
-    parser.add_argument("--cases", type=report.positive(int), default=300, help="(default: 300)")
+    parser.add_argument(
+        "--cases",
+        type=report.positive(int),
+        default=300,
+        help="how many random cases come before the row kernels (default: 300)",
+    )
     parser.add_argument("--only", type=int, nargs="+", metavar="N", help="run just these cases")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
@@ -83,7 +111,11 @@ def main():
     )
     options = report.parse(parser)
 
-    cases = [make_case(options.seed, index) for index in options.only or range(options.cases)]
+    cases = all_cases(options.seed, options.cases)
+    if options.only:
+        if unknown := [index for index in options.only if not 0 <= index < len(cases)]:
+            parser.error(f"there is no case {unknown[0]}; the last is {len(cases) - 1}")
+        cases = [cases[index] for index in options.only]
     contenders = ["fanfold", "torch", "jax"]
     if options.peer_times:
         earlier = json.load(options.peer_times)

@@ -1,7 +1,8 @@
 """Workloads in the format of kernels/workloads.json, their data, and Fanfold's time on them.
 
 A workload is a program with its inputs' dtypes and shapes. An input holds its `value`, or else
-seeded uniform numbers from its `range`, which is [-1, 1] by default. In a data folder,
+seeded uniform numbers from its `range`, which is [-1, 1] by default. `constants` has the
+program's plain numbers, by name. In a data folder,
 NAME.INPUT.bin is an input, NAME.OUTPUT.npy is what float64 gives for an output, and
 NAME.OUTPUT.out is what Fanfold gave.
 """
@@ -69,7 +70,7 @@ def _write_arrays(folder, workload):
     for spec in workload["inputs"]:
         array = _generate(workload, spec)
         array.tofile(_path(folder, workload, spec["name"], "bin"))
-        inputs.append(array.astype(np.float64, copy=False))
+        inputs.append(array if array.dtype.kind == "i" else array.astype(np.float64, copy=False))
     outputs = as_tuple(formulas.plain(np, workload)(*inputs))
     for name, array in zip(workload["outputs"], outputs, strict=True):
         np.save(_path(folder, workload, name, "npy"), array)
@@ -136,9 +137,13 @@ def run_fanfold(folder, seconds, threads, *flags):
     return entry
 
 
-def time_fanfold(folder, seconds):
-    """Times a data folder's workload, with no server, and exits if the result is wrong."""
-    entry = run_fanfold(folder, seconds, processes.threads(), f"--data={folder}")
+def write_outputs(folder, workload, arrays):
+    for name, array in arrays.items():
+        array.tofile(_path(folder, workload, name, "out"))
+
+
+def check_outputs(folder):
+    """Returns the error of the outputs that Fanfold left in a folder. Exits if they are wrong."""
     (workload,) = load(folder)
     name, dtype = workload["name"], dtype_of(workload)
     paths = [_path(folder, workload, output, "out") for output in workload["outputs"]]
@@ -147,9 +152,15 @@ def time_fanfold(folder, seconds):
         path.unlink()
     if found > TOLERANCE[dtype]:
         sys.exit(f"Fanfold's result on {name} is wrong: its relative error is {found:.3g}")
+    return found
+
+
+def time_fanfold(folder, seconds):
+    """Times a data folder's workload, with no server, and exits if the result is wrong."""
+    entry = run_fanfold(folder, seconds, processes.threads(), f"--data={folder}")
     return {
         "seconds": entry["median_us"] / 1e6,
-        "error": found,
+        "error": check_outputs(folder),
         "io_bytes": entry["io_bytes"],
         "peak_bytes": entry["peak_bytes"],
     }

@@ -18,7 +18,12 @@ def draw(rows, subtitle):
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{bottom + 30}" '
         'font-family="sans-serif" font-size="12" fill="#222">',
         '<rect width="100%" height="100%" fill="white"/>',
-        _text(12, 24, "The fastest peer's time divided by Fanfold's", 'font-size="16"'),
+        _text(
+            12,
+            24,
+            "The fastest peer's time divided by that of a whole call from Python",
+            'font-size="16"',
+        ),
         _text(12, 43, subtitle, 'fill="#666"'),
     ]
     for tick in range(1, end + 1, math.ceil(end / 12)):

@@ -8,9 +8,13 @@
 // With --copies=N, runs take turns on N sets of inputs and results, so that caches hold less of
 // them.
 //
+// With --avx512=off, a machine that has AVX-512 runs the loops of AVX2. With --assembler=off,
+// chains are interpreted.
+//
 // With --data, inputs come from DIR/WORKLOAD.INPUT.bin and results go to DIR/WORKLOAD.OUTPUT.out.
 
 #include <benchmark/benchmark.h>
+#include <hwy/targets.h>
 
 #include <algorithm>
 #include <chrono>
@@ -27,6 +31,7 @@
 #include "kernels/core/scalar.h"
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/cuda/cuda_device.h"
+#include "tests/kernels/support/executable_memory.h"
 
 namespace fanfold::kernels {
 namespace {
@@ -104,8 +109,7 @@ Invocation RunOnce(Device& device, const std::shared_ptr<const Executable>& exec
   Invocation invocation(executable);
   invocation.ShareInputs();
   for (const Result& update : executable->plan.updates) {
-    if (std::ranges::count(executable->plan.slots[update.slot].may_overwrite,
-                           update.updated_input) > 0) {
+    if (MayUpdateInPlace(executable->plan, update)) {
       invocation.Place(update.slot, inputs[update.updated_input].tensor.data);
     }
   }
@@ -143,12 +147,21 @@ void Measure(benchmark::State& state, const json& workload, const std::string& d
   for (Copy& copy : turns) {
     for (const json& input : workload["inputs"])
       copy.inputs.push_back(InputOf(input, prefix, pool));
+    const json constants = workload.value("constants", json::object());
+    for (const auto& [name, value] : constants.items()) {
+      const json given = {{"name", name},
+                          {"dtype", value.is_number_integer() ? "int64" : "float64"},
+                          {"shape", json::array()},
+                          {"value", value}};
+      copy.inputs.emplace_back(InputOf(given, prefix, pool)).kind = Input::Kind::kPlain;
+    }
   }
   const auto executable = ValueOf(device.Prepare(ValueOf(Compile(program, turns[0].inputs))));
   DeviceMemory* const memory = device.memory();
   for (Copy& copy : turns) {
     for (Input& input : copy.inputs) {
-      if (memory != nullptr) MoveToDevice(input.tensor, *memory);
+      if (memory != nullptr && input.kind != Input::Kind::kPlain)
+        MoveToDevice(input.tensor, *memory);
     }
     const Invocation& first =
         copy.last.emplace(RunOnce(device, executable, program, copy.inputs, pool, /*fetch=*/true));
@@ -185,6 +198,8 @@ int Main(int argc, char** argv) {
       {"--data", ""},
       {"--copies", "1"},
       {"--device", "cpu"},
+      {"--avx512", "on"},
+      {"--assembler", "on"},
       {"--threads", std::to_string(std::thread::hardware_concurrency())}};
   for (const std::string flag : std::span(argv + 1, argc - 1)) {
     const size_t equals = flag.find('=');
@@ -197,6 +212,10 @@ int Main(int argc, char** argv) {
         "--workloads must name a file such as tests/bench/kernels/workloads.json");
   if (flags["--device"] != "cpu" && flags["--device"] != "cuda")
     throw std::runtime_error("--device must be cpu or cuda");
+  if (flags["--assembler"] == "off") test::ForbidExecutableMemory();
+#if HWY_ARCH_X86
+  if (flags["--avx512"] == "off") hwy::DisableTargets(HWY_AVX2 - 1);
+#endif
   const std::unique_ptr<Device> device = flags["--device"] == "cuda"
                                              ? ValueOf(LoadCudaDevice({}))
                                              : MakeCpuDevice(std::stoi(flags["--threads"]));

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from bench import fitness, formulas, processes
+from bench.peers.torch_models import FUSED
 
 VERSION = torch.__version__
 torch.set_num_threads(processes.threads())
@@ -70,6 +71,7 @@ TUNED = {
     "sum_to": [_sum_to],
     "squared_difference grad": [_grad_squared_difference],
     "mul sub mul sum_to": [_grad_bias_tanh],
+    **FUSED,
 }
 
 

@@ -3,6 +3,7 @@
 import torch
 
 from bench import fitness, formulas, processes
+from bench.peers.torch_models import FUSED
 from bench.peers.with_torch import VERSION, array, tensor
 
 __all__ = ["VERSION", "array", "spellings", "tensor"]
@@ -10,12 +11,17 @@ __all__ = ["VERSION", "array", "spellings", "tensor"]
 fitness.check_inductor(processes.threads())
 
 
-def spellings(workload):
+def _compiled_when_called(function):
+    """Compiling forgets all earlier graphs, so a spelling compiles only when its turn comes."""
     compiled = None
 
     def run(*inputs):
         nonlocal compiled
-        compiled = compiled or fitness.compile_whole(formulas.plain(torch, workload), *inputs)
+        compiled = compiled or fitness.compile_whole(function, *inputs)
         return compiled(*inputs)
 
-    return [run]
+    return run
+
+
+def spellings(workload):
+    return map(_compiled_when_called, formulas.with_tuned(torch, workload, FUSED))

@@ -1,10 +1,12 @@
-"""Whole programs: a training step, Adam, matmul and compile time, beside eager PyTorch."""
+"""Training steps, sparse updates, Adam, matmul and compile time, beside eager PyTorch."""
 
 from bench.checks import run_suite
-from bench.training import compile_time, ops, step
+from bench.training import compile_time, gpt2, ops, sparse, step
 
 CHECKS = {
     "step": step.STEP,
+    "gpt2": gpt2.GPT2,
+    "sparse": sparse.SPARSE,
     "adam": ops.ADAM,
     "matmul": ops.MATMUL,
     "compile": compile_time.COMPILE,
