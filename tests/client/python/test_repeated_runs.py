@@ -3,6 +3,7 @@
 import gc
 import signal
 import socket
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -196,3 +197,78 @@ def test_a_waiting_run_ends_with_its_client_or_its_server(start_server, connect,
         else:
             with refused(Code.CANCELLED if ending == "close" else Code.UNAVAILABLE, ""):
                 waiting.result(PATIENCE)
+
+
+def test_a_run_on_the_same_shared_buffers_sees_every_change(start_server, connect):
+    client = connect(start_server().unix)
+    p = fanfold.Program()
+    p.output(y=p.sum(p.input("x") * p.input("w"), axes=[-1], keepdims=True))
+    x, y, w = (
+        client.shared_empty([2, 4]),
+        client.shared_empty([2, 1]),
+        client.put("w", np.float32(1)),
+    )
+
+    def run():
+        outputs = client.run(p, inputs={"x": x, "w": w}, out={"y": y})
+        assert outputs["y"] is y and outputs.updated == {} and outputs.batch_size == 1
+        return y.ravel().tolist()
+
+    for value in range(4):
+        x[...] = value
+        assert run() == [4 * value] * 2
+    client.put("w", np.float32(2))
+    assert run() == [24, 24]
+    client.delete("w")
+    with refused(Code.NOT_FOUND, "w"):
+        run()
+    client.put("w", np.float32(1))
+    assert run() == run() == [12, 12]
+    y.flags.writeable = False
+    with refused(Code.INVALID_ARGUMENT, "read-only"):
+        run()
+    y.flags.writeable = True
+    x.resize(4, 2, refcheck=False)
+    with refused(Code.INVALID_ARGUMENT, "[4,1]"):
+        run()
+    x.resize(2, 4, refcheck=False)
+    p.output(z=p.input("x"))
+    assert "z" in client.run(p, inputs={"x": x, "w": w}, out={"y": y})
+
+
+def test_a_repeated_run_reads_small_arrays_and_attributes_anew(start_server, connect):
+    client = connect(start_server().unix)
+    p = fanfold.Program()
+    p.output(y=p.dropout(p.input("x"), p.input("seed"), rate=p.input("rate")))
+    x, y, seed = (
+        client.shared_empty([999]),
+        client.shared_empty([999]),
+        client.shared_empty([], "int64"),
+    )
+    x[...], seed[...], rate = 1, 5, np.array(0.0)
+    for rate[...], kept in [(0, 1), (0, 1), (0, 1), (0.5, 2), (0.75, 4)]:
+        client.run(p, inputs={"x": x, "seed": seed, "rate": rate}, out={"y": y})
+        assert y.max() == kept
+
+    p, small = long_program(1), np.zeros(999, np.float32)
+    for small[...] in range(4):
+        assert_same(client.run(p, inputs={"x": small}, out={"y": y})["y"], -small)
+
+
+def test_a_repeated_run_outlives_its_server_and_holds_no_memory(
+    start_server, connect, new_unix_target
+):
+    listen = [new_unix_target()]
+    server = start_server(listen=listen)
+    client, p = connect(server.unix), long_program(1)
+    x, y = client.shared_empty([1 << 20]), client.shared_empty([1 << 20])
+    for value in range(8):
+        if value == 4:
+            server.kill()
+            server = start_server(listen=listen)
+        x[...] = value
+        client.run(p, inputs={"x": x}, out={"y": y})
+        assert (y == -value).all()
+    alive = [weakref.ref(x), weakref.ref(y)]
+    del x, y
+    assert [ref() for ref in alive] == [None, None]

@@ -44,6 +44,13 @@ class Outputs(dict[str, Any]):
     queue_time: float
     batch_size: int
 
+    def _with_report(self, response: Any, updated: dict[str, Handle]) -> "Outputs":
+        self.updated = updated
+        self.kernel_time = response.kernel_nanos / 1e9
+        self.queue_time = response.queue_nanos / 1e9
+        self.batch_size = response.batch_size
+        return self
+
 
 class Binder:
     """Builds the requests of one namespace, each with the function that finishes its results."""
@@ -163,12 +170,8 @@ class Binder:
                 else:
                     outputs[name] = from_numpy(array.copy() if value in taken else array, kind)
                     taken.add(value)
-            response = results.response
-            outputs.updated = {t.name: self.handle(t, kind) for t in response.updated}
-            outputs.kernel_time = response.kernel_nanos / 1e9
-            outputs.queue_time = response.queue_nanos / 1e9
-            outputs.batch_size = response.batch_size
-            return outputs
+            updated = {t.name: self.handle(t, kind) for t in results.response.updated}
+            return outputs._with_report(results.response, updated)
 
         return request, finish
 

@@ -28,6 +28,7 @@ from fanfold._api.reports import (
     to_plan,
     to_server_info,
 )
+from fanfold._api.reruns import Reruns
 from fanfold._calls.call import Call, CallFuture, Outcome, Request, Results, to_deadline
 from fanfold._calls.dispatcher import Dispatcher
 from fanfold._calls.operands import Handle, Resident, check_named, to_operand
@@ -95,6 +96,7 @@ class Client:
     def __init__(self, dispatcher: Dispatcher, binder: Binder) -> None:
         self._dispatcher = dispatcher
         self._binder = binder
+        self._reruns = Reruns()
         weakref.finalize(self, dispatcher.retire).atexit = False
 
     def __enter__(self: _Self) -> _Self:
@@ -158,8 +160,15 @@ class Client:
         `out` receives results. It must be contiguous, match in dtype and shape, and may overlap an
         input. After a failure its contents are undefined.
         """
+        plain = not (operands or attributes) and if_version is None and timeout is None
+        graph = op._to_graph() if plain and isinstance(op, Program) else None
+        if graph and (outputs := self._reruns.run(graph, inputs, out)) is not None:
+            return outputs
         request, finish = self._binder.run("run", op, operands, inputs, out, if_version, attributes)
-        return finish(self._wait(request, timeout))
+        results = self._wait(request, timeout)
+        if graph and results.resend and len(self._dispatcher.endpoints) == 1:
+            self._reruns.add(graph, inputs, out, results.resend)
+        return finish(results)
 
     def submit(
         self,

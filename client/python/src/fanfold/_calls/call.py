@@ -67,10 +67,15 @@ class Request:
         return Error(grpc.StatusCode.UNAVAILABLE, error.message + unknown)
 
 
+# Makes a run again, and returns its RunResponse, or None if it was not made or has failed.
+Resend = Callable[[], Any]
+
+
 @dataclass(slots=True)
 class Results:
     response: Any  # The method's response message.
     arrays: dict[str, Array | None]  # By output name. An absent gradient is None.
+    resend: Resend | None = None  # For a repeatable run whose tensors all lie where they are used.
 
 
 Outcome = Results | Exception

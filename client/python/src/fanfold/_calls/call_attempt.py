@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable
 from typing import Any
 
-from fanfold._calls.call import Call, Results
+from fanfold._calls.call import Call, Resend, Results
 from fanfold._calls.decode import decode
 from fanfold._calls.encode import Payload
 from fanfold._memory.arrays import Array, fill
@@ -84,11 +84,12 @@ class CallAttempt:
             fill(self._download, chunk)
         return not (self._download or self._lane_download)
 
-    def finish(self) -> None:
+    def finish(self, resend: Resend | None = None) -> None:
         """Gives the call its results, unless it has ended already."""
         results, self._results = self._results, None
         self._release_memory()
         if results:
+            results.resend = resend
             self.call.succeed(results)
 
     def abandon(self) -> Call:

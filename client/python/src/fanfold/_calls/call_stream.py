@@ -27,6 +27,7 @@ from fanfold._memory.shared_memory import SharedMemory
 from fanfold._protocol import parse_frame, pb, serialize
 from fanfold._transport.call_socket import CallSocket
 from fanfold._transport.channel_factory import ChannelFactory
+from fanfold._transport.fork import check_not_forked
 from fanfold._transport.service_thread import ServiceThread, on_service_thread
 from fanfold._transport.stream_lanes import FIRST_LANES_SECONDS, StreamLanes
 
@@ -181,9 +182,10 @@ class CallStream:
         # The run must not overtake an open call.
         if not self._call_socket or self._attempts or payload.chunked or payload.asks_to_keep:
             return False
+        message = lone_run(payload.body)
         packet: bytes | None = b""
         try:
-            packet = self._call_socket.exchange(lone_run(payload.body))
+            packet = self._call_socket.exchange(message)
         finally:
             if packet == b"" and self.shared:  # The server may still be using that memory.
                 for space in filter(None, (payload.staging, payload.output_space)):
@@ -198,12 +200,20 @@ class CallStream:
             self._on_refusal(attempt, call.request.cut_off(lost))
         elif not reply.code:
             attempt.on_reply(reply, self._buffers, self.shared)
-            attempt.finish()
+            reusable = payload.by_reference and call.request.is_repeatable()
+            attempt.finish(functools.partial(self._resend, message) if reusable else None)
         elif (error := from_wire(reply.code, reply.message)).code is grpc.StatusCode.ABORTED:
             return False
         else:
             self._on_refusal(attempt, call.request.failure(error, reply.failed_node))
         return True
+
+    def _resend(self, message: bytes) -> Any:
+        check_not_forked()
+        if not self._call_socket or not self.usable or self._attempts or on_service_thread():
+            return None
+        packet = self._call_socket.exchange(message)
+        return reply.run if packet and not (reply := pb.Reply.FromString(packet)).code else None
 
     def _withdraw(self, tag: int) -> None:
         self._commands.put((self._cancel, tag))

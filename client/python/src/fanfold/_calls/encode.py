@@ -41,6 +41,7 @@ class Payload:
     output_space: Space | None = None  # Where the server may put large outputs.
     signature: Hashable = None  # Equal for requests whose outputs probably have equal sizes.
     asks_to_keep: bool = False  # It asks the server to keep its program.
+    by_reference: bool = False  # All arrays are used where they lie, so the body can be sent again.
 
 
 @functools.lru_cache(maxsize=4096)
@@ -141,6 +142,8 @@ def encode(request: Request, shared: SharedMemory | None, kept: bytes | None = N
         ranges = _place_inputs(arrays, shared, payload)
         if request.outputs:
             parts += _place_outputs(request, arrays, shared, payload)
+        all_placed = len(ranges) + len(payload.in_place) == len(arrays) + len(request.outputs)
+        payload.by_reference = all_placed and not (payload.staging or request.attributes)
 
     if len(request.out) > len(payload.in_place) and request.method == "run":
         # The server checks a destination that has no memory, and does so before any update.
