@@ -78,16 +78,7 @@ class Differentiator::BackwardPass {
       const int id = node.key();
       const Value total = Total(node.mapped());
       if (const auto wanted = totals_.find(id); wanted != totals_.end()) wanted->second = total;
-      const OpCall* call = trace_[id].call;
-      const std::span<const Value> sources = SourcesOf(trace_[id]);
-      for (int i = 0; i < sources.size() && trace_.status().ok(); ++i) {
-        FANFOLD_RETURN_IF_ERROR(meter_.Work());
-        if (!Varies(sources[i])) continue;
-        Value part =
-            call != nullptr ? call->op()->derivative(*call, total, {&trace_, id}, i) : total;
-        if (part.shape() != sources[i].shape()) part = SumTo(part, sources[i].shape());
-        FANFOLD_RETURN_IF_ERROR(AddPart(sources[i].id(), part));
-      }
+      FANFOLD_RETURN_IF_ERROR(PassBack({&trace_, id}, total));
       FANFOLD_RETURN_IF_ERROR(heap_.Hold(-kPartBytes * std::ssize(node.mapped())));
     }
     return trace_.status();
@@ -104,6 +95,50 @@ class Differentiator::BackwardPass {
   static constexpr int64_t kPartBytes = kTreeEntryBytes<std::pair<int, Values>>;
 
   bool Varies(Value value) const { return value.id() >= first_ && varies_[value.id() - first_]; }
+
+  // Gives each of y's sources its part of y's gradient.
+  absl::Status PassBack(Value y, Value total) {
+    if (const Value logits = LogitsOf(y); logits && Varies(logits)) {
+      const Shape sums = (*trace_[y.id()].call)[1].shape();
+      return AddPart(logits.id(), y * (total - SumTo(total * y, sums)));
+    }
+    const OpCall* call = trace_[y.id()].call;
+    const std::span<const Value> sources = SourcesOf(trace_[y.id()]);
+    for (int i = 0; i < sources.size() && trace_.status().ok(); ++i) {
+      FANFOLD_RETURN_IF_ERROR(meter_.Work());
+      if (!Varies(sources[i])) continue;
+      Value part = call != nullptr ? call->op()->derivative(*call, total, y, i) : total;
+      if (part.shape() != sources[i].shape()) part = SumTo(part, sources[i].shape());
+      FANFOLD_RETURN_IF_ERROR(AddPart(sources[i].id(), part));
+    }
+    return absl::OkStatus();
+  }
+
+  // If y is a softmax written by hand, e / sum(e) with e = exp(x - m), this returns x. The gradient
+  // for m is then zero, but op by op it would be a sum over the row that leaves rounding errors.
+  Value LogitsOf(Value y) const {
+    const OpCall* quotient = trace_[y.id()].call;
+    if (quotient == nullptr || quotient->op()->name != "div") return {};
+    const Value powers = (*quotient)[0], sums = (*quotient)[1];
+    const OpCall *sum = SkippableCall(sums, "sum"), *exp = SkippableCall(powers, "exp");
+    if (sum == nullptr || exp == nullptr || (*sum)[0].id() != powers.id() ||
+        sums.rank() != powers.rank())
+      return {};
+    const OpCall* shift = SkippableCall((*exp)[0], "sub");
+    if (shift == nullptr) return {};
+    const Value x = (*shift)[0], m = (*shift)[1];
+    return x.shape() == y.shape() && BroadcastsTo(m.shape(), sums.shape()) &&
+                   !totals_.contains(m.id())
+               ? x
+               : Value();
+  }
+
+  // The call that made `value`, if it is of this op and nobody asks for the value's gradient.
+  const OpCall* SkippableCall(Value value, std::string_view op) const {
+    const OpCall* call = trace_[value.id()].call;
+    return call != nullptr && call->op()->name == op && !totals_.contains(value.id()) ? call
+                                                                                      : nullptr;
+  }
 
   absl::Status AddPart(int id, Value part) {
     parts_[id].push_back(part);

@@ -151,6 +151,11 @@ class BoxRunner : TileRunner {
     if (axis == tiling_.cut) return WalkRow(extents[axis]);
     for (int64_t i = 0; i < extents[axis]; ++i) {
       if (!Walk(extents, axis + 1)) return false;
+      if (i == 0 && axis + 1 == tiling_.cut && program_.chains_only && !stream_ && ways_ == 1 &&
+          extents[axis + 1] <= tiling_.chunk) {
+        i = RepeatTile(axis, extents[axis] - 1, extents[axis + 1] * tiling_.inner);
+        Move(axis, i);
+      }
       Move(axis, i + 1 < extents[axis] ? 1 : -i);
     }
     return true;

@@ -7,6 +7,7 @@
 #include "kernels/cpu/parallel/phase.h"
 #include "kernels/cpu/simd/simd.h"
 #include "kernels/cpu/simd/tile_layout.h"
+#include "kernels/cpu/tiling/rewrite.h"
 
 namespace fanfold::kernels::cpu {
 namespace {
@@ -37,14 +38,16 @@ constexpr double kMaxPartialShare = 0.045;
 constexpr int64_t kTransposedTile = 64;
 
 // A row kernel's box has about this many points, and at most this many rows.
-constexpr int64_t kRowBoxSize = 1 << 13;
+constexpr int64_t kRowBoxSize = 1 << 14;
 constexpr int64_t kMaxBoxRows = 1024;
 
 // With this many rows to a task, a sum of columns has partial sums of 2 to 3% of the tensors.
 constexpr int64_t kMinRowsPerSplit = 32;
 
 // From this width on a tile has only one row, so its sums and its row's values stay in registers.
-constexpr int64_t kMinLoneRow = 192;
+// A stage that only reduces has no chain, and gains later.
+constexpr int64_t kMinLoneRow = 48;
+constexpr int64_t kMinLoneReducedRow = 192;
 
 Tiling PlanTiling(const Shape& extents, int64_t tile_size) {
   Tiling tiling{static_cast<int>(extents.size()) - 1};
@@ -286,6 +289,7 @@ Grid PlanRowGrid(const FusedKernel& kernel) {
   const int64_t volume = std::clamp(ElementCount(extents) / kWantedTasks, kMinBoxSize, kMaxBoxSize);
   grid.boxes_per_task =
       CeilDiv(std::max(volume / width, sums_columns ? kMinRowsPerSplit : 1), rows);
+  grid.boxes_per_task = CeilDiv(grid.boxes(), grid.tasks());
   return grid;
 }
 
@@ -294,7 +298,8 @@ Grid PlanStageGrid(const FusedKernel& stage, Grid grid, int64_t tile_size) {
   const bool has_rows = stage.extents.size() == grid.box.size();
   grid.box.resize(last + 1);
   grid.counts.resize(last + 1);
-  if (has_rows && stage.extents[last] >= kMinLoneRow) {
+  if (has_rows &&
+      stage.extents[last] >= (IsPureReduction(stage) ? kMinLoneReducedRow : kMinLoneRow)) {
     grid.tiling = PlanTiling({stage.extents[last]}, tile_size);
     grid.tiling.cut = last;
   } else {

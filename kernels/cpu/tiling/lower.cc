@@ -98,6 +98,11 @@ class TileLowering {
       if (load.mode == TileProgram::Load::Mode::kUniform && IsOnlyBroadcast(load.value))
         load.mode = TileProgram::Load::Mode::kBroadcast;
     }
+    program_.chains_only =
+        program_.uniforms.empty() && program_.stores.empty() &&
+        std::ranges::all_of(program_.computes, [](const auto& c) { return c.chain.function; }) &&
+        std::ranges::none_of(program_.reductions,
+                             [](const auto& r) { return r.reduce || r.reduce_tile_sums; });
     return std::move(program_);
   }
 

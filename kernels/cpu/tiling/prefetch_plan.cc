@@ -14,6 +14,9 @@ constexpr int64_t kMinPrefetchedBytes = 16'000'000;
 // A kernel that moves fewer bytes leaves its outputs in the caches, for whoever reads them next.
 constexpr int64_t kMinStreamedBytes = 32'000'000;
 
+// In a shorter tile, too many cache lines are shared with its neighbours, and cannot be streamed.
+constexpr int64_t kMinStreamedTile = 512;
+
 // How far ahead to prefetch, in bytes.
 constexpr int64_t kStepLookahead = 1024;
 constexpr int64_t kLookahead = 4096;
@@ -128,7 +131,7 @@ void PlanRowPrefetch(const FusedKernel& kernel, int64_t bytes, std::span<TilePro
   std::vector<TileProgram*> with_chains;
   for (TileProgram& stage : stages) {
     if (stage.extents != kernel.extents) continue;
-    PlanStreaming(bytes, stage);
+    if (stage.grid.tiling.size() >= kMinStreamedTile) PlanStreaming(bytes, stage);
     if (stage.reduces_in_place) stage.ways = kInterleaveWays;
     if (stage.stream == nullptr) {
       for (int operand : stage.stored) uncached.push_back(stage.accesses[operand]);

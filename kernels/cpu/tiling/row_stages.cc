@@ -22,6 +22,7 @@ class StageSplitter {
       : kernel_(kernel), box_(box), kept_(kernel.code.size()) {
     for (const Instruction& instruction : kernel.code) values_.push_back(Describe(instruction));
     outputs_.resize(std::ranges::max(values_, {}, &Value::stage).stage / 2 * 2 + 2);
+    Postpone();
   }
 
   RowStages Split() && {
@@ -40,7 +41,7 @@ class StageSplitter {
 
   struct Value {
     Variation variation = Variation::kNothing;
-    int stage = 0;  // The first that can have it.
+    int stage = 0;  // The first that can have it and, after Postpone, needs it.
     int cost = 0;   // Of computing it from the inputs, and from the values of its row.
   };
 
@@ -65,6 +66,22 @@ class StageSplitter {
       value.cost = std::min(value.cost + (simple ? 1 : kMaxRecomputedCost + 1), 1 << 16);
     if (value.variation == Variation::kPoint) value.stage |= 1;
     return value;
+  }
+
+  // Moves each point's value to the first stage that needs it, so that fewer values are kept.
+  void Postpone() {
+    std::vector<int> needed(values_.size(), std::ssize(outputs_) - 1);
+    for (const FusedKernel::Output& output : kernel_.outputs)
+      needed[output.value] = values_[output.value].stage | 1;
+    for (size_t index = values_.size(); index-- > 0;) {
+      const Instruction& instruction = kernel_.code[index];
+      Value& value = values_[index];
+      if (value.variation == Variation::kPoint) value.stage = needed[index];
+      for (int operand : instruction.operands) {
+        needed[operand] =
+            std::min(needed[operand], value.stage - (IsReduction(instruction.op) ? 1 : 0));
+      }
+    }
   }
 
   // A reduction that is also an instruction is done once, and copied to the output.

@@ -138,6 +138,9 @@ struct TileProgram {
   // read where they lie, and all interleaved ones in a single call.
   bool reduces_in_place = false;
 
+  // Whether chains do all of a tile's work, and nothing but their pointers changes between tiles.
+  bool chains_only = false;
+
   // The number of distant parts of a box whose tiles are interleaved. They take turns, unless
   // `reduces_in_place`.
   int64_t ways = 1;

@@ -105,6 +105,33 @@ class TileRunner {
     return true;
   }
 
+  // After RunTile, runs up to `most` more tiles of the same size, one step apart along `axis`, and
+  // returns how many. It only moves the chains' pointers, so it stops before a tile that would have
+  // to be copied. Requires TileProgram::chains_only, and no streaming.
+  int64_t RepeatTile(int axis, int64_t most, int64_t count) {
+    absl::InlinedVector<std::pair<std::byte**, int64_t>, 16> pointers;
+    const auto add = [&](int place, const Operand& operand) {
+      if (operand.strides[axis] != 0)
+        pointers.emplace_back(&values_[place], operand.strides[axis] * operand.element_bytes);
+    };
+    for (const TileProgram::Load& load : program_.loads) {
+      const Operand& input = operands_[load.operand];
+      if (input.strides[axis] == 0) continue;
+      if (values_[load.value] != At(load.operand)) return 0;
+      if (load.mode == TileProgram::Load::Mode::kInPlace)
+        most = std::min(most,
+                        (load.end - input.offset - RoundUp(count, kStrip)) / input.strides[axis]);
+      add(load.value, input);
+    }
+    for (const TileProgram::OutputPointer& pointer : program_.output_pointers)
+      add(pointer.place, operands_[pointer.operand]);
+    for (int64_t i = 0; i < most; ++i) {
+      for (const auto& [pointer, step] : std::span(pointers)) *pointer += step;
+      for (const TileProgram::Compute& compute : program_.computes) RunChain(compute.chain, count);
+    }
+    return most;
+  }
+
   // Writes `tile` to the output's current tile in the given way.
   void Store(const TileProgram::Store& store, const std::byte* tile, int64_t count, int64_t way) {
     std::byte* destination =

@@ -184,12 +184,6 @@ class Assembler : VectorWriter {
     jg(exit);
     nop(-getSize() % 32);
     L(again);
-    for (const auto& [place, distance] : chain_.prefetched) {
-      if (!std::in_range<int32_t>(2 * distance)) continue;
-      const RegExp at = At(place) + distance;
-      for (int line = 0; line < length_ * place.scale; line += kCacheLine)
-        prefetcht0(ptr[at + line]);
-    }
     WriteGroup(group);
     if (chain_.period != 0) {
       xor_(eax, eax);
@@ -206,6 +200,12 @@ class Assembler : VectorWriter {
   // In a short group, rcx is the number of elements that belong to the tile.
   void WriteGroup(Group group) {
     group_ = group;
+    for (const auto& [place, distance] : chain_.prefetched) {
+      if (!std::in_range<int32_t>(2 * distance)) continue;
+      const RegExp at = At(place) + distance;
+      for (int line = 0; line < length_ * place.scale; line += kCacheLine)
+        prefetcht0(ptr[at + line]);
+    }
     const std::map<uint16_t, int> rows = strips_;
     for (const ChainInstruction* instruction = chain_.instructions.data();
          instruction != std::to_address(chain_.instructions.end()); ++instruction) {
