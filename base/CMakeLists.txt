@@ -4,8 +4,8 @@ set_source_files_properties(${compression_sources} PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "-O3;-fno-trapping-math")
 
 fanfold_library(fanfold_base
-  SOURCES chunk_receiver.cc copy.cc fragments.cc parts.cc refusal.cc secrets.cc shape.cc status.cc
-          units.cc ${compression_sources}
+  SOURCES chunk_receiver.cc copy.cc fragments.cc huge_pages.cc parts.cc refusal.cc secrets.cc
+          shape.cc status.cc units.cc ${compression_sources}
   PUBLIC absl::cord absl::status absl::statusor absl::strings absl::str_format absl::time)
 target_include_directories(fanfold_base PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>

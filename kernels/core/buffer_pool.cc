@@ -6,6 +6,7 @@
 #include <bit>
 #include <cstdlib>
 
+#include "base/huge_pages.h"
 #include "base/refusal.h"
 #include "base/status.h"
 #include "base/units.h"
@@ -18,7 +19,6 @@ namespace fanfold::kernels {
 namespace {
 
 constexpr int64_t kMinPooledBytes = 64 << 10;
-constexpr int64_t kHugePage = 2 << 20;
 
 // What AllocateInsteadOfIdle leaves idle. Without it, a small model's tensors of different sizes
 // would free each other's buffers at every step, and each would pay for new pages.
@@ -36,21 +36,6 @@ void LimitAccess([[maybe_unused]] std::span<std::byte> block, [[maybe_unused]] i
   ASAN_UNPOISON_MEMORY_REGION(block.data(), usable);
   ASAN_POISON_MEMORY_REGION(block.data() + usable, block.size() - usable);
 #endif
-}
-
-// Returns null if the operating system refuses.
-std::byte* MapPages(int64_t bytes) {
-  const int64_t slack = bytes >= kHugePage ? kHugePage : 0;
-  void* mapped =
-      mmap(nullptr, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapped == MAP_FAILED) return nullptr;
-  auto* start = static_cast<std::byte*>(mapped);
-  if (slack == 0) return start;
-  const auto skip = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(start) % kHugePage);
-  if (skip > 0) munmap(start, skip);
-  munmap(start + skip + bytes, slack - skip);
-  madvise(start + skip, bytes, MADV_HUGEPAGE);
-  return start + skip;
 }
 
 }  // namespace
@@ -88,7 +73,8 @@ absl::StatusOr<Buffer> BufferPool::Allocate(int64_t bytes) {
 }
 
 absl::StatusOr<Buffer> BufferPool::AllocateInsteadOfIdle(int64_t bytes) {
-  return bytes >= kHugePage ? AllocatePages(bytes, /*instead_of_idle=*/true) : Allocate(bytes);
+  return bytes >= base::kHugePageBytes ? AllocatePages(bytes, /*instead_of_idle=*/true)
+                                       : Allocate(bytes);
 }
 
 absl::StatusOr<Buffer> BufferPool::AllocatePages(int64_t bytes, bool instead_of_idle) {
@@ -111,7 +97,7 @@ absl::StatusOr<Buffer> BufferPool::AllocatePages(int64_t bytes, bool instead_of_
     }
     FANFOLD_RETURN_IF_ERROR(Charge(size));
     TrimHeap();
-    pages = MapPages(size);
+    pages = base::MapForHugePages(size);
     if (pages == nullptr) {
       held_ -= size;
       return base::OutOfMemory("the system refused ", base::FormatBytes(size),

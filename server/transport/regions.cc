@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
+#include "base/huge_pages.h"
 #include "base/status.h"
 #include "base/stripes.h"
 #include "server/security/random_token.h"
@@ -14,11 +15,11 @@ namespace fanfold::server {
 
 struct Regions::Mapping {
   ~Mapping() {
-    if (start != MAP_FAILED) munmap(start, bytes);
+    if (start != nullptr) munmap(start, bytes);
   }
 
   kernels::BufferPool::Reservation reservation;
-  void* start = MAP_FAILED;
+  std::byte* start = nullptr;
   uint64_t bytes = 0;
 };
 
@@ -45,8 +46,8 @@ absl::StatusOr<std::string> Regions::Attach(int fd) {
   absl::StatusOr<kernels::BufferPool::Reservation> reservation = pool_.Reserve(file.st_size);
   FANFOLD_RETURN_IF_ERROR(base::Annotate(reservation.status(), "the region"));
   mapping->reservation = *std::move(reservation);
-  mapping->start = mmap(nullptr, mapping->bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-  if (mapping->start == MAP_FAILED)
+  mapping->start = base::MapForHugePages(mapping->bytes, fd);
+  if (mapping->start == nullptr)
     return base::Invalid("the region cannot be mapped for writing: ",
                          std::generic_category().message(errno));
 
@@ -66,8 +67,8 @@ absl::StatusOr<std::string> Regions::AttachPipe(int fd, std::function<void()> si
     return base::Invalid("a ring must be 1 to ", ShmPipe::kMaxSlots, " whole MiB, not ",
                          mapping->bytes, " bytes");
   }
-  pipes_[token] = std::make_shared<ShmPipe>(
-      kernels::Buffer(mapping, static_cast<std::byte*>(mapping->start)), slots, std::move(signal));
+  pipes_[token] =
+      std::make_shared<ShmPipe>(kernels::Buffer(mapping, mapping->start), slots, std::move(signal));
   return token;
 }
 
@@ -90,7 +91,7 @@ absl::StatusOr<kernels::Buffer> Regions::Find(const std::string& token, uint64_t
     return base::Invalid("the range of ", length, " bytes at offset ", offset,
                          " lies outside its region of ", mapping->bytes, " bytes");
   }
-  return kernels::Buffer(mapping, static_cast<std::byte*>(mapping->start) + offset);
+  return kernels::Buffer(mapping, mapping->start + offset);
 }
 
 absl::StatusOr<std::shared_ptr<ShmPipe>> Regions::FindPipe(const std::string& token) const {

@@ -20,7 +20,7 @@ constexpr int64_t kMinStreamedTile = 512;
 // How far ahead to prefetch, in bytes.
 constexpr int64_t kStepLookahead = 1024;
 constexpr int64_t kLookahead = 4096;
-constexpr int64_t kMaxShortRunBytes = 8192;
+constexpr int64_t kMaxShortRunBytes = 32768;
 
 // Loops that are not chains share their prefetches among at most this many tensors, or one each.
 constexpr size_t kMaxStepPrefetches = 3;

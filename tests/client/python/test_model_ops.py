@@ -179,3 +179,40 @@ def test_zeros_replace_a_tensor_unless_it_is_to_be_kept(client):
     client.delete("z")
     handle = client.put_zeros("z", [70_000, 1], torch.int32)
     assert client.get(handle).equal(torch.zeros(70_000, 1, dtype=torch.int32))
+
+
+@pytest.mark.parametrize("sum_axis", [0, 1])
+@pytest.mark.parametrize("shift_shape", [(4, 1), (1, 4), (4, 4), ()])
+@pytest.mark.parametrize("keepdims", [True, False])
+def test_the_gradients_of_a_softmax_by_hand_and_of_formulas_like_it(
+    client, sum_axis, shift_shape, keepdims
+):
+    shapes = {"x": (4, 4), "m": shift_shape, "g": (4, 4)}
+    inputs = {n: torch.tensor(sample(s, "f8", ord(n)) / 50) for n, s in shapes.items()}
+
+    def formula(xp, x, m):
+        shifted = x - m
+        powers = xp.exp(shifted)
+        total = xp.sum(powers, axis=sum_axis, keepdims=keepdims)
+        return powers / total, [x, m, shifted, powers, total]
+
+    y, values = formula(torch, *(inputs[name].clone().requires_grad_() for name in "xm"))
+    for i, expected in enumerate(torch.autograd.grad(y, values, inputs["g"])):
+
+        def build(p, x, m, g, i=i):
+            y, values = formula(p, x, m)
+            return p.grad(y, [values[i], x], upstream=g)[0]
+
+        torch.testing.assert_close(evaluate(client, build, **inputs), expected)
+
+
+def test_the_maximum_of_a_wide_softmax_by_hand_adds_no_error_to_its_gradient(client):
+    x, g = (torch.tensor(sample((8, 20_011), "f4", seed) / 25) for seed in (1, 2))
+
+    def build(p, x, g):
+        powers = p.exp(x - p.max(x, axis=-1, keepdims=True))
+        return p.grad(powers / p.sum(powers, axis=-1, keepdims=True), [x], upstream=g)[0]
+
+    wide = x.double().requires_grad_()
+    (expected,) = torch.autograd.grad(wide.softmax(-1), wide, g.double())
+    assert (evaluate(client, build, x=x, g=g) - expected).abs().max() < 1e-6 * expected.abs().max()

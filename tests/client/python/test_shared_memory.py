@@ -1,6 +1,7 @@
 """shared_empty, and the staging that unix: targets get unasked."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -151,3 +152,12 @@ def test_shared_empty_refuses_bad_sizes(client):
     for shape, dtype in [((-1, 2), "float32"), (2.5, "float32"), (2, "int16")]:
         with invalid():
             client.shared_empty(shape, dtype)
+
+
+def test_the_server_maps_a_region_of_any_size_where_huge_pages_can_back_it(start_server, connect):
+    server = start_server()
+    client = connect(server.unix)
+    arrays = [client.shared_empty([(2 << 20) + 12_345 * k], "uint8") for k in range(1, 4)]
+    maps = Path(f"/proc/{server.process.pid}/maps").read_text().splitlines()
+    starts = [int(line.split("-")[0], 16) for line in maps if "memfd:" in line]
+    assert [start % (2 << 20) for start in starts] == [0] * len(arrays)
