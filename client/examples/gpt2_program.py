@@ -50,7 +50,7 @@ def gpt2(p: Program, weights: Mapping[str, Value], config: Any, tokens: Value) -
 
 def load_weights(client: fanfold.Client, model: str) -> dict[str, Handle]:
     """Puts the model's file on the server, and returns its parameters."""
-    from transformers.utils import cached_file
+    from transformers.utils.hub import cached_file
 
     handles = client.put_all(str(cached_file(model, "model.safetensors")))
     # Older files also hold each block's causal mask, and the embeddings again as the last layer.

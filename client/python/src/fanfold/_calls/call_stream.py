@@ -113,7 +113,7 @@ class CallStream:
         If the caller `waits` for the call with no timeout, this may complete it before returning.
         """
         graph = call.request.graph
-        payload = encode(call.request, self.shared, graph and self._programs.field(graph))
+        payload = encode(call.request, self.shared, self._programs.field(graph) if graph else None)
         if waits and self._run_here(call, payload):
             return True
         if len(payload.body) > self._max_body_bytes:
