@@ -23,6 +23,7 @@ def gpt2(p: Program, weights: Mapping[str, Value], config: Any, tokens: Value) -
     """The logits for tokens of shape [batch, length]."""
     width, heads = config.n_embd, config.n_head
     batch, length = p.shape(tokens)[0], p.shape(tokens)[1]
+    positions = p.range(length)
 
     def linear(x: Value, name: str) -> Value:
         return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
@@ -33,14 +34,13 @@ def gpt2(p: Program, weights: Mapping[str, Value], config: Any, tokens: Value) -
 
     def attention(x: Value, name: str) -> Value:
         qkv = linear(x, f"{name}.c_attn").reshape(batch, length, 3, heads, -1)
-        q, k, v = p.unstack(p.transpose(qkv, [2, 0, 3, 1, 4]), num=3)
+        q, k, v = p.unstack(p.transpose(qkv, perm=[2, 0, 3, 1, 4]), num=3)  # [batch, head, ...]
         scores = p.matmul(q, k, transpose_b=True) * (width // heads) ** -0.5
         mixed = p.softmax(p.where(positions[:, None] >= positions, scores, -np.inf)) @ v
-        return linear(p.transpose(mixed, [0, 2, 1, 3]).reshape(-1, width), f"{name}.c_proj")
+        return linear(p.transpose(mixed, perm=[0, 2, 1, 3]).reshape(-1, width), f"{name}.c_proj")
 
-    positions = p.range(length)
     x = p.gather(weights["wte.weight"], tokens) + p.gather(weights["wpe.weight"], positions)
-    x = x.reshape(-1, width)
+    x = x.reshape(-1, width)  # One row for each token, so that each layer is a single matmul.
     for block in (f"h.{i}" for i in range(config.n_layer)):
         x += attention(norm(x, f"{block}.ln_1"), f"{block}.attn")
         hidden = p.gelu(linear(norm(x, f"{block}.ln_2"), f"{block}.mlp.c_fc"), approximate="tanh")

@@ -84,6 +84,23 @@ std::string ReductionPrefix(const Kernel& kernel, int slot) {
   return "";
 }
 
+// What a kernel's title adds about how it runs.
+std::string Remark(const Plan& plan, const Kernel& kernel) {
+  const auto* fused = std::get_if<FusedKernel>(&kernel.work);
+  if (fused == nullptr) return "";
+  if (IsRowKernel(*fused)) return ", row by row";
+  if (fused->inputs.size() != 1 || fused->outputs.size() != 1 || fused->code.size() > 2 ||
+      fused->code.back().op > Primitive::kCast || fused->inputs[0].slot == Access::kNoSlot)
+    return "";
+  const Access &from = fused->inputs[0], &to = fused->outputs[0].access;
+  const Slot& source = plan.slots[from.slot];
+  const bool copies_table = std::ranges::any_of(plan.updates, [&](const Result& update) {
+    return update.slot == to.slot && source.kind == Slot::Kind::kInput &&
+           source.position == update.updated_input && from.strides == to.strides;
+  });
+  return copies_table ? ", a copy that an update in place skips" : "";
+}
+
 }  // namespace
 
 Explanation Explain(const Executable& executable, const Program& program,
@@ -129,9 +146,8 @@ Explanation Explain(const Executable& executable, const Program& program,
     });
     outline.summary = Cat("reads ", reads.empty() ? "nothing" : absl::StrJoin(reads, ", "),
                           "; writes ", absl::StrJoin(writes, ", "));
-    const auto* fused = std::get_if<FusedKernel>(&kernel.work);
-    const std::string title = Cat(k + 1, ". ", outline.kind, " over ", FormatShape(outline.shape),
-                                  fused != nullptr && IsRowKernel(*fused) ? ", row by row" : "");
+    const std::string title =
+        Cat(k + 1, ". ", outline.kind, " over ", FormatShape(outline.shape), Remark(plan, kernel));
     result.text +=
         Cat(title, "\n   nodes: ", JoinNames(outline.nodes), "\n   ", outline.summary, "\n");
     result.dot += Cat("  k", k, " [shape=box, ",

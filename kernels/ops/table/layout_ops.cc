@@ -28,6 +28,12 @@ uint64_t RangeLength(int64_t start, int64_t stop, int64_t step) {
 
 Selection Select(const OpCall& c, int64_t axis, int64_t start, int64_t stop, int64_t step) {
   const int64_t size = c[0].shape()[axis], before = step < 0 ? -1 : 0;
+  // The clients write x[i] as a slice of one element.
+  if (!c.Get("clamp", false) && step == 1 && stop > start && stop - 1 == start &&
+      (start >= size || start < -size)) {
+    c.Fail("index ", start, " is out of range for axis ", axis, " of shape ",
+           FormatShape(c[0].shape()));
+  }
   const auto position = [&](const char* what, int64_t bound) {
     const bool open = bound >= kOpenBound || bound <= -kOpenBound;
     if (!open && !c.Get("clamp", false) && (bound > size || bound < before - size)) {

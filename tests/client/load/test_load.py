@@ -199,7 +199,8 @@ def test_a_saved_program_runs_on_its_resident_tensors(load, server, client, tmp_
     p = fanfold.Program()
     g = p.input("g") * 2
     p.output(y=p.sum(p.apply_sgd(w, g, lr=p.input("lr")) if updates else w + g))
-    p.save(tmp_path / "step.pb", {"g": np.full(100_000, -1, "f4")[::2], "lr": 0.5})
+    inputs = {"g": np.full(100_000, -1, "f4")[::2]}
+    p.save(tmp_path / "step.pb", inputs | {"lr": 0.5} if updates else inputs)
     for flags in ("", "--shared-buffers"):
         row = json.loads(load(f"--program {tmp_path}/step.pb --json {flags}", server.unix).stdout)
         assert row["workload"] == "step"

@@ -216,3 +216,23 @@ def test_the_maximum_of_a_wide_softmax_by_hand_adds_no_error_to_its_gradient(cli
     wide = x.double().requires_grad_()
     (expected,) = torch.autograd.grad(wide.softmax(-1), wide, g.double())
     assert (evaluate(client, build, x=x, g=g) - expected).abs().max() < 1e-6 * expected.abs().max()
+
+
+@pytest.mark.parametrize("index", [3, 9, -4, 2**31, -(2**40)])
+def test_an_index_out_of_range_is_named_as_it_was_written(client, index):
+    with invalid(f"index {index} is out of range for axis 0 of shape [3,4]"):
+        evaluate(client, lambda _, x: x[index], x=sample((3, 4)))
+
+
+def test_a_rate_in_place_of_dropouts_seed_is_named():
+    p = fanfold.Program()
+    with invalid("did you mean rate=0.1?"):
+        p.dropout(p.input("x"), 0.1)
+
+
+def test_the_plan_of_a_sparse_update_says_that_its_copy_is_skipped(client):
+    table, sparse, dense = client.put_zeros("t", [200, 50]), fanfold.Program(), fanfold.Program()
+    sparse.apply_sgd(table, sparse.grad(sparse.sum(sparse.gather(table, [1, 2])), [table])[0])
+    dense.assign(table, dense.neg(table))
+    assert "an update in place skips" in str(client.explain(sparse))
+    assert "skips" not in str(client.explain(dense))

@@ -11,7 +11,8 @@ from harness.raw_rounds import wait_for_arrivals
 from harness.server import PATIENCE, wait_until
 
 
-def test_ctrl_c_cancels_the_call_and_leaves_the_client_usable(start_server):
+@pytest.mark.parametrize("target", ["tcp", "unix"])
+def test_ctrl_c_cancels_the_call_and_leaves_the_client_usable(start_server, target):
     server = start_server("--max-batch-delay=1h")
     script = """
         import signal
@@ -23,7 +24,7 @@ def test_ctrl_c_cancels_the_call_and_leaves_the_client_usable(start_server):
             sys.stdin.read()
             print(len(client.explain("neg", np.float32([1, 2])).kernels))
     """
-    process = python(script, server.tcp)
+    process = python(script, getattr(server, target))
     wait_until(lambda: server.metric("fanfold_queue_depth") == 1)
     process.send_signal(signal.SIGINT)
     wait_until(lambda: server.metric("fanfold_queue_depth") == 0)

@@ -1,7 +1,6 @@
 """Kept programs, and the call socket."""
 
 import gc
-import signal
 import socket
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,6 @@ import pytest
 import fanfold
 from fanfold._protocol import pb
 from harness.checks import Code, assert_same, refused, sample
-from harness.commands import output_of, python
 from harness.server import PATIENCE, wait_until
 
 
@@ -163,25 +161,6 @@ def test_a_run_does_not_overtake_submitted_ones_and_threads_get_their_own_result
         assert list(pool.map(lambda i: client.run("neg", i), range(500))) == [
             -i for i in range(500)
         ]
-
-
-def test_ctrl_c_cancels_a_run_on_the_call_socket(start_server):
-    server = start_server("--max-batch-delay=1h")
-    script = """
-        import signal
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        client = fanfold.connect(sys.argv[1])
-        try:
-            client.run("neg", np.float32(1))
-        except KeyboardInterrupt:
-            sys.stdin.read()
-            print(client.run("assign", client.put("w", 1), 2).shape)
-    """
-    process = python(script, server.unix)
-    wait_until(lambda: server.metric("fanfold_queue_depth") == 1)
-    process.send_signal(signal.SIGINT)
-    wait_until(lambda: server.metric("fanfold_queue_depth") == 0)
-    assert output_of(process) == "()"
 
 
 @pytest.mark.parametrize("ending", ["close", "drain", "kill"])

@@ -7,6 +7,7 @@ from typing import Any
 from fanfold._api.value import NodeBuilder, Value, either
 from fanfold._calls.graph import result_count
 from fanfold._calls.operands import Handle
+from fanfold._errors import invalid
 
 # An operand is a Value, a Handle, an array, or a plain number or list.
 Axes = int | Sequence[int | Value] | Value
@@ -394,6 +395,8 @@ class Ops(NodeBuilder):
         return self._op("random_uniform", seed, shape=shape, dtype=dtype)
 
     def dropout(self, x: Any, seed: Any, rate: Setting | None = None) -> Value:
+        if isinstance(seed, float):
+            raise invalid(f"dropout takes an integer seed after x; did you mean rate={seed}?")
         return self._op("dropout", x, seed, rate=rate)
 
     # Sparse
