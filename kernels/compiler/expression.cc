@@ -45,7 +45,7 @@ MappedTerm MapOperand(const Graph& graph, const MappedTerm& user, TermId operand
       const int64_t step = term.data[shape.size() + axis];
       mapped.axes[axis] = {outer.axis, term.data[axis] + step * outer.start, step * outer.step};
     } else {
-      mapped.axes[axis] = user.axes.end()[axis - shape.size()];
+      mapped.axes[axis] = user.axes[user.axes.size() - shape.size() + axis];
     }
   }
   return mapped;

@@ -33,7 +33,7 @@ void WriteProgram(const Graph& graph, v1::RunRequest& request) {
 
 void WriteKept(const Graph& graph, const std::string& token, v1::RunRequest& out) {
   out.set_kept_program(token);
-  for (const auto [node, attribute] : graph.varying) {
+  for (const auto& [node, attribute] : graph.varying) {
     v1::AttributeChange& change = *out.add_changes();
     change.set_node(node);
     WriteAttribute(graph.nodes[node].attributes[attribute], *change.mutable_attribute());
