@@ -1,34 +1,53 @@
 # Every dependency is a system package; scripts/build installs them on Debian.
 
+# Each of these macros takes the Debian packages that provide a dependency, and notes them if it
+# is missing. One error at the end then names all that is missing.
+macro(fanfold_need_package name debian_packages)
+  find_package(${name} ${ARGN} QUIET)
+  if(NOT ${name}_FOUND)
+    string(APPEND missing "  ${name} (on Debian: ${debian_packages}) ${${name}_NOT_FOUND_MESSAGE}\n")
+  endif()
+endmacro()
+
+macro(fanfold_need_header variable header debian_packages)
+  find_path(${variable} ${header})
+  if(NOT ${variable})
+    string(APPEND missing "  ${header} (on Debian: ${debian_packages})\n")
+  endif()
+endmacro()
+
+set(missing "")
 find_package(Threads REQUIRED)
-find_package(absl CONFIG REQUIRED)
-find_package(Protobuf REQUIRED)
-find_package(gRPC CONFIG REQUIRED)
-find_package(OpenSSL REQUIRED)
-find_path(FANFOLD_ASIO_INCLUDE_DIR asio.hpp REQUIRED)
+fanfold_need_package(absl libabsl-dev CONFIG)
+fanfold_need_package(Protobuf "libprotobuf-dev protobuf-compiler")
+fanfold_need_package(OpenSSL libssl-dev)
+fanfold_need_package(gRPC "libgrpc++-dev protobuf-compiler-grpc" CONFIG)
+fanfold_need_header(FANFOLD_ASIO_INCLUDE_DIR asio.hpp libasio-dev)
 
 if(FANFOLD_BUILD_TOOLS OR FANFOLD_BUILD_SERVER)
-  find_package(CLI11 CONFIG REQUIRED)
-  find_package(nlohmann_json CONFIG REQUIRED)
-  find_package(ZLIB REQUIRED)
+  fanfold_need_package(CLI11 libcli11-dev CONFIG)
+  fanfold_need_package(nlohmann_json nlohmann-json3-dev CONFIG)
+  fanfold_need_package(ZLIB zlib1g-dev)
 endif()
 
 if(FANFOLD_BUILD_TOOLS)
-  find_package(civetweb CONFIG REQUIRED)
+  fanfold_need_package(civetweb libcivetweb-dev CONFIG)
   # Debian's CMake package for libzip fails unless three unrelated programs are installed.
-  find_library(FANFOLD_ZIP_LIBRARY zip REQUIRED)
-  find_path(FANFOLD_ZIP_INCLUDE_DIR zip.h REQUIRED)
+  fanfold_need_header(FANFOLD_ZIP_INCLUDE_DIR zip.h libzip-dev)
+  find_library(FANFOLD_ZIP_LIBRARY zip)
   add_library(fanfold_zip UNKNOWN IMPORTED)
   set_target_properties(fanfold_zip PROPERTIES
     IMPORTED_LOCATION ${FANFOLD_ZIP_LIBRARY} INTERFACE_INCLUDE_DIRECTORIES ${FANFOLD_ZIP_INCLUDE_DIR})
 endif()
 
 if(FANFOLD_BUILD_SERVER)
-  find_package(hwy CONFIG REQUIRED)
-  find_package(TBB CONFIG REQUIRED)
-  find_package(spdlog CONFIG REQUIRED)
-  find_package(prometheus-cpp CONFIG REQUIRED)
-  find_path(FANFOLD_GRPC_PROTO_DIR grpc/health/v1/health.proto PATHS /usr/share/grpc-proto REQUIRED)
+  fanfold_need_package(hwy libhwy-dev CONFIG)
+  fanfold_need_package(TBB libtbb-dev CONFIG)
+  fanfold_need_package(spdlog libspdlog-dev CONFIG)
+  fanfold_need_package(prometheus-cpp prometheus-cpp-dev CONFIG)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    fanfold_need_package(xbyak libxbyak-dev CONFIG)
+  endif()
   # Optional. -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON leaves it out.
   if(NOT CMAKE_CROSSCOMPILING)
     # For a project that requires 3.25, CMake 3.25.1 marks nvToolsExt as deprecated, and fails where
@@ -41,7 +60,12 @@ if(FANFOLD_BUILD_SERVER)
 endif()
 
 if(FANFOLD_BUILD_TESTS)
-  find_package(GTest CONFIG REQUIRED)
-  find_package(benchmark CONFIG REQUIRED)
-  find_package(rapidcheck CONFIG REQUIRED)
+  fanfold_need_package(GTest "libgtest-dev libgmock-dev" CONFIG)
+  fanfold_need_package(benchmark libbenchmark-dev CONFIG)
+  fanfold_need_package(rapidcheck librapidcheck-dev CONFIG)
+endif()
+
+if(missing)
+  message(FATAL_ERROR "Fanfold needs these, and CMake did not find them:\n${missing}"
+                      "Install them, or add their prefix to CMAKE_PREFIX_PATH.")
 endif()

@@ -8,7 +8,7 @@ endif()
 
 set(sanitizer_dir ${PROJECT_SOURCE_DIR}/tests/sanitizers)
 set(sanitizer_level -O1)
-set(simd_left_out HWY_SSE4|HWY_AVX3|HWY_AVX3_DL)
+set(simd_left_out HWY_SSE4|HWY_AVX3)
 if(FANFOLD_SANITIZER_QUICK)
   set(sanitizer_level -O0)
   string(APPEND simd_left_out |HWY_AVX2)

@@ -38,17 +38,17 @@ fanfold_library(fanfold_cpu
 list(TRANSFORM simd_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/ OUTPUT_VARIABLE simd_paths)
 set_property(TARGET fanfold_cpu PROPERTY FANFOLD_SIMD_SOURCES ${simd_paths})
 set_source_files_properties(cpu/chain/x86/assembler.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-set(unbuilt_targets "HWY_SSSE3|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128")
+# The instruction sets to build are listed, and not those to leave out, since Highway adds more.
+set(narrow_targets "HWY_AVX2|HWY_SSE4|HWY_NEON|HWY_EMU128|HWY_SCALAR")
 # The two -fno flags let selects and sqrt vectorize; unlike fast-math they change no value.
 set_source_files_properties(${simd_sources} PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON
   COMPILE_OPTIONS "-O3;-fno-math-errno;-fno-trapping-math;-Wno-unknown-pragmas"
-  COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=(${unbuilt_targets})")
+  COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=(~(${narrow_targets}|HWY_AVX3))")
 set_source_files_properties(${narrow_simd_sources} PROPERTIES
-  COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=(${unbuilt_targets}|HWY_AVX3)")
+  COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=(~(${narrow_targets}))")
 
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  find_package(xbyak CONFIG REQUIRED)
+if(TARGET xbyak::xbyak)
   target_link_libraries(fanfold_cpu PRIVATE xbyak::xbyak)
 endif()
 

@@ -7,14 +7,15 @@ list(TRANSFORM stubs PREPEND ${generated}/)
 list(TRANSFORM stubs APPEND .cc OUTPUT_VARIABLE stub_sources)
 list(TRANSFORM stubs APPEND .h OUTPUT_VARIABLE stub_headers)
 set(protos ${PROJECT_SOURCE_DIR}/proto)
+set(health ${CMAKE_CURRENT_SOURCE_DIR}/rpc)
 file(MAKE_DIRECTORY ${generated})
 add_custom_command(OUTPUT ${stub_sources} ${stub_headers}
-  COMMAND protobuf::protoc -I ${FANFOLD_GRPC_PROTO_DIR} --cpp_out ${generated}
-          grpc/health/v1/health.proto
-  COMMAND protobuf::protoc -I ${FANFOLD_GRPC_PROTO_DIR} -I ${protos} --grpc_out ${generated}
+  COMMAND protobuf::protoc -I ${health} --cpp_out ${generated} grpc/health/v1/health.proto
+  COMMAND protobuf::protoc -I ${health} -I ${protos} --grpc_out ${generated}
           --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>
           grpc/health/v1/health.proto fanfold/v1/rounds.proto fanfold/v1/runtime.proto
-  DEPENDS ${protos}/fanfold/v1/rounds.proto ${protos}/fanfold/v1/runtime.proto)
+  DEPENDS ${health}/grpc/health/v1/health.proto
+          ${protos}/fanfold/v1/rounds.proto ${protos}/fanfold/v1/runtime.proto)
 fanfold_library(fanfold_stubs SOURCES ${stub_sources} ${stub_headers}
   PUBLIC fanfold_proto gRPC::grpc++)
 target_include_directories(fanfold_stubs SYSTEM PUBLIC ${generated})

@@ -1,24 +1,25 @@
-# Sourced after common.sh by the checks that start from a bare Debian 12.
+# Sourced after common.sh by the checks that start from a bare Debian.
 # shellcheck shell=bash disable=SC2154
 
-# Prints the path of a tar file of Debian's minimal root, which is made once.
+# bare_root_tar SUITE: prints the path of a tar file of Debian's minimal root, which is made once.
 bare_root_tar() {
   ((EUID == 0)) || die "this needs root, to mount and to chroot"
-  local tar=$cache/bookworm-minbase.tar
+  local tar=$cache/$1-minbase.tar
   if [[ ! -e $tar ]]; then
     install_packages mmdebstrap
     say "Making $tar"
     mkdir -p "$cache"
-    mmdebstrap --quiet --variant=minbase --format=tar bookworm "$tar.part"
+    mmdebstrap --quiet --variant=minbase --format=tar "$1" "$tar.part"
     mv "$tar.part" "$tar"
   fi
   echo "$tar"
 }
 
-# unpack_bare_root DIR: with this machine's names and certificate authorities, to reach its mirrors.
+# unpack_bare_root DIR SUITE: with this machine's names and certificate authorities, to reach its
+# mirrors.
 unpack_bare_root() {
   local tar
-  tar=$(bare_root_tar)
+  tar=$(bare_root_tar "$2")
   mkdir "$1"
   tar -xf "$tar" -C "$1"
   cp /etc/hosts /etc/resolv.conf "$1/etc"
@@ -46,7 +47,7 @@ buildah=(env BUILDAH_ISOLATION=chroot buildah --root "$cache/images")
 build_image() {
   install_packages buildah
   local tar empty
-  tar=$(bare_root_tar)
+  tar=$(bare_root_tar bookworm)
   if ! "${buildah[@]}" inspect --type image bookworm-minbase &>/dev/null; then
     empty=$("${buildah[@]}" from scratch)
     "${buildah[@]}" add --quiet "$empty" "$tar" /

@@ -13,7 +13,7 @@ build_packages=(
   ccache cmake g++ ninja-build
   libabsl-dev libasio-dev libcli11-dev libgrpc++-dev libhwy-dev libprotobuf-dev
   libtbb-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc
-  grpc-proto libcivetweb-dev libspdlog-dev libssl-dev libzip-dev zlib1g-dev
+  libcivetweb-dev libspdlog-dev libssl-dev libzip-dev zlib1g-dev
 )
 [[ $(uname -m) != x86_64 ]] || build_packages+=(libxbyak-dev)
 test_packages=(libbenchmark-dev libgmock-dev libgtest-dev librapidcheck-dev)
