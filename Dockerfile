@@ -58,8 +58,24 @@ RUN --mount=type=bind,from=cuda-toolkit,source=/usr/local/cuda-${CUDA_VERSION},t
 
 FROM server AS cuda
 COPY --from=cuda-build /cuda/lib/ /usr/lib/
-# NVIDIA's container runtime mounts the host's driver. Without a card, the start fails.
-ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility FANFOLD_DEVICE=cuda
+# NVIDIA's container runtime mounts the host's driver. Without a card, the start fails. GKE mounts
+# the driver under /usr/local/nvidia, where the loader does not look by itself.
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility FANFOLD_DEVICE=cuda \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+
+# The compose stack's example worker. It needs nothing from the stages above.
+FROM ${BASE_IMAGE} AS worker
+RUN apt-get -qq update && \
+    DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends \
+        ca-certificates dataset-fashion-mnist python3-venv && \
+    rm -rf /var/lib/apt/lists/*
+COPY proto/fanfold /src/proto/fanfold
+COPY client/python /src/client/python
+RUN python3 -m venv /opt/worker && /opt/worker/bin/pip install --no-cache-dir /src/client/python
+COPY deploy/train/worker.py /opt/worker/
+ENV OPENBLAS_NUM_THREADS=1
+USER 65534:65534
+ENTRYPOINT ["/opt/worker/bin/python", "/opt/worker/worker.py"]
 
 # Last, so that it is the default.
 FROM server AS cpu

@@ -2,6 +2,7 @@
 #
 # The server on 127.0.0.1:50051, Prometheus on 127.0.0.1:9090 and Grafana on 127.0.0.1:3000.
 # `--profile gpu` adds a second server, on a GPU. `--profile load` adds five minutes of requests.
+# `--profile train` adds ten minutes of an elastic job, with three workers.
 
 name: fanfold
 
@@ -13,7 +14,8 @@ x-confined: &confined
 x-service: &service
   <<: *confined
   restart: unless-stopped
-  logging: {driver: local}  # The default driver never rotates.
+  # By default a log never rotates. Both Docker and Podman have this driver.
+  logging: {driver: json-file, options: {max-size: 20m}}
 
 x-server-settings: &server-settings
   # Only this host and this stack's network reach the port. Add TLS before publishing it further.
@@ -71,6 +73,18 @@ services:
     depends_on:
       server: {condition: service_healthy}
 
+  # The workers reach the server over TCP, as they would from other machines.
+  worker:
+    <<: *confined
+    profiles: [train]
+    build: {context: .., target: worker}
+    environment:
+      FANFOLD_TARGET: server:50051
+    init: true  # Python would ignore SIGTERM as the first process.
+    deploy: {replicas: 3}
+    depends_on:
+      server: {condition: service_healthy}
+
   prometheus:
     <<: *service
     image: prom/prometheus:v3.5.0
@@ -102,6 +116,7 @@ volumes:
   gpu-state:
   gpu-kernels:
   sockets:
-    name: fanfold-sockets  # Fixed, so that containers outside this stack can mount it.
+    # Not named after the project, so that containers outside this stack can mount it.
+    name: ${FANFOLD_SOCKETS_VOLUME:-fanfold-sockets}
   metrics:
   grafana:

@@ -83,8 +83,14 @@ fanfold_library(fanfold_rpc
   PRIVATE fanfold_stubs fanfold_wire gRPC::grpc++_reflection spdlog::spdlog)
 set_target_properties(fanfold_rpc PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 
+fanfold_library(fanfold_device
+  SOURCES device/check.cc device/routing_device.cc device/samples.cc device/self_test.cc
+  PUBLIC fanfold_compiler
+  PRIVATE absl::str_format)
+target_compile_options(fanfold_device PRIVATE -O1)
+
 add_executable(fanfold-server log.cc machine.cc main.cc options.cc)
 target_link_libraries(fanfold-server PRIVATE
-  fanfold_cpu fanfold_cuda_loader fanfold_rpc fanfold_wire CLI11::CLI11
+  fanfold_cpu fanfold_cuda_loader fanfold_device fanfold_rpc fanfold_wire CLI11::CLI11
   nlohmann_json::nlohmann_json OpenSSL::Crypto spdlog::spdlog)
 target_compile_options(fanfold-server PRIVATE -O1)

@@ -8,12 +8,16 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <iostream>
 
 #include "base/status.h"
 #include "base/units.h"
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/cuda/cuda_device.h"
 #include "proto/wire/transport.h"
+#include "server/device/check.h"
+#include "server/device/routing_device.h"
+#include "server/device/self_test.h"
 #include "server/log.h"
 #include "server/options.h"
 #include "server/rounds/threads.h"
@@ -53,15 +57,46 @@ void ConfigureProcess() {
   std::signal(SIGXFSZ, SIG_IGN);
 }
 
+kernels::CudaOptions CudaOptions(const Options& options) {
+  // Each NVRTC takes memory that no limit counts.
+  return {.memory_limit = options.device_memory_limit,
+          .compile_threads = std::min(options.threads, 8)};
+}
+
+absl::StatusOr<std::unique_ptr<kernels::Device>> OpenCheckedCard(const Options& options) {
+  // A card that is lost while it serves stops the server as a signal does, so the health check
+  // fails while it drains. One that is lost during its check is only not used.
+  const auto serving = std::make_shared<std::atomic<bool>>(false);
+  kernels::CudaOptions cuda = CudaOptions(options);
+  cuda.on_lost = [serving] {
+    if (*serving) kill(getpid(), SIGTERM);
+  };
+  FANFOLD_ASSIGN_OR_RETURN(std::unique_ptr<kernels::Device> card, kernels::LoadCudaDevice(cuda));
+  FANFOLD_RETURN_IF_ERROR(CheckCard(*card, *kernels::MakeInlineCpuDevice()));
+  *serving = true;
+  FANFOLD_RETURN_IF_ERROR(card->Health());
+  spdlog::info("the GPU passed its check, with {}", card->Describe().software);
+  return card;
+}
+
 absl::StatusOr<std::unique_ptr<kernels::Device>> OpenDevice(const Options& options) {
   if (options.device == "cpu") return kernels::MakeCpuDevice(options.threads);
-  // A lost device stops the server as a signal does, so the health check fails while it drains.
-  auto cuda = kernels::LoadCudaDevice(
-      {.memory_limit = options.device_memory_limit, .on_lost = [] { kill(getpid(), SIGTERM); }});
-  if (cuda.ok()) return cuda;
-  if (options.device == "cuda") return base::Annotate(cuda.status(), "--device cuda");
-  spdlog::info("using the CPU: {}", std::string(cuda.status().message()));
+  auto card = OpenCheckedCard(options);
+  if (options.device == "cuda") {
+    FANFOLD_RETURN_IF_ERROR(base::Annotate(card.status(), "--device cuda"));
+    return card;
+  }
+  if (card.ok())
+    return MakeRoutingDevice(*std::move(card), kernels::MakeCpuDevice(options.threads));
+  // A machine without a GPU is ordinary, but one whose GPU computes wrongly needs attention.
+  spdlog::log(absl::IsDataLoss(card.status()) ? spdlog::level::warn : spdlog::level::info,
+              "using the CPU: {}", std::string(card.status().message()));
   return kernels::MakeCpuDevice(options.threads);
+}
+
+bool RunSelfTest(const Options& options) {
+  return SelfTest(kernels::LoadCudaDevice(CudaOptions(options)),
+                  *kernels::MakeCpuDevice(options.threads), options.memory_limit, std::cout);
 }
 
 // The parts of a running server, which Serve owns.
@@ -204,10 +239,12 @@ int main(int argc, char** argv) {
   namespace server = fanfold::server;
   const std::variant<server::Options, int> parsed = server::ParseOptions(argc, argv);
   if (const int* exit_status = std::get_if<int>(&parsed)) return *exit_status;
+  const auto& options = std::get<server::Options>(parsed);
+  if (options.self_test) return server::RunSelfTest(options) ? 0 : 1;
   const sigset_t signals = server::BlockSignals();
-  server::StartLog(std::get<server::Options>(parsed).json_log);
+  server::StartLog(options.json_log);
   server::ConfigureProcess();
-  const absl::Status status = server::Serve(std::get<server::Options>(parsed), signals);
+  const absl::Status status = server::Serve(options, signals);
   if (!status.ok()) spdlog::error("{}", std::string(status.message()));
   return status.ok() ? 0 : 1;
 }

@@ -78,6 +78,13 @@ auto Count(int& out, int most) {
   };
 }
 
+auto Switch(bool& out) {
+  return [&out](const std::string& text) {
+    return absl::SimpleAtob(text, &out) ? absl::OkStatus()
+                                        : base::Invalid(base::Quote(text), " is not true or false");
+  };
+}
+
 auto Size(int64_t& out) {
   return [&out](const std::string& text) -> absl::Status {
     FANFOLD_ASSIGN_OR_RETURN(out, base::ParseBytes(text));
@@ -150,16 +157,15 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
   Options options;
   bool insecure = false;
   Flags flags;
-  flags.Add("insecure", "", "", "Allow listening beyond loopback without TLS", [&](Text text) {
-    return absl::SimpleAtob(text, &insecure)
-               ? absl::OkStatus()
-               : base::Invalid(base::Quote(text), " is not true or false");
-  });
+  flags.Add("self-test", "", "", "Check and time the GPU's kernels, print a report, and exit",
+            Switch(options.self_test));
+  flags.Add("insecure", "", "", "Allow listening beyond loopback without TLS", Switch(insecure));
   AddSecurityFlags(options, flags);
   flags.Add(
       "listen", "ADDRESS", "127.0.0.1:50051",
       "HOST:PORT or unix:PATH; repeat it, or separate with commas",
       [&](Text text) -> absl::Status {
+        if (options.self_test) return absl::OkStatus();  // The image sets a public address.
         options.listen.push_back(text);
         FANFOLD_ASSIGN_OR_RETURN(const bool local, IsLocalAddress(text));
         return local || insecure || !options.tls_cert.empty()
@@ -178,6 +184,8 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
             });
   flags.Add("device", "auto|cpu|cuda", "auto", "Where kernels run", [&](Text text) {
     options.device = absl::AsciiStrToLower(text);
+    if (options.self_test && options.device == "cpu")
+      return base::Invalid("cannot be cpu with --self-test, which tests the GPU");
     const bool known =
         options.device == "auto" || options.device == "cpu" || options.device == "cuda";
     return known ? absl::OkStatus() : base::Invalid(base::Quote(text), " is not auto, cpu or cuda");

@@ -14,6 +14,7 @@
 namespace fanfold::server {
 
 struct Options {
+  bool self_test = false;
   std::vector<std::string> listen;
   std::optional<std::string> metrics_listen;
   std::string device;

@@ -42,11 +42,16 @@ spec:
             - {name: FANFOLD_STATE_DIR, value: /var/lib/fanfold}
             - {name: FANFOLD_CHECKPOINT_INTERVAL, value: 5m}
             - {name: FANFOLD_SPILL_DIR, value: /var/spool/fanfold}
+          # Keeps the pod off a node with no room to spill: one contribution for each worker.
+          resources:
+            requests: {ephemeral-storage: 10Gi}
           volumeMounts:
             - {name: state, mountPath: /var/lib/fanfold}
             - {name: spill, mountPath: /var/spool/fanfold}
       volumes:
-        - {name: spill, emptyDir: {}}  # The node's own disk, since no spilled byte has to last.
+        # The node's own disk, since no spilled byte has to last. It has no sizeLimit, which would
+        # evict the pod where a full disk fails only one contribution.
+        - {name: spill, emptyDir: {}}
   volumeClaimTemplates:
     - metadata:
         name: state

@@ -35,6 +35,12 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} could not write a checkpoint. Its log says why."
 
+      - alert: FanfoldDurableStepFailed
+        expr: sum by (instance) (increase(fanfold_durable_steps_total{outcome="failed"}[15m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} could not sync a step to disk. Its log says why."
+
       # A code's series starts with its first request, which increase() therefore cannot see.
       - alert: FanfoldInternalErrors
         expr: |
@@ -97,6 +103,26 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Elastic rounds on {{ $labels.instance }} keep closing without connected workers."
+
+      - alert: FanfoldDeltasRefused
+        expr: sum by (instance) (increase(fanfold_refused_contributions_total[15m])) > 0
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps refusing deltas. `fanfold jobs` names the workers."
+
+      - alert: FanfoldSpillFailed
+        expr: sum by (instance) (increase(fanfold_spills_total{outcome="failed"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} could not spill a contribution to disk."
+
+      - alert: FanfoldLanesRefused
+        expr: sum by (instance) (increase(fanfold_refusals_total{reason="ticket"}[15m])) > 0
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps getting lanes that were meant for another server."
 
       - alert: FanfoldBadTokens
         expr: sum by (instance) (increase(fanfold_refusals_total{reason="token"}[5m])) > 0

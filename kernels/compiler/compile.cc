@@ -181,11 +181,11 @@ absl::Status DescribeIndexChecks(const Structure& structure, const Graph& graph,
   return absl::OkStatus();
 }
 
-absl::StatusOr<Plan> RunPasses(const Program& program, std::span<const Input> inputs, bool optimize,
-                               CompileMeter& meter) {
+absl::StatusOr<Plan> RunPasses(const Program& program, std::span<const Input> inputs,
+                               const CompileOptions& options, CompileMeter& meter) {
   FANFOLD_RETURN_IF_ERROR(meter.Poll());
   FANFOLD_ASSIGN_OR_RETURN(Structure structure, CheckStructure(program, inputs, meter));
-  Graph graph(optimize, meter);
+  Graph graph(options.optimize, meter, options.matmul_halves);
   Plan plan;
   FANFOLD_RETURN_IF_ERROR(TraceProgram(program, inputs, structure, graph, plan));
 
@@ -195,9 +195,11 @@ absl::StatusOr<Plan> RunPasses(const Program& program, std::span<const Input> in
       if (result.slot != Result::kAbsent) wanted.push_back(result.slot);
     }
   }
-  FANFOLD_ASSIGN_OR_RETURN(plan.kernels, Fuse(graph, wanted, optimize));
+  FANFOLD_RETURN_IF_ERROR(graph.RoundInsideProducts(wanted));
+  FANFOLD_ASSIGN_OR_RETURN(plan.kernels, Fuse(graph, wanted, options.optimize));
   FANFOLD_RETURN_IF_ERROR(DescribeIndexChecks(structure, graph, plan));
   FANFOLD_RETURN_IF_ERROR(AssignMemory(graph, plan));
+  plan.has_resident_inputs = std::ranges::count(inputs, Input::Kind::kResident, &Input::kind) > 0;
   plan.labels = std::move(structure.labels);
   plan.live = std::move(structure.live);
   for (int input : structure.shape_inputs) {
@@ -211,10 +213,19 @@ absl::StatusOr<Plan> RunPasses(const Program& program, std::span<const Input> in
 absl::StatusOr<Plan> Compile(const Program& program, std::span<const Input> inputs,
                              const CompileOptions& options) {
   CompileMeter meter(options.poll);
-  absl::StatusOr<Plan> plan = RunPasses(program, inputs, options.optimize, meter);
+  absl::StatusOr<Plan> plan = RunPasses(program, inputs, options, meter);
   // If the poll ended the compile, return its status without the node names that passes add.
   FANFOLD_RETURN_IF_ERROR(meter.status());
   return plan;
+}
+
+absl::StatusOr<std::shared_ptr<const Executable>> CompileFor(const Device& device,
+                                                             const Program& program,
+                                                             std::span<const Input> inputs,
+                                                             CompileOptions options) {
+  options.matmul_halves = device.Describe().matmul_halves;
+  FANFOLD_ASSIGN_OR_RETURN(Plan plan, Compile(program, inputs, options));
+  return device.Prepare(std::move(plan), options.poll);
 }
 
 }  // namespace fanfold::kernels

@@ -18,11 +18,20 @@ struct CompileOptions {
   bool optimize = true;
 
   CompilePoll poll;
+
+  // As in Device::Description.
+  std::vector<DType> matmul_halves;
 };
 
 // Takes time about linear in the program, and little stack.
 absl::StatusOr<Plan> Compile(const Program& program, std::span<const Input> inputs,
                              const CompileOptions& options = {});
+
+// Compiles the program for what `device` can do, and prepares the plan on it.
+absl::StatusOr<std::shared_ptr<const Executable>> CompileFor(const Device& device,
+                                                             const Program& program,
+                                                             std::span<const Input> inputs,
+                                                             CompileOptions options = {});
 
 }  // namespace fanfold::kernels
 

@@ -21,9 +21,8 @@ std::shared_ptr<const Executable> PlanCache::Find(const ProgramKey& program,
 absl::StatusOr<std::shared_ptr<const Executable>> PlanCache::Add(const Program& program,
                                                                  std::span<const Input> inputs,
                                                                  const CompilePoll& poll) {
-  FANFOLD_ASSIGN_OR_RETURN(Plan plan, Compile(program, inputs, {.poll = poll}));
   const auto added = std::make_shared<Cached>();
-  FANFOLD_ASSIGN_OR_RETURN(added->executable, device_.Prepare(std::move(plan), poll));
+  FANFOLD_ASSIGN_OR_RETURN(added->executable, CompileFor(device_, program, inputs, {.poll = poll}));
   const ProgramKey program_key(program);
   InputsKey key(inputs);
   absl::MutexLock lock(&mutex_);

@@ -87,6 +87,12 @@ class Device {
     std::string name;
     std::string instruction_set;
     int threads = 0;
+
+    // The 16-bit floats that the device multiplies as they are. Products of others are widened.
+    std::vector<DType> matmul_halves;
+
+    // The versions of the driver and libraries that results depend on, if there are any.
+    std::string software;
   };
 
   virtual ~Device() = default;

@@ -36,6 +36,9 @@ class DeviceMemory {
   virtual absl::Status Upload(std::span<const std::byte> host, std::byte* device) = 0;
   virtual absl::Status Download(const std::byte* device, std::span<std::byte> host) = 0;
 
+  // Copies within the device, and returns the seconds that this took by the device's clock.
+  virtual absl::StatusOr<double> TimeCopy(const std::byte* from, std::byte* to, int64_t bytes) = 0;
+
   virtual Usage usage() const = 0;
 };
 

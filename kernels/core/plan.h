@@ -90,7 +90,8 @@ inline Shape RowStrides(const Shape& extents) {
 
 // The kernels below write a dense result, so its access has no strides.
 
-// c[batch..., m, n] = a[batch..., m, k] b[batch..., k, n], in float32, float64 or int64.
+// c[batch..., m, n] = a[batch..., m, k] b[batch..., k, n], in float32, float64 or int64. The
+// operands may also be of one of the device's `matmul_halves`, and c is then of theirs or float32.
 struct MatmulKernel {
   Shape batch;
   int64_t m = 0, n = 0, k = 0;
@@ -220,6 +221,7 @@ struct Plan {
   std::vector<Result> outputs;
   std::vector<Result> updates;
   int64_t workspace_bytes = 0;
+  bool has_resident_inputs = false;
 
   // For each of the program's nodes: how messages name it, and whether anything depends on it.
   std::vector<std::string> labels;

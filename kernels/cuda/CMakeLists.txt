@@ -13,7 +13,8 @@ add_library(fanfold_cuda MODULE
 # The driver comes first, so that loading fails at once on a machine without one.
 target_link_libraries(fanfold_cuda PRIVATE
   CUDA::cuda_driver fanfold_cuda_nvrtc fanfold_cuda_codegen fanfold_core CUDA::cublas)
-target_link_options(fanfold_cuda PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined LINKER:--as-needed)
+target_link_options(fanfold_cuda PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined
+  LINKER:--as-needed LINKER:-z,lazy)
 set_target_properties(fanfold_cuda PROPERTIES
   CXX_VISIBILITY_PRESET hidden
   INSTALL_RPATH ${CUDAToolkit_LIBRARY_DIR} BUILD_WITH_INSTALL_RPATH ON

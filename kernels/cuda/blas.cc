@@ -13,24 +13,22 @@ namespace {
 
 constexpr size_t kBlasWorkspaceBytes = 32 << 20;
 
-// cuBLAS is column-major, so a row-major c = a b is computed as c^T = b^T a^T.
-template <typename T, typename Function>
-absl::Status QueueGemms(Function function, cublasHandle_t handle, const GemmPlan& gemm,
-                        std::span<const uint64_t> slots) {
-  const T one = 1, zero = 0;
-  const auto& [dtype, m, n, k, count, calls, a, b, c] = gemm;
-  for (int64_t call = 0; call < ElementCount(calls); ++call) {
-    const auto at = [&](const GemmPlan::Matrix& matrix) {
-      return reinterpret_cast<T*>(slots[matrix.slot]) + matrix.offset +
-             OffsetOf(call, gemm.calls, matrix.call_strides);
-    };
-    FANFOLD_RETURN_IF_ERROR(CallStatus(
-        function(handle, b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
-                 a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N, n, m, k, &one, at(b), b.leading,
-                 b.stride, at(a), a.leading, a.stride, &zero, at(c), c.leading, c.stride, count),
-        "cuBLAS's gemm"));
-  }
-  return absl::OkStatus();
+cudaDataType TypeOf(const GemmPlan::Matrix& matrix) {
+  if (matrix.dtype == DType::kFloat16) return CUDA_R_16F;
+  if (matrix.dtype == DType::kBFloat16) return CUDA_R_16BF;
+  return matrix.dtype == DType::kFloat32 ? CUDA_R_32F : CUDA_R_64F;
+}
+
+cublasOperation_t OperationOf(const GemmPlan::Matrix& matrix) {
+  return matrix.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
+}
+
+// Returns a pointer to `kValue` in the type that a product is accumulated in.
+template <int kValue>
+const void* Scale(cublasComputeType_t compute) {
+  static constexpr float kFloat = kValue;
+  static constexpr double kDouble = kValue;
+  return compute == CUBLAS_COMPUTE_64F ? static_cast<const void*>(&kDouble) : &kFloat;
 }
 
 }  // namespace
@@ -51,10 +49,29 @@ absl::Status Blas::Open(CUstream stream) {
   return FANFOLD_CUDA(cublasSetMathMode, handle_, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
 }
 
+// cuBLAS is column-major, so a row-major c = a b is computed as c^T = b^T a^T.
 absl::Status Blas::Multiply(const GemmPlan& gemm, std::span<const uint64_t> slots) {
-  return gemm.dtype == DType::kFloat32
-             ? QueueGemms<float>(cublasSgemmStridedBatched_64, handle_, gemm, slots)
-             : QueueGemms<double>(cublasDgemmStridedBatched_64, handle_, gemm, slots);
+  const auto& [m, n, k, count, calls, a, b, c] = gemm;
+  const cublasComputeType_t compute =
+      a.dtype == DType::kFloat64 ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F;
+  for (int64_t call = 0; call < ElementCount(calls); ++call) {
+    const auto at = [&](const GemmPlan::Matrix& matrix) {
+      const int64_t offset = matrix.offset + OffsetOf(call, gemm.calls, matrix.call_strides);
+      return reinterpret_cast<void*>(slots[matrix.slot] + offset * ElementBytes(matrix.dtype));
+    };
+    FANFOLD_TRY_CUDA(cublasGemmStridedBatchedEx_64, handle_, OperationOf(b), OperationOf(a), n, m,
+                     k, Scale<1>(compute), at(b), TypeOf(b), b.leading, b.stride, at(a), TypeOf(a),
+                     a.leading, a.stride, Scale<0>(compute), at(c), TypeOf(c), c.leading, c.stride,
+                     count, compute, CUBLAS_GEMM_DEFAULT);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> BlasVersion() {
+  int major = 0, minor = 0;
+  FANFOLD_TRY_CUDA(cublasGetProperty, MAJOR_VERSION, &major);
+  FANFOLD_TRY_CUDA(cublasGetProperty, MINOR_VERSION, &minor);
+  return base::Cat("cuBLAS ", major, ".", minor);
 }
 
 }  // namespace fanfold::kernels::cuda

@@ -30,6 +30,9 @@ class Blas {
   cublasHandle_t handle_ = nullptr;
 };
 
+// Such as "cuBLAS 13.1".
+absl::StatusOr<std::string> BlasVersion();
+
 }  // namespace fanfold::kernels::cuda
 
 #endif  // FANFOLD_KERNELS_CUDA_BLAS_H_

@@ -92,6 +92,18 @@ absl::Status CardMemory::Download(const std::byte* device, std::span<std::byte> 
   return status;
 }
 
+absl::StatusOr<double> CardMemory::TimeCopy(const std::byte* from, std::byte* to, int64_t bytes) {
+  FANFOLD_RETURN_IF_ERROR(context_->Enter());
+  absl::MutexLock lock(&mutex_);
+  absl::Status status = copies_.Mark(Stream::kUploaded);
+  status.Update(
+      FANFOLD_CUDA(cuMemcpyDtoDAsync, AddressOf(to), AddressOf(from), bytes, copies_.get()));
+  status.Update(copies_.Mark(Stream::kComputed));
+  FANFOLD_RETURN_IF_ERROR(copies_.Finish());
+  FANFOLD_RETURN_IF_ERROR(status);
+  return copies_.SecondsBefore(Stream::kComputed);
+}
+
 DeviceMemory::Usage CardMemory::usage() const {
   cuuint64_t reserved = 0;
   if (context_->Enter().ok()) {

@@ -30,6 +30,7 @@ class CardMemory final : public DeviceMemory, public std::enable_shared_from_thi
   absl::StatusOr<Buffer> Allocate(int64_t bytes) override;
   absl::Status Upload(std::span<const std::byte> host, std::byte* device) override;
   absl::Status Download(const std::byte* device, std::span<std::byte> host) override;
+  absl::StatusOr<double> TimeCopy(const std::byte* from, std::byte* to, int64_t bytes) override;
   Usage usage() const override;
 
   // Adds the times of a stream's finished batch to the usage.

@@ -1,8 +1,20 @@
 #include "kernels/cuda/context.h"
 
+#include <algorithm>
 #include <array>
 
 namespace fanfold::kernels::cuda {
+namespace {
+
+// Any driver of the toolkit's major version will do, but cuEventElapsedTime_v2 is new in 12.8.
+constexpr int kOldestDriver =
+    std::max(CUDA_VERSION / 1000 * 1000, CUDA_VERSION >= 12080 ? 12080 : 0);
+
+std::string VersionName(int version) {
+  return base::Cat("CUDA ", version / 1000, ".", version % 1000 / 10);
+}
+
+}  // namespace
 
 absl::Status CallStatus(CUresult result, const char* function) {
   if (result == CUDA_SUCCESS) return absl::OkStatus();
@@ -20,14 +32,16 @@ absl::StatusOr<std::shared_ptr<Context>> Context::Open() {
 }
 
 absl::Status Context::Start() {
-  FANFOLD_TRY_CUDA(cuInit, 0);
+  // This comes before any other call, since an old driver lacks some of the functions.
   int version = 0;
   FANFOLD_TRY_CUDA(cuDriverGetVersion, &version);
-  if (version / 1000 < CUDA_VERSION / 1000) {
-    return absl::FailedPreconditionError(base::Cat("the driver is for CUDA ", version / 1000,
-                                                   ", and this build needs CUDA ",
-                                                   CUDA_VERSION / 1000));
+  driver_ = VersionName(version);
+  if (version < kOldestDriver) {
+    return absl::FailedPreconditionError(base::Cat("NVIDIA's driver is for ", driver_,
+                                                   ", and this build needs a driver for ",
+                                                   VersionName(kOldestDriver), " or later"));
   }
+  FANFOLD_TRY_CUDA(cuInit, 0);
   FANFOLD_TRY_CUDA(cuDeviceGet, &device_, 0);
   std::array<char, 256> name{};
   FANFOLD_TRY_CUDA(cuDeviceGetName, name.data(), name.size() - 1, device_);
@@ -40,9 +54,9 @@ absl::Status Context::Start() {
   FANFOLD_TRY_CUDA(cuDeviceGetAttribute, &has_pools, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED,
                    device_);
   architecture_ = 10 * major + minor;
-  if (major < 8) {
+  if (architecture_ < 75) {
     return absl::FailedPreconditionError(
-        base::Cat(name_, " has compute capability ", major, ".", minor, ", and 8.0 is the least"));
+        base::Cat(name_, " has compute capability ", major, ".", minor, ", and Fanfold needs 7.5"));
   }
   if (has_pools == 0)
     return absl::FailedPreconditionError(name_ + " has no stream-ordered allocator");

@@ -46,7 +46,8 @@ class Context {
 
   CUdevice device() const { return device_; }
   const std::string& name() const { return name_; }
-  int architecture() const { return architecture_; }  // Such as 90.
+  const std::string& driver() const { return driver_; }  // Such as "CUDA 13.0".
+  int architecture() const { return architecture_; }     // Such as 90.
 
  private:
   Context() = default;
@@ -54,7 +55,7 @@ class Context {
 
   CUdevice device_ = 0;
   CUcontext context_ = nullptr;
-  std::string name_;
+  std::string name_, driver_;
   int architecture_ = 0;
 
   mutable absl::Mutex mutex_;

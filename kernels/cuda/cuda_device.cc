@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "kernels/cuda/batch_runner.h"
+#include "kernels/cuda/codegen/nvrtc.h"
 
 namespace fanfold::kernels::cuda {
 namespace {
@@ -55,12 +56,17 @@ class StreamPool {
 
 class CudaDevice final : public Device {
  public:
-  explicit CudaDevice(const std::shared_ptr<Context>& context)
-      : context_(context), memory_(std::make_shared<CardMemory>(context)), modules_(context) {}
+  CudaDevice(const std::shared_ptr<Context>& context, int compile_threads)
+      : context_(context),
+        memory_(std::make_shared<CardMemory>(context)),
+        modules_(context, compile_threads) {}
 
   ~CudaDevice() override { context_->OnLost(nullptr); }
 
   absl::Status Open(const CudaOptions& options) {
+    FANFOLD_ASSIGN_OR_RETURN(const std::string nvrtc, DescribeNvrtc(context_->architecture()));
+    FANFOLD_ASSIGN_OR_RETURN(const std::string blas, BlasVersion());
+    software_ = base::Cat("a driver for ", context_->driver(), ", ", nvrtc, ", ", blas);
     for (int i = 0; i < 3 * kOverlap; ++i) {
       const bool high_priority = i < kOverlap;
       auto runner = std::make_unique<BatchRunner>(context_, *memory_, options.pack);
@@ -69,13 +75,15 @@ class CudaDevice final : public Device {
     }
     // The memory opens after the streams, so that its default limit allows for what they take.
     FANFOLD_RETURN_IF_ERROR(memory_->Open(options.memory_limit));
-    FANFOLD_RETURN_IF_ERROR(LoadTestKernel());
     context_->OnLost(options.on_lost);
     return Health();
   }
 
   Description Describe() const override {
-    return {"cuda", base::Cat(context_->name(), ", sm_", context_->architecture()), kOverlap};
+    std::vector<DType> halves = {DType::kFloat16};
+    if (context_->architecture() >= 80) halves.push_back(DType::kBFloat16);
+    return {"cuda", base::Cat(context_->name(), ", sm_", context_->architecture()), kOverlap,
+            std::move(halves), software_};
   }
 
   absl::StatusOr<std::shared_ptr<const Executable>> Prepare(
@@ -102,28 +110,16 @@ class CudaDevice final : public Device {
   // own, so long ones never hold them up.
   static constexpr double kShortCost = 32 * kInlineCost;
 
-  // Compiles and loads one kernel. An NVRTC that is incomplete, or does not suit the card or
-  // driver, then fails before any request.
-  absl::Status LoadTestKernel() {
-    const Shape shape = {2};
-    const Plan plan{{{Slot::Kind::kInput, DType::kFloat32, shape},
-                     {Slot::Kind::kResult, DType::kFloat32, shape}},
-                    {},
-                    {{DenseCopy(shape, {0, DType::kFloat32, {1}}, 1)}}};
-    FANFOLD_ASSIGN_OR_RETURN(const auto executable, MakeExecutable(plan, modules_, {}));
-    FANFOLD_RETURN_IF_ERROR(executable->status);
-    return std::get<std::shared_ptr<Module>>(executable->runners[0])->Function().status();
-  }
-
   const std::shared_ptr<Context> context_;
   const std::shared_ptr<CardMemory> memory_;
   mutable Modules modules_;
+  std::string software_;
   StreamPool short_, long_;
 };
 
 absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(const CudaOptions& options) {
   FANFOLD_ASSIGN_OR_RETURN(const std::shared_ptr<Context> context, Context::Open());
-  auto device = std::make_unique<CudaDevice>(context);
+  auto device = std::make_unique<CudaDevice>(context, options.compile_threads);
   FANFOLD_RETURN_IF_ERROR(device->Open(options));
   return device;
 }

@@ -21,11 +21,15 @@ struct CudaOptions {
   // so that a sanitizer sees overruns.
   bool pack = true;
 
+  // The most threads that compile one plan's kernels.
+  int compile_threads = 2;
+
   // Called once, on any thread, when Health stops being OK. It must not block.
   std::function<void()> on_lost;
 };
 
 // Opens the first card that CUDA_VISIBLE_DEVICES leaves, or returns the reason why none is usable.
+// No kernel has run yet, so the card may still compute wrongly.
 // Destroying the device waits for the batches in progress.
 absl::StatusOr<std::unique_ptr<Device>> LoadCudaDevice(const CudaOptions& options);
 

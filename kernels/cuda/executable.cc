@@ -36,16 +36,22 @@ std::vector<CudaExecutable::Role> RolesOf(const Plan& plan) {
 }
 
 absl::Status FindRunners(CudaExecutable& executable, Modules& modules, CompileMeter& meter) {
+  std::vector<const std::string*> sources;
+  for (const auto& step : executable.lowered.steps) {
+    if (const auto* launch = std::get_if<KernelLaunch>(&step)) sources.push_back(&launch->source);
+  }
+  FANFOLD_ASSIGN_OR_RETURN(const auto compiled, modules.Get(sources, meter));
+  auto next = compiled.begin();
   absl::flat_hash_set<const Module*> counted;
   for (auto& step : executable.lowered.steps) {
     FANFOLD_RETURN_IF_ERROR(meter.Poll());
     int64_t bytes = kVectorEntryBytes<decltype(executable.runners)::value_type>;
     if (auto* launch = std::get_if<KernelLaunch>(&step)) {
-      FANFOLD_ASSIGN_OR_RETURN(auto module, modules.Get(launch->source));
+      const std::shared_ptr<Module>& module = *next++;
       // A module keeps its cubin and a copy of its source.
       bytes +=
           counted.insert(module.get()).second ? module->cubin_bytes() : -HeapBytes(launch->source);
-      executable.runners.emplace_back(std::move(module));
+      executable.runners.emplace_back(module);
       std::string().swap(launch->source);
     } else {
       executable.runners.emplace_back(*PlanGemm(std::get<MatmulKernel>(step)));

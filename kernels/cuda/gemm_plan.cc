@@ -11,9 +11,11 @@ constexpr int64_t kMaxGemmCalls = 1024;
 std::optional<GemmPlan::Matrix> DescribeMatrix(const Access& access, int64_t rows, int64_t columns,
                                                int64_t row_stride, int64_t column_stride) {
   if ((columns == 1 || column_stride == 1) && (rows == 1 || row_stride >= columns))
-    return GemmPlan::Matrix{access.slot, access.offset, false, rows == 1 ? columns : row_stride};
+    return GemmPlan::Matrix{access.slot, access.dtype, access.offset, false,
+                            rows == 1 ? columns : row_stride};
   if ((rows == 1 || row_stride == 1) && (columns == 1 || column_stride >= rows))
-    return GemmPlan::Matrix{access.slot, access.offset, true, columns == 1 ? rows : column_stride};
+    return GemmPlan::Matrix{access.slot, access.dtype, access.offset, true,
+                            columns == 1 ? rows : column_stride};
   return std::nullopt;
 }
 
@@ -41,21 +43,35 @@ std::vector<BatchAxis> MergeBatchAxes(const MatmulKernel& kernel) {
   return axes;
 }
 
+// Returns a kernel that copies `from`, read over `extents`, to the dense slot `to`.
+FusedKernel DenseCopy(const Shape& extents, const Access& from, int to) {
+  FusedKernel copy{
+      {}, {{from.slot, from.dtype, {}, from.offset}}, {{Primitive::kLoad, from.dtype}}};
+  Shape& strides = copy.inputs[0].strides;
+  for (size_t i = 0; i < extents.size(); ++i) {
+    if (extents[i] == 1) continue;
+    if (!strides.empty() && strides.back() == extents[i] * from.strides[i]) {
+      copy.extents.back() *= extents[i];
+      strides.back() = from.strides[i];
+    } else {
+      copy.extents.push_back(extents[i]);
+      strides.push_back(from.strides[i]);
+    }
+  }
+  copy.outputs.push_back({{to, from.dtype, DenseStrides(copy.extents)}});
+  return copy;
+}
+
 }  // namespace
 
 std::optional<GemmPlan> PlanGemm(const MatmulKernel& kernel) {
   const auto a = DescribeMatrix(kernel.a, kernel.m, kernel.k);
   const auto b = DescribeMatrix(kernel.b, kernel.k, kernel.n);
   if (!IsFloat(kernel.a.dtype) || !a || !b) return std::nullopt;
-  GemmPlan gemm{kernel.a.dtype,
-                kernel.m,
-                kernel.n,
-                kernel.k,
-                1,
-                {},
-                *a,
-                *b,
-                {kernel.c.slot, kernel.c.offset, false, kernel.n}};
+  GemmPlan gemm{kernel.m, kernel.n,
+                kernel.k, 1,
+                {},       *a,
+                *b,       {kernel.c.slot, kernel.c.dtype, kernel.c.offset, false, kernel.n}};
   std::vector<BatchAxis> axes = MergeBatchAxes(kernel);
 
   // [B,M,K] times one shared [K,N] is [B*M,K] times [K,N].
@@ -86,24 +102,6 @@ std::optional<GemmPlan> PlanGemm(const MatmulKernel& kernel) {
   }
   if (ElementCount(gemm.calls) > kMaxGemmCalls) return std::nullopt;
   return gemm;
-}
-
-FusedKernel DenseCopy(const Shape& extents, const Access& from, int to) {
-  FusedKernel copy{
-      {}, {{from.slot, from.dtype, {}, from.offset}}, {{Primitive::kLoad, from.dtype}}};
-  Shape& strides = copy.inputs[0].strides;
-  for (size_t i = 0; i < extents.size(); ++i) {
-    if (extents[i] == 1) continue;
-    if (!strides.empty() && strides.back() == extents[i] * from.strides[i]) {
-      copy.extents.back() *= extents[i];
-      strides.back() = from.strides[i];
-    } else {
-      copy.extents.push_back(extents[i]);
-      strides.push_back(from.strides[i]);
-    }
-  }
-  copy.outputs.push_back({{to, from.dtype, DenseStrides(copy.extents)}});
-  return copy;
 }
 
 void MakeOperandsContiguous(Plan& plan) {

@@ -14,6 +14,7 @@ namespace fanfold::kernels::cuda {
 struct GemmPlan {
   struct Matrix {
     int slot = 0;
+    DType dtype = DType::kFloat32;
     int64_t offset = 0;
     bool transposed = false;  // Whether its columns are contiguous, and not its rows.
     int64_t leading = 0;      // From one contiguous row or column to the next.
@@ -21,7 +22,6 @@ struct GemmPlan {
     Shape call_strides;       // One stride for each axis of `calls`.
   };
 
-  DType dtype = DType::kFloat32;
   int64_t m = 0, n = 0, k = 0;
   int64_t count = 1;  // The number of products in each call.
   Shape calls;        // The batch axes that one call cannot span.
@@ -31,9 +31,6 @@ struct GemmPlan {
 // Returns nothing for integers, for an operand with no contiguous axis, or if the product would
 // take very many calls.
 std::optional<GemmPlan> PlanGemm(const MatmulKernel& kernel);
-
-// Returns a kernel that copies `from`, read over `extents`, to the dense slot `to`.
-FusedKernel DenseCopy(const Shape& extents, const Access& from, int to);
 
 // Inserts a copy before each float product for any operand that has no contiguous axis, such as the
 // broadcast gradient of a sum. The copies go to new slots at the end of the workspace.

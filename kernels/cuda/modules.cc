@@ -1,6 +1,7 @@
 #include "kernels/cuda/modules.h"
 
 #include <cstdlib>
+#include <thread>
 
 #include "kernels/cuda/codegen/lower.h"
 
@@ -32,14 +33,54 @@ absl::StatusOr<CUfunction> Module::Function() {
   return function_ = found;
 }
 
-Modules::Modules(const std::shared_ptr<Context>& context)
-    : context_(context), cubins_({context->architecture(), CubinDirectory()}) {}
+Modules::Modules(const std::shared_ptr<Context>& context, int compile_threads)
+    : context_(context),
+      compile_threads_(compile_threads),
+      cubins_({context->architecture(), CubinDirectory()}) {}
 
-absl::StatusOr<std::shared_ptr<Module>> Modules::Get(const std::string& source) {
-  {
-    absl::MutexLock lock(&mutex_);
-    if (const auto found = by_source_.find(source); found != by_source_.end()) return found->second;
+absl::StatusOr<std::vector<std::shared_ptr<Module>>> Modules::Get(
+    std::span<const std::string* const> sources, CompileMeter& meter) {
+  absl::flat_hash_map<std::string_view, absl::StatusOr<std::shared_ptr<Module>>> found;
+  std::vector<const std::string*> missing;
+  for (const std::string* source : sources) {
+    const auto [entry, added] = found.try_emplace(*source, Find(*source));
+    if (added && *entry->second == nullptr) missing.push_back(source);
   }
+
+  // Each thread takes the next source, and any failure leaves none to take.
+  std::atomic<size_t> taken = 0;
+  const auto compile_next = [&] {
+    const size_t i = taken++;
+    if (i >= missing.size()) return false;
+    if (!(found.at(*missing[i]) = Load(*missing[i])).ok()) taken = missing.size();
+    return true;
+  };
+  {
+    std::vector<std::jthread> helpers;
+    while (helpers.size() + 1 < std::min<size_t>(compile_threads_, missing.size())) {
+      helpers.emplace_back([&] {
+        while (compile_next()) continue;
+      });
+    }
+    while (meter.Poll().ok() && compile_next()) continue;
+    taken = missing.size();
+  }
+  FANFOLD_RETURN_IF_ERROR(meter.status());
+  for (const std::string* source : missing) FANFOLD_RETURN_IF_ERROR(found.at(*source).status());
+
+  std::vector<std::shared_ptr<Module>> modules;
+  modules.reserve(sources.size());
+  for (const std::string* source : sources) modules.push_back(*found.at(*source));
+  return modules;
+}
+
+std::shared_ptr<Module> Modules::Find(const std::string& source) {
+  absl::MutexLock lock(&mutex_);
+  const auto found = by_source_.find(source);
+  return found != by_source_.end() ? found->second : nullptr;
+}
+
+absl::StatusOr<std::shared_ptr<Module>> Modules::Load(const std::string& source) {
   FANFOLD_ASSIGN_OR_RETURN(std::string cubin, cubins_.Get(source));
   auto module = std::make_shared<Module>(context_, std::move(cubin));
   // Load the module here, so that no stream waits for it. If that fails, the first run tries again

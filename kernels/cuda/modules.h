@@ -3,7 +3,11 @@
 #ifndef FANFOLD_KERNELS_CUDA_MODULES_H_
 #define FANFOLD_KERNELS_CUDA_MODULES_H_
 
+#include <span>
+#include <vector>
+
 #include "absl/container/flat_hash_map.h"
+#include "kernels/common/compile_meter.h"
 #include "kernels/cuda/codegen/cubin_cache.h"
 #include "kernels/cuda/context.h"
 
@@ -33,16 +37,22 @@ class Module {
 // compiles, and never where a plan is dropped.
 class Modules {
  public:
-  explicit Modules(const std::shared_ptr<Context>& context);
+  Modules(const std::shared_ptr<Context>& context, int compile_threads);
 
-  // Blocks while the source compiles.
-  absl::StatusOr<std::shared_ptr<Module>> Get(const std::string& source);
+  // Returns each source's module. Those that are new compile in parallel, and the calling thread
+  // polls `meter` between the ones that it compiles itself.
+  absl::StatusOr<std::vector<std::shared_ptr<Module>>> Get(
+      std::span<const std::string* const> sources, CompileMeter& meter);
 
  private:
+  std::shared_ptr<Module> Find(const std::string& source);
+  absl::StatusOr<std::shared_ptr<Module>> Load(const std::string& source);
+
   // After this many new modules, those that no plan holds are unloaded.
   static constexpr size_t kSweepInterval = 1024;
 
   const std::shared_ptr<Context> context_;
+  const int compile_threads_;
   CubinCache cubins_;
   absl::Mutex mutex_;
   absl::flat_hash_map<std::string, std::shared_ptr<Module>> by_source_ ABSL_GUARDED_BY(mutex_);

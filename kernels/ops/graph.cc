@@ -292,7 +292,34 @@ TermId Graph::Matmul(TermId a, TermId b) {
   Shape shape = terms_[a].shape;
   const int64_t depth = std::exchange(shape.back(), terms_[b].shape.back());
   if (depth == 0) return Filled(0, terms_[a].dtype, shape);
-  return Add({Primitive::kMatmul, terms_[a].dtype, shape, {a, b}});
+  return Add({Primitive::kMatmul, ComputeDType(terms_[a].dtype), shape, {a, b}});
+}
+
+DType Graph::FactorDType(DType dtype) const {
+  if (std::ranges::count(matmul_halves_, dtype) > 0) return dtype;
+  return IsFloat(dtype) ? ComputeDType(dtype) : DType::kInt64;
+}
+
+absl::Status Graph::RoundInsideProducts(std::span<const TermId> wanted) {
+  if (matmul_halves_.empty()) return absl::OkStatus();
+  ScopedHeap temporaries(meter_);
+  FANFOLD_RETURN_IF_ERROR(temporaries.Hold(size() * sizeof(int)));
+  std::vector<int> uses(size());
+  for (TermId term : wanted) ++uses[term];
+  for (TermId id = size() - 1; id >= 0; --id) {
+    FANFOLD_RETURN_IF_ERROR(meter_.Work());
+    if (uses[id] == 0) continue;
+    for (TermId operand : terms_[id].operands) ++uses[operand];
+  }
+  for (TermId id = 0; id < size(); ++id) {
+    Term& cast = terms_[id];
+    if (uses[id] == 0 || cast.op != Primitive::kCast || !IsHalf(cast.dtype)) continue;
+    const Term& product = terms_[cast.operands[0]];
+    if (product.op == Primitive::kMatmul && uses[cast.operands[0]] == 1 &&
+        product.dtype != cast.dtype && terms_[product.operands[0]].dtype == cast.dtype)
+      cast = {product.op, cast.dtype, product.shape, product.operands, {}, product.origin};
+  }
+  return absl::OkStatus();
 }
 
 TermId Graph::Gather(TermId table, TermId indices) {

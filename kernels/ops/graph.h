@@ -44,7 +44,9 @@ class Graph {
 
   // With `simplify`, equal terms are shared and zeros are dropped from sums. Once the meter has
   // returned an error, terms keep their dtypes and shapes but may have any values.
-  Graph(bool simplify, CompileMeter& meter) : simplify_(simplify), meter_(meter) {}
+  // `matmul_halves` is as in Device::Description.
+  Graph(bool simplify, CompileMeter& meter, std::vector<DType> matmul_halves)
+      : simplify_(simplify), meter_(meter), matmul_halves_(std::move(matmul_halves)) {}
 
   CompileMeter& meter() const { return meter_; }
 
@@ -97,6 +99,13 @@ class Graph {
   TermId Gather(TermId table, TermId indices);
   TermId ScatterAdd(TermId table, TermId indices, TermId updates);
 
+  // The dtype in which Matmul takes factors of `dtype`.
+  DType FactorDType(DType dtype) const;
+
+  // Where a product of 16-bit factors is only rounded to 16 bits, makes the product write those
+  // itself. `wanted` are the results. No term may be added afterwards.
+  absl::Status RoundInsideProducts(std::span<const TermId> wanted);
+
   // Returns the elements of `x`, if it is an integer constant.
   std::optional<Shape> ConstantIntegers(TermId x) const;
 
@@ -114,6 +123,7 @@ class Graph {
 
   const bool simplify_;
   CompileMeter& meter_;
+  const std::vector<DType> matmul_halves_;
   int origin_ = -1;
   std::deque<Term> terms_;
   std::vector<Argument> arguments_;

@@ -140,10 +140,12 @@ struct Metrics::State {
   Histogram& batch_size =
       HistogramFamily("fanfold_batch_size", "Requests in each batch.")
           .Add({}, Histogram::BucketBoundaries{1, 2, 4, 8, 16, 32, 64, 128, 256});
-  const std::vector<Histogram*> stages = Series(
-      HistogramFamily("fanfold_stage_seconds",
-                      "Each chunked upload, compilation, batch, chunked download and checkpoint."),
-      "stage", {"receive", "compile", "kernel", "send", "checkpoint"}, TimeBuckets());
+  const std::vector<Histogram*> stages =
+      Series(HistogramFamily("fanfold_stage_seconds",
+                             "Each chunked upload, compilation, batch, chunked download, "
+                             "checkpoint and durable step."),
+             "stage", {"receive", "compile", "kernel", "send", "checkpoint", "durable_step"},
+             TimeBuckets());
   const std::vector<Counter*> refusals =
       Series(CounterFamily("fanfold_refusals_total",
                            "Requests refused for a limit or a token, and lanes for a ticket."),
@@ -181,6 +183,23 @@ struct Metrics::State {
   Counter& stragglers = CounterFamily("fanfold_stragglers_total",
                                       "Connected workers that an elastic round closed without.")
                             .Add({});
+  const std::vector<Counter*> compressed_bytes =
+      Series(CounterFamily("fanfold_compressed_bytes_total",
+                           "Workers' compressed tensors, before and after their encoding."),
+             "form", {"plain", "encoded"});
+  const std::vector<Counter*> spills =
+      Series(CounterFamily("fanfold_spills_total", "Attempts to keep a contribution on disk."),
+             "outcome", {"failed", "ok"});
+  Counter& spilled_bytes =
+      CounterFamily("fanfold_spilled_bytes_total", "The size of the contributions kept on disk.")
+          .Add({});
+  Counter& refused_contributions =
+      CounterFamily("fanfold_refused_contributions_total",
+                    "Deltas and other tensors that an elastic round refused.")
+          .Add({});
+  const std::vector<Counter*> durable_steps =
+      Series(CounterFamily("fanfold_durable_steps_total", "Attempts to sync a step to disk."),
+             "outcome", {"failed", "ok"});
 
   std::shared_ptr<prometheus::Collectable> levels;
   std::unique_ptr<prometheus::Exposer> exposer;
@@ -246,6 +265,19 @@ void Metrics::CountAbortedRounds(size_t count) {
 void Metrics::CountStragglerWait(Clock::duration time, size_t left_out) {
   state_->straggler_seconds.Observe(Seconds(time));
   state_->stragglers.Increment(static_cast<double>(left_out));
+}
+void Metrics::CountCompressed(int64_t plain_bytes, int64_t encoded_bytes) {
+  state_->compressed_bytes[0]->Increment(static_cast<double>(plain_bytes));
+  state_->compressed_bytes[1]->Increment(static_cast<double>(encoded_bytes));
+}
+void Metrics::CountSpill(bool succeeded, int64_t bytes) {
+  state_->spills[succeeded ? 1 : 0]->Increment();
+  if (succeeded) state_->spilled_bytes.Increment(static_cast<double>(bytes));
+}
+void Metrics::CountRefusedContribution() { state_->refused_contributions.Increment(); }
+void Metrics::CountDurableStep(bool succeeded, Clock::duration time) {
+  state_->durable_steps[succeeded ? 1 : 0]->Increment();
+  if (succeeded) CountStage(Stage::kDurableStep, time);
 }
 
 }  // namespace fanfold::server

@@ -24,7 +24,7 @@ enum class Method : uint8_t { kRun, kExplain, kPut, kGet, kDelete, kList, kCheck
 inline constexpr std::array<std::string_view, 8> kMethodNames = {
     "Run", "Explain", "Put", "Get", "Delete", "List", "Checkpoint", "Info"};
 
-enum class Stage : uint8_t { kReceive, kCompile, kKernel, kSend, kCheckpoint };
+enum class Stage : uint8_t { kReceive, kCompile, kKernel, kSend, kCheckpoint, kDurableStep };
 enum class Traffic : uint8_t { kGrpcIn, kGrpcOut, kLaneIn, kLaneOut, kSharedIn, kSharedOut };
 
 // Thread-safe.
@@ -61,6 +61,10 @@ class Metrics {
   void CountCompletedRound(Clock::duration time);
   void CountAbortedRounds(size_t count);
   void CountStragglerWait(Clock::duration time, size_t left_out);
+  void CountCompressed(int64_t plain_bytes, int64_t encoded_bytes);
+  void CountSpill(bool succeeded, int64_t bytes);
+  void CountRefusedContribution();
+  void CountDurableStep(bool succeeded, Clock::duration time);
 
  private:
   struct State;

@@ -7,7 +7,7 @@ ops. A workload with `grad` returns its result and every gradient.
 import functools
 
 from bench.model_formulas import EPSILON, GELU_CUBE, GELU_SCALE
-from bench.workloads import node, tensor
+from bench.specs import node, tensor
 
 
 class _Recorder:

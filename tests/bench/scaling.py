@@ -12,7 +12,7 @@ from pathlib import Path
 from bench import processes, report, workloads
 from bench.report import Target
 from bench.resize import enlarged
-from bench.workloads import node, tensor
+from bench.specs import node, tensor
 
 CORES = 64
 

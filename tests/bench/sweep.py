@@ -13,7 +13,7 @@ import statistics
 
 from bench import contest, model_kernels, report
 from bench.report import Target
-from bench.workloads import node, tensor
+from bench.specs import node, tensor
 
 DTYPES = ["float32", "float64", "float16", "bfloat16"]
 PRIMES = [2, 3, 5, 7, 11, 13, 17, 31, 61, 127]

@@ -8,7 +8,7 @@ import torch
 
 from bench import fitness, processes, workloads
 from bench.rounds.workers import Workers
-from bench.workloads import node, tensor
+from bench.specs import node, tensor
 from harness.server import ROOT, environment
 
 on_x86 = pytest.mark.skipif(not fitness.vector_bits(), reason="needs AVX2")

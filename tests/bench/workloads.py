@@ -32,14 +32,6 @@ PERIOD = 1_000_003
 BLOCK = 1 << 15
 
 
-def tensor(name, shape, dtype="float32", **more):
-    return {"name": name, "dtype": dtype, "shape": list(shape), **more}
-
-
-def node(op, inputs, outputs, **attributes):
-    return {"op": op, "inputs": inputs, "outputs": outputs, "attributes": attributes}
-
-
 def _dtype(name):
     return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
 

@@ -143,3 +143,38 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations: {summary: Elastic rounds on a keep closing without connected workers.}
+
+  - name: a full disk, a worker that keeps sending NaN, and a balancer that scatters lanes
+    interval: 1m
+    input_series:
+      - {series: 'fanfold_durable_steps_total{instance="a", outcome="failed"}', values: 0x19 1x10}
+      - {series: 'fanfold_durable_steps_total{instance="b", outcome="failed"}', values: 0 1x29}
+      - {series: 'fanfold_durable_steps_total{instance="b", outcome="ok"}', values: 0+9x30}
+      - {series: 'fanfold_spills_total{instance="a", outcome="failed"}', values: 0x19 1x10}
+      - {series: 'fanfold_spills_total{instance="b", outcome="ok"}', values: 0+9x30}
+      - {series: 'fanfold_refused_contributions_total{instance="a"}', values: 0+1x30}
+      - {series: 'fanfold_refused_contributions_total{instance="b"}', values: 0x11 9x18}
+      - {series: 'fanfold_refusals_total{instance="a", reason="ticket"}', values: 0+1x30}
+      - {series: 'fanfold_refusals_total{instance="b", reason="ticket"}', values: 0x11 9x18}
+      - {series: 'fanfold_refusals_total{instance="b", reason="size"}', values: 0+1x30}
+    alert_rule_test:
+      - eval_time: 24m
+        alertname: FanfoldDurableStepFailed
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a}
+            exp_annotations: {summary: a could not sync a step to disk. Its log says why.}
+      - eval_time: 24m
+        alertname: FanfoldSpillFailed
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: a could not spill a contribution to disk.}
+      - eval_time: 24m
+        alertname: FanfoldDeltasRefused
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: a keeps refusing deltas. `fanfold jobs` names the workers.}
+      - eval_time: 24m
+        alertname: FanfoldLanesRefused
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: a keeps getting lanes that were meant for another server.}

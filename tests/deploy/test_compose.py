@@ -3,6 +3,8 @@
 import json
 import re
 import stat
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -17,12 +19,12 @@ from deploy.stack import (
     unknown_settings,
 )
 from harness.commands import output
-from harness.server import BIN_DIR, ROOT
+from harness.server import BIN_DIR, ROOT, environment
 
 
 @pytest.fixture(scope="module")
 def services():
-    return compose("gpu", "load")["services"]
+    return compose("gpu", "load", "train")["services"]
 
 
 def mount_of(service, path):
@@ -36,11 +38,19 @@ def on_host(service, path):
     return Path(mount["source"]) / Path(path).relative_to(mount["target"])
 
 
-def test_the_gpu_and_the_load_start_only_when_asked_for():
+def test_the_gpu_the_load_and_the_workers_start_only_when_asked_for():
     default = {"server", "prometheus", "grafana"}
     assert set(compose()["services"]) == default
     assert set(compose("gpu")["services"]) == default | {"server-gpu"}
     assert set(compose("load")["services"]) == default | {"load"}
+    assert set(compose("train")["services"]) == default | {"worker"}
+
+
+def test_logs_rotate_with_a_driver_that_podman_has(services):
+    for service in services.values():
+        if service.get("restart"):
+            assert service["logging"]["driver"] == "json-file"
+            assert service["logging"]["options"].keys() == {"max-size"}
 
 
 def test_ports_are_distinct_and_on_loopback(services):
@@ -53,7 +63,7 @@ def test_build_targets_and_mounted_files_exist(services):
     stages = re.findall(r"^FROM \S+ AS (\S+)", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
     for service in services.values():
         assert "image" in service or service["build"]["target"] in stages
-        for volume in service["volumes"]:
+        for volume in service.get("volumes", []):
             assert volume["type"] == "volume" or Path(volume["source"]).is_dir()
 
 
@@ -61,7 +71,9 @@ def test_prometheus_and_grafana_find_their_files_and_peers(services):
     prometheus, grafana = services["prometheus"], services["grafana"]
     config = yaml.safe_load(on_host(prometheus, "/etc/prometheus/prometheus.yml").read_text())
     port = image_settings()["FANFOLD_METRICS_LISTEN"].split(":")[1]
-    servers = [name for name, s in services.items() if "build" in s and not s["entrypoint"]]
+    servers = [
+        name for name, s in services.items() if "FANFOLD_STATE_DIR" in s.get("environment", {})
+    ]
     assert config["scrape_configs"][0]["static_configs"][0]["targets"] == [
         f"{name}:{port}" for name in servers
     ]
@@ -113,3 +125,29 @@ def test_the_load_reaches_shared_memory_through_the_socket_volume(services, star
     command = [BIN_DIR / load["entrypoint"][0], *flags, "--duration=50ms", "--warmup=0s"]
     output(*command, env=relocated(load["environment"], root))
     assert server.metric("fanfold_moved_bytes_total", path="shared_in") > 0
+
+
+def test_the_workers_train_together(services, start_server, new_root):
+    worker = services["worker"]
+    assert (
+        worker["environment"]["FANFOLD_TARGET"]
+        == f"server:{services['server']['ports'][0]['target']}"
+    )
+    env = relocated(image_settings() | services["server"]["environment"], new_root())
+    server = start_server(listen=(), metrics=None, env=env)
+
+    def work(_):
+        command = "python", DEPLOY / "train/worker.py", "--steps=40", "--pause=0.05"
+        return output(*command, env={"FANFOLD_TARGET": server.tcp, "OPENBLAS_NUM_THREADS": "1"})
+
+    with ThreadPoolExecutor() as pool:
+        logs = list(pool.map(work, range(worker["deploy"]["replicas"])))
+    assert all(float(log.split()[-1]) > 0.78 for log in logs)
+    assert any("from ranks [0, 1, 2]" in log for log in logs)
+    assert server.metric("fanfold_durable_steps_total", outcome="ok") >= 40
+
+
+def test_the_check_under_an_engine_is_skipped_without_one(tmp_path):
+    env = environment() | {"DOCKER_HOST": f"unix://{tmp_path}/none.sock"}
+    run = subprocess.run([ROOT / "scripts/check-compose"], env=env, capture_output=True, text=True)
+    assert run.returncode == 77 and "no container engine" in run.stderr

@@ -16,6 +16,7 @@ import fanfold
 from deploy.stack import DEPLOY, alert_rules
 from harness.checks import Code, invalid, refused
 from harness.commands import output
+from harness.raw_lanes import Lane
 from harness.rounds import MIB, begin, together
 from harness.server import BIN_DIR, PATIENCE, Server, reserved_port, wait_until
 
@@ -85,6 +86,16 @@ def work(server, workers, job_name):
     jobs = [worker.join(f"{job_name} elastic", **elastic) for worker in workers]
     jobs[0].all_reduce(np.ones(1), key=0)
     together(jobs, lambda job: job.leave())
+    with client.join(f"{job_name} large", world_size=1, min_workers=1) as job:
+        job.all_reduce(np.ones(130 * MIB, "u1"), key=0)  # There is no room for it and its result.
+    with client.join(f"{job_name} durable", world_size=1, min_workers=1, durable=True) as job:
+        job.init(np.zeros(4096, "f4"))
+        with invalid():
+            job.step(np.full(4096, np.nan, "f4"), key=0, update=fanfold.SGD())
+        job.step(np.ones(4096, "f4"), key=0, update=fanfold.SGD(), compress="int8")
+    client.abort(f"{job_name} durable", remove_weights=True)
+    with Lane(server.tcp, bytes(16)) as lane:
+        assert not lane.is_admitted()
     jobs = [worker.join(job_name, rank=rank, world_size=2) for rank, worker in enumerate(workers)]
     together(jobs, lambda job: job.all_reduce(np.ones(MIB)))
     begin(jobs[0].barrier)
@@ -127,10 +138,23 @@ def test_the_panels_show_the_right_values(prometheus):
     show, instance = prometheus.show, prometheus.target
     assert show("Resident tensors") == {instance: 3 * MIB}
     assert show("Memory")[f"{instance} cpu limit"] == 256 * MIB
-    jobs = show("Jobs and workers")
-    assert jobs.pop("lanes") >= 2 and jobs == {"jobs": 1, "workers": 2, "open rounds": 1}
+    assert show("Jobs and workers") == {"jobs": 1, "workers": 2, "open rounds": 1}
+    assert show("Lanes")["open"] >= 2
+    assert 3.5 < show("Compression")["plain"] / show("Compression")["encoded"] < 4
+    assert show("Durable steps")["failed"] == 0
+    totals = {
+        "fanfold_spilled_bytes_total": 2 * 130 * MIB,
+        "fanfold_refused_contributions_total": 2,
+    }
+    for name, total in totals.items():
+        assert float(prometheus.query(name)[0]["value"][1]) == total
     assert min(show("Traffic")[path] for path in ("lane_in", "lane_out")) > 0
-    assert show("Failures").keys() == {"INVALID_ARGUMENT", "RESOURCE_EXHAUSTED", "refused: memory"}
+    assert show("Failures").keys() == {
+        "INVALID_ARGUMENT",
+        "RESOURCE_EXHAUSTED",
+        "refused: memory",
+        "refused: ticket",
+    }
     assert 1 <= show("Batch size")["mean"] <= 8
     assert show("Round rate")["aborted"] > 0
 

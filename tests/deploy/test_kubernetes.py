@@ -102,6 +102,14 @@ def test_each_service_and_budget_selects_its_own_pods():
     assert sorted(selected_by(b)["kind"] for b in budgets) == ["Deployment", "StatefulSet"]
 
 
+def test_a_reducer_asks_for_room_to_spill_and_keeps_its_limits():
+    _, container, settings = pod_of(named("fanfold-reducer", "StatefulSet"))
+    mounts = {mount["mountPath"] for mount in container["volumeMounts"]}
+    assert {settings["FANFOLD_SPILL_DIR"], settings["FANFOLD_STATE_DIR"]} <= mounts
+    assert "ephemeral-storage" in container["resources"]["requests"]
+    assert container["resources"]["limits"].keys() == {"cpu", "memory"}
+
+
 def test_the_job_names_every_reducer_and_its_own_first_pod():
     (reducers,), job = of_kind("StatefulSet"), named("fanfold-train")
     headless = [s["metadata"]["name"] for s in of_kind("Service") if s["spec"].get("clusterIP")]
@@ -185,3 +193,4 @@ def test_the_elastic_job_loses_no_step_when_pods_are_killed(
         assert float(re.findall(r"loss (\S+)", run.result())[-1]) < 1
         assert ": 0 steps were lost" in run.result()
     assert all("with the later steps of 1 fragment" in server.log for server, _ in pods)
+    assert all(s.metric("fanfold_compressed_bytes_total", form="encoded") > 0 for s, _ in pods)

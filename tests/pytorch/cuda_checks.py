@@ -1,4 +1,4 @@
-"""CUDA tensors through the client, a job, the back end and the hook, at FANFOLD_TARGET.
+"""CUDA tensors through the client, a job, the back end, the hook and DiLoCo, at FANFOLD_TARGET.
 
 test_cuda_staging.py runs these on a simulation, and `scripts/gpu-check torch` on a card:
 
@@ -139,6 +139,35 @@ def check_on_a_card_only(gpu):
             assert (model.module.weight.grad == 12).all()
 
 
+def train_with_diloco(device, **options):
+    """The final state of one worker. Its gradients are small whole numbers, so they are exact."""
+    model = torch.nn.ParameterList([ramp(2048), ramp(4096, torch.bfloat16)]).to(device)
+    model.register_buffer("seen", torch.zeros(3, device=device))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    with (
+        fanfold.connect(namespace=uuid.uuid4().hex) as client,
+        client.join("job", world_size=1, min_workers=1) as job,
+        fanfold.torch.DiLoCo(
+            job, model, optimizer, 4, outer=fanfold.SGD(lr=1), **options
+        ) as diloco,
+    ):
+        while diloco.job_step < 12:
+            optimizer.zero_grad()
+            sum(parameter.float().sum() for parameter in model).backward()
+            model.seen += 1
+            optimizer.step()
+    assert all(tensor.device.type == device for tensor in model.state_dict().values())
+    return [tensor.cpu() for tensor in model.state_dict().values()]
+
+
+def check_diloco(gpu, device="cuda"):
+    expected = ramp(2048) - 12, ramp(4096, torch.bfloat16) - 12, torch.full([3], 12.0)
+    assert all(map(torch.equal, train_with_diloco(device), expected))
+    options = {"fragments": 2, "overlap": 1, "compress": "int8"}
+    on_cpu = train_with_diloco("cpu", **options)
+    assert all(map(torch.equal, train_with_diloco(device, **options), on_cpu))
+
+
 ANYWHERE = [
     check_the_client,
     check_a_round_does_not_wait_for_the_stream_and_keeps_its_place,
@@ -147,6 +176,6 @@ ANYWHERE = [
 ]
 
 if __name__ == "__main__":
-    for check in [*ANYWHERE, check_on_a_card_only]:
+    for check in [*ANYWHERE, check_on_a_card_only, check_diloco]:
         check(Card())
         print(f"{check.__name__}: passed", flush=True)

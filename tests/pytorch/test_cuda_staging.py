@@ -166,6 +166,11 @@ def test_the_checks_that_a_card_gets(gpu, check):
     check(gpu)
 
 
+def test_the_check_of_diloco_holds_on_the_cpu(monkeypatch, server):
+    monkeypatch.setenv("FANFOLD_TARGET", server.tcp)
+    cuda_checks.check_diloco(None, "cpu")
+
+
 def test_a_new_tensor_is_kept_for_the_callers_stream(gpu, client):
     handle = client.put("w", gpu.late(torch.ones(2)))
     client.get(handle)

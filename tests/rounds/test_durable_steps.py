@@ -184,6 +184,7 @@ def test_a_full_disk_fails_the_step_and_leaves_the_last_one_whole(start, connect
     with refused(Code.RESOURCE_EXHAUSTED, str(state)):
         job.step(np.ones(100_000, "f4"), key=2, update=fanfold.SGD(lr=1, momentum=0.9))
     assert step_of(client) == 2
+    assert server.metric("fanfold_durable_steps_total", outcome="failed") == 1
     job.step(np.ones(100_000, "f4"), key=2, update=PLAIN)
     server.kill()
     assert step_of(connect(start().tcp)) == 3

@@ -96,6 +96,8 @@ def test_a_full_spill_disk_fails_one_contribution_and_names_the_folder(
             job.step(ones * 100, **step)
         job.leave()
     assert not first.result()[1].any()
+    assert server.metric("fanfold_spills_total", outcome="failed") == 2
+    assert server.metric("fanfold_spilled_bytes_total") == 0
 
 
 def test_a_spill_directory_that_cannot_be_used_stops_the_start(tmp_path):

@@ -72,7 +72,7 @@ bool IsExempt(const std::string& host) {
 std::string PercentDecode(std::string text) {
   for (size_t i = 0; i + 2 < text.size(); ++i) {
     if (text[i] == '%' && absl::ascii_isxdigit(text[i + 1]) && absl::ascii_isxdigit(text[i + 2])) {
-      text.replace(i, 3, absl::HexStringToBytes(text.substr(i + 1, 2)));
+      text.replace(i, 3, 1, static_cast<char>(std::stoi(text.substr(i + 1, 2), nullptr, 16)));
     }
   }
   return text;

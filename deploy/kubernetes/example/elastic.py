@@ -1,6 +1,7 @@
 """Fits a linear map in a durable elastic job, with FANFOLD_TARGET set.
 
-Delete any reducer's pod while it runs. The workers wait for the new pod, and repeat no step.
+Delete any reducer's pod while it runs. The workers wait for the new pod, and repeat no step. Their
+deltas travel compressed, and are clipped in case a worker goes wrong.
 """
 
 import os
@@ -24,7 +25,9 @@ def main() -> None:
     client = fanfold.connect()
     with (
         client.join("elastic", rank=rank, world_size=2, min_workers=2, durable=True) as job,
-        fanfold.torch.DiLoCo(job, parts, optimizer, SYNC_EVERY, fragments=3) as diloco,
+        fanfold.torch.DiLoCo(
+            job, parts, optimizer, SYNC_EVERY, fragments=3, compress="int8", clip_norm=100
+        ) as diloco,
     ):
         first = diloco.job_step
         while diloco.job_step < STEPS:

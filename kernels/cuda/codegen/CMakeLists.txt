@@ -25,5 +25,5 @@ if(TARGET CUDA::nvrtc)
   fanfold_library(fanfold_cuda_nvrtc
     SOURCES cubin_cache.cc nvrtc.cc
     PUBLIC fanfold_cuda_codegen absl::flat_hash_map
-    PRIVATE CUDA::nvrtc)
+    PRIVATE CUDA::nvrtc ${CMAKE_DL_LIBS})
 endif()

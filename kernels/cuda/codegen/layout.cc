@@ -156,10 +156,10 @@ Layout ChooseLayout(const Pass& pass, const LowerOptions& options) {
     (swept ? layout.swept_packs : layout.kept_packs) *= layout.packs[axis];
   }
   layout.is_map = !sums && !transposed;
-  if (!layout.is_map) {
-    ChooseTiles(transposed.has_value(), layout);
-    layout.unroll = layout.swept_packs == 1 ? 1 : ChooseUnroll(kernel, layout);
-  }
+  if (!layout.is_map) ChooseTiles(transposed.has_value(), layout);
+  if (layout.is_map ? ElementCount(kernel.extents) >= options.min_packed_elements
+                    : layout.swept_packs > 1)
+    layout.unroll = ChooseUnroll(kernel, layout);
   return layout;
 }
 

@@ -52,11 +52,12 @@ struct Layout {
   std::vector<int> kept_axes, swept_axes;
   int64_t kept_packs = 1, swept_packs = 1;
 
+  int unroll = 1;  // The packs that a thread has in flight.
+
   // A map is a pass with no sums and no transpose. It uses none of the fields after this one.
   bool is_map = false;
   int64_t groups = 1, depth = 1, width = 1;
   int64_t tiles = 1, chunks = 1, chunk_packs = 1;
-  int unroll = 1;
 };
 
 Layout ChooseLayout(const Pass& pass, const LowerOptions& options);

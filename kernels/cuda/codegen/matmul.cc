@@ -26,7 +26,7 @@ void AppendLaunches(const MatmulKernel& kernel, Lowering& lowering) {
       std::max({batches * kernel.m * kernel.n, kernel.k, max_offset(kernel.a, kernel.m, kernel.k),
                 max_offset(kernel.b, kernel.k, kernel.n)}));
   const std::string_view type = TypeName(kernel.a.dtype);
-  writer.Line("using Element = ", type, ";");
+  writer.Line("using Result = ", TypeName(kernel.c.dtype), ";");
   writer.Line("static constexpr uint32_t kSide = ", kSide, ";");
   writer.Index("m", kernel.m);
   writer.Index("n", kernel.n);
@@ -39,7 +39,7 @@ void AppendLaunches(const MatmulKernel& kernel, Lowering& lowering) {
     writer.Index(base::Cat(name, "_row"), operand->strides.end()[-2]);
     writer.Index(base::Cat(name, "_column"), operand->strides.back());
   }
-  writer.Pointer(type, "c", kernel.c);
+  writer.Pointer(TypeName(kernel.c.dtype), "c", kernel.c);
 
   writer.Line("void BatchOffsets([[maybe_unused]] Index batch, Index& a_at, Index& b_at) const {");
   int printed = 0;

@@ -77,8 +77,10 @@ std::string AccumulatorType(Primitive reduction, DType dtype, int lanes) {
   Primitive combine = Primitive::kAdd;
   if (reduction == Primitive::kMax) combine = Primitive::kMaximum;
   if (reduction == Primitive::kMin) combine = Primitive::kMinimum;
-  return base::Cat("Accumulator<", Enumerator(combine), ", ", TypeName(WideDType(dtype)), ", ",
-                   lanes, ">");
+  // Choosing an element rounds nothing, and most cards are 32 to 64 times slower in float64.
+  const bool stays_narrow = combine != Primitive::kAdd && ComputeDType(dtype) == DType::kFloat32;
+  return base::Cat("Accumulator<", Enumerator(combine), ", ",
+                   TypeName(stays_narrow ? DType::kFloat32 : WideDType(dtype)), ", ", lanes, ">");
 }
 
 int64_t LargestIndex(const FusedKernel& kernel) {

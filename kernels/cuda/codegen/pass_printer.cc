@@ -31,7 +31,9 @@ class PassPrinter {
     PrintTypes();
     PrintFetch();
     PrintCompute();
-    if (layout_.is_map) return out_.Finish("Map", CeilDiv(layout_.kept_packs, kBlockThreads));
+    if (layout_.is_map)
+      return out_.Finish("Map",
+                         CeilDiv(layout_.kept_packs, int64_t{kBlockThreads} * layout_.unroll));
     PrintTiles();
     PrintCombine();
     PrintWrite(counts);
@@ -41,6 +43,10 @@ class PassPrinter {
  private:
   bool Crosses(const FusedKernel::Output& output) const {
     return output.reduces() && !pass_.Accumulates(output);
+  }
+
+  std::string SumType(const FusedKernel::Output& output, int lanes) const {
+    return AccumulatorType(output.store_op, kernel_.code[output.value].dtype, lanes);
   }
 
   size_t OffsetNumber(const Access& access) const {
@@ -99,7 +105,7 @@ class PassPrinter {
   }
 
   void PrintTypes() {
-    out_.Line("static constexpr int kLanes = ", layout_.lanes, ";");
+    out_.Line("static constexpr int kLanes = ", layout_.lanes, ", kUnroll = ", layout_.unroll, ";");
     out_.Line("struct Point {");
     out_.Line("  int count;");
     if (pass_.crossed) out_.Line("  Index warp;");
@@ -113,7 +119,7 @@ class PassPrinter {
     out_.Line("struct Sums {");
     ForEachSum([&](size_t i, const FusedKernel::Output& output) {
       const int lanes = layout_.KeepsLanes() ? layout_.lanes : 1;
-      out_.Line("  ", AccumulatorType(output.store_op, output.access.dtype, lanes), " y", i, ";");
+      out_.Line("  ", SumType(output, lanes), " y", i, ";");
     });
     out_.Line("};");
   }
@@ -212,7 +218,7 @@ class PassPrinter {
       lane_updates += Cat("\n        if (j < point.count) ", Crosses(output) ? "y" : "sums.y", i,
                           ".Add(j, v", output.value, ");");
       if (!Crosses(output)) continue;
-      out_.Line("  ", AccumulatorType(output.store_op, output.access.dtype, 1), " y", i, ";");
+      out_.Line("  ", SumType(output, 1), " y", i, ";");
       crossings += Cat("\n    y", i, ".CombineInWarp(kWarpThreads);",
                        "\n    if (threadIdx.x % kWarpThreads == 0) y", i, ".Store(out", i,
                        " + point.warp, 0, 1);");
@@ -246,7 +252,6 @@ class PassPrinter {
   }
 
   void PrintTiles() {
-    out_.Line("static constexpr int kUnroll = ", layout_.unroll, ";");
     out_.Index("swept_packs", layout_.swept_packs);
     out_.Index("chunk_packs", layout_.chunk_packs);
     out_.Index("tasks", layout_.tiles * layout_.chunks);

@@ -15,7 +15,7 @@ using base::Cat;
 constexpr int64_t kPointsPerThread = 8;
 
 // The row is swept once for each level. A value's level is the number of reductions that it comes
-// after. In the source, total3 is the result of accumulator 3, in its wide type.
+// after. In the source, total3 is the result of accumulator 3, in that accumulator's type.
 class RowPrinter {
  public:
   RowPrinter(const FusedKernel& kernel, Lowering& lowering)

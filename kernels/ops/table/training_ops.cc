@@ -51,8 +51,8 @@ Value Matmul(OpCall& c) {
   const DType dtype = a.dtype();
   const auto operand = [&](Value x, int64_t rows, int64_t columns) {
     const TermId rounded = graph.Narrow(x.term(), dtype);
-    const TermId wide = graph.Cast(rounded, IsFloat(dtype) ? ComputeDType(dtype) : DType::kInt64);
-    return graph.Broadcast(wide, WithMatrix(*batch, rows, columns));
+    const TermId factor = graph.Cast(rounded, graph.FactorDType(dtype));
+    return graph.Broadcast(factor, WithMatrix(*batch, rows, columns));
   };
   return c.Wrap(graph.Cast(graph.Matmul(operand(a, m, k), operand(b, k, n)), ComputeDType(dtype)));
 }

@@ -26,6 +26,16 @@ std::string DescribeServers(const JobConfig& config) {
                    " (this is number ", config.server_index, ")");
 }
 
+// A server of a strict job gets only its stripe of each tensor.
+void CountCompression(const Contribution& contribution, Metrics& metrics) {
+  const int64_t servers = contribution.position.count;
+  for (const NamedTensor& item : contribution.items) {
+    if (item.encoding != nullptr)
+      metrics.CountCompressed(item.layout().byte_count() / servers,
+                              item.tensor.byte_count() / servers);
+  }
+}
+
 }  // namespace
 
 Job::Job(JobContext& context, const JoinParams& first)
@@ -102,7 +112,10 @@ void Job::Contribute(MemberId member, uint64_t tag, absl::StatusOr<Contribution>
   }
   const JobLock lock(*this);
   if (over_ || !IsCurrent(member)) return;
-  if (contribution.ok()) context_.timer.WakeBy(contribution->deadline);
+  if (contribution.ok()) {
+    context_.timer.WakeBy(contribution->deadline);
+    CountCompression(*contribution, metrics());
+  }
   OnContribution(member.rank, tag, std::move(contribution));
 }
 

@@ -114,8 +114,7 @@ class ElasticJob final : public ElasticCalls {
                 [this, call](const absl::StatusOr<Footprint>& footprint) {
                   if (!Unanswered(call) || EnterKnownRound(call)) return;
                   if (footprint.ok()) return OpenRound(call, *footprint);
-                  if (absl::IsInvalidArgument(footprint.status()))
-                    history_->RecordRefusal(call->rank());
+                  if (absl::IsInvalidArgument(footprint.status())) CountRefusal(call->rank());
                   Answer(call, footprint.status());
                 });
   }
@@ -180,7 +179,7 @@ class ElasticJob final : public ElasticCalls {
     if (call->round.kind == kStep) results_.RecordStep(rank, call->round.fragment, call->round.key);
     if (const absl::Status agrees = round.CheckAgrees(rank, call->contribution); !agrees.ok()) {
       const auto refuse = [&](const CallPtr& refused) {
-        history_->RecordRefusal(refused->rank());
+        CountRefusal(refused->rank());
         Answer(refused, base::Annotate(agrees, base::Cat("key ", call->round.key)));
       };
       // A wrong first contribution must not block the key once its worker has stopped waiting, nor

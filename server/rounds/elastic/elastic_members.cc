@@ -94,8 +94,13 @@ void ElasticMembers::RecordWhetherCounted(int rank, const RoundId& round, bool c
                        "; raise it, on every worker, above the time by which this one lags"));
 }
 
-void ElasticMembers::RecordRefusal(int rank, const RoundId& round, const absl::Status& why) {
+void ElasticMembers::CountRefusal(int rank) {
   history_->RecordRefusal(rank);
+  metrics().CountRefusedContribution();
+}
+
+void ElasticMembers::RecordRefusal(int rank, const RoundId& round, const absl::Status& why) {
+  CountRefusal(rank);
   records_[rank].refused = round;
   records_[rank].refusal = base::Cat(NameWorker(rank), " was refused: ", why.message());
   Log(Failure(why.code(), records_[rank].refusal));

@@ -36,6 +36,9 @@ class ElasticMembers : public Job {
   // Warns a worker, once, whose step rounds its deltas too coarsely for its optimizer.
   void CheckCompressionSuits(int rank, const Contribution& contribution);
 
+  // Adds a refused contribution to the job's history, and to the metrics.
+  void CountRefusal(int rank);
+
   // A round does not wait for a worker whose tensors it has refused, until the worker sends again.
   void RecordRefusal(int rank, const RoundId& round, const absl::Status& why);
   void RecordRetry(int rank, const RoundId& round);

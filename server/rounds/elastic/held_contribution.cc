@@ -69,6 +69,7 @@ absl::StatusOr<HeldContribution> Hold(Contribution contribution, const HoldLimit
     const bool named = !context.spill_directory.empty();
     const absl::Status spilled =
         Spill(held, named ? context.spill_directory : kDefaultSpillDirectory);
+    context.metrics.CountSpill(spilled.ok(), bytes);
     if (spilled.ok()) return held;
     // A server that was given no spill directory may have no disk to write to, and need none.
     if (named) return spilled;

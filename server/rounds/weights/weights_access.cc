@@ -78,7 +78,9 @@ absl::Status WeightsAccess::SaveAndCommit(bool must_be_durable) {
         claim.replacement ? Resident{*claim.replacement, claim.next_version} : claim.resident;
     if (next.version != 0 && !claim.erase && IsOwn(key)) state.tensors.emplace(key, next);
   }
+  const Clock::time_point start = Clock::now();
   absl::Status saved = context_.checkpointer->steps().Write(state, [&] { return Commit(); });
+  context_.metrics.CountDurableStep(saved.ok(), Clock::now() - start);
   if (saved.ok()) return saved;
   spdlog::error("the weights under {} were not saved: {}", base::Quote(prefix_.name),
                 std::string(saved.message()));

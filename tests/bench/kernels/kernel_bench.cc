@@ -156,7 +156,7 @@ void Measure(benchmark::State& state, const json& workload, const std::string& d
       copy.inputs.emplace_back(InputOf(given, prefix, pool)).kind = Input::Kind::kPlain;
     }
   }
-  const auto executable = ValueOf(device.Prepare(ValueOf(Compile(program, turns[0].inputs))));
+  const auto executable = ValueOf(CompileFor(device, program, turns[0].inputs));
   DeviceMemory* const memory = device.memory();
   for (Copy& copy : turns) {
     for (Input& input : copy.inputs) {

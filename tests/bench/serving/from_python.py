@@ -6,8 +6,8 @@ import fanfold
 from bench import processes, workloads
 from bench.checks import Check, carried_by, serving, take_turns
 from bench.report import Target
+from bench.specs import node, tensor
 from bench.timing import median_seconds
-from bench.workloads import node, tensor
 
 SHAPES = [[8192, 1024], [1024]]
 

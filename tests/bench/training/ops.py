@@ -3,7 +3,7 @@
 from bench import contest
 from bench.checks import Check
 from bench.report import Target
-from bench.workloads import node, tensor
+from bench.specs import node, tensor
 
 PARAMETERS = [16 << 20]
 

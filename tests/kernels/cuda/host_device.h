@@ -16,7 +16,9 @@ class HostDevice final : public Device {
  public:
   explicit HostDevice(cuda::LowerOptions options = {}) : options_(std::move(options)) {}
 
-  Description Describe() const override { return {"host"}; }
+  Description Describe() const override {
+    return {.name = "host", .matmul_halves = {DType::kFloat16, DType::kBFloat16}};
+  }
 
   absl::StatusOr<std::shared_ptr<const Executable>> Prepare(
       Plan plan, const CompilePoll& poll) const override {

@@ -14,7 +14,9 @@ namespace fanfold::kernels::test {
 inline cuda::LoweredPlan Lowered(const Request& request, const cuda::LowerOptions& options = {},
                                  const CompilePoll& poll = {}) {
   CompileMeter meter(poll);
-  return OrThrow(cuda::Lower(OrThrow(Compile(request.program, request.inputs)), options, meter));
+  const Plan plan =
+      OrThrow(Compile(request.program, request.inputs, {.matmul_halves = {kF16, kBF16}}));
+  return OrThrow(cuda::Lower(plan, options, meter));
 }
 
 inline std::vector<cuda::KernelLaunch> LaunchesOf(const Request& request,

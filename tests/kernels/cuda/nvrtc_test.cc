@@ -1,4 +1,5 @@
-// NVRTC compiles the kernels of every op for the A100 and the H100, into the code that is meant.
+// NVRTC compiles the kernels of every op for cards from the T4 to the B200, into the code that is
+// meant.
 
 #include "kernels/cuda/codegen/nvrtc.h"
 
@@ -8,6 +9,8 @@
 #include <map>
 #include <thread>
 
+#include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
 #include "tests/kernels/cuda/launches.h"
 #include "tests/kernels/reference/model.h"
 
@@ -34,7 +37,7 @@ class Nvrtc : public testing::Test {
       worker = std::jthread([&] {
         for (size_t i = taken++; i < jobs.size(); i = taken++) {
           SCOPED_TRACE(jobs[i].second + "\n" + jobs[i].first);
-          for (int architecture : {80, 90}) ExpectClean(jobs[i].first, architecture);
+          for (int architecture : {75, 80, 89, 90, 100}) ExpectClean(jobs[i].first, architecture);
         }
       });
     }
@@ -43,7 +46,14 @@ class Nvrtc : public testing::Test {
   static void ExpectClean(const std::string& source, int architecture) {
     const absl::StatusOr<cuda::Compilation> compiled = cuda::CompileSource(source, architecture);
     ASSERT_TRUE(compiled.ok()) << compiled.status();
-    EXPECT_THAT(compiled->log, HasSubstr(" 0 bytes stack frame, 0 bytes spill stores"));
+    SCOPED_TRACE(architecture);
+    // CUDA's sin and cos keep an array on the stack, for huge arguments.
+    const bool has_array =
+        absl::StrContains(source, "std::sin") || absl::StrContains(source, "std::cos");
+    EXPECT_THAT(compiled->log,
+                testing::ContainsRegex(std::string("properties for fanfold_kernel\n[^\n]* ") +
+                                       (has_array ? "" : "0 ") + "bytes stack frame"));
+    EXPECT_EQ(cuda::SpilledBytes(compiled->log), 0) << compiled->log;
     EXPECT_THAT(compiled->log, Not(HasSubstr("warning")));
     EXPECT_FALSE(
         testing::Value(compiled->ptx, testing::ContainsRegex("\\s(atom|red)\\.[a-z.]*f[136]")));
@@ -153,6 +163,42 @@ TEST_F(Nvrtc, KeepsAProductAndASumApart) {
   Request r = DeclaredOp("mul", {{99}, {99}});
   r.Output({r.Op("add", {"n0", "i0"})});
   EXPECT_THAT(PtxOf(r), testing::AllOf(HasSubstr("mul.rn.f32"), Not(HasSubstr("fma."))));
+}
+
+TEST_F(Nvrtc, AMapHasSixtyFourBytesInFlightForEachThread) {
+  const std::string ptx = PtxOf(DeclaredOp("neg", {{1 << 20}}));
+  const std::vector<std::string> between_loads =
+      absl::StrSplit(ptx.substr(0, ptx.find("st.global")), "ld.global.v4");
+  EXPECT_EQ(between_loads.size() - 1, 4) << ptx;
+}
+
+TEST_F(Nvrtc, FindsAMaximumWithoutFloat64) {
+  for (DType dtype : {kF32, kBF16}) {
+    EXPECT_THAT(PtxOf(DeclaredOp("max", {{4096, 512}}, {{"axes", Shape{1}}}, dtype)),
+                testing::AllOf(HasSubstr("shfl.sync"), Not(HasSubstr(".f64"))));
+  }
+}
+
+TEST_F(Nvrtc, GivesPtxForACardThatItDoesNotKnow) {
+  const std::string source = LaunchesOf(DeclaredOp("neg", {{9}})).at(0).source;
+  EXPECT_THAT(OrThrow(cuda::CompileSource(source, 990)).cubin, HasSubstr(".entry fanfold_kernel"));
+}
+
+// 200 values that are all live cannot stay in the 32 registers that these bounds leave.
+TEST_F(Nvrtc, CountsASpillBesideAHelperThatHasNone) {
+  const std::string source = R"(
+    extern "C" __global__ void __launch_bounds__(1024, 2) fanfold_kernel(volatile double* x) {
+      double live[200];
+      _Pragma("unroll") for (int i = 0; i < 200; ++i) live[i] = x[i];
+      x[0] = pow(x[1], x[2]);
+      _Pragma("unroll") for (int i = 0; i < 200; ++i) x[i] = live[i];
+    })";
+  // The second time, NVRTC's own cache would have it.
+  for (int time = 0; time < 2; ++time) {
+    const std::string log = OrThrow(cuda::CompileSource(source, 90)).log;
+    EXPECT_THAT(log, HasSubstr(" 0 bytes spill stores"));
+    EXPECT_GT(cuda::SpilledBytes(log), 1000);
+  }
 }
 
 TEST_F(Nvrtc, ReportsTheCompilersLog) {

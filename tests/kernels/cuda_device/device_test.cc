@@ -99,7 +99,7 @@ TEST_F(Cuda, ProductsOfEveryBatchPatternAndTransposition) {
       Shape a_shape = a_batch, b_shape = b_batch;
       a_shape.insert(a_shape.end(), {flip_a ? k : m, flip_a ? m : k});
       b_shape.insert(b_shape.end(), {flip_b ? n : k, flip_b ? k : n});
-      const DType dtype = variant % 3 == 0 ? kF64 : kF32;
+      const DType dtype = kFloatDTypes[variant % 3 + variant / 16];
       const Array a = Noise(dtype, a_shape, Style::kCoarse, 1),
                   b = Noise(dtype, b_shape, Style::kCoarse, 2);
       const Shape batch = OrThrow(BroadcastShapes(a_batch, b_batch));
@@ -111,6 +111,7 @@ TEST_F(Cuda, ProductsOfEveryBatchPatternAndTransposition) {
         expected[at / k] += a.values[from_a[matrix] * m * k + (flip_a ? p * m + i : i * k + p)] *
                             b.values[from_b[matrix] * k * n + (flip_b ? j * k + p : p * n + j)];
       }
+      for (Number& sum : expected) sum = Round(dtype, sum);
       const Request request =
           OneOp("matmul", {a, b}, {{"transpose_a", flip_a}, {"transpose_b", flip_b}});
       EXPECT_EQ(RunAlone(request).output().values, expected) << request;

@@ -1,58 +1,10 @@
 // How the CUDA device uses the driver, as the fake of it sees.
 
-#include <dlfcn.h>
-
-#include "tests/kernels/cuda_device/fake/controls.h"
-#include "tests/kernels/cuda_device/fixture.h"
+#include "base/status.h"
+#include "tests/kernels/cuda_device/fake_driver.h"
 
 namespace fanfold::kernels::test {
 namespace {
-
-class FakeDriver : public Cuda {
- protected:
-  void SetUp() override {
-    void* symbol = dlsym(dlopen("libcuda.so.1", RTLD_NOW), kFakeControlsSymbol);
-    ASSERT_NE(symbol, nullptr) << "ctest runs this with the fake in LD_LIBRARY_PATH";
-    fake_ = *static_cast<FakeControls**>(symbol);
-    Open({.on_lost = [this] { ++losses_; }});
-  }
-
-  void TearDown() override {
-    Close();
-    if (fake_ == nullptr) return;
-    Set(&FakeControls::timing, Timing::kMixed);
-    Set(&FakeControls::sticky, false);
-  }
-
-  void Close() {
-    device_.reset();
-    jobs_.clear();
-  }
-
-  template <typename T>
-  T Get(T FakeControls::*field) {
-    absl::MutexLock lock(&fake_->mutex);
-    return fake_->*field;
-  }
-
-  // Returns what it was.
-  template <typename T>
-  T Set(T FakeControls::*field, std::type_identity_t<T> value) {
-    absl::MutexLock lock(&fake_->mutex);
-    return std::exchange(fake_->*field, std::move(value));
-  }
-
-  static Request Step() {
-    Request r;
-    const Name w = r.Resident(Full(kF32, {64, 64}, 1));
-    const Name y = r.Op("matmul", {r.Given(Full(kF32, {1, 64}, 2)), w});
-    r.OpWithResults(0, "assign", {w, r.Op("add", {w, y})});
-    return r.Output({y});
-  }
-
-  FakeControls* fake_ = nullptr;
-  std::atomic<int> losses_ = 0;
-};
 
 TEST_F(FakeDriver, CopiesLongerThanTheStagingArriveWheneverStreamsRun) {
   const Array ramp = Ramp(900'001, 1);
@@ -92,6 +44,49 @@ TEST_F(FakeDriver, AResidentTensorDoesNotCrossTheBus) {
   EXPECT_EQ(Fetch(job.request.inputs[0].tensor), Full(kF32, {64, 64}, 129));
 }
 
+TEST_F(FakeDriver, ASixteenBitProductIsOneCallAndNoKernel) {
+  for (const DType dtype : {kF16, kBF16}) {
+    Set(&FakeControls::calls, {});
+    const Array x = Full(dtype, {3, 3}, 2);
+    EXPECT_EQ(RunAlone(OneOp("matmul", {x, x})).output(), Full(dtype, {3, 3}, 12));
+    auto calls = Get(&FakeControls::calls);
+    EXPECT_EQ(calls[base::Cat("gemm of ", DTypeName(dtype), " to ", DTypeName(dtype))], 1);
+    EXPECT_EQ(calls["cuLaunchKernel"], 0);
+  }
+}
+
+// bfloat16 cannot hold 257, so a product that was rounded first would leave 0.
+TEST_F(FakeDriver, ASixteenBitProductThatIsUsedAgainRunsOnceAndStaysInFloat32) {
+  Request r;
+  const Name product =
+      r.Op("matmul", {r.Given(Shaped(kBF16, {1, 2}, {256, 1})), r.Given(Full(kBF16, {2, 1}, 1))});
+  Set(&FakeControls::calls, {});
+  Job& job = RunAlone(r.Output({product, r.Op("sub", {product, r.Given(Scalar(kBF16, 256))})}));
+  EXPECT_EQ(job.output(0), Full(kBF16, {1, 1}, 256));
+  EXPECT_EQ(job.output(1), Full(kBF16, {1, 1}, 1));
+  auto calls = Get(&FakeControls::calls);
+  EXPECT_EQ(calls["gemm of bfloat16 to float32"], 1);
+  EXPECT_EQ(calls["gemm"], 1);
+}
+
+TEST_F(FakeDriver, AKernelIsCompiledAgainOnlyIfItSpills) {
+  Set(&FakeControls::spilling, "kMul");
+  for (const auto& [op, compilations] : {std::pair("add", 1), std::pair("mul", 2)}) {
+    Set(&FakeControls::calls, {});
+    Add(OneOp(op, {Ramp(3, 0), Ramp(3, 0)}));
+    EXPECT_EQ(Get(&FakeControls::calls)["nvrtcCompileProgram"], compilations) << op;
+  }
+}
+
+TEST_F(FakeDriver, APlansKernelsCompileAtTheSameTime) {
+  Open({.compile_threads = 3});
+  Request r;
+  for (const DType dtype : {kF32, kF64, kI32})
+    r.Output({r.Op("neg", {r.Given(Full(dtype, {ElementBytes(dtype) + IsFloat(dtype)}, 1))})});
+  Set(&FakeControls::compilations_to_gather, 3);
+  EXPECT_EQ(RunAlone(r).output(2), Full(kI32, {4}, -1));
+}
+
 TEST_F(FakeDriver, LongBatchesOverlapAndDoNotHoldUpAShortOne) {
   Set(&FakeControls::held_from_bytes, 1 << 20);
   const Request large = Sum(Ramp(800'000, 0), Scalar(kI64, 0));
@@ -128,7 +123,7 @@ TEST_F(FakeDriver, ACardThatOthersHaveFilledRefusesOneRequest) {
 
 TEST_F(FakeDriver, AStickyErrorLosesTheDeviceOnce) {
   const Request request = Sum(Ramp(3, 0), Scalar(kI64, 0));
-  Set(&FakeControls::launches_until_fault, 1);
+  Set(&FakeControls::faulting, "Map(p)");
   for (int i = 0; i < 2; ++i)
     EXPECT_EQ(RunAlone(request).status().code(), absl::StatusCode::kUnavailable);
   EXPECT_EQ(memory().Allocate(1).status().code(), absl::StatusCode::kUnavailable);
@@ -144,8 +139,7 @@ TEST_F(FakeDriver, AFailureOfAnyCallWhileOpeningIsReportedAndLeaksNothing) {
     absl::StatusOr<std::unique_ptr<Device>> device = LoadCudaDevice({});
     const bool reached = Set(&FakeControls::calls_until_failure, 0) == 0;
     const std::string failed = reached ? Get(&FakeControls::failed) : "";
-    // A module's load is tried again.
-    ASSERT_EQ(device.ok(), !reached || failed.starts_with("cuModule")) << failed;
+    ASSERT_EQ(device.ok(), !reached) << failed;
     if (device.ok()) device->reset();
     // Nothing is given back to a lost card.
     if (failed != "cuCtxSetCurrent") {

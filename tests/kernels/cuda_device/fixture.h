@@ -55,9 +55,9 @@ class Cuda : public testing::Test {
   // A bound run. It shares the last job's executable if `same_plan`. Resident inputs go to the
   // card, and are updated in place where the plan allows it.
   Job& Add(Request request, bool same_plan = false) {
-    const auto executable =
-        same_plan ? jobs_.back().invocation.executable()
-                  : OrThrow(device_->Prepare(OrThrow(Compile(request.program, request.inputs))));
+    const auto executable = same_plan
+                                ? jobs_.back().invocation.executable()
+                                : OrThrow(CompileFor(*device_, request.program, request.inputs));
     Job& job = jobs_.emplace_back(Job{std::move(request), Invocation(executable)});
     std::vector<Input>& inputs = job.request.inputs;
     for (Input& input : inputs) {

@@ -1,6 +1,8 @@
 """The real server and CUDA module, over the fake driver and, where there is one, on a card."""
 
 import json
+import math
+import re
 import shutil
 import subprocess
 
@@ -9,6 +11,7 @@ import pytest
 
 import fanfold
 from harness.checks import DTYPES, Code, assert_same, refused, sample
+from harness.commands import output
 from harness.server import BIN_DIR, ROOT, Server, StartError, environment
 
 FAKE = BIN_DIR.parent / "tests" / "fake-cuda"
@@ -53,6 +56,74 @@ def test_auto_takes_a_visible_card(start_server, connect, simulated):
     assert connect(start_server(env=simulated).tcp).info().device == "cuda"
     assert connect(start_server("--device=cpu", env=simulated).tcp).info().device == "cpu"
     assert "no card is visible" in start_server(env=simulated | {"CUDA_VISIBLE_DEVICES": ""}).log
+
+
+@pytest.mark.parametrize(
+    "planted, reason",
+    [
+        ({"FAKE_CUDA_WRONG": "Reduce(p)"}, "failed its check of transpose: element 0 is"),
+        ({"FAKE_CUDA_WRONG": "cuBLAS"}, "failed its check of matmul in float32: element"),
+        ({"FAKE_CUDA_FAULTING": "Rows(p)"}, "failed its check of softmax: the GPU is lost"),
+        ({"LD_LIBRARY_PATH": str(FAKE / "old-driver")}, "is for CUDA 11.8, and this build needs"),
+    ],
+)
+def test_a_card_that_cannot_be_trusted_never_serves(
+    start_server, connect, simulated, planted, reason
+):
+    server = start_server(env=simulated | planted)
+    client = connect(server.tcp)
+    assert client.info().device == "cpu"
+    assert reason in server.log.partition("using the CPU: ")[2]
+    assert_same(client.run("sum", client.put("w", np.float32([1, 2]))), np.float32(3))
+    with pytest.raises(StartError, match=reason) as failure:
+        start_server("--device=cuda", env=simulated | planted)
+    assert failure.value.returncode == 1
+
+
+def test_auto_sends_the_card_only_what_gains_from_it(start_server, connect, simulated):
+    server = start_server(env=simulated)
+    client = connect(server.tcp)
+
+    def uses_the_card(op, *operands, expected):
+        before = server.metric("fanfold_device_seconds_total", device="cuda", stage="compute")
+        assert_same(client.run(op, *operands), expected)
+        return (
+            server.metric("fanfold_device_seconds_total", device="cuda", stage="compute") > before
+        )
+
+    small, square = np.ones((4, 4), np.float32), np.ones((512, 512), np.float32)
+    assert not uses_the_card("add", small, small, expected=2 * small)
+    assert not uses_the_card("add", square, square, expected=2 * square)
+    assert not uses_the_card("matmul", small, small, expected=4 * small)
+    assert uses_the_card("matmul", square, square, expected=512 * square)
+    assert uses_the_card("add", client.put("w", small), small, expected=2 * small)
+    half = small.astype(np.float16)
+    assert uses_the_card("matmul", half, half, expected=4 * half)
+
+
+def self_test(env, *flags):
+    command = [BIN_DIR / "fanfold-server", "--self-test", "--device-memory-limit=2MiB", *flags]
+    return subprocess.run(command, env=environment() | env, capture_output=True, text=True)
+
+
+def test_the_self_test_reports_each_sample(simulated):
+    # As in the image, whose address would otherwise need TLS.
+    passed = self_test(simulated | {"FANFOLD_LISTEN": "0.0.0.0:50051"})
+    assert passed.returncode == 0 and passed.stdout.splitlines()[-1].startswith("PASSED")
+    for fact in "simulated card, sm_90", "NVRTC", "cuBLAS", "A copy of 128 KiB":
+        assert fact in passed.stdout
+    assert re.search(r"^\| softmax \| right \| \S+ \| \d+ \| \d+% \|$", passed.stdout, re.M)
+
+    failed = self_test(simulated | {"FAKE_CUDA_WRONG": "Scan(p)"})
+    assert failed.returncode == 1 and "FAILED: 1 of" in failed.stdout
+    assert "| cumsum | FAILED: element" in failed.stdout and "| gather | right" in failed.stdout
+
+
+def test_the_self_test_needs_a_card():
+    absent = self_test({"CUDA_VISIBLE_DEVICES": ""})
+    assert absent.returncode == 1 and "FAILED: there is no usable GPU: " in absent.stdout
+    wrong = self_test({}, "--device=cpu")
+    assert wrong.returncode == 2 and "--self-test" in wrong.stderr
 
 
 def test_a_limit_past_the_card_is_refused(start):
@@ -148,12 +219,14 @@ def test_a_sticky_error_ends_the_process_and_keeps_the_checkpoint(
     start_server, connect, simulated, tmp_path
 ):
     flags = "--device=cuda", f"--state-dir={tmp_path}"
-    server = start_server(*flags, env=simulated | {"FAKE_CUDA_FAULTING_LAUNCH": "1"})
+    server = start_server(
+        *flags, env=simulated | {"FAKE_CUDA_FAULTING": "EvaluateUnary<Primitive::kAbs>"}
+    )
     client = connect(server.tcp)
     w = client.put("w", np.float32([1, 2]))
     client.checkpoint()
     with refused(Code.UNAVAILABLE, "the GPU is lost"):
-        client.run("apply_sgd", w, np.float32([1, 1]), lr=1.0)
+        client.run("abs", w)
     assert server.wait() == 1
     assert "an illegal address" in server.log
     assert_same(connect(start_server(*flags, env=simulated).tcp).get("w"), np.float32([1, 2]))
@@ -178,3 +251,23 @@ def test_the_gpu_benchmark_scales_and_checks_a_workload(simulated, monkeypatch):
     assert gpu.error(workload, inputs, outputs) < 1e-5
     outputs[1][3] += 1
     assert gpu.error(workload, inputs, outputs) > 1e-5
+
+
+def test_the_gpu_benchmark_checks_row_kernels_products_and_sparse_updates(simulated, monkeypatch):
+    from bench import gpu, gpu_workloads
+
+    for name, value in simulated.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(gpu, "median_micros", lambda function, *inputs: function(*inputs) is None)
+    small = gpu_workloads.row_kernels(4, 40)[1::2] + gpu_workloads.half_products(32)[1::2]
+    for workload in small + gpu_workloads.sparse_updates(500, 8, 4):
+        inputs = gpu.make_inputs(workload, "cpu")
+        figures = gpu.checked_figures([BIN_DIR / "fanfold-kernel-bench"], workload, inputs, 0.001)
+        assert figures["median_us"] > 0
+        assert gpu.time_peers(workload, inputs, compiles=False)[1] == math.inf
+
+
+def test_the_gpu_benchmark_goes_on_without_a_compiler(tmp_path):
+    code = "from bench import gpu; print(gpu.why_nothing_compiles('cpu'))"
+    env = {"CXX": str(tmp_path / "none"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    assert "compiler" in output("python", "-c", code, env=env | {"PYTHONPATH": str(ROOT / "tests")})

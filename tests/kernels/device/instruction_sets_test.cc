@@ -29,8 +29,7 @@ TEST(InstructionSets, TheWidestThatRunsIsNamed) {
 }
 
 TEST(InstructionSets, AMachineWithAvx512TestsBothItAndAvx2) {
-  const std::vector<Target> targets =
-      FindTargets(hwy::SupportedTargets() | kAvx512 | HWY_AVX2);
+  const std::vector<Target> targets = FindTargets(hwy::SupportedTargets() | kAvx512 | HWY_AVX2);
   ASSERT_GE(targets.size(), 3);
   EXPECT_EQ(targets[0].name, "AVX-512");
   EXPECT_NE(targets[0].mask & HWY_AVX3, 0);

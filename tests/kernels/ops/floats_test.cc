@@ -295,6 +295,18 @@ TEST(Libm, Softplus) {
       "softplus", [](Number x) { return x > 99 ? x : std::log1p(std::exp(x)); }, 6);
 }
 
+TEST(Libm, SmallWholePowersAndTheirGradientsAreExact) {
+  for (DType dtype : {kF32, kF64}) {
+    Request r;
+    const Name x = r.Given(Full(dtype, {5}, 3));
+    const Name y = r.Op("pow", {x, r.Given(List(dtype, {0, 1, 2, 3, 4}))});
+    r.Output({y}).Output(r.Grad(r.Op("sum", {y}), {x}));
+    const Outcome outcome = Execute(r);
+    EXPECT_EQ(outcome.outputs[0], List(dtype, {1, 3, 9, 27, 81}));
+    EXPECT_EQ(outcome.outputs[1], List(dtype, {0, 1, 6, 27, 108}));
+  }
+}
+
 TEST(Libm, WholeAndHalfPowersAreWithinAnUlp) {
   for (DType dtype : {kF32, kF64}) {
     Array x = Sweep(dtype, {{-3, 3}});

@@ -81,7 +81,7 @@ Outcome Execute(const Request& request, const RunOptions& options) {
 }
 
 std::shared_ptr<const Executable> Prepare(const Request& request) {
-  return OrThrow(MakeTestDevice()->Prepare(OrThrow(Compile(request.program, request.inputs))));
+  return OrThrow(CompileFor(*MakeTestDevice(), request.program, request.inputs));
 }
 
 std::string StatusOf(const Request& request, const RunOptions& options) {

@@ -152,12 +152,13 @@ class WatchedRun {
 }  // namespace
 
 absl::StatusOr<Outcome> TryRun(const Request& request, const RunOptions& options) {
-  FANFOLD_ASSIGN_OR_RETURN(Plan plan, Compile(request.program, request.inputs, {options.optimize}));
   BufferPool pool(int64_t{4} << 30);
   absl::Notification done;
   const std::shared_ptr<Device> device =
       options.device ? options.device : MakeTestDevice(options.threads);
-  Batch batch{OrThrow(device->Prepare(std::move(plan))), {}, [&] { done.Notify(); }};
+  FANFOLD_ASSIGN_OR_RETURN(
+      auto executable, CompileFor(*device, request.program, request.inputs, {options.optimize}));
+  Batch batch{std::move(executable), {}, [&] { done.Notify(); }};
   std::deque<WatchedRun> runs;
   for (int i = 1; i <= options.batch; ++i) {
     WatchedRun& run = runs.emplace_back(request, batch.executable, options);

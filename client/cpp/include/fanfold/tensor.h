@@ -83,7 +83,11 @@ class Tensor {
 
   // The shape lasts as long as the tensor, and in any case until tensors of 16,384 other shapes
   // have been made after it. So a loop over a temporary's shape is safe.
-  const Shape& shape() const;
+#if __has_cpp_attribute(gnu::no_dangling)
+  [[gnu::no_dangling]]
+#endif
+  const Shape&
+  shape() const;
 
   const std::shared_ptr<const void>& owner() const { return owner_; }
 

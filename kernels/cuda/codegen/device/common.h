@@ -27,7 +27,9 @@ inline Float16 Convert<Float16>(float value) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
   return {bits};
 }
+#endif
 
+#if __CUDA_ARCH__ >= 800
 template <>
 inline BFloat16 Convert<BFloat16>(float value) {
   uint16_t bits;
@@ -45,9 +47,11 @@ template <typename T>
 using Wide = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
 
 // pow for floats. Whole and half exponents up to 4 take a few products, whose rounding errors are
-// carried along in `low`. That fails only near underflow and overflow.
+// carried along in `low`. That fails only near underflow and overflow. CUDA's own pow is not
+// exact even where the result is a small whole number.
 template <typename T>
 __forceinline__ T RaiseTo(T x, T y) {
+  if (y == 1) return x;
   if (y == 2) return x * x;
   const T halves = std::fabs(2 * y);
   if (halves > 0 && halves <= 8 && halves == std::floor(halves)) {

@@ -8,15 +8,25 @@
 namespace fanfold::kernels::cuda {
 
 // p.Fetch(kept, swept, point) reads all inputs of one pack before p.Compute(point, sums) writes any
-// of its outputs. No other thread touches that pack, so a result may overwrite an input.
+// of its outputs. No other thread touches that pack, so a result may overwrite an input. A block
+// takes kUnroll * kBlockThreads consecutive packs at a time, and has all their loads in flight.
 template <typename P>
 __forceinline__ void Map(const P& p) {
-  for (typename P::Index pack = FirstItem(); pack < p.kept_packs; pack += GridThreads()) {
-    typename P::Point point;
+  using Index = typename P::Index;
+  for (Index first = Index{blockIdx.x} * P::kUnroll * kBlockThreads + threadIdx.x;
+       first < p.kept_packs; first += Index{GridThreads()} * P::kUnroll) {
+    typename P::Point points[P::kUnroll];
     typename P::Sums none;
-    p.Fetch(pack, 0, point);
+#pragma unroll
+    for (int u = 0; u < P::kUnroll; ++u) {
+      if (first + u * kBlockThreads < p.kept_packs)
+        p.Fetch(first + u * kBlockThreads, 0, points[u]);
+    }
     KeepLoadsBeforeStores();
-    p.Compute(point, none);
+#pragma unroll
+    for (int u = 0; u < P::kUnroll; ++u) {
+      if (first + u * kBlockThreads < p.kept_packs) p.Compute(points[u], none);
+    }
   }
 }
 

@@ -13,7 +13,7 @@ namespace fanfold::kernels::cuda {
 template <typename P>
 __forceinline__ void Matmul(const P& p) {
   using Index = typename P::Index;
-  using T = typename P::Element;
+  using T = typename P::Result;
   using W = Wide<T>;
   constexpr uint32_t kSide = P::kSide;
   static_assert(kSide * kSide == kBlockThreads);
@@ -30,8 +30,8 @@ __forceinline__ void Matmul(const P& p) {
 
     W sum = 0;
     for (Index first = 0; first < p.k; first += kSide) {
-      a[y][x] = row < p.m && first + x < p.k ? p.a[a_at + (first + x) * p.a_column] : 0;
-      b[y][x] = column < p.n && first + y < p.k ? p.b[b_at + (first + y) * p.b_row] : 0;
+      a[y][x] = row < p.m && first + x < p.k ? Convert<W>(p.a[a_at + (first + x) * p.a_column]) : 0;
+      b[y][x] = column < p.n && first + y < p.k ? Convert<W>(p.b[b_at + (first + y) * p.b_row]) : 0;
       __syncthreads();
       if (row < p.m && column < p.n) {
 #pragma unroll

@@ -33,8 +33,9 @@ __forceinline__ uint64_t* SharedCells() {
   return cells;
 }
 
-// kCombine is kAdd, kMaximum or kMinimum, and W is double or int64_t. Every thread of a block must
-// call CombineRow or CombineColumn, which leave the result in the thread whose depth_index is 0.
+// kCombine is kAdd, kMaximum or kMinimum, and W is double, int64_t or float. Every thread of a
+// block must call CombineRow or CombineColumn, which leave the result in the thread whose
+// depth_index is 0.
 template <Primitive kCombine, typename W, int kLanes>
 class Accumulator {
  public:
@@ -122,14 +123,17 @@ class Accumulator {
   }
 
  private:
+  using Bits = std::conditional_t<sizeof(W) == 8, uint64_t, uint32_t>;
+
   __forceinline__ void StoreShared(uint64_t* cells, int gap) const {
 #pragma unroll
-    for (int j = 0; j < kLanes; ++j) cells[j * gap] = __builtin_bit_cast(uint64_t, sums_[j]);
+    for (int j = 0; j < kLanes; ++j) cells[j * gap] = __builtin_bit_cast(Bits, sums_[j]);
   }
 
   __forceinline__ void AddShared(const uint64_t* cells, int gap) {
 #pragma unroll
-    for (int j = 0; j < kLanes; ++j) Add(j, __builtin_bit_cast(W, cells[j * gap]));
+    for (int j = 0; j < kLanes; ++j)
+      Add(j, __builtin_bit_cast(W, static_cast<Bits>(cells[j * gap])));
   }
 
   W sums_[kLanes];

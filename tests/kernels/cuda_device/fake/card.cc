@@ -25,8 +25,8 @@ void Demand(bool condition, std::string_view rule) {
 thread_local bool FakeCard::in_context = false;
 
 FakeCard::FakeCard() {
-  if (const char* launch = std::getenv("FAKE_CUDA_FAULTING_LAUNCH"))
-    launches_until_fault = std::stoi(launch);
+  if (const char* text = std::getenv("FAKE_CUDA_FAULTING")) faulting = text;
+  if (const char* text = std::getenv("FAKE_CUDA_WRONG")) wrong = text;
 }
 
 FakeCard& FakeCard::Get() {

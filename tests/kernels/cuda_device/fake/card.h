@@ -22,6 +22,10 @@ namespace fanfold::kernels::test {
 
 void Demand(bool condition, std::string_view rule);
 
+inline bool Matches(std::string_view source, std::string_view text) {
+  return !text.empty() && source.find(text) != std::string_view::npos;
+}
+
 // Device memory is host memory that is unreadable except while a stream takes a step. It starts
 // poisoned, and ends at most 15 watched bytes before a guard page.
 class FakeCard : public FakeControls {

@@ -29,10 +29,22 @@ struct FakeControls {
   int calls_until_failure = 0;
   std::string failed;
 
-  // The launch that brings this to 0 faults when it runs, and sets `sticky`, which fails every
-  // call. It starts from the environment variable FAKE_CUDA_FAULTING_LAUNCH.
-  int launches_until_fault = 0;
+  // The card's compute capability, and NVRTC's version, as 10 * major + minor. NVRTC's targets
+  // are those of 13.0 from `oldest_target` on.
+  int architecture = 90;
+  int nvrtc_version = 0;  // The newest.
+  int oldest_target = 75;
+
+  // Each of these three is text to look for in a kernel's source, where empty matches nothing.
+  // A `faulting` kernel sets `sticky`, which fails every call. A `wrong` one writes
+  // nothing; `wrong` may also be "cuBLAS", whose products then lose what TF32 would. The first two
+  // start from the environment variables FAKE_CUDA_FAULTING and FAKE_CUDA_WRONG.
+  std::string faulting, wrong;
+  std::string spilling;  // It spills unless it is compiled for one block.
   bool sticky = false;
+
+  // A compilation waits until this many are running at once.
+  int compilations_to_gather = 0;
 
   // A copy to the card of at least this many bytes blocks its caller, until this is raised.
   int64_t held_from_bytes = INT64_MAX;

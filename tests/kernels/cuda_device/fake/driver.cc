@@ -12,6 +12,7 @@
 using fanfold::kernels::test::Demand;
 using fanfold::kernels::test::FakeCard;
 using fanfold::kernels::test::HostKernel;
+using fanfold::kernels::test::Matches;
 
 struct CUevent_st {
   bool timed;
@@ -20,6 +21,7 @@ struct CUevent_st {
 };
 struct CUmod_st {
   const HostKernel* kernel;
+  std::string source;
 };
 struct CUctx_st {};
 struct CUmemPoolHandle_st {};
@@ -96,10 +98,14 @@ CUresult cuDeviceGetName(char* name, int length, CUdevice /*device*/) {
 }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice /*device*/) {
-  return Answer("cuDeviceGetAttribute", value,
-                attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
-                    ? 9
-                    : static_cast<int>(attribute == CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED));
+  return Card().Call("cuDeviceGetAttribute", [&] {
+    *value = attribute == CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED ? 1 : 0;
+    if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+      *value = Card().architecture / 10;
+    if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
+      *value = Card().architecture % 10;
+    return CUDA_SUCCESS;
+  });
 }
 
 CUresult cuDevicePrimaryCtxSetFlags(CUdevice /*device*/, unsigned /*flags*/) {
@@ -260,11 +266,18 @@ CUresult cuMemcpyDtoHAsync(void* host, CUdeviceptr device, size_t bytes, CUstrea
   });
 }
 
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  return Card().CallInContext("cuMemcpyDtoDAsync", [&] {
+    Card().Queue(stream,
+                 [=] { std::memcpy(Card().Reach(to, bytes), Card().Reach(from, bytes), bytes); });
+  });
+}
+
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   const absl::StatusOr<const HostKernel*> kernel =
       HostKernel::Load(static_cast<const char*>(image));
   Demand(kernel.ok(), kernel.status().ToString());
-  return Create("cuModuleLoadData", module, {*kernel});
+  return Create("cuModuleLoadData", module, {*kernel, static_cast<const char*>(image)});
 }
 
 CUresult cuModuleUnload(CUmodule module) { return Destroy("cuModuleUnload", module); }
@@ -285,8 +298,9 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
   std::vector<uint64_t> parameter((kernel->parameter_bytes() + 7) / 8);
   std::memcpy(parameter.data(), parameters[0], kernel->parameter_bytes());
   return Card().CallInContext("cuLaunchKernel", [&] {
-    if (Card().launches_until_fault > 0 && --Card().launches_until_fault == 0)
-      return Card().Queue(stream, [] { Card().sticky = true; });
+    const std::string& source = reinterpret_cast<CUmodule>(function)->source;
+    if (Matches(source, Card().faulting)) return Card().Queue(stream, [] { Card().sticky = true; });
+    if (Matches(source, Card().wrong)) return;
     Card().Queue(stream, [=] {
       const absl::Status status = kernel->Run(blocks, parameter.data());
       Demand(status.ok(), status.ToString());
