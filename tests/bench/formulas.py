@@ -68,7 +68,7 @@ def _apply_adam(xp, w, g, m, v, step, lr, beta1, beta2, epsilon, weight_decay):
 
 def _add_rows(xp, table, ids, rows):
     """Only PyTorch spells this so."""
-    return xp.index_add(table, 0, ids[:, 0], rows)[ids[:, 0]]
+    return xp.index_add(table, 0, ids[:, 0], rows)
 
 
 FORMULAS = {
@@ -86,7 +86,7 @@ FORMULAS = {
     "clip grad": _grad_clip,
     "mul sub mul sum_to": _grad_bias_tanh,
     "matmul": _matmul,
-    "scatter_nd_add assign gather_nd": _add_rows,
+    "scatter_nd_add assign": _add_rows,
     "apply_adam": _apply_adam,
     **model_formulas.FORMULAS,
 }

@@ -42,7 +42,7 @@ def half_products(side=4096):
 
 
 def sparse_updates(rows=1 << 21, updated=4096, width=64):
-    """Adds rows into a resident table in place, and returns those rows of the new table."""
+    """Adds rows into a resident table in place. That table is its result."""
     inputs = [
         tensor("table", [rows, width], resident=True),
         tensor("ids", [updated, 1], "int64", range=[0, rows]),
@@ -50,7 +50,6 @@ def sparse_updates(rows=1 << 21, updated=4096, width=64):
     ]
     nodes = [
         node("scatter_nd_add", ["table", "ids", "rows"], ["sum"]),
-        node("assign", ["table", "sum"], []),
-        node("gather_nd", ["sum", "ids"], ["new"]),
+        node("assign", ["table", "sum"], ["assigned"]),
     ]
-    return [{"name": "add_rows", "inputs": inputs, "nodes": nodes, "outputs": ["new"]}]
+    return [{"name": "add_rows", "inputs": inputs, "nodes": nodes, "outputs": []}]

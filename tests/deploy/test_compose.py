@@ -115,7 +115,7 @@ def test_the_load_reaches_shared_memory_through_the_socket_volume(services, star
     load, root = services["load"], new_root()
     socket = load["environment"]["FANFOLD_TARGET"].removeprefix("unix:")
     assert mount_of(load, socket)["source"] == mount_of(services["server"], socket)["source"]
-    assert load["group_add"] == re.findall(r"USER \d+:(\d+)", (ROOT / "Dockerfile").read_text())
+    assert load["group_add"] == [re.search(r"USER \d+:(\d+)", (ROOT / "Dockerfile").read_text())[1]]
 
     env = relocated(image_settings() | services["server"]["environment"], root)
     server = start_server(listen=(), metrics=None, env=env)

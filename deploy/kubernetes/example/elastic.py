@@ -18,9 +18,9 @@ STEPS, SYNC_EVERY = 600, 30
 def main() -> None:
     rank = int(os.environ["JOB_COMPLETION_INDEX"])
     pause = float(os.environ["SECONDS_PER_STEP"])  # It stands for the work of a real model.
-    truth = torch.randn(8, 32, generator=torch.Generator().manual_seed(0))
+    truth = torch.randn(8, 512, generator=torch.Generator().manual_seed(0))
     torch.manual_seed(1 + rank)
-    parts = torch.nn.ParameterList(torch.zeros(8, 32) for _ in range(3))  # One for each reducer.
+    parts = torch.nn.ParameterList(torch.zeros(8, 512) for _ in range(3))  # One for each reducer.
     optimizer = torch.optim.SGD(parts.parameters(), lr=0.01)
     client = fanfold.connect()
     with (
@@ -31,7 +31,7 @@ def main() -> None:
     ):
         first = diloco.job_step
         while diloco.job_step < STEPS:
-            x = torch.randn(64, 32)
+            x = torch.randn(64, 512)
             optimizer.zero_grad()
             loss = torch.nn.functional.mse_loss(x @ torch.stack(list(parts)).sum(0).T, x @ truth.T)
             torch.autograd.backward(loss)

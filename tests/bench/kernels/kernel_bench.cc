@@ -12,6 +12,7 @@
 // chains are interpreted.
 //
 // With --data, inputs come from DIR/WORKLOAD.INPUT.bin and results go to DIR/WORKLOAD.OUTPUT.out.
+// So do a card's resident inputs, as the first run leaves them.
 
 #include <benchmark/benchmark.h>
 #include <hwy/targets.h>
@@ -102,6 +103,14 @@ void MoveToDevice(Tensor& tensor, DeviceMemory& memory) {
   tensor.data = std::move(moved);
 }
 
+void SaveFromDevice(const Tensor& tensor, DeviceMemory& memory, const std::string& path) {
+  std::vector<std::byte> bytes(tensor.byte_count());
+  const absl::Status status = memory.Download(tensor.data.get(), bytes);
+  if (!status.ok()) throw std::runtime_error(status.ToString());
+  std::ofstream(path, std::ios::binary)
+      .write(reinterpret_cast<const char*>(bytes.data()), std::ssize(bytes));
+}
+
 // Unless `fetch`, results stay in the device's own memory if it has any.
 Invocation RunOnce(Device& device, const std::shared_ptr<const Executable>& executable,
                    const Program& program, std::span<const Input> inputs, BufferPool& pool,
@@ -169,6 +178,10 @@ void Measure(benchmark::State& state, const json& workload, const std::string& d
       const Tensor output = first.tensor(first.plan().outputs[i]);
       std::ofstream(prefix + program.outputs[i] + ".out", std::ios::binary)
           .write(reinterpret_cast<const char*>(output.data.get()), output.byte_count());
+    }
+    for (const Input& input : copy.inputs) {
+      if (memory != nullptr && !prefix.empty() && input.kind == Input::Kind::kResident)
+        SaveFromDevice(input.tensor, *memory, prefix + input.name + ".out");
     }
   }
   const auto now = [&] {

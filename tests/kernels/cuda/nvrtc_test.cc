@@ -167,9 +167,13 @@ TEST_F(Nvrtc, KeepsAProductAndASumApart) {
 
 TEST_F(Nvrtc, AMapHasSixtyFourBytesInFlightForEachThread) {
   const std::string ptx = PtxOf(DeclaredOp("neg", {{1 << 20}}));
-  const std::vector<std::string> between_loads =
-      absl::StrSplit(ptx.substr(0, ptx.find("st.global")), "ld.global.v4");
-  EXPECT_EQ(between_loads.size() - 1, 4) << ptx;
+  const auto count = [](const std::string& text, const char* instruction) {
+    return std::vector<std::string>(absl::StrSplit(text, instruction)).size() - 1;
+  };
+  EXPECT_EQ(count(ptx, "ld.global.v4"), 4);
+  // The loads for a pack that is not aligned come in the text where they come in time.
+  EXPECT_EQ(count(ptx.substr(0, ptx.find("st.global")), "ld.global."), 1 + 16)
+      << "the fault record and 16 elements";
 }
 
 TEST_F(Nvrtc, FindsAMaximumWithoutFloat64) {

@@ -225,8 +225,10 @@ def test_a_sticky_error_ends_the_process_and_keeps_the_checkpoint(
     client = connect(server.tcp)
     w = client.put("w", np.float32([1, 2]))
     client.checkpoint()
+    p = fanfold.Program()
+    p.assign(w, p.abs(p.sub(w, 5)))
     with refused(Code.UNAVAILABLE, "the GPU is lost"):
-        client.run("abs", w)
+        client.run(p)
     assert server.wait() == 1
     assert "an illegal address" in server.log
     assert_same(connect(start_server(*flags, env=simulated).tcp).get("w"), np.float32([1, 2]))
