@@ -88,9 +88,10 @@ absl::StatusOr<std::unique_ptr<kernels::Device>> OpenDevice(const Options& optio
   }
   if (card.ok())
     return MakeRoutingDevice(*std::move(card), kernels::MakeCpuDevice(options.threads));
-  // A machine without a GPU is ordinary, but one whose GPU computes wrongly needs attention.
-  spdlog::log(absl::IsDataLoss(card.status()) ? spdlog::level::warn : spdlog::level::info,
-              "using the CPU: {}", std::string(card.status().message()));
+  // A machine without a GPU is ordinary, but a wrong result or a bad limit needs attention.
+  const bool alarming = absl::IsDataLoss(card.status()) || absl::IsInvalidArgument(card.status());
+  spdlog::log(alarming ? spdlog::level::warn : spdlog::level::info, "using the CPU: {}",
+              std::string(card.status().message()));
   return kernels::MakeCpuDevice(options.threads);
 }
 

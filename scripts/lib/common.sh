@@ -68,18 +68,19 @@ install_packages() {
   apt_get_as_root install --no-install-recommends "${missing[@]}"
 }
 
-# provide_programs VENV PACKAGE PATH...: installing these Debian packages would start a service, so
-# the programs at the given paths are only unpacked, and linked into the environment.
+# provide_programs VENV PACKAGES PATH...: installing these Debian packages would start a service, so
+# the programs at the given paths are only unpacked, and linked into the environment. PACKAGES is a
+# regular expression.
 provide_programs() {
-  local venv=$1 package=$2 path download=
+  local venv=$1 packages="?name(\"^($2)$\")" path download=
   for path in "${@:3}"; do
     if [[ ! -x $cache/${path##*/} ]]; then
       if [[ -z $download ]]; then
-        say "Unpacking Debian's $package into $cache"
+        say "Unpacking Debian's ${path##*/} into $cache"
         download=$(mktemp -d)
-        (cd "$download" && { apt-get -qq download "$package" 2>/dev/null ||
-          { apt_get_as_root update && apt-get -qq download "$package"; }; })
-        dpkg-deb --extract "$download/$package"_*.deb "$download"
+        (cd "$download" && { { apt-get -qq download "$packages" && ls ./*.deb; } &>/dev/null ||
+          { apt_get_as_root update && apt-get -qq download "$packages"; }; })
+        find "$download" -maxdepth 1 -name '*.deb' -exec dpkg-deb --extract {} "$download" ';'
       fi
       install -D -t "$cache" "$download$path"
     fi
@@ -88,7 +89,8 @@ provide_programs() {
   [[ -z $download ]] || rm -rf "$download"
 }
 
-provide_prometheus() { provide_programs "$1" prometheus /usr/bin/{prometheus,promtool}; }
+# From Debian 13, promtool has a package of its own.
+provide_prometheus() { provide_programs "$1" 'prometheus|promtool' /usr/bin/{prometheus,promtool}; }
 provide_nginx() { provide_programs "$1" nginx /usr/sbin/nginx; }
 
 # How many compilers fit: one for each core, and for each 2 GiB that the machine or container has.

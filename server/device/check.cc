@@ -51,8 +51,9 @@ absl::StatusOr<double> CompareResults(const Tensor& card, const Tensor& cpu) {
     for (int64_t i = 0; i < size; ++i) {
       const double error = std::fabs(at(card, i) - at(cpu, i)) / scale;
       if (!(error <= ToleranceOf(cpu.dtype))) {
-        return absl::DataLossError(base::Cat("element ", i, " is ", at(card, i),
-                                             " on the GPU, and ", at(cpu, i), " on the CPU"));
+        return absl::DataLossError(base::Cat(
+            "element ", i, " is ", at(card, i), " on the GPU, and ", at(cpu, i),
+            " on the CPU, where rounding allows a difference of ", scale * ToleranceOf(cpu.dtype)));
       }
       worst = std::max(worst, error);
     }
@@ -91,9 +92,10 @@ absl::StatusOr<SampleFigures> CheckSample(const Sample& sample, kernels::Device&
 
 absl::Status CheckCard(kernels::Device& card, kernels::Device& cpu) {
   for (const Sample& sample : Samples(kSmallestSampleBytes)) {
-    FANFOLD_RETURN_IF_ERROR(base::Annotate(
-        CheckSample(sample, card, cpu, /*runs=*/2).status(),
-        base::Cat(card.Describe().instruction_set, " failed its check of ", sample.name)));
+    FANFOLD_RETURN_IF_ERROR(
+        base::Annotate(CheckSample(sample, card, cpu, /*runs=*/2).status(),
+                       base::Cat(card.Describe().instruction_set,
+                                 " failed its check of the sample ", base::Quote(sample.name))));
   }
   return absl::OkStatus();
 }

@@ -72,7 +72,7 @@ bool SelfTest(const absl::StatusOr<std::unique_ptr<kernels::Device>>& card, kern
       << "- Host: Linux " << system.release << " on " << system.machine << ", with "
       << cpu.Describe().instruction_set << '\n';
   const absl::Status status = card.ok() ? ReportSamples(**card, cpu, host_bytes, out)
-                                        : base::Annotate(card.status(), "there is no usable GPU");
+                                        : base::Annotate(card.status(), "cannot open a GPU");
   out << '\n'
       << (status.ok() ? "PASSED: the GPU agrees with the CPU, and its runs repeat to the bit"
                       : base::Cat("FAILED: ", status.message()))

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from bench import fitness, formulas, gpu_workloads
-from bench.peers.torch_models import FUSED
+from bench.torch_models import FUSED
 
 TOLERANCE = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
 
@@ -54,6 +54,7 @@ def make_inputs(workload, device):
 
 def run_fanfold(command, workload, inputs, seconds):
     """The flattened outputs and the figures of a fresh process."""
+    torch.cuda.empty_cache()  # That process takes its memory from what is free.
     with tempfile.TemporaryDirectory(prefix="fanfold-bench-") as folder:
         prefix = f"{folder}/{workload['name']}"
         Path(folder, "workloads.json").write_text(json.dumps([workload]))
@@ -83,6 +84,9 @@ def error(workload, inputs, outputs):
 
 def median_micros(function, *inputs):
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(60)]
+    function(*inputs)
+    # The calls queue up behind this, so that no time includes Python's or a launch's delay.
+    torch.cuda._sleep(200_000_000)
     for start, end in events:
         start.record()
         function(*inputs)
@@ -140,8 +144,6 @@ def report_group(command, title, group, copy_rate, compiles):
         # An update in place moves only the rows that it names.
         share = "" if workload["inputs"][0].get("resident") else f"{shares[-1]:.2f}"
         print(f"| {workload['name']} | {times} | {speed_ups[-1]:.2f} | {share} |", flush=True)
-        del inputs
-        torch.cuda.empty_cache()  # Fanfold's process takes its memory from what is free.
     summary = {
         "Geometric mean of the speed-ups": statistics.geometric_mean(speed_ups),
         "Lowest speed-up": min(speed_ups),

@@ -23,9 +23,9 @@ def grpcurl_outputs(page, server):
     return [output["floats"] for output in reply["outputs"]]
 
 
-def run_python(page, server):
+def run_python(page, server, word="connect"):
     names = {}
-    exec(sample(page, "python", "connect", server), names)
+    exec(sample(page, "python", word, server), names)
     return names
 
 
@@ -35,7 +35,7 @@ def test_the_grpcurl_lines(server):
 
 
 def test_the_readme_in_python(server):
-    names = run_python("README.md", server)
+    names = run_python("README.md", server, "client.grad")
     with names["client"]:
         assert (names["ds"] == 512).all()
 

@@ -22,8 +22,12 @@ SIZE = 1_500_000
 class Card:
     def late(self, values):
         """A CUDA tensor that gets the values once the current stream has worked for a while."""
-        ready, tensor = values.cuda(), torch.zeros_like(values, device="cuda")
-        torch.cuda._sleep(200_000_000)
+        # On the current stream, the upload would wait for the earlier late tensors.
+        with torch.cuda.stream(torch.cuda.Stream()):
+            ready = values.cuda()
+        ready.record_stream(torch.cuda.current_stream())
+        tensor = torch.zeros_like(ready)
+        torch.cuda._sleep(2_000_000_000)  # About a second, which outlasts a call's first set-up.
         return tensor.copy_(ready)
 
     def read(self, tensor):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from bench import fitness, formulas, processes
-from bench.peers.torch_models import FUSED
+from bench.torch_models import FUSED
 
 VERSION = torch.__version__
 torch.set_num_threads(processes.threads())

@@ -3,8 +3,8 @@
 import torch
 
 from bench import fitness, formulas, processes
-from bench.peers.torch_models import FUSED
 from bench.peers.with_torch import VERSION, array, tensor
+from bench.torch_models import FUSED
 
 __all__ = ["VERSION", "array", "spellings", "tensor"]
 

@@ -32,7 +32,7 @@ TEST_F(FakeDriver, TheCheckFindsAFaultInEachSkeletonAndInCublas) {
   Set(&FakeControls::wrong, "");
   for (const char* faulting : {"SortRuns(p)", "MergeRuns(p)"}) {
     Set(&FakeControls::faulting, faulting);
-    EXPECT_THAT(CheckMessage(*device_), testing::HasSubstr("scatter_nd_add: the GPU is lost"));
+    EXPECT_THAT(CheckMessage(*device_), testing::HasSubstr("scatter_nd_add\": the GPU is lost"));
     Close();
     Set(&FakeControls::sticky, false);
     Open({});

@@ -61,9 +61,9 @@ def test_auto_takes_a_visible_card(start_server, connect, simulated):
 @pytest.mark.parametrize(
     "planted, reason",
     [
-        ({"FAKE_CUDA_WRONG": "Reduce(p)"}, "failed its check of transpose: element 0 is"),
-        ({"FAKE_CUDA_WRONG": "cuBLAS"}, "failed its check of matmul in float32: element"),
-        ({"FAKE_CUDA_FAULTING": "Rows(p)"}, "failed its check of softmax: the GPU is lost"),
+        ({"FAKE_CUDA_WRONG": "Reduce(p)"}, 'of the sample "transpose": element 0 is'),
+        ({"FAKE_CUDA_WRONG": "cuBLAS"}, '"matmul in float32": element'),
+        ({"FAKE_CUDA_FAULTING": "Rows(p)"}, '"softmax": the GPU is lost'),
         ({"LD_LIBRARY_PATH": str(FAKE / "old-driver")}, "is for CUDA 11.8, and this build needs"),
     ],
 )
@@ -121,7 +121,7 @@ def test_the_self_test_reports_each_sample(simulated):
 
 def test_the_self_test_needs_a_card():
     absent = self_test({"CUDA_VISIBLE_DEVICES": ""})
-    assert absent.returncode == 1 and "FAILED: there is no usable GPU: " in absent.stdout
+    assert absent.returncode == 1 and "FAILED: cannot open a GPU: " in absent.stdout
     wrong = self_test({}, "--device=cpu")
     assert wrong.returncode == 2 and "--self-test" in wrong.stderr
 
@@ -273,3 +273,14 @@ def test_the_gpu_benchmark_goes_on_without_a_compiler(tmp_path):
     code = "from bench import gpu; print(gpu.why_nothing_compiles('cpu'))"
     env = {"CXX": str(tmp_path / "none"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     assert "compiler" in output("python", "-c", code, env=env | {"PYTHONPATH": str(ROOT / "tests")})
+
+
+def test_the_packed_check_runs_with_nothing_of_the_checkout(simulated, tmp_path):
+    archive, top = tmp_path / "check.tar.gz", tmp_path / "fanfold-gpu-check"
+    output(ROOT / "scripts/gpu-check", "pack", archive, env={"FANFOLD_BIN_DIR": str(BIN_DIR)})
+    output("tar", "-xf", archive, "-C", tmp_path)
+    code = "import bench.gpu, pytorch.cuda_checks; bench.gpu.gpu_workloads.broadcasts()"
+    output("python", "-P", "-c", code, env={"PYTHONPATH": f"{top}/client/python/src:{top}/tests"})
+    env = environment() | simulated | {"FANFOLD_BIN_DIR": "", "CUDA_VISIBLE_DEVICES": ""}
+    run = subprocess.run([top / "scripts/gpu-check"], env=env, capture_output=True, text=True)
+    assert run.returncode == 77 and "no card is visible" in run.stderr
