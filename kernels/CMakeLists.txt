@@ -39,7 +39,9 @@ list(TRANSFORM simd_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/ OUTPUT_VARIABLE
 set_property(TARGET fanfold_cpu PROPERTY FANFOLD_SIMD_SOURCES ${simd_paths})
 set_source_files_properties(cpu/chain/x86/assembler.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # The instruction sets to build are listed, and not those to leave out, since Highway adds more.
-set(narrow_targets "HWY_AVX2|HWY_SSE4|HWY_NEON|HWY_EMU128|HWY_SCALAR")
+set(narrow_targets "HWY_AVX2|HWY_SSE4|HWY_NEON|HWY_SCALAR")
+# Without SIMD, the loops are scalar. Highway 1.2's emulated vectors give 0 for a division by 0.
+target_compile_definitions(fanfold_cpu PRIVATE HWY_BROKEN_EMU128=1)
 # The two -fno flags let selects and sqrt vectorize; unlike fast-math they change no value.
 set_source_files_properties(${simd_sources} PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON

@@ -15,7 +15,7 @@ fanfold_library(fanfold_client
           transport/download.cc transport/event_loop.cc transport/lane_upload.cc transport/proxy.cc
           transport/region_socket.cc transport/shm_pipe.cc transport/stream_lanes.cc
           transport/upload.cc
-  PRIVATE fanfold_lanes fanfold_wire absl::hash Threads::Threads)
+  PRIVATE fanfold_lanes fanfold_wire absl::hash absl::synchronization Threads::Threads)
 target_include_directories(fanfold_client PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/base/include>

@@ -9,6 +9,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
+#include "base/deadlock_detection.h"
 #include "base/secrets.h"
 #include "client/cpp/fail.h"
 #include "proto/wire/transport.h"

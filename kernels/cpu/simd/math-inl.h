@@ -145,7 +145,7 @@ HWY_INLINE hn::Vec<D> Evaluate(D d, hn::Vec<D> a, hn::Vec<D> b) {
   if constexpr (P == kEqual) return hn::VecFromMask(d, hn::Eq(a, b));
   if constexpr (P == kNotEqual) return hn::VecFromMask(d, hn::Not(hn::Eq(a, b)));
   if constexpr ((P == kMaximum || P == kMinimum) && HWY_ARCH_X86 != 0 && HWY_TARGET != HWY_SCALAR &&
-                HWY_TARGET != HWY_EMU128 && hwy::IsFloat<hn::TFromD<D>>()) {
+                hwy::IsFloat<hn::TFromD<D>>()) {
     // The x86 max and min instructions return b on a tie or a NaN.
     return hn::IfThenElse(hn::IsNaN(a), a, P == kMaximum ? hn::Max(a, b) : hn::Min(a, b));
   } else if constexpr (P == kMaximum || P == kMinimum) {
