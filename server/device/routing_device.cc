@@ -48,8 +48,16 @@ class RoutingDevice final : public Device {
     return card_->Prepare(std::move(plan), poll);
   }
 
-  void Submit(kernels::Batch batch) override { DeviceOf(batch).Submit(std::move(batch)); }
-  void RunInline(kernels::Batch batch) override { DeviceOf(batch).RunInline(std::move(batch)); }
+  void Submit(kernels::Batch batch) override {
+    Device& device = DeviceOf(batch);
+    device.Submit(std::move(batch));
+  }
+
+  void RunInline(kernels::Batch batch) override {
+    Device& device = DeviceOf(batch);
+    device.RunInline(std::move(batch));
+  }
+
   kernels::DeviceMemory* memory() override { return card_->memory(); }
   absl::Status Health() const override { return card_->Health(); }
 
